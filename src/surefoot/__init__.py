@@ -1,0 +1,31 @@
+"""Fast, exact 2D and 3D perception on PyTorch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from surefoot.errors import InputError
+
+if TYPE_CHECKING:
+    from surefoot import nn, ops
+    from surefoot._runtime.checks import deferred_checks
+    from surefoot.models import create_model, list_models
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "create_model", "deferred_checks", "list_models", "nn", "ops"]
+
+# Loaded on first use, so that `surefoot --help` does not wait for torch.
+_SUBMODULES = ("nn", "ops")
+_HOMES = {"create_model": "models", "list_models": "models", "deferred_checks": "_runtime.checks"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,46 @@
+"""Writing files so that a crash never leaves half of one, and where caches go."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path to write, which replaces `path` only if the block ends well.
+
+    `durable` also waits for the disk, so that the file survives a power cut.
+    """
+    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    try:
+        yield scratch
+        if durable:
+            _sync(scratch, os.O_RDWR)
+        scratch.replace(path)
+        if durable and os.name == "posix":
+            _sync(path.parent, os.O_RDONLY)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    """The folder for results that can be made again. It may not exist yet, and may be read-only."""
+    if chosen := os.environ.get("SUREFOOT_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "surefoot"
+
+
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
