@@ -1,0 +1,174 @@
+"""The SyncBatchNorm module: its checks, its running statistics, and converting other layers to it."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from surefoot.errors import InputError
+from surefoot.nn._joined_batch import Statistics, normalize_joined
+
+
+class SyncBatchNorm(_BatchNorm):
+    """Batch normalization over the joined batch of every rank in `process_group` (by default, all ranks).
+
+    It has the arguments and state dict of `torch.nn.SyncBatchNorm`, runs on CPU and GPU, and takes any batch
+    of shape ``(N, C)`` to ``(N, C, D, H, W)`` on any rank. An empty joined batch changes no statistics. One
+    with a single value per channel gives the bias and leaves the running variance as it was.
+
+    While training, every rank of the group must run the layer, forward and backward. In eval mode ranks
+    never communicate.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        process_group: "dist.ProcessGroup | None" = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        without_bias = {} if bias else {"bias": False}  # older torch has no such argument
+        super().__init__(
+            num_features, eps, momentum, affine, track_running_stats, device, dtype, **without_bias
+        )
+        self.process_group = process_group
+
+    def forward(self, input: Tensor) -> Tensor:
+        group = self._group_to_join()
+        if group is None and self._torch_can_normalize(input):
+            return super().forward(input)
+        self._check_input_dim(input)
+        output, statistics = normalize_joined(input, self.weight, self.bias, self.eps, group)
+        if self.training and self.track_running_stats:
+            self._track(statistics)
+        return output
+
+    @classmethod
+    def convert_sync_batchnorm(
+        cls, module: nn.Module, process_group: "dist.ProcessGroup | None" = None
+    ) -> nn.Module:
+        """Replace every batch normalization layer in `module`, or `module` itself if it is one.
+
+        The new layers hold the very same parameters and buffers, so an existing optimizer stays valid, and
+        keep their mode. timm's `BatchNormAct2d` keeps its dropout and activation.
+        """
+        replacements: dict[nn.Module, nn.Module] = {}
+        for name, layer in module.named_modules():
+            if isinstance(layer, _BatchNorm):
+                replacements[layer] = cls._standing_in_for(layer, name, process_group)
+        for parent in list(module.modules()):
+            # named_children() would skip the second name of a layer that is used twice.
+            for name, child in parent._modules.items():
+                if child in replacements:
+                    parent._modules[name] = replacements[child]
+        return replacements.get(module, module)
+
+    @classmethod
+    def _standing_in_for(
+        cls, layer: _BatchNorm, name: str, process_group: "dist.ProcessGroup | None"
+    ) -> "SyncBatchNorm":
+        children = dict(layer.named_children())
+        if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
+            raise _cannot_convert(layer, name, "has not seen an input yet", "Run one batch through it first.")
+        if children and children.keys() != {"drop", "act"}:
+            problem = f"has submodules ({', '.join(children)}) that would no longer run"
+            raise _cannot_convert(layer, name, problem, "Move them out of the normalization layer.")
+        kind = _SyncBatchNormAct if children else cls
+        converted = kind(
+            layer.num_features,
+            layer.eps,
+            layer.momentum,
+            layer.affine,
+            layer.track_running_stats,
+            process_group,
+            device="meta",
+        )
+        for state in ("weight", "bias", "running_mean", "running_var", "num_batches_tracked", *children):
+            setattr(converted, state, getattr(layer, state))
+        converted.training = layer.training
+        return converted
+
+    def _group_to_join(self) -> "dist.ProcessGroup | None":
+        """None when working alone. The input has no say, so that all ranks decide alike."""
+        if not (self.training and dist.is_available() and dist.is_initialized()):
+            return None
+        group = dist.group.WORLD if self.process_group is None else self.process_group
+        return group if dist.get_world_size(group) > 1 else None
+
+    def _torch_can_normalize(self, input: Tensor) -> bool:
+        if not self.training and self.running_mean is not None:
+            return True
+        if self.momentum is None and input.is_cuda and torch.cuda.is_current_stream_capturing():
+            return False  # torch would read the number of batches on the host
+        return input.numel() > self.num_features
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if not 2 <= input.dim() <= 5:
+            raise InputError(
+                f"input of shape {tuple(input.shape)} is {input.dim()}D, but must be 2D to 5D",
+                source="SyncBatchNorm",
+                argument="input",
+                value=input.dim(),
+                allowed="2 to 5 dimensions",
+                hint="The batch comes first, then the channels, then up to three spatial dimensions.",
+            )
+        if input.shape[1] != self.num_features:
+            shape = tuple(input.shape)
+            raise InputError(
+                f"input of shape {shape} has {shape[1]} channels, but the layer has {self.num_features}",
+                source="SyncBatchNorm",
+                argument="input",
+                value=shape[1],
+                allowed=f"{self.num_features} channels",
+                hint="Channels go in dimension 1: try input.movedim(-1, 1)."
+                if shape[-1] == self.num_features
+                else "Set num_features to the number of channels that the layer before puts out.",
+            )
+        if not input.is_floating_point():
+            raise InputError(
+                f"input is {input.dtype}, but must be floating-point",
+                source="SyncBatchNorm",
+                argument="input",
+                value=input.dtype,
+                allowed="float16, bfloat16, float32 or float64",
+                hint="Convert it with input.float().",
+            )
+
+    def _track(self, statistics: Statistics) -> None:
+        """Update the running statistics. Too few values give a step of zero, as a branch would sync."""
+        mean, variance, count, divisor = statistics
+        has_mean, has_variance = count > 0, count > 1
+        rate: Tensor | float = self.momentum or 0.0
+        if self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(has_mean[0])
+            if self.momentum is None:
+                rate = self.num_batches_tracked.clamp(min=1).double().reciprocal()
+        unbiased = variance * (divisor / (count - 1).clamp_(min=1))
+        for running, value, known in (
+            (self.running_mean, mean, has_mean),
+            (self.running_var, unbiased, has_variance),
+        ):
+            if running is not None:
+                # Through .data, as in torch's kernels: an earlier call may have saved this for backward.
+                running.data.add_((value - running).mul_(known).mul_(rate))
+
+
+class _SyncBatchNormAct(SyncBatchNorm):
+    """What timm's `BatchNormAct2d` becomes."""
+
+    drop: nn.Module
+    act: nn.Module
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.act(self.drop(super().forward(input)))
+
+
+def _cannot_convert(layer: nn.Module, name: str, problem: str, hint: str) -> InputError:
+    described = f"{type(layer).__name__} {name!r}" if name else type(layer).__name__
+    return InputError(f"{described} {problem}", source="convert_sync_batchnorm", argument="module", hint=hint)
