@@ -1,0 +1,86 @@
+"""From a model's name to its constructor."""
+
+from collections.abc import Callable
+from inspect import signature
+from numbers import Integral
+from typing import Any
+
+from surefoot.errors import InputError, _unknown_name
+from surefoot.models._segmentation.bisenetv2 import BiSeNetV2
+from surefoot.models._segmentation.fast_scnn import FastSCNN
+from surefoot.models._segmentation.icnet import ICNet
+from surefoot.models._segmentation.lraspp import LRASPP
+from surefoot.models._segmentation.pspnet import PSPNet
+from surefoot.models._segmentation.segmenter import Segmenter
+
+_MODELS: dict[str, Callable[..., Segmenter]] = {
+    "bisenetv2": BiSeNetV2,
+    "fast_scnn": FastSCNN,
+    "icnet": ICNet,
+    "lraspp": LRASPP,
+    "pspnet": PSPNet,
+}
+
+
+def list_models() -> list[str]:
+    """The names that `create_model` takes, sorted."""
+    return sorted(_MODELS)
+
+
+def create_model(name: str, num_classes: int, **options: Any) -> Segmenter:
+    """Build a model, in training mode.
+
+    Args:
+        name: One of `list_models()`.
+        num_classes: How many classes it tells apart.
+        **options: ``auxiliary=False`` leaves out the heads that only training uses. Models on a timm
+            backbone also take ``backbone``, its name, and ``pretrained``, a timm hub name or a file of its
+            weights. An option that is ``None`` keeps its default.
+
+    Raises:
+        InputError: A name or option is unknown, or the pretrained weights do not fit.
+    """
+    if name not in _MODELS:
+        raise _unknown_name("model", str(name), _MODELS)
+    if isinstance(num_classes, bool) or not isinstance(num_classes, Integral) or num_classes < 1:
+        raise InputError(
+            f"num_classes must be a positive integer, not {num_classes!r}",
+            source=name,
+            argument="num_classes",
+            value=num_classes,
+            allowed="1 or more",
+        )
+    for option, value in options.items():
+        _check_option(name, option, value)
+    given = {option: value for option, value in options.items() if value is not None}
+    return _MODELS[name](int(num_classes), **given)
+
+
+def _options_of(name: str) -> dict[str, Any]:
+    parameters = signature(_MODELS[name]).parameters.values()
+    return {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}
+
+
+def _check_option(name: str, option: str, value: object) -> None:
+    types = _options_of(name)
+    if option not in types:
+        takers = [other for other in list_models() if option in _options_of(other)]
+        if not takers:
+            raise _unknown_name("option", option, types, source=name)
+        if value is not None:
+            raise InputError(
+                f"this model has no option {option!r}",
+                source=name,
+                argument=option,
+                value=value,
+                hint=f"Leave it out, or choose a model that has it: {', '.join(takers)}.",
+            )
+    elif value is not None and not isinstance(value, types[option]):
+        allowed = getattr(types[option], "__name__", str(types[option]))
+        raise InputError(
+            f"{option} must be of type {allowed}, not {value!r}",
+            source=name,
+            argument=option,
+            value=value,
+            allowed=allowed,
+        )

@@ -1,0 +1,85 @@
+"""Reading pretrained weights from the timm hub or a file, without running code from either."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+
+import timm
+import torch
+from safetensors.torch import load_file
+from timm.models import load_state_dict_from_hf
+from torch import Tensor
+
+from surefoot.errors import InputError, _unknown_name
+
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+
+
+def hub_architecture(pretrained: str | PathLike) -> str | None:
+    """The architecture in a hub name, or ``None`` for a file."""
+    name = _hub_name(pretrained)
+    return None if name is None else name.partition(".")[0]
+
+
+def read_weights(pretrained: str | PathLike) -> dict[str, Tensor]:
+    """The tensors, on the CPU."""
+    name = _hub_name(pretrained)
+    return _read_file(Path(pretrained).expanduser()) if name is None else _download(name)
+
+
+def _hub_name(pretrained: str | PathLike) -> str | None:
+    if not isinstance(pretrained, str) or Path(pretrained).is_file() or pretrained.endswith(_FILE_SUFFIXES):
+        return None
+    name = pretrained.removeprefix("timm/")
+    return name if Path(name).name == name else None
+
+
+def _download(name: str) -> dict[str, Tensor]:
+    architecture = name.partition(".")[0]
+    published = timm.list_pretrained(f"{architecture}.*")
+    if not published:
+        raise InputError(
+            f"timm publishes no weights for {architecture}",
+            argument="pretrained",
+            value=name,
+            hint="Choose another backbone, or pass the path of a file.",
+        )
+    if name != architecture and name not in published:
+        raise _unknown_name("pretrained weights", name, published)
+    repository = timm.get_pretrained_cfg(name).hf_hub_id
+    try:
+        return load_state_dict_from_hf(repository, weights_only=True)
+    except Exception as error:  # The hub client's errors share no base class across its versions.
+        raise InputError(
+            f"the download failed ({type(error).__name__})",
+            source=repository,
+            argument="pretrained",
+            value=name,
+            hint=f"Check the connection, or fetch model.safetensors from https://huggingface.co/{repository} "
+            "and pass its path.",
+        ) from error
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    def refusal(problem: str, hint: str) -> InputError:
+        return InputError(problem, source=path, argument="pretrained", value=str(path), hint=hint)
+
+    if not path.is_file():
+        raise refusal(
+            "no such file", "Pass a file of weights, or a timm hub name such as 'resnet50.a1_in1k'."
+        )
+    how_to_save = "Download it again, or save the backbone's state_dict() with safetensors or torch.save."
+    try:
+        with path.open("rb") as file:
+            is_safetensors = file.read(9)[8:] == b"{"  # a length, then JSON; cached files have no suffix
+        content = (
+            load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
+        )
+    except Exception as error:  # A damaged pickle can raise nearly anything.
+        raise refusal("unreadable, damaged, or holds objects other than tensors", how_to_save) from error
+    for wrapper in ("state_dict", "model"):
+        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):
+            content = content[wrapper]
+    if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
+        raise refusal("not a mapping from names to tensors", how_to_save)
+    return {str(key).removeprefix("module."): value for key, value in content.items()}

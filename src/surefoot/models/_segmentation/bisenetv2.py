@@ -1,0 +1,119 @@
+"""BiSeNet V2 (Yu et al., 2021)."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot.models._segmentation.heads import conv_head, listed_head
+from surefoot.models._segmentation.layers import ConvNorm, SeparableConv, he_initialised, resize, spatial_mean
+from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.nn import SyncBatchNorm
+
+
+class BiSeNetV2(Segmenter):
+    """Logits at 1/8; auxiliary logits at 1/4, 1/8, 1/16 and 1/32."""
+
+    def __init__(self, num_classes: int, *, auxiliary: bool = True) -> None:
+        super().__init__(num_classes, auxiliary=auxiliary)
+        self.detail = nn.Sequential(
+            _detail_stage(3, 64, depth=2), _detail_stage(64, 64, depth=3), _detail_stage(64, 128, depth=3)
+        )
+        self.stem = Stem()
+        self.stages = nn.ModuleList(
+            [
+                _semantic_stage(16, 32, depth=2),
+                _semantic_stage(32, 64, depth=2),
+                _semantic_stage(64, 128, depth=4),
+            ]
+        )
+        self.context = ContextEmbedding(128)
+        self.aggregation = GuidedAggregation(128)
+        self.head = conv_head(128, 1024, num_classes)
+        if auxiliary:
+            for in_channels, channels in ((16, 16), (32, 64), (64, 256), (128, 1024)):
+                self._add_auxiliary_head(listed_head(in_channels, channels, num_classes, depth=2), weight=1.0)
+
+    def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        semantic = [self.stem(images)]
+        for stage in self.stages:
+            semantic.append(stage(semantic[-1]))
+        return self.aggregation(self.detail(images), self.context(semantic[-1])), semantic
+
+
+class Stem(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.first = ConvNorm(3, 16, 3, stride=2)
+        self.convs = nn.Sequential(ConvNorm(16, 8, 1), ConvNorm(8, 16, 3, stride=2))
+        self.merge = ConvNorm(32, 16, 3)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.first(images)
+        return self.merge(torch.cat([self.convs(x), F.max_pool2d(x, 3, stride=2, padding=1)], dim=1))
+
+
+class GatherExpand(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int, *, halve: bool) -> None:
+        super().__init__()
+        hidden = 6 * in_channels
+        self.gather = ConvNorm(in_channels, in_channels, 3)
+        self.shortcut: nn.Module
+        if halve:
+            self.expand = nn.Sequential(
+                ConvNorm(in_channels, hidden, 3, stride=2, groups=in_channels, relu=False),
+                ConvNorm(hidden, hidden, 3, groups=hidden),
+            )
+            self.shortcut = SeparableConv(in_channels, out_channels, stride=2, relu=False)
+        else:
+            self.expand = nn.Sequential(ConvNorm(in_channels, hidden, 3, groups=in_channels))
+            self.shortcut = nn.Identity()
+        self.project = ConvNorm(hidden, out_channels, 1, relu=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(self.expand(self.gather(x))).add_(self.shortcut(x)).relu_()
+
+
+class ContextEmbedding(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.bn = SyncBatchNorm(channels)
+        self.project = ConvNorm(channels, channels, 1)
+        self.merge = ConvNorm(channels, channels, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.merge(x + self.project(self.bn(spatial_mean(x))))
+
+
+class GuidedAggregation(nn.Module):
+    """The semantic branch gates the detail branch, once at the resolution of each."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.fine_detail = _linear_separable_conv(channels)
+        self.fine_gate = ConvNorm(channels, channels, 3, relu=False)
+        self.coarse_detail = ConvNorm(channels, channels, 3, stride=2, relu=False)
+        self.coarse_gate = _linear_separable_conv(channels)
+        self.merge = ConvNorm(channels, channels, 3)
+
+    def forward(self, detail: Tensor, semantic: Tensor) -> Tensor:
+        size = detail.shape[2:]
+        fine = self.fine_detail(detail) * resize(self.fine_gate(semantic), size).sigmoid()
+        # Padded beforehand: some torch releases get a padded pool's gradient wrong on channels-last CUDA.
+        coarse = F.avg_pool2d(F.pad(self.coarse_detail(detail), (1, 1, 1, 1)), 3, stride=2)
+        coarse = coarse * self.coarse_gate(semantic).sigmoid()
+        return self.merge(fine.add_(resize(coarse, size)))
+
+
+def _linear_separable_conv(channels: int) -> nn.Sequential:
+    depthwise = ConvNorm(channels, channels, 3, groups=channels, relu=False)
+    return nn.Sequential(depthwise, he_initialised(nn.Conv2d(channels, channels, 1)))
+
+
+def _detail_stage(in_channels: int, channels: int, depth: int) -> nn.Sequential:
+    rest = (ConvNorm(channels, channels, 3) for _ in range(depth - 1))
+    return nn.Sequential(ConvNorm(in_channels, channels, 3, stride=2), *rest)
+
+
+def _semantic_stage(in_channels: int, channels: int, depth: int) -> nn.Sequential:
+    rest = (GatherExpand(channels, channels, halve=False) for _ in range(depth - 1))
+    return nn.Sequential(GatherExpand(in_channels, channels, halve=True), *rest)

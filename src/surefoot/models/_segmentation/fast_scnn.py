@@ -1,0 +1,60 @@
+"""Fast-SCNN (Poudel et al., 2019)."""
+
+from torch import Tensor, nn
+
+from surefoot.models._segmentation.heads import Head, listed_head
+from surefoot.models._segmentation.layers import ConvNorm, SeparableConv, resize
+from surefoot.models._segmentation.pyramid import PyramidPooling
+from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.nn import SyncBatchNorm
+
+
+class FastSCNN(Segmenter):
+    """Logits at 1/8; auxiliary logits at 1/32 and 1/8."""
+
+    def __init__(self, num_classes: int, *, auxiliary: bool = True) -> None:
+        super().__init__(num_classes, auxiliary=auxiliary)
+        self.downsample = nn.Sequential(
+            ConvNorm(3, 32, 3, stride=2), SeparableConv(32, 48, stride=2), SeparableConv(48, 64, stride=2)
+        )
+        self.stages = nn.Sequential(
+            _stage(64, 64, stride=2), _stage(64, 96, stride=2), _stage(96, 128, stride=1)
+        )
+        self.pyramid = PyramidPooling(128, 32, 128)
+        self.smooth_context = ConvNorm(128, 128, 3, groups=128)
+        self.project_context = ConvNorm(128, 128, 1, relu=False)
+        self.project_detail = ConvNorm(64, 128, 1, relu=False)
+        body = nn.Sequential(SeparableConv(128, 128), SeparableConv(128, 128, relu=False))
+        self.head = Head(body, 128, num_classes)
+        if auxiliary:
+            for channels in (128, 64):
+                self._add_auxiliary_head(listed_head(channels, 32, num_classes), weight=0.4)
+        for module in self.modules():
+            if isinstance(module, SyncBatchNorm):
+                module.momentum = 0.01
+
+    def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        detail = self.downsample(images)
+        context = self.pyramid(self.stages(detail)).relu_()
+        enlarged = self.project_context(self.smooth_context(resize(context, detail.shape[2:])))
+        return enlarged.add_(self.project_detail(detail)).relu_(), [context, detail]
+
+
+class InvertedResidual(nn.Module):
+    def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
+        super().__init__()
+        hidden = 6 * in_channels
+        self.has_shortcut = stride == 1 and in_channels == out_channels
+        self.convs = nn.Sequential(
+            ConvNorm(in_channels, hidden, 1),
+            ConvNorm(hidden, hidden, 3, stride=stride, groups=hidden),
+            ConvNorm(hidden, out_channels, 1, relu=False),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.convs(x).add_(x) if self.has_shortcut else self.convs(x)
+
+
+def _stage(in_channels: int, channels: int, stride: int) -> nn.Sequential:
+    first = InvertedResidual(in_channels, channels, stride)
+    return nn.Sequential(first, InvertedResidual(channels, channels), InvertedResidual(channels, channels))

@@ -1,0 +1,82 @@
+"""Lite R-ASPP on MobileNetV3-Large (Howard et al., 2019)."""
+
+from collections.abc import Sequence
+from os import PathLike
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot.models._segmentation.backbones import create_backbone
+from surefoot.models._segmentation.heads import Head
+from surefoot.models._segmentation.layers import ConvNorm, he_initialised, pool_separably, resize
+from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.nn import SyncBatchNorm
+
+BACKBONES = ("tf_mobilenetv3_large_100", "mobilenetv3_large_100")
+WIDTH = 128
+
+
+class LRASPP(Segmenter):
+    """Logits at 1/2. It has no auxiliary head, and takes that option only to be called like the others."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        backbone: str | None = None,
+        pretrained: str | PathLike | None = None,
+        auxiliary: bool = True,
+    ) -> None:
+        backbone, network = create_backbone(backbone, pretrained, BACKBONES)
+        super().__init__(num_classes, backbone=backbone, auxiliary=auxiliary)
+        self.backbone = network
+        self.head = Head(Decoder(*network.channels), WIDTH, num_classes)
+        for module in self.head.modules():
+            if isinstance(module, SyncBatchNorm):
+                module.eps = 1e-3
+
+    def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        return self.backbone(images), []
+
+
+class Decoder(nn.Module):
+    def __init__(self, fine_channels: int, medium_channels: int, coarse_channels: int) -> None:
+        super().__init__()
+        self.project = ConvNorm(coarse_channels, WIDTH, 1)
+        self.gate = he_initialised(nn.Conv2d(coarse_channels, WIDTH, 1, bias=False))
+        self.mix = nn.Conv2d(WIDTH, WIDTH, 1)
+        self.medium_fusion = SkipFusion(medium_channels, 64)
+        self.fine_fusion = SkipFusion(fine_channels, 32)
+
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        fine, medium, coarse = features
+        height, width = coarse.shape[2:]
+        pooled = pool_separably(coarse, _windows(height, 16, coarse), _windows(width, 20, coarse))
+        x = self.mix(self.project(coarse) * resize(self.gate(pooled).sigmoid(), (height, width)))
+        return self.fine_fusion(self.medium_fusion(x, medium).relu_(), fine)
+
+
+class SkipFusion(nn.Module):
+    """Enlarge, concatenate with a projected skip connection, then 1x1 convolution and batch norm.
+
+    A 1x1 convolution commutes with a resize, and two of them are one. So the large map's only convolution
+    reads the skip's few channels, and backward keeps neither the enlarged map nor the concatenation.
+    """
+
+    def __init__(self, skip_channels: int, projected_channels: int) -> None:
+        super().__init__()
+        self.project = nn.Conv2d(skip_channels, projected_channels, 1, bias=False)
+        self.merge = ConvNorm(WIDTH + projected_channels, WIDTH, 1, relu=False)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        own, projected = self.merge.conv.weight.flatten(1).tensor_split([WIDTH], dim=1)
+        merged = F.conv2d(skip, (projected @ self.project.weight.flatten(1))[:, :, None, None])
+        enlarged = resize(F.conv2d(x, own.contiguous()[:, :, None, None]), skip.shape[2:])
+        return self.merge.bn(merged.add_(enlarged))
+
+
+def _windows(length: int, stride: int, like: Tensor) -> Tensor:
+    """The averaging matrix of windows 49 long, or of one window over all of a shorter axis."""
+    identity = torch.eye(length, dtype=like.dtype, device=like.device)
+    return F.avg_pool1d(identity, min(49, length), stride)

@@ -1,0 +1,36 @@
+"""PSPNet (Zhao et al., 2017)."""
+
+from os import PathLike
+
+from torch import Tensor
+
+from surefoot.models._segmentation.backbones import create_backbone
+from surefoot.models._segmentation.heads import Head, conv_head
+from surefoot.models._segmentation.pyramid import PyramidPooling
+from surefoot.models._segmentation.segmenter import Segmenter
+
+BACKBONES = ("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet50", "resnet101", "mobilenetv2_100")
+
+
+class PSPNet(Segmenter):
+    """Logits and auxiliary logits at 1/8."""
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        backbone: str | None = None,
+        pretrained: str | PathLike | None = None,
+        auxiliary: bool = True,
+    ) -> None:
+        backbone, network = create_backbone(backbone, pretrained, BACKBONES)
+        super().__init__(num_classes, backbone=backbone, auxiliary=auxiliary)
+        self.backbone = network
+        width = 128 if backbone.startswith("resnet18") else 512
+        self.head = Head(PyramidPooling(network.channels[-1], width, width), width, num_classes)
+        if auxiliary:
+            self._add_auxiliary_head(conv_head(network.channels[-2], width // 2, num_classes), weight=0.4)
+
+    def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        *_, third, last = self.backbone(images)
+        return last, [third]

@@ -1,0 +1,69 @@
+"""Pyramid pooling (Zhao et al., 2017) that never builds the enlarged maps or their concatenation."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot.models._segmentation.layers import ConvNorm, pool_separably, resize
+
+GRIDS = (1, 2, 3, 6)
+
+
+class PyramidPooling(nn.Module):
+    """Pool to each grid, project, enlarge, concatenate with the input, then 3x3 convolution and batch norm.
+
+    Enlarging and convolving are both linear. So a pooled cell adds to the output its product with each of the
+    nine taps, spread over the map by that cell's bilinear footprint shifted by the tap. That is one thin
+    matrix product, and only the input's own channels need a real convolution.
+
+    Args:
+        input_first: Whether the input's channels come before the pooled ones in the 3x3 weight.
+    """
+
+    def __init__(
+        self, in_channels: int, branch_channels: int, out_channels: int, *, input_first: bool = True
+    ) -> None:
+        super().__init__()
+        self.input_first = input_first
+        self.branch_channels = branch_channels
+        self.branches = nn.ModuleList(ConvNorm(in_channels, branch_channels, 1) for _ in GRIDS)
+        self.merge = ConvNorm(in_channels + len(GRIDS) * branch_channels, out_channels, 3, relu=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, _, height, width = x.shape
+        input_weight, branch_weights = self._split_weight(x)
+        pooled = pool_separably(x, _averaging_matrix(height, x), _averaging_matrix(width, x))
+        products = []
+        for level, (branch, weight) in enumerate(zip(self.branches, branch_weights, strict=True)):
+            grid = slice(sum(GRIDS[:level]), sum(GRIDS[: level + 1]))
+            cells = branch(pooled[:, :, grid, grid].contiguous(memory_format=torch.channels_last))
+            taps = weight.permute(1, 2, 0, 3).flatten(0, 2)
+            products.append(F.linear(cells.flatten(2).mT, taps).unflatten(2, (9, -1)).flatten(1, 2))
+
+        merged = F.conv2d(x, input_weight.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
+        footprints = _footprints(height, width, x).T.expand(batch, -1, -1)
+        merged = torch.baddbmm(merged.flatten(1, 2), footprints, torch.cat(products, dim=1))
+        return self.merge.bn(merged.unflatten(1, (height, width)).permute(0, 3, 1, 2))
+
+    def _split_weight(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The 3x3 weight's share for the input and for each branch, as ``(out, 3, 3, in)``."""
+        weight = self.merge.conv.weight.permute(0, 2, 3, 1)
+        widths = [self.branch_channels] * len(GRIDS)
+        if self.input_first:
+            own, *branches = weight.split([x.shape[1], *widths], dim=3)
+        else:
+            *branches, own = weight.split([*widths, x.shape[1]], dim=3)
+        return own.contiguous(), branches
+
+
+def _averaging_matrix(length: int, like: Tensor) -> Tensor:
+    """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
+    identity = torch.eye(length, dtype=like.dtype, device=like.device)
+    return torch.cat([F.adaptive_avg_pool1d(identity, grid) for grid in GRIDS], dim=1)
+
+
+def _footprints(height: int, width: int, like: Tensor) -> Tensor:
+    """``(cells * 9, height * width)``: how much of each enlarged cell each tap sees at each pixel."""
+    one_hots = [torch.eye(n * n, dtype=like.dtype, device=like.device).view(1, -1, n, n) for n in GRIDS]
+    enlarged = torch.cat([resize(one_hot, (height, width)) for one_hot in one_hots], dim=1)
+    return F.unfold(enlarged, 3, padding=1)[0]

@@ -1,0 +1,70 @@
+"""What every segmentation model offers."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from surefoot.errors import InputError
+
+
+class SegmenterOutput(NamedTuple):
+    """Class scores, each ``(N, num_classes, h, w)`` at the resolution of the head that made it.
+
+    Attributes:
+        logits: From the main head.
+        auxiliary: From the auxiliary heads. Empty in evaluation mode.
+    """
+
+    logits: Tensor
+    auxiliary: tuple[Tensor, ...]
+
+
+class Segmenter(nn.Module):
+    """A network from normalised float RGB images, ``(N, 3, H, W)``, to a `SegmenterOutput`.
+
+    Attributes:
+        num_classes: Channels of the logits.
+        align_corners: How the logits are to be resized to the image.
+        auxiliary_weights: The loss weight of each auxiliary head; the main head's is 1.
+        options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
+    """
+
+    align_corners: bool = False
+    head: nn.Module
+
+    def __init__(self, num_classes: int, **options: Any) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.options = options
+        self.auxiliary_weights: tuple[float, ...] = ()
+        self.auxiliary_heads = nn.ModuleList()
+
+    def backbone_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters that ``pretrained`` fills. There are none in a model without that option."""
+        if hasattr(self, "backbone"):
+            yield from self.get_submodule("backbone").parameters()
+
+    def forward(self, images: Tensor) -> SegmenterOutput:
+        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+            raise InputError(
+                f"images must be floating point, (N, 3, H, W), not {images.dtype}, {tuple(images.shape)}",
+                source=type(self).__name__,
+                argument="images",
+                value=tuple(images.shape),
+                allowed="floating point, (N, 3, H, W)",
+                hint="Pass a batch of RGB images, channels before rows, normalised by mean and deviation.",
+            )
+        main, others = self._features(images)
+        logits = self.head(main)
+        if not self.training:
+            return SegmenterOutput(logits, ())
+        return SegmenterOutput(logits, tuple(head(others[i]) for i, head in enumerate(self.auxiliary_heads)))
+
+    def _add_auxiliary_head(self, head: nn.Module, weight: float) -> None:
+        self.auxiliary_heads.append(head)
+        self.auxiliary_weights += (weight,)
+
+    def _features(self, images: Tensor) -> tuple[Tensor | Sequence[Tensor], Sequence[Tensor]]:
+        """The main head's input, and one for each auxiliary head."""
+        raise NotImplementedError

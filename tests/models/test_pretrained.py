@@ -1,0 +1,115 @@
+"""Backbone weights from files and from the timm hub."""
+
+from functools import cache
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from surefoot import InputError
+from surefoot.models import _pretrained, create_model
+
+
+@cache
+def classifier_weights(architecture):
+    tensors = timm.create_model(architecture).state_dict()
+    return {key: value + 1 for key, value in tensors.items()}
+
+
+def assert_backbone_holds(model, weights):
+    for key, tensor in model.backbone.state_dict().items():
+        assert torch.equal(tensor, weights[key]), key
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [("icnet", "resnet18"), ("pspnet", "mobilenetv2_100"), ("lraspp", "tf_mobilenetv3_large_100")],
+)
+def test_a_file_chooses_and_fills_the_backbone(name, architecture, tmp_path):
+    save_file(classifier_weights(architecture), tmp_path / "weights")
+    model = create_model(name, 3, pretrained=str(tmp_path / "weights"))
+    assert model.options == {"backbone": architecture, "auxiliary": True}
+    assert_backbone_holds(model, classifier_weights(architecture))
+
+
+def test_a_wrapped_torch_checkpoint_without_batch_counters(tmp_path):
+    weights = classifier_weights("mobilenetv3_large_100")
+    saved = {f"module.{key}": value for key, value in weights.items() if "num_batches" not in key}
+    torch.save({"epoch": 3, "state_dict": saved}, tmp_path / "weights.pth")
+    model = create_model("lraspp", 3, backbone="mobilenetv3_large_100", pretrained=tmp_path / "weights.pth")
+    assert_backbone_holds(model, {key: value * ("num_batches" not in key) for key, value in weights.items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "hub_name"), [("icnet", "timm/resnet18.a1_in1k"), ("pspnet", "resnet50.a1_in1k")]
+)
+def test_a_hub_name_chooses_and_fills_the_backbone(name, hub_name):
+    try:
+        weights = _pretrained.load_state_dict_from_hf("timm/" + hub_name.removeprefix("timm/"))
+    except Exception as error:
+        pytest.skip(f"the hub is out of reach: {error!r}")
+    model = create_model(name, 3, pretrained=hub_name)
+    assert model.options["backbone"] == hub_name.removeprefix("timm/").partition(".")[0]
+    assert_backbone_holds(model, weights)
+
+
+def test_a_failed_download_says_how_to_do_without(monkeypatch):
+    def offline(*args, **kwargs):
+        raise ConnectionError
+
+    monkeypatch.setattr(_pretrained, "load_state_dict_from_hf", offline)
+    with pytest.raises(InputError, match=r"(?s)timm/resnet18\.a1_in1k: the download failed.*pass its path"):
+        create_model("icnet", 3, pretrained="resnet18.a1_in1k")
+
+
+def test_weights_for_another_backbone_name_the_right_one(tmp_path):
+    save_file(classifier_weights("resnet18"), tmp_path / "weights")
+    with pytest.raises(InputError, match=r"(?s)'conv1\.0\.weight' is missing.*set backbone='resnet18'"):
+        create_model("icnet", 3, backbone="resnet18c", pretrained=tmp_path / "weights")
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor", "message"),
+    [
+        ("bn1.running_var", None, "'bn1.running_var' is missing"),
+        ("bn1.bias", torch.zeros(5), r"'bn1.bias' has shape \(5,\) instead of \(16,\)"),
+        ("extra.weight", torch.zeros(5), "'extra.weight' has no place"),
+    ],
+)
+def test_one_bad_tensor_stops_the_load(key, tensor, message, tmp_path):
+    weights = classifier_weights("mobilenetv3_large_100") | {key: tensor}
+    save_file({key: value for key, value in weights.items() if value is not None}, tmp_path / "weights")
+    with pytest.raises(InputError, match=message):
+        create_model("lraspp", 3, pretrained=tmp_path / "weights")
+
+
+@pytest.mark.parametrize(
+    ("pretrained", "message"),
+    [
+        ("resnet18.a1_in1", "Did you mean 'resnet18.a1_in1k'"),
+        ("resnet50d.ra2_in1k", "unknown backbone 'resnet50d'"),
+        ("resnet18c", "publishes no weights"),
+        ("absent.safetensors", "no such file"),
+        ("absent/weights", "no such file"),
+    ],
+)
+def test_unknown_weights_are_named(pretrained, message):
+    with pytest.raises(InputError, match=message):
+        create_model("icnet", 3, pretrained=pretrained)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: path.write_bytes(b""), "unreadable"),
+        (lambda path: path.write_bytes(b"\xff" * 8 + b"{"), "unreadable"),
+        (lambda path: torch.save({"conv1.weight": Path()}, path), "objects other than tensors"),
+        (lambda path: torch.save([torch.zeros(1)], path), "not a mapping"),
+    ],
+)
+def test_files_that_hold_no_weights_are_refused(write, message, tmp_path):
+    write(tmp_path / "weights.pth")
+    with pytest.raises(InputError, match=message):
+        create_model("icnet", 3, pretrained=tmp_path / "weights.pth")
