@@ -20,8 +20,8 @@ class Statistics(NamedTuple):
 
     mean: Tensor
     variance: Tensor  # biased
-    count: Tensor  # shape (1,)
-    divisor: Tensor  # the count, or 1 in place of 0
+    total: Tensor  # values per channel, of shape (1,)
+    divisor: Tensor  # the total, or 1 in place of 0
 
 
 def normalize_joined(
@@ -51,14 +51,14 @@ def _join_statistics(values: Tensor, group: "dist.ProcessGroup | None") -> Stati
         dist.all_reduce(table, group=group)
 
     means, variances, counts = table.split([channels, channels, 1], dim=1)
-    count = counts.sum(0)
-    divisor = count.clamp(min=1)
+    total = counts.sum(0)
+    divisor = total.clamp(min=1)
     shares = counts / divisor
     mean = (shares * means).sum(0)
     # Spread within ranks plus spread between them: no difference of large squares.
     offsets = means - mean
     variance = (shares * variances.addcmul(offsets, offsets)).sum(0)
-    return Statistics(mean, variance, count, divisor)
+    return Statistics(mean, variance, total, divisor)
 
 
 class _Normalize(torch.autograd.Function):

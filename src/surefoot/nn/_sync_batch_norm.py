@@ -142,14 +142,14 @@ class SyncBatchNorm(_BatchNorm):
 
     def _track(self, statistics: Statistics) -> None:
         """Update the running statistics. Too few values give a step of zero, as a branch would sync."""
-        mean, variance, count, divisor = statistics
-        has_mean, has_variance = count > 0, count > 1
+        mean, variance, total, divisor = statistics
+        has_mean, has_variance = total > 0, total > 1
         rate: Tensor | float = self.momentum or 0.0
         if self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(has_mean[0])
             if self.momentum is None:
                 rate = self.num_batches_tracked.clamp(min=1).double().reciprocal()
-        unbiased = variance * (divisor / (count - 1).clamp_(min=1))
+        unbiased = variance * (divisor / (total - 1).clamp_(min=1))
         for running, value, known in (
             (self.running_mean, mean, has_mean),
             (self.running_var, unbiased, has_variance),
