@@ -1,0 +1,48 @@
+"""Looking through folders, past what operating systems and archivers leave in them."""
+
+import os
+import unicodedata
+from pathlib import Path
+
+from surefoot.errors import InputError
+
+_LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir"})
+
+
+def entries(folder: Path) -> list[os.DirEntry[str]]:
+    """What a person would say is in `folder`, sorted by name."""
+    try:
+        with os.scandir(folder) as found:
+            kept = [entry for entry in found if entry.name[0] != "." and entry.name.lower() not in _LITTER]
+    except OSError as error:
+        raise InputError(f"cannot list this folder: {error.strerror}", source=folder) from None
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def subfolders(folder: Path) -> dict[str, Path]:
+    """The folders in `folder`, by lower-case name."""
+    return {entry.name.lower(): folder / entry.name for entry in entries(folder) if entry.is_dir()}
+
+
+def find_file(folder: Path, name: str) -> Path | None:
+    """The file in `folder` with this lower-case name, in any letter case."""
+    return next((folder / entry.name for entry in entries(folder) if entry.name.lower() == name), None)
+
+
+def comparable(name: str) -> str:
+    """`name` without the differences of case and accent encoding that copying between systems brings."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def stamp(*paths: Path) -> str:
+    """A text that changes whenever one of the files does."""
+    parts = []
+    for path in paths:
+        try:
+            status = path.stat()
+        except OSError:
+            parts.append("missing")
+        else:
+            # ctime catches a replacement that kept its size and date, as `cp -p` and unzip can.
+            parts.append(f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}")
+    return " ".join(parts)

@@ -1,0 +1,1 @@
+"""Datasets of images with a class for every pixel."""

@@ -1,0 +1,1 @@
+"""One module per way of arranging images and masks, each with `recognise` and `read`."""

@@ -1,0 +1,107 @@
+"""A plain dataset: a folder of images and a folder of masks."""
+
+import hashlib
+import os
+from functools import cache
+from itertools import chain
+from pathlib import Path
+
+from surefoot._data.findings import Finding, first_few
+from surefoot._data.folders import comparable, entries, find_file, subfolders
+from surefoot._data.images import IMAGE_SUFFIXES
+from surefoot._data.segmentation.dataset import SPLIT_NAMES, SegmentationDataset
+from surefoot._data.segmentation.folder_labels import inferred_label_map, listed_label_map
+from surefoot._data.segmentation.layouts.pairing import Pairs, first_folder, split_folders
+from surefoot._data.segmentation.layouts.split_lists import apply_split_lists, find_split_lists
+from surefoot._data.segmentation.scan import Progress, Scan, scan_samples
+
+LAYOUT = "images/ and masks/, either flat or with splits (images/train/ or train/images/)"
+CLASS_LIST = "classes.txt"
+
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
+_MASK_FOLDERS = ("masks", "mask", "annotations", "labels", "ann_dir")
+_MASK_FOLDER_ENDINGS = ("annot", "_masks", "_labels")
+_HOLD_OUT_ONE_IN = 10
+FOLDER_NAMES = frozenset(
+    {*_IMAGE_FOLDERS, *_MASK_FOLDERS}
+    | {name + ending for name in SPLIT_NAMES for ending in ("", *_MASK_FOLDER_ENDINGS)}
+)
+
+
+def recognise(root: Path, *, named: bool) -> bool:
+    parts = [root, *(path for name, path in subfolders(root).items() if name in SPLIT_NAMES)]
+    if any(first_folder(part, _IMAGE_FOLDERS) and first_folder(part, _MASK_FOLDERS) for part in parts):
+        return True
+    return any(_masks_beside(part) for part in parts[1:])
+
+
+def read(root: Path, *, use_cache: bool = True, progress: Progress | None = None) -> SegmentationDataset:
+    pairs, is_flat = _pair(root)
+    lists = find_split_lists(first_folder(root, ["splits"]) or root)
+    if lists:
+        pairs = apply_split_lists(pairs, lists, root)
+    pairs.require_samples(root, LAYOUT)
+    if is_flat and not lists:
+        _hold_out(pairs, root)
+
+    @cache
+    def scan() -> Scan:
+        samples = chain.from_iterable(pairs.splits.values())
+        return scan_samples(root, samples, use_cache=use_cache, progress=progress)
+
+    if class_list := find_file(root, CLASS_LIST):
+        label_map, notes = listed_label_map(class_list, scan)
+    else:
+        label_map, notes = inferred_label_map(root, scan())
+    scanned = scan() if scan.cache_info().currsize else None
+    return SegmentationDataset("folder", root, label_map, pairs.splits, (*notes, *pairs.findings), scanned)
+
+
+def _pair(root: Path) -> tuple[Pairs, bool]:
+    """The samples, and whether they came without split folders."""
+    pairs = Pairs()
+    images, masks = first_folder(root, _IMAGE_FOLDERS), first_folder(root, _MASK_FOLDERS)
+    if not (images and masks):
+        for split, part in split_folders(root).items():
+            part_masks = first_folder(part, _MASK_FOLDERS) or _masks_beside(part)
+            pairs.add(split, first_folder(part, _IMAGE_FOLDERS) or part, part_masks)
+        return pairs, False
+    image_splits, mask_splits = split_folders(images), split_folders(masks)
+    unused = list(split_folders(root).values())
+    if image_splits:
+        for split, part in image_splits.items():
+            pairs.add(split, part, mask_splits.get(split))
+        unused += [
+            images / entry.name
+            for entry in entries(images)
+            if (name := entry.name.lower()) not in SPLIT_NAMES
+            and (entry.is_dir() or name.endswith(IMAGE_SUFFIXES))
+        ]
+    else:
+        pairs.add("train", images, masks)
+    if unused:
+        names = first_few([path.relative_to(root) for path in unused], 3)
+        hint = f"Put every image in {images.name}/train, {images.name}/val or {images.name}/test."
+        pairs.findings.append(Finding("warning", root, f"left out, as outside the splits: {names}", hint))
+    return pairs, not image_splits
+
+
+def _masks_beside(part: Path) -> Path | None:
+    return first_folder(part.parent, [part.name.lower() + ending for ending in _MASK_FOLDER_ENDINGS])
+
+
+def _hold_out(pairs: Pairs, root: Path) -> None:
+    samples = pairs.splits["train"]
+    count = len(samples) // _HOLD_OUT_ONE_IN
+    problem = f"there are no splits, and {len(samples)} images are too few to hold any out for validation"
+    if count:
+        # Ranked by a hash of the name: the same on every machine, and nearly the same as images are added.
+        ranked = sorted(
+            samples, key=lambda sample: hashlib.sha256(os.fsencode(comparable(sample.name))).digest()
+        )
+        held = set(ranked[:count])
+        pairs.splits["train"] = tuple(sample for sample in samples if sample not in held)
+        pairs.splits["val"] = tuple(sample for sample in samples if sample in held)
+        problem = f"there are no splits, so {count} of {len(samples)} images are held out for validation"
+    hint = "To choose them yourself, use images/train and images/val, or list their names in val.txt."
+    pairs.findings.insert(0, Finding("warning", root, problem, hint))
