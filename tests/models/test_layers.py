@@ -2,17 +2,20 @@
 
 import copy
 import weakref
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
 from timm.models.resnet import Bottleneck
 from torch.testing import assert_close
 
 from surefoot.models._segmentation.heads import ChannelDropout
 from surefoot.models._segmentation.layers import spatial_mean
 from surefoot.models._segmentation.lraspp import SkipFusion
+from surefoot.models._segmentation.mobilenet import LeanInvertedResidual
 from surefoot.models._segmentation.pyramid import GRIDS, PyramidPooling
 from surefoot.models._segmentation.resnet import LeanBottleneck
 from surefoot.nn import SyncBatchNorm
@@ -54,24 +57,40 @@ def test_spatial_mean():
     assert_same_with_gradients(spatial_mean(x), x.mean((2, 3), keepdim=True), [x])
 
 
+def bottlenecks():
+    plain = Bottleneck(32, 8, norm_layer=SyncBatchNorm)
+    lean = LeanBottleneck(32, 8, norm_layer=SyncBatchNorm)
+    lean.load_state_dict(plain.state_dict())
+    return lean, plain, ["bn3"]
+
+
+def inverted_residuals():
+    excite = partial(SqueezeExcite, gate_layer="hard_sigmoid")
+    plain = SyncBatchNorm.convert_sync_batchnorm(InvertedResidual(32, 32, exp_ratio=3, se_layer=excite))
+    return LeanInvertedResidual(copy.deepcopy(plain)), plain, ["bn1", "conv_pwl"]
+
+
 @pytest.mark.parametrize("autocast", [False, True])
-def test_lean_bottleneck_frees_its_wide_map_and_changes_nothing(autocast, device):
-    lean = LeanBottleneck(32, 8, norm_layer=SyncBatchNorm).to(device, memory_format=torch.channels_last)
-    plain = copy.deepcopy(lean)
-    plain.__class__ = Bottleneck
+@pytest.mark.parametrize("blocks", [bottlenecks, inverted_residuals])
+def test_lean_blocks_free_their_wide_maps_and_change_nothing(blocks, autocast, device):
+    torch.manual_seed(0)
+    lean, plain, readers = blocks()
     x = torch.randn(2, 32, 5, 6, device=device).contiguous(memory_format=torch.channels_last)
+    x = x.bfloat16() if autocast else x
 
     def step(block):
         wide = []
-        block.conv3.register_forward_hook(lambda _, __, out: wide.append(weakref.ref(out.untyped_storage())))
+        block.to(device, memory_format=torch.channels_last)
+        for reader in map(block.get_submodule, readers):
+            reader.register_forward_pre_hook(lambda _, x: wide.append(weakref.ref(x[0].untyped_storage())))
         with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             output = block(x)
-        kept = wide[0]() is not None
+        kept = [storage() is not None for storage in wide]
         output.float().square().sum().backward()
         return kept, [output, *(parameter.grad for parameter in block.parameters()), *block.buffers()]
 
     (lean_kept, actual), (plain_kept, expected) = step(lean), step(plain)
-    assert plain_kept and not lean_kept
+    assert all(plain_kept) and not any(lean_kept)
     assert_close(actual, expected)
 
 

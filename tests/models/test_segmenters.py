@@ -13,15 +13,15 @@ from surefoot import InputError
 from surefoot.models import Segmenter, create_model, list_models
 from surefoot.nn import SyncBatchNorm
 
-# The stride of the logits, then of each auxiliary head.
-STRIDES = {
-    "bisenetv2": (8, 4, 8, 16, 32),
-    "fast_scnn": (8, 32, 8),
-    "icnet": (8, 16, 8),
-    "lraspp": (2,),
-    "pspnet": (8, 8),
+# For a 64x96 image: the size of the logits, then of each auxiliary head's.
+SIZES = {
+    "bisenetv2": [(8, 12), (16, 24), (8, 12), (4, 6), (2, 3)],
+    "fast_scnn": [(8, 12), (2, 3), (8, 12)],
+    "icnet": [(8, 12), (5, 7), (8, 12)],
+    "lraspp": [(32, 48)],
+    "pspnet": [(8, 12), (8, 12)],
 }
-every_model = pytest.mark.parametrize("name", STRIDES)
+every_model = pytest.mark.parametrize("name", SIZES)
 
 
 @cache
@@ -39,7 +39,7 @@ def loss_of(output):
 
 
 def test_the_list_of_models():
-    assert list_models() == sorted(STRIDES)
+    assert list_models() == sorted(SIZES)
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_logits_stay_at_each_heads_resolution(name):
     with torch.no_grad():
         logits, auxiliary = model.train()(images)
         assert model.eval()(images).auxiliary == ()
-    assert [each.shape for each in (logits, *auxiliary)] == [(2, 7, 64 // s, 96 // s) for s in STRIDES[name]]
+    assert [each.shape for each in (logits, *auxiliary)] == [(2, 7, *size) for size in SIZES[name]]
     assert len(model.auxiliary_weights) == len(auxiliary)
 
 

@@ -20,7 +20,7 @@ _CLASSIFIER = ("fc.", "classifier.", "conv_head.", "bn2.")
 def create_backbone(
     name: str | None, pretrained: str | PathLike | None, choices: Sequence[str]
 ) -> tuple[str, Backbone]:
-    """The backbone and its name. With no name, it is the one that the weights are for, or the first choice."""
+    """A name and its backbone. The default is the one that the weights are for, or the first choice."""
     if name is not None and name not in choices:
         raise _unknown_name("backbone", name, choices)
     if pretrained is None:

@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.models._segmentation.heads import conv_head, listed_head
-from surefoot.models._segmentation.layers import ConvNorm, SeparableConv, he_initialised, resize, spatial_mean
+from surefoot.models._segmentation.layers import ConvNorm, SeparableConv, he_initialised, spatial_mean
 from surefoot.models._segmentation.segmenter import Segmenter
 from surefoot.nn import SyncBatchNorm
+from surefoot.ops import resize_bilinear
 
 
 class BiSeNetV2(Segmenter):
@@ -97,11 +98,11 @@ class GuidedAggregation(nn.Module):
 
     def forward(self, detail: Tensor, semantic: Tensor) -> Tensor:
         size = detail.shape[2:]
-        fine = self.fine_detail(detail) * resize(self.fine_gate(semantic), size).sigmoid()
+        fine = self.fine_detail(detail) * resize_bilinear(self.fine_gate(semantic), size).sigmoid()
         # Padded beforehand: some torch releases get a padded pool's gradient wrong on channels-last CUDA.
         coarse = F.avg_pool2d(F.pad(self.coarse_detail(detail), (1, 1, 1, 1)), 3, stride=2)
         coarse = coarse * self.coarse_gate(semantic).sigmoid()
-        return self.merge(fine.add_(resize(coarse, size)))
+        return self.merge(fine.add_(resize_bilinear(coarse, size)))
 
 
 def _linear_separable_conv(channels: int) -> nn.Sequential:

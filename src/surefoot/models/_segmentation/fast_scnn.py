@@ -3,10 +3,11 @@
 from torch import Tensor, nn
 
 from surefoot.models._segmentation.heads import Head, listed_head
-from surefoot.models._segmentation.layers import ConvNorm, SeparableConv, resize
+from surefoot.models._segmentation.layers import ConvNorm, SeparableConv
 from surefoot.models._segmentation.pyramid import PyramidPooling
 from surefoot.models._segmentation.segmenter import Segmenter
 from surefoot.nn import SyncBatchNorm
+from surefoot.ops import resize_bilinear
 
 
 class FastSCNN(Segmenter):
@@ -36,7 +37,7 @@ class FastSCNN(Segmenter):
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         detail = self.downsample(images)
         context = self.pyramid(self.stages(detail)).relu_()
-        enlarged = self.project_context(self.smooth_context(resize(context, detail.shape[2:])))
+        enlarged = self.project_context(self.smooth_context(resize_bilinear(context, detail.shape[2:])))
         return enlarged.add_(self.project_detail(detail)).relu_(), [context, detail]
 
 

@@ -7,16 +7,17 @@ from torch import Tensor, nn
 
 from surefoot.models._segmentation.backbones import create_backbone
 from surefoot.models._segmentation.heads import conv_head, listed_head
-from surefoot.models._segmentation.layers import ConvNorm, resize
+from surefoot.models._segmentation.layers import ConvNorm
 from surefoot.models._segmentation.pyramid import PyramidPooling
 from surefoot.models._segmentation.resnet import DilatedResNet
 from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.ops import resize_bilinear
 
 BACKBONES = ("resnet18c", "resnet50c", "resnet101c", "resnet18", "resnet50", "resnet101")
 
 
 class ICNet(Segmenter):
-    """Logits at 1/8; auxiliary logits at 1/16 and 1/8."""
+    """Logits at 1/8; auxiliary logits at about 1/16, and at 1/8."""
 
     def __init__(
         self,
@@ -62,7 +63,7 @@ class CascadeFusion(nn.Module):
         self.high = ConvNorm(high_channels, 128, 1)
 
     def forward(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        low = self.low(resize(low, high.shape[2:]))
+        low = self.low(resize_bilinear(low, high.shape[2:]))
         return low + self.high(high), low  # Both terms are past a ReLU, so the sum needs none.
 
 

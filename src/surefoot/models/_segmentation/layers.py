@@ -1,17 +1,11 @@
 """Small building blocks that the models share."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.nn import SyncBatchNorm
-
-
-def resize(x: Tensor, size: Sequence[int]) -> Tensor:
-    return F.interpolate(x, tuple(size), mode="bilinear", align_corners=False)
 
 
 def he_initialised(conv: nn.Conv2d) -> nn.Conv2d:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from surefoot.models._segmentation.backbones import create_backbone
 from surefoot.models._segmentation.heads import Head
-from surefoot.models._segmentation.layers import ConvNorm, he_initialised, pool_separably, resize
+from surefoot.models._segmentation.layers import ConvNorm, he_initialised, pool_separably
 from surefoot.models._segmentation.segmenter import Segmenter
 from surefoot.nn import SyncBatchNorm
+from surefoot.ops import resize_bilinear
 
 BACKBONES = ("tf_mobilenetv3_large_100", "mobilenetv3_large_100")
 WIDTH = 128
@@ -53,7 +54,7 @@ class Decoder(nn.Module):
         fine, medium, coarse = features
         height, width = coarse.shape[2:]
         pooled = pool_separably(coarse, _windows(height, 16, coarse), _windows(width, 20, coarse))
-        x = self.mix(self.project(coarse) * resize(self.gate(pooled).sigmoid(), (height, width)))
+        x = self.mix(self.project(coarse) * resize_bilinear(self.gate(pooled).sigmoid(), (height, width)))
         return self.fine_fusion(self.medium_fusion(x, medium).relu_(), fine)
 
 
@@ -72,7 +73,7 @@ class SkipFusion(nn.Module):
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         own, projected = self.merge.conv.weight.flatten(1).tensor_split([WIDTH], dim=1)
         merged = F.conv2d(skip, (projected @ self.project.weight.flatten(1))[:, :, None, None])
-        enlarged = resize(F.conv2d(x, own.contiguous()[:, :, None, None]), skip.shape[2:])
+        enlarged = resize_bilinear(F.conv2d(x, own.contiguous()[:, :, None, None]), skip.shape[2:])
         return self.merge.bn(merged.add_(enlarged))
 
 

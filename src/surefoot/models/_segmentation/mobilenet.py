@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.models._segmentation.layers import he_initialised, spatial_mean
+from surefoot.models._segmentation.recompute import apply_without_keeping, widen_and_normalize
 from surefoot.nn import SyncBatchNorm
 
 
 class DilatedMobileNet(nn.Module):
     """Gives the outputs of chosen stages. Tensors keep timm's names.
 
-    V2 gives its last two widths at stride 8; V3 gives strides 2, 4 and 8.
+    V2 gives two maps at stride 8; V3 gives strides 2, 4 and 8.
     """
 
     def __init__(self, name: str) -> None:
@@ -21,15 +22,17 @@ class DilatedMobileNet(nn.Module):
         source: Any = SyncBatchNorm.convert_sync_batchnorm(timm.create_model(name, num_classes=0))
         self.conv_stem, self.bn1, self.blocks = source.conv_stem, source.bn1, source.blocks
         is_v2 = name.startswith("mobilenetv2")
-        self.taps, self.channels = ((4, 6), [96, 320]) if is_v2 else ((0, 1, 6), [16, 24, 960])
+        self.taps = [4, 6] if is_v2 else [0, 1, 6]
+        self.channels = [96, 320] if is_v2 else [16, 24, 960]
 
         # mmsegmentation dilates every block of a V3 stage, but only the first of a V2 stage.
         for stage, dilation in {3: 2, 4: 2, 5: 4, **({6: 4} if is_v2 else {})}.items():
             for index, block in enumerate(self.blocks[stage]):
                 block.conv_dw = _unstrided(block.conv_dw, 1 if is_v2 and index else dilation)
-        for block in (block for stage in self.blocks for block in stage):
-            if hasattr(getattr(block, "se", None), "conv_reduce"):
-                block.se = SqueezeExcite(block.se.conv_reduce, block.se.conv_expand)
+        for stage in self.blocks:
+            for index, block in enumerate(stage):
+                if hasattr(block, "conv_pwl"):
+                    stage[index] = LeanInvertedResidual(block)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 he_initialised(module)
@@ -46,15 +49,25 @@ class DilatedMobileNet(nn.Module):
         return features
 
 
-class SqueezeExcite(nn.Module):
-    """Channel gating whose gradient stays channels-last."""
+class LeanInvertedResidual(nn.Module):
+    """The layers of timm's inverted residual, run so that backward keeps up to two wide maps fewer."""
 
-    def __init__(self, reduce: nn.Conv2d, expand: nn.Conv2d) -> None:
+    def __init__(self, block: Any) -> None:
         super().__init__()
-        self.conv_reduce, self.conv_expand = reduce, expand
+        self.conv_pw, self.bn1 = block.conv_pw, block.bn1
+        self.conv_dw, self.bn2 = block.conv_dw, block.bn2
+        self.se = None if isinstance(block.se, nn.Identity) else block.se
+        self.conv_pwl, self.bn3 = block.conv_pwl, block.bn3
+        self.has_skip = block.has_skip
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * F.hardsigmoid(self.conv_expand(self.conv_reduce(spatial_mean(x)).relu_()))
+        wide = self.bn2(self.conv_dw(widen_and_normalize(x, self.conv_pw, self.bn1)))
+        if self.se is None:
+            narrow = self.conv_pwl(wide)
+        else:
+            gate = F.hardsigmoid(self.se.conv_expand(self.se.conv_reduce(spatial_mean(wide)).relu_()))
+            narrow = apply_without_keeping(self.conv_pwl, wide * gate, lambda: wide * gate)
+        return self.bn3(narrow).add_(x) if self.has_skip else self.bn3(narrow)
 
 
 def _unstrided(depthwise: nn.Conv2d, dilation: int) -> nn.Conv2d:

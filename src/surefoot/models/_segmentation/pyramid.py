@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmentation.layers import ConvNorm, pool_separably, resize
+from surefoot.models._segmentation.layers import ConvNorm, pool_separably
+from surefoot.ops import resize_bilinear
 
 GRIDS = (1, 2, 3, 6)
 
@@ -65,5 +66,5 @@ def _averaging_matrix(length: int, like: Tensor) -> Tensor:
 def _footprints(height: int, width: int, like: Tensor) -> Tensor:
     """``(cells * 9, height * width)``: how much of each enlarged cell each tap sees at each pixel."""
     one_hots = [torch.eye(n * n, dtype=like.dtype, device=like.device).view(1, -1, n, n) for n in GRIDS]
-    enlarged = torch.cat([resize(one_hot, (height, width)) for one_hot in one_hots], dim=1)
+    enlarged = torch.cat([resize_bilinear(one_hot, (height, width)) for one_hot in one_hots], dim=1)
     return F.unfold(enlarged, 3, padding=1)[0]

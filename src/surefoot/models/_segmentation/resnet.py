@@ -1,12 +1,9 @@
 """timm's ResNets at stride 8."""
 
-import weakref
-
-import torch
-import torch.nn.functional as F
 from timm.models import resnet
 from torch import Tensor, nn
 
+from surefoot.models._segmentation.recompute import widen_and_normalize
 from surefoot.nn import SyncBatchNorm
 
 _DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
@@ -56,29 +53,4 @@ class LeanBottleneck(resnet.Bottleneck):
         narrow = self.bn1(self.conv1(x)).relu_()
         narrow = self.bn2(self.conv2(narrow)).relu_()
         shortcut = x if self.downsample is None else self.downsample(x)
-        return _conv_norm_recomputed(narrow, self.conv3, self.bn3).add_(shortcut).relu_()
-
-
-def _conv_norm_recomputed(x: Tensor, conv: nn.Conv2d, norm: nn.Module) -> Tensor:
-    """``norm(conv(x))`` for a 1x1 convolution, whose output is computed again when the norm's gradient needs it.
-
-    Checkpointing would repeat the norm too, with its collectives and its update of the running statistics.
-    """
-    wide = conv(x)
-    # A compiler cannot trace the hooks, and makes its own choice of what to keep.
-    if torch.compiler.is_compiling() or not (norm.training and wide.requires_grad):
-        return norm(wide)
-    # Autograd holds on to both hooks, so neither may own the tensor.
-    reference, dtype = weakref.ref(wide), wide.dtype
-
-    def pack(saved: Tensor) -> Tensor | None:
-        return None if saved is reference() else saved.detach()
-
-    def unpack(packed: Tensor | None) -> Tensor:
-        if packed is not None:
-            return packed
-        with torch.no_grad():
-            return F.conv2d(x.to(dtype), conv.weight.to(dtype)).to(dtype)
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        return norm(wide)
+        return widen_and_normalize(narrow, self.conv3, self.bn3).add_(shortcut).relu_()
