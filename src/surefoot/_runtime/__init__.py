@@ -1,0 +1,1 @@
+"""What every operator stands on: declaring, launching, threading and checking values."""

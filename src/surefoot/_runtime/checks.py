@@ -1,0 +1,190 @@
+"""When fault records are read: before the operator returns, or later under `deferred_checks`."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+
+from surefoot._runtime.faults import WORDS, Fault, decode
+from surefoot.errors import InputError
+
+Explain = Callable[[Fault], InputError]
+Result = TypeVar("Result")
+
+_PAGE_RECORDS = 64
+_CAPTURE_PAGE_RECORDS = 4096
+
+
+class _Page:
+    """Records on one device, handed out in turn and read back in one copy."""
+
+    def __init__(self, device: torch.device, size: int = _PAGE_RECORDS) -> None:
+        with torch.inference_mode(False):
+            self.records = torch.zeros(size, WORDS, dtype=torch.int64, device=device)
+        self.stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.explanations: list[Explain] = []
+        self.room = size
+
+    def take(self, explain: Explain) -> torch.Tensor:
+        self.explanations.append(explain)
+        self.room -= 1
+        return self.records[len(self.explanations) - 1]
+
+
+class _Reading:
+    """A page's records on their way to the host."""
+
+    def __init__(self, page: _Page, stream: torch.cuda.Stream | None) -> None:
+        self._page = page
+        self._records = page.records[: len(page.explanations)]
+        self._arrived = None
+        if stream is not None:
+            with torch.cuda.stream(stream):
+                self._records = self._records.to("cpu", non_blocking=True)
+                self._arrived = stream.record_event()
+
+    def ready(self) -> bool:
+        return self._arrived is None or self._arrived.query()
+
+    def error(self) -> InputError | None:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        for words, explain in zip(self._records.tolist(), self._page.explanations, strict=False):
+            if fault := decode(words):
+                self._page.records.zero_()  # A CUDA graph goes on using these records.
+                return explain(fault)
+        return None
+
+
+class Receipt:
+    """The checks of everything queued before `DeferredChecks.flush`."""
+
+    def __init__(self, readings: list[_Reading]) -> None:
+        self._readings = readings
+
+    def wait(self) -> None:
+        """Wait for that work alone, and raise the first `InputError` in it."""
+        readings, self._readings = self._readings, []
+        errors = [error for reading in readings if (error := reading.error())]
+        if errors:
+            raise errors[0]
+
+
+class DeferredChecks:
+    """The open checks of one `deferred_checks` block."""
+
+    def __init__(self) -> None:
+        self._pages: dict[tuple[int, int], _Page] = {}
+        self._readings: deque[_Reading] = deque()
+
+    def wait(self) -> None:
+        """Raise the first `InputError` so far. Call it before saving weights."""
+        self.flush().wait()
+
+    def flush(self) -> Receipt:
+        """Start reading the checks so far, without waiting. The receipt, not this block, then raises them."""
+        readings = [*self._readings, *(_Reading(page, page.stream) for page in self._pages.values())]
+        self._pages.clear()
+        self._readings.clear()
+        for device, pages in list(_capture_pages.items()):
+            readings += [
+                _Reading(page, torch.cuda.current_stream(device)) for page in pages if page.explanations
+            ]
+        return Receipt(readings)
+
+    def _take(self, device: torch.device, explain: Explain) -> torch.Tensor:
+        key = (device.index, torch._C._cuda_getCurrentRawStream(device.index)) if _is_gpu(device) else (-1, 0)
+        page = self._pages.get(key)
+        if page is not None and page.room == 0:
+            self._readings.append(_Reading(page, page.stream))
+            del self._pages[key]
+            page = None
+            self._raise_arrived()
+        if page is None:
+            _reserve_for_capture(device)
+            page = self._pages[key] = _Page(device)
+        return page.take(explain)
+
+    def _raise_arrived(self) -> None:
+        while self._readings and self._readings[0].ready():
+            if error := self._readings.popleft().error():
+                raise error
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.deferred: DeferredChecks | None = None
+        self.clean_records: dict[torch.device, torch.Tensor] = {}
+
+
+_thread = _ThreadState()
+
+# A graph may be replayed for as long as the process lives, so its records are never freed. They are zeroed
+# before capture, or each replay would wipe the fault of the one before.
+_capture_pages: dict[torch.device, list[_Page]] = {}
+
+
+@contextmanager
+def deferred_checks() -> Iterator[DeferredChecks]:
+    """Check values without stalling the GPU, in this thread.
+
+    A bad value is made harmless as always. Its `InputError` is raised by a later operator in the block, by
+    the yielded object's `wait`, or at the latest when the block ends. CUDA graphs that hold Surefoot's
+    operators are captured and replayed inside such a block.
+    """
+    outer = _thread.deferred
+    checks = _thread.deferred = outer or DeferredChecks()
+    try:
+        yield checks
+    finally:
+        _thread.deferred = outer
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        checks.wait()
+
+
+def run_checked(
+    kernel: Callable[..., Result], device: torch.device, explain: Explain, *arguments: Any
+) -> Result:
+    """Call `kernel(*arguments, record)`, and raise `explain(fault)`, now or later, if it records a fault.
+
+    `explain` may be kept for long, so it must not hold tensors.
+    """
+    if _is_gpu(device) and torch.cuda.is_current_stream_capturing():
+        return kernel(*arguments, _take_for_capture(device, explain))
+    if _thread.deferred is not None:
+        return kernel(*arguments, _thread.deferred._take(device, explain))
+
+    record = _thread.clean_records.pop(device, None)
+    if record is None:
+        _reserve_for_capture(device)
+        record = torch.zeros(WORDS, dtype=torch.int64, device=device)
+    result = kernel(*arguments, record)
+    if fault := decode(record.tolist()):
+        raise explain(fault)
+    _thread.clean_records[device] = record
+    return result
+
+
+def _is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _reserve_for_capture(device: torch.device) -> None:
+    if _is_gpu(device):
+        pages = _capture_pages.setdefault(device, [])
+        if not pages or pages[-1].room < _CAPTURE_PAGE_RECORDS // 2:
+            pages.append(_Page(device, _CAPTURE_PAGE_RECORDS))
+
+
+def _take_for_capture(device: torch.device, explain: Explain) -> torch.Tensor:
+    if _thread.deferred is None:
+        raise RuntimeError(
+            "a CUDA graph cannot wait for a value check: capture and replay it inside surefoot.deferred_checks()"
+        )
+    pages = _capture_pages.get(device)
+    if not pages or pages[-1].room == 0:
+        raise RuntimeError("run the step once inside surefoot.deferred_checks() before capturing it")
+    return pages[-1].take(explain)

@@ -1,0 +1,53 @@
+"""Declaring an operator with `torch.library`, and finding its kernels."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+import torch
+
+# Raw operators have no gradient and trust their shapes, so the namespace is marked private.
+NAMESPACE = "_surefoot"
+_library = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+
+def operator(*, fake: Callable[..., Any], reads_values: bool = False) -> Callable[[Callable[..., Any]], Any]:
+    """Turn an annotated function into an operator that `torch.compile` treats as one opaque call.
+
+    This form costs a quarter of `torch.library.custom_op` a call. Gradients come from an `autograd.Function`.
+
+    Args:
+        fake: Makes empty outputs of the right shape, strides and dtype.
+        reads_values: The function may wait for the GPU, so the compiler must keep it out of its CUDA graphs.
+    """
+
+    def declare(function: Callable[..., Any]) -> Any:
+        name = function.__name__.lstrip("_")
+        schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
+        tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if reads_values else [])]
+        _library.define(schema, tags=tags)
+        for dispatch_key in ("CPU", "CUDA"):
+            _library.impl(name, function, dispatch_key)
+        torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
+        return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+    return declare
+
+
+def kernels(family: str, tensor: torch.Tensor) -> ModuleType:
+    """The `cpu` or `gpu` module of the package `family`, whichever serves `tensor`."""
+    return _load(family, tensor.is_cuda)
+
+
+@cache
+def _load(family: str, on_gpu: bool) -> ModuleType:
+    if on_gpu and find_spec("triton") is None:
+        raise ModuleNotFoundError(
+            "Surefoot's GPU operators need Triton, which comes with torch's CUDA builds for Linux. "
+            "Reinstall torch, or run on the CPU.",
+            name="triton",
+        )
+    return import_module(f"{family}.{'gpu' if on_gpu else 'cpu'}")

@@ -1,0 +1,77 @@
+"""The one launcher: every Triton kernel runs on its tensors' device and that device's current stream."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+MAX_PROGRAMS = 2**31 - 1
+
+
+class Kernel:
+    """Decorates a Triton kernel whose parameters are pointers, then scalars, then `tl.constexpr`s.
+
+    Pointers are annotated `tl.tensor`; an optional one may be None. Scalars are annotated with their type,
+    such as `tl.int64`, and their values never cause a recompile.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        annotations = inspect.get_annotations(function)
+        self.pointers = [name for name, kind in annotations.items() if kind is tl.tensor]
+        self.scalars = {name: kind for name, kind in annotations.items() if isinstance(kind, tl.dtype)}
+        self.constants = [name for name, kind in annotations.items() if kind is tl.constexpr]
+        if [*self.pointers, *self.scalars, *self.constants] != list(inspect.signature(function).parameters):
+            raise TypeError(f"{function.__name__} must take annotated pointers, then scalars, then constants")
+        self.function = function
+        self.jit = triton.jit(function, do_not_specialize=list(self.scalars))
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def launch(self, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
+        """Run `programs` programs. The grid has one axis, since the other two stop at 65,535."""
+        if programs == 0:
+            return
+        if programs > MAX_PROGRAMS:
+            raise OverflowError(f"{self.function.__name__} needs {programs:,} programs; split the input")
+        self._run(programs, arguments, [constants[name] for name in self.constants], warps)
+
+    def _run(self, programs: int, arguments: tuple[Any, ...], constants: list[Any], warps: int) -> None:
+        device = arguments[0].get_device()
+        addresses: list[int | None] = []
+        key = [device, warps, *constants]
+        for tensor in arguments[: len(self.pointers)]:
+            if tensor is None:
+                addresses.append(None)
+                key.append(None)
+            elif device < 0 or tensor.get_device() != device:
+                name = self.pointers[len(addresses)]
+                raise RuntimeError(f"{self.function.__name__}: {name} is on {tensor.device}, not its GPU")
+            else:
+                addresses.append(address := tensor.data_ptr())
+                key.append((tensor.dtype, address % 16 == 0))
+        variant = tuple(key)
+
+        previous = torch.cuda._exchange_device(device)
+        try:
+            if (compiled := self._compiled.get(variant)) is None:
+                self._compiled[variant] = self.jit[(programs,)](
+                    *arguments, *constants, num_warps=warps, enable_fp_fusion=True
+                )
+            else:
+                # Going straight to the binary skips Triton's own lookup, most of a small call's cost.
+                stream = torch._C._cuda_getCurrentRawStream(device)
+                compiled[programs, 1, 1](*addresses, *arguments[len(addresses) :], *constants, stream=stream)
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+
+
+def blocks(count: int, size: int) -> int:
+    """How many blocks of `size` cover `count`. Triton's own `cdiv` costs microseconds on the host."""
+    return -(-count // size)
+
+
+def power_of_two(count: int, *, most: int) -> int:
+    """The least power of two that covers `count`, capped at `most`."""
+    return min(1 << max(count - 1, 0).bit_length(), most)

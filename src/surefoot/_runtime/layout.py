@@ -1,0 +1,27 @@
+"""The two dense layouts of a feature map that kernels read in place."""
+
+import torch
+
+
+def is_channels_last(maps: torch.Tensor) -> bool:
+    """Whether channels are the fastest axis. True where both layouts are the same memory, as for 1 x 1 maps."""
+    return maps.is_contiguous(memory_format=torch.channels_last) or maps.stride(1) == 1
+
+
+def memory_format(maps: torch.Tensor) -> torch.memory_format:
+    return torch.channels_last if is_channels_last(maps) else torch.contiguous_format
+
+
+def dense(maps: torch.Tensor) -> torch.Tensor:
+    """`maps` itself if it is dense, or else a copy in the nearer layout."""
+    return maps.contiguous(memory_format=memory_format(maps))
+
+
+def empty_maps(like: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """Uninitialised maps of another size, with the batch, channels, dtype and layout of `like`."""
+    shape = (like.shape[0], like.shape[1], height, width)
+    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format(like))
+
+
+def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32

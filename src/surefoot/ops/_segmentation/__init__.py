@@ -1,0 +1,1 @@
+"""Loss, argmax and confusion matrix over logits that are resized on the fly."""

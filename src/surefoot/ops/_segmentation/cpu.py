@@ -1,0 +1,229 @@
+"""The segmentation operators in Numba. Rows are resized across once, then blended down in vector loops."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot._runtime.faults import record_fault
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot._runtime.pool import cpu_kernel, parallel_for
+from surefoot._runtime.vector_math import exp_of_nonpositive
+from surefoot.ops._resize.axis import Axis
+from surefoot.ops._segmentation.labels import LOWEST_LOGIT
+
+Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    align_corners: bool,
+    loss: Tensor,
+    accuracy: Tensor,
+    total_weight: Tensor,
+    normalizers: Tensor,
+    pixel_losses: Tensor | None,
+    record: Tensor,
+) -> None:
+    labels = _checked_labels(target, logits.shape[1], ignore_index, record)
+    losses = (torch.empty_like(normalizers) if pixel_losses is None else pixel_losses).numpy()
+    best = np.empty_like(labels)
+    _over_rows(logits, align_corners, best, labels, normalizers.numpy(), losses)
+
+    labelled = labels >= 0
+    weights = labelled if weight is None else _class_weights(logits, weight)[labels]
+    total = float(weights.sum(dtype=np.float64))
+    total_weight.fill_(total)
+    loss.fill_(float((weights * losses).sum(dtype=np.float64)) / total if total else 0)
+    accuracy.fill_(np.count_nonzero(best == labels) / max(int(np.count_nonzero(labelled)), 1))
+
+
+def cross_entropy_backward(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    align_corners: bool,
+    normalizers: Tensor,
+    total_weight: Tensor,
+    loss_gradient: Tensor,
+    gradient: Tensor,
+) -> None:
+    images, classes = logits.shape[:2]
+    values, rows, columns = _prepare(logits, target.shape, align_corners)
+    labels = np.where(normalizers.numpy() == np.inf, -1, target.numpy().astype(np.int32)).clip(
+        -1, classes - 1
+    )
+    summed = np.zeros_like(values)
+    parallel_for(
+        _gradient_of_planes,
+        images * classes,
+        *(values, rows, columns, labels, _class_weights(logits, weight)[labels], normalizers.numpy(), summed),
+        nanoseconds_each=target[0].numel(),
+    )
+    scale = loss_gradient / total_weight if total_weight != 0 else 0
+    gradient.copy_(torch.from_numpy(summed).mul_(scale))
+
+
+def argmax(logits: Tensor, align_corners: bool, labels: Tensor) -> None:
+    _over_rows(logits, align_corners, labels.numpy(), None, None, None)
+
+
+def confusion_matrix(
+    logits: Tensor, target: Tensor, ignore_index: int, align_corners: bool, matrix: Tensor, record: Tensor
+) -> None:
+    labels = _checked_labels(target, logits.shape[1], ignore_index, record)
+    best = np.empty(labels.shape, np.int64)
+    _over_rows(logits, align_corners, best, None, None, None)
+    _count_pairs(labels.ravel(), best.ravel(), matrix.numpy())
+
+
+def _checked_labels(target: Tensor, classes: int, ignore_index: int, record: Tensor) -> np.ndarray:
+    """int32 labels, with -1 for those that are ignored or bad."""
+    raw = target.numpy()
+    counted = raw != ignore_index
+    valid = (raw >= 0) & (raw < classes)
+    record_fault(record, counted & ~valid, raw)
+    return np.where(counted & valid, raw.astype(np.int32), -1)
+
+
+def _class_weights(logits: Tensor, weight: Tensor | None) -> np.ndarray:
+    """The weights with a 0 after them, which the label -1 picks."""
+    if weight is None:
+        weight = torch.ones(logits.shape[1], dtype=arithmetic_dtype(logits))
+    return torch.cat([weight.detach(), weight.new_zeros(1)]).numpy()
+
+
+def _prepare(
+    logits: Tensor, shape: tuple[int, ...], align_corners: bool
+) -> tuple[np.ndarray, Neighbours, Neighbours]:
+    values = logits.detach().to(arithmetic_dtype(logits)).clamp(min=LOWEST_LOGIT).contiguous().numpy()
+    rows = Axis.between(logits.shape[2], shape[1], align_corners).neighbours(values.dtype)
+    columns = Axis.between(logits.shape[3], shape[2], align_corners).neighbours(values.dtype)
+    return values, rows, columns
+
+
+def _over_rows(logits: Tensor, align_corners: bool, best: np.ndarray, *for_loss: np.ndarray | None) -> None:
+    images, height, width = best.shape
+    prepared = _prepare(logits, best.shape, align_corners)
+    cost = width * logits.shape[1]
+    parallel_for(_scan_rows, images * height, *prepared, best, *for_loss, nanoseconds_each=cost)
+
+
+@cpu_kernel
+def _resize_across(
+    plane: np.ndarray, top_row: int, bottom_row: int, columns: Neighbours, top: np.ndarray, slope: np.ndarray
+) -> None:
+    """Widen one source row into `top`, and put its difference from the next into `slope`."""
+    left, right, across = columns
+    above, below = plane[top_row], plane[bottom_row]
+    for x in range(len(across)):
+        before, after = np.uint64(left[x]), np.uint64(right[x])
+        top[x] = above[before] + across[x] * (above[after] - above[before])
+        slope[x] = below[before] + across[x] * (below[after] - below[before]) - top[x]
+
+
+@cpu_kernel
+def _scan_rows(
+    start: int,
+    stop: int,
+    logits: np.ndarray,
+    rows: Neighbours,
+    columns: Neighbours,
+    best: np.ndarray,
+    labels: np.ndarray | None,
+    normalizers: np.ndarray,
+    losses: np.ndarray,
+) -> None:
+    classes = logits.shape[1]
+    _, height, width = best.shape
+    top_rows, bottom_rows, downs = rows
+    top, slope = np.empty((classes, width), logits.dtype), np.empty((classes, width), logits.dtype)
+    highest, total = np.empty(width, logits.dtype), np.empty(width, logits.dtype)
+    winner = np.empty(width, np.int32)
+    held = (-1, -1, -1)
+    for line in range(start, stop):
+        image, y = divmod(line, height)
+        if held != (image, top_rows[y], bottom_rows[y]):
+            held = (image, top_rows[y], bottom_rows[y])
+            for c in range(classes):
+                _resize_across(logits[image, c], top_rows[y], bottom_rows[y], columns, top[c], slope[c])
+
+        down = downs[y]
+        highest[:], winner[:] = -np.inf, 0
+        for c in range(classes):
+            for x in range(width):
+                value = top[c, x] + down * slope[c, x]
+                winner[x] = c if value > highest[x] else winner[x]
+                highest[x] = value if value > highest[x] else highest[x]
+        for x in range(width):
+            best[image, y, x] = winner[x]
+        if labels is None:
+            continue
+
+        total[:] = 0
+        for c in range(classes):
+            for x in range(width):
+                total[x] += exp_of_nonpositive(top[c, x] + down * slope[c, x] - highest[x])
+        for x in range(width):
+            label = labels[image, y, x]
+            normalizers[image, y, x], losses[image, y, x] = np.inf, -1
+            if label >= 0:
+                spread = np.log(total[x])
+                normalizers[image, y, x] = highest[x] + spread
+                losses[image, y, x] = highest[x] - (top[label, x] + down * slope[label, x]) + spread
+
+
+@cpu_kernel
+def _gradient_of_planes(
+    start: int,
+    stop: int,
+    logits: np.ndarray,
+    rows: Neighbours,
+    columns: Neighbours,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    normalizers: np.ndarray,
+    gradient: np.ndarray,
+) -> None:
+    """Each thread owns whole planes, so the result does not depend on how many there are."""
+    _, height, width = labels.shape
+    top_rows, bottom_rows, downs = rows
+    left, right, across = columns
+    top, slope = np.empty(width, logits.dtype), np.empty(width, logits.dtype)
+    both, lower = np.empty(width, logits.dtype), np.empty(width, logits.dtype)
+    for plane in range(start, stop):
+        image, c = divmod(plane, logits.shape[1])
+        y = 0
+        while y < height:
+            top_row, bottom_row = top_rows[y], bottom_rows[y]
+            _resize_across(logits[image, c], top_row, bottom_row, columns, top, slope)
+            both[:], lower[:] = 0, 0
+            while y < height and top_rows[y] == top_row and bottom_rows[y] == bottom_row:
+                down, label, weight, normalizer = (
+                    downs[y],
+                    labels[image, y],
+                    weights[image, y],
+                    normalizers[image, y],
+                )
+                for x in range(width):
+                    probability = exp_of_nonpositive(top[x] + down * slope[x] - normalizer[x])
+                    error = weight[x] * (probability - np.float32(label[x] == c))
+                    both[x] += error
+                    lower[x] += down * error
+                y += 1
+            above, below = gradient[image, c, top_row], gradient[image, c, bottom_row]
+            for x in range(width):
+                before, after, upper = np.uint64(left[x]), np.uint64(right[x]), both[x] - lower[x]
+                above[before] += upper - across[x] * upper
+                above[after] += across[x] * upper
+                below[before] += lower[x] - across[x] * lower[x]
+                below[after] += across[x] * lower[x]
+
+
+@cpu_kernel
+def _count_pairs(labels: np.ndarray, best: np.ndarray, matrix: np.ndarray) -> None:
+    for pixel in range(len(labels)):
+        if labels[pixel] >= 0:
+            matrix[labels[pixel], best[pixel]] += 1

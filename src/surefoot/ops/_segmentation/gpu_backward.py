@@ -1,0 +1,106 @@
+"""The gradient of resize and cross-entropy in Triton.
+
+The forward pass left each pixel's log-sum-exp, so classes are independent here. A thread walks down one
+column of cells with a few classes, sums each cell's errors toward its four corners, carries the lower two
+into the next cell and hands the right one to its neighbour. So every gradient is written once, in its final
+dtype, with no atomics and no scratch memory, and is the same on every run.
+"""
+
+import triton.language as tl
+
+from surefoot._runtime.launch import Kernel
+from surefoot.ops._resize.axis_gpu import cell_start, lerp, neighbours, share_after
+from surefoot.ops._segmentation.gpu_logits import fast_exp, load_logits, strides
+
+
+@Kernel
+def cross_entropy_backward(
+    logits: tl.tensor, target: tl.tensor, weight: tl.tensor, normalizers: tl.tensor, total_weight: tl.tensor,
+    loss_gradient: tl.tensor, gradient: tl.tensor, images: tl.int64, classes: tl.int64,
+    h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
+    w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64,
+    widest_cell: tl.int32, band_rows: tl.int64, strips: tl.int64,
+    CHANNELS_LAST: tl.constexpr, CLASSES: tl.constexpr, CELLS: tl.constexpr, LANES: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:  # fmt: skip
+    real: tl.constexpr = normalizers.dtype.element_ty
+    rows, columns = (h, height, y_step, y_offset, y_unit), (w, width, x_step, x_offset, x_unit)
+    program = tl.program_id(0).to(tl.int64)
+    class_groups = (classes + CLASSES * LANES - 1) // (CLASSES * LANES)
+    c = (program % class_groups).to(tl.int32) * (CLASSES * LANES)
+    c += tl.arange(0, CLASSES)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
+
+    # All images' cells stand in one line. Strips overlap by one, which only feeds its right neighbour.
+    slot = tl.arange(0, CELLS)[None, :, None]
+    place = program // class_groups % strips * (CELLS - 1) + slot
+    image = place // (w + 1)
+    x_cell = place - image * (w + 1) - 1
+    readable = (image < images) & (c < classes)
+    writable = readable & (slot > 0) & (x_cell >= 0)
+    slot_before = tl.broadcast_to(tl.maximum(slot - 1, 0), [CLASSES, CELLS, LANES])
+
+    x_start = cell_start(x_cell, columns)
+    cell_width = tl.where(image < images, cell_start(x_cell + 1, columns) - x_start, 0).to(tl.int32)
+    first_across = share_after(x_start, x_cell, columns, real)
+    across_step = tl.where((x_cell < 0) | (x_cell == w - 1), 0.0, x_step.to(real) / x_unit.to(real))
+    class_stride, pixel_stride = strides(classes, h, w, CHANNELS_LAST)
+    left, right = neighbours(x_cell, columns)
+    origin = image * classes * h * w + c.to(tl.int64) * class_stride
+    left_column, right_column = origin + left * pixel_stride, origin + right * pixel_stride
+    row_stride = w * pixel_stride
+
+    denominator = tl.load(total_weight)
+    scale = tl.where(
+        denominator == 0, 0.0, tl.load(loss_gradient) / tl.where(denominator == 0, 1.0, denominator)
+    )
+
+    first_row = program // class_groups // strips * band_rows
+    stop_row = tl.minimum(first_row + band_rows, h)
+    y_cell = first_row - 1
+    y = cell_start(y_cell, rows)
+    top_left = load_logits(logits + left_column + tl.maximum(y_cell, 0) * row_stride, readable)
+    top_right = load_logits(logits + right_column + tl.maximum(y_cell, 0) * row_stride, readable)
+    to_top_left = tl.zeros([CLASSES, CELLS, LANES], real)
+    to_top_right = tl.zeros([CLASSES, CELLS, LANES], real)
+    while y_cell < stop_row:
+        bottom_row = tl.minimum(y_cell + 1, h - 1)
+        bottom_left = load_logits(logits + left_column + bottom_row * row_stride, readable)
+        bottom_right = load_logits(logits + right_column + bottom_row * row_stride, readable)
+        to_bottom_left = tl.zeros([CLASSES, CELLS, LANES], real)
+        to_bottom_right = tl.zeros([CLASSES, CELLS, LANES], real)
+        y_stop = cell_start(y_cell + 1, rows)
+        while y < y_stop:
+            down = share_after(y, y_cell, rows, real)
+            at_left = lerp(top_left, bottom_left, down)
+            slope = lerp(top_right, bottom_right, down) - at_left
+            to_both = tl.zeros([CLASSES, CELLS, LANES], real)
+            to_right = tl.zeros([CLASSES, CELLS, LANES], real)
+            line = (image * height + y) * width + x_start
+            done = 0
+            while done < widest_cell:
+                next_normalizers, next_labels = normalizers + (line + done), target + (line + done)
+                for ahead in tl.static_range(UNROLL):
+                    inside = done + ahead < cell_width
+                    normalizer = tl.load(next_normalizers + ahead, inside, float("inf"))
+                    label = tl.load(next_labels + ahead, inside, 0).to(tl.int32)
+                    label = tl.where(normalizer == float("inf"), -1, label)
+                    across = first_across + (done + ahead) * across_step
+                    across = tl.where(inside, across, 0.0)
+                    probability = fast_exp(at_left + across * slope - normalizer)
+                    error = tl.where(label == c, probability - 1, probability)
+                    if weight is not None:
+                        error *= tl.load(weight + label, (label >= 0) & (label < classes), 0.0)
+                    to_both += error
+                    to_right += across * error
+                done += UNROLL
+            to_top_left += (1 - down) * (to_both - to_right)
+            to_top_right += (1 - down) * to_right
+            to_bottom_left += down * (to_both - to_right)
+            to_bottom_right += down * to_right
+            y += 1
+        if y_cell >= first_row:
+            summed = to_top_left + tl.gather(to_top_right, slot_before, 1)
+            tl.store(gradient + left_column + y_cell * row_stride, summed * scale, writable)
+        top_left, top_right = bottom_left, bottom_right
+        to_top_left, to_top_right = to_bottom_left, to_bottom_right
+        y_cell += 1

@@ -1,0 +1,49 @@
+"""What the segmentation operators require of logits and labels."""
+
+from functools import partial
+
+from torch import Tensor
+
+from surefoot._runtime.arguments import INTEGERS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.checks import Explain
+from surefoot._runtime.faults import Fault
+from surefoot.errors import InputError
+from surefoot.ops._resize import check_maps
+
+# Logits are raised to this, so that a class masked with -inf interpolates to no NaN.
+LOWEST_LOGIT = -1e30
+
+
+def check_logits_and_target(op: str, logits: Tensor, target: Tensor, ignore_index: int) -> None:
+    check_maps(op, "logits", logits)
+    check_tensor(op, "target", target, (logits.shape[0], "H", "W"), INTEGERS)
+    check_devices(op, logits=logits, target=target)
+    if not hasattr(ignore_index, "__index__"):
+        raise bad_argument(op, "ignore_index", ignore_index, "an integer", "To ignore nothing, pass -100.")
+
+
+def explain_labels(op: str, logits: Tensor, target: Tensor, ignore_index: int) -> Explain:
+    return partial(_label_error, op, logits.shape[1], target.shape, ignore_index)
+
+
+def _label_error(
+    op: str, classes: int, shape: tuple[int, ...], ignore_index: int, fault: Fault
+) -> InputError:
+    position = fault.index_in(shape)
+    allowed = f"0..{classes - 1} and ignore_index {ignore_index}"
+    if fault.value == classes:
+        cause = "It equals the class count: do the labels start at 1, with 0 as unlabelled?"
+    elif fault.value in (255, -1, -100):
+        cause = f"If it marks unlabelled pixels, pass ignore_index={fault.value}."
+    else:
+        cause = "Are these raw ids that still need mapping to classes, or has the model too few classes?"
+    count = "1 label is" if fault.total == 1 else f"{fault.total:,} labels are"
+    return InputError(
+        f"target{list(position)} is {fault.value}, but {classes} classes allow {allowed}",
+        source=op,
+        argument="target",
+        value=fault.value,
+        position=position,
+        allowed=allowed,
+        hint=f"{count} out of range. {cause}",
+    )

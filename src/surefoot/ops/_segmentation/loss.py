@@ -1,0 +1,199 @@
+"""Bilinear resize and cross-entropy in one operator."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked
+from surefoot._runtime.declare import kernels, operator
+from surefoot._runtime.layout import arithmetic_dtype, dense, empty_maps
+from surefoot.ops._segmentation.labels import check_logits_and_target, explain_labels
+
+_OP = "resize_cross_entropy"
+
+
+class LossStats(NamedTuple):
+    """A loss and what its pass learned on the way, as scalar tensors on the inputs' device.
+
+    Attributes:
+        loss: The weighted mean over the pixels that count.
+        accuracy: The share of labelled pixels whose highest logit is their label, from 0 to 1.
+        weight: The mean's denominator, with which the losses of several batches or ranks combine exactly.
+    """
+
+    loss: Tensor
+    accuracy: Tensor
+    weight: Tensor
+
+
+def resize_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = 255,
+    weight: Tensor | None = None,
+    align_corners: bool = False,
+    ohem_threshold: float | None = None,
+    ohem_min_kept: int = 0,
+) -> Tensor:
+    """The mean cross-entropy of `logits` resized bilinearly to `target`, never holding them at that size.
+
+    Args:
+        logits: `(N, C, h, w)`, of any float dtype, in either memory format.
+        target: `(N, H, W)` integer labels.
+        ignore_index: The label of pixels that do not count. If none counts, loss and gradient are 0.
+        weight: `(C,)` class weights. The mean divides by the counted pixels' weights, as torch's does.
+        align_corners: As in `F.interpolate`.
+        ohem_threshold: Count only hard pixels: those whose label has a probability below this.
+        ohem_min_kept: Also count the `N * ohem_min_kept` hardest pixels of the batch, and any that tie with
+            them. Without a threshold, count only those.
+
+    Returns:
+        A float32 scalar, or float64 for float64 logits.
+
+    Raises:
+        InputError: A label is neither a class nor `ignore_index`.
+    """
+    return resize_cross_entropy_with_stats(
+        logits,
+        target,
+        ignore_index=ignore_index,
+        weight=weight,
+        align_corners=align_corners,
+        ohem_threshold=ohem_threshold,
+        ohem_min_kept=ohem_min_kept,
+    ).loss
+
+
+def resize_cross_entropy_with_stats(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    ignore_index: int = 255,
+    weight: Tensor | None = None,
+    align_corners: bool = False,
+    ohem_threshold: float | None = None,
+    ohem_min_kept: int = 0,
+) -> LossStats:
+    """`resize_cross_entropy`, with the pixel accuracy from the same pass."""
+    check_logits_and_target(_OP, logits, target, ignore_index)
+    if weight is not None:
+        check_tensor(_OP, "weight", weight, (logits.shape[1],), FLOATS)
+        check_devices(_OP, logits=logits, weight=weight)
+        if weight.requires_grad and torch.is_grad_enabled():
+            raise bad_argument(_OP, "weight", "differentiable", "a constant", "Pass weight.detach().")
+        weight = weight.to(arithmetic_dtype(logits)).contiguous()
+    if ohem_threshold is not None and not 0 < ohem_threshold <= 1:
+        raise bad_argument(_OP, "ohem_threshold", ohem_threshold, "a probability above 0, such as 0.7")
+    if not hasattr(ohem_min_kept, "__index__") or ohem_min_kept < 0:
+        raise bad_argument(_OP, "ohem_min_kept", ohem_min_kept, "a number of pixels, 0 or more")
+    loss, accuracy, total_weight = _ResizeCrossEntropy.apply(
+        logits, target, weight, ignore_index, bool(align_corners), ohem_threshold, ohem_min_kept
+    )
+    return LossStats(loss, accuracy, total_weight)
+
+
+def _empty_outputs(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The loss, accuracy and total weight, and each pixel's log-sum-exp, which is infinite unless it counts."""
+    real = arithmetic_dtype(logits)
+    loss, accuracy, total_weight = (logits.new_empty((), dtype=real) for _ in range(3))
+    return loss, accuracy, total_weight, logits.new_empty(target.shape, dtype=real)
+
+
+@operator(fake=_empty_outputs, reads_values=True)
+def _resize_cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    align_corners: bool,
+    ohem_threshold: float | None,
+    ohem_min_kept: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    loss, accuracy, total_weight, normalizers = _empty_outputs(logits, target)
+    if target.numel() == 0:
+        return loss.zero_(), accuracy.zero_(), total_weight.zero_(), normalizers
+    mining = ohem_threshold is not None or ohem_min_kept > 0
+    pixel_losses = torch.empty_like(normalizers) if mining else None
+    run_checked(
+        kernels(__package__, logits).cross_entropy,
+        logits.device,
+        explain_labels(_OP, logits, target, ignore_index),
+        *(dense(logits), target.contiguous(), weight, ignore_index, align_corners),
+        *(loss, accuracy, total_weight, normalizers, pixel_losses),
+    )
+    if pixel_losses is not None:
+        easy = _easy_pixels(pixel_losses, ohem_threshold, ohem_min_kept * len(target))
+        normalizers.masked_fill_(easy, math.inf)
+        weights = (~easy).to(loss.dtype)
+        if weight is not None:
+            weights *= weight[target.long().clamp(0, len(weight) - 1)]
+        total_weight = weights.sum()
+        loss = torch.where(total_weight == 0, 0, (weights * pixel_losses).sum() / total_weight)
+    return loss, accuracy, total_weight, normalizers
+
+
+def _easy_pixels(pixel_losses: Tensor, threshold: float | None, least_kept: int) -> Tensor:
+    """Which pixels OHEM drops. Unlabelled ones have a negative loss; NaN is kept, so that it shows."""
+    easy = pixel_losses <= (math.inf if threshold is None else -math.log(threshold))
+    if least_kept:
+        hardest = pixel_losses.flatten().topk(min(least_kept, pixel_losses.numel()), sorted=False).values
+        easy &= pixel_losses < hardest.min().clamp(min=0)
+    return easy
+
+
+@operator(fake=lambda logits, *_: empty_maps(logits, *logits.shape[2:]))
+def _resize_cross_entropy_backward(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    normalizers: Tensor,
+    total_weight: Tensor,
+    loss_gradient: Tensor,
+    align_corners: bool,
+) -> Tensor:
+    gradient = empty_maps(logits, *logits.shape[2:])
+    if target.numel() == 0:
+        return gradient.zero_()
+    kernels(__package__, logits).cross_entropy_backward(
+        dense(logits),
+        target.contiguous(),
+        weight,
+        align_corners,
+        normalizers,
+        total_weight,
+        loss_gradient,
+        gradient,
+    )
+    return gradient
+
+
+class _ResizeCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        ignore_index: int,
+        align_corners: bool,
+        ohem_threshold: float | None,
+        ohem_min_kept: int,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        loss, accuracy, total_weight, normalizers = _resize_cross_entropy(
+            logits, target, weight, ignore_index, align_corners, ohem_threshold, ohem_min_kept
+        )
+        ctx.save_for_backward(logits, target, weight, normalizers, total_weight)
+        ctx.mark_non_differentiable(accuracy, total_weight)
+        ctx.align_corners = align_corners
+        return loss, accuracy, total_weight
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, loss_gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        gradient = _resize_cross_entropy_backward(*ctx.saved_tensors, loss_gradient, ctx.align_corners)
+        return gradient, None, None, None, None, None, None
