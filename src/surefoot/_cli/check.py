@@ -1,5 +1,6 @@
 """`surefoot check`: read a whole dataset and say what is wrong with it."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from json import dumps
@@ -81,7 +82,7 @@ def _print_report(report: "CheckReport") -> None:
     console.print(f"{len(report.classes)} classes; {counts} images, typically {width}x{height}\n")
 
     shares = [Column(f"{split} pixels", justify="right") for split in report.images]
-    table = Table(Column("#", justify="right"), "class", *shares, box=None)
+    table = Table(Column("#", justify="right"), Column("class", overflow="fold"), *shares, box=None)
     pixels = [(*report.class_pixels[split], report.ignored_pixels[split]) for split in report.images]
     totals = [sum(column) for column in pixels]
     for index, name in enumerate((*report.classes, "(unlabelled)")):
@@ -102,5 +103,7 @@ def _share(count: int, total: int) -> str:
 
 
 def _printable(text: str) -> str:
-    """Spell out escape codes and undecodable bytes, which file names can hold."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    """Spell out escape codes, undecodable bytes and letters that the terminal's encoding lacks."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)

@@ -12,7 +12,7 @@ from surefoot.errors import InputError
 _UNLABELLED_NAMES = frozenset({"unlabelled", "unlabeled", "ignore", "ignored", "void", "__ignore__"})
 _SEPARATORS = ' \t,;:=|"'
 _WORD = re.compile(r'[^\s,;:=|"]+')
-_NUMBER = re.compile(r"[(\[]?([-+]?[0-9]{1,9})(?:\.0*)?[)\]]?")
+_NUMBER = re.compile(r"[(\[]?([-+]?[0-9]{1,9}(?:\.[0-9]*)?(?:[eE][-+][0-9]{1,2})?)[)\]]?")
 _HEX_COLOUR = re.compile(r"#([0-9a-fA-F]{6})")
 _COMMENT = re.compile(r"(?:^|\s)#(?![0-9a-fA-F]{6}\b).*")
 _HEADER_WORD = re.compile(
@@ -67,7 +67,7 @@ def _parse(line: Line) -> ListedClass:
         if len(words) > 1 and not colour and (match := _HEX_COLOUR.fullmatch(words[end][0])):
             colour = unpack_colour(int(match[1], 16))
             del words[end]
-    numbers = [int(match[1]) if (match := _NUMBER.fullmatch(word[0])) else None for word in words]
+    numbers = [_whole_number(word[0]) for word in words]
     named = [index for index, number in enumerate(numbers) if number is None]
     if not named:
         if len(words) > 1:
@@ -91,6 +91,12 @@ def _parse(line: Line) -> ListedClass:
     if before or not after:
         return ListedClass(line, name_up_to(stop + len(after)), before[0] if before else None, colour)
     return ListedClass(line, name_up_to(stop), None, colour, after[0], name_up_to(stop + 1))
+
+
+def _whole_number(word: str) -> int | None:
+    """Spreadsheets and numpy also write 128 as 128.0 or 1.28e+02."""
+    match = _NUMBER.fullmatch(word)
+    return int(number) if match and (number := float(match[1])).is_integer() else None
 
 
 def _settle_last_numbers(entries: list[ListedClass]) -> list[ListedClass]:
@@ -121,7 +127,7 @@ def _validate(entries: list[ListedClass], path: Path) -> None:
     for part in ("value", "colour"):
         lacking = [entry for entry in classes if getattr(entry, part) is None]
         if 0 < len(lacking) < len(classes):
-            hint = f"Give every class a {part}, or none. Start a line with # to make it a comment."
+            hint = f"Give every class a {part}, or none; start a title or header with #. {_EXAMPLE}"
             raise lacking[0].line.error(f"{lacking[0].name!r} has no {part}, but other classes do", hint)
     for entry in entries:
         if entry.value is not None and not 0 <= entry.value <= MAX_VALUE:

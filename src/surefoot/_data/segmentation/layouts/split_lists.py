@@ -52,6 +52,8 @@ def apply_split_lists(pairs: Pairs, lists: dict[str, Path], root: Path) -> Pairs
                 problems.append(Finding("warning", path, problem))
             taken.setdefault(result, path)
             found[result] = None
+        if not found and not problems:
+            problems.append(Finding("error", path, "lists no images", f"Fill it or remove it. {_FORM}"))
         if found or split != "test":  # the test files are often left out, and their list left in
             findings += problems
         listed[split] = tuple(found)

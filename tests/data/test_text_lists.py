@@ -1,0 +1,174 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from surefoot import InputError
+from surefoot._data.segmentation.check import check_dataset
+from surefoot._data.segmentation.class_list import read_class_list
+from surefoot._data.segmentation.formats import open_dataset
+from surefoot._data.text import read_lines
+from tests.data import trees
+
+BLACK, RED = (0, 0, 0), (255, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+)
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_lines_read_the_same_however_saved(tmp_path, encoding, line_end):
+    path = tmp_path / "list.txt"
+    path.write_bytes(line_end.join(["forêt \t", "", " \t", "\tred\xa0car"]).encode(encoding))
+    assert [(line.number, line.text) for line in read_lines(path)] == [(1, "forêt"), (4, "red car")]
+
+
+def test_binary_file_is_not_taken_for_a_list(tmp_path):
+    with pytest.raises(InputError, match=r"a\.png: is not"):
+        read_lines(trees.save(tmp_path / "a.png", trees.stripes([0])))
+
+
+def parse(folder, text):
+    (folder / "classes.txt").write_text(text, encoding="utf-8")
+    return [(entry.name, entry.value, entry.colour) for entry in read_class_list(folder / "classes.txt")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0 sky\n7 red car",
+        "sky 0\nred car 7",
+        "0\tsky\n7\tred\tcar\n",
+        "0: sky\n7: red car",
+        "sky=0\nred car = 7",
+        'id,name\n0,"sky"\n7,"red car"\n,',
+        "sep=;\nID;Class Name;\n0;sky;\n7;red car;",
+        "# my classes\n0.0 sky  # blue\n07 red car",
+        "0e+00 sky\n7.00E+00 red car",
+        "-1 ignore\n0 sky\n7 red car",
+    ],
+)
+def test_class_values(tmp_path, text):
+    assert parse(tmp_path, text) == [("sky", 0, None), ("red car", 7, None)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sky 0 0 0\nred car 255 0 0",
+        "0 0 0\tsky\n255 0 0\tred car",
+        "name,r,g,b\nsky, 0, 0, 0\nred car, 255, 0, 0",
+        "sky (0, 0, 0)\nred car [255,0,0]",
+        "sky #000000\n#FF0000 red car",
+        "# label:color_rgb:parts:actions\nsky:0,0,0::\nred car:255,0,0::",
+    ],
+)
+def test_class_colours(tmp_path, text):
+    assert parse(tmp_path, text) == [("sky", None, BLACK), ("red car", None, RED)]
+
+
+@pytest.mark.parametrize(
+    "names", [["zone 1", "zone 2"], ["sky", "road", "limit 30"], ["3d printer", "tree (dead)", "sofa, couch"]]
+)
+def test_numbers_and_punctuation_can_be_part_of_a_name(tmp_path, names):
+    assert parse(tmp_path, "\n".join(names)) == [(name, None, None) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("crack", "fewer than the two classes"),
+        ("sky, road, car", "one class a line"),
+        ("sky\nSky\nroad", "line 2: 'Sky' is also on line 1"),
+        ("My classes\n0 sky\n1 road", "line 1: 'My classes' has no value"),
+        ("sky 0\nroad\ncar 2", "line 2: 'road' has no value"),
+        ("sky 0 0 0\nroad", "line 2: 'road' has no colour"),
+        ("sky 0 0 0\nroad 0 0 256", "line 2: colour"),
+        ("sky 0 0\nroad 1 1", "line 1: the numbers"),
+        ("name,b,g,r\nsky,0,0,0\nroad,0,0,255", "line 1"),
+        ("id,name,Remarks\n0,sky,x\n1,road,y", "(?s)line 1: .*start a title or header with #"),
+        ("0 sky\n70000 road", "line 2: value 70000"),
+        ("0 sky\n0 road", "line 2: value 0 already stands for 'sky'"),
+    ],
+)
+def test_unclear_class_list_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message) as caught:
+        open_dataset(trees.flat(tmp_path, [0, 1], classes=text))
+    assert caught.value.source.endswith("classes.txt")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train/{0}.jpg\ttrainannot/{0}.png",
+        r"C:\My Data\train\{0}.PNG C:\My Data\trainannot\{0}.PNG",
+        '"./train/{0}.png","./trainannot/{0}.png"',
+        "{0}.png",
+        "{0}",
+    ],
+)
+def test_split_list_forms(tmp_path, line):
+    (trees.camvid(tmp_path) / "train.txt").write_text("\n".join(map(line.format, ["train_1", "train_0"])))
+    dataset = open_dataset(tmp_path)
+    assert [sample.name for sample in dataset.split("train")] == ["train_1", "train_0"]
+    assert dataset.findings == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "severity", "message"),
+    [
+        ("gone.png", "error", "line 3: 'gone.png' names no image"),
+        ("train_0.png train_1.png", "error", "another mask"),
+        ("train_0", "warning", "already listed in train.txt"),
+        ("val_0", "warning", "val.txt: line 1: val_0.png is already listed in train.txt"),
+    ],
+)
+def test_split_list_faults(tmp_path, line, severity, message):
+    (trees.camvid(tmp_path) / "train.txt").write_text(f"train_0\ntrain_1\n{line}")
+    (finding,) = trees.findings(tmp_path, severity)
+    assert message in finding
+
+
+def test_empty_split_list_is_an_error(tmp_path):
+    (trees.flat(tmp_path, [0, 1]) / "val.txt").touch()
+    assert "val.txt: lists no images" in trees.findings(tmp_path, "error")[0]
+
+
+WORDS = [
+    "0",
+    "1",
+    "255",
+    "-1",
+    "²",
+    "sky",
+    "void",
+    "#ff0000",
+    "#",
+    ".png",
+    "/",
+    '"',
+    ",",
+    " ",
+    " ",
+    "\n",
+    "\n",
+]
+
+
+@pytest.mark.parametrize("name", ["classes.txt", "val.txt"])
+def test_any_bytes_give_a_report_or_an_input_error(tmp_path, name):
+    trees.flat(tmp_path, [0, 1], [0, 1])
+
+    @settings(derandomize=True, database=None, deadline=None, max_examples=200)
+    @given(
+        st.binary() | st.lists(st.sampled_from(WORDS), min_size=5).map(lambda words: "".join(words).encode())
+    )
+    def check(content):
+        (tmp_path / name).write_bytes(content)
+        try:
+            report = check_dataset(open_dataset(tmp_path))
+        except InputError as error:
+            assert error.source == str(tmp_path / name)
+        else:
+            assert len(report.classes) >= 2
+
+    check()
