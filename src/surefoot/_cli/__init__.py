@@ -1,0 +1,39 @@
+"""The `surefoot` program. Commands import torch only when they run, so that `--help` is instant."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from surefoot import __version__
+from surefoot._cli.check import check
+from surefoot._cli.demo import demo
+from surefoot._cli.failures import exit_on_known_failures
+from surefoot._cli.runs import evaluate, predict, train
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+app.command()(check)
+app.command()(train)
+app.command("eval")(evaluate)
+app.command()(predict)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"surefoot {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train and run 2D and 3D perception models."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with exit_on_known_failures():
+        app(sys.argv[1:] if arguments is None else arguments, prog_name="surefoot")

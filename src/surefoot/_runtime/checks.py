@@ -182,7 +182,8 @@ def _reserve_for_capture(device: torch.device) -> None:
 def _take_for_capture(device: torch.device, explain: Explain) -> torch.Tensor:
     if _thread.deferred is None:
         raise RuntimeError(
-            "a CUDA graph cannot wait for a value check: capture and replay it inside surefoot.deferred_checks()"
+            "a CUDA graph cannot wait for a value check: "
+            "capture and replay it inside surefoot.deferred_checks()"
         )
     pages = _capture_pages.get(device)
     if not pages or pages[-1].room == 0:

@@ -4,8 +4,8 @@ import torch
 
 
 def is_channels_last(maps: torch.Tensor) -> bool:
-    """Whether channels are the fastest axis. True where both layouts are the same memory, as for 1 x 1 maps."""
-    return maps.is_contiguous(memory_format=torch.channels_last) or maps.stride(1) == 1
+    """Whether channels are the fastest axis. A 1 x 1 map counts, whatever its strides."""
+    return maps.stride(1) == 1 or (maps.shape[2] == 1 and maps.shape[3] == 1)
 
 
 def memory_format(maps: torch.Tensor) -> torch.memory_format:

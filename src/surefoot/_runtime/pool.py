@@ -18,7 +18,7 @@ _LEAST_NANOSECONDS_A_THREAD = 200_000
 
 
 def cpu_kernel(function: Callable[..., Any]) -> Any:
-    """Compile `function` on first use. It may be fused and vectorised, but NaN and infinity keep their rules."""
+    """Compile `function` on first use. It is vectorised, but NaN and infinity keep their rules."""
     options = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
     try:
         return numba.njit(function, cache=True, **options)
@@ -27,7 +27,7 @@ def cpu_kernel(function: Callable[..., Any]) -> Any:
 
 
 def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any, nanoseconds_each: float) -> None:
-    """Call `kernel(start, stop, *arguments)` over `range(count)`, on up to `torch.get_num_threads()` threads."""
+    """Call `kernel(start, stop, *arguments)` over `range(count)`, on as many threads as torch uses."""
     threads = torch.get_num_threads()
     parts = min(threads, count, int(count * nanoseconds_each / _LEAST_NANOSECONDS_A_THREAD))
     if parts <= 1:

@@ -1,0 +1,1 @@
+"""One package a task: it joins data, model, loss, evaluation and drawing."""

@@ -22,6 +22,8 @@ SPECS = [
             "shrink aligned to one": lambda: Call(maps(1, 2, 5, 6), (1, 3), True),
             "from one pixel": lambda: Call(maps(2, 4, 1, 1), (9, 6)),
             "from one pixel aligned": lambda: Call(maps(2, 4, 1, 1), (9, 6), True),
+            "from one strided pixel": lambda: Call(maps(2, 4, 1, 1), (3, 2)).strided(),
+            "one channel": lambda: Call(maps(2, 1, 2, 3, channels_last=True), (5, 4)),
             "one side unchanged": lambda: Call(maps(1, 2, 4, 5), (4, 11)),
             "no images": lambda: Call(maps(0, 2, 4, 5), (8, 10)),
             "no rows": lambda: Call(maps(1, 2, 4, 5), (0, 10)),

@@ -64,7 +64,8 @@ LOSSES = {
 LABEL_ERRORS = {
     "class count": (
         lambda: with_label(150, torch.uint8, channels_last=True),
-        r"target\[1, 4, 7\] is 150, but 150 classes allow 0..149 and ignore_index 255\n  2 labels .* start at 1",
+        r"target\[1, 4, 7\] is 150, but 150 classes allow 0..149 and ignore_index 255"
+        r"\n  2 labels .* start at 1",
     ),
     "negative": (lambda: with_label(-100), r"target\[1, 4, 7\] is -100.*\n.*ignore_index=-100"),
     "wraps to a class in 32 bits": (lambda: with_label(2**32 + 3), "is 4294967299"),

@@ -98,7 +98,7 @@ def resize_cross_entropy_with_stats(
 
 
 def _empty_outputs(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The loss, accuracy and total weight, and each pixel's log-sum-exp, which is infinite unless it counts."""
+    """Loss, accuracy, total weight, and each pixel's log-sum-exp, which is infinite unless it counts."""
     real = arithmetic_dtype(logits)
     loss, accuracy, total_weight = (logits.new_empty((), dtype=real) for _ in range(3))
     return loss, accuracy, total_weight, logits.new_empty(target.shape, dtype=real)

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint format
+
+demo: .venv/.installed
+	$(BIN)/surefoot demo
+
+test: lint
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-dev
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(PIP) --editable .
+	touch $@
+
+# The peers go in without their dependencies, which would replace our OpenCV.
+.venv/.installed-dev: pyproject.toml benchmarks/peers/requirements.txt | $(BIN)/python
+	$(PIP) --editable '.[dev]'
+	$(PIP) --no-deps --requirement benchmarks/peers/requirements.txt
+	touch $@ .venv/.installed

@@ -1,0 +1,57 @@
+"""Timing, and the table that sets results beside their targets."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from typing import NamedTuple
+
+import torch
+
+
+class Cost(NamedTuple):
+    milliseconds: float
+    peak_bytes: int
+
+
+def measure(work: Callable[[], object], *, warm_up: int = 3, seconds: float = 0.3, least: int = 5) -> Cost:
+    """The median wall-clock time of `work` and a synchronise, and the most memory allocated meanwhile.
+
+    The peak includes the warm-up, since a CUDA graph takes its memory when it is captured.
+    """
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(warm_up):
+        work()
+    torch.cuda.synchronize()
+    times: list[float] = []
+    deadline = time.perf_counter() + seconds
+    while len(times) < least or time.perf_counter() < deadline:
+        started = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return Cost(1000 * statistics.median(times), torch.cuda.max_memory_allocated())
+
+
+class Table:
+    """Prints Markdown rows as they come. `finish` exits with 1 if a target was missed."""
+
+    def __init__(self, *columns: str) -> None:
+        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}\n")
+        self._missed = False
+        self._print(columns)
+        self._print(["---"] * len(columns))
+
+    def add(self, *cells: str, met: bool = True) -> None:
+        self._missed |= not met
+        self._print(cells if met else [*cells[:-1], f"{cells[-1]} MISSED"])
+
+    def finish(self) -> None:
+        raise SystemExit(int(self._missed))
+
+    @staticmethod
+    def _print(cells: Sequence[str]) -> None:
+        print(f"| {' | '.join(cells)} |", flush=True)

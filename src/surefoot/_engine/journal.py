@@ -1,0 +1,85 @@
+"""A run's history, and its copies in TensorBoard and on the terminal."""
+
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+from torch.utils.tensorboard import SummaryWriter
+
+from surefoot._engine.scores import Scores, format_score, metric_title
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.world import World
+
+Row = dict[str, float]
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class Journal:
+    """Averages the steps' values into rows. Steps are counted from 1 here: the number that are done.
+
+    Attributes:
+        history: The rows so far, such as `{"step": 20, "train/loss": 1.2}`.
+    """
+
+    def __init__(
+        self,
+        history: list[Row],
+        steps: range,
+        batch_size: int,
+        tensorboard: Path,
+        world: World,
+        terminal: Terminal,
+        update_bar: Callable[..., None],
+    ) -> None:
+        self.history = history
+        self._total, self._batch_size = steps.stop, batch_size
+        self._world, self._terminal, self._update_bar = world, terminal, update_bar
+        # Purging hides what a killed run logged after its last checkpoint.
+        self._writer = SummaryWriter(tensorboard, purge_step=steps.start + 1) if world.is_main else None
+        self._window: list[Mapping[str, float]] = []
+        self._window_opened = self._line_printed = time.perf_counter()
+        self._note = ""
+
+    def add_step(self, done: int, values: Mapping[str, float]) -> None:
+        self._window.append(values)
+        self._update_bar(done, self._total, self._note)
+
+    def close_window(self, done: int) -> None:
+        """Log the mean of the steps since the last call. All ranks call it together."""
+        names = list(self._window[0])
+        table = torch.tensor(
+            [[values[name] for name in names] for values in self._window], dtype=torch.float64
+        )
+        means = dict(zip(names, (self._world.sum(table.mean(0)) / self._world.size).tolist(), strict=True))
+        now = time.perf_counter()
+        means["samples_per_second"] = len(self._window) * self._batch_size / (now - self._window_opened)
+        self._window, self._window_opened = [], now
+        self._log(done, "train", means)
+
+        self._note = f"loss {means['loss']:.3f}, {means['samples_per_second']:,.0f} samples/s"
+        due = now - self._line_printed > _SECONDS_BETWEEN_LINES or done == self._total
+        if due and not self._terminal.draws_bars:
+            self._terminal.say(f"step {done}/{self._total}: {self._note}")
+            self._line_printed = now
+
+    def add_scores(self, done: int, scores: Scores) -> None:
+        self._log(done, "val", scores.summary)
+        name, value = scores.headline
+        self._terminal.say(f"step {done}/{self._total}: val {metric_title(name)} {format_score(value)}")
+
+    def skip_time(self, seconds: float) -> None:
+        """Leave a pause for saving or scoring out of the training speed."""
+        self._window_opened += seconds
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _log(self, done: int, group: str, values: Mapping[str, float]) -> None:
+        row = {f"{group}/{name}": value for name, value in values.items()}
+        self.history.append({"step": done, **row})
+        if self._writer:
+            for tag, value in row.items():
+                self._writer.add_scalar(tag, value, done)

@@ -1,0 +1,105 @@
+"""Training batches. Each is a function of the seed and its step alone, which is what makes resuming exact."""
+
+import signal
+import time
+import warnings
+from functools import lru_cache
+from typing import Any
+
+import cv2
+import numpy as np
+from torch.utils.data import DataLoader, Dataset
+
+from surefoot._engine.settings import TrainSettings
+from surefoot._engine.task import Batch, TrainingData
+from surefoot._engine.world import World
+from surefoot.errors import InputError
+
+_MOST_WORKERS = 16
+
+
+class Batches(Dataset[Batch | InputError]):
+    """This rank's share of each step's batch, from an endless chain of shuffled epochs."""
+
+    def __init__(self, data: TrainingData, settings: TrainSettings, world: World) -> None:
+        if settings.batch_size % world.size:
+            raise InputError(
+                f"batch_size {settings.batch_size} cannot be shared equally among {world.size} ranks",
+                argument="batch_size",
+                value=settings.batch_size,
+                hint=f"It counts the samples of all ranks together: use a multiple of {world.size}.",
+            )
+        self._data, self._seed, self._batch_size = data, settings.seed, settings.batch_size
+        share = settings.batch_size // world.size
+        self._slots = range(world.rank * share, (world.rank + 1) * share)
+
+    def names(self, step: int) -> list[str]:
+        return [self._data.name(index) for _, index in self._picks(step)]
+
+    def load(self, step: int) -> Batch:
+        picks = self._picks(step)
+        return self._data.batch(
+            [(index, np.random.default_rng([self._seed, 1, epoch, index])) for epoch, index in picks]
+        )
+
+    def __getitem__(self, step: int) -> Batch | InputError:
+        try:
+            return self.load(step)
+        except InputError as error:
+            return error  # Raised in a worker, it would come back as a traceback with its fields lost.
+
+    def _picks(self, step: int) -> list[tuple[int, int]]:
+        count = len(self._data)
+        places = (divmod(step * self._batch_size + slot, count) for slot in self._slots)
+        return [(epoch, int(_order(self._seed, epoch, count)[place])) for epoch, place in places]
+
+
+class Loader:
+    """Reads the batches of `steps` ahead, in worker processes.
+
+    Attributes:
+        seconds_waited: How long `next` has blocked in all.
+    """
+
+    def __init__(self, batches: Batches, steps: range, workers: int | None, world: World) -> None:
+        on_gpu = world.device.type == "cuda"
+        if workers is None:
+            # A CPU needs its cores for the network, which is far slower than loading.
+            workers = min(world.cores - 1, _MOST_WORKERS, len(steps)) if on_gpu else 0
+        self.seconds_waited = 0.0
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # The user chose that many.
+            loader = DataLoader(
+                batches,
+                batch_size=None,
+                sampler=steps,
+                num_workers=workers,
+                pin_memory=on_gpu,
+                worker_init_fn=_start_worker,
+            )
+            cv2.setNumThreads(0)  # Its thread pool does not survive a fork, and workers are parallel already.
+            self._iterator: Any = iter(loader)
+
+    def next(self) -> Batch:
+        started = time.perf_counter()
+        batch = next(self._iterator)
+        self.seconds_waited += time.perf_counter() - started
+        if isinstance(batch, InputError):
+            raise batch
+        return batch
+
+    def close(self) -> None:
+        if hasattr(self._iterator, "_shutdown_workers"):
+            self._iterator._shutdown_workers()
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> np.ndarray:
+    return np.random.default_rng([seed, 0, epoch]).permutation(count)
+
+
+def _start_worker(_index: int) -> None:
+    cv2.setNumThreads(0)
+    # Ctrl-C and schedulers signal every process. The trainer saves, and then stops its workers itself.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,129 @@
+"""A run's folder: what is in it, who may write to it, and its checkpoints."""
+
+import errno
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from torch import Tensor
+
+from surefoot._engine.stored import DamagedFileError, Stored, load_json, load_tensors, save_tensors
+from surefoot._files import PARTIAL_SUFFIX
+from surefoot.errors import InputError
+
+MODEL_PREFIX = "model/"
+OPTIMIZER_PREFIX = "optimizer/"
+_CHECKPOINTS_KEPT = 2
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "run.json"
+        self.model = path / "model.safetensors"
+        self.scores = path / "scores.json"
+        self.report = path / "report.html"
+        self.tensorboard = path / "tensorboard"
+        self._lock: IO[str] | None = None
+
+    def stopped_batch(self, step: int, rank: int) -> Path:
+        return self.path / f"batch-{step:08d}-rank{rank}.safetensors"
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.path.glob(f"checkpoint-{'[0-9]' * 8}.safetensors"), reverse=True)
+
+    def claim(self, *, resume: bool, overwrite: bool) -> dict[str, Any] | None:
+        """Take the folder for this process. Returns the record of the run to resume, if there is one."""
+        if resume and overwrite:
+            raise InputError("--resume and --overwrite exclude each other", hint="Give one of them.")
+        self._take_lock()
+        if resume and self.record.exists():
+            return load_json(self.record, "run")
+        # An attempt that failed before it saved anything, say for lack of memory, may be started again.
+        ours = self._results() or (not self.record.exists() and any(path.exists() for path in self._extras()))
+        if ours and resume:
+            hint = f"Put {self.record.name} back, or choose another --out."
+            raise InputError(f"holds results, but no {self.record.name}", source=self.path, hint=hint)
+        if ours and not overwrite:
+            hint = "Continue it with --resume, replace it with --overwrite, or choose another --out."
+            raise InputError("already holds a run", source=self.path, hint=hint)
+        return None
+
+    def release(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def clear(self) -> None:
+        """Remove a run's own files, and no others."""
+        for path in (*self._results(), *self._extras(), self.record):
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def save_checkpoint(self, step: int, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        path = self.path / f"checkpoint-{step:08d}.safetensors"
+        save_tensors(path, "checkpoint", {**header, "step": step}, tensors)
+        for old in [other for other in self.checkpoints() if other <= path][_CHECKPOINTS_KEPT:]:
+            old.unlink()
+
+    def load_checkpoint(self, warn: Callable[[str], None]) -> Stored | None:
+        """The newest checkpoint that is whole, or None if there never was one."""
+        damage = None
+        for path in self.checkpoints():
+            try:
+                checkpoint = load_tensors(path, "checkpoint")
+            except DamagedFileError as error:
+                damage = damage or error
+                continue
+            if damage:
+                warn(f"{damage.source} {damage.problem}; using {path.name} instead")
+            return checkpoint
+        if damage:
+            raise damage
+        return None
+
+    def _results(self) -> list[Path]:
+        batches = self.path.glob("batch-*-rank*.safetensors")
+        return [*self.checkpoints(), *batches, *([self.model] if self.model.exists() else [])]
+
+    def _extras(self) -> list[Path]:
+        return [self.scores, self.report, self.tensorboard]
+
+    def _take_lock(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / ".lock").open("a")
+        except OSError as error:
+            hint = "Give --out a folder that you can write to."
+            raise InputError(f"cannot hold a run: {error.strerror}", source=self.path, hint=hint) from None
+        if os.name == "posix":
+            import fcntl
+
+            try:
+                # Unlike flock, this is not inherited by loader workers, which outlive a killed trainer.
+                fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):  # Other errors: a file system without locks.
+                    hint = "Stop that one first, or choose another --out."
+                    raise InputError("is in use by another run", source=self.path, hint=hint) from None
+        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+
+
+def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
+    """The description and weights in a run's folder, a model file or a checkpoint."""
+    folder = RunFolder(run)
+    if run.is_file():
+        stored = load_tensors(run, "model", "checkpoint")
+    elif folder.model.exists():
+        stored = load_tensors(folder.model, "model")
+    elif checkpoint := folder.load_checkpoint(warn):
+        warn(f"{run} has not finished; using its checkpoint from step {checkpoint.header['step']}")
+        stored = checkpoint
+    else:
+        problem = "holds no model or checkpoint" if run.exists() else "does not exist"
+        raise InputError(problem, source=run, hint="Give the --out folder of `surefoot train`.")
+    if stored.header["format"] == "surefoot-checkpoint":
+        return Stored(stored.header, stored.under(MODEL_PREFIX))
+    return stored

@@ -1,0 +1,118 @@
+"""One training step: forward, backward and update, replayed as a CUDA graph where it can be."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from surefoot._engine.optimizer import Optimizer
+from surefoot._engine.precision import autocast
+from surefoot._engine.settings import TrainSettings
+from surefoot._engine.task import Batch, Objective
+from surefoot._engine.world import World
+from surefoot.errors import InputError
+
+# Steps before capture, in which kernels compile, the optimizer makes its state and DDP settles its buckets.
+_EAGER_STEPS_ALONE = 2
+_EAGER_STEPS_UNDER_DDP = 11
+
+
+@contextmanager
+def training_stream(device: torch.device) -> Iterator[None]:
+    """Make and use a `Stepper` in this. Capture needs a stream other than the default, and autograd ties
+    each parameter to the stream of its first use, so everything runs on the one that will be captured."""
+    if device.type != "cuda":
+        yield
+        return
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield
+    torch.cuda.current_stream(device).wait_stream(stream)
+
+
+class Stepper:
+    """Call it inside `training_stream` and `deferred_checks`.
+
+    Attributes:
+        names: Of the values that a call returns: the objective's, then "gradient_norm".
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        optimizer: Optimizer,
+        settings: TrainSettings,
+        world: World,
+    ) -> None:
+        self._network = model if world.size == 1 else _replicated(model, world)
+        self._objective, self._optimizer = objective, optimizer
+        self._precision, self._device = settings.precision, world.device
+        self.names: list[str] = []
+
+        capturable = world.device.type == "cuda" and objective.fixed_shapes
+        if settings.cuda_graph is True and not capturable:
+            raise InputError("cuda_graph=true needs a GPU and fixed shapes", hint="Leave it at auto.")
+        self.uses_graph = capturable and settings.cuda_graph is not False
+        self._eager_steps_left = _EAGER_STEPS_ALONE if world.size == 1 else _EAGER_STEPS_UNDER_DDP
+        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph_inputs: Batch = {}
+        self._graph_values = torch.empty(0)
+
+    def __call__(self, batch: Batch, rate: float) -> Tensor:
+        """Queue one step. The values are on the device, and the next call may overwrite them."""
+        self._optimizer.set_rate(rate)
+        if not self.uses_graph or self._eager_steps_left > 0:
+            self._eager_steps_left -= 1
+            return self._step(
+                {key: value.to(self._device, non_blocking=True) for key, value in batch.items()}
+            )
+        if self._graph is None:
+            self._graph = self._capture(batch)
+        for key, value in batch.items():
+            self._graph_inputs[key].copy_(value, non_blocking=True)
+        self._graph.replay()
+        return self._graph_values
+
+    def close(self) -> None:
+        """Free the graph. NCCL cannot shut down while one holds its kernels."""
+        self._graph = None
+
+    def _step(self, batch: Batch) -> Tensor:
+        with autocast(self._precision, self._device):
+            values = self._objective.loss(self._network, batch)
+        values["loss"].backward()
+        values["gradient_norm"] = self._optimizer.step()
+        self.names = list(values)
+        return torch.stack([value.detach().float() for value in values.values()])
+
+    def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
+        self._graph_inputs = {
+            key: torch.empty_like(value, device=self._device) for key, value in batch.items()
+        }
+        graph = torch.cuda.CUDAGraph()
+        gc.collect()  # Collecting an older graph during the capture would end it.
+        # The loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            self._graph_values = self._step(self._graph_inputs)
+        return graph
+
+
+def _replicated(model: nn.Module, world: World) -> nn.Module:
+    network = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    network.broadcast_buffers = False  # SyncBatchNorm keeps them equal.
+    if world.device.type == "cpu":
+        network.register_comm_hook(world, _mean_in_rank_order)
+    return network
+
+
+def _mean_in_rank_order(world: World, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """An all-reduce adds in an order set by the buckets, which differ on the first step of a resume."""
+    parts = [torch.empty_like(bucket.buffer()) for _ in range(world.size)]
+    gathering = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
+    return gathering.then(lambda done: (done.wait(), sum(parts[1:], parts[0]) / world.size)[1])

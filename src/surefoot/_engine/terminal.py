@@ -1,0 +1,45 @@
+"""Messages and progress bars, on standard error so that standard output stays free for results."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+
+def printable(text: str) -> str:
+    """Spell out the escape codes that a file or class name might hold."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+class Terminal:
+    """Silent on all ranks but the main one."""
+
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._console = Console(stderr=True, quiet=quiet, highlight=False, soft_wrap=True)
+        self.draws_bars = self._console.is_terminal and not quiet
+
+    def say(self, text: str) -> None:
+        self._console.print(Text(printable(text)))
+
+    def warn(self, text: str) -> None:
+        self._console.print(Text.assemble(("warning: ", "yellow"), printable(text)))
+
+    @contextmanager
+    def bar(self, title: str) -> Iterator[Callable[..., None]]:
+        """Yields `update(done, total, note="")`. The bar goes when the block ends."""
+        columns = (
+            TextColumn(title, markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        with Progress(
+            *columns, console=self._console, transient=True, disable=not self.draws_bars, refresh_per_second=4
+        ) as progress:
+            task = progress.add_task("", total=None)
+            yield lambda done, total, note="": progress.update(
+                task, completed=done, total=total, description=note
+            )

@@ -1,0 +1,118 @@
+"""Training, scoring and predicting from start to end, whatever the task."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from surefoot._engine.overrides import override
+from surefoot._engine.resuming import changes_on_resume, require_same, run_record
+from surefoot._engine.run_folder import RunFolder, load_weights
+from surefoot._engine.scores import Scores
+from surefoot._engine.settings import TrainSettings
+from surefoot._engine.stored import Stored, save_json
+from surefoot._engine.task import Task
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.trainer import Trainer
+from surefoot._engine.world import World, join_world
+from surefoot._tasks.segmentation import settings as segmentation_settings
+from surefoot._tasks.segmentation import training as segmentation
+from surefoot._tasks.segmentation.predictor import SegmentationPredictor
+from surefoot.errors import _unknown_name
+
+
+class Predictor(Protocol):
+    def evaluate(self, data: Path, format: str | None, split: str) -> Scores: ...
+
+    def predict(self, inputs: Sequence[Path], out: Path) -> int: ...
+
+
+@dataclass(frozen=True)
+class _TaskKind:
+    recipes: Mapping[str, TrainSettings]
+    task: Callable[..., Task]
+    predictor: Callable[[Stored, Mapping[str, object], World, Terminal], Predictor]
+
+
+_KINDS = {
+    segmentation.NAME: _TaskKind(
+        segmentation_settings.RECIPES, segmentation.SegmentationTask, SegmentationPredictor
+    ),
+}
+
+
+def train(
+    model: str,
+    data: Path,
+    out: Path,
+    overrides: Mapping[str, object],
+    *,
+    format: str | None = None,
+    device: str | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+) -> Scores | None:
+    """Train `model`, and return its validation scores, if the data has such a split."""
+    kind = _kind_of(model)
+    check_settings(model, overrides)
+    folder = RunFolder(out)
+    with join_world(device) as world:
+        terminal = Terminal(quiet=not world.is_main)
+        try:
+            earlier = world.from_main(lambda: folder.claim(resume=resume, overwrite=overwrite))
+            if earlier:
+                require_same(out, "the model", earlier["model"], model)
+            checkpoint = world.from_main(lambda: folder.load_checkpoint(terminal.warn)) if earlier else None
+            settings = _settings(kind.recipes[model], earlier["settings"] if earlier else {}, overrides)
+            options = checkpoint.header["options"] if checkpoint else None
+            task = world.main_first(
+                lambda: kind.task(model, data, format, settings, options, world, terminal)
+            )
+
+            record = run_record(task)
+            if checkpoint and earlier and (changes := changes_on_resume(out, earlier, record)):
+                terminal.warn(f"changing {'; '.join(changes)}: this will not end as the unbroken run would")
+            trainer = Trainer(task, folder, checkpoint, terminal)
+            del checkpoint
+            world.from_main(lambda: _begin(folder, record, fresh=not earlier))
+            scores = trainer.run()
+            world.barrier()
+            return scores
+        finally:
+            folder.release()
+
+
+def check_settings(model: str, overrides: Mapping[str, object], source: Path | None = None) -> None:
+    override(_kind_of(model).recipes[model], overrides, str(source) if source else None)
+
+
+@contextmanager
+def open_predictor(run: Path, overrides: Mapping[str, object], device: str | None) -> Iterator[Predictor]:
+    with join_world(device) as world:
+        terminal = Terminal(quiet=not world.is_main)
+        stored = load_weights(run, terminal.warn)
+        if (name := stored.header["task"]) not in _KINDS:
+            raise _unknown_name("task", name, _KINDS, str(run))
+        yield _KINDS[name].predictor(stored, overrides, world, terminal)
+
+
+def _kind_of(model: str) -> _TaskKind:
+    kinds = {name: kind for kind in _KINDS.values() for name in kind.recipes}
+    if model not in kinds:
+        raise _unknown_name("model", model, kinds)
+    return kinds[model]
+
+
+def _settings(
+    recipe: TrainSettings, stored: Mapping[str, Any], overrides: Mapping[str, object]
+) -> TrainSettings:
+    length = {"steps": None} if "epochs" in overrides else {}
+    return override(recipe, {**stored, **length, **overrides})
+
+
+def _begin(folder: RunFolder, record: Mapping[str, Any], *, fresh: bool) -> None:
+    """The first change to the folder, made only once everything has been checked."""
+    if fresh:
+        folder.clear()
+    save_json(folder.record, "run", record)

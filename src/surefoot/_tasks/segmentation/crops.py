@@ -1,0 +1,72 @@
+"""Training batches: random crops, as bytes, so that little crosses to the GPU."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+from surefoot._data.segmentation.augment import random_crop
+from surefoot._data.segmentation.dataset import SegmentationDataset
+from surefoot._data.segmentation.decoded import DecodedCache
+from surefoot._engine.task import Batch, Draw
+from surefoot._tasks.segmentation.settings import SegmentationSettings
+
+_LUMA = np.array([0.299, 0.587, 0.114])
+_MID_GREY = 115
+
+
+class TrainingCrops:
+    def __init__(self, dataset: SegmentationDataset, settings: SegmentationSettings) -> None:
+        self._samples, self._settings, self._ignore_index = (
+            dataset.split("train"),
+            settings,
+            dataset.ignore_index,
+        )
+        cache = settings.decoded_cache
+        self._source = DecodedCache(dataset, Path(cache).expanduser()) if cache else dataset
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def name(self, index: int) -> str:
+        return self._samples[index].name
+
+    def batch(self, draws: Sequence[Draw]) -> Batch:
+        """Images are `(N, H, W, 3)` and labels `(N, H, W)`."""
+        settings = self._settings
+        assert settings.crop
+        images = np.empty((len(draws), *settings.crop, 3), np.uint8)
+        labels = np.empty(images.shape[:3], np.min_scalar_type(self._ignore_index))
+        for slot, (index, rng) in enumerate(draws):
+            image, mask = self._source.load(self._samples[index])
+            factor = settings.resize_factor(*mask.shape)
+            random_crop(
+                image,
+                mask,
+                rng,
+                size=settings.crop,
+                scale=(settings.scale[0] * factor, settings.scale[1] * factor),
+                flip=settings.flip,
+                ignore_index=self._ignore_index,
+                max_class_share=settings.max_class_share,
+                out_image=images[slot],
+                out_labels=labels[slot],
+            )
+            if settings.jitter:
+                cv2.transform(images[slot], _random_colour_map(rng, settings.jitter), dst=images[slot])
+        return {"images": torch.from_numpy(images), "labels": label_tensor(labels)}
+
+
+def label_tensor(labels: np.ndarray) -> torch.Tensor:
+    """torch can do little with uint16."""
+    return torch.from_numpy(labels if labels.dtype == np.uint8 else labels.astype(np.int32))
+
+
+def _random_colour_map(rng: np.random.Generator, strength: float) -> np.ndarray:
+    """Brightness, contrast and saturation as one 3 x 4 affine map, so that they cost one pass."""
+    brightness, contrast, saturation = rng.uniform(1 - strength, 1 + strength, 3)
+    mixing = saturation * np.eye(3) + (1 - saturation) * _LUMA
+    offset = np.full((3, 1), (1 - contrast) * _MID_GREY)
+    return brightness * np.hstack([contrast * mixing, offset])

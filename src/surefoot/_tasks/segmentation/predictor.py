@@ -1,0 +1,83 @@
+"""A trained segmenter, for `eval` and `predict`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from surefoot._data.images import read_image
+from surefoot._data.segmentation.formats import open_dataset
+from surefoot._engine.overrides import override
+from surefoot._engine.scores import Scores
+from surefoot._engine.stored import Stored
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.world import World
+from surefoot._tasks.inputs import find_images
+from surefoot._tasks.prefetch import prefetch
+from surefoot._tasks.segmentation.drawing import overlay, write_mask, write_picture
+from surefoot._tasks.segmentation.evaluation import evaluate
+from surefoot._tasks.segmentation.inference import Inference
+from surefoot._tasks.segmentation.pixels import Normalizer
+from surefoot._tasks.segmentation.settings import InferenceSettings
+from surefoot.errors import InputError
+from surefoot.models import create_model
+
+
+class SegmentationPredictor:
+    def __init__(
+        self, stored: Stored, overrides: Mapping[str, object], world: World, terminal: Terminal
+    ) -> None:
+        header = stored.header
+        self._classes, self._mask_values = tuple(header["classes"]), tuple(header["mask_values"])
+        self._palette = tuple(tuple(colour) for colour in header["palette"])
+        self._world, self._terminal = world, terminal
+
+        trained = {field.name: header["settings"][field.name] for field in fields(InferenceSettings)}
+        chosen = {name: value for name, value in overrides.items() if (name, value) != ("short_side", "auto")}
+        settings = override(InferenceSettings(), {**trained, **chosen})
+        settings = override(settings, {"window": settings.window or trained["window"]})
+        model = create_model(header["model"], len(self._classes), **header["options"])
+        model.load_state_dict(stored.tensors)
+        model.eval().to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        normalize = Normalizer(world.device, header["mean"], header["std"])
+        self._inference = Inference(model, normalize, settings, world.device)
+
+    def evaluate(self, data: Path, format: str | None, split: str) -> Scores:
+        dataset = open_dataset(data, format)
+        self._require_same_classes(dataset.classes, data)
+        with self._terminal.bar("Scoring") as progress:
+            return evaluate(self._inference, dataset, split, self._world, progress)
+
+    def predict(self, inputs: Sequence[Path], out: Path) -> int:
+        """Write `masks/NAME.png` and `overlays/NAME.jpg` under `out`. Returns the number of images."""
+        named = find_images(inputs, skip=(out / "masks", out / "overlays"))
+        own = list(named.items())[self._world.rank :: self._world.size]
+        threads = min(self._world.cores, 4)
+        images = prefetch(read_image, (path for _, path in own), threads)
+        results = (
+            (name, image, self._inference.labels(image)) for (name, _), image in zip(own, images, strict=True)
+        )
+        with self._terminal.bar("Predicting") as progress:
+            for done, _ in enumerate(prefetch(lambda result: self._write(out, *result), results, threads), 1):
+                progress(done, len(own))
+        return len(named)
+
+    def _write(self, out: Path, name: str, image: np.ndarray, labels: np.ndarray) -> None:
+        mask, picture = out / "masks" / f"{name}.png", out / "overlays" / f"{name}.jpg"
+        for path in (mask, picture):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        write_mask(mask, labels, self._mask_values, self._palette)
+        write_picture(picture, overlay(image, labels, self._palette))
+
+    def _require_same_classes(self, classes: Sequence[str], data: Path) -> None:
+        hint = "Score a run on data with the classes that it was trained on, in the same order."
+        if len(classes) != len(self._classes):
+            problem = f"has {len(classes)} classes, but the model has {len(self._classes)}"
+            raise InputError(problem, source=data, hint=hint)
+        for index, (theirs, ours) in enumerate(zip(classes, self._classes, strict=True)):
+            if theirs.casefold() != ours.casefold():
+                raise InputError(
+                    f"class {index} is {theirs!r}, but the model's is {ours!r}", source=data, hint=hint
+                )

@@ -1,0 +1,69 @@
+"""Segmentation's settings, and their defaults for each model and dataset."""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from surefoot._engine.settings import TrainSettings
+from surefoot.errors import InputError
+
+_LARGEST_DEFAULT_CROP = 512
+_CROPS = {"ade20k": (512, 512), "cityscapes": (512, 1024)}
+_SHORT_SIDES = {"ade20k": 512}
+
+
+@dataclass(frozen=True)
+class InferenceSettings:
+    """What `eval` and `predict` may change."""
+
+    precision: Literal["auto", "bf16", "float32"] = "auto"
+    short_side: Literal["auto"] | int | None = field(default="auto", metadata={"min": 1})
+    inference: Literal["whole", "sliding"] = "whole"
+    window: tuple[int, int] | None = field(default=None, metadata={"min": 1})
+    overlap: float = field(default=1 / 3, metadata={"min": 0, "max": 0.9})
+
+    def resize_factor(self, height: int, width: int) -> float:
+        """What brings the short side to `short_side`, keeping the long one within four times that."""
+        if not isinstance(self.short_side, int):
+            return 1.0
+        return min(self.short_side / min(height, width), 4 * self.short_side / max(height, width))
+
+
+@dataclass(frozen=True)
+class SegmentationSettings(InferenceSettings, TrainSettings):
+    """docs/training.md says what each means."""
+
+    backbone: str | None = None
+    pretrained: str | None = None
+    pretrained_lr_scale: float = field(default=0.1, metadata={"min": 0})
+    auxiliary: bool = True
+
+    crop: tuple[int, int] | None = field(default=None, metadata={"min": 1})
+    scale: tuple[float, float] = field(default=(0.75, 1.75), metadata={"above": 0})
+    flip: bool = True
+    jitter: float = field(default=0.3, metadata={"min": 0, "max": 1})
+    max_class_share: float = field(default=1.0, metadata={"above": 0, "max": 1})
+
+    class_weights: Literal["balanced"] | tuple[float, ...] | None = field(default=None, metadata={"min": 0})
+    ohem_threshold: float | None = field(default=None, metadata={"above": 0, "max": 1})
+    ohem_min_kept: int = field(default=0, metadata={"min": 0})
+
+    def __post_init__(self) -> None:
+        if self.scale[0] > self.scale[1]:
+            raise InputError(f"scale is {self.scale}, but its smaller end must come first", argument="scale")
+
+    def for_dataset(self, format: str, median_size: tuple[int, int]) -> "SegmentationSettings":
+        """Fill in what was left to the dataset."""
+        short_side = _SHORT_SIDES.get(format) if self.short_side == "auto" else self.short_side
+        factor = replace(self, short_side=short_side).resize_factor(*median_size)
+        height, width = (min(round(side * factor), _LARGEST_DEFAULT_CROP) for side in median_size)
+        crop = self.crop or _CROPS.get(format) or (max(height // 32, 1) * 32, max(width // 32, 1) * 32)
+        return replace(self, short_side=short_side, crop=crop, window=self.window or crop)
+
+
+RECIPES = {
+    "fast_scnn": SegmentationSettings(epochs=200, lr=4e-3, class_weights="balanced"),
+    "bisenetv2": SegmentationSettings(epochs=100, lr=3e-3, class_weights="balanced"),
+    "icnet": SegmentationSettings(epochs=100, lr=2e-3, class_weights="balanced"),
+    "lraspp": SegmentationSettings(epochs=100, lr=4e-3, class_weights="balanced"),
+    "pspnet": SegmentationSettings(epochs=60, lr=1e-3, class_weights="balanced"),
+}

@@ -1,0 +1,139 @@
+"""Segmentation as the trainer sees it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefoot._data.findings import shorten
+from surefoot._data.segmentation.check import CheckReport, check_dataset
+from surefoot._data.segmentation.dataset import SegmentationDataset
+from surefoot._data.segmentation.formats import open_dataset
+from surefoot._engine.scores import Scores
+from surefoot._engine.task import Gallery
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.world import World
+from surefoot._tasks.segmentation.crops import TrainingCrops
+from surefoot._tasks.segmentation.drawing import comparison
+from surefoot._tasks.segmentation.evaluation import evaluate
+from surefoot._tasks.segmentation.inference import Inference
+from surefoot._tasks.segmentation.objective import SegmentationObjective, choose_class_weights
+from surefoot._tasks.segmentation.pixels import Normalizer
+from surefoot._tasks.segmentation.settings import SegmentationSettings
+from surefoot.models import create_model
+from surefoot.nn import SyncBatchNorm
+
+NAME = "segmentation"
+_PICTURES = 6
+_WARNINGS_SHOWN = 5
+
+
+class SegmentationTask:
+    """Checks the dataset, and builds the model for its classes.
+
+    Args:
+        stored_options: Those of the checkpoint that will be loaded, which makes pretrained weights needless.
+    """
+
+    def __init__(
+        self,
+        model_name: str,
+        data: Path,
+        format: str | None,
+        settings: SegmentationSettings,
+        stored_options: dict[str, Any] | None,
+        world: World,
+        terminal: Terminal,
+    ) -> None:
+        self.dataset, report = _open_checked(data, format, terminal)
+        settings = settings.for_dataset(self.dataset.format, report.median_size)
+        self.data = TrainingCrops(self.dataset, settings)
+        self.settings, self.world, self._model_name = settings, world, model_name
+
+        torch.manual_seed(settings.seed)
+        backbone = settings.backbone or (stored_options or {}).get("backbone")
+        self.model = create_model(
+            model_name,
+            len(self.dataset.classes),
+            backbone=backbone,
+            pretrained=None if stored_options else settings.pretrained,
+            auxiliary=settings.auxiliary,
+        )
+        self.model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        _keep_statistics_fresh(self.model, settings.total_steps(len(self.data)))
+
+        weights = choose_class_weights(settings, report.class_pixels["train"])
+        self.objective = SegmentationObjective(
+            self.model, settings, world, self.dataset.ignore_index, weights
+        )
+        self._normalize = Normalizer(world.device)
+        self._inference = Inference(self.model, self._normalize, settings, world.device)
+        self._pretrained = set(self.model.backbone_parameters()) if settings.pretrained else set()
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "task": NAME,
+            "model": self._model_name,
+            "options": self.model.options,
+            "classes": self.dataset.classes,
+            "palette": self.dataset.palette,
+            "mask_values": self.dataset.mask_values,
+            "ignore_index": self.dataset.ignore_index,
+            "mean": self._normalize.mean,
+            "std": self._normalize.std,
+        }
+
+    def facts(self) -> dict[str, str]:
+        dataset, millions = self.dataset, sum(value.numel() for value in self.model.parameters()) / 1e6
+        backbone = f" on {name}" if (name := self.model.options.get("backbone")) else ""
+        start = f"from {self.settings.pretrained}" if self.settings.pretrained else "from scratch"
+        counts = ", ".join(f"{len(samples):,} {split}" for split, samples in dataset.splits.items())
+        return {
+            "Model": f"{self._model_name}{backbone}, {millions:.2f} M parameters, {start}",
+            "Data": f"{dataset.root.name} ({dataset.format}), {len(dataset.classes)} classes; {counts}",
+        }
+
+    def lr_scale(self, parameter_name: str) -> float:
+        pretrained = self.model.get_parameter(parameter_name) in self._pretrained
+        return self.settings.pretrained_lr_scale if pretrained else 1.0
+
+    def validate(self) -> Scores | None:
+        return (
+            evaluate(self._inference, self.dataset, "val", self.world)
+            if "val" in self.dataset.splits
+            else None
+        )
+
+    def gallery(self) -> Gallery:
+        split = "val" if "val" in self.dataset.splits else "train"
+        samples, palette = self.dataset.split(split), self.dataset.palette
+        pictures = []
+        for index in np.unique(np.linspace(0, len(samples) - 1, _PICTURES).round().astype(int)):
+            image, truth = self.dataset.load(samples[index])
+            pictures.append(
+                (samples[index].name, comparison(image, truth, self._inference.labels(image), palette))
+            )
+        note = f"Images of the {split} split, each with its labels and the prediction."
+        return Gallery(pictures, note, list(zip(self.dataset.classes, palette, strict=True)))
+
+
+def _open_checked(
+    data: Path, format: str | None, terminal: Terminal
+) -> tuple[SegmentationDataset, CheckReport]:
+    with terminal.bar("Checking the dataset") as progress:
+        dataset = open_dataset(data, format, progress=progress)
+        report = check_dataset(dataset, progress=progress)
+    report.raise_for_errors()
+    for finding in report.warnings[:_WARNINGS_SHOWN]:
+        terminal.warn(f"{shorten(finding.file, dataset.root)}: {finding.problem}")
+    if len(report.warnings) > _WARNINGS_SHOWN:
+        terminal.warn(f"and {len(report.warnings) - _WARNINGS_SHOWN} more, which `surefoot check` lists")
+    return dataset, report
+
+
+def _keep_statistics_fresh(model: torch.nn.Module, steps: int) -> None:
+    """Some models average batch norm over hundreds of steps, which in a short run is most of training."""
+    for module in model.modules():
+        if isinstance(module, SyncBatchNorm) and module.momentum is not None:
+            module.momentum = max(module.momentum, min(0.1, 50 / steps))
