@@ -29,18 +29,25 @@ class Kernel:
         self.jit = triton.jit(function, do_not_specialize=list(self.scalars))
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def launch(self, programs: int, *arguments: Any, warps: int = 4, **constants: Any) -> None:
-        """Run `programs` programs. The grid has one axis, since the other two stop at 65,535."""
+    def launch(
+        self, programs: int, *arguments: Any, warps: int = 4, registers: int | None = None, **constants: Any
+    ) -> None:
+        """Run `programs` programs. The grid has one axis, since the other two stop at 65,535.
+
+        `registers` caps those of a thread, for kernels whose cold code would otherwise limit occupancy.
+        """
         if programs == 0:
             return
         if programs > MAX_PROGRAMS:
             raise OverflowError(f"{self.function.__name__} needs {programs:,} programs; split the input")
-        self._run(programs, arguments, [constants[name] for name in self.constants], warps)
+        self._run(programs, arguments, [constants[name] for name in self.constants], (warps, registers))
 
-    def _run(self, programs: int, arguments: tuple[Any, ...], constants: list[Any], warps: int) -> None:
+    def _run(
+        self, programs: int, arguments: tuple[Any, ...], constants: list[Any], limits: tuple[int, int | None]
+    ) -> None:
         device = arguments[0].get_device()
         addresses: list[int | None] = []
-        key = [device, warps, *constants]
+        key = [device, limits, *constants]
         for tensor in arguments[: len(self.pointers)]:
             if tensor is None:
                 addresses.append(None)
@@ -57,7 +64,7 @@ class Kernel:
         try:
             if (compiled := self._compiled.get(variant)) is None:
                 self._compiled[variant] = self.jit[(programs,)](
-                    *arguments, *constants, num_warps=warps, enable_fp_fusion=True
+                    *arguments, *constants, num_warps=limits[0], maxnreg=limits[1], enable_fp_fusion=True
                 )
             else:
                 # Going straight to the binary skips Triton's own lookup, most of a small call's cost.

@@ -36,7 +36,11 @@ def compile_launch(launch, capability):
     }
     signature |= dict.fromkeys(kernel.constants, "constexpr")
     source = ASTSource(kernel.jit, signature, constants, aligned)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": launch.warps})
+    return triton.compile(
+        source,
+        GPUTarget("cuda", capability, 32),
+        dict(zip(("num_warps", "maxnreg"), launch.limits, strict=True)),
+    )
 
 
 def in_bfloat16(launch):

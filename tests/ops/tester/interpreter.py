@@ -18,7 +18,7 @@ class Launch(NamedTuple):
     name: str
     dtypes: tuple[torch.dtype | None, ...]
     constants: tuple
-    warps: int
+    limits: tuple[int, int | None]
 
 
 _launches = set()
@@ -68,12 +68,12 @@ def _interpret_kernels():
         )
 
 
-def _run(kernel, programs, arguments, constants, warps):
+def _run(kernel, programs, arguments, constants, limits):
     pointers = arguments[: len(kernel.pointers)]
     _extents[:] = [_extent(tensor) for tensor in pointers if tensor is not None and tensor.numel()]
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in pointers)
     _launches.add(
-        Launch(kernel.function.__module__, kernel.function.__name__, dtypes, tuple(constants), warps)
+        Launch(kernel.function.__module__, kernel.function.__name__, dtypes, tuple(constants), limits)
     )
     detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
     kernel.jit[(programs,)](*detached, *constants)

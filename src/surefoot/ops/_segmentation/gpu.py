@@ -16,6 +16,7 @@ class _ScanTile(NamedTuple):
     rows: int
     lanes: int
     warps: int
+    registers: int | None = None
 
 
 class _GradientTile(NamedTuple):
@@ -25,6 +26,7 @@ class _GradientTile(NamedTuple):
     classes: int
     lanes: int
     warps: int
+    registers: int | None = None
 
 
 def _scan_tile(logits: Tensor, rows: Axis, columns: Axis) -> _ScanTile:
@@ -80,10 +82,11 @@ def cross_entropy_backward(
         *(images, classes, *rows, *columns, columns.widest_cell, tile.rows, strips),
         CHANNELS_LAST=is_channels_last(logits),
         CLASSES=tile.classes,
-        CELLS=cells,
+        THREADS=32 * tile.warps,
         LANES=tile.lanes,
         UNROLL=power_of_two(columns.widest_cell, most=4),
         warps=tile.warps,
+        registers=tile.registers,
     )
 
 
@@ -120,6 +123,7 @@ class _Scan:
             "COLUMNS": tile_width,
             "LANES": tile.lanes,
             "warps": tile.warps,
+            "registers": tile.registers,
         }
 
     def launch(self, kernel: Kernel, *arguments: Tensor | int | None) -> None:

@@ -6,11 +6,22 @@ into the next cell and hands the right one to its neighbour. So every gradient i
 dtype, with no atomics and no scratch memory, and is the same on every run.
 """
 
+import triton
 import triton.language as tl
 
 from surefoot._runtime.launch import Kernel
 from surefoot.ops._resize.axis_gpu import cell_start, lerp, neighbours, share_after
 from surefoot.ops._segmentation.gpu_logits import fast_exp, load_logits, strides
+
+
+@triton.jit
+def _load_classes(first: tl.tensor, step: tl.tensor, count: tl.tensor, CLASSES: tl.constexpr) -> tl.tensor:
+    """Each thread's first `count` classes. One load of the block would let Triton spread them over threads."""
+    values = tl.broadcast_to(load_logits(first, count > 0), [first.shape[0], CLASSES])
+    for own in tl.static_range(1, CLASSES):
+        column = load_logits(first + own * step, count > own)
+        values = tl.where(tl.arange(0, CLASSES)[None, :] == own, column, values)
+    return values
 
 
 @Kernel
@@ -20,24 +31,24 @@ def cross_entropy_backward(
     h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
     w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64,
     widest_cell: tl.int32, band_rows: tl.int64, strips: tl.int64,
-    CHANNELS_LAST: tl.constexpr, CLASSES: tl.constexpr, CELLS: tl.constexpr, LANES: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr, CLASSES: tl.constexpr, THREADS: tl.constexpr, LANES: tl.constexpr,
     UNROLL: tl.constexpr,
 ) -> None:  # fmt: skip
     real: tl.constexpr = normalizers.dtype.element_ty
     rows, columns = (h, height, y_step, y_offset, y_unit), (w, width, x_step, x_offset, x_unit)
     program = tl.program_id(0).to(tl.int64)
     class_groups = (classes + CLASSES * LANES - 1) // (CLASSES * LANES)
-    c = (program % class_groups).to(tl.int32) * (CLASSES * LANES)
-    c += tl.arange(0, CLASSES)[:, None, None] * LANES + tl.arange(0, LANES)[None, None, :]
+    thread, own = tl.arange(0, THREADS)[:, None], tl.arange(0, CLASSES)[None, :]
+    first_class = (program % class_groups).to(tl.int32) * (CLASSES * LANES) + thread % LANES
 
     # All images' cells stand in one line. Strips overlap by one, which only feeds its right neighbour.
-    slot = tl.arange(0, CELLS)[None, :, None]
-    place = program // class_groups % strips * (CELLS - 1) + slot
+    slot = thread // LANES
+    place = program // class_groups % strips * (THREADS // LANES - 1) + slot
     image = place // (w + 1)
     x_cell = place - image * (w + 1) - 1
-    readable = (image < images) & (c < classes)
-    writable = readable & (slot > 0) & (x_cell >= 0)
-    slot_before = tl.broadcast_to(tl.maximum(slot - 1, 0), [CLASSES, CELLS, LANES])
+    own_count = tl.where(image < images, (classes.to(tl.int32) - first_class + LANES - 1) // LANES, 0)
+    writable = (own < own_count) & (slot > 0) & (x_cell >= 0)
+    thread_before = tl.broadcast_to(tl.maximum(thread - LANES, 0), [THREADS, CLASSES])
 
     x_start = cell_start(x_cell, columns)
     cell_width = tl.where(image < images, cell_start(x_cell + 1, columns) - x_start, 0).to(tl.int32)
@@ -45,9 +56,9 @@ def cross_entropy_backward(
     across_step = tl.where((x_cell < 0) | (x_cell == w - 1), 0.0, x_step.to(real) / x_unit.to(real))
     class_stride, pixel_stride = strides(classes, h, w, CHANNELS_LAST)
     left, right = neighbours(x_cell, columns)
-    origin = image * classes * h * w + c.to(tl.int64) * class_stride
+    origin = image * classes * h * w + first_class.to(tl.int64) * class_stride
     left_column, right_column = origin + left * pixel_stride, origin + right * pixel_stride
-    row_stride = w * pixel_stride
+    row_stride, own_stride = w * pixel_stride, LANES * class_stride
 
     denominator = tl.load(total_weight)
     scale = tl.where(
@@ -58,23 +69,31 @@ def cross_entropy_backward(
     stop_row = tl.minimum(first_row + band_rows, h)
     y_cell = first_row - 1
     y = cell_start(y_cell, rows)
-    top_left = load_logits(logits + left_column + tl.maximum(y_cell, 0) * row_stride, readable)
-    top_right = load_logits(logits + right_column + tl.maximum(y_cell, 0) * row_stride, readable)
-    to_top_left = tl.zeros([CLASSES, CELLS, LANES], real)
-    to_top_right = tl.zeros([CLASSES, CELLS, LANES], real)
+    top_left = _load_classes(
+        logits + left_column + tl.maximum(y_cell, 0) * row_stride, own_stride, own_count, CLASSES
+    )
+    top_right = _load_classes(
+        logits + right_column + tl.maximum(y_cell, 0) * row_stride, own_stride, own_count, CLASSES
+    )
+    to_top_left = tl.zeros([THREADS, CLASSES], real)
+    to_top_right = tl.zeros([THREADS, CLASSES], real)
     while y_cell < stop_row:
         bottom_row = tl.minimum(y_cell + 1, h - 1)
-        bottom_left = load_logits(logits + left_column + bottom_row * row_stride, readable)
-        bottom_right = load_logits(logits + right_column + bottom_row * row_stride, readable)
-        to_bottom_left = tl.zeros([CLASSES, CELLS, LANES], real)
-        to_bottom_right = tl.zeros([CLASSES, CELLS, LANES], real)
+        bottom_left = _load_classes(
+            logits + left_column + bottom_row * row_stride, own_stride, own_count, CLASSES
+        )
+        bottom_right = _load_classes(
+            logits + right_column + bottom_row * row_stride, own_stride, own_count, CLASSES
+        )
+        to_bottom_left = tl.zeros([THREADS, CLASSES], real)
+        to_bottom_right = tl.zeros([THREADS, CLASSES], real)
         y_stop = cell_start(y_cell + 1, rows)
         while y < y_stop:
             down = share_after(y, y_cell, rows, real)
             at_left = lerp(top_left, bottom_left, down)
             slope = lerp(top_right, bottom_right, down) - at_left
-            to_both = tl.zeros([CLASSES, CELLS, LANES], real)
-            to_right = tl.zeros([CLASSES, CELLS, LANES], real)
+            to_both = tl.zeros([THREADS, CLASSES], real)
+            to_right = tl.zeros([THREADS, CLASSES], real)
             line = (image * height + y) * width + x_start
             done = 0
             while done < widest_cell:
@@ -87,7 +106,7 @@ def cross_entropy_backward(
                     across = first_across + (done + ahead) * across_step
                     across = tl.where(inside, across, 0.0)
                     probability = fast_exp(at_left + across * slope - normalizer)
-                    error = tl.where(label == c, probability - 1, probability)
+                    error = tl.where(label - first_class == own * LANES, probability - 1, probability)
                     if weight is not None:
                         error *= tl.load(weight + label, (label >= 0) & (label < classes), 0.0)
                     to_both += error
@@ -99,8 +118,12 @@ def cross_entropy_backward(
             to_bottom_right += down * to_right
             y += 1
         if y_cell >= first_row:
-            summed = to_top_left + tl.gather(to_top_right, slot_before, 1)
-            tl.store(gradient + left_column + y_cell * row_stride, summed * scale, writable)
+            summed = to_top_left + tl.gather(to_top_right, thread_before, 0)
+            tl.store(
+                gradient + left_column + y_cell * row_stride + own.to(tl.int64) * own_stride,
+                summed * scale,
+                writable,
+            )
         top_left, top_right = bottom_left, bottom_right
         to_top_left, to_top_right = to_bottom_left, to_bottom_right
         y_cell += 1

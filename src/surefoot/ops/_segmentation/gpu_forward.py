@@ -1,7 +1,8 @@
 """Triton kernels that pass once over the classes of each output pixel.
 
 A tile lies between two source rows, so a thread loads four logits a class for all its pixels. It keeps a
-running maximum and sum, and threads meet only after the last class.
+running maximum and sum, and threads meet only after the last class. Triton deals threads out from the first
+axis, so `(LANES, COLUMNS, ROWS)` puts the rows in registers.
 """
 
 import triton
@@ -18,7 +19,7 @@ def _locate_tile(
     logits: tl.tensor, classes: tl.tensor, rows: tl.tuple, columns: tl.tuple, bands: tl.tensor,
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tuple]:  # fmt: skip
-    """Whether this program has pixels; their flat positions and mask, `(ROWS, COLUMNS, 1)`; their sources."""
+    """Whether this program has pixels; their flat positions and mask, `(1, COLUMNS, ROWS)`; their sources."""
     real: tl.constexpr = tl.float64 if logits.dtype.element_ty == tl.float64 else tl.float32
     h, height, w, width = rows[0], rows[1], columns[0], columns[1]
     program = tl.program_id(0).to(tl.int64)
@@ -27,7 +28,7 @@ def _locate_tile(
     image = band // bands // (h + 1)
     y_cell = band // bands % (h + 1) - 1
     y_start, y_stop = cell_start(y_cell, rows) + band % bands * ROWS, cell_start(y_cell + 1, rows)
-    y = y_start + tl.arange(0, ROWS)[:, None, None]
+    y = y_start + tl.arange(0, ROWS)[None, None, :]
     x = program % tiles_across * COLUMNS + tl.arange(0, COLUMNS)[None, :, None]
     x_cell = cell_of(x, columns)
 
@@ -62,10 +63,10 @@ def _scan_classes(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each pixel's best class, its logit, and the sum of `exp(logit - best logit)`."""
     real: tl.constexpr = sources[6].dtype
-    lane = tl.arange(0, LANES)[None, None, :]
-    highest = tl.full([ROWS, COLUMNS, LANES], -float("inf"), real)
-    total = tl.zeros([ROWS, COLUMNS, LANES], real)
-    best = tl.zeros([ROWS, COLUMNS, LANES], tl.int32)
+    lane = tl.arange(0, LANES)[:, None, None]
+    highest = tl.full([LANES, COLUMNS, ROWS], -float("inf"), real)
+    total = tl.zeros([LANES, COLUMNS, ROWS], real)
+    best = tl.zeros([LANES, COLUMNS, ROWS], tl.int32)
     count = classes.to(tl.int32)
     first = 0
     while first < count:
@@ -79,9 +80,9 @@ def _scan_classes(
         highest = tl.where(higher, value, highest)
         first += LANES
     if LANES > 1:
-        overall = tl.max(highest, 2, keep_dims=True)
-        total = tl.sum(total * fast_exp(highest - overall), 2, keep_dims=True)
-        best = tl.min(tl.where(highest == overall, best, count), 2, keep_dims=True)
+        overall = tl.max(highest, 0, keep_dims=True)
+        total = tl.sum(total * fast_exp(highest - overall), 0, keep_dims=True)
+        best = tl.min(tl.where(highest == overall, best, count), 0, keep_dims=True)
         best = tl.minimum(best, count - 1)  # Among NaNs a lane past the last class can win.
         highest = overall
     return best, highest, total
