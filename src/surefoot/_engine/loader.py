@@ -8,7 +8,7 @@ from typing import Any
 
 import cv2
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from surefoot._engine.settings import TrainSettings
 from surefoot._engine.task import Batch, TrainingData
@@ -44,9 +44,11 @@ class Batches(Dataset[Batch | InputError]):
 
     def __getitem__(self, step: int) -> Batch | InputError:
         try:
-            return self.load(step)
+            batch = self.load(step)
         except InputError as error:
             return error  # Raised in a worker, it would come back as a traceback with its fields lost.
+        # Left to the queue's thread, a full /dev/shm would drop the batch and hang the trainer.
+        return {key: value.share_memory_() for key, value in batch.items()} if get_worker_info() else batch
 
     def _picks(self, step: int) -> list[tuple[int, int]]:
         count = len(self._data)
