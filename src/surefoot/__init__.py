@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from surefoot._version import __version__
 from surefoot.errors import InputError
 
 if TYPE_CHECKING:
@@ -10,8 +11,7 @@ if TYPE_CHECKING:
     from surefoot._runtime.checks import deferred_checks
     from surefoot.models import create_model, list_models
 
-__version__ = "0.1.0"
-__all__ = ["InputError", "create_model", "deferred_checks", "list_models", "nn", "ops"]
+__all__ = ["InputError", "__version__", "create_model", "deferred_checks", "list_models", "nn", "ops"]
 
 # Loaded on first use, so that `surefoot --help` does not wait for torch.
 _SUBMODULES = ("nn", "ops")

@@ -47,7 +47,8 @@ class Optimizer:
             self._inner = torch.optim.AdamW(groups, betas=betas, fused=True, capturable=self._on_gpu)
         else:
             self._inner = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
-        self._inner._warned_capturable_if_run_uncaptured = True  # type: ignore[attr-defined]
+        # The first steps run before capture on purpose.
+        vars(self._inner)["_warned_capturable_if_run_uncaptured"] = True
 
     def set_rate(self, rate: float) -> None:
         for group in self._inner.param_groups:
