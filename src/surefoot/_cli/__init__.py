@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from surefoot import __version__
 from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.failures import exit_on_known_failures
 from surefoot._cli.runs import evaluate, predict, train
+from surefoot._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)

@@ -1,19 +1,19 @@
 """`surefoot check`: read a whole dataset and say what is wrong with it."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 from surefoot._data.findings import Finding, shorten
+from surefoot._engine.terminal import Terminal, printable
 
 if TYPE_CHECKING:
-    from rich.console import Console
-
     from surefoot._data.segmentation.check import CheckReport
 
 _FINDINGS_SHOWN = 20
@@ -31,7 +31,7 @@ def check(
     from surefoot._data.segmentation.check import check_dataset
     from surefoot._data.segmentation.formats import open_dataset
 
-    with reading_progress() as progress:
+    with Terminal().bar("Checking the dataset") as progress:
         report = check_dataset(open_dataset(data, format, progress=progress), progress=progress)
     if json:
         print(dumps(report.to_json()))
@@ -41,44 +41,25 @@ def check(
         raise typer.Exit(2)
 
 
-@contextmanager
-def reading_progress() -> Iterator[Callable[[int, int], None]]:
-    """A progress callback that draws on standard error, if that is a terminal."""
-    from rich.console import Console
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Reading the dataset", total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def print_findings(console: "Console", findings: Sequence[Finding], root: Path) -> None:
+def _print_findings(console: Console, findings: Sequence[Finding], root: Path) -> None:
     """Print the first findings, giving each hint once, under the last finding that it is for."""
-    from rich.text import Text
-
     shown = findings[:_FINDINGS_SHOWN]
     last_with_hint = {finding.hint: index for index, finding in enumerate(shown)}
     for index, finding in enumerate(shown):
         label = (f"{finding.severity}: ", "bold red" if finding.severity == "error" else "yellow")
-        sentence = _printable(f"{shorten(finding.file, root)}: {finding.problem}")
+        sentence = printable(f"{shorten(finding.file, root)}: {finding.problem}")
         console.print(Text.assemble(label, sentence), soft_wrap=True)
         if finding.hint and last_with_hint[finding.hint] == index:
-            console.print(Text(f"  {_printable(finding.hint)}", "dim"), soft_wrap=True)
+            console.print(Text(f"  {printable(finding.hint)}", "dim"), soft_wrap=True)
     if len(findings) > len(shown):
         console.print(Text(f"and {len(findings) - len(shown)} more, which `surefoot check --json` lists"))
 
 
 def _print_report(report: "CheckReport") -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
     console = Console(highlight=False)
     height, width = report.median_size
     counts = ", ".join(f"{count:,} {split}" for split, count in report.images.items())
-    console.print(Text(_printable(f"{report.root} ({report.format})"), "bold"), soft_wrap=True)
+    console.print(Text(printable(f"{report.root} ({report.format})"), "bold"), soft_wrap=True)
     console.print(f"{len(report.classes)} classes; {counts} images, typically {width}x{height}\n")
 
     shares = [Column(f"{split} pixels", justify="right") for split in report.images]
@@ -87,11 +68,11 @@ def _print_report(report: "CheckReport") -> None:
     totals = [sum(column) for column in pixels]
     for index, name in enumerate((*report.classes, "(unlabelled)")):
         cells = [_share(column[index], total) for column, total in zip(pixels, totals, strict=True)]
-        table.add_row(str(index) if index < len(report.classes) else "", Text(_printable(name)), *cells)
+        table.add_row(str(index) if index < len(report.classes) else "", Text(printable(name)), *cells)
     console.print(table, "")
 
-    print_findings(console, report.warnings, report.root)
-    print_findings(console, report.errors, report.root)
+    _print_findings(console, report.warnings, report.root)
+    _print_findings(console, report.errors, report.root)
     verdict = f"Errors: {len(report.errors)}. Warnings: {len(report.warnings)}."
     console.print(verdict, style="bold green" if report.ok else "bold red")
 
@@ -100,10 +81,3 @@ def _share(count: int, total: int) -> str:
     if not count:
         return "none"
     return f"{count / total:.2%}" if count / total >= 1e-4 else "<0.01%"
-
-
-def _printable(text: str) -> str:
-    """Spell out escape codes, undecodable bytes and letters that the terminal's encoding lacks."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)

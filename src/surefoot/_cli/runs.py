@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
-from surefoot._engine.overrides import parse_assignments
+from surefoot._engine.overrides import parse_assignments, setting_name
+from surefoot._engine.terminal import printable
 
 if TYPE_CHECKING:
     from surefoot._engine.scores import Scores
@@ -46,6 +47,8 @@ def train(
 
     if config:
         jobs.check_settings(model, from_file, source=config)
+    if "epochs" in assigned:
+        from_file.pop("steps", None)  # It would outrank them.
     overrides = {**from_file, **assigned}
     scores = jobs.train(
         model, data, out, overrides, format=format, device=device, resume=resume, overwrite=overwrite
@@ -83,11 +86,7 @@ def predict(
     device: Device = None,
 ) -> None:
     """Write a mask and an overlay for each image."""
-    words = [
-        word
-        for word in inputs
-        if word.partition("=")[0].isidentifier() and "=" in word and not Path(word).exists()
-    ]
+    words = list(filter(_is_assignment, inputs))
     paths = [Path(word) for word in inputs if word not in words]
     if not paths:
         raise typer.BadParameter("give at least one image or folder", param_hint="INPUTS")
@@ -99,6 +98,11 @@ def predict(
     _say(f"Wrote the results for {count} image{'s' * (count != 1)} to {out}.")
 
 
+def _is_assignment(word: str) -> bool:
+    key, equals, _ = word.partition("=")
+    return bool(equals) and setting_name(key).isidentifier() and not Path(word).exists()
+
+
 def print_scores(scores: "Scores") -> None:
     from rich.console import Console
 
@@ -107,7 +111,7 @@ def print_scores(scores: "Scores") -> None:
 
 def _say(line: str) -> None:
     if _is_main_rank():
-        print(line)
+        print(printable(line))
 
 
 def _is_main_rank() -> bool:

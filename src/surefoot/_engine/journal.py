@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
+from surefoot._engine.events import EventFile
 from surefoot._engine.scores import Scores, format_score, metric_title
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
@@ -36,8 +36,10 @@ class Journal:
         self.history = history
         self._total, self._batch_size = steps.stop, batch_size
         self._world, self._terminal, self._update_bar = world, terminal, update_bar
-        # Purging hides what a killed run logged after its last checkpoint.
-        self._writer = SummaryWriter(tensorboard, purge_step=steps.start + 1) if world.is_main else None
+        self._events = EventFile(tensorboard, steps.start, terminal.warn) if world.is_main else None
+        # The checkpoint's own step is logged afresh, as its scores may have come after the save.
+        for row in self._rows_at(steps.start):
+            self._send(row)
         self._window: list[Mapping[str, float]] = []
         self._window_opened = self._line_printed = time.perf_counter()
         self._note = ""
@@ -59,6 +61,7 @@ class Journal:
         self._log(done, "train", means)
 
         self._note = f"loss {means['loss']:.3f}, {means['samples_per_second']:,.0f} samples/s"
+        self._update_bar(done, self._total, self._note)
         due = now - self._line_printed > _SECONDS_BETWEEN_LINES or done == self._total
         if due and not self._terminal.draws_bars:
             self._terminal.say(f"step {done}/{self._total}: {self._note}")
@@ -69,17 +72,20 @@ class Journal:
         name, value = scores.headline
         self._terminal.say(f"step {done}/{self._total}: val {metric_title(name)} {format_score(value)}")
 
+    def has_scores(self, done: int) -> bool:
+        return any(key.startswith("val/") for row in self._rows_at(done) for key in row)
+
     def skip_time(self, seconds: float) -> None:
         """Leave a pause for saving or scoring out of the training speed."""
         self._window_opened += seconds
 
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
     def _log(self, done: int, group: str, values: Mapping[str, float]) -> None:
-        row = {f"{group}/{name}": value for name, value in values.items()}
-        self.history.append({"step": done, **row})
-        if self._writer:
-            for tag, value in row.items():
-                self._writer.add_scalar(tag, value, done)
+        self.history.append({"step": done, **{f"{group}/{name}": value for name, value in values.items()}})
+        self._send(self.history[-1])
+
+    def _rows_at(self, done: int) -> list[Row]:
+        return [row for row in self.history if row["step"] == done]
+
+    def _send(self, row: Row) -> None:
+        if self._events:
+            self._events.add(int(row["step"]), {tag: value for tag, value in row.items() if tag != "step"})

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -13,9 +12,8 @@ from surefoot._engine.stored import DamagedFileError, Stored, load_json, load_te
 from surefoot._files import PARTIAL_SUFFIX
 from surefoot.errors import InputError
 
-MODEL_PREFIX = "model/"
-OPTIMIZER_PREFIX = "optimizer/"
 _CHECKPOINTS_KEPT = 2
+_STEP = "[0-9]" * 8
 
 
 class RunFolder:
@@ -33,7 +31,7 @@ class RunFolder:
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        return sorted(self.path.glob(f"checkpoint-{'[0-9]' * 8}.safetensors"), reverse=True)
+        return sorted(self.path.glob(f"checkpoint-{_STEP}.safetensors"), reverse=True)
 
     def claim(self, *, resume: bool, overwrite: bool) -> dict[str, Any] | None:
         """Take the folder for this process. Returns the record of the run to resume, if there is one."""
@@ -41,9 +39,12 @@ class RunFolder:
             raise InputError("--resume and --overwrite exclude each other", hint="Give one of them.")
         self._take_lock()
         if resume and self.record.exists():
+            if self.model.exists() and not self.checkpoints():
+                hint = "Put its last checkpoint back, replace it with --overwrite, or choose another --out."
+                raise InputError("holds a model, but no checkpoint to resume", source=self.path, hint=hint)
             return load_json(self.record, "run")
         # An attempt that failed before it saved anything, say for lack of memory, may be started again.
-        ours = self._results() or (not self.record.exists() and any(path.exists() for path in self._extras()))
+        ours = self._results() or (not self._has_own_record() and self._extras())
         if ours and resume:
             hint = f"Put {self.record.name} back, or choose another --out."
             raise InputError(f"holds results, but no {self.record.name}", source=self.path, hint=hint)
@@ -58,14 +59,17 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove a run's own files, and no others."""
-        for path in (*self._results(), *self._extras(), self.record):
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        for path in (*self._results(), *self._extras()):
+            path.unlink()
 
     def save_checkpoint(self, step: int, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         path = self.path / f"checkpoint-{step:08d}.safetensors"
         save_tensors(path, "checkpoint", {**header, "step": step}, tensors)
         for old in [other for other in self.checkpoints() if other <= path][_CHECKPOINTS_KEPT:]:
             old.unlink()
+        # A finished run that is being extended must not pass for finished, with its earlier weights.
+        self.model.unlink(missing_ok=True)
+        self.scores.unlink(missing_ok=True)
 
     def load_checkpoint(self, warn: Callable[[str], None]) -> Stored | None:
         """The newest checkpoint that is whole, or None if there never was one."""
@@ -84,11 +88,19 @@ class RunFolder:
         return None
 
     def _results(self) -> list[Path]:
-        batches = self.path.glob("batch-*-rank*.safetensors")
+        batches = self.path.glob(f"batch-{_STEP}-rank[0-9]*.safetensors")
         return [*self.checkpoints(), *batches, *([self.model] if self.model.exists() else [])]
 
     def _extras(self) -> list[Path]:
-        return [self.scores, self.report, self.tensorboard]
+        events = self.tensorboard.glob("events.out.tfevents.*.surefoot")
+        return [*events, *filter(Path.exists, (self.scores, self.report, self.record))]
+
+    def _has_own_record(self) -> bool:
+        try:
+            load_json(self.record, "run")
+        except InputError:
+            return False
+        return True
 
     def _take_lock(self) -> None:
         try:
@@ -107,23 +119,20 @@ class RunFolder:
                 if error.errno in (errno.EACCES, errno.EAGAIN):  # Other errors: a file system without locks.
                     hint = "Stop that one first, or choose another --out."
                     raise InputError("is in use by another run", source=self.path, hint=hint) from None
-        for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
+        for name in ("*.safetensors", self.record.name, self.scores.name, self.report.name):
+            for leftover in self.path.glob(f".{name}.[0-9]*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
 
 
 def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
     """The description and weights in a run's folder, a model file or a checkpoint."""
     folder = RunFolder(run)
     if run.is_file():
-        stored = load_tensors(run, "model", "checkpoint")
-    elif folder.model.exists():
-        stored = load_tensors(folder.model, "model")
-    elif checkpoint := folder.load_checkpoint(warn):
+        return load_tensors(run, "model", "checkpoint")
+    if folder.model.exists():
+        return load_tensors(folder.model, "model")
+    if checkpoint := folder.load_checkpoint(warn):
         warn(f"{run} has not finished; using its checkpoint from step {checkpoint.header['step']}")
-        stored = checkpoint
-    else:
-        problem = "holds no model or checkpoint" if run.exists() else "does not exist"
-        raise InputError(problem, source=run, hint="Give the --out folder of `surefoot train`.")
-    if stored.header["format"] == "surefoot-checkpoint":
-        return Stored(stored.header, stored.under(MODEL_PREFIX))
-    return stored
+        return checkpoint
+    problem = "holds no model or checkpoint" if run.exists() else "does not exist"
+    raise InputError(problem, source=run, hint="Give the --out folder of `surefoot train`.")

@@ -9,6 +9,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from surefoot._engine.terminal import printable
+
 _SPELLINGS = {"miou": "mIoU", "iou": "IoU", "map": "mAP", "ap": "AP", "lr": "Learning rate"}
 
 
@@ -62,7 +64,7 @@ class Scores:
         for metric in metrics:
             table.add_column(Text(metric_title(metric)), justify="right", no_wrap=True)
         for name, row in self.per_class.items():
-            table.add_row(_plain_text(name), *(format_score(row.get(metric)) for metric in metrics))
+            table.add_row(Text(printable(name)), *(format_score(row.get(metric)) for metric in metrics))
         return table
 
 
@@ -84,8 +86,3 @@ def _finite(value: float | None) -> float | None:
 
 def _finite_row(row: Mapping[str, float | None]) -> dict[str, float | None]:
     return {metric: _finite(value) for metric, value in row.items()}
-
-
-def _plain_text(name: str) -> Text:
-    """Neither rich's markup nor the terminal's escape codes take effect."""
-    return Text("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name))

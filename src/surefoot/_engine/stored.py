@@ -7,16 +7,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
+from safetensors.torch import save
+from torch import Tensor, nn
 
-from surefoot import __version__
 from surefoot._files import atomic_path, write_text
+from surefoot._version import __version__
 from surefoot.errors import InputError
 
 # Raising one needs a migration in `_checked`, and a file of the old version among the test fixtures.
 VERSIONS = {"run": 1, "checkpoint": 1, "model": 1, "scores": 1, "batch": 1}
+MODEL_PREFIX = "model/"
+OPTIMIZER_PREFIX = "optimizer/"
 _HEADER_KEY = "surefoot"
+_DESCRIPTION = ("task", "model", "options", "classes", "settings")
+_REQUIRED = {
+    "run": (*_DESCRIPTION, "samples"),
+    "checkpoint": (*_DESCRIPTION, "step", "seconds"),
+    "model": _DESCRIPTION,
+}
+_TORCH_SAVE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
 
 
 class DamagedFileError(InputError):
@@ -24,6 +33,7 @@ class DamagedFileError(InputError):
 
 
 class Stored(NamedTuple):
+    path: Path
     header: dict[str, Any]
     tensors: dict[str, Tensor]
 
@@ -32,25 +42,36 @@ class Stored(NamedTuple):
             key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)
         }
 
+    def load_into(self, model: nn.Module) -> None:
+        """Give `model` the weights in this model file or checkpoint."""
+        weights = self.under(MODEL_PREFIX) if self.header["format"] == "surefoot-checkpoint" else self.tensors
+        wanted = {key: value.shape for key, value in model.state_dict().items()}
+        if misfits := wanted.items() ^ {key: value.shape for key, value in weights.items()}.items():
+            problem = f"does not fit {self.header['model']}: {min(misfits)[0]} is missing, extra or misshapen"
+            raise InputError(problem, source=self.path)
+        model.load_state_dict(weights)
+
 
 def save_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
-    with _writing(path), atomic_path(path) as scratch:
-        scratch.touch()
-        usual_mode = scratch.stat().st_mode  # safetensors makes its files private.
-        save_file(plain, scratch, {_HEADER_KEY: json.dumps(_stamped(kind, header))})
-        scratch.chmod(usual_mode)
+    # Not `save_file`: it goes through a private temporary file, which a kill would leave behind for good.
+    content = save(plain, {_HEADER_KEY: json.dumps(_stamped(kind, header))})
+    with writing(path), atomic_path(path) as scratch:
+        scratch.write_bytes(content)
 
 
 def load_tensors(path: Path, *kinds: str) -> Stored:
-    with _reading(path), safe_open(path, "pt") as file:
-        header = _checked(path, json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}")), kinds)
-        # Copied, so that nothing stays mapped to a file that may be replaced.
-        return Stored(header, {key: file.get_tensor(key).clone() for key in file.keys()})  # noqa: SIM118
+    with _reading(path):
+        _refuse_pickle(path)
+        with safe_open(path, "pt") as file:
+            header = _checked(path, json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}")), kinds)
+            # Copied, so that nothing stays mapped to a file that may be replaced.
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+    return Stored(path, header, tensors)
 
 
 def save_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
-    with _writing(path):
+    with writing(path):
         write_text(path, json.dumps(_stamped(kind, content), indent=2) + "\n")
 
 
@@ -59,13 +80,31 @@ def load_json(path: Path, kind: str) -> dict[str, Any]:
         return _checked(path, json.loads(path.read_bytes()), (kind,))
 
 
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path`, one of a run's files, if the block fails to write it."""
+    try:
+        yield
+    except OSError as error:
+        hint = "Earlier files are intact. Free some space or mend the folder, then go on with --resume."
+        raise InputError(f"cannot be written: {error.strerror or error}", source=path, hint=hint) from None
+
+
+def _refuse_pickle(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(4) in _TORCH_SAVE_STARTS:
+            hint = "Surefoot does not open those, as they can run code. Give a file that it wrote."
+            raise InputError("is a pickle or archive, as `torch.save` writes", source=path, hint=hint)
+
+
 def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
     return {"format": f"surefoot-{kind}", "version": VERSIONS[kind], "written_by": __version__, **content}
 
 
 def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
-    kind = str(header.get("format")).removeprefix("surefoot-") if isinstance(header, dict) else None
-    if kind not in kinds or not isinstance(header.get("version"), int):
+    stated = header.get("format") if isinstance(header, dict) else None
+    kind = next((kind for kind in kinds if stated == f"surefoot-{kind}"), None)
+    if kind is None or not isinstance(header.get("version"), int):
         raise InputError(f"is not a {kinds[0]} file that `surefoot train` wrote", source=path)
     if header["version"] > VERSIONS[kind]:
         raise InputError(
@@ -74,6 +113,8 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
             value=header["version"],
             hint="Upgrade Surefoot.",
         )
+    if missing := [key for key in _REQUIRED.get(kind, ()) if key not in header]:
+        raise DamagedFileError(f"is damaged: it has no {missing[0]!r}", source=path)
     return header
 
 
@@ -86,12 +127,3 @@ def _reading(path: Path) -> Iterator[None]:
         raise DamagedFileError(f"is cut short or damaged ({error})", source=path, hint=hint) from None
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror or error}", source=path) from None
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        hint = "Earlier files are intact. Free some space or mend the folder, then go on with --resume."
-        raise InputError(f"cannot be written: {error}", source=path, hint=hint) from None

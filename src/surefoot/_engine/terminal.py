@@ -1,5 +1,6 @@
 """Messages and progress bars, on standard error so that standard output stays free for results."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -9,8 +10,10 @@ from rich.text import Text
 
 
 def printable(text: str) -> str:
-    """Spell out the escape codes that a file or class name might hold."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    """Spell out a name's escape codes, undecodable bytes, and letters that the terminal's encoding lacks."""
+    text = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 class Terminal:

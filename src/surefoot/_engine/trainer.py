@@ -3,6 +3,7 @@
 import json
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any
@@ -10,21 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefoot import __version__
 from surefoot._engine.inspector import Inspector
 from surefoot._engine.journal import Journal, Row
 from surefoot._engine.loader import Batches, Loader
 from surefoot._engine.optimizer import Optimizer, learning_rate
 from surefoot._engine.precision import uses_bf16
 from surefoot._engine.report import write_report
-from surefoot._engine.run_folder import MODEL_PREFIX, OPTIMIZER_PREFIX, RunFolder
+from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.scores import Scores
 from surefoot._engine.signals import Interrupted, noting_stop_signals
 from surefoot._engine.stepper import Stepper, training_stream
-from surefoot._engine.stored import Stored, save_json, save_tensors
+from surefoot._engine.stored import MODEL_PREFIX, OPTIMIZER_PREFIX, Stored, save_json, save_tensors, writing
 from surefoot._engine.task import Batch, Task
 from surefoot._engine.terminal import Terminal
 from surefoot._runtime.checks import deferred_checks
+from surefoot._version import __version__
 from surefoot.errors import InputError
 
 _EVALUATIONS = 5
@@ -48,7 +49,8 @@ class Trainer:
         if checkpoint:
             self._restore(checkpoint)
 
-    def run(self) -> Scores | None:
+    def run(self, begin: Callable[[], None]) -> Scores | None:
+        """The main rank calls `begin` once all settings have been accepted, before anything is written."""
         settings, world, steps = self._settings, self._world, range(self._done, self._total)
         self._terminal.say("\n".join(f"{name}: {fact}" for name, fact in self._facts().items()))
         with ExitStack() as stack:
@@ -61,6 +63,7 @@ class Trainer:
                 self._task.model.train(), self._task.objective, self._optimizer, settings, world
             )
             stack.callback(stepper.close)
+            world.from_main(begin)
             bar = stack.enter_context(self._terminal.bar("Training"))
             journal = Journal(
                 self._history,
@@ -71,16 +74,14 @@ class Trainer:
                 self._terminal,
                 bar,
             )
-            stack.callback(journal.close)
             self._loop(steps, loader, stepper, journal)
             if world.is_main:
                 save_tensors(self._folder.model, "model", self._header(), self._task.model.state_dict())
             return self._evaluate(journal)
 
     def _loop(self, steps: range, loader: Loader, stepper: Stepper, journal: Journal) -> None:
-        evaluate_every = self._settings.eval_every
-        if evaluate_every is None:
-            evaluate_every = max(-(-self._total // _EVALUATIONS), _LEAST_STEPS_BETWEEN_EVALUATIONS)
+        if self._evaluation_due() and not journal.has_scores(self._done):
+            self._evaluate(journal)  # The checkpoint was saved just before it.
         with deferred_checks() as checks, noting_stop_signals() as signals:
             inspector = Inspector(checks, self._blame)
             for step in steps:
@@ -95,9 +96,10 @@ class Trainer:
                 done = self._done = step + 1
                 last = done == self._total
                 stopping = not last and self._world.any(bool(signals))
-                saving = last or stopping or done % self._settings.checkpoint_every == 0
-                evaluating = not last and evaluate_every > 0 and done % evaluate_every == 0
-                for passed, numbers in inspector.passed(everything=saving or evaluating):
+                evaluating = self._evaluation_due()
+                # Scoring may outlast a scheduler's patience, or run out of memory, so it follows a save.
+                saving = last or stopping or evaluating or done % self._settings.checkpoint_every == 0
+                for passed, numbers in inspector.passed(everything=saving):
                     self._log(journal, passed, numbers)
 
                 paused = time.perf_counter()
@@ -111,6 +113,13 @@ class Trainer:
                 journal.skip_time(time.perf_counter() - paused)
                 if done - steps.start == _STEPS_TO_JUDGE_LOADING:
                     self._warn_of_slow_loading(loader)
+
+    def _evaluation_due(self) -> bool:
+        """On the way, that is: the last step is always scored."""
+        every = self._settings.eval_every
+        if every is None:
+            every = max(-(-self._total // _EVALUATIONS), _LEAST_STEPS_BETWEEN_EVALUATIONS)
+        return every > 0 and 0 < self._done < self._total and self._done % every == 0
 
     def _seed_step(self, step: int) -> None:
         """Alike on all ranks, so that dropout does not depend on how the batch is split."""
@@ -176,7 +185,7 @@ class Trainer:
         if self._done > self._total:
             problem = f"is already at step {self._done}, past the {self._total} asked for"
             raise InputError(problem, source=self._folder.path, hint="Raise --steps, or leave it out.")
-        self._task.model.load_state_dict(checkpoint.under(MODEL_PREFIX))
+        checkpoint.load_into(self._task.model)
         self._optimizer.restore(checkpoint.under(OPTIMIZER_PREFIX))
         self._history = json.loads(checkpoint.tensors["history"].numpy().tobytes())
         self._terminal.say(f"Resuming after step {self._done}.")
@@ -188,8 +197,7 @@ class Trainer:
         if scores:
             journal.add_scores(self._done, scores)
         due = self._done == self._total or time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS
-        if due and self._world.is_main:
-            self._write_results(scores)
+        self._world.from_main(lambda: self._write_results(scores) if due else None)
         torch.backends.cudnn.benchmark = self._settings.cudnn_benchmark
         self._task.model.train()
         return scores
@@ -200,18 +208,19 @@ class Trainer:
         gallery = self._task.gallery()
         minutes, seconds = divmod(round(self._seconds()), 60)
         progress = {"Trained": f"{self._done:,} steps in {minutes} min {seconds} s", "Surefoot": __version__}
-        write_report(
-            self._folder.report,
-            title=f"{self._task.description()['model']}: {self._folder.path.resolve().name}",
-            facts={**self._facts(), **progress},
-            settings=asdict(self._settings),
-            history=self._history,
-            scores=scores,
-            scores_title="Validation",
-            pictures=gallery.pictures,
-            picture_note=gallery.note,
-            legend=gallery.legend,
-        )
+        with writing(self._folder.report):
+            write_report(
+                self._folder.report,
+                title=f"{self._task.description()['model']}: {self._folder.path.resolve().name}",
+                facts={**self._facts(), **progress},
+                settings=asdict(self._settings),
+                history=self._history,
+                scores=scores,
+                scores_title="Validation",
+                pictures=gallery.pictures,
+                picture_note=gallery.note,
+                legend=gallery.legend,
+            )
         self._reported = time.perf_counter()
 
     def _facts(self) -> dict[str, str]:

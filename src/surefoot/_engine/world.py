@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from surefoot._engine.rendezvous import join_ranks
 from surefoot.errors import InputError
 
 T = TypeVar("T")
@@ -78,7 +79,7 @@ def join_world(device_name: str | None) -> Iterator[World]:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             yield World(device)
             return
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        join_ranks("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         yield World(device, dist.get_rank(), dist.get_world_size())
         # Not after an error: that would wait for ranks which are stuck in a collective.
         dist.destroy_process_group()
@@ -94,7 +95,7 @@ def choose_device(name: str | None) -> torch.device:
         )
     if kind == "cpu":
         return torch.device("cpu")
-    number, present = int(index or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    number, present = int(index or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if number >= present:
         hint = "Check CUDA_VISIBLE_DEVICES and --nproc-per-node." if present else "Use --device cpu."
         raise InputError(f"there is no cuda:{number}: torch sees {present} GPUs", value=name, hint=hint)

@@ -26,6 +26,6 @@ def find_images(inputs: Sequence[Path], *, skip: Sequence[Path]) -> dict[str, Pa
         for path in found:
             name = path.relative_to(given if given.is_dir() else given.parent).with_suffix("").as_posix()
             if not named.setdefault(name, path).samefile(path):
-                hint = "Predict them in two calls, or give a folder that holds both in different subfolders."
+                hint = "Rename one, give a folder that holds them in different subfolders, or use two --out."
                 raise InputError(f"its result would replace that of {named[name]}", source=path, hint=hint)
     return named

@@ -71,12 +71,14 @@ def train(
             )
 
             record = run_record(task)
-            if checkpoint and earlier and (changes := changes_on_resume(out, earlier, record)):
-                terminal.warn(f"changing {'; '.join(changes)}: this will not end as the unbroken run would")
+            changes = changes_on_resume(out, earlier, record) if checkpoint and earlier else []
             trainer = Trainer(task, folder, checkpoint, terminal)
+            if changes:
+                terminal.warn(f"changing {'; '.join(changes)}: this will not end as the unbroken run would")
+            if resume and not checkpoint:
+                terminal.say(f"{out} has no checkpoint yet: starting from the first step.")
             del checkpoint
-            world.from_main(lambda: _begin(folder, record, fresh=not earlier))
-            scores = trainer.run()
+            scores = trainer.run(lambda: _begin(folder, record, fresh=not earlier))
             world.barrier()
             return scores
         finally:

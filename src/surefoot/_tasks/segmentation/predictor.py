@@ -1,13 +1,15 @@
 """A trained segmenter, for `eval` and `predict`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from surefoot._data.images import read_image
+from surefoot._data.segmentation.check import check_dataset
+from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.formats import open_dataset
 from surefoot._engine.overrides import override
 from surefoot._engine.scores import Scores
@@ -35,11 +37,12 @@ class SegmentationPredictor:
         self._world, self._terminal = world, terminal
 
         trained = {field.name: header["settings"][field.name] for field in fields(InferenceSettings)}
-        chosen = {name: value for name, value in overrides.items() if (name, value) != ("short_side", "auto")}
-        settings = override(InferenceSettings(), {**trained, **chosen})
+        settings = override(InferenceSettings(), {**trained, **overrides})
+        if settings.short_side == "auto":
+            settings = override(settings, {"short_side": trained["short_side"]})
         settings = override(settings, {"window": settings.window or trained["window"]})
         model = create_model(header["model"], len(self._classes), **header["options"])
-        model.load_state_dict(stored.tensors)
+        stored.load_into(model)
         model.eval().to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         normalize = Normalizer(world.device, header["mean"], header["std"])
         self._inference = Inference(model, normalize, settings, world.device)
@@ -47,12 +50,14 @@ class SegmentationPredictor:
     def evaluate(self, data: Path, format: str | None, split: str) -> Scores:
         dataset = open_dataset(data, format)
         self._require_same_classes(dataset.classes, data)
+        self._world.from_main(lambda: self._check_split(dataset, split))
         with self._terminal.bar("Scoring") as progress:
             return evaluate(self._inference, dataset, split, self._world, progress)
 
     def predict(self, inputs: Sequence[Path], out: Path) -> int:
         """Write `masks/NAME.png` and `overlays/NAME.jpg` under `out`. Returns the number of images."""
         named = find_images(inputs, skip=(out / "masks", out / "overlays"))
+        _claim_results_folder(out)
         own = list(named.items())[self._world.rank :: self._world.size]
         threads = min(self._world.cores, 4)
         images = prefetch(read_image, (path for _, path in own), threads)
@@ -63,6 +68,13 @@ class SegmentationPredictor:
             for done, _ in enumerate(prefetch(lambda result: self._write(out, *result), results, threads), 1):
                 progress(done, len(own))
         return len(named)
+
+    def _check_split(self, dataset: SegmentationDataset, split: str) -> None:
+        """An image without its mask, say, would otherwise be left out of the score unnoticed."""
+        alone = replace(dataset, splits={split: dataset.split(split)})
+        with self._terminal.bar("Checking the dataset") as progress:
+            # The cache holds whole datasets, and would be cut down to this split.
+            check_dataset(alone, use_cache=False, progress=progress).raise_for_errors()
 
     def _write(self, out: Path, name: str, image: np.ndarray, labels: np.ndarray) -> None:
         mask, picture = out / "masks" / f"{name}.png", out / "overlays" / f"{name}.jpg"
@@ -81,3 +93,11 @@ class SegmentationPredictor:
                 raise InputError(
                     f"class {index} is {theirs!r}, but the model's is {ours!r}", source=data, hint=hint
                 )
+
+
+def _claim_results_folder(out: Path) -> None:
+    """A dataset has a `masks` folder too, and predictions must never replace its labels."""
+    if (out / "masks").exists() and not (out / "overlays").exists():
+        hint = "They may be labels, so nothing was written. Choose another --out."
+        raise InputError("holds masks that `surefoot predict` did not write", source=out, hint=hint)
+    (out / "overlays").mkdir(parents=True, exist_ok=True)
