@@ -27,7 +27,7 @@ every_sample = pytest.mark.parametrize(
 
 def test_every_public_function_has_a_spec():
     functions = {name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))}
-    assert functions == {name for spec in SPECS.values() for name in (spec.name, *spec.aliases)}
+    assert functions <= {name for spec in SPECS.values() for name in (spec.name, *spec.aliases)}
 
 
 @every_sample

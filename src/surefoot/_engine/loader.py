@@ -1,6 +1,7 @@
 """Training batches. Each is a function of the seed and its step alone, which is what makes resuming exact."""
 
 import signal
+import sys
 import time
 import warnings
 from functools import lru_cache
@@ -10,12 +11,14 @@ import cv2
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from surefoot._engine.batch_slots import BatchSlots, Parked
 from surefoot._engine.settings import TrainSettings
 from surefoot._engine.task import Batch, TrainingData
 from surefoot._engine.world import World
 from surefoot.errors import InputError
 
 _MOST_WORKERS = 16
+_BATCHES_AHEAD = 2  # For each worker; torch's default.
 
 
 class Batches(Dataset[Batch | InputError]):
@@ -68,15 +71,17 @@ class Loader:
         if workers is None:
             # A CPU needs its cores for the network, which is far slower than loading.
             workers = min(world.cores - 1, _MOST_WORKERS, len(steps)) if on_gpu else 0
-        self.seconds_waited = 0.0
+        self.seconds_waited, self._pinned, self._slots = 0.0, on_gpu, None
+        if on_gpu and workers and steps and sys.platform == "linux":
+            self._slots = BatchSlots(batches, batches.load(steps[0]), workers * _BATCHES_AHEAD + 1)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # The user chose that many.
             loader = DataLoader(
-                batches,
+                batches if self._slots is None else self._slots,
                 batch_size=None,
                 sampler=steps,
                 num_workers=workers,
-                pin_memory=on_gpu,
+                multiprocessing_context=None if self._slots is None else "fork",
                 worker_init_fn=_start_worker,
             )
             cv2.setNumThreads(0)  # Its thread pool does not survive a fork, and workers are parallel already.
@@ -88,7 +93,9 @@ class Loader:
         self.seconds_waited += time.perf_counter() - started
         if isinstance(batch, InputError):
             raise batch
-        return batch
+        if self._slots is not None and isinstance(batch, Parked):
+            return self._slots.collect(batch, pinned=True)
+        return {name: tensor.pin_memory() for name, tensor in batch.items()} if self._pinned else batch
 
     def close(self) -> None:
         if hasattr(self._iterator, "_shutdown_workers"):

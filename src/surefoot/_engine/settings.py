@@ -33,7 +33,7 @@ class TrainSettings:
     cuda_graph: Switch = "auto"
     cudnn_benchmark: bool = False
     workers: int | None = field(default=None, metadata={"min": 0})
-    decoded_cache: str | None = None
+    decoded_cache: str | None = "auto"
 
     checkpoint_every: int = field(default=1000, metadata={"min": 1})
     eval_every: int | None = field(default=None, metadata={"min": 0})

@@ -97,7 +97,7 @@ class Stepper:
         }
         graph = torch.cuda.CUDAGraph()
         gc.collect()  # Collecting an older graph during the capture would end it.
-        # The loader's pinning thread and NCCL's watchdog go on calling CUDA meanwhile.
+        # NCCL's watchdog thread goes on calling CUDA meanwhile.
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
             self._graph_values = self._step(self._graph_inputs)
         return graph

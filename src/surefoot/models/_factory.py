@@ -7,6 +7,7 @@ from typing import Any
 
 from surefoot.errors import InputError, _unknown_name
 from surefoot.models._segmentation.bisenetv2 import BiSeNetV2
+from surefoot.models._segmentation.depthwise import use_own_depthwise_kernel
 from surefoot.models._segmentation.fast_scnn import FastSCNN
 from surefoot.models._segmentation.icnet import ICNet
 from surefoot.models._segmentation.lraspp import LRASPP
@@ -53,7 +54,9 @@ def create_model(name: str, num_classes: int, **options: Any) -> Segmenter:
     for option, value in options.items():
         _check_option(name, option, value)
     given = {option: value for option, value in options.items() if value is not None}
-    return _MODELS[name](int(num_classes), **given)
+    model = _MODELS[name](int(num_classes), **given)
+    use_own_depthwise_kernel(model)
+    return model
 
 
 def _options_of(name: str) -> dict[str, Any]:

@@ -18,14 +18,12 @@ _MID_GREY = 115
 
 
 class TrainingCrops:
-    def __init__(self, dataset: SegmentationDataset, settings: SegmentationSettings) -> None:
-        self._samples, self._settings, self._ignore_index = (
-            dataset.split("train"),
-            settings,
-            dataset.ignore_index,
-        )
-        cache = settings.decoded_cache
-        self._source = DecodedCache(dataset, Path(cache).expanduser()) if cache else dataset
+    def __init__(
+        self, dataset: SegmentationDataset, settings: SegmentationSettings, cache: Path | None = None
+    ) -> None:
+        self._samples, self._ignore_index = dataset.split("train"), dataset.ignore_index
+        self._settings = settings
+        self._source = DecodedCache(dataset, cache) if cache else dataset
 
     def __len__(self) -> int:
         return len(self._samples)

@@ -14,6 +14,7 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
+from surefoot._files import cache_folder
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
 from surefoot._tasks.segmentation.evaluation import evaluate
@@ -27,6 +28,7 @@ from surefoot.nn import SyncBatchNorm
 NAME = "segmentation"
 _PICTURES = 6
 _WARNINGS_SHOWN = 5
+_MOST_BYTES_CACHED_UNASKED = 2 * 2**30
 
 
 class SegmentationTask:
@@ -48,7 +50,7 @@ class SegmentationTask:
     ) -> None:
         self.dataset, report = _open_checked(data, format, terminal)
         settings = settings.for_dataset(self.dataset.format, report.median_size)
-        self.data = TrainingCrops(self.dataset, settings)
+        self.data = TrainingCrops(self.dataset, settings, _decoded_cache(settings, report, world))
         self.settings, self.world, self._model_name = settings, world, model_name
 
         torch.manual_seed(settings.seed)
@@ -130,6 +132,15 @@ def _open_checked(
     if len(report.warnings) > _WARNINGS_SHOWN:
         terminal.warn(f"and {len(report.warnings) - _WARNINGS_SHOWN} more, which `surefoot check` lists")
     return dataset, report
+
+
+def _decoded_cache(settings: SegmentationSettings, report: CheckReport, world: World) -> Path | None:
+    """Unasked, only a small dataset is kept decoded, and only where decoding could hold a GPU up."""
+    if settings.decoded_cache != "auto":
+        return Path(settings.decoded_cache).expanduser() if settings.decoded_cache else None
+    pixels = sum(report.class_pixels.get("train", ())) + report.ignored_pixels.get("train", 0)
+    small = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED
+    return cache_folder() / "decoded" if small and world.device.type == "cuda" else None
 
 
 def _keep_statistics_fresh(model: torch.nn.Module, steps: int) -> None:

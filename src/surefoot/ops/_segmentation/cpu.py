@@ -14,6 +14,11 @@ from surefoot.ops._segmentation.labels import LOWEST_LOGIT
 Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
+def find_bad_labels(target: Tensor, classes: int, ignore_index: int, record: Tensor) -> None:
+    raw = target.numpy()
+    record_fault(record, (raw != ignore_index) & ((raw < 0) | (raw >= classes)), raw)
+
+
 def cross_entropy(
     logits: Tensor,
     target: Tensor,
@@ -25,9 +30,8 @@ def cross_entropy(
     total_weight: Tensor,
     normalizers: Tensor,
     pixel_losses: Tensor | None,
-    record: Tensor,
 ) -> None:
-    labels = _checked_labels(target, logits.shape[1], ignore_index, record)
+    labels = _counted_labels(target, logits.shape[1], ignore_index)
     losses = (torch.empty_like(normalizers) if pixel_losses is None else pixel_losses).numpy()
     best = np.empty_like(labels)
     _over_rows(logits, align_corners, best, labels, normalizers.numpy(), losses)
@@ -71,21 +75,18 @@ def argmax(logits: Tensor, align_corners: bool, labels: Tensor) -> None:
 
 
 def confusion_matrix(
-    logits: Tensor, target: Tensor, ignore_index: int, align_corners: bool, matrix: Tensor, record: Tensor
+    logits: Tensor, target: Tensor, ignore_index: int, align_corners: bool, matrix: Tensor
 ) -> None:
-    labels = _checked_labels(target, logits.shape[1], ignore_index, record)
+    labels = _counted_labels(target, logits.shape[1], ignore_index)
     best = np.empty(labels.shape, np.int64)
     _over_rows(logits, align_corners, best, None, None, None)
     _count_pairs(labels.ravel(), best.ravel(), matrix.numpy())
 
 
-def _checked_labels(target: Tensor, classes: int, ignore_index: int, record: Tensor) -> np.ndarray:
+def _counted_labels(target: Tensor, classes: int, ignore_index: int) -> np.ndarray:
     """int32 labels, with -1 for those that are ignored or bad."""
     raw = target.numpy()
-    counted = raw != ignore_index
-    valid = (raw >= 0) & (raw < classes)
-    record_fault(record, counted & ~valid, raw)
-    return np.where(counted & valid, raw.astype(np.int32), -1)
+    return np.where((raw != ignore_index) & (raw >= 0) & (raw < classes), raw.astype(np.int32), -1)
 
 
 def _class_weights(logits: Tensor, weight: Tensor | None) -> np.ndarray:

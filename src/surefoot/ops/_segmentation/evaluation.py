@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.layout import dense
 from surefoot.ops._resize import check_maps, check_size
-from surefoot.ops._segmentation.labels import check_logits_and_target, explain_labels
+from surefoot.ops._segmentation.labels import check_labels, check_logits_and_target
 
 
 def resize_argmax(logits: Tensor, size: Sequence[int], *, align_corners: bool = False) -> Tensor:
@@ -58,10 +57,9 @@ def _resize_confusion_matrix(
 ) -> Tensor:
     matrix = _zero_matrix(logits)
     if target.numel():
-        run_checked(
-            kernels(__package__, logits).confusion_matrix,
-            logits.device,
-            explain_labels("resize_confusion_matrix", logits, target, ignore_index),
-            *(dense(logits), target.contiguous(), ignore_index, align_corners, matrix),
+        target = target.contiguous()
+        check_labels("resize_confusion_matrix", target, logits.shape[1], ignore_index)
+        kernels(__package__, logits).confusion_matrix(
+            dense(logits), target, ignore_index, align_corners, matrix
         )
     return matrix

@@ -9,6 +9,8 @@ from surefoot._runtime.layout import is_channels_last
 from surefoot.ops._resize.axis import Axis
 from surefoot.ops._segmentation import gpu_backward, gpu_forward
 
+_THREADS_TO_FILL_A_GPU = 100_000
+
 
 class _ScanTile(NamedTuple):
     """A thread takes `rows` output pixels of one column, and every `lanes`-th class."""
@@ -16,7 +18,7 @@ class _ScanTile(NamedTuple):
     rows: int
     lanes: int
     warps: int
-    registers: int | None = None
+    registers: int | None
 
 
 class _GradientTile(NamedTuple):
@@ -26,17 +28,31 @@ class _GradientTile(NamedTuple):
     classes: int
     lanes: int
     warps: int
-    registers: int | None = None
+    registers: int | None
 
 
 def _scan_tile(logits: Tensor, rows: Axis, columns: Axis) -> _ScanTile:
-    lanes = power_of_two(logits.shape[1] // 16, most=8) if is_channels_last(logits) else 1
-    return _ScanTile(power_of_two(rows.widest_cell, most=8), lanes, 4)
+    # With little enlargement a warp's pixels lie in many cache lines, unless it also spans classes.
+    scattered = is_channels_last(logits) and columns.widest_cell <= 2 and logits.shape[1] >= 64
+    return _ScanTile(power_of_two(rows.widest_cell, most=8), 4 if scattered else 1, warps=4, registers=64)
 
 
 def _gradient_tile(logits: Tensor, rows: Axis, columns: Axis) -> _GradientTile:
-    lanes = power_of_two(logits.shape[1] // 16, most=8) if is_channels_last(logits) else 1
-    return _GradientTile(8, 4, lanes, 8 if lanes > 4 else 4)
+    images, classes, h, w = logits.shape
+    own = 8 if classes >= 32 else 4
+    # Threads that share a column share its pixels' loads, which are far apart when cells are wide.
+    lanes = 4 if classes >= 32 and (is_channels_last(logits) or columns.widest_cell > 8) else 1
+    # Each band repeats one row of cells, so bands are as tall as still fills the GPU.
+    threads_a_row = images * (w + 1) * blocks(classes, own)
+    band_rows = min(max(h * threads_a_row // _THREADS_TO_FILL_A_GPU, 2), 16)
+    return _GradientTile(band_rows, own, lanes, warps=4, registers=128)
+
+
+def find_bad_labels(target: Tensor, classes: int, ignore_index: int, record: Tensor) -> None:
+    count = target.numel()
+    gpu_forward.find_bad_labels.launch(
+        blocks(count, 4096), target, record, count, classes, ignore_index, BLOCK=4096, warps=8
+    )
 
 
 def cross_entropy(
@@ -50,11 +66,10 @@ def cross_entropy(
     total_weight: Tensor,
     normalizers: Tensor,
     pixel_losses: Tensor | None,
-    record: Tensor,
 ) -> None:
     scan = _Scan(logits, target, align_corners)
     sums = normalizers.new_empty((scan.programs, 4))
-    pointers = (logits, target, weight, normalizers, pixel_losses, sums, record)
+    pointers = (logits, target, weight, normalizers, pixel_losses, sums)
     scan.launch(gpu_forward.cross_entropy, *pointers, ignore_index)
     gpu_forward.finish_means.launch(
         1, sums, loss, accuracy, total_weight, scan.programs, BLOCK=4096, warps=32
@@ -95,10 +110,10 @@ def argmax(logits: Tensor, align_corners: bool, labels: Tensor) -> None:
 
 
 def confusion_matrix(
-    logits: Tensor, target: Tensor, ignore_index: int, align_corners: bool, matrix: Tensor, record: Tensor
+    logits: Tensor, target: Tensor, ignore_index: int, align_corners: bool, matrix: Tensor
 ) -> None:
     scan = _Scan(logits, target, align_corners)
-    scan.launch(gpu_forward.confusion_matrix, logits, target, matrix, record, ignore_index)
+    scan.launch(gpu_forward.confusion_matrix, logits, target, matrix, ignore_index)
 
 
 def _axes(logits: Tensor, labels: Tensor, align_corners: bool) -> tuple[Axis, Axis]:

@@ -90,21 +90,27 @@ def _scan_classes(
 
 @triton.jit
 def _load_labels(
-    target: tl.tensor, record: tl.tensor, position: tl.tensor, inside: tl.tensor, classes: tl.tensor,
-    ignore_index: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Labels and which of them count. A bad one is recorded, and then ignored."""
-    label = tl.load(target + position, inside, 0).to(tl.int64)
-    counted = inside & (label != ignore_index)
-    valid = (label >= 0) & (label < classes)
-    record_fault(record, counted & ~valid, position, label)
-    return label.to(tl.int32), counted & valid
+    pointers: tl.tensor, inside: tl.tensor, classes: tl.tensor, ignore_index: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Labels and which of them count."""
+    label = tl.load(pointers, inside, 0).to(tl.int64)
+    return label.to(tl.int32), inside & (label != ignore_index) & (label >= 0) & (label < classes)
+
+
+@Kernel
+def find_bad_labels(
+    target: tl.tensor, record: tl.tensor, count: tl.int64, classes: tl.int64, ignore_index: tl.int64,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    label = tl.load(target + position, position < count, 0).to(tl.int64)
+    record_fault(record, (label != ignore_index) & ((label < 0) | (label >= classes)), position, label)
 
 
 @Kernel
 def cross_entropy(
     logits: tl.tensor, target: tl.tensor, weight: tl.tensor, normalizers: tl.tensor, pixel_losses: tl.tensor,
-    sums: tl.tensor, record: tl.tensor, ignore_index: tl.int64, classes: tl.int64,
+    sums: tl.tensor, ignore_index: tl.int64, classes: tl.int64,
     h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
     w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64, bands: tl.int64,
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
@@ -118,7 +124,7 @@ def cross_entropy(
     own_sums = tl.zeros([4], real)
     if any_pixels:
         best, highest, total = _scan_classes(sources, classes, ROWS, COLUMNS, LANES)
-        label, counted = _load_labels(target, record, position, inside, classes, ignore_index)
+        label, counted = _load_labels(target + position, inside, classes, ignore_index)
         spread = tl.log(total)
         gap = highest - _interpolate(sources, label, counted)
         loss = tl.where(gap < 0, 0.0, gap) + spread
@@ -178,8 +184,7 @@ def argmax(
 
 @Kernel
 def confusion_matrix(
-    logits: tl.tensor, target: tl.tensor, matrix: tl.tensor, record: tl.tensor, ignore_index: tl.int64,
-    classes: tl.int64,
+    logits: tl.tensor, target: tl.tensor, matrix: tl.tensor, ignore_index: tl.int64, classes: tl.int64,
     h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
     w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64, bands: tl.int64,
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
@@ -190,7 +195,7 @@ def confusion_matrix(
     )
     if any_pixels:
         best, _highest, _total = _scan_classes(sources, classes, ROWS, COLUMNS, LANES)
-        label, counted = _load_labels(target, record, position, inside, classes, ignore_index)
+        label, counted = _load_labels(target + position, inside, classes, ignore_index)
         entry = tl.where(counted, label.to(tl.int64) * classes + best, -1)
         # Neighbouring pixels mostly agree, and atomics on one address queue up, so count them together.
         for _round in tl.static_range(2):

@@ -5,7 +5,8 @@ from functools import partial
 from torch import Tensor
 
 from surefoot._runtime.arguments import INTEGERS, bad_argument, check_devices, check_tensor
-from surefoot._runtime.checks import Explain
+from surefoot._runtime.checks import run_checked
+from surefoot._runtime.declare import kernels
 from surefoot._runtime.faults import Fault
 from surefoot.errors import InputError
 from surefoot.ops._resize import check_maps
@@ -22,8 +23,15 @@ def check_logits_and_target(op: str, logits: Tensor, target: Tensor, ignore_inde
         raise bad_argument(op, "ignore_index", ignore_index, "an integer", "To ignore nothing, pass -100.")
 
 
-def explain_labels(op: str, logits: Tensor, target: Tensor, ignore_index: int) -> Explain:
-    return partial(_label_error, op, logits.shape[1], target.shape, ignore_index)
+def check_labels(op: str, target: Tensor, classes: int, ignore_index: int) -> None:
+    """Report labels outside the classes. The other kernels ignore them.
+
+    A pass of its own, before the others, so that an immediate check does not wait for those.
+    """
+    explain = partial(_label_error, op, classes, target.shape, ignore_index)
+    run_checked(
+        kernels(__package__, target).find_bad_labels, target.device, explain, target, classes, ignore_index
+    )
 
 
 def _label_error(

@@ -8,10 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
-from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.layout import arithmetic_dtype, dense, empty_maps
-from surefoot.ops._segmentation.labels import check_logits_and_target, explain_labels
+from surefoot.ops._segmentation.labels import check_labels, check_logits_and_target
 
 _OP = "resize_cross_entropy"
 
@@ -119,11 +118,10 @@ def _resize_cross_entropy(
         return loss.zero_(), accuracy.zero_(), total_weight.zero_(), normalizers
     mining = ohem_threshold is not None or ohem_min_kept > 0
     pixel_losses = torch.empty_like(normalizers) if mining else None
-    run_checked(
-        kernels(__package__, logits).cross_entropy,
-        logits.device,
-        explain_labels(_OP, logits, target, ignore_index),
-        *(dense(logits), target.contiguous(), weight, ignore_index, align_corners),
+    target = target.contiguous()
+    check_labels(_OP, target, logits.shape[1], ignore_index)
+    kernels(__package__, logits).cross_entropy(
+        *(dense(logits), target, weight, ignore_index, align_corners),
         *(loss, accuracy, total_weight, normalizers, pixel_losses),
     )
     if pixel_losses is not None:
@@ -189,11 +187,14 @@ class _ResizeCrossEntropy(torch.autograd.Function):
         )
         ctx.save_for_backward(logits, target, weight, normalizers, total_weight)
         ctx.mark_non_differentiable(accuracy, total_weight)
+        ctx.set_materialize_grads(False)
         ctx.align_corners = align_corners
         return loss, accuracy, total_weight
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, loss_gradient: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, loss_gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if loss_gradient is None:
+            return (None,) * 7
         gradient = _resize_cross_entropy_backward(*ctx.saved_tensors, loss_gradient, ctx.align_corners)
         return gradient, None, None, None, None, None, None

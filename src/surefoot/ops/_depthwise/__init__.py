@@ -1,0 +1,88 @@
+"""Depthwise convolution for the models' own use.
+
+cuDNN compiles a kernel for each new size of a channels-last depthwise convolution, and has none that is fast
+for dilated ones.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.declare import kernels, operator
+from surefoot.ops._resize import check_maps
+
+_OP = "depthwise_conv"
+
+
+def depthwise_conv(features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
+    """Convolve each channel of `(N, C, H, W)` with its own `(C, 1, K, K)` kernel.
+
+    The result is channels-last, in the dtype of `features` whatever that of `weight`.
+    """
+    check_maps(_OP, "features", features)
+    check_tensor(_OP, "weight", weight, (features.shape[1], 1, weight.shape[-1], weight.shape[-1]), FLOATS)
+    check_devices(_OP, features=features, weight=weight)
+    if min(features.shape[2:]) + 2 * padding <= dilation * (weight.shape[-1] - 1):
+        raise bad_argument(_OP, "features", f"of shape {tuple(features.shape)}", "as large as the kernel")
+    return _DepthwiseConv.apply(_channels_last(features), weight, stride, padding, dilation)
+
+
+def _channels_last(maps: Tensor) -> Tensor:
+    return maps.contiguous(memory_format=torch.channels_last)
+
+
+def _empty_like_channels_last(maps: Tensor, height: int, width: int) -> Tensor:
+    shape = (maps.shape[0], maps.shape[1], height, width)
+    return torch.empty(shape, dtype=maps.dtype, device=maps.device, memory_format=torch.channels_last)
+
+
+def _empty_output(features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
+    reach = dilation * (weight.shape[-1] - 1) + 1
+    height, width = ((side + 2 * padding - reach) // stride + 1 for side in features.shape[2:])
+    return _empty_like_channels_last(features, height, width)
+
+
+@operator(fake=_empty_output)
+def _depthwise_conv(features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
+    output = _empty_output(features, weight, stride, padding, dilation)
+    if output.numel():
+        kernels(__name__, features).convolve(
+            _channels_last(features), weight, stride, padding, dilation, output
+        )
+    return output
+
+
+def _empty_gradients(features: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return _empty_like_channels_last(features, *features.shape[2:]), torch.empty_like(weight)
+
+
+@operator(fake=_empty_gradients)
+def _depthwise_conv_backward(
+    features: Tensor, weight: Tensor, gradient: Tensor, stride: int, padding: int, dilation: int
+) -> tuple[Tensor, Tensor]:
+    to_features, to_weight = _empty_gradients(features, weight)
+    if gradient.numel() == 0:
+        return to_features, to_weight.zero_()
+    kernels(__name__, features).convolve_backward(
+        *(_channels_last(features), weight, _channels_last(gradient), stride, padding, dilation),
+        *(to_features, to_weight),
+    )
+    return to_features, to_weight
+
+
+class _DepthwiseConv(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int
+    ) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.geometry = (stride, padding, dilation)
+        return _depthwise_conv(features, weight, stride, padding, dilation)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return *_depthwise_conv_backward(*ctx.saved_tensors, gradient, *ctx.geometry), None, None, None
