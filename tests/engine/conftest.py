@@ -1,0 +1,1 @@
+from tests.cli.program import no_report, streets  # noqa: F401

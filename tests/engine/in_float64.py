@@ -1,0 +1,18 @@
+"""`surefoot` in float64, where rounding cannot hide or mimic a difference between ranks.
+
+With `DIE_IN_STEP` set, rank 1 is killed in that step of torchrun's first attempt.
+"""
+
+import os
+
+import torch
+
+from surefoot._cli import main
+from tests.cli.program import die, in_step
+
+if __name__ == "__main__":
+    torch.set_default_dtype(torch.float64)
+    step = os.environ.get("DIE_IN_STEP")
+    if step and os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        in_step(int(step), die)
+    main()
