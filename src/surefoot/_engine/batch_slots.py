@@ -29,9 +29,9 @@ class Parked(NamedTuple):
 
 
 class BatchSlots(Dataset[Parked | Batch | InputError]):
-    """`batches`, parked in a ring that forked workers share. One too large for its slot is passed on as it is.
+    """`batches`, parked in a ring that forked workers share. One too large for a slot is passed on as is.
 
-    A step's slot is written again `count` steps later, so no more than that may be asked for ahead.
+    A slot is written again `count` steps later, so fewer than that may be asked for ahead.
     """
 
     def __init__(self, batches: Dataset[Batch | InputError], example: Batch, count: int) -> None:

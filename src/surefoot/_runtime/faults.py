@@ -24,6 +24,10 @@ class Fault(NamedTuple):
     value: int
     total: int
 
+    def as_float(self) -> float:
+        """The value, where a kernel recorded the bits of a float64."""
+        return float(np.int64(self.value).view(np.float64))
+
     def index_in(self, shape: Sequence[int]) -> tuple[int, ...]:
         return tuple(int(index) for index in np.unravel_index(self.position, tuple(shape)))
 

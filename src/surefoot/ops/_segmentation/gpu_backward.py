@@ -16,7 +16,7 @@ from surefoot.ops._segmentation.gpu_logits import fast_exp, load_logits, strides
 
 @triton.jit
 def _load_classes(first: tl.tensor, step: tl.tensor, count: tl.tensor, CLASSES: tl.constexpr) -> tl.tensor:
-    """Each thread's first `count` classes. One load of the block would let Triton spread them over threads."""
+    """Each thread's first `count` classes. Loaded as one block, Triton might spread them over threads."""
     values = tl.broadcast_to(load_logits(first, count > 0), [first.shape[0], CLASSES])
     for own in tl.static_range(1, CLASSES):
         column = load_logits(first + own * step, count > own)

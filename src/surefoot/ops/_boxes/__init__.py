@@ -1,0 +1,1 @@
+"""Overlap of rotated boxes, and the operators built on it."""

@@ -1,0 +1,31 @@
+"""The columns of each kind of box, and the error for a bad value in one."""
+
+import math
+
+from surefoot.errors import InputError
+
+UPRIGHT = ("x1", "y1", "x2", "y2")
+ROTATED = ("cx", "cy", "w", "h", "theta")
+CUBOID = ("x", "y", "z", "dx", "dy", "dz", "yaw")
+
+
+def bad_box_error(
+    op: str, argument: str, row: int, column: int, fields: tuple[str, ...], value: float
+) -> InputError:
+    """For a value that is not finite or, if it is, gives the box a negative side."""
+    layout = f"Boxes are ({', '.join(fields)})."
+    if not math.isfinite(value):
+        allowed, hint = "finite", "If a network predicted it, its training may have diverged."
+    elif fields == UPRIGHT:
+        allowed, hint = f"at least {fields[column - 2]}", f"{layout} Are these sizes instead of corners?"
+    else:
+        allowed, hint = "0 or more", f"{layout} Are the columns in another order?"
+    return InputError(
+        f"{argument}[{row}, {column}] is {value:g}, but the {fields[column]} of row {row} must be {allowed}",
+        source=op,
+        argument=argument,
+        value=value,
+        position=(row, column),
+        allowed=allowed,
+        hint=hint,
+    )
