@@ -40,11 +40,11 @@ def decode(words: Sequence[int]) -> Fault | None:
     return Fault(LAST_POSITION - (words[0] >> PIECE_BITS), value, words[PIECES])
 
 
-def record_fault(record: torch.Tensor, bad: np.ndarray, values: np.ndarray) -> None:
-    """Note the first of the integer `values` where `bad` holds. For CPU kernels."""
+def record_fault(record: torch.Tensor, bad: np.ndarray, values: np.ndarray, start: int = 0) -> None:
+    """Note the first of the integer `values` where `bad` holds, counting from `start`. For CPU kernels."""
     if total := np.count_nonzero(bad):
         position = int(bad.argmax())
         value = int(values.flat[position])
-        rank = (LAST_POSITION - position) << PIECE_BITS
+        rank = (LAST_POSITION - start - position) << PIECE_BITS
         pieces = [rank | ((value >> (piece * PIECE_BITS)) & PIECE_MASK) for piece in range(PIECES)]
         record.numpy()[: PIECES + 1] = [*pieces, total]

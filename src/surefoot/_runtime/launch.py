@@ -18,6 +18,8 @@ class Kernel:
     such as `tl.int64`, and their values never cause a recompile.
     """
 
+    fuses_multiply_add = True
+
     def __init__(self, function: Callable[..., None]) -> None:
         annotations = inspect.get_annotations(function)
         self.pointers = [name for name, kind in annotations.items() if kind is tl.tensor]
@@ -64,7 +66,7 @@ class Kernel:
         try:
             if (compiled := self._compiled.get(variant)) is None:
                 self._compiled[variant] = self.jit[(programs,)](
-                    *arguments, *constants, num_warps=limits[0], maxnreg=limits[1], enable_fp_fusion=True
+                    *arguments, *constants, num_warps=limits[0], maxnreg=limits[1], enable_fp_fusion=self.fuses_multiply_add
                 )
             else:
                 # Going straight to the binary skips Triton's own lookup, most of a small call's cost.
@@ -72,6 +74,12 @@ class Kernel:
                 compiled[programs, 1, 1](*addresses, *arguments[len(addresses) :], *constants, stream=stream)
         finally:
             torch.cuda._maybe_exchange_device(previous)
+
+
+class UnfusedKernel(Kernel):
+    """Rounds exactly as written, so a function gives the same bits in every kernel that calls it."""
+
+    fuses_multiply_add = False
 
 
 def blocks(count: int, size: int) -> int:

@@ -1,5 +1,6 @@
 """Modules over Surefoot's operators."""
 
+from surefoot.nn._roi_align import RoIAlignRotated
 from surefoot.nn._sync_batch_norm import SyncBatchNorm
 
-__all__ = ["SyncBatchNorm"]
+__all__ = ["RoIAlignRotated", "SyncBatchNorm"]

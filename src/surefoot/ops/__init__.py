@@ -1,14 +1,35 @@
 """Operators with a Triton kernel for GPUs and a threaded kernel for CPUs."""
 
+from surefoot.ops._box_formats.conventions import convert_boxes
+from surefoot.ops._box_formats.corners import box_corners
+from surefoot.ops._box_formats.polygons import polygons_to_boxes
+from surefoot.ops._boxes.iou import box_iou_3d, box_iou_rotated
+from surefoot.ops._boxes.matching import Matches, match_rotated
+from surefoot.ops._boxes.nms import nms_bev, nms_rotated, nms_upright
+from surefoot.ops._points_in_boxes import first_box_of_points, points_in_boxes
 from surefoot.ops._resize import resize_bilinear
+from surefoot.ops._roi_align import roi_align_rotated
 from surefoot.ops._segmentation.evaluation import resize_argmax, resize_confusion_matrix
 from surefoot.ops._segmentation.loss import LossStats, resize_cross_entropy, resize_cross_entropy_with_stats
 
 __all__ = [
     "LossStats",
+    "Matches",
+    "box_corners",
+    "box_iou_3d",
+    "box_iou_rotated",
+    "convert_boxes",
+    "first_box_of_points",
+    "match_rotated",
+    "nms_bev",
+    "nms_rotated",
+    "nms_upright",
+    "points_in_boxes",
+    "polygons_to_boxes",
     "resize_argmax",
     "resize_bilinear",
     "resize_confusion_matrix",
     "resize_cross_entropy",
     "resize_cross_entropy_with_stats",
+    "roi_align_rotated",
 ]

@@ -35,11 +35,13 @@ def compile_launch(launch, capability):
         name: kind.name.replace("uint", "u").replace("int", "i") for name, kind in kernel.scalars.items()
     }
     signature |= dict.fromkeys(kernel.constants, "constexpr")
+    warps, registers = launch.limits
+    options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": kernel.fuses_multiply_add}
     source = ASTSource(kernel.jit, signature, constants, aligned)
     return triton.compile(
         source,
         GPUTarget("cuda", capability, 32),
-        dict(zip(("num_warps", "maxnreg"), launch.limits, strict=True)),
+        options,
     )
 
 

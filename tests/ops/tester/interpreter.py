@@ -57,6 +57,7 @@ def _interpret_kernels():
     warnings.simplefilter("ignore", RuntimeWarning)  # Masked lanes compute on anything.
     declare._load = lambda family, on_gpu: import_module(f"{family}.gpu")
     launch.Kernel._run = _run
+    InterpreterBuilder.create_fma = _fused_multiply_add
     for method, pointer_at, mask_at in (
         ("create_masked_load", 0, 1),
         ("create_masked_store", 0, 2),
@@ -77,6 +78,12 @@ def _run(kernel, programs, arguments, constants, limits):
     )
     detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
     kernel.jit[(programs,)](*detached, *constants)
+
+
+def _fused_multiply_add(_builder, x, y, z):
+    """The interpreter rounds twice, and a GPU once."""
+    exact = x.data.astype(np.longdouble) * y.data + z.data
+    return type(z)(exact.astype(z.data.dtype), z.dtype.scalar)
 
 
 def _extent(tensor):

@@ -1,0 +1,1 @@
+"""Converters between ways of writing a box. They are plain torch, and never wait for the device."""

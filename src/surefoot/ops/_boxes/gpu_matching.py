@@ -1,0 +1,132 @@
+"""Matching in Triton. A warp holds a block of anchors and visits only the targets that reach it.
+
+A target's best IoU is kept twice by atomic maxima, above the index of its first and of its last best anchor.
+A second pass finds the ties, which can lie only between those two.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.launch import Kernel, UnfusedKernel, blocks
+from surefoot.ops._boxes.checks import result_dtype
+from surefoot.ops._boxes.gpu_overlap import overlap
+from surefoot.ops._boxes.gpu_table import (
+    BLOCK,
+    extents,
+    extents_meet,
+    joint_extents,
+    load_boxes,
+    make_table,
+    pop_first,
+)
+
+# An IoU's float32 bits take 30, and order as the numbers do.
+_INDEX_BITS = tl.constexpr(33)
+_LAST_INDEX = tl.constexpr(2**33 - 1)
+_ANCHORS, _REGISTERS = 64, None
+
+
+def match(
+    targets: Tensor,
+    anchors: Tensor,
+    anchor_iou: Tensor,
+    anchor_target: Tensor,
+    target_iou: Tensor,
+    target_anchor: Tensor,
+    claimed_by: Tensor,
+    record: Tensor,
+) -> None:
+    table, length, start = make_table(targets, anchors, result_dtype(targets, anchors), record)
+    m, n = len(targets), len(anchors)
+    if m == 0 or n == 0:
+        return
+    best = targets.new_zeros((2, start), dtype=torch.int64)
+    for iou, index in ((anchor_iou, anchor_target), (None, claimed_by)):
+        _scan_targets.launch(
+            blocks(n, _ANCHORS),
+            table,
+            best,
+            iou,
+            index,
+            length,
+            start,
+            m,
+            n,
+            ANCHORS=_ANCHORS,
+            warps=1,
+            registers=_REGISTERS,
+        )
+    _unpack.launch(start // BLOCK, best, target_iou, target_anchor, m, BLOCK=BLOCK)
+
+
+@triton.jit
+def _iou_in(packed: tl.tensor) -> tl.tensor:
+    return (packed >> _INDEX_BITS).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _first_anchor_in(packed: tl.tensor) -> tl.tensor:
+    return (packed & _LAST_INDEX) ^ _LAST_INDEX
+
+
+@triton.jit
+def _offer(firsts: tl.tensor, lasts: tl.tensor, iou: tl.tensor, first_anchor: tl.tensor) -> None:
+    bits = iou.to(tl.int32, bitcast=True)
+    top = tl.max(bits)
+    if top > 0:
+        own = tl.arange(0, iou.shape[0])
+        high = top.to(tl.int64) << _INDEX_BITS
+        first, last = tl.min(tl.where(bits == top, own, iou.shape[0])), tl.max(tl.where(bits == top, own, 0))
+        # As vectors, whose unused results the warp need not wait for.
+        word = tl.arange(0, 32)
+        packed = high | tl.where(word == 0, (first_anchor + first) ^ _LAST_INDEX, first_anchor + last)
+        tl.atomic_max(tl.where(word == 0, firsts, lasts), packed, word < 2, sem="relaxed")
+
+
+@UnfusedKernel
+def _scan_targets(
+    table: tl.tensor, best: tl.tensor, anchor_iou: tl.tensor, anchor_index: tl.tensor, length: tl.int64,
+    start: tl.int64, m: tl.int64, n: tl.int64, ANCHORS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The first pass or, without `anchor_iou`, the second."""
+    first_anchor = tl.program_id(0).to(tl.int64) * ANCHORS
+    anchor = first_anchor + tl.arange(0, ANCHORS)
+    anchors = load_boxes(table + start + anchor, length, False)
+    around = joint_extents(extents(anchors), 0)
+    highest = tl.zeros([ANCHORS], tl.float32)
+    winner = tl.full([ANCHORS], -1 if anchor_iou is None else 0, tl.int64)
+
+    first = tl.zeros([], tl.int64)
+    while first < m:
+        some = first + tl.arange(0, 32)
+        near = (some < m) & extents_meet(extents(load_boxes(table + some, length, False)), around)
+        if anchor_iou is None:
+            near &= _first_anchor_in(tl.load(best + some)) < first_anchor + ANCHORS
+            near &= (tl.load(best + start + some) & _LAST_INDEX) >= first_anchor
+        lane, near = pop_first(near)
+        while lane < 32:
+            target = first + lane
+            iou = overlap(load_boxes(table + target, length, False), anchors, False, False).to(tl.float32)
+            better = iou > highest
+            if anchor_iou is None:
+                better &= iou == _iou_in(tl.load(best + target))
+            else:
+                _offer(best + target, best + start + target, iou, first_anchor)
+            highest, winner = tl.where(better, iou, highest), tl.where(better, target, winner)
+            lane, near = pop_first(near)
+        first += 32
+    if anchor_iou is not None:
+        tl.store(anchor_iou + anchor, highest, anchor < n)
+    tl.store(anchor_index + anchor, winner, anchor < n)
+
+
+@Kernel
+def _unpack(
+    best: tl.tensor, target_iou: tl.tensor, target_anchor: tl.tensor, m: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    target = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    packed = tl.load(best + target)
+    tl.store(target_iou + target, _iou_in(packed), target < m)
+    tl.store(target_anchor + target, tl.where(packed == 0, 0, _first_anchor_in(packed)), target < m)

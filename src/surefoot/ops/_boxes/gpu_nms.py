@@ -1,0 +1,234 @@
+"""Greedy NMS in Triton, with no mask and no pass on the host.
+
+A box is kept exactly when every better box that overlaps it too much is removed. One warp decides each box:
+it finds those rivals through a two-level tree of extents, and waits for any that are still undecided. Warps
+take their boxes best first, so a rival always belongs to a warp that is running or done, and none waits for ever.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.faults_gpu import record_fault
+from surefoot._runtime.launch import Kernel, UnfusedKernel, blocks
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops._boxes.gpu_overlap import overlap
+from surefoot.ops._boxes.gpu_table import (
+    extents,
+    extents_meet,
+    joint_extents,
+    load_boxes,
+    make_table,
+    pop_first,
+    widen,
+)
+
+_UNDECIDED, _KEPT, _REMOVED = map(tl.constexpr, range(3))
+_NO_RANK = tl.constexpr(2**31 - 1)
+_LEAST_TO_SORT_BY_PLACE = 4096
+_REGISTERS = 64
+
+
+def suppress(
+    boxes: Tensor,
+    scores: Tensor,
+    groups: Tensor | None,
+    order: Tensor,
+    threshold: float,
+    kept: Tensor,
+    record: Tensor,
+) -> None:
+    """`order` lists the rows best first, and `kept` is written in that order."""
+    count, boxes = len(boxes), boxes.contiguous()
+    ranks = _ranks_by_place(boxes, groups, order) if count >= _LEAST_TO_SORT_BY_PLACE else None
+    rows = order if ranks is None else order[ranks]
+    table, length, _ = make_table(boxes, None, arithmetic_dtype(boxes), record, rows)
+
+    # The tree's nodes: the boxes, then their runs of 32, then the runs of 32 of those.
+    branches = blocks(count, 1024)
+    nodes = branches * (1024 + 32 + 1)
+    node_extents = table.new_empty((4, nodes))
+    node_groups = None if groups is None else order.new_empty((2, nodes))
+    # Each node's best rank, then each box's verdict, each rank's box, and the next rank to take.
+    counters = order.new_empty(nodes + 2 * branches * 1024 + 1, dtype=torch.int32)
+    tree = (node_extents, node_groups, counters)
+    _build_tree.launch(
+        branches,
+        table,
+        *tree,
+        rows,
+        ranks,
+        groups,
+        scores,
+        record,
+        length,
+        count,
+        branches,
+        boxes.numel(),
+        warps=8,
+    )
+    _decide.launch(count, table, *tree, kept, length, branches, threshold, warps=1, registers=_REGISTERS)
+
+
+def _ranks_by_place(boxes: Tensor, groups: Tensor | None, order: Tensor) -> Tensor:
+    """The ranks, sorted so that neighbours in a group stand together. It affects only the speed."""
+    keys = torch.empty_like(order)
+    # One range serves both axes after centring each, and a whole-tensor reduction is far faster than by column.
+    least, most = (boxes[:, :2] - boxes[:1, :2]).aminmax()
+    _z_order_keys.launch(
+        blocks(len(boxes), 256),
+        boxes,
+        groups,
+        order,
+        least,
+        most,
+        keys,
+        len(boxes),
+        boxes.shape[1],
+        BLOCK=256,
+    )
+    return keys.argsort()
+
+
+@Kernel
+def _z_order_keys(
+    boxes: tl.tensor, groups: tl.tensor, order: tl.tensor, least: tl.tensor, most: tl.tensor, keys: tl.tensor,
+    count: tl.int64, width: tl.int64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fifteen bits of the group, above the interleaved bits of x and y."""
+    rank = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(order + rank, rank < count, 0)
+    low, high = widen(tl.load(least)), widen(tl.load(most))
+    key = tl.zeros([BLOCK], tl.int64)
+    for axis in tl.static_range(2):
+        share = (widen(tl.load(boxes + row * width + axis)) - widen(tl.load(boxes + axis)) - low) / (
+            high - low
+        )
+        cell = (tl.where(share > 0, tl.minimum(share, 1.0), 0.0) * (2**24 - 1)).to(tl.int64)
+        cell = (cell | (cell << 16)) & 0x0000FFFF0000FFFF
+        cell = (cell | (cell << 8)) & 0x00FF00FF00FF00FF
+        cell = (cell | (cell << 4)) & 0x0F0F0F0F0F0F0F0F
+        cell = (cell | (cell << 2)) & 0x3333333333333333
+        key |= ((cell | (cell << 1)) & 0x5555555555555555) << axis
+    if groups is not None:
+        key |= (tl.load(groups + row).to(tl.int64) % 32749 & 0x7FFF) << 48
+    tl.store(keys + rank, key, rank < count)
+
+
+@triton.jit
+def _store_nodes(
+    node_extents: tl.tensor, counters: tl.tensor, node: tl.tensor, nodes: tl.tensor, around: tl.tuple, rank: tl.tensor
+) -> None:  # fmt: skip
+    for side in tl.static_range(4):
+        tl.store(node_extents + side * nodes + node, around[side])
+    tl.store(counters + node, rank)
+
+
+@Kernel
+def _build_tree(
+    table: tl.tensor, node_extents: tl.tensor, node_groups: tl.tensor, counters: tl.tensor, rows: tl.tensor,
+    ranks: tl.tensor, groups: tl.tensor, scores: tl.tensor, record: tl.tensor, length: tl.int64,
+    count: tl.int64, branches: tl.int64, box_values: tl.int64,
+) -> None:  # fmt: skip
+    nodes, leaves = branches * (1024 + 32 + 1), branches * 1024
+    branch = tl.program_id(0).to(tl.int64)
+    twig = branch * 32 + tl.arange(0, 32)
+    leaf = twig[:, None] * 32 + tl.arange(0, 32)[None, :]
+    twig_node, branch_node = leaves + twig, leaves + branches * 32 + branch
+    real, filled = leaf < count, tl.minimum(leaf, count - 1)
+
+    row = tl.load(rows + filled)
+    score = widen(tl.load(scores + row))
+    record_fault(record, real & (score != score), box_values + row, score.to(tl.int64, bitcast=True))
+
+    rank = filled if ranks is None else tl.load(ranks + filled)
+    tl.store(counters + nodes + leaf, _UNDECIDED)
+    tl.store(counters + nodes + leaves + rank, leaf, real)
+    tl.store(counters + nodes + 2 * leaves, 0, branch == 0)
+
+    rank = tl.where(real, rank, _NO_RANK).to(tl.int32)
+    around = extents(load_boxes(table + filled, length, False))
+    around_twigs = joint_extents(around, 1)
+    _store_nodes(node_extents, counters, leaf, nodes, around, rank)
+    _store_nodes(node_extents, counters, twig_node, nodes, around_twigs, tl.min(rank, 1))
+    _store_nodes(node_extents, counters, branch_node, nodes, joint_extents(around_twigs, 0), tl.min(rank))
+    if groups is not None:
+        group = tl.load(groups + row).to(tl.int64)
+        tl.store(node_groups + leaf, group)
+        tl.store(node_groups + nodes + leaf, group)
+        tl.store(node_groups + twig_node, tl.min(group, 1))
+        tl.store(node_groups + nodes + twig_node, tl.max(group, 1))
+        tl.store(node_groups + branch_node, tl.min(group))
+        tl.store(node_groups + nodes + branch_node, tl.max(group))
+
+
+@triton.jit
+def _may_hold_rivals(
+    node_extents: tl.tensor, node_groups: tl.tensor, counters: tl.tensor, nodes: tl.tensor, node: tl.tensor,
+    own: tl.tuple,
+) -> tl.tensor:  # fmt: skip
+    around, rank, group = own
+    sides = ()
+    for side in tl.static_range(4):
+        sides += (tl.load(node_extents + side * nodes + node),)
+    may = extents_meet(sides, around) & (tl.load(counters + node) < rank)
+    if node_groups is not None:
+        may &= (tl.load(node_groups + node) <= group) & (group <= tl.load(node_groups + nodes + node))
+    return may
+
+
+@triton.jit
+def _any(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@UnfusedKernel
+def _decide(
+    table: tl.tensor, node_extents: tl.tensor, node_groups: tl.tensor, counters: tl.tensor, kept: tl.tensor,
+    length: tl.int64, branches: tl.int64, threshold: tl.float32,
+) -> None:  # fmt: skip
+    nodes, leaves = branches * (1024 + 32 + 1), branches * 1024
+    verdicts, lane = counters + nodes, tl.arange(0, 32)
+    rank = tl.atomic_add(verdicts + 2 * leaves, 1, sem="relaxed")
+    place = tl.load(verdicts + leaves + rank)
+    box = load_boxes(table + place, length, False)
+    own = (extents(box), rank, rank if node_groups is None else tl.load(node_groups + place))
+
+    beaten, searching = rank < 0, rank >= 0
+    while searching:
+        # Each lane can watch one undecided rival. If it meets a second, the search is repeated.
+        watched, crowded = tl.full([32], -1, tl.int32), lane < 0
+        first = 0
+        while (first < branches) & ~beaten:
+            branch_node = leaves + branches * 32 + tl.minimum(first + lane, branches - 1)
+            near_branches = _may_hold_rivals(node_extents, node_groups, counters, nodes, branch_node, own)
+            branch, near_branches = pop_first(near_branches & (first + lane < branches))
+            while (branch < 32) & ~beaten:
+                twigs = (first + branch) * 32
+                twig_node = leaves + twigs + lane
+                twig, near_twigs = pop_first(
+                    _may_hold_rivals(node_extents, node_groups, counters, nodes, twig_node, own)
+                )
+                while (twig < 32) & ~beaten:
+                    leaf = (twigs + twig) * 32 + lane
+                    verdict = tl.load(verdicts + leaf, volatile=True)
+                    rival = _may_hold_rivals(node_extents, node_groups, counters, nodes, leaf, own)
+                    rival &= verdict != _REMOVED
+                    if _any(rival):
+                        iou = overlap(load_boxes(table + leaf, length, False), box, False, False)
+                        rival &= iou.to(tl.float32) > threshold
+                        beaten = _any(rival & (verdict == _KEPT))
+                        crowded |= rival & (watched >= 0)
+                        watched = tl.where(rival & (watched < 0), leaf, watched)
+                    twig, near_twigs = pop_first(near_twigs)
+                branch, near_branches = pop_first(near_branches)
+            first += 32
+
+        while _any(watched >= 0) & ~beaten:
+            awaited = tl.load(verdicts + watched, watched >= 0, _REMOVED, volatile=True)
+            beaten = _any(awaited == _KEPT)
+            watched = tl.where(awaited == _UNDECIDED, watched, -1)
+        searching = _any(crowded) & ~beaten
+    tl.store(verdicts + place, tl.where(beaten, _REMOVED, _KEPT))
+    tl.store(kept + rank, ~beaten)

@@ -1,0 +1,104 @@
+"""Greedy non-maximum suppression."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, INTEGERS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.declare import kernels, operator
+from surefoot.ops._boxes.checks import run_on_boxes
+
+_OPS = {4: "nms_upright", 5: "nms_rotated", 7: "nms_bev"}
+_MOST_BOXES = 2**31 - 1024
+
+
+def nms_rotated(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    *,
+    groups: Tensor | None = None,
+    max_kept: int | None = None,
+) -> Tensor:
+    """Going down the scores, keep each box unless its IoU with a kept one is above `iou_threshold`.
+
+    Equal scores go to the lower index. Memory grows with the number of boxes, not its square.
+
+    Args:
+        boxes: `(N, 5)` boxes `(cx, cy, w, h, theta)`.
+        scores: `(N,)`, higher for better boxes.
+        iou_threshold: From 0 to 1.
+        groups: `(N,)` integers, such as classes or images. Boxes suppress only those of their own group.
+        max_kept: Return no more than this many, over all groups.
+
+    Returns:
+        The int64 indices of the kept boxes, best first.
+
+    Raises:
+        InputError: A box is not finite or has a negative side, or a score is NaN.
+    """
+    return _suppress(5, boxes, scores, iou_threshold, groups, max_kept)
+
+
+def nms_upright(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    *,
+    groups: Tensor | None = None,
+    max_kept: int | None = None,
+) -> Tensor:
+    """`nms_rotated` for `(N, 4)` boxes `(x1, y1, x2, y2)`."""
+    return _suppress(4, boxes, scores, iou_threshold, groups, max_kept)
+
+
+def nms_bev(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    *,
+    groups: Tensor | None = None,
+    max_kept: int | None = None,
+) -> Tensor:
+    """`nms_rotated` for `(N, 7)` boxes `(x, y, z, dx, dy, dz, yaw)`, seen from above."""
+    return _suppress(7, boxes, scores, iou_threshold, groups, max_kept)
+
+
+def _suppress(
+    width: int, boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None, max_kept: int | None
+) -> Tensor:
+    op = _OPS[width]
+    check_tensor(op, "boxes", boxes, ("N", width), FLOATS)
+    check_tensor(op, "scores", scores, (boxes.shape[0],), FLOATS)
+    if groups is not None:
+        check_tensor(op, "groups", groups, (boxes.shape[0],), INTEGERS)
+    check_devices(op, boxes=boxes, scores=scores, groups=groups)
+    if not 0 <= threshold <= 1:
+        raise bad_argument(op, "iou_threshold", threshold, "from 0 to 1")
+    if max_kept is not None and (not hasattr(max_kept, "__index__") or max_kept < 0):
+        raise bad_argument(op, "max_kept", max_kept, "a count of at least 0, or None")
+    if boxes.shape[0] > _MOST_BOXES:
+        raise bad_argument(op, "boxes", f"{boxes.shape[0]:,} long", f"at most {_MOST_BOXES:,} long")
+    return _nms(boxes.detach(), scores.detach(), float(threshold), groups, max_kept)
+
+
+def _unknown_length(boxes: Tensor, *_: Any) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+@operator(fake=_unknown_length, reads_values=True)
+def _nms(
+    boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None, max_kept: int | None
+) -> Tensor:
+    order = scores.argsort(descending=True, stable=True)
+    if len(boxes) == 0:
+        return order
+    kept = torch.empty_like(order, dtype=torch.bool)
+    suppress = kernels(__package__, boxes).suppress
+    groups = None if groups is None else groups.contiguous()
+    names = ("boxes", "scores")
+    run_on_boxes(
+        suppress, _OPS[boxes.shape[1]], names, boxes, scores.contiguous(), groups, order, threshold, kept
+    )
+    return order[kept][:max_kept]
