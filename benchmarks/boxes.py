@@ -200,14 +200,6 @@ COLUMNS = (
 )
 
 
-class CpuTable(Table):
-    def __init__(self, *columns: str) -> None:
-        print(f"One CPU thread, torch {torch.__version__}\n")
-        self._missed = False
-        self._print(columns)
-        self._print(["---"] * len(columns))
-
-
 def run_once(work: Callable[[], Any], device: str) -> tuple[Any, float]:
     """The result, and the milliseconds that it took."""
     wait = torch.get_device_module(device).synchronize
@@ -290,7 +282,7 @@ def main() -> None:
         failures = sum(not survives(partial(warm, row, device)) for row in rows)
         raise SystemExit(int(failures > 0))
     mmcv = Mmcv(arguments.mmcv, arguments.build)
-    table = (CpuTable if device == "cpu" else Table)(*COLUMNS)
+    table = Table(*COLUMNS, hardware="One CPU thread" if device == "cpu" else None)
     for row in rows:
         if not survives(partial(add_row, table, row, mmcv, device)):
             table.add(row.title, *[""] * (len(COLUMNS) - 2), "FAILED", met=False)

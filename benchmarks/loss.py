@@ -1,4 +1,4 @@
-"""Resize and cross-entropy, forward and backward, beside torch's. Labels are checked before each call returns."""
+"""Resize and cross-entropy, forward and backward, beside torch's. Label checks are immediate."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -39,8 +39,9 @@ def measure(work: Callable[[], object], *, warm_up: int = 3, seconds: float = 0.
 class Table:
     """Prints Markdown rows as they come. `finish` exits with 1 if a target was missed."""
 
-    def __init__(self, *columns: str) -> None:
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {version('triton')}\n")
+    def __init__(self, *columns: str, hardware: str | None = None) -> None:
+        hardware = hardware or f"{torch.cuda.get_device_name()}, Triton {version('triton')}"
+        print(f"{hardware}, torch {torch.__version__}\n")
         self._missed = False
         self._print(columns)
         self._print(["---"] * len(columns))

@@ -66,7 +66,11 @@ class Kernel:
         try:
             if (compiled := self._compiled.get(variant)) is None:
                 self._compiled[variant] = self.jit[(programs,)](
-                    *arguments, *constants, num_warps=limits[0], maxnreg=limits[1], enable_fp_fusion=self.fuses_multiply_add
+                    *arguments,
+                    *constants,
+                    num_warps=limits[0],
+                    maxnreg=limits[1],
+                    enable_fp_fusion=self.fuses_multiply_add,
                 )
             else:
                 # Going straight to the binary skips Triton's own lookup, most of a small call's cost.

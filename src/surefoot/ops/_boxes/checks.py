@@ -33,7 +33,7 @@ def run_on_boxes(
     return run_checked(kernel, first.device, partial(_explain, op, names, first.shape), first, *others)
 
 
-def _explain(op: str, names: tuple[str, str], first_shape: tuple[int, int], fault: Fault) -> InputError:
+def _explain(op: str, names: tuple[str, str], first_shape: torch.Size, fault: Fault) -> InputError:
     rows, width = first_shape
     in_second = fault.position >= rows * width
     place = fault.position - in_second * rows * width

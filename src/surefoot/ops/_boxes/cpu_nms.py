@@ -1,4 +1,4 @@
-"""Greedy NMS in Numba. Each kept box removes its neighbours, found through a tree; groups run side by side."""
+"""Greedy NMS in Numba. A kept box removes its neighbours, found through a tree. Groups run side by side."""
 
 import math
 

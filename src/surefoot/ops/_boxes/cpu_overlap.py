@@ -1,4 +1,4 @@
-"""The table of checked boxes, and the overlap of two, for Numba kernels. docs/boxes.md derives the formula."""
+"""Checked boxes and their overlap, for Numba kernels. docs/boxes.md derives the formula."""
 
 import numpy as np
 from torch import Tensor

@@ -108,7 +108,7 @@ def _store_gradient(
         by_height = tl.where(height > 0, by_shared * shared / height, 0.0)
         by_z = by_height * (top_within - bottom_within)
         by_depth = by_height * (top_within + bottom_within) / 2 + by_size * own[2] * own[3]
-        columns = (by_area * by_x, by_area * by_y, by_z, by_w, by_h, by_depth, by_area * by_angle)
+        columns: tl.tuple = (by_area * by_x, by_area * by_y, by_z, by_w, by_h, by_depth, by_area * by_angle)
     else:
         columns = (by_area * by_x, by_area * by_y, by_w, by_h, by_area * by_angle)
     for column in tl.static_range(WIDTH):

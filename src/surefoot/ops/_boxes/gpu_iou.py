@@ -39,7 +39,7 @@ def _pairwise(
     table: tl.tensor, result: tl.tensor, length: tl.int64, start_b: tl.int64, m: tl.int64, n: tl.int64,
     rows: tl.int64, CUBOIDS: tl.constexpr, OVER_FIRST: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program keeps a block of b in registers and walks down a, writing zeros for boxes that miss it all."""
+    """A program keeps a block of b in registers and walks down a, writing zeros where a box misses."""
     tiles = (n + BLOCK - 1) // BLOCK
     column = tl.program_id(0) % tiles * BLOCK + tl.arange(0, BLOCK)
     b = load_boxes(table + start_b + column, length, CUBOIDS)

@@ -2,7 +2,7 @@
 
 A box is kept exactly when every better box that overlaps it too much is removed. One warp decides each box:
 it finds those rivals through a two-level tree of extents, and waits for any that are still undecided. Warps
-take their boxes best first, so a rival always belongs to a warp that is running or done, and none waits for ever.
+take their boxes best first, so a rival's warp is always running or done, and none waits for ever.
 """
 
 import torch
@@ -74,7 +74,7 @@ def suppress(
 def _ranks_by_place(boxes: Tensor, groups: Tensor | None, order: Tensor) -> Tensor:
     """The ranks, sorted so that neighbours in a group stand together. It affects only the speed."""
     keys = torch.empty_like(order)
-    # One range serves both axes after centring each, and a whole-tensor reduction is far faster than by column.
+    # Centred on the first box, both axes can share one range, which is the faster reduction.
     least, most = (boxes[:, :2] - boxes[:1, :2]).aminmax()
     _z_order_keys.launch(
         blocks(len(boxes), 256),
@@ -118,7 +118,8 @@ def _z_order_keys(
 
 @triton.jit
 def _store_nodes(
-    node_extents: tl.tensor, counters: tl.tensor, node: tl.tensor, nodes: tl.tensor, around: tl.tuple, rank: tl.tensor
+    node_extents: tl.tensor, counters: tl.tensor, node: tl.tensor, nodes: tl.tensor, around: tl.tuple,
+    rank: tl.tensor,
 ) -> None:  # fmt: skip
     for side in tl.static_range(4):
         tl.store(node_extents + side * nodes + node, around[side])
@@ -169,7 +170,7 @@ def _may_hold_rivals(
     own: tl.tuple,
 ) -> tl.tensor:  # fmt: skip
     around, rank, group = own
-    sides = ()
+    sides: tl.tuple = ()
     for side in tl.static_range(4):
         sides += (tl.load(node_extents + side * nodes + node),)
     may = extents_meet(sides, around) & (tl.load(counters + node) < rank)

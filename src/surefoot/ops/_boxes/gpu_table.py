@@ -48,7 +48,7 @@ def make_table(
 @triton.jit
 def load_boxes(table: tl.tensor, length: tl.tensor, CUBOIDS: tl.constexpr) -> tl.tuple:
     """The boxes whose first fields `table` points at. The compiler drops the loads that are not used."""
-    fields = ()
+    fields: tl.tuple = ()
     for field in tl.static_range(14 if CUBOIDS else 12):
         fields += (tl.load(table + field * length),)
     return fields
@@ -92,7 +92,7 @@ def _fill_table(
     if order is not None:
         row = tl.load(order + row)
 
-    given = ()
+    given: tl.tuple = ()
     bad_column, bad_value = tl.full([BLOCK], -1, tl.int32), tl.zeros([BLOCK], tl.float64)
     for column in tl.static_range(WIDTH):
         value = widen(tl.load(a + row * WIDTH + column, in_a, 0.0))
@@ -110,7 +110,7 @@ def _fill_table(
     padding = tl.where(in_a, slot >= count_a, slot - start_b >= count_b)
     record_fault(record, (bad_column >= 0) & ~padding, position, bad_value.to(tl.int64, bitcast=True))
 
-    box = ()
+    box: tl.tuple = ()
     for column in tl.static_range(WIDTH):
         box += (tl.where(bad_column < 0, given[column], 0.0),)  # A bad box becomes one of no area.
     if WIDTH == 4:
@@ -129,7 +129,8 @@ def _fill_table(
     x_reach = (w * tl.abs(cos) + h * tl.abs(sin)) * 1.00001
     y_reach = (w * tl.abs(sin) + h * tl.abs(cos)) * 1.00001
     cos_rest, sin_rest = cos - cos.to(real).to(tl.float64), sin - sin.to(real).to(tl.float64)
-    fields = (x, y, w, h, cos, sin, cos_rest, sin_rest, 0.5 / w.to(real), 0.5 / h.to(real), x_reach, y_reach)
+    per_w, per_h = 0.5 / w.to(real), 0.5 / h.to(real)
+    fields: tl.tuple = (x, y, w, h, cos, sin, cos_rest, sin_rest, per_w, per_h, x_reach, y_reach)
     if WIDTH == 7:
         fields += (box[2], box[5] / 2)
     for field in tl.static_range(14 if WIDTH == 7 else 12):

@@ -68,7 +68,7 @@ def _ratio(shared: Tensor, size_a: Tensor, size_b: Tensor, mode: str) -> Tensor:
 
 
 def _shared_area(a: Tensor, b: Tensor) -> Tensor:
-    """Cut the outline of `b` where it crosses a side of `a`, press it into `a`, and measure what it encloses."""
+    """Cut the outline of `b` where it crosses a side of `a`, press it into `a`, and measure its area."""
     signs = a.new_tensor([[1, 1], [-1, 1], [-1, -1], [1, -1]])
     centre = _turn(b[..., None, :2] - a[..., None, :2], -a[..., 4])
     starts = centre + _turn(signs * b[..., None, 2:4] / 2, b[..., 4] - a[..., 4])

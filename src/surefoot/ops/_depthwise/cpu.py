@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from surefoot._runtime.layout import arithmetic_dtype
 
@@ -26,9 +27,5 @@ def convolve_backward(
     to_weight: Tensor,
 ) -> None:
     real, geometry = arithmetic_dtype(features), (stride, padding, dilation, len(weight))
-    to_features.copy_(
-        torch.nn.grad.conv2d_input(features.shape, weight.to(real), gradient.to(real), *geometry)
-    )
-    to_weight.copy_(
-        torch.nn.grad.conv2d_weight(features.to(real), weight.shape, gradient.to(real), *geometry)
-    )
+    to_features.copy_(conv2d_input(features.shape, weight.to(real), gradient.to(real), *geometry))
+    to_weight.copy_(conv2d_weight(features.to(real), weight.shape, gradient.to(real), *geometry))

@@ -128,7 +128,7 @@ def _weight_gradient(
     i = tl.program_id(0) // channel_blocks % SIZE
     band = (tl.program_id(0) // channel_blocks // SIZE).to(tl.int64)
 
-    totals = ()
+    totals: tl.tuple = ()
     for _tap in tl.static_range(SIZE):
         totals += (tl.zeros([COLUMNS, CHANNELS], real),)
     line = band * band_lines
@@ -140,7 +140,7 @@ def _weight_gradient(
             x = first + tl.arange(0, COLUMNS)[:, None]
             wanted = (x < width) & (c < channels)
             incoming = tl.load(gradient + (line * width + x) * channels + c, wanted, 0.0).to(real)
-            updated = ()
+            updated: tl.tuple = ()
             for j in tl.static_range(SIZE):
                 column = x * stride + start + j * tap_step
                 inside = wanted & (column >= 0) & (column < source_width)
