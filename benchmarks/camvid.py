@@ -48,7 +48,8 @@ def main() -> None:
             output, whole = timed("benchmarks.peers.mmsegmentation_camvid", arguments.data)
             peer = json.loads(output.splitlines()[-1])
             times = f"{whole:.0f} ({peer['loop_seconds']:.0f} in its loop)"
-            table.add("mmsegmentation's fast_scnn", "3,000", f"{peer['miou']:.1f}", times, "")
+            score = f"{peer['miou']:.1f} ({peer['stretched_miou']:.1f} stretched as ours are)"
+            table.add("mmsegmentation's fast_scnn", "3,000", score, times, "")
             target, met = f"{LEAST_MIOU} in {whole / 2:.0f} s", miou >= LEAST_MIOU and seconds <= whole / 2
         table.add(model, f"{steps:,}", f"{miou:.1f}", f"{seconds:.0f}", target, met=met)
     table.finish()

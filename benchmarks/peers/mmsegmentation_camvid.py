@@ -64,15 +64,21 @@ def main(data: Path, steps: int = STEPS) -> None:
     torch.cuda.synchronize()
     loop_seconds = time.perf_counter() - started
 
-    model.eval()
+    scores = {"miou": miou(model, dataset, None), "stretched_miou": miou(model, dataset, (384, 480))}
+    print(json.dumps({**scores, "loop_seconds": loop_seconds}))
+
+
+@torch.no_grad()
+def miou(model: torch.nn.Module, dataset: SegmentationDataset, size: tuple[int, int] | None) -> float:
+    """On whole images, as they are or stretched to `size` as Surefoot's `size_multiple` does."""
+    classes, normalize = len(dataset.classes), Normalizer(DEVICE)
     confusion = torch.zeros(classes**2, dtype=torch.int64, device=DEVICE)
     for image, truth in zip(*load(dataset, "val"), strict=True):
-        with torch.no_grad():
-            logits = F.interpolate(model(normalize(image[None]), mode="tensor"), truth.shape, mode="bilinear")
+        inputs = F.interpolate(normalize(image[None]), size or truth.shape, mode="bilinear").contiguous()
+        logits = F.interpolate(model.eval()(inputs, mode="tensor"), truth.shape, mode="bilinear")
         pairs = truth.long() * classes + logits[0].argmax(0)
         confusion += pairs[truth != 255].bincount(minlength=classes**2)
-    summary, _ = segmentation_scores(confusion.view(classes, classes).cpu().numpy(), dataset.classes)
-    print(json.dumps({**summary, "loop_seconds": loop_seconds}))
+    return segmentation_scores(confusion.view(classes, classes).cpu().numpy(), dataset.classes)[0]["miou"]
 
 
 if __name__ == "__main__":

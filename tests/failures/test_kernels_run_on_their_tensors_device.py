@@ -21,6 +21,8 @@ def tensor_on(index):
 class TwoGpus:
     """Stands in for the CUDA runtime, a Triton function and its binary, and notes where launches run."""
 
+    function = packed_metadata = None
+
     def __init__(self):
         self.current, self.launches, self.failing = 0, [], False
 
@@ -29,13 +31,13 @@ class TwoGpus:
         return previous
 
     def __getitem__(self, grid):
-        def launch(*arguments, stream="Triton's choice", **options):
-            if self.failing:
-                raise MemoryError
-            self.launches.append((self.current, stream))
-            return self
+        return lambda *arguments, **options: self.run(*grid, 1, 1, "Triton's choice")
 
-        return launch
+    def run(self, x, y, z, stream, *arguments):
+        if self.failing:
+            raise MemoryError
+        self.launches.append((self.current, stream))
+        return self
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from pathlib import Path
 
 import pytest
@@ -125,11 +126,27 @@ def check_gradients_of_identical_and_touching_boxes(device):
     assert torch.stack(torch.autograd.grad(both_ways(*pair).sum(), pair)).isfinite().all()
 
 
+def check_sparse_and_dense_rows_agree_with_pairs(device):
+    torch.manual_seed(0)
+    a, b = (
+        torch.cat([scattered(40, 600.0), scattered(30, 5.0)]),
+        torch.cat([scattered(127, 600.0), scattered(4, 5.0)]),
+    )
+    a, b = a.to(device), b.to(device)
+    with pytest.MonkeyPatch.context() as patch:
+        if "surefoot.ops._boxes.gpu_iou" in sys.modules:  # Give so small a matrix the tiles of a large one.
+            patch.setattr("surefoot.ops._boxes.gpu_iou._PROGRAMS_WANTED", 1)
+        matrix = ops.box_iou_rotated(a, b)
+    pairs = ops.box_iou_rotated(a.repeat_interleave(len(b), 0), b.repeat(len(a), 1), aligned=True)
+    assert torch.equal(matrix.flatten(), pairs)
+
+
 @pytest.mark.parametrize(
     "check",
     [
         check_known_cases,
         check_awkward_pairs,
+        check_sparse_and_dense_rows_agree_with_pairs,
         check_other_spellings_of_a_box,
         check_thin_boxes_against_themselves,
         check_upright_boxes_are_rounded_once,

@@ -113,7 +113,7 @@ def test_interpreted_nms_sorted_by_place(interpreter):
         assert compile_launch(launch, 90).asm["cubin"]
 
 
-@pytest.mark.parametrize("count", [1023, 3000, 6000])
+@pytest.mark.parametrize("count", [1023, 3000, 9000])
 @pytest.mark.parametrize(("field", "threshold"), [(None, 0.5), (None, 0.05), (30.0, 0.7)])
 def test_nms_equals_the_greedy_definition(count, field, threshold, device):
     torch.manual_seed(count)

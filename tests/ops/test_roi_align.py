@@ -1,7 +1,6 @@
 """What rotated RoIAlign promises beyond the checks of every operator."""
 
 import math
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -12,8 +11,6 @@ from surefoot import InputError, deferred_checks, nn, ops
 from surefoot.ops._roi_align import reference
 from tests.ops.specs.resize import maps
 from tests.ops.specs.roi_align import GOOD, SCALES, SPECS, pyramid, random_rois
-from tests.ops.tester import runs
-from tests.ops.tester.compiler import compile_launch, in_bfloat16
 from tests.ops.tester.spec import Call, assert_matches_reference, results
 
 (SPEC,) = SPECS
@@ -23,16 +20,6 @@ either_layout = pytest.mark.parametrize("channels_last", [False, True])
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-@contextmanager
-def deterministic(wanted):
-    before = torch.are_deterministic_algorithms_enabled()
-    torch._C._set_deterministic_algorithms(wanted)
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before)
 
 
 @pytest.mark.parametrize("function", [ops.roi_align_rotated, reference.roi_align_rotated])
@@ -124,13 +111,12 @@ def check_bad_rois_are_harmless(device="cpu"):
     bad = [(9, *GOOD[1:]), (0, math.nan, 1, 1, 1, 0), (0, 1, 1, math.inf, 1, 0), (0, 1, 1, 1e30, 1, 0)]
     rois = torch.tensor([GOOD, *bad], device=device)
     pool = partial(ops.roi_align_rotated, features, output_size=2, spatial_scale=0.5, sampling_ratio=0)
-    for flag in (False, True):
-        with pytest.raises(InputError, match="row 1") as caught, deferred_checks(), deterministic(flag):
-            pooled = pool(rois)
-            gradient = torch.autograd.grad(pooled.sum(), features)
-        assert caught.value.position == (1, 0)
-        assert not pooled[1:].any()
-        torch.testing.assert_close(gradient, torch.autograd.grad(pool(rois[:1]).sum(), features))
+    with pytest.raises(InputError, match="row 1") as caught, deferred_checks():
+        pooled = pool(rois)
+        gradient = torch.autograd.grad(pooled.sum(), features)
+    assert caught.value.position == (1, 0)
+    assert not pooled[1:].any()
+    torch.testing.assert_close(gradient, torch.autograd.grad(pool(rois[:1]).sum(), features))
 
 
 def test_bad_rois_are_harmless(device):
@@ -139,26 +125,6 @@ def test_bad_rois_are_harmless(device):
 
 def test_bad_rois_are_harmless_in_interpreted_triton(interpreter):
     interpreter.run(check_bad_rois_are_harmless)
-
-
-def check_with_atomics(sample, dtype=torch.float32):
-    with deterministic(False):  # The interpreter has it on, so the shared tester sees only the other path.
-        runs.check_sample(SPEC.name, sample, dtype)
-
-
-@pytest.mark.parametrize("sample", SPEC.samples)
-def test_interpreted_atomics_match_the_reference(sample, interpreter):
-    interpreter.run(check_with_atomics, sample)
-
-
-def test_atomics_compile_for_ampere_and_hopper(interpreter):
-    launches = interpreter.run(check_with_atomics, "levels given", torch.float16)
-    launches |= interpreter.run(check_with_atomics, "typical", torch.float16)
-    scatters = [launch for launch in launches if launch.name == "_visit_bins" and launch.constants[1]]
-    assert len(scatters) == 2
-    for launch in scatters:
-        assert compile_launch(launch, 80).asm["cubin"]
-        assert "v4.f32" in compile_launch(in_bfloat16(launch), 90).asm["ptx"]
 
 
 def check_more_rois_than_one_scan():
@@ -173,22 +139,19 @@ def test_interpreted_triton_takes_many_rois(interpreter):
 
 @pytest.mark.gpu
 @either_layout
-@pytest.mark.parametrize("flag", [False, True])
-def test_a_crowded_pyramid_equals_the_cpu(channels_last, flag):
+def test_a_crowded_pyramid_equals_the_cpu(channels_last):
     features = [maps(2, 136, side, side + 8, channels_last=channels_last) for side in (48, 24, 12)]
     call = Call(features, random_rois(600, 2, 200, (2, 150)), 7, SCALES, 0, canonical_size=100)
     expected = results(ops.roi_align_rotated, call.cast(torch.float64))
-    with deterministic(flag):
-        first, second = (results(ops.roi_align_rotated, call.to("cuda")) for _ in range(2))
+    first, second = (results(ops.roi_align_rotated, call.to("cuda")) for _ in range(2))
     for ours, again, right in zip(first, second, expected, strict=True):
         assert (ours.cpu() - right).abs().max() < 5e-5 * right.abs().max()
-        assert not flag or torch.equal(ours, again)
+        assert torch.equal(ours, again)
 
 
 @pytest.mark.gpu
 @either_layout
-@pytest.mark.parametrize("flag", [False, True])
-def test_more_than_two_billion_elements(channels_last, flag):
+def test_more_than_two_billion_elements(channels_last):
     if torch.cuda.mem_get_info()[0] < 40 * 2**30:
         pytest.skip("needs 40 GiB")
     layout = torch.channels_last if channels_last else torch.contiguous_format
@@ -200,9 +163,8 @@ def test_more_than_two_billion_elements(channels_last, flag):
     rois[:, 0] = torch.arange(len(rois)) // 1024
     last, last_rois = features[-1:].clone().requires_grad_(), rois[-1024:].clone()
     last_rois[:, 0] = 0
-    with deterministic(flag):
-        pooled = ops.roi_align_rotated(features.requires_grad_(), rois, 16, 1.0, 1)
-        (gradient,) = torch.autograd.grad(pooled, features, pooled.detach())
+    pooled = ops.roi_align_rotated(features.requires_grad_(), rois, 16, 1.0, 1)
+    (gradient,) = torch.autograd.grad(pooled, features, pooled.detach())
     assert min(pooled.numel(), features.numel()) > 2**31
     expected = ops.roi_align_rotated(last, last_rois, 16, 1.0, 1)
     close = partial(torch.testing.assert_close, rtol=2e-3, atol=1e-2)

@@ -62,6 +62,7 @@ def sliding(window, overlap=1 / 3, **more):
     ("size", "settings", "scaled_size"),
     [
         ((37, 53), InferenceSettings(), None),
+        ((37, 64), InferenceSettings(size_multiple=32), (64, 64)),
         ((40, 60), InferenceSettings(short_side=20), (20, 30)),
         ((60, 40), InferenceSettings(short_side=50), (75, 50)),
         ((10, 200), InferenceSettings(short_side=20), (4, 80)),

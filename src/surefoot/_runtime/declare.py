@@ -32,9 +32,27 @@ def operator(*, fake: Callable[..., Any], reads_values: bool = False) -> Callabl
         for dispatch_key in ("CPU", "CUDA"):
             _library.impl(name, function, dispatch_key)
         torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
-        return getattr(getattr(torch.ops, NAMESPACE), name).default
+        registered = getattr(getattr(torch.ops, NAMESPACE), name).default
+
+        def call(*arguments: Any) -> Any:
+            watched = torch.compiler.is_compiling() or _is_watched(arguments[0])
+            return registered(*arguments) if watched else function(*arguments)
+
+        return call
 
     return declare
+
+
+def _is_watched(first: torch.Tensor | list[torch.Tensor]) -> bool:
+    """Whether anything traces or fakes this call. If not, the dispatcher would only add to its cost."""
+    tensor = first[0] if isinstance(first, list) else first
+    return (
+        type(tensor) is not torch.Tensor
+        or tensor.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+    )
 
 
 def kernels(family: str, tensor: torch.Tensor) -> ModuleType:

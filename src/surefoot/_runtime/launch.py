@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 MAX_PROGRAMS = 2**31 - 1
+_NO_LAUNCH_HOOKS = (None, None, None)
 
 
 class Kernel:
@@ -75,7 +76,10 @@ class Kernel:
             else:
                 # Going straight to the binary skips Triton's own lookup, most of a small call's cost.
                 stream = torch._C._cuda_getCurrentRawStream(device)
-                compiled[programs, 1, 1](*addresses, *arguments[len(addresses) :], *constants, stream=stream)
+                compiled.run(
+                    programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *_NO_LAUNCH_HOOKS,
+                    *addresses, *arguments[len(addresses) :], *constants,
+                )  # fmt: skip
         finally:
             torch.cuda._maybe_exchange_device(previous)
 

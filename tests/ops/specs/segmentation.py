@@ -56,6 +56,8 @@ LOSSES = {
     "ohem least kept": lambda: scored(
         (2, 3, 3, 3), (12, 12), ohem_threshold=0.01, ohem_min_kept=50, weight=torch.rand(3)
     ),
+    "ohem threshold alone": lambda: scored((2, 3, 3, 3), (12, 12), ohem_threshold=0.4, weight=torch.rand(3)),
+    "ohem keeps none": lambda: scored((1, 3, 3, 3), (6, 6), ohem_threshold=1e-9),
     "ohem count alone": lambda: scored((2, 3, 3, 3), (12, 12), ohem_min_kept=20),
     "ohem keeps all": lambda: scored((1, 3, 3, 3), (6, 6), ohem_min_kept=10**6),
     "ohem all ignored": lambda: scored((1, 3, 3, 3), (6, 6), ohem_threshold=0.7, ohem_min_kept=9, ignored=1),

@@ -47,10 +47,11 @@ class Inference:
         """Rows of the images, with logits that give their classes once resized to them."""
         inputs = self._normalize(images.to(self.device))
         height, width = inputs.shape[2:]
-        factor = self._settings.resize_factor(height, width)
-        size = (max(1, round(height * factor)), max(1, round(width * factor)))
+        size = self._settings.input_size(height, width)
         if size != (height, width):
-            inputs = F.interpolate(inputs, size, mode="bilinear", antialias=factor < 1)
+            inputs = F.interpolate(
+                inputs, size, mode="bilinear", antialias=size[0] < height or size[1] < width
+            )
         if self._settings.inference == "whole":
             yield slice(None), self._logits(inputs)
         elif size == (height, width):

@@ -1,5 +1,6 @@
 """Segmentation's settings, and their defaults for each model and dataset."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -7,6 +8,7 @@ from surefoot._engine.settings import TrainSettings
 from surefoot.errors import InputError
 
 _LARGEST_DEFAULT_CROP = 512
+_STRIDE = 32
 _CROPS = {"ade20k": (512, 512), "cityscapes": (512, 1024)}
 _SHORT_SIDES = {"ade20k": 512}
 
@@ -17,6 +19,7 @@ class InferenceSettings:
 
     precision: Literal["auto", "bf16", "float32"] = "auto"
     short_side: Literal["auto"] | int | None = field(default="auto", metadata={"min": 1})
+    size_multiple: Literal["auto"] | int = field(default="auto", metadata={"min": 1})
     inference: Literal["whole", "sliding"] = "whole"
     window: tuple[int, int] | None = field(default=None, metadata={"min": 1})
     overlap: float = field(default=1 / 3, metadata={"min": 0, "max": 0.9})
@@ -26,6 +29,14 @@ class InferenceSettings:
         if not isinstance(self.short_side, int):
             return 1.0
         return min(self.short_side / min(height, width), 4 * self.short_side / max(height, width))
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size at which the network sees an image."""
+        factor = self.resize_factor(height, width)
+        whole = self.inference == "whole" and isinstance(self.size_multiple, int)
+        unit = int(self.size_multiple) if whole else 1
+        tall, wide = (math.ceil(max(1, round(side * factor)) / unit) * unit for side in (height, width))
+        return tall, wide
 
 
 @dataclass(frozen=True)
@@ -56,14 +67,24 @@ class SegmentationSettings(InferenceSettings, TrainSettings):
         short_side = _SHORT_SIDES.get(format) if self.short_side == "auto" else self.short_side
         factor = replace(self, short_side=short_side).resize_factor(*median_size)
         height, width = (min(round(side * factor), _LARGEST_DEFAULT_CROP) for side in median_size)
-        crop = self.crop or _CROPS.get(format) or (max(height // 32, 1) * 32, max(width // 32, 1) * 32)
-        return replace(self, short_side=short_side, crop=crop, window=self.window or crop)
+        crop = self.crop or _CROPS.get(format) or (_whole_strides(height), _whole_strides(width))
+        # A network learns how its coarse and fine maps line up in the crop, and other sizes shift them.
+        aligned = _STRIDE if crop[0] % _STRIDE == crop[1] % _STRIDE == 0 else 1
+        multiple = aligned if self.size_multiple == "auto" else self.size_multiple
+        return replace(
+            self, short_side=short_side, crop=crop, window=self.window or crop, size_multiple=multiple
+        )
 
 
+def _whole_strides(side: int) -> int:
+    return max(side // _STRIDE, 1) * _STRIDE
+
+
+_SHARED = SegmentationSettings(warmup=0.1, weight_decay=0.1, class_weights="balanced", ohem_threshold=0.7)
 RECIPES = {
-    "fast_scnn": SegmentationSettings(epochs=200, lr=4e-3, class_weights="balanced"),
-    "bisenetv2": SegmentationSettings(epochs=100, lr=3e-3, class_weights="balanced"),
-    "icnet": SegmentationSettings(epochs=100, lr=2e-3, class_weights="balanced"),
-    "lraspp": SegmentationSettings(epochs=100, lr=4e-3, class_weights="balanced"),
-    "pspnet": SegmentationSettings(epochs=60, lr=1e-3, class_weights="balanced"),
+    "fast_scnn": replace(_SHARED, epochs=300, lr=4e-3),
+    "bisenetv2": replace(_SHARED, epochs=120, lr=3e-3),
+    "icnet": replace(_SHARED, epochs=150, lr=2e-3),
+    "lraspp": replace(_SHARED, epochs=80, lr=4e-3),
+    "pspnet": replace(_SHARED, epochs=60, lr=1e-3),
 }

@@ -14,15 +14,9 @@ _FAN = 32
 
 
 def suppress(
-    boxes: Tensor,
-    scores: Tensor,
-    groups: Tensor | None,
-    order: Tensor,
-    threshold: float,
-    kept: Tensor,
-    record: Tensor,
-) -> None:
-    """`order` lists the rows best first, and `kept` is written in that order."""
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+) -> Tensor:
+    order = scores.argsort(descending=True, stable=True)
     table = make_table(record, boxes)[order.numpy()]
     table[:, Z], table[:, D] = 0, 0.5  # Seen from above.
     values = scores.double().numpy()
@@ -43,7 +37,7 @@ def suppress(
         *(*tree, bounds, visits, np.float32(threshold), undecided, verdicts),
         nanoseconds_each=300 * len(table) / (len(bounds) - 1),
     )
-    kept[torch.from_numpy(ranks)] = torch.from_numpy(verdicts)
+    return order[torch.from_numpy(np.sort(ranks[verdicts]))]
 
 
 def _ranks_by_place(table: np.ndarray, group: np.ndarray) -> np.ndarray:

@@ -25,7 +25,7 @@ from surefoot.ops._boxes.gpu_table import (
 # An IoU's float32 bits take 30, and order as the numbers do.
 _INDEX_BITS = tl.constexpr(33)
 _LAST_INDEX = tl.constexpr(2**33 - 1)
-_ANCHORS, _REGISTERS = 64, None
+_ANCHORS = 32
 
 
 def match(
@@ -56,7 +56,6 @@ def match(
             n,
             ANCHORS=_ANCHORS,
             warps=1,
-            registers=_REGISTERS,
         )
     _unpack.launch(start // BLOCK, best, target_iou, target_anchor, m, BLOCK=BLOCK)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, UnfusedKernel, blocks
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops._boxes.gpu_order import best_first, kept_rows, ranks_by_place
 from surefoot.ops._boxes.gpu_overlap import overlap
 from surefoot.ops._boxes.gpu_table import (
     extents,
@@ -26,22 +27,14 @@ from surefoot.ops._boxes.gpu_table import (
 
 _UNDECIDED, _KEPT, _REMOVED = map(tl.constexpr, range(3))
 _NO_RANK = tl.constexpr(2**31 - 1)
-_LEAST_TO_SORT_BY_PLACE = 4096
-_REGISTERS = 64
+_LEAST_TO_SORT_BY_PLACE = 8192
 
 
 def suppress(
-    boxes: Tensor,
-    scores: Tensor,
-    groups: Tensor | None,
-    order: Tensor,
-    threshold: float,
-    kept: Tensor,
-    record: Tensor,
-) -> None:
-    """`order` lists the rows best first, and `kept` is written in that order."""
-    count, boxes = len(boxes), boxes.contiguous()
-    ranks = _ranks_by_place(boxes, groups, order) if count >= _LEAST_TO_SORT_BY_PLACE else None
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+) -> Tensor:
+    count, boxes, order = boxes.shape[0], boxes.contiguous(), best_first(scores)
+    ranks = ranks_by_place(boxes, groups, order) if count >= _LEAST_TO_SORT_BY_PLACE else None
     rows = order if ranks is None else order[ranks]
     table, length, _ = make_table(boxes, None, arithmetic_dtype(boxes), record, rows)
 
@@ -68,52 +61,9 @@ def suppress(
         boxes.numel(),
         warps=8,
     )
-    _decide.launch(count, table, *tree, kept, length, branches, threshold, warps=1, registers=_REGISTERS)
-
-
-def _ranks_by_place(boxes: Tensor, groups: Tensor | None, order: Tensor) -> Tensor:
-    """The ranks, sorted so that neighbours in a group stand together. It affects only the speed."""
-    keys = torch.empty_like(order)
-    # Centred on the first box, both axes can share one range, which is the faster reduction.
-    least, most = (boxes[:, :2] - boxes[:1, :2]).aminmax()
-    _z_order_keys.launch(
-        blocks(len(boxes), 256),
-        boxes,
-        groups,
-        order,
-        least,
-        most,
-        keys,
-        len(boxes),
-        boxes.shape[1],
-        BLOCK=256,
-    )
-    return keys.argsort()
-
-
-@Kernel
-def _z_order_keys(
-    boxes: tl.tensor, groups: tl.tensor, order: tl.tensor, least: tl.tensor, most: tl.tensor, keys: tl.tensor,
-    count: tl.int64, width: tl.int64, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Fifteen bits of the group, above the interleaved bits of x and y."""
-    rank = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(order + rank, rank < count, 0)
-    low, high = widen(tl.load(least)), widen(tl.load(most))
-    key = tl.zeros([BLOCK], tl.int64)
-    for axis in tl.static_range(2):
-        share = (widen(tl.load(boxes + row * width + axis)) - widen(tl.load(boxes + axis)) - low) / (
-            high - low
-        )
-        cell = (tl.where(share > 0, tl.minimum(share, 1.0), 0.0) * (2**24 - 1)).to(tl.int64)
-        cell = (cell | (cell << 16)) & 0x0000FFFF0000FFFF
-        cell = (cell | (cell << 8)) & 0x00FF00FF00FF00FF
-        cell = (cell | (cell << 4)) & 0x0F0F0F0F0F0F0F0F
-        cell = (cell | (cell << 2)) & 0x3333333333333333
-        key |= ((cell | (cell << 1)) & 0x5555555555555555) << axis
-    if groups is not None:
-        key |= (tl.load(groups + row).to(tl.int64) % 32749 & 0x7FFF) << 48
-    tl.store(keys + rank, key, rank < count)
+    kept = order.new_empty(count, dtype=torch.bool)
+    _decide.launch(count, table, *tree, kept, length, branches, threshold, warps=1, registers=64)
+    return kept_rows(order, kept)
 
 
 @triton.jit

@@ -91,14 +91,9 @@ def _unknown_length(boxes: Tensor, *_: Any) -> Tensor:
 def _nms(
     boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None, max_kept: int | None
 ) -> Tensor:
-    order = scores.argsort(descending=True, stable=True)
-    if len(boxes) == 0:
-        return order
-    kept = torch.empty_like(order, dtype=torch.bool)
-    suppress = kernels(__package__, boxes).suppress
+    if boxes.shape[0] == 0:
+        return boxes.new_empty(0, dtype=torch.int64)
+    suppress, op = kernels(__package__, boxes).suppress, _OPS[boxes.shape[1]]
     groups = None if groups is None else groups.contiguous()
-    names = ("boxes", "scores")
-    run_on_boxes(
-        suppress, _OPS[boxes.shape[1]], names, boxes, scores.contiguous(), groups, order, threshold, kept
-    )
-    return order[kept][:max_kept]
+    kept = run_on_boxes(suppress, op, ("boxes", "scores"), boxes, scores.contiguous(), groups, threshold)
+    return kept if max_kept is None else kept[:max_kept]

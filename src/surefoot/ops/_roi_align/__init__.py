@@ -87,7 +87,7 @@ def _roi_align_rotated(
 
 
 def _empty_gradients(
-    gradient: Tensor, plan: Tensor, images: int, sizes: list[int], channels_last: bool, ratio: int
+    gradient: Tensor, plan: Tensor, images: int, sizes: list[int], channels_last: bool
 ) -> list[Tensor]:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     shapes = [(images, gradient.shape[1], *sizes[at : at + 2]) for at in range(0, len(sizes), 2)]
@@ -99,12 +99,12 @@ def _empty_gradients(
 
 @operator(fake=_empty_gradients)
 def _roi_align_rotated_backward(
-    gradient: Tensor, plan: Tensor, images: int, sizes: list[int], channels_last: bool, ratio: int
+    gradient: Tensor, plan: Tensor, images: int, sizes: list[int], channels_last: bool
 ) -> list[Tensor]:
-    results = _empty_gradients(gradient, plan, images, sizes, channels_last, ratio)
+    results = _empty_gradients(gradient, plan, images, sizes, channels_last)
     if gradient.numel() == 0 or images == 0:
         return [result.zero_() for result in results]
-    kernels(__name__, gradient).pool_backward(gradient, plan, results, ratio)
+    kernels(__name__, gradient).pool_backward(gradient, plan, results)
     return results
 
 
@@ -116,7 +116,7 @@ class _RoIAlignRotated(torch.autograd.Function):
         pooled, plan = _roi_align_rotated(list(pyramid), rois, levels, *sampling)
         ctx.save_for_backward(plan)
         sizes = [side for maps in pyramid for side in maps.shape[2:]]
-        ctx.source = (pyramid[0].shape[0], sizes, is_channels_last(pyramid[0]), sampling.ratio)
+        ctx.source = (pyramid[0].shape[0], sizes, is_channels_last(pyramid[0]))
         return pooled
 
     @staticmethod

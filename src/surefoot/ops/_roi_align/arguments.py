@@ -57,7 +57,9 @@ def check_sampling(
     if not _is_count(canonical_level) or canonical_level > 30:
         raise bad_argument(OP, "canonical_level", canonical_level, "an integer in 0..30")
     cells = canonical_size / 2**canonical_level
-    return Sampling(size[0], size[1], [float(s) for s in scales], sampling_ratio, bool(aligned), cells)
+    return Sampling(
+        int(size[0]), int(size[1]), [float(s) for s in scales], int(sampling_ratio), bool(aligned), cells
+    )
 
 
 def check_scales(scales: list[float], maps: int, by_size: bool) -> None:

@@ -66,7 +66,7 @@ def pool(features: list[Tensor], plan: Tensor, pooled: Tensor, ratio: int) -> No
     pooled.copy_(sums.permute(0, 3, 1, 2))
 
 
-def pool_backward(gradient: Tensor, plan: Tensor, results: list[Tensor], ratio: int) -> None:
+def pool_backward(gradient: Tensor, plan: Tensor, results: list[Tensor]) -> None:
     """Threads share out the channels, so every sum runs in the RoIs' order however many there are."""
     _, channels, height, width = gradient.shape
     incoming = _channels_last(gradient, plan.dtype)

@@ -1,4 +1,4 @@
-"""The kernel whose programs own bins: it pools them, or scatters their gradient with atomics."""
+"""The forward kernel, whose programs own bins."""
 
 from math import gcd
 from typing import NamedTuple
@@ -18,19 +18,16 @@ class Tile(NamedTuple):
     warps: int
 
 
-def visit_bins(
-    pyramid: list[Tensor], plan: Tensor, pooled: Tensor, tile: Tile, *, channels_last: bool, backward: bool
-) -> None:
-    """Fill `pooled` from the dense `pyramid` or, going backward, add `pooled` into it."""
+def pool_bins(pyramid: list[Tensor], plan: Tensor, pooled: Tensor, tile: Tile, channels_last: bool) -> None:
+    """Fill `pooled` from the dense `pyramid`."""
     count, channels, height, width = pooled.shape
-    _visit_bins.launch(
+    _pool_bins.launch(
         count * blocks(height * width, tile.bins) * blocks(channels, tile.channels),
         *(plan, pooled, *padded(pyramid), count, channels, height, width, *sides(pyramid)),
         LEVELS=len(pyramid),
-        BACKWARD=backward,
         MAPS_CHANNELS_LAST=channels_last,
         POOLED_CHANNELS_LAST=is_channels_last(pooled),
-        CHANNEL_UNIT=gcd(channels, 4 if backward else 8),  # An atomic adds at most four floats.
+        CHANNEL_UNIT=gcd(channels, 8),
         BINS=tile.bins,
         CHANNELS=tile.channels,
         warps=tile.warps,
@@ -38,13 +35,13 @@ def visit_bins(
 
 
 @Kernel
-def _visit_bins(
+def _pool_bins(
     plan: tl.tensor, pooled: tl.tensor,
     map0: tl.tensor, map1: tl.tensor, map2: tl.tensor, map3: tl.tensor, map4: tl.tensor, map5: tl.tensor,
     count: tl.int64, channels: tl.int64, bin_rows: tl.int32, bin_columns: tl.int32,
     h0: tl.int32, w0: tl.int32, h1: tl.int32, w1: tl.int32, h2: tl.int32, w2: tl.int32,
     h3: tl.int32, w3: tl.int32, h4: tl.int32, w4: tl.int32, h5: tl.int32, w5: tl.int32,
-    LEVELS: tl.constexpr, BACKWARD: tl.constexpr, MAPS_CHANNELS_LAST: tl.constexpr,
+    LEVELS: tl.constexpr, MAPS_CHANNELS_LAST: tl.constexpr,
     POOLED_CHANNELS_LAST: tl.constexpr, CHANNEL_UNIT: tl.constexpr,
     BINS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -79,7 +76,7 @@ def _visit_bins(
 
     real: tl.constexpr = plan.dtype.element_ty
     share = 1 / tl.maximum(across.to(real) * down.to(real), 1.0)
-    values = tl.load(pooled, inside, 0.0).to(real) * share if BACKWARD else tl.zeros([BINS, CHANNELS], real)
+    values = tl.zeros([BINS, CHANNELS], real)
     first_i, first_j = own // bin_columns * down, own % bin_columns * across
     i = 0
     while i < down:
@@ -94,11 +91,7 @@ def _visit_bins(
             for tap in tl.static_range(4):
                 weight = (lower if tap // 2 else 1 - lower) * (after if tap % 2 else 1 - after)
                 address = corner + (below * (tap // 2) + beside * (tap % 2))
-                if BACKWARD:
-                    tl.atomic_add(address, weight * values, inside & near, sem="relaxed")
-                else:
-                    values += weight * tl.load(address, inside & near, 0.0).to(real)
+                values += weight * tl.load(address, inside & near, 0.0).to(real)
             j += 1
         i += 1
-    if not BACKWARD:
-        tl.store(pooled, values * share, inside)
+    tl.store(pooled, values * share, inside)

@@ -1,41 +1,33 @@
-"""Copying maps between the two layouts, every level in one launch."""
+"""Copying contiguous maps to channels-last, every level in one launch."""
 
 from math import gcd
-from typing import NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot.ops._roi_align.gpu_pyramid import locate_tile, padded, pick
 
-
-class Tile(NamedTuple):
-    pixels: int
-    channels: int
-    warps: int
+_SIDE = 64
 
 
-TILE = Tile(64, 64, 4)
-
-
-def transpose(sources: list[Tensor], targets: list[Tensor], to_channels_last: bool) -> None:
-    """Copy dense maps into dense maps of the other layout, which may have another dtype."""
+def to_channels_last(sources: list[Tensor]) -> list[Tensor]:
+    targets = [torch.empty_like(maps, memory_format=torch.channels_last) for maps in sources]
     images, channels = sources[0].shape[:2]
     areas = [maps.shape[2] * maps.shape[3] for maps in sources]
     _transpose.launch(
-        images * blocks(channels, TILE.channels) * sum(blocks(area, TILE.pixels) for area in areas),
+        images * blocks(channels, _SIDE) * sum(blocks(area, _SIDE) for area in areas),
         *padded(sources),
         *padded(targets),
         *(images, channels, *padded(areas, 0)),
         LEVELS=len(sources),
-        TO_CHANNELS_LAST=to_channels_last,
         AREA_UNIT=8 if gcd(8, *areas) == 8 else 1,
         CHANNEL_UNIT=gcd(channels, 8),
-        PIXELS=TILE.pixels,
-        CHANNELS=TILE.channels,
-        warps=TILE.warps,
+        PIXELS=_SIDE,
+        CHANNELS=_SIDE,
     )
+    return targets
 
 
 @Kernel
@@ -44,7 +36,7 @@ def _transpose(
     out0: tl.tensor, out1: tl.tensor, out2: tl.tensor, out3: tl.tensor, out4: tl.tensor, out5: tl.tensor,
     images: tl.int64, channels: tl.int64,
     area0: tl.int64, area1: tl.int64, area2: tl.int64, area3: tl.int64, area4: tl.int64, area5: tl.int64,
-    LEVELS: tl.constexpr, TO_CHANNELS_LAST: tl.constexpr, AREA_UNIT: tl.constexpr, CHANNEL_UNIT: tl.constexpr,
+    LEVELS: tl.constexpr, AREA_UNIT: tl.constexpr, CHANNEL_UNIT: tl.constexpr,
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     areas = (area0, area1, area2, area3, area4, area5)
@@ -63,7 +55,4 @@ def _transpose(
     interleaved = (image * area + pixel) * channels + channel
     source = pick(level, (in0, in1, in2, in3, in4, in5), LEVELS)
     target = pick(level, (out0, out1, out2, out3, out4, out5), LEVELS)
-    if TO_CHANNELS_LAST:
-        tl.store(target + interleaved, tl.load(source + planar, inside), inside)
-    else:
-        tl.store(target + planar, tl.load(source + interleaved, inside), inside)
+    tl.store(target + interleaved, tl.load(source + planar, inside), inside)

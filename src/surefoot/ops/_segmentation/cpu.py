@@ -25,6 +25,7 @@ def cross_entropy(
     weight: Tensor | None,
     ignore_index: int,
     align_corners: bool,
+    dropped_up_to: float,
     loss: Tensor,
     accuracy: Tensor,
     total_weight: Tensor,
@@ -37,21 +38,22 @@ def cross_entropy(
     _over_rows(logits, align_corners, best, labels, normalizers.numpy(), losses)
 
     labelled = labels >= 0
-    weights = labelled if weight is None else _class_weights(logits, weight)[labels]
+    dropped = losses <= dropped_up_to  # Unlabelled pixels have a loss of -1.
+    np.copyto(normalizers.numpy(), np.inf, where=dropped)
+    weights = ~dropped if weight is None else _class_weights(logits, weight)[labels] * ~dropped
     total = float(weights.sum(dtype=np.float64))
     total_weight.fill_(total)
     loss.fill_(float((weights * losses).sum(dtype=np.float64)) / total if total else 0)
     accuracy.fill_(np.count_nonzero(best == labels) / max(int(np.count_nonzero(labelled)), 1))
 
 
-def cross_entropy_backward(
+def cross_entropy_gradient(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     align_corners: bool,
     normalizers: Tensor,
     total_weight: Tensor,
-    loss_gradient: Tensor,
     gradient: Tensor,
 ) -> None:
     images, classes = logits.shape[:2]
@@ -66,7 +68,7 @@ def cross_entropy_backward(
         *(values, rows, columns, labels, _class_weights(logits, weight)[labels], normalizers.numpy(), summed),
         nanoseconds_each=target[0].numel(),
     )
-    scale = loss_gradient / total_weight if total_weight != 0 else 0
+    scale = 1 / total_weight if total_weight != 0 else 0
     gradient.copy_(torch.from_numpy(summed).mul_(scale))
 
 

@@ -32,7 +32,7 @@ def resize_confusion_matrix(
         InputError: A label is neither a class nor `ignore_index`.
     """
     check_logits_and_target("resize_confusion_matrix", logits, target, ignore_index)
-    return _resize_confusion_matrix(logits.detach(), target, ignore_index, bool(align_corners))
+    return _resize_confusion_matrix(logits.detach(), target, int(ignore_index), bool(align_corners))
 
 
 def _empty_labels(logits: Tensor, height: int, width: int, *_: Any) -> Tensor:

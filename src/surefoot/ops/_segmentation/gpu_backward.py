@@ -25,9 +25,9 @@ def _load_classes(first: tl.tensor, step: tl.tensor, count: tl.tensor, CLASSES: 
 
 
 @Kernel
-def cross_entropy_backward(
+def cross_entropy_gradient(
     logits: tl.tensor, target: tl.tensor, weight: tl.tensor, normalizers: tl.tensor, total_weight: tl.tensor,
-    loss_gradient: tl.tensor, gradient: tl.tensor, images: tl.int64, classes: tl.int64,
+    gradient: tl.tensor, images: tl.int64, classes: tl.int64,
     h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
     w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64,
     widest_cell: tl.int32, band_rows: tl.int64, strips: tl.int64,
@@ -61,9 +61,7 @@ def cross_entropy_backward(
     row_stride, own_stride = w * pixel_stride, LANES * class_stride
 
     denominator = tl.load(total_weight)
-    scale = tl.where(
-        denominator == 0, 0.0, tl.load(loss_gradient) / tl.where(denominator == 0, 1.0, denominator)
-    )
+    scale = tl.where(denominator == 0, 0.0, 1 / tl.where(denominator == 0, 1.0, denominator))
 
     first_row = program // class_groups // strips * band_rows
     stop_row = tl.minimum(first_row + band_rows, h)

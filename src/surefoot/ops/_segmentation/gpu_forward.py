@@ -110,7 +110,7 @@ def find_bad_labels(
 @Kernel
 def cross_entropy(
     logits: tl.tensor, target: tl.tensor, weight: tl.tensor, normalizers: tl.tensor, pixel_losses: tl.tensor,
-    sums: tl.tensor, ignore_index: tl.int64, classes: tl.int64,
+    sums: tl.tensor, ignore_index: tl.int64, dropped_up_to: tl.float32, classes: tl.int64,
     h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
     w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64, bands: tl.int64,
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
@@ -128,19 +128,15 @@ def cross_entropy(
         spread = tl.log(total)
         gap = highest - _interpolate(sources, label, counted)
         loss = tl.where(gap < 0, 0.0, gap) + spread
-        tl.store(normalizers + position, tl.where(counted, highest + spread, float("inf")), inside)
+        kept = counted & ~(loss <= dropped_up_to)  # NaN is kept, so that it shows.
+        tl.store(normalizers + position, tl.where(kept, highest + spread, float("inf")), inside)
         if pixel_losses is not None:
             tl.store(pixel_losses + position, tl.where(counted, loss, -1.0), inside)
 
-        labelled = tl.sum(counted.to(real))
-        total_weight = labelled
-        if weight is not None:
-            pixel_weight = tl.load(weight + label, counted, 0.0)
-            loss *= pixel_weight
-            total_weight = tl.sum(pixel_weight)
-        own_sums = tl.where(slot == 0, tl.sum(tl.where(counted, loss, 0.0)), total_weight)
+        pixel_weight = kept.to(real) if weight is None else tl.load(weight + label, kept, 0.0)
+        own_sums = tl.where(slot == 0, tl.sum(tl.where(kept, loss * pixel_weight, 0.0)), tl.sum(pixel_weight))
         own_sums = tl.where(slot == 2, tl.sum((counted & (best == label)).to(real)), own_sums)
-        own_sums = tl.where(slot == 3, labelled, own_sums)
+        own_sums = tl.where(slot == 3, tl.sum(counted.to(real)), own_sums)
     tl.store(sums + tl.program_id(0).to(tl.int64) * 4 + slot, own_sums)
 
 

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
 from surefoot._runtime.declare import kernels, operator
-from surefoot._runtime.layout import arithmetic_dtype, dense, empty_maps
+from surefoot._runtime.layout import arithmetic_dtype, dense, memory_format
 from surefoot.ops._segmentation.labels import check_labels, check_logits_and_target
 
 _OP = "resize_cross_entropy"
@@ -90,17 +89,26 @@ def resize_cross_entropy_with_stats(
         raise bad_argument(_OP, "ohem_threshold", ohem_threshold, "a probability above 0, such as 0.7")
     if not hasattr(ohem_min_kept, "__index__") or ohem_min_kept < 0:
         raise bad_argument(_OP, "ohem_min_kept", ohem_min_kept, "a number of pixels, 0 or more")
-    loss, accuracy, total_weight = _ResizeCrossEntropy.apply(
-        logits, target, weight, ignore_index, bool(align_corners), ohem_threshold, ohem_min_kept
-    )
-    return LossStats(loss, accuracy, total_weight)
+    easy_loss = None if ohem_threshold is None else -math.log(ohem_threshold)
+    arguments = (target, weight, int(ignore_index), bool(align_corners), easy_loss, int(ohem_min_kept))
+    if logits.requires_grad and torch.is_grad_enabled():
+        return LossStats(*_ResizeCrossEntropy.apply(logits, *arguments))
+    return LossStats(*_resize_cross_entropy(logits, *arguments, False)[:3])
 
 
-def _empty_outputs(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Loss, accuracy, total weight, and each pixel's log-sum-exp, which is infinite unless it counts."""
+def _empty_outputs(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The three statistics and, if the last argument asks for it, the gradient."""
     real = arithmetic_dtype(logits)
-    loss, accuracy, total_weight = (logits.new_empty((), dtype=real) for _ in range(3))
-    return loss, accuracy, total_weight, logits.new_empty(target.shape, dtype=real)
+    # A float16 gradient would underflow before a loss scale reached it.
+    dtype = real if logits.dtype == torch.float16 else logits.dtype
+    like = logits if arguments[-1] else logits[:0]
+    gradient = torch.empty_like(like, dtype=dtype, memory_format=memory_format(logits))
+    return (
+        logits.new_empty((), dtype=real),
+        logits.new_empty((), dtype=real),
+        logits.new_empty((), dtype=real),
+        gradient,
+    )
 
 
 @operator(fake=_empty_outputs, reads_values=True)
@@ -110,64 +118,45 @@ def _resize_cross_entropy(
     weight: Tensor | None,
     ignore_index: int,
     align_corners: bool,
-    ohem_threshold: float | None,
-    ohem_min_kept: int,
+    easy_loss: float | None,
+    least_kept: int,
+    with_gradient: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    loss, accuracy, total_weight, normalizers = _empty_outputs(logits, target)
+    """The gradient is made here, not in backward, so that the GPU works on while autograd starts up."""
+    loss, accuracy, total_weight, gradient = _empty_outputs(logits, with_gradient)
     if target.numel() == 0:
-        return loss.zero_(), accuracy.zero_(), total_weight.zero_(), normalizers
-    mining = ohem_threshold is not None or ohem_min_kept > 0
-    pixel_losses = torch.empty_like(normalizers) if mining else None
-    target = target.contiguous()
+        return loss.zero_(), accuracy.zero_(), total_weight.zero_(), gradient.zero_()
+    family, logits, target = kernels(__package__, logits), dense(logits), target.contiguous()
     check_labels(_OP, target, logits.shape[1], ignore_index)
-    kernels(__package__, logits).cross_entropy(
-        *(dense(logits), target, weight, ignore_index, align_corners),
+
+    normalizers = loss.new_empty(target.shape)  # Each pixel's log-sum-exp, or infinity unless it counts.
+    pixel_losses = torch.empty_like(normalizers) if least_kept else None
+    # The kernel can apply a threshold, but only the whole batch shows which pixels are the hardest.
+    dropped_up_to = -1.0 if least_kept or easy_loss is None else easy_loss
+    family.cross_entropy(
+        *(logits, target, weight, ignore_index, align_corners, dropped_up_to),
         *(loss, accuracy, total_weight, normalizers, pixel_losses),
     )
     if pixel_losses is not None:
-        easy = _easy_pixels(pixel_losses, ohem_threshold, ohem_min_kept * len(target))
+        easy = _easy_pixels(pixel_losses, easy_loss, least_kept * len(target))
         normalizers.masked_fill_(easy, math.inf)
         weights = (~easy).to(loss.dtype)
         if weight is not None:
             weights *= weight[target.long().clamp(0, len(weight) - 1)]
         total_weight = weights.sum()
         loss = torch.where(total_weight == 0, 0, (weights * pixel_losses).sum() / total_weight)
-    return loss, accuracy, total_weight, normalizers
+    if with_gradient:
+        family.cross_entropy_gradient(
+            logits, target, weight, align_corners, normalizers, total_weight, gradient
+        )
+    return loss, accuracy, total_weight, gradient
 
 
-def _easy_pixels(pixel_losses: Tensor, threshold: float | None, least_kept: int) -> Tensor:
+def _easy_pixels(pixel_losses: Tensor, easy_loss: float | None, least_kept: int) -> Tensor:
     """Which pixels OHEM drops. Unlabelled ones have a negative loss; NaN is kept, so that it shows."""
-    easy = pixel_losses <= (math.inf if threshold is None else -math.log(threshold))
-    if least_kept:
-        hardest = pixel_losses.flatten().topk(min(least_kept, pixel_losses.numel()), sorted=False).values
-        easy &= pixel_losses < hardest.min().clamp(min=0)
-    return easy
-
-
-@operator(fake=lambda logits, *_: empty_maps(logits, *logits.shape[2:]))
-def _resize_cross_entropy_backward(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    normalizers: Tensor,
-    total_weight: Tensor,
-    loss_gradient: Tensor,
-    align_corners: bool,
-) -> Tensor:
-    gradient = empty_maps(logits, *logits.shape[2:])
-    if target.numel() == 0:
-        return gradient.zero_()
-    kernels(__package__, logits).cross_entropy_backward(
-        dense(logits),
-        target.contiguous(),
-        weight,
-        align_corners,
-        normalizers,
-        total_weight,
-        loss_gradient,
-        gradient,
-    )
-    return gradient
+    hardest = pixel_losses.flatten().topk(min(least_kept, pixel_losses.numel()), sorted=False).values
+    easy = pixel_losses < hardest.min().clamp(min=0)
+    return easy if easy_loss is None else easy & (pixel_losses <= easy_loss)
 
 
 class _ResizeCrossEntropy(torch.autograd.Function):
@@ -179,22 +168,20 @@ class _ResizeCrossEntropy(torch.autograd.Function):
         weight: Tensor | None,
         ignore_index: int,
         align_corners: bool,
-        ohem_threshold: float | None,
-        ohem_min_kept: int,
+        easy_loss: float | None,
+        least_kept: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        loss, accuracy, total_weight, normalizers = _resize_cross_entropy(
-            logits, target, weight, ignore_index, align_corners, ohem_threshold, ohem_min_kept
+        loss, accuracy, total_weight, gradient = _resize_cross_entropy(
+            logits, target, weight, ignore_index, align_corners, easy_loss, least_kept, True
         )
-        ctx.save_for_backward(logits, target, weight, normalizers, total_weight)
+        ctx.save_for_backward(gradient)
         ctx.mark_non_differentiable(accuracy, total_weight)
         ctx.set_materialize_grads(False)
-        ctx.align_corners = align_corners
         return loss, accuracy, total_weight
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, loss_gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if loss_gradient is None:
-            return (None,) * 7
-        gradient = _resize_cross_entropy_backward(*ctx.saved_tensors, loss_gradient, ctx.align_corners)
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"{_OP} has no second derivative, so it cannot take create_graph=True")
+        gradient = None if loss_gradient is None else ctx.saved_tensors[0] * loss_gradient
         return gradient, None, None, None, None, None, None
