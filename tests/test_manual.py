@@ -1,0 +1,30 @@
+"""The manual's links lead somewhere, and its self-contained examples run."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def run_examples(name):
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL):
+        exec(example, names)
+    return names
+
+
+def test_the_segmentation_examples_run():
+    assert run_examples("operators.md")["confusion"].sum() == 2 * 512 * 1024
+
+
+def test_the_box_examples_run():
+    names = run_examples("boxes.md")
+    assert (names["kept"].tolist(), names["assigned"].tolist()) == ([0, 2], [0, 0, 1])
