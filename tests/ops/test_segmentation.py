@@ -60,6 +60,19 @@ def test_an_all_ignored_batch_gives_exact_zeros(device):
     assert not gradient.any()
 
 
+def test_a_loss_scale_rescues_small_float16_gradients(device):
+    logits = torch.tensor([20.0, 0], device=device).view(1, 2, 1, 1).half().requires_grad_()
+    loss = ops.resize_cross_entropy(logits, torch.zeros(1, 4, 4, dtype=torch.uint8, device=device))
+    (gradient,) = torch.autograd.grad(loss * 2**16, logits)
+    assert gradient[0, 1].item() == pytest.approx(math.exp(-20) * 2**16, rel=2e-3)
+
+
+def test_a_second_derivative_is_refused():
+    logits, target = scored((1, 3, 2, 2), (4, 4)).args
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(ops.resize_cross_entropy(logits, target), logits, create_graph=True)
+
+
 def test_the_error_carries_its_facts(device):
     logits, target = scored((2, 150, 4, 4), (300, 200), label_dtype=torch.int64).to(device).args
     target[1, 250:] = -(2**63)

@@ -82,7 +82,7 @@ def _whole_strides(side: int) -> int:
 
 _SHARED = SegmentationSettings(warmup=0.1, weight_decay=0.1, class_weights="balanced", ohem_threshold=0.7)
 RECIPES = {
-    "fast_scnn": replace(_SHARED, epochs=300, lr=4e-3),
+    "fast_scnn": replace(_SHARED, epochs=250, lr=4e-3),
     "bisenetv2": replace(_SHARED, epochs=120, lr=3e-3),
     "icnet": replace(_SHARED, epochs=150, lr=2e-3),
     "lraspp": replace(_SHARED, epochs=80, lr=4e-3),
