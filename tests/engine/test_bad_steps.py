@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from surefoot import InputError
-from surefoot._engine.stored import load_tensors
+from surefoot._stored import load_tensors
 from surefoot._tasks.segmentation.objective import SegmentationObjective
 from tests.cli.program import assert_same_weights, saved_steps, train
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from surefoot._engine.stored import load_tensors
+from surefoot._stored import load_tensors
 from surefoot._tasks.segmentation.training import SegmentationTask
 from tests.cli.program import (
     assert_same_weights,

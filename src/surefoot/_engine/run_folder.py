@@ -8,8 +8,8 @@ from typing import IO, Any
 
 from torch import Tensor
 
-from surefoot._engine.stored import DamagedFileError, Stored, load_json, load_tensors, save_tensors
 from surefoot._files import PARTIAL_SUFFIX
+from surefoot._stored import DamagedFileError, Stored, load_json, load_tensors, save_tensors
 from surefoot.errors import InputError
 
 _CHECKPOINTS_KEPT = 2

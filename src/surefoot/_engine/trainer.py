@@ -21,10 +21,11 @@ from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.scores import Scores
 from surefoot._engine.signals import Interrupted, noting_stop_signals
 from surefoot._engine.stepper import Stepper, training_stream
-from surefoot._engine.stored import MODEL_PREFIX, OPTIMIZER_PREFIX, Stored, save_json, save_tensors, writing
 from surefoot._engine.task import Batch, Task
 from surefoot._engine.terminal import Terminal
+from surefoot._engine.weights import MODEL_PREFIX, OPTIMIZER_PREFIX, restore_weights
 from surefoot._runtime.checks import deferred_checks
+from surefoot._stored import Stored, save_json, save_tensors, writing
 from surefoot._version import __version__
 from surefoot.errors import InputError
 
@@ -185,7 +186,7 @@ class Trainer:
         if self._done > self._total:
             problem = f"is already at step {self._done}, past the {self._total} asked for"
             raise InputError(problem, source=self._folder.path, hint="Raise --steps, or leave it out.")
-        checkpoint.load_into(self._task.model)
+        restore_weights(self._task.model, checkpoint)
         self._optimizer.restore(checkpoint.under(OPTIMIZER_PREFIX))
         self._history = json.loads(checkpoint.tensors["history"].numpy().tobytes())
         self._terminal.say(f"Resuming after step {self._done}.")

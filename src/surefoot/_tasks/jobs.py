@@ -11,11 +11,11 @@ from surefoot._engine.resuming import changes_on_resume, require_same, run_recor
 from surefoot._engine.run_folder import RunFolder, load_weights
 from surefoot._engine.scores import Scores
 from surefoot._engine.settings import TrainSettings
-from surefoot._engine.stored import Stored, save_json
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.trainer import Trainer
 from surefoot._engine.world import World, join_world
+from surefoot._stored import Stored, save_json
 from surefoot._tasks.segmentation import settings as segmentation_settings
 from surefoot._tasks.segmentation import training as segmentation
 from surefoot._tasks.segmentation.predictor import SegmentationPredictor

@@ -13,9 +13,10 @@ from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.formats import open_dataset
 from surefoot._engine.overrides import override
 from surefoot._engine.scores import Scores
-from surefoot._engine.stored import Stored
 from surefoot._engine.terminal import Terminal
+from surefoot._engine.weights import restore_weights
 from surefoot._engine.world import World
+from surefoot._stored import Stored
 from surefoot._tasks.inputs import find_images
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.segmentation.drawing import overlay, write_mask, write_picture
@@ -42,7 +43,7 @@ class SegmentationPredictor:
             settings = override(settings, {"short_side": trained["short_side"]})
         settings = override(settings, {"window": settings.window or trained["window"]})
         model = create_model(header["model"], len(self._classes), **header["options"])
-        stored.load_into(model)
+        restore_weights(model, stored)
         model.eval().to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         normalize = Normalizer(world.device, header["mean"], header["std"])
         self._inference = Inference(model, normalize, settings, world.device)

@@ -8,24 +8,34 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
 from surefoot._files import atomic_path, write_text
 from surefoot._version import __version__
 from surefoot.errors import InputError
 
-# Raising one needs a migration in `_checked`, and a file of the old version among the test fixtures.
-VERSIONS = {"run": 1, "checkpoint": 1, "model": 1, "scores": 1, "batch": 1}
-MODEL_PREFIX = "model/"
-OPTIMIZER_PREFIX = "optimizer/"
 _HEADER_KEY = "surefoot"
-_DESCRIPTION = ("task", "model", "options", "classes", "settings")
-_REQUIRED = {
-    "run": (*_DESCRIPTION, "samples"),
-    "checkpoint": (*_DESCRIPTION, "step", "seconds"),
-    "model": _DESCRIPTION,
-}
+_RESUME_HINT = "Earlier files are intact. Free some space or mend the folder, then go on with --resume."
 _TORCH_SAVE_STARTS = (b"PK\x03\x04", b"\x80\x02\x8a\x0a")
+
+
+class _Format(NamedTuple):
+    """Raising a version needs a migration in `_checked`, and a file of the old one among the fixtures."""
+
+    version: int
+    required: tuple[str, ...] = ()
+    writer: str = "surefoot train"
+
+
+_DESCRIPTION = ("task", "model", "options", "classes", "settings")
+_FORMATS = {
+    "run": _Format(1, (*_DESCRIPTION, "samples")),
+    "checkpoint": _Format(1, (*_DESCRIPTION, "step", "seconds")),
+    "model": _Format(1, _DESCRIPTION),
+    "scores": _Format(1),
+    "batch": _Format(1, (*_DESCRIPTION, "step", "samples", "error")),
+    "replay": _Format(1, ("operator", "args", "kwargs", "tensors", "report"), "surefoot run"),
+}
 
 
 class DamagedFileError(InputError):
@@ -37,26 +47,21 @@ class Stored(NamedTuple):
     header: dict[str, Any]
     tensors: dict[str, Tensor]
 
+    @property
+    def kind(self) -> str:
+        return self.header["format"].removeprefix("surefoot-")
+
     def under(self, prefix: str) -> dict[str, Tensor]:
         return {
             key.removeprefix(prefix): value for key, value in self.tensors.items() if key.startswith(prefix)
         }
-
-    def load_into(self, model: nn.Module) -> None:
-        """Give `model` the weights in this model file or checkpoint."""
-        weights = self.under(MODEL_PREFIX) if self.header["format"] == "surefoot-checkpoint" else self.tensors
-        wanted = {key: value.shape for key, value in model.state_dict().items()}
-        if misfits := wanted.items() ^ {key: value.shape for key, value in weights.items()}.items():
-            problem = f"does not fit {self.header['model']}: {min(misfits)[0]} is missing, extra or misshapen"
-            raise InputError(problem, source=self.path)
-        model.load_state_dict(weights)
 
 
 def save_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
     # Not `save_file`: it goes through a private temporary file, which a kill would leave behind for good.
     content = save(plain, {_HEADER_KEY: json.dumps(_stamped(kind, header))})
-    with writing(path), atomic_path(path) as scratch:
+    with writing(path, kind), atomic_path(path) as scratch:
         scratch.write_bytes(content)
 
 
@@ -71,7 +76,7 @@ def load_tensors(path: Path, *kinds: str) -> Stored:
 
 
 def save_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
-    with writing(path):
+    with writing(path, kind):
         write_text(path, json.dumps(_stamped(kind, content), indent=2) + "\n")
 
 
@@ -81,12 +86,13 @@ def load_json(path: Path, kind: str) -> dict[str, Any]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Name `path`, one of a run's files, if the block fails to write it."""
+def writing(path: Path, kind: str = "run") -> Iterator[None]:
+    """Name `path` if the block fails to write it."""
     try:
         yield
     except OSError as error:
-        hint = "Earlier files are intact. Free some space or mend the folder, then go on with --resume."
+        resumable = _FORMATS[kind].writer == "surefoot train"
+        hint = _RESUME_HINT if resumable else None
         raise InputError(f"cannot be written: {error.strerror or error}", source=path, hint=hint) from None
 
 
@@ -98,22 +104,27 @@ def _refuse_pickle(path: Path) -> None:
 
 
 def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format": f"surefoot-{kind}", "version": VERSIONS[kind], "written_by": __version__, **content}
+    return {
+        "format": f"surefoot-{kind}",
+        "version": _FORMATS[kind].version,
+        "written_by": __version__,
+        **content,
+    }
 
 
 def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
     stated = header.get("format") if isinstance(header, dict) else None
     kind = next((kind for kind in kinds if stated == f"surefoot-{kind}"), None)
     if kind is None or not isinstance(header.get("version"), int):
-        raise InputError(f"is not a {kinds[0]} file that `surefoot train` wrote", source=path)
-    if header["version"] > VERSIONS[kind]:
+        raise InputError(f"is not a {kinds[0]} file that `{_FORMATS[kinds[0]].writer}` wrote", source=path)
+    if header["version"] > (newest := _FORMATS[kind].version):
         raise InputError(
-            f"has format version {header['version']}, but this release reads up to {VERSIONS[kind]}",
+            f"has format version {header['version']}, but this release reads up to {newest}",
             source=path,
             value=header["version"],
             hint="Upgrade Surefoot.",
         )
-    if missing := [key for key in _REQUIRED.get(kind, ()) if key not in header]:
+    if missing := [key for key in _FORMATS[kind].required if key not in header]:
         raise DamagedFileError(f"is damaged: it has no {missing[0]!r}", source=path)
     return header
 
@@ -122,7 +133,7 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
+    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         hint = "If it was copied or downloaded, fetch it again."
         raise DamagedFileError(f"is cut short or damaged ({error})", source=path, hint=hint) from None
     except OSError as error:
