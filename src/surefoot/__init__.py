@@ -8,14 +8,29 @@ from surefoot.errors import InputError
 
 if TYPE_CHECKING:
     from surefoot import nn, ops
+    from surefoot._guard.block import guard
     from surefoot._runtime.checks import deferred_checks
     from surefoot.models import create_model, list_models
 
-__all__ = ["InputError", "__version__", "create_model", "deferred_checks", "list_models", "nn", "ops"]
+__all__ = [
+    "InputError",
+    "__version__",
+    "create_model",
+    "deferred_checks",
+    "guard",
+    "list_models",
+    "nn",
+    "ops",
+]
 
 # Loaded on first use, so that `surefoot --help` does not wait for torch.
 _SUBMODULES = ("nn", "ops")
-_HOMES = {"create_model": "models", "list_models": "models", "deferred_checks": "_runtime.checks"}
+_HOMES = {
+    "create_model": "models",
+    "list_models": "models",
+    "deferred_checks": "_runtime.checks",
+    "guard": "_guard.block",
+}
 
 
 def __getattr__(name: str) -> Any:

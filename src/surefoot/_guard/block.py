@@ -1,0 +1,73 @@
+"""`surefoot.guard`."""
+
+import os
+from contextlib import ContextDecorator
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+
+import torch  # noqa: F401  Under `surefoot run` this starts the guard, which must not find itself half imported.
+
+from surefoot._guard import report_files, session
+from surefoot._guard.reporting import report_uncaught
+from surefoot._guard.settings import Settings
+from surefoot._guard.state import state
+from surefoot.errors import InputError
+
+
+class guard(ContextDecorator):
+    """Check values that torch's operators trust, and raise `InputError` before a kernel reads a bad one.
+
+    Use it in a `with` statement or as a decorator. While it is open it covers every thread of the process,
+    and backward passes. Guards may be nested.
+
+    Args:
+        deferred: Check on the device without waiting. A bad value is made harmless, and its error is raised
+            before the next optimizer step or when the block ends.
+        trace: Also find the line that made the bad value, and pin real GPU faults on their call. It is slow.
+        eager: Turn `torch.compile` off, so that the operators which it would fuse are checked too.
+        report: A file for the fault as JSON. Its inputs are saved beside it, for `surefoot replay`.
+    """
+
+    def __init__(
+        self,
+        *,
+        deferred: bool = False,
+        trace: bool = False,
+        eager: bool = False,
+        report: str | os.PathLike[str] | None = None,
+    ) -> None:
+        path = None if report is None else str(Path(report).expanduser().absolute())
+        self._settings = Settings(deferred=deferred, trace=trace, eager=eager, report=path)
+        self._open: list[Settings] = []
+
+    def __enter__(self) -> None:
+        session.raise_pending()  # Those of an enclosing guard are not this block's to catch.
+        report = self._settings.report
+        if report and all(level.report != os.path.realpath(report) for level in state.levels):
+            report_files.prepare(report)
+        settings = replace(self._settings, report=report and os.path.realpath(report))
+        session.begin(settings)
+        self._open.append(settings)
+
+    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
+        settings = self._open.pop()
+        try:
+            _finish(error)
+        finally:
+            session.end(settings)
+
+
+def _finish(error: BaseException | None) -> None:
+    try:
+        session.raise_pending()
+    except InputError as pending:
+        if not isinstance(error, InputError | KeyboardInterrupt):
+            report_uncaught(pending)
+            raise
+        error.add_note(f"A deferred check also failed. {pending}")
+    except RuntimeError:
+        if error is None:  # Otherwise the GPU was lost to that error, which says more.
+            raise
+    if error is not None:
+        report_uncaught(error)
