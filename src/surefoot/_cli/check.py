@@ -10,29 +10,26 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from surefoot._cli.runs import Format
 from surefoot._data.findings import Finding, shorten
 from surefoot._engine.terminal import Terminal, printable
 
 if TYPE_CHECKING:
-    from surefoot._data.segmentation.check import CheckReport
+    from surefoot._data.report import DatasetReport
 
 _FINDINGS_SHOWN = 20
 
 
 def check(
     data: Annotated[Path, typer.Argument(help="The dataset's folder.", show_default=False)],
-    format: Annotated[
-        str | None,
-        typer.Option(help="ade20k, cityscapes, camvid or folder. Recognised from the layout if left out."),
-    ] = None,
+    format: Format = None,
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as one JSON object.")] = False,
 ) -> None:
-    """Read every image and mask of a dataset, and report its classes and its faults."""
-    from surefoot._data.segmentation.check import check_dataset
-    from surefoot._data.segmentation.formats import open_dataset
+    """Read every file of a dataset, and report its classes and its faults."""
+    from surefoot._data.catalogue import check_any
 
     with Terminal().bar("Checking the dataset") as progress:
-        report = check_dataset(open_dataset(data, format, progress=progress), progress=progress)
+        report = check_any(data, format, progress)
     if json:
         print(dumps(report.to_json()))
     else:
@@ -55,29 +52,20 @@ def _print_findings(console: Console, findings: Sequence[Finding], root: Path) -
         console.print(Text(f"and {len(findings) - len(shown)} more, which `surefoot check --json` lists"))
 
 
-def _print_report(report: "CheckReport") -> None:
+def _print_report(report: "DatasetReport") -> None:
     console = Console(highlight=False)
-    height, width = report.median_size
-    counts = ", ".join(f"{count:,} {split}" for split, count in report.images.items())
     console.print(Text(printable(f"{report.root} ({report.format})"), "bold"), soft_wrap=True)
-    console.print(f"{len(report.classes)} classes; {counts} images, typically {width}x{height}\n")
+    console.print(f"{len(report.classes)} classes; {report.summary()}\n")
 
-    shares = [Column(f"{split} pixels", justify="right") for split in report.images]
-    table = Table(Column("#", justify="right"), Column("class", overflow="fold"), *shares, box=None)
-    pixels = [(*report.class_pixels[split], report.ignored_pixels[split]) for split in report.images]
-    totals = [sum(column) for column in pixels]
-    for index, name in enumerate((*report.classes, "(unlabelled)")):
-        cells = [_share(column[index], total) for column, total in zip(pixels, totals, strict=True)]
-        table.add_row(str(index) if index < len(report.classes) else "", Text(printable(name)), *cells)
+    columns = report.class_columns()
+    counts = [Column(title, justify="right") for title in columns]
+    table = Table(Column("#", justify="right"), Column("class", overflow="fold"), *counts, box=None)
+    labels = [*enumerate(report.classes), ("", "(unlabelled)")]
+    for (number, name), *cells in zip(labels, *columns.values(), strict=False):
+        table.add_row(str(number), Text(printable(name)), *cells)
     console.print(table, "")
 
     _print_findings(console, report.warnings, report.root)
     _print_findings(console, report.errors, report.root)
     verdict = f"Errors: {len(report.errors)}. Warnings: {len(report.warnings)}."
     console.print(verdict, style="bold green" if report.ok else "bold red")
-
-
-def _share(count: int, total: int) -> str:
-    if not count:
-        return "none"
-    return f"{count / total:.2%}" if count / total >= 1e-4 else "<0.01%"

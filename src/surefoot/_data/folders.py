@@ -2,6 +2,7 @@
 
 import os
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 
 from surefoot.errors import InputError
@@ -22,6 +23,11 @@ def entries(folder: Path) -> list[os.DirEntry[str]]:
 def subfolders(folder: Path) -> dict[str, Path]:
     """The folders in `folder`, by lower-case name."""
     return {entry.name.lower(): folder / entry.name for entry in entries(folder) if entry.is_dir()}
+
+
+def first_folder(parent: Path, names: Iterable[str]) -> Path | None:
+    found = subfolders(parent)
+    return next((found[name] for name in names if name in found), None)
 
 
 def find_file(folder: Path, name: str) -> Path | None:

@@ -3,67 +3,41 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from statistics import median_low
-from typing import Any
 
-from surefoot._data.findings import Finding, first_few, raise_for_errors, shorten
+from surefoot._data.findings import Finding, first_few, shorten
+from surefoot._data.report import DatasetReport, shares
+from surefoot._data.scanning import Progress
 from surefoot._data.segmentation.dataset import Sample, SegmentationDataset, size_error
 from surefoot._data.segmentation.labels import UNLABELLED, LabelMap, describe_values
 from surefoot._data.segmentation.masks import unpack_colour
-from surefoot._data.segmentation.scan import Progress, SampleFacts, Scan, scan_samples
+from surefoot._data.segmentation.scan import SampleFacts, Scan, scan_samples
 
 
-@dataclass(frozen=True)
-class CheckReport:
-    """What a dataset holds, and what is wrong with it.
-
+@dataclass(frozen=True, kw_only=True)
+class CheckReport(DatasetReport):
+    """
     Attributes:
         images: The number of labelled images in each split.
         class_pixels: For each split, the number of pixels of each class.
         ignored_pixels: For each split, the number of unlabelled pixels.
         median_size: The (height, width) of a typical training image; (0, 0) if none can be read.
-        findings: Errors first, then warnings.
-        cached: Whether every file was known from an earlier check.
     """
 
-    format: str
-    root: Path
-    classes: tuple[str, ...]
     images: dict[str, int]
     class_pixels: dict[str, tuple[int, ...]]
     ignored_pixels: dict[str, int]
     median_size: tuple[int, int]
-    findings: tuple[Finding, ...]
-    cached: bool
 
-    @property
-    def errors(self) -> tuple[Finding, ...]:
-        return tuple(finding for finding in self.findings if finding.severity == "error")
+    def summary(self) -> str:
+        height, width = self.median_size
+        counts = ", ".join(f"{count:,} {split}" for split, count in self.images.items())
+        return f"{counts} images, typically {width}x{height}"
 
-    @property
-    def warnings(self) -> tuple[Finding, ...]:
-        return tuple(finding for finding in self.findings if finding.severity == "warning")
-
-    @property
-    def ok(self) -> bool:
-        return not self.errors
-
-    def raise_for_errors(self) -> None:
-        raise_for_errors(self.findings, self.root)
-
-    def to_json(self) -> dict[str, Any]:
+    def class_columns(self) -> dict[str, list[str]]:
         return {
-            "ok": self.ok,
-            "format": self.format,
-            "root": str(self.root),
-            "classes": list(self.classes),
-            "images": self.images,
-            "class_pixels": {split: list(counts) for split, counts in self.class_pixels.items()},
-            "ignored_pixels": self.ignored_pixels,
-            "median_size": list(self.median_size),
-            "findings": [finding.to_json() for finding in self.findings],
-            "cached": self.cached,
+            f"{split} pixels": shares((*pixels, self.ignored_pixels[split]))
+            for split, pixels in self.class_pixels.items()
         }
 
 

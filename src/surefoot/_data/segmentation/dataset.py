@@ -10,20 +10,11 @@ from surefoot._data.findings import Finding
 from surefoot._data.images import read_image, verify_image
 from surefoot._data.segmentation.labels import LabelMap
 from surefoot._data.segmentation.masks import Colour, read_mask
+from surefoot._data.splits import choose_split
 from surefoot.errors import InputError
 
 if TYPE_CHECKING:
     from surefoot._data.segmentation.scan import Scan
-
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
 
 
 @dataclass(frozen=True)
@@ -69,13 +60,7 @@ class SegmentationDataset:
         return self.label_map.mask_values
 
     def split(self, name: str) -> tuple[Sample, ...]:
-        if samples := self.splits.get(SPLIT_NAMES.get(name.lower(), name)):
-            return samples
-        allowed = ", ".join(self.splits)
-        hint = f"Its labelled splits are: {allowed}."
-        raise InputError(
-            f"has no labelled split {name!r}", source=self.root, value=name, allowed=allowed, hint=hint
-        )
+        return choose_split(self.splits, name, self.root)
 
     def load(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         """The (H, W, 3) uint8 RGB image, and (H, W) labels in 0..C-1 or `ignore_index`."""

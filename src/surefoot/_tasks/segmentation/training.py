@@ -6,15 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefoot._data.findings import shorten
-from surefoot._data.segmentation.check import CheckReport, check_dataset
-from surefoot._data.segmentation.dataset import SegmentationDataset
-from surefoot._data.segmentation.formats import open_dataset
+from surefoot._data.segmentation.check import CheckReport
+from surefoot._data.segmentation.formats import open_and_check
 from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._files import cache_folder
+from surefoot._tasks.checking import open_checked
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
 from surefoot._tasks.segmentation.evaluation import evaluate
@@ -27,7 +26,6 @@ from surefoot.nn import SyncBatchNorm
 
 NAME = "segmentation"
 _PICTURES = 6
-_WARNINGS_SHOWN = 5
 _MOST_BYTES_CACHED_UNASKED = 2 * 2**30
 
 
@@ -48,7 +46,7 @@ class SegmentationTask:
         world: World,
         terminal: Terminal,
     ) -> None:
-        self.dataset, report = _open_checked(data, format, terminal)
+        self.dataset, report = open_checked(open_and_check, data, format, terminal)
         settings = settings.for_dataset(self.dataset.format, report.median_size)
         self.data = TrainingCrops(self.dataset, settings, _decoded_cache(settings, report, world))
         self.settings, self.world, self._model_name = settings, world, model_name
@@ -118,20 +116,6 @@ class SegmentationTask:
             )
         note = f"Images of the {split} split, each with its labels and the prediction."
         return Gallery(pictures, note, list(zip(self.dataset.classes, palette, strict=True)))
-
-
-def _open_checked(
-    data: Path, format: str | None, terminal: Terminal
-) -> tuple[SegmentationDataset, CheckReport]:
-    with terminal.bar("Checking the dataset") as progress:
-        dataset = open_dataset(data, format, progress=progress)
-        report = check_dataset(dataset, progress=progress)
-    report.raise_for_errors()
-    for finding in report.warnings[:_WARNINGS_SHOWN]:
-        terminal.warn(f"{shorten(finding.file, dataset.root)}: {finding.problem}")
-    if len(report.warnings) > _WARNINGS_SHOWN:
-        terminal.warn(f"and {len(report.warnings) - _WARNINGS_SHOWN} more, which `surefoot check` lists")
-    return dataset, report
 
 
 def _decoded_cache(settings: SegmentationSettings, report: CheckReport, world: World) -> Path | None:

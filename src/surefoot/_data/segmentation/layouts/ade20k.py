@@ -5,10 +5,12 @@ from pathlib import Path
 from surefoot._data.folders import entries, find_file, subfolders
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.labels import UNLABELLED, LabelMap, make_palette
-from surefoot._data.segmentation.layouts.pairing import Pairs, split_folders
+from surefoot._data.segmentation.layouts.pairing import Pairs
+from surefoot._data.splits import split_folders
 from surefoot.errors import InputError
 
 LAYOUT = "images/{training,validation}/ and annotations/{training,validation}/"
+FOLDER_NAMES = frozenset({"images", "annotations"})
 
 _FULL_RELEASE = (
     "The full ADE20K release has RGB masks and thousands of classes, and is another dataset. "

@@ -3,13 +3,14 @@
 from pathlib import Path
 
 from surefoot._data.folders import find_file, subfolders
+from surefoot._data.locate import CLASS_LIST
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.labels import UNLABELLED, LabelMap
-from surefoot._data.segmentation.layouts.folder import CLASS_LIST
 from surefoot._data.segmentation.layouts.pairing import Pairs
 from surefoot._data.segmentation.layouts.split_lists import apply_split_lists, find_split_lists
 
 LAYOUT = "train/ and trainannot/, val/ and valannot/"
+FOLDER_NAMES = frozenset({"trainannot", "valannot", "testannot"})
 
 _SPLITS = ("train", "val", "test")
 _COLOURS = {

@@ -6,7 +6,8 @@ from pathlib import Path
 from surefoot._data.folders import subfolders
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.labels import UNLABELLED, LabelMap
-from surefoot._data.segmentation.layouts.pairing import Pairs, split_folders
+from surefoot._data.segmentation.layouts.pairing import Pairs
+from surefoot._data.splits import split_folders
 
 LAYOUT = "leftImg8bit/SPLIT/CITY/*_leftImg8bit.png and gtFine/SPLIT/CITY/*_gtFine_labelIds.png"
 FOLDER_NAMES = frozenset({"leftimg8bit", "gtfine", "leftimg8bit_trainvaltest", "gtfine_trainvaltest"})

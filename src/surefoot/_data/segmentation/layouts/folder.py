@@ -1,27 +1,26 @@
 """A plain dataset: a folder of images and a folder of masks."""
 
-import hashlib
-import os
 from functools import cache
 from itertools import chain
 from pathlib import Path
 
 from surefoot._data.findings import Finding, first_few
-from surefoot._data.folders import comparable, entries, find_file, subfolders
+from surefoot._data.folders import entries, find_file, first_folder, subfolders
 from surefoot._data.images import IMAGE_SUFFIXES
-from surefoot._data.segmentation.dataset import SPLIT_NAMES, SegmentationDataset
+from surefoot._data.locate import CLASS_LIST
+from surefoot._data.scanning import Progress
+from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.folder_labels import inferred_label_map, listed_label_map
-from surefoot._data.segmentation.layouts.pairing import Pairs, first_folder, split_folders
+from surefoot._data.segmentation.layouts.pairing import Pairs
 from surefoot._data.segmentation.layouts.split_lists import apply_split_lists, find_split_lists
-from surefoot._data.segmentation.scan import Progress, Scan, scan_samples
+from surefoot._data.segmentation.scan import Scan, scan_samples
+from surefoot._data.splits import SPLIT_NAMES, hold_out, split_folders
 
 LAYOUT = "images/ and masks/, either flat or with splits (images/train/ or train/images/)"
-CLASS_LIST = "classes.txt"
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
 _MASK_FOLDERS = ("masks", "mask", "annotations", "labels", "ann_dir")
 _MASK_FOLDER_ENDINGS = ("annot", "_masks", "_labels")
-_HOLD_OUT_ONE_IN = 10
 FOLDER_NAMES = frozenset(
     {*_IMAGE_FOLDERS, *_MASK_FOLDERS}
     | {name + ending for name in SPLIT_NAMES for ending in ("", *_MASK_FOLDER_ENDINGS)}
@@ -42,7 +41,9 @@ def read(root: Path, *, use_cache: bool = True, progress: Progress | None = None
         pairs = apply_split_lists(pairs, lists, root)
     pairs.require_samples(root, LAYOUT)
     if is_flat and not lists:
-        _hold_out(pairs, root)
+        hint = "To choose them yourself, use images/train and images/val, or list their names in val.txt."
+        pairs.splits, note = hold_out(pairs.splits["train"], root, noun="images", hint=hint)
+        pairs.findings.insert(0, note)
 
     @cache
     def scan() -> Scan:
@@ -88,20 +89,3 @@ def _pair(root: Path) -> tuple[Pairs, bool]:
 
 def _masks_beside(part: Path) -> Path | None:
     return first_folder(part.parent, [part.name.lower() + ending for ending in _MASK_FOLDER_ENDINGS])
-
-
-def _hold_out(pairs: Pairs, root: Path) -> None:
-    samples = pairs.splits["train"]
-    count = len(samples) // _HOLD_OUT_ONE_IN
-    problem = f"there are no splits, and {len(samples)} images are too few to hold any out for validation"
-    if count:
-        # Ranked by a hash of the name: the same on every machine, and nearly the same as images are added.
-        ranked = sorted(
-            samples, key=lambda sample: hashlib.sha256(os.fsencode(comparable(sample.name))).digest()
-        )
-        held = set(ranked[:count])
-        pairs.splits["train"] = tuple(sample for sample in samples if sample not in held)
-        pairs.splits["val"] = tuple(sample for sample in samples if sample in held)
-        problem = f"there are no splits, so {count} of {len(samples)} images are held out for validation"
-    hint = "To choose them yourself, use images/train and images/val, or list their names in val.txt."
-    pairs.findings.insert(0, Finding("warning", root, problem, hint))

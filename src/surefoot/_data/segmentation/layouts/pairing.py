@@ -1,13 +1,12 @@
 """Matching images with their masks, split by split."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from surefoot._data.findings import Finding, first_few
-from surefoot._data.folders import comparable, subfolders
+from surefoot._data.findings import Finding
+from surefoot._data.folders import comparable
 from surefoot._data.images import list_images
-from surefoot._data.segmentation.dataset import SPLIT_NAMES, Sample
+from surefoot._data.segmentation.dataset import Sample
 from surefoot.errors import InputError
 
 _MASK_ENDINGS = ("_mask", "-mask", "_label", "_labels", "_seg", "_segmentation", "_gt", "_l")
@@ -68,19 +67,3 @@ class Pairs:
                 problem = f"has the same name as {other.name}, so it is unclear which to use"
                 self.findings.append(Finding("error", path, problem, "Remove or rename one of them."))
         return files
-
-
-def split_folders(parent: Path) -> dict[str, Path]:
-    """The folders in `parent` that are named for a split, by the split's usual name."""
-    found = subfolders(parent)
-    splits: dict[str, Path] = {}
-    for name, split in SPLIT_NAMES.items():
-        if name in found and splits.setdefault(split, found[name]) is not found[name]:
-            names = first_few([splits[split].name, found[name].name])
-            raise InputError(f"has two {split} folders: {names}", source=parent, hint="Keep one of them.")
-    return splits
-
-
-def first_folder(parent: Path, names: Iterable[str]) -> Path | None:
-    found = subfolders(parent)
-    return next((found[name] for name in names if name in found), None)

@@ -7,8 +7,9 @@ from pathlib import Path
 from surefoot._data.findings import Finding, first_few
 from surefoot._data.folders import comparable, find_file
 from surefoot._data.images import IMAGE_SUFFIXES
-from surefoot._data.segmentation.dataset import SPLIT_NAMES, Sample
+from surefoot._data.segmentation.dataset import Sample
 from surefoot._data.segmentation.layouts.pairing import NO_MASK, Pairs
+from surefoot._data.splits import SPLIT_NAMES
 from surefoot._data.text import Line, read_lines
 
 _PADDING = " \t,;\"'"

@@ -1,0 +1,32 @@
+"""The check that comes before training."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from surefoot._data.findings import shorten
+from surefoot._data.report import DatasetReport
+from surefoot._data.scanning import Progress
+from surefoot._engine.terminal import Terminal
+
+Dataset = TypeVar("Dataset")
+Report = TypeVar("Report", bound=DatasetReport)
+
+_WARNINGS_SHOWN = 5
+
+
+def open_checked(
+    open_and_check: Callable[[Path, str | None, Progress], tuple[Dataset, Report]],
+    data: Path,
+    format: str | None,
+    terminal: Terminal,
+) -> tuple[Dataset, Report]:
+    """Raise for the dataset's errors, and show its first warnings."""
+    with terminal.bar("Checking the dataset") as progress:
+        dataset, report = open_and_check(data, format, progress)
+    report.raise_for_errors()
+    for finding in report.warnings[:_WARNINGS_SHOWN]:
+        terminal.warn(f"{shorten(finding.file, report.root)}: {finding.problem}")
+    if len(report.warnings) > _WARNINGS_SHOWN:
+        terminal.warn(f"and {len(report.warnings) - _WARNINGS_SHOWN} more, which `surefoot check` lists")
+    return dataset, report
