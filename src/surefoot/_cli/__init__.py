@@ -7,7 +7,9 @@ import typer
 
 from surefoot._cli.check import check
 from surefoot._cli.demo import demo
+from surefoot._cli.doctor import doctor
 from surefoot._cli.failures import exit_on_known_failures
+from surefoot._cli.run import PARSING, run
 from surefoot._cli.runs import evaluate, predict, train
 from surefoot._version import __version__
 
@@ -17,6 +19,8 @@ app.command()(check)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
+app.command(context_settings=PARSING)(run)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -8,7 +8,8 @@ from types import TracebackType
 
 import torch  # noqa: F401  Under `surefoot run` this starts the guard, which must not find itself half imported.
 
-from surefoot._guard import report_files, session
+from surefoot._guard import ending, report_files, session
+from surefoot._guard.exceptions import hide_guard_frames
 from surefoot._guard.reporting import report_uncaught
 from surefoot._guard.settings import Settings
 from surefoot._guard.state import state
@@ -47,6 +48,7 @@ class guard(ContextDecorator):
         if report and all(level.report != os.path.realpath(report) for level in state.levels):
             report_files.prepare(report)
         settings = replace(self._settings, report=report and os.path.realpath(report))
+        ending.watch_forked_workers()
         session.begin(settings)
         self._open.append(settings)
 
@@ -71,3 +73,4 @@ def _finish(error: BaseException | None) -> None:
             raise
     if error is not None:
         report_uncaught(error)
+        hide_guard_frames(error)

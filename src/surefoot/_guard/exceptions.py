@@ -1,11 +1,14 @@
 """The guard's errors: each is an `InputError`, and also whatever torch would have raised in its place."""
 
 import copyreg
+import sys
 from collections.abc import Iterable
 from functools import cache
+from types import TracebackType
 from typing import Any
 
 from surefoot._guard.finding import Call
+from surefoot._guard.sources import is_guards
 from surefoot.errors import InputError
 
 
@@ -44,3 +47,30 @@ def _derive(*bases: type) -> Any:
 
 
 copyreg.pickle(_Kind, lambda kind: (_derive, kind.__bases__))
+
+
+def chain(error: BaseException | None) -> list[BaseException]:
+    """An exception, and those that led to it."""
+    causes: list[BaseException] = []
+    while error is not None and not any(error is seen for seen in causes):
+        causes.append(error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return causes
+
+
+def hide_guard_frames(error: BaseException) -> None:
+    """Make tracebacks end at the caller's line, as they do without the guard. `python -X dev` keeps all."""
+    if not sys.flags.dev_mode:
+        for cause in chain(error):
+            cause.__traceback__ = _without_guard(cause.__traceback__)
+
+
+def _without_guard(trail: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while trail is not None:
+        if not is_guards(trail.tb_frame.f_code.co_filename):
+            kept.append(trail)
+        trail = trail.tb_next
+    for entry in reversed(kept):
+        trail = TracebackType(trail, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trail

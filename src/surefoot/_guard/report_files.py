@@ -41,7 +41,7 @@ def prepare(asked: str | os.PathLike[str]) -> str:
 def own_path(asked: Path, owner: int) -> Path:
     """The file that no other rank or worker writes."""
     tags = [] if rank() is None else [f"rank{rank()}"]
-    if os.getpid() != owner or _is_worker():
+    if _is_worker() or (os.getpid() != owner and not tags):
         tags.append(f"pid{os.getpid()}")
     return asked.with_name(".".join([asked.stem, *tags]) + asked.suffix)
 

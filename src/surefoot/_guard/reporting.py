@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from surefoot._guard import report_files
-from surefoot._guard.exceptions import GuardError, error_class
+from surefoot._guard.exceptions import GuardError, chain, error_class
 from surefoot._guard.finding import Call, Finding
 from surefoot._guard.sites import Mark, Site, mark_of
 from surefoot._guard.sources import short_name
@@ -49,7 +49,9 @@ def error_for(
 
 def report_uncaught(error: BaseException) -> None:
     """Report the fault behind an exception that ends the script or leaves a guard block, if there is one."""
-    for cause in _chain(error):
+    if isinstance(error, KeyboardInterrupt):
+        return  # An import here could make Python forget to end by SIGINT.
+    for cause in chain(error):
         if isinstance(cause, GuardError):
             if cause.report is not None:
                 cause.report["uncaught"] = True
@@ -62,14 +64,6 @@ def report_uncaught(error: BaseException) -> None:
             if note and note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
             return
-
-
-def _chain(error: BaseException | None) -> list[BaseException]:
-    chain: list[BaseException] = []
-    while error is not None and not any(error is seen for seen in chain):
-        chain.append(error)
-        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
-    return chain
 
 
 def _finding_in(error: BaseException) -> Finding | None:

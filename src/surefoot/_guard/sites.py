@@ -13,7 +13,7 @@ import torch
 from torch.autograd.graph import _engine_run_backward
 from torch.nn import Module, functional
 
-from surefoot._guard.sources import Owner, full_name, owner_of, short_name
+from surefoot._guard.sources import Owner, full_name, is_guards, owner_of, short_name
 from surefoot._guard.state import rank, state
 
 _MODULE_CALL = Module._call_impl.__code__
@@ -97,9 +97,9 @@ class Mark(NamedTuple):
 
         `capture` cannot look there: reading a frame's locals keeps its tensors alive until it returns.
         """
-        frames = [frame for frame in _stack(sys._getframe()) if not _is_guards(frame.f_code)]
+        frames = [frame for frame in _stack(sys._getframe()) if not is_guards(frame.f_code.co_filename)]
         if [(frame.f_code, frame.f_lasti) for frame in frames] != [
-            place for place in self.places if not _is_guards(place[0])
+            place for place in self.places if not is_guards(place[0].co_filename)
         ]:
             return []
         methods = [frame for frame in frames if frame.f_code.co_varnames[:1] == ("self",)]
@@ -173,10 +173,6 @@ def _leads_to_current_node(outputs: Sequence[object]) -> bool:
 
 def _stack(frame: FrameType) -> Iterator[FrameType]:
     return (frame for frame, _ in traceback.walk_stack(frame))
-
-
-def _is_guards(code: CodeType) -> bool:
-    return code.co_filename.startswith(__file__.removesuffix("sites.py"))
 
 
 def _lines(places: list[Place]) -> tuple[Line | None, Line | None]:

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 _INSTALLED = ("site-packages", "dist-packages")
+_GUARD = Path(__file__).parent
 
 
 class Owner(Enum):
@@ -22,10 +23,10 @@ def owner_of(filename: str) -> Owner:
         return Owner.PLUMBING
     if filename.startswith("<"):  # python -c, standard input and IPython's terminal
         return Owner.USER
-    path, guard = Path(filename), Path(__file__).parent
-    if path.is_relative_to(guard) or _is_torchs(path):
+    path = Path(filename)
+    if is_guards(filename) or _is_torchs(path):
         return Owner.PLUMBING
-    if path.is_relative_to(guard.parent):
+    if path.is_relative_to(_GUARD.parent):
         return Owner.SUREFOOT
     if any(folder in path.parts for folder in _INSTALLED):
         return Owner.LIBRARY
@@ -33,6 +34,11 @@ def owner_of(filename: str) -> Owner:
         return Owner.PLUMBING
     is_entry_point = path.parent == _folder("scripts") and not path.suffix
     return Owner.PLUMBING if is_entry_point else Owner.USER
+
+
+@cache
+def is_guards(filename: str) -> bool:
+    return Path(filename).is_relative_to(_GUARD)
 
 
 def full_name(filename: str) -> str:

@@ -1,0 +1,37 @@
+"""`surefoot run`: anyone's script, under the guard."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+# Whatever follows the script's name is the script's.
+PARSING = {"allow_interspersed_args": False}
+
+
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[ARG ...]", help="Passed on untouched.")] = None,
+    module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
+    deferred: Annotated[
+        bool, Option("--deferred", help="Check without waiting, and raise before the next optimizer step.")
+    ] = False,
+    trace: Annotated[
+        bool, Option("--trace", help="Find the line that made the value, and pin real GPU faults. Slow.")
+    ] = False,
+    eager: Annotated[
+        bool, Option("--eager", help="Turn torch.compile off, to check what it would fuse.")
+    ] = False,
+    report: Annotated[Path | None, Option(metavar="FILE.json", help="Write the fault here as JSON.")] = None,
+) -> None:
+    """Run a script as python does, and name a bad index, label or probability before a kernel reads it."""
+    from dataclasses import replace
+
+    from surefoot._guard import report_files
+    from surefoot._guard.launcher.command import become_python, python_arguments
+    from surefoot._guard.settings import Settings
+
+    settings = Settings(deferred=deferred, trace=trace, eager=eager, always_replay=True)
+    if report is not None:
+        settings = replace(settings, report=report_files.prepare(report))
+    become_python(python_arguments(script, arguments or [], is_module=module), settings)
