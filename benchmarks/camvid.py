@@ -36,7 +36,7 @@ def train(model: str, data: Path, run: Path) -> tuple[int, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("models", nargs="*", default=list_models())
+    parser.add_argument("models", nargs="*", default=list_models("segmentation"))
     parser.add_argument("--out", type=Path, default=Path("runs/camvid"))
     arguments = parser.parse_args()
 

@@ -43,7 +43,7 @@ def test_a_short_demo_learns_and_leaves_an_earlier_one_alone(tmp_path):
     assert str(demo / "run/report.html") in outcome.out
     scores = read_json(demo / "run/scores.json")["val"]
     assert scores["miou"] > 30  # Always answering the commonest class scores under 10.
-    assert len(list(demo.glob("predictions/overlays/*.jpg"))) == len(list(demo.glob("streets/images/val/*")))
+    assert len(list(demo.glob("predictions/overlays/*.jpg"))) == len(list(demo.glob("data/images/val/*")))
 
 
 def test_the_report_stands_alone_and_names_stay_text(streets, tmp_path):

@@ -5,7 +5,7 @@ from surefoot._engine.batch_slots import BatchSlots, Parked
 
 
 class Numbered:
-    """Every seventh batch is larger than the first."""
+    """Every seventh batch is far larger than the first."""
 
     def __getitem__(self, step):
         rows = 100 if step % 7 == 6 else 10 - step % 3

@@ -41,7 +41,7 @@ def paint(path, where, value):
     Image.fromarray(mask).save(path)
 
 
-@pytest.mark.parametrize("model", list_models())
+@pytest.mark.parametrize("model", list_models("segmentation"))
 def test_label_150_trains_as_the_last_class(model, data, tmp_path, monkeypatch):
     seen, loss = set(), SegmentationObjective.loss
 

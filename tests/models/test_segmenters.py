@@ -39,7 +39,7 @@ def loss_of(output):
 
 
 def test_the_list_of_models():
-    assert list_models() == sorted(SIZES)
+    assert list_models("segmentation") == sorted(SIZES)
 
 
 @pytest.mark.parametrize(

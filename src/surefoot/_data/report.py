@@ -54,10 +54,11 @@ class DatasetReport(ABC):
 def shares(counts: tuple[int, ...]) -> list[str]:
     """Cells for `class_columns`."""
     total = sum(counts)
-    return [
-        "none" if not count else f"{count / total:.2%}" if count / total >= 1e-4 else "<0.01%"
-        for count in counts
-    ]
+    return [_percent(count / total) if count else "none" for count in counts]
+
+
+def _percent(share: float) -> str:
+    return f"{share:.2%}" if share >= 1e-4 else "<0.01%"
 
 
 def _with_lists(value: Any) -> Any:

@@ -14,6 +14,7 @@ from surefoot._engine.task import Batch
 from surefoot.errors import InputError
 
 _ALIGNMENT = 64
+_HEADROOM = 2  # Point clouds vary in size. Pages that no batch reaches cost nothing.
 
 
 class _Place(NamedTuple):
@@ -35,7 +36,7 @@ class BatchSlots(Dataset[Parked | Batch | InputError]):
     """
 
     def __init__(self, batches: Dataset[Batch | InputError], example: Batch, count: int) -> None:
-        self._batches, self._count, self._slot_bytes = batches, count, _bytes_of(example)
+        self._batches, self._count, self._slot_bytes = batches, count, _HEADROOM * _bytes_of(example)
         self._memory = mmap.mmap(-1, max(count * self._slot_bytes, 1))
 
     def __getitem__(self, step: int) -> Parked | Batch | InputError:

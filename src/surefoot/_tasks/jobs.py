@@ -1,45 +1,24 @@
 """Training, scoring and predicting from start to end, whatever the task."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from surefoot._engine.overrides import override
 from surefoot._engine.resuming import changes_on_resume, require_same, run_record
 from surefoot._engine.run_folder import RunFolder, load_weights
 from surefoot._engine.scores import Scores
 from surefoot._engine.settings import TrainSettings
-from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.trainer import Trainer
-from surefoot._engine.world import World, join_world
-from surefoot._stored import Stored, save_json
-from surefoot._tasks.segmentation import settings as segmentation_settings
-from surefoot._tasks.segmentation import training as segmentation
-from surefoot._tasks.segmentation.predictor import SegmentationPredictor
+from surefoot._engine.world import join_world
+from surefoot._stored import save_json
+from surefoot._tasks.kind import Predictor, TaskKind
+from surefoot._tasks.segmentation.kind import KIND as SEGMENTATION
 from surefoot.errors import _unknown_name
 
-
-class Predictor(Protocol):
-    def evaluate(self, data: Path, format: str | None, split: str) -> Scores: ...
-
-    def predict(self, inputs: Sequence[Path], out: Path) -> int: ...
-
-
-@dataclass(frozen=True)
-class _TaskKind:
-    recipes: Mapping[str, TrainSettings]
-    task: Callable[..., Task]
-    predictor: Callable[[Stored, Mapping[str, object], World, Terminal], Predictor]
-
-
-_KINDS = {
-    segmentation.NAME: _TaskKind(
-        segmentation_settings.RECIPES, segmentation.SegmentationTask, SegmentationPredictor
-    ),
-}
+KINDS = {kind.name: kind for kind in (SEGMENTATION,)}
 
 
 def train(
@@ -94,13 +73,17 @@ def open_predictor(run: Path, overrides: Mapping[str, object], device: str | Non
     with join_world(device) as world:
         terminal = Terminal(quiet=not world.is_main)
         stored = load_weights(run, terminal.warn)
-        if (name := stored.header["task"]) not in _KINDS:
-            raise _unknown_name("task", name, _KINDS, str(run))
-        yield _KINDS[name].predictor(stored, overrides, world, terminal)
+        yield kind_named(stored.header["task"], run).predictor(stored, overrides, world, terminal)
 
 
-def _kind_of(model: str) -> _TaskKind:
-    kinds = {name: kind for kind in _KINDS.values() for name in kind.recipes}
+def kind_named(name: str, source: Path | None = None) -> TaskKind:
+    if name not in KINDS:
+        raise _unknown_name("task", name, KINDS, source and str(source))
+    return KINDS[name]
+
+
+def _kind_of(model: str) -> TaskKind:
+    kinds = {name: kind for kind in KINDS.values() for name in kind.recipes}
     if model not in kinds:
         raise _unknown_name("model", model, kinds)
     return kinds[model]

@@ -5,6 +5,8 @@ from inspect import signature
 from numbers import Integral
 from typing import Any
 
+from torch import nn
+
 from surefoot.errors import InputError, _unknown_name
 from surefoot.models._segmentation.bisenetv2 import BiSeNetV2
 from surefoot.models._segmentation.depthwise import use_own_depthwise_kernel
@@ -12,23 +14,27 @@ from surefoot.models._segmentation.fast_scnn import FastSCNN
 from surefoot.models._segmentation.icnet import ICNet
 from surefoot.models._segmentation.lraspp import LRASPP
 from surefoot.models._segmentation.pspnet import PSPNet
-from surefoot.models._segmentation.segmenter import Segmenter
 
-_MODELS: dict[str, Callable[..., Segmenter]] = {
-    "bisenetv2": BiSeNetV2,
-    "fast_scnn": FastSCNN,
-    "icnet": ICNet,
-    "lraspp": LRASPP,
-    "pspnet": PSPNet,
+_TASKS: dict[str, dict[str, Callable[..., nn.Module]]] = {
+    "segmentation": {
+        "bisenetv2": BiSeNetV2,
+        "fast_scnn": FastSCNN,
+        "icnet": ICNet,
+        "lraspp": LRASPP,
+        "pspnet": PSPNet,
+    },
 }
+_MODELS = {name: build for models in _TASKS.values() for name, build in models.items()}
 
 
-def list_models() -> list[str]:
-    """The names that `create_model` takes, sorted."""
-    return sorted(_MODELS)
+def list_models(task: str | None = None) -> list[str]:
+    """The names that `create_model` takes, sorted: all, or those of one task, such as "segmentation"."""
+    if task is not None and task not in _TASKS:
+        raise _unknown_name("task", str(task), _TASKS)
+    return sorted(_MODELS if task is None else _TASKS[task])
 
 
-def create_model(name: str, num_classes: int, **options: Any) -> Segmenter:
+def create_model(name: str, num_classes: int, **options: Any) -> Any:
     """Build a model, in training mode.
 
     Args:

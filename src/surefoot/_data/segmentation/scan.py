@@ -73,5 +73,5 @@ def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 scan_samples = scanning.Scanner(
-    f"masks-{CACHE_VERSION}", lambda sample: (sample.image, sample.mask), _read, SampleFacts
+    f"masks.v{CACHE_VERSION}", lambda sample: (sample.image, sample.mask), _read, SampleFacts
 )

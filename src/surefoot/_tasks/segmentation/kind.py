@@ -1,0 +1,19 @@
+"""Segmentation as the commands see it."""
+
+from functools import partial
+
+from surefoot._data.segmentation.synthetic import generate_streets
+from surefoot._tasks.kind import Demo, TaskKind
+from surefoot._tasks.segmentation.predictor import SegmentationPredictor
+from surefoot._tasks.segmentation.settings import RECIPES
+from surefoot._tasks.segmentation.training import NAME, SegmentationTask
+
+_DEMO = Demo(
+    generate=partial(generate_streets, train=240, val=24),
+    model="fast_scnn",
+    settings={"batch_size": 8, "lr": 8e-3, "scale": (0.9, 1.4)},
+    steps={"cpu": 500, "cuda": 2000},
+    inputs="images/val",
+    pictures="overlays",
+)
+KIND = TaskKind(NAME, RECIPES, SegmentationTask, SegmentationPredictor, _DEMO)
