@@ -1,4 +1,4 @@
-"""A tiny call of each operator that has kernels, with an answer that can be worked out on paper."""
+"""A tiny call from each family of operators, with an answer that can be worked out on paper."""
 
 import math
 from collections.abc import Callable

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from surefoot._engine.scores import Scores
 from surefoot._engine.settings import TrainSettings
-from surefoot._engine.task import Task
+from surefoot._engine.task import Objective, Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._stored import Stored
@@ -44,6 +44,8 @@ class TaskKind:
     Attributes:
         name: Stored in every run of the task.
         recipes: Each model's default settings.
+        objective: For `surefoot replay`: the loss without the dataset, from the model, its settings, a stored
+            file's header and the world.
     """
 
     name: str
@@ -51,3 +53,4 @@ class TaskKind:
     task: Callable[..., Task]
     predictor: Callable[[Stored, Mapping[str, object], World, Terminal], Predictor]
     demo: Demo
+    objective: Callable[..., Objective]

@@ -5,6 +5,7 @@ from functools import partial
 from surefoot._data.segmentation.synthetic import generate_streets
 from surefoot._tasks.kind import Demo, TaskKind
 from surefoot._tasks.segmentation.predictor import SegmentationPredictor
+from surefoot._tasks.segmentation.replaying import stored_objective
 from surefoot._tasks.segmentation.settings import RECIPES
 from surefoot._tasks.segmentation.training import NAME, SegmentationTask
 
@@ -16,4 +17,4 @@ _DEMO = Demo(
     inputs="images/val",
     pictures="overlays",
 )
-KIND = TaskKind(NAME, RECIPES, SegmentationTask, SegmentationPredictor, _DEMO)
+KIND = TaskKind(NAME, RECIPES, SegmentationTask, SegmentationPredictor, _DEMO, stored_objective)
