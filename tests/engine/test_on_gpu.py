@@ -60,6 +60,18 @@ def test_a_graph_and_a_resume_train_as_eager_steps_do(streets, tmp_path, optimiz
     assert resumed == pytest.approx(eager, rel=1e-4)
 
 
+def test_batches_of_several_shapes_train_as_eager_steps_do(streets, tmp_path, monkeypatch):
+    batch = TrainingCrops.batch
+
+    def one_of_three_sizes(self, draws):
+        return batch(self, draws[: 2 + draws[0][0] % 3])
+
+    monkeypatch.setattr(TrainingCrops, "batch", one_of_three_sizes)
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        eager = train(streets, tmp_path / "eager", lr=1e-3, cuda_graph=False)
+        assert train(streets, tmp_path / "graphs", lr=1e-3) == pytest.approx(eager, rel=1e-4)
+
+
 def test_a_bad_label_in_a_graph_stops_at_its_own_step(streets, tmp_path, monkeypatch):
     made, batch = [], TrainingCrops.batch
 

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +20,15 @@ from surefoot.errors import InputError
 # Steps before capture, in which kernels compile, the optimizer makes its state and DDP settles its buckets.
 _EAGER_STEPS_ALONE = 2
 _EAGER_STEPS_UNDER_DDP = 11
+_MOST_GRAPHS = 32  # Batches of further shapes run eagerly.
+
+_Shapes = tuple[torch.Size, ...]
+
+
+class _Captured(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Batch
+    values: Tensor
 
 
 @contextmanager
@@ -52,7 +62,7 @@ class Stepper:
     ) -> None:
         self._network = model if world.size == 1 else _replicated(model, world)
         self._objective, self._optimizer = objective, optimizer
-        self._precision, self._device = settings.precision, world.device
+        self._precision, self._world, self._device = settings.precision, world, world.device
         self.names: list[str] = []
 
         capturable = world.device.type == "cuda" and objective.fixed_shapes
@@ -60,28 +70,37 @@ class Stepper:
             raise InputError("cuda_graph=true needs a GPU and fixed shapes", hint="Leave it at auto.")
         self.uses_graph = capturable and settings.cuda_graph is not False
         self._eager_steps_left = _EAGER_STEPS_ALONE if world.size == 1 else _EAGER_STEPS_UNDER_DDP
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._graph_inputs: Batch = {}
-        self._graph_values = torch.empty(0)
+        self._graphs: dict[_Shapes, _Captured] = {}
+        self._shapes_run: set[_Shapes] = set()
 
     def __call__(self, batch: Batch, rate: float) -> Tensor:
         """Queue one step. The values are on the device, and the next call may overwrite them."""
         self._optimizer.set_rate(rate)
-        if not self.uses_graph or self._eager_steps_left > 0:
+        captured = self._graph_for(batch) if self.uses_graph else None
+        if captured is None:
             self._eager_steps_left -= 1
             return self._step(
                 {key: value.to(self._device, non_blocking=True) for key, value in batch.items()}
             )
-        if self._graph is None:
-            self._graph = self._capture(batch)
         for key, value in batch.items():
-            self._graph_inputs[key].copy_(value, non_blocking=True)
-        self._graph.replay()
-        return self._graph_values
+            captured.inputs[key].copy_(value, non_blocking=True)
+        captured.graph.replay()
+        return captured.values
 
     def close(self) -> None:
-        """Free the graph. NCCL cannot shut down while one holds its kernels."""
-        self._graph = None
+        """Free the graphs. NCCL cannot shut down while one holds its kernels."""
+        self._graphs.clear()
+
+    def _graph_for(self, batch: Batch) -> _Captured | None:
+        shapes = tuple(value.shape for value in batch.values())
+        # NCCL needs all ranks to capture and replay together, so each keeps to the shapes that it met first.
+        if self._world.size > 1 and self._world.any(bool(self._shapes_run - {shapes})):
+            return None
+        if shapes not in self._shapes_run:  # It runs eagerly once, to compile kernels and fill caches.
+            self._shapes_run.add(shapes)
+        elif shapes not in self._graphs and self._eager_steps_left <= 0 and len(self._graphs) < _MOST_GRAPHS:
+            self._graphs[shapes] = self._capture(batch)
+        return self._graphs.get(shapes)
 
     def _step(self, batch: Batch) -> Tensor:
         with autocast(self._precision, self._device):
@@ -91,16 +110,16 @@ class Stepper:
         self.names = list(values)
         return torch.stack([value.detach().float() for value in values.values()])
 
-    def _capture(self, batch: Batch) -> torch.cuda.CUDAGraph:
-        self._graph_inputs = {
-            key: torch.empty_like(value, device=self._device) for key, value in batch.items()
-        }
+    def _capture(self, batch: Batch) -> _Captured:
+        inputs = {key: torch.empty_like(value, device=self._device) for key, value in batch.items()}
+        # Nothing made in a step outlives the next one's start, so the graphs can share their memory.
+        pool = next((captured.graph.pool() for captured in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
         gc.collect()  # Collecting an older graph during the capture would end it.
         # NCCL's watchdog thread goes on calling CUDA meanwhile.
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            self._graph_values = self._step(self._graph_inputs)
-        return graph
+        with torch.cuda.graph(graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+            values = self._step(inputs)
+        return _Captured(graph, inputs, values)
 
 
 def _replicated(model: nn.Module, world: World) -> nn.Module:

@@ -38,7 +38,8 @@ class Objective(Protocol):
     """One training step's loss.
 
     Attributes:
-        fixed_shapes: Batches have one shape and `loss` never waits for the GPU, so a CUDA graph can hold it.
+        fixed_shapes: Batches come in a few shapes and `loss` never waits for the GPU, so a CUDA graph can
+            hold the step for each shape.
     """
 
     fixed_shapes: bool
