@@ -17,8 +17,8 @@ from surefoot import create_model, deferred_checks
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.stepper import Stepper, training_stream
 from surefoot._engine.world import World
+from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.objective import SegmentationObjective
-from surefoot._tasks.segmentation.pixels import Normalizer
 from surefoot._tasks.segmentation.settings import SegmentationSettings
 
 LEAST_SPEEDUPS = {"fast_scnn": 12, "bisenetv2": 8, "icnet": 6, "lraspp": 2.5, "pspnet": 2.5}

@@ -18,7 +18,7 @@ from benchmarks.peers import mmsegmentation
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.formats import open_dataset
 from surefoot._metrics.segmentation import segmentation_scores
-from surefoot._tasks.segmentation.pixels import Normalizer
+from surefoot._tasks.pixels import Normalizer
 
 STEPS, BATCH, CROP = 3000, 16, (352, 480)
 DEVICE = torch.device("cuda")

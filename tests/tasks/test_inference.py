@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from surefoot._tasks.pixels import IMAGENET_MEAN, IMAGENET_STD, Normalizer
 from surefoot._tasks.segmentation import inference
-from surefoot._tasks.segmentation.pixels import IMAGENET_MEAN, IMAGENET_STD, Normalizer
 from surefoot._tasks.segmentation.settings import InferenceSettings
 from surefoot.models import Segmenter
 

@@ -46,6 +46,13 @@ class World:
         """Whether any rank's flag is set. The ranks' hosts wait for each other; their GPUs do not."""
         return flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag))))
 
+    def gather(self, value: T) -> list[T]:
+        """Every rank's `value`, in rank order. It must pickle."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def barrier(self) -> None:
         self.any(False)
 

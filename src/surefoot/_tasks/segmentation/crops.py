@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 
@@ -11,10 +10,8 @@ from surefoot._data.segmentation.augment import random_crop
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.decoded import DecodedCache
 from surefoot._engine.task import Batch, Draw
+from surefoot._tasks.pixels import jitter_colours
 from surefoot._tasks.segmentation.settings import SegmentationSettings
-
-_LUMA = np.array([0.299, 0.587, 0.114])
-_MID_GREY = 115
 
 
 class TrainingCrops:
@@ -52,19 +49,10 @@ class TrainingCrops:
                 out_image=images[slot],
                 out_labels=labels[slot],
             )
-            if settings.jitter:
-                cv2.transform(images[slot], _random_colour_map(rng, settings.jitter), dst=images[slot])
+            jitter_colours(images[slot], rng, settings.jitter)
         return {"images": torch.from_numpy(images), "labels": label_tensor(labels)}
 
 
 def label_tensor(labels: np.ndarray) -> torch.Tensor:
     """torch can do little with uint16."""
     return torch.from_numpy(labels if labels.dtype == np.uint8 else labels.astype(np.int32))
-
-
-def _random_colour_map(rng: np.random.Generator, strength: float) -> np.ndarray:
-    """Brightness, contrast and saturation as one 3 x 4 affine map, so that they cost one pass."""
-    brightness, contrast, saturation = rng.uniform(1 - strength, 1 + strength, 3)
-    mixing = saturation * np.eye(3) + (1 - saturation) * _LUMA
-    offset = np.full((3, 1), (1 - contrast) * _MID_GREY)
-    return brightness * np.hstack([contrast * mixing, offset])

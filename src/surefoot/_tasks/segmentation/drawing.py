@@ -2,24 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from surefoot._files import atomic_path
+from surefoot._tasks.pictures import side_by_side
 from surefoot.errors import InputError
 
 Palette = Sequence[tuple[int, int, int]] | np.ndarray
 
 _OPACITY = 0.6
 _PIXELS_PER_STRIP = 1 << 20  # bounds the working memory on aerial images
-_GUTTER = 4
-_PICTURE_FORMATS: dict[str, dict[str, Any]] = {
-    ".png": {"format": "PNG", "compress_level": 1},  # photographs barely shrink at the slower levels
-    ".jpg": {"format": "JPEG", "quality": 92},
-    ".jpeg": {"format": "JPEG", "quality": 92},
-}
 
 
 def overlay(image: np.ndarray, labels: np.ndarray, palette: Palette) -> np.ndarray:
@@ -43,25 +37,8 @@ def overlay(image: np.ndarray, labels: np.ndarray, palette: Palette) -> np.ndarr
 
 
 def comparison(image: np.ndarray, truth: np.ndarray, predicted: np.ndarray, palette: Palette) -> np.ndarray:
-    """The image, the truth and the prediction side by side, with a thin white gutter between them."""
-    gutter = np.full((len(image), _GUTTER, 3), 255, dtype=np.uint8)
-    panels = [image, gutter, overlay(image, truth, palette), gutter, overlay(image, predicted, palette)]
-    return np.concatenate(panels, axis=1)
-
-
-def write_picture(path: Path, rgb: np.ndarray) -> None:
-    """Write a PNG or a JPEG, as the extension says."""
-    if path.suffix.lower() not in _PICTURE_FORMATS:
-        allowed = ", ".join(_PICTURE_FORMATS)
-        raise InputError(
-            f"cannot write a picture as {path.suffix!r}",
-            source=path,
-            value=path.suffix,
-            allowed=allowed,
-            hint=f"End the name with one of {allowed}.",
-        )
-    with atomic_path(path, durable=False) as scratch:
-        Image.fromarray(rgb).save(scratch, **_PICTURE_FORMATS[path.suffix.lower()])
+    """The image, the truth and the prediction side by side."""
+    return side_by_side(image, overlay(image, truth, palette), overlay(image, predicted, palette))
 
 
 def write_mask(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from surefoot._engine.task import Batch
 from surefoot._engine.world import World
-from surefoot._tasks.segmentation.pixels import Normalizer
+from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.settings import SegmentationSettings
 from surefoot.errors import InputError
 from surefoot.models import Segmenter

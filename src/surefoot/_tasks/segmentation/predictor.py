@@ -18,11 +18,12 @@ from surefoot._engine.weights import restore_weights
 from surefoot._engine.world import World
 from surefoot._stored import Stored
 from surefoot._tasks.inputs import find_images
+from surefoot._tasks.pictures import write_picture
+from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.prefetch import prefetch
-from surefoot._tasks.segmentation.drawing import overlay, write_mask, write_picture
+from surefoot._tasks.segmentation.drawing import overlay, write_mask
 from surefoot._tasks.segmentation.evaluation import evaluate
 from surefoot._tasks.segmentation.inference import Inference
-from surefoot._tasks.segmentation.pixels import Normalizer
 from surefoot._tasks.segmentation.settings import InferenceSettings
 from surefoot.errors import InputError
 from surefoot.models import create_model

@@ -14,12 +14,12 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._files import cache_folder
 from surefoot._tasks.checking import open_checked
+from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
 from surefoot._tasks.segmentation.evaluation import evaluate
 from surefoot._tasks.segmentation.inference import Inference
 from surefoot._tasks.segmentation.objective import SegmentationObjective, choose_class_weights
-from surefoot._tasks.segmentation.pixels import Normalizer
 from surefoot._tasks.segmentation.settings import SegmentationSettings
 from surefoot.models import create_model
 from surefoot.nn import SyncBatchNorm
