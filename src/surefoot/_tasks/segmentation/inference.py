@@ -12,7 +12,6 @@ from surefoot import ops
 from surefoot._engine.precision import autocast
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.settings import InferenceSettings
-from surefoot._tasks.windows import window_starts
 from surefoot.models import Segmenter
 
 PIXELS_A_BATCH = 2**21
@@ -69,11 +68,11 @@ class Inference:
         assert self._settings.window
         images, _, height, width = inputs.shape
         tall, wide = min(self._settings.window[0], height), min(self._settings.window[1], width)
-        lefts = window_starts(width, wide, self._settings.overlap)
+        lefts = _window_starts(width, wide, self._settings.overlap)
         windows_a_batch = max(1, PIXELS_A_BATCH // (images * tall * wide))
         sums = inputs.new_zeros(images, self.model.num_classes, tall, width)
         counts = inputs.new_zeros(tall, width)
-        for top, next_top in pairwise([*window_starts(height, tall, self._settings.overlap), height]):
+        for top, next_top in pairwise([*_window_starts(height, tall, self._settings.overlap), height]):
             for first in range(0, len(lefts), windows_a_batch):
                 spans = [slice(left, left + wide) for left in lefts[first : first + windows_a_batch]]
                 logits = self._logits(torch.cat([inputs[:, :, top : top + tall, span] for span in spans]))
@@ -83,3 +82,8 @@ class Inference:
             finished = next_top - top
             yield slice(top, next_top), sums[:, :, :finished] / counts[:finished]
             sums, counts = (F.pad(part[..., finished:, :], (0, 0, 0, finished)) for part in (sums, counts))
+
+
+def _window_starts(length: int, window: int, overlap: float) -> list[int]:
+    """Evenly strided, with the last pulled back to end at the edge."""
+    return [*range(0, length - window, max(1, round(window * (1 - overlap)))), length - window]
