@@ -1,0 +1,155 @@
+"""Catching calls into compiled code, which never reach torch's dispatcher or only pass through it."""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial, update_wrapper, wraps
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader
+from pathlib import Path
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from surefoot._guard.imports import when_imported
+from surefoot._guard.trace import libraries
+from surefoot._guard.trace.operators import is_foreign
+from surefoot._guard.trace.patches import around, replace
+
+Watch = Callable[..., Any]  # Watcher.foreign
+
+
+class _Watched:
+    """Stands in for a compiled function. Like one, it is not bound when it is a class's attribute."""
+
+    def __init__(self, function: Any, run: Callable[[tuple[Any, ...], dict[str, Any]], Any]) -> None:
+        update_wrapper(self, function)
+        self._run = run
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._run(args, kwargs)
+
+    def __reduce__(self) -> str:
+        return vars(self)["__name__"]
+
+
+class Hooks:
+    def __init__(self, undo: ExitStack, watch: Watch) -> None:
+        self._undo, self._watch = undo, watch
+        self._stand_ins: dict[int, _Watched] = {}  # By the id of the function, which each keeps alive.
+        around(undo, ExtensionFileLoader, "exec_module", self._load_module)
+        around(undo, ctypes.CDLL, "__init__", self._load_library)
+        around(undo, torch._ops.OpOverloadPacket, "__call__", self._call_packet)
+        around(undo, torch._ops.OpOverload, "__call__", self._call_overload)
+        around(undo, torch.cuda.CUDAGraph, "replay", self._replay_graph)
+        self._in_triton("runtime.jit", "JITFunction", "run", self._run_triton)
+        self._in_triton("runtime.interpreter", "InterpretedFunction", "run", self._run_triton)
+        self._in_triton("compiler.compiler", "CompiledKernel", "__getitem__", self._bind_triton)
+        self._adopt_loaded()
+
+    def _adopt_loaded(self) -> None:
+        """`cpp_extension.load` and ctypes list what they load nowhere, so the collector is asked."""
+        for each in gc.get_objects():
+            if issubclass(type(each), ModuleType):
+                self._adopt_module(each)
+            elif issubclass(type(each), ctypes.CDLL):
+                self._adopt_library(each)
+        for module in list(sys.modules.values()) if self._stand_ins else ():
+            if type(module) is ModuleType:  # It may have said `from extension import function`.
+                for name, value in list(vars(module).items()):
+                    if id(value) in self._stand_ins:
+                        replace(self._undo, module, name, self._stand_ins[id(value)])
+
+    def _load_module(self, load: Any, loader: ExtensionFileLoader, module: ModuleType) -> None:
+        load(loader, module)
+        self._adopt_module(module)
+
+    def _adopt_module(self, module: ModuleType) -> None:
+        with suppress(AttributeError):  # vars() would make a lazy module load.
+            path = object.__getattribute__(module, "__dict__").get("__file__")
+            if (
+                isinstance(path, str)
+                and path.endswith(tuple(EXTENSION_SUFFIXES))
+                and libraries.is_extension(path)
+            ):
+                self._adopt_members(module, module.__name__, path)
+
+    def _adopt_members(self, module: ModuleType, prefix: str, path: str) -> None:
+        for name, member in list(vars(module).items()):
+            label = f"{prefix}.{name}"
+            if isinstance(member, type):
+                if member.__module__ == module.__name__:
+                    self._adopt_methods(member, label, path)
+            elif isinstance(member, ModuleType):
+                if member.__name__.startswith(f"{module.__name__}.") and "__file__" not in vars(member):
+                    self._adopt_members(member, label, path)
+            elif isinstance(member, BuiltinFunctionType) or type(member).__name__ in _COMPILED_FUNCTIONS:
+                stand_in = _Watched(member, partial(self._watch, label, member, library=path))
+                self._stand_ins[id(member)] = stand_in
+                replace(self._undo, module, name, stand_in)
+
+    def _adopt_methods(self, kind: type, prefix: str, path: str) -> None:
+        for name, member in list(vars(kind).items()):
+            if type(member).__name__ in _COMPILED_METHODS and (
+                name == "__call__" or not name.startswith("_")
+            ):
+                with suppress(TypeError):  # A static type cannot be changed.
+                    replace(
+                        self._undo, kind, name, self._method(f"{prefix}.{name}", getattr(kind, name), path)
+                    )
+
+    def _method(self, label: str, function: Any, path: str) -> Callable[..., Any]:
+        return wraps(function)(lambda *args, **kwargs: self._watch(label, function, args, kwargs, path))
+
+    def _load_library(self, load: Any, library: ctypes.CDLL, *args: Any, **kwargs: Any) -> None:
+        load(library, *args, **kwargs)
+        self._adopt_library(library)
+
+    def _adopt_library(self, library: ctypes.CDLL) -> None:
+        """Each library has a class of its own for its functions, so they stay what ctypes expects."""
+        name, functions = vars(library).get("_name"), vars(library).get("_FuncPtr")
+        if name and functions and libraries.is_extension(path := libraries.located(str(name))):
+
+            def call(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+                label = f"{Path(path).name}:{getattr(function, '__name__', 'function')}"
+                return self._watch(label, partial(original, function), args, kwargs, path)
+
+            around(self._undo, functions, "__call__", call)
+
+    def _call_packet(self, call: Any, packet: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """An operator that is registered for no particular device is gone before a mode sees it."""
+        namespace, _, name = packet._qualified_op_name.partition("::")
+        if is_foreign(namespace):
+            return self._watch(f"{namespace}.{name}", partial(call, packet), args, kwargs)
+        return call(packet, *args, **kwargs)
+
+    def _call_overload(self, call: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_foreign(overload._namespace):
+            return self._watch(
+                overload._schema.name.replace("::", "."), partial(call, overload), args, kwargs
+            )
+        return call(overload, *args, **kwargs)
+
+    def _replay_graph(self, replay: Any, graph: Any) -> Any:
+        return self._watch("CUDAGraph.replay", replay, (graph,), {})
+
+    def _in_triton(self, module: str, kind: str, method: str, handler: Callable[..., Any]) -> None:
+        def patch() -> None:
+            around(self._undo, getattr(sys.modules[f"triton.{module}"], kind), method, handler)
+
+        self._undo.callback(when_imported(f"triton.{module}", patch))
+
+    def _run_triton(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("warmup"):  # It only compiles.
+            return run(kernel, *args, **kwargs)
+        return self._watch(f"Triton kernel {kernel.fn.__name__}", partial(run, kernel), args, kwargs)
+
+    def _bind_triton(self, bind: Any, kernel: Any, grid: Any) -> Callable[..., Any]:
+        launch = bind(kernel, grid)
+        return lambda *args, **kwargs: self._watch(f"Triton kernel {kernel.name}", launch, args, kwargs)
+
+
+_COMPILED_FUNCTIONS = {"nb_func", "cython_function_or_method"}
+_COMPILED_METHODS = {"instancemethod", "nb_method", "method_descriptor"}

@@ -1,0 +1,114 @@
+"""Writing what a call did into the history."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from surefoot._guard.sites import Mark
+from surefoot._guard.state import state
+from surefoot._guard.trace import gpu, history
+from surefoot._guard.trace.history import Contents, History, How, Source, Write, has_infinity, has_nan
+from surefoot._guard.trace.measuring import Span, fills_storage, measure, whole_storage
+from surefoot._guard.trace.notes import INT32_ELEMENTS, Notes
+from surefoot._guard.trace.operators import Kind, Role
+
+_MOST_BYTES_SURVEYED = 2**28  # A slice of a memory-mapped dataset must not read the whole file.
+
+Input = tuple[Tensor, Contents]
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.history = History()
+        self.notes = Notes()
+        self._step_of_trouble = -1
+
+    @property
+    def is_wary(self) -> bool:
+        """Whether this optimizer step has met a NaN or an infinity."""
+        return self._step_of_trouble == state.steps
+
+    def spans(self, tensors: Sequence[Tensor]) -> Sequence[Span | None]:
+        """Measuring must not fail a program that would have run, so only a GPU fault gets out."""
+        if not gpu.is_capturing():
+            try:
+                return measure(tensors)
+            except RuntimeError:  # No memory for a copy, or a tensor that only pretends to have values.
+                gpu.wait_for_everything(tensor.get_device() for tensor in tensors if tensor.is_cuda)
+        return [None] * len(tensors)
+
+    def inputs(self, op: str, mark: Mark, tensors: Sequence[Tensor]) -> list[Input]:
+        return [
+            (tensor, self.history.of(tensor) or self._first_sight(op, mark, tensor)) for tensor in tensors
+        ]
+
+    def unmeasured(self, write: Write, tensors: Sequence[Tensor]) -> None:
+        """A value found in these later is put down to this write."""
+        sources = (Source(write),)
+        for tensor in tensors:
+            self.history.record(tensor, write, sources)
+            if tensor.numel() >= INT32_ELEMENTS:
+                self.notes.size(write, tensor)
+
+    def outputs(
+        self,
+        kind: Kind,
+        mark: Mark,
+        outputs: Sequence[tuple[Tensor, Span | None]],
+        inputs: Sequence[Input],
+        *,
+        changed: Sequence[Tensor],
+        fillers: Sequence[float] = (),
+    ) -> Source | None:
+        """Record each output. Returns the maker of the first one's NaN, if it has any.
+
+        `changed` are the inputs that the call may have written to, whose old values cannot be looked at.
+        """
+        known = [contents for _, contents in inputs]
+        entries = []
+        for number, (tensor, span) in enumerate(outputs):
+            write = Write(kind.name, mark, span)
+            moves = kind.role is Role.MOVES and number == 0
+            nan = infinity = None
+            if has_nan(span) or has_infinity(span):
+                self._step_of_trouble = state.steps
+                earlier = self._inherited("nan" if has_nan(span) else "infinity", inputs, changed)
+                source = earlier or history.computed(write, known)
+                nan, infinity = (source, None) if has_nan(span) else (None, source)
+                if nan and kind.role is not Role.MOVES and inputs and not (number and kind.has_workspace):
+                    self.notes.nan(nan)
+            sources = history.moved(write, known, fillers) if moves else (history.computed(write, known),)
+            entries.append((tensor, write, sources, nan, infinity))
+            if tensor.numel() >= INT32_ELEMENTS:
+                self.notes.size(write, tensor)
+        for entry in entries:  # Only now, because an output may be one of the inputs.
+            contents = self.history.record(*entry)
+            if kind.is_copy and known:
+                contents.born = known[0].born
+        return entries[0][3] if entries else None
+
+    def _inherited(self, trouble: str, inputs: Sequence[Input], changed: Sequence[Tensor]) -> Source | None:
+        """The maker of an input's NaN or infinity."""
+        overwritten = {id(tensor.untyped_storage()) for tensor in changed}
+        doubtful = []
+        for tensor, contents in inputs:
+            is_gone = id(tensor.untyped_storage()) in overwritten
+            if getattr(contents, trouble) and (is_gone or fills_storage(tensor)):
+                return getattr(contents, trouble)
+            if not is_gone and tensor.is_floating_point():
+                doubtful.append((tensor, contents))
+        is_trouble = has_nan if trouble == "nan" else has_infinity
+        for (_, contents), span in zip(doubtful, self.spans([pair[0] for pair in doubtful]), strict=True):
+            contents.notice(span)
+            if is_trouble(span):
+                return getattr(contents, trouble)
+        return None
+
+    def _first_sight(self, op: str, mark: Mark, tensor: Tensor) -> Contents:
+        span = None
+        if 0 < tensor.untyped_storage().nbytes() <= _MOST_BYTES_SURVEYED and not tensor.is_quantized:
+            (span,) = self.spans([whole_storage(tensor)])
+        write = Write(op, mark, span, How.FOUND)
+        source = Source(write)
+        nan, infinity = (source if test(span) else None for test in (has_nan, has_infinity))
+        return self.history.put(tensor, Contents(write, write, (source,), nan, infinity))

@@ -1,0 +1,84 @@
+"""The tracer: it installs the watches, and answers a report's questions."""
+
+import math
+import sys
+from contextlib import ExitStack
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from surefoot._guard import compiling
+from surefoot._guard.finding import Finding
+from surefoot._guard.imports import when_imported
+from surefoot._guard.trace import workers
+from surefoot._guard.trace.constants import constant_behind
+from surefoot._guard.trace.extensions import Hooks
+from surefoot._guard.trace.history import How, Write
+from surefoot._guard.trace.measuring import tensors_in
+from surefoot._guard.trace.origins import Origin, makers, shown
+from surefoot._guard.trace.patches import around
+from surefoot._guard.trace.watcher import Watcher, unobserved
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._watcher = watcher = Watcher()
+        self.history = watcher.recorder.history
+        self._undo = undo = ExitStack()
+        try:
+            undo.callback(setattr, watcher, "is_on", False)
+            compiling.watch(undo, eager=True)
+            undo.callback(when_imported("torch._dynamo", self._tell_when_compiled_code_runs))
+            Hooks(undo, watcher.foreign)
+            workers.follow(undo, watcher)
+            undo.enter_context(watcher)
+        except BaseException:
+            undo.close()
+            raise
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def notes(self) -> list[str]:
+        return list(self._watcher.recorder.notes.said)
+
+    def origin(self, finding: Finding, culprit: Tensor | None) -> Origin | None:
+        """Who made the finding's value in `culprit`. If that is a count or a sum, who made the tensor."""
+        with unobserved():
+            contents = self.history.of(culprit) if culprit is not None and tensors_in([culprit]) else None
+            if culprit is None or contents is None:
+                return None
+            value = _as_stored(culprit, finding.value)
+            if value is None:
+                return Origin(finding.argument or "the tensor", contents.sources[-1])
+            source, rivals = makers(contents, value)
+            table = self._table(culprit)
+        if math.isnan(value):
+            return Origin("the NaN", source)
+        constant = constant_behind(source.write.site(), value) if source.write.how is How.MADE else None
+        return Origin(f"the {shown(value)}", source, rivals, constant, table)
+
+    def _table(self, culprit: Tensor) -> tuple[list[int], Write] | None:
+        """An index may be right and its table too small."""
+        table = next(iter(self._watcher.running.args), None)
+        if not isinstance(table, Parameter) or culprit.is_floating_point():
+            return None
+        contents = self.history.of(table)
+        return (list(table.shape), contents.born) if contents and contents.born.how is not How.FOUND else None
+
+    def _tell_when_compiled_code_runs(self) -> None:
+        def tell(choose: Any, compiler: Any) -> Any:
+            if compiler:
+                self._watcher.recorder.notes.runs_eagerly()
+            return choose(compiler)
+
+        around(self._undo, sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", tell)
+
+
+def _as_stored(tensor: Tensor, value: float | None) -> float | None:
+    """The element of `tensor` that a finding quotes, which it may have rounded. None if there is none."""
+    if value is None or not tensor.numel():
+        return None
+    found = tensor[tensor.isnan() if math.isnan(value) else tensor == value]
+    return found.flatten()[0].item() if found.numel() else None
