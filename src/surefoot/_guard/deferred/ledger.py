@@ -1,0 +1,193 @@
+"""The checks that have been queued and not yet read, of all threads and devices."""
+
+import multiprocessing
+import os
+import threading
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from surefoot._guard import sites
+from surefoot._guard.constraints import Constraint, distinct
+from surefoot._guard.deferred.notes import Note, in_outline
+from surefoot._guard.deferred.tables import Table
+from surefoot._guard.finding import Call
+from surefoot._guard.rules import Guarded
+from surefoot._guard.state import state
+from surefoot._runtime.declare import kernels
+from surefoot._runtime.faults import PIECES, Fault
+
+MOST_UNREAD = 1024  # A program with no optimizer has its records read after this many checks.
+MOST_HELD_BYTES = 128 << 20  # Of checked tensors, kept for the hint and the replay file.
+MOST_UNREAD_REPLAYS = 32
+_CAPTURED_RECORDS = 16384
+
+
+@dataclass
+class _Captured:
+    """The checks in a device's CUDA graphs. A graph may be replayed at any time, so they are never freed."""
+
+    table: Table
+    notes: list[Note] = field(default_factory=list)
+    rows: dict[object, int] = field(default_factory=dict)
+
+
+class _Ledger:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.tables: dict[torch.device, Table] = {}
+        self.captured: dict[torch.device, _Captured] = {}
+        self.unread: list[tuple[Table, Note]] = []  # A check's place here is its row in its table.
+        self.held_bytes = 0
+        self.unread_replays = 0
+
+
+_ledger = _Ledger()
+_inherited: list[_Ledger] = []
+
+
+def _start_afresh() -> None:
+    global _ledger
+    _inherited.append(_ledger)  # Freeing the parent's GPU memory and events here would call into CUDA.
+    _ledger = _Ledger()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def can_defer(constraint: Constraint) -> bool:
+    """Not if no value is harmless, nor in a worker of a DataLoader or pool, which never reads its records."""
+    values, limit = constraint.values, constraint.limit
+    if limit.low > limit.high:
+        return False
+    return values.is_cuda or not multiprocessing.current_process().daemon
+
+
+def screen(entry: Guarded, call: Call, constraint: Constraint) -> Tensor:
+    """Queue a check. Returns harmless values laid out like those given, or those themselves if they are."""
+    whole, limit = constraint.values, constraint.limit
+    values = distinct(whole)
+    packed = values.contiguous()
+    floats = values.is_floating_point()
+    note = Note(entry, limit, sites.capture(), values.shape, whole.shape, floats, values.is_cuda)
+    with _ledger.lock:
+        capturing = is_capturing()
+        harmless = (
+            _screen_in_graph(packed, note) if capturing and values.is_cuda else _screen(packed, note, call)
+        )
+    if harmless is packed:
+        return whole
+    if packed is not values:  # Strides decide the order of sums and of random numbers.
+        harmless = torch.empty_like(values).copy_(harmless)
+    return harmless if values is whole else harmless.expand(whole.shape)
+
+
+def _screen(values: Tensor, note: Note, call: Call) -> Tensor:
+    if len(_ledger.unread) >= MOST_UNREAD:
+        raise_pending()
+    device = values.device
+    if device not in _ledger.tables:
+        _ledger.tables[device] = Table(device, MOST_UNREAD)
+    table = _ledger.tables[device]
+    # Records are not read during a capture, where only checks on the CPU come here.
+    row = min(len(_ledger.unread), MOST_UNREAD - 1)
+    harmless = kernels(__package__, values).screen(values, table.row(row), note.limit)
+    if harmless is values:
+        return values
+    table.touch()
+    outline, size = in_outline(call)
+    if _ledger.held_bytes + size <= MOST_HELD_BYTES:
+        _ledger.held_bytes += size
+        note = note._replace(call=outline)
+    _ledger.unread.append((table, note))
+    return harmless
+
+
+def prepare_capture(device: torch.device) -> None:
+    """Records are made before a capture, or each replay would wipe the fault of the one before."""
+    with _ledger.lock:
+        if device not in _ledger.captured:
+            _ledger.captured[device] = _Captured(Table(device, _CAPTURED_RECORDS))
+
+
+def _screen_in_graph(values: Tensor, note: Note) -> Tensor:
+    captured = _ledger.captured.get(values.device)
+    if captured is None:
+        raise RuntimeError(
+            "begin the capture inside the guard, with torch.cuda.graph or torch.cuda.CUDAGraph"
+        )
+    same_check = (
+        note.entry,
+        note.limit,
+        note.checked,
+        note.whole,
+        *note.mark.places,
+        *map(id, _modules(note)),
+    )
+    if same_check not in captured.rows:
+        if len(captured.notes) == _CAPTURED_RECORDS:
+            raise RuntimeError(
+                f"CUDA graphs hold over {_CAPTURED_RECORDS:,} checks: capture outside the guard"
+            )
+        captured.rows[same_check] = len(captured.notes)
+        captured.notes.append(note)
+    kept = captured.table.row(captured.rows[same_check])
+    fresh = torch.zeros_like(kept)  # A record serves one run of a kernel, so the first with a fault is kept.
+    harmless = kernels(__package__, values).screen(values, fresh, note.limit)
+    kept.copy_(torch.where(kept[PIECES] > 0, kept, fresh))
+    return harmless
+
+
+def _modules(note: Note) -> list[object]:
+    return [reference() for reference, _ in note.mark.modules]
+
+
+def before_replay() -> None:
+    """An optimizer step inside a graph runs no hook, so its replays have their records read now and then."""
+    if _ledger.unread_replays >= MOST_UNREAD_REPLAYS:
+        raise_pending()
+
+
+def after_replay() -> None:
+    with _ledger.lock:
+        for captured in _ledger.captured.values():
+            if captured.notes and not is_capturing():
+                captured.table.touch()
+                _ledger.unread_replays += 1
+
+
+def raise_pending() -> None:
+    """Raise the first fault that has not been raised yet, and forget the others, which may follow from it."""
+    if not (_ledger.unread or _ledger.unread_replays) or is_capturing():
+        return
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with _ledger.lock:
+            faults = _read_queued() + _read_captured()
+        if faults:
+            note, fault = faults[0]
+            raise note.error(fault)
+
+
+def _read_queued() -> list[tuple[Note, Fault]]:
+    unread, _ledger.unread, _ledger.held_bytes = _ledger.unread, [], 0
+    faults: dict[int, Fault] = {}
+    for table in {table for table, _ in unread}:
+        faults |= table.take_faults(len(unread))
+    return [(unread[row][1], faults[row]) for row in sorted(faults)]
+
+
+def _read_captured() -> list[tuple[Note, Fault]]:
+    replays, _ledger.unread_replays = _ledger.unread_replays, 0
+    faults = []
+    for captured in _ledger.captured.values():
+        if replays and captured.notes:
+            for row, fault in captured.table.take_faults(len(captured.notes)).items():
+                note = captured.notes[row]
+                faults.append((note._replace(mark=note.mark._replace(step=state.steps)), fault))
+    return faults

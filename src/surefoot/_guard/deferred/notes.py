@@ -1,0 +1,88 @@
+"""What is kept of a call until its record is read, and the error that it then becomes."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from surefoot._guard.checking import broken_by, finding_for
+from surefoot._guard.constraints import Evidence, Limit, locate
+from surefoot._guard.finding import Call
+from surefoot._guard.reporting import error_for
+from surefoot._guard.rules import Guarded, values_that_matter
+from surefoot._guard.sites import Mark
+from surefoot._runtime.faults import Fault
+from surefoot.errors import InputError
+
+
+class _Outline(NamedTuple):
+    """A tensor whose values do not matter, and whose memory must not be held."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Note(NamedTuple):
+    """One check.
+
+    Attributes:
+        checked: The shape of the values without their repeats, of which `whole` is the full one.
+        call: The call in outline, with the tensors that matter, unless there was no room for them.
+    """
+
+    entry: Guarded
+    limit: Limit
+    mark: Mark
+    checked: torch.Size
+    whole: torch.Size
+    floats: bool
+    on_gpu: bool
+    call: Call | None = None
+
+    def error(self, fault: Fault) -> InputError:
+        value = fault.as_float() if self.floats else fault.value
+        evidence = locate(value, fault.position, fault.total, self.checked, self.whole)
+        call, evidence = self._unchanged_call(evidence) or (None, evidence)
+        finding = finding_for(
+            self.entry, self.limit, evidence, self.mark.resolve().called, on_gpu=self.on_gpu
+        )
+        return error_for(finding, self.mark, call=call)
+
+    def _unchanged_call(self, recorded: Evidence) -> tuple[Call, Evidence] | None:
+        """The call, if it still has the recorded fault. The program may have reused its tensors since."""
+        if self.call is None:
+            return None
+        call = _map(self.call, _filled)
+        broken = broken_by(call)
+        if broken and repr(broken[1]._replace(extremes=None)) == repr(
+            recorded
+        ):  # NaN is not equal to itself.
+            return call, broken[1]
+        return None
+
+
+def in_outline(call: Call) -> tuple[Call, int]:
+    """The call with only the tensors that its rule reads, and how many bytes those hold."""
+    kept = {id(tensor): tensor for tensor in values_that_matter(call)}
+
+    def outline(value: Any) -> Any:
+        if id(value) in kept:
+            return value.detach() if value.requires_grad else value
+        return _Outline(value.shape, value.dtype, value.device) if isinstance(value, Tensor) else value
+
+    return _map(call, outline), sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+
+
+def _filled(value: Any) -> Any:
+    if isinstance(value, _Outline):
+        return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
+    return value
+
+
+def _map(call: Call, change: Any) -> Call:
+    def apply(value: Any) -> Any:
+        return [change(item) for item in value] if type(value) is list else change(value)
+
+    kwargs = {name: apply(value) for name, value in call.kwargs.items()}
+    return Call(call.operator, tuple(map(apply, call.args)), kwargs)

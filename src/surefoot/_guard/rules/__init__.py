@@ -1,0 +1,68 @@
+"""The rules, matched with the operators of the torch that is installed."""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from surefoot._guard.finding import Call
+from surefoot._guard.rules.rule import Arguments, Rule
+from surefoot._guard.rules.table import RULES
+
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+
+
+class Guarded:
+    """One overload of an operator, with its rule."""
+
+    def __init__(self, operator: OpOverload, rule: Rule) -> None:
+        self.operator, self.rule = operator, rule
+        parameters = operator._schema.arguments
+        self._names = [parameter.name for parameter in parameters]
+        self._defaults = {parameter.name: parameter.default_value for parameter in parameters}
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        arguments = Arguments(**self._defaults)
+        vars(arguments).update(zip(self._names, args, strict=False), **kwargs)
+        return arguments
+
+    def rebuilt(self, call: Call, arguments: Arguments) -> Call:
+        """The same call, with these arguments."""
+        named = vars(arguments)
+        args = tuple(named[name] for name in self._names[: len(call.args)])
+        return Call(self.operator, args, {name: named[name] for name in call.kwargs})
+
+
+@cache
+def guarded() -> dict[str, Guarded]:
+    """By names such as "aten.gather.default"."""
+    return {
+        str(operator): Guarded(operator, rule)
+        for rule in RULES
+        for kernel in rule.kernels.split()
+        for operator in _overloads(kernel)
+    }
+
+
+def values_that_matter(call: Call) -> list[Tensor]:
+    """The tensors whose values the call's rule reads. Of the others it needs only shape and type."""
+    entry = guarded()[str(call.operator)]
+    arguments = entry.bind(call.args, call.kwargs)
+    read = [getattr(arguments, name) for name in entry.rule.reads.split()]
+    items = [item for value in read for item in (value if isinstance(value, list | tuple) else [value])]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def _overloads(kernel: str) -> Iterator[OpOverload]:
+    """The one named, or else the default and those with a kernel of their own. The rest call these."""
+    name, _, named = kernel.partition(".")
+    packet = getattr(torch.ops.aten, name)
+    for overload in [named] if named else packet.overloads():
+        full = f"aten::{name}.{overload}".removesuffix(".default")
+        if not torch._C._dispatch_has_kernel(full):  # Some exist only in TorchScript.
+            continue
+        if named or overload == "default" or has_kernel(full, "CPU") or has_kernel(full, "CUDA"):
+            yield getattr(packet, overload)

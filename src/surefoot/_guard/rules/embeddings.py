@@ -1,0 +1,42 @@
+"""Embedding tables and bags."""
+
+from surefoot._guard.constraints import Kind, Limit
+from surefoot._guard.rules.rule import INDICES, Arguments, Constraints, as_passed, holds, within
+from surefoot._guard.rules.segments import offsets
+
+
+def tokens(call: Arguments) -> Constraints:
+    if (rows := _rows(call)) is not None:
+        yield from within(call, "indices", Limit(Kind.TOKEN, "input", 0, rows - 1), INDICES)
+
+
+def renormed_tokens(call: Arguments) -> Constraints:
+    """This kernel counts negative ids from the end. The lookup that follows it does not."""
+    if call.self.dim() == 2:
+        rows, shapes = len(call.self), as_passed("input", call.indices)
+        yield from within(
+            call, "indices", Limit(Kind.TOKEN, "input", -rows, rows - 1, shapes=shapes), INDICES
+        )
+
+
+def bags(call: Arguments) -> Constraints:
+    ids, rows = call.indices, _rows(call)
+    if rows is None or ids.dim() != 1 or not holds(call.offsets, INDICES):
+        return
+    shapes = as_passed("input", ids)
+    whole = ids._base  # F.embedding_bag flattens a batch of equal bags, and drops its name for it.
+    if (
+        whole is not None
+        and whole.dim() == 2
+        and whole.numel() == len(ids)
+        and len(whole) == len(call.offsets)
+    ):
+        shapes = (ids.shape, whole.shape)
+    yield from within(call, "indices", Limit(Kind.TOKEN, "input", 0, rows - 1, shapes=shapes), INDICES)
+    yield from offsets(call, "offsets", len(ids), from_zero=True)
+
+
+def _rows(call: Arguments) -> int | None:
+    if hasattr(call, "num_weights"):
+        return call.num_weights
+    return len(call.weight) if call.weight.dim() == 2 else None

@@ -1,0 +1,115 @@
+"""The rule table: every operator of torch's that the guard checks.
+
+Backward passes of indexing need no rows, as they scatter and gather. Those of pooling and sorting trust only
+indices that torch itself made.
+"""
+
+from functools import partial
+
+from surefoot._guard.rules import embeddings, indexing, losses, sampling, segments
+from surefoot._guard.rules.rule import Rule
+
+RULES = (
+    Rule(
+        "nll_loss",
+        "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
+        "target",
+        losses.class_labels,
+        callers=("cross_entropy", "linear_cross_entropy"),
+    ),
+    Rule("multi_margin_loss", "multi_margin_loss multi_margin_loss_backward", "target", losses.margin_labels),
+    Rule(
+        "multilabel_margin_loss",
+        "multilabel_margin_loss_forward multilabel_margin_loss_backward",
+        "target",
+        losses.label_lists,
+    ),
+    Rule(
+        "binary_cross_entropy", "binary_cross_entropy", "self target", losses.binary_probabilities, raises=()
+    ),
+    Rule(
+        "ctc_loss",
+        "_ctc_loss _ctc_loss_backward _cudnn_ctc_loss",
+        "targets target_lengths",
+        losses.ctc_labels,
+    ),
+    Rule("one_hot", "one_hot", "self", losses.one_hot_classes),
+    Rule(
+        "embedding",
+        "embedding embedding_dense_backward embedding_sparse_backward",
+        "indices",
+        embeddings.tokens,
+    ),
+    Rule("embedding", "embedding_renorm_", "indices", embeddings.renormed_tokens, callers=("embedding_bag",)),
+    Rule(
+        "embedding_bag",
+        "_embedding_bag _embedding_bag_forward_only _embedding_bag_backward "
+        "_embedding_bag_per_sample_weights_backward",
+        "indices offsets",
+        embeddings.bags,
+    ),
+    Rule("index", "index", "indices", indexing.advanced),
+    Rule("index_put", "_index_put_impl_", "indices", indexing.advanced),
+    Rule("index_select", "index_select", "index", indexing.along_dim),
+    Rule("index_add", "index_add index_add_", "index", indexing.written_slices),
+    Rule("index_copy", "index_copy index_copy_", "index", indexing.written_slices),
+    Rule("index_reduce", "index_reduce index_reduce_", "index", indexing.written_slices),
+    Rule("index_fill", "index_fill_", "index", partial(indexing.written_slices, wraps=True)),
+    Rule("take", "take", "index", indexing.flat),
+    Rule("put", "put_", "index", indexing.flat),
+    Rule("take_along_dim", "take_along_dim", "indices", indexing.taken_along_dim),
+    Rule("gather", "gather _gather_sparse_backward", "index", indexing.along_dim),
+    Rule("scatter", "scatter scatter_", "index", indexing.along_dim),
+    Rule("scatter_add", "scatter_add scatter_add_", "index", indexing.along_dim),
+    Rule("scatter_reduce", "scatter_reduce scatter_reduce_", "index", indexing.along_dim),
+    Rule("masked_scatter", "masked_scatter_", "mask", indexing.enough_source, raises=()),
+    Rule(
+        "masked_scatter",
+        "masked_scatter_backward",
+        "mask",
+        indexing.enough_source_gradient,
+        never_deferred=True,
+        raises=(),
+    ),
+    Rule("max_unpool2d", "max_unpool2d", "indices", indexing.unpooled, callers=("max_unpool1d",)),
+    Rule("max_unpool3d", "max_unpool3d", "indices", indexing.unpooled),
+    Rule("bincount", "bincount", "self", indexing.bins, never_deferred=True, raises=()),
+    Rule("searchsorted", "searchsorted", "sorter", indexing.sorter, never_deferred=True, raises=()),
+    Rule("lu_unpack", "lu_unpack", "LU_pivots", indexing.pivots, raises=()),
+    Rule("_assert_async", "_assert_async", "self", indexing.assertion, raises=()),
+    Rule("bernoulli", "bernoulli.default bernoulli.out", "self", sampling.coin_flips, raises=()),
+    Rule("bernoulli", "bernoulli_.Tensor", "p", sampling.coin_flips, raises=()),
+    Rule("multinomial", "multinomial", "self", sampling.category_weights, raises=()),
+    Rule("poisson", "poisson", "self", sampling.rates, raises=()),
+    Rule(
+        "normal",
+        "normal.Tensor_Tensor normal.Tensor_Tensor_out normal.float_Tensor normal.float_Tensor_out",
+        "std",
+        sampling.deviations,
+        raises=(),
+    ),
+    Rule("repeat_interleave", "repeat_interleave.Tensor", "repeats", segments.repeats, raises=()),
+    Rule(
+        "segment_reduce",
+        "segment_reduce _segment_reduce_backward",
+        "lengths offsets",
+        segments.segments,
+        raises=(),
+    ),
+    Rule("grouped_mm", "_grouped_mm", "offs", segments.groups, raises=()),
+    # A sparse tensor shares memory with the indices that it is given.
+    Rule(
+        "sparse_coo_tensor",
+        "sparse_coo_tensor.indices_size",
+        "indices",
+        segments.coordinates,
+        never_deferred=True,
+    ),
+    Rule(
+        "sparse_csr_tensor",
+        "sparse_csr_tensor.crow_col_value_size",
+        "crow_indices col_indices",
+        partial(segments.compressed, pointers="crow_indices", plain="col_indices", plain_dim=1),
+        never_deferred=True,
+    ),
+)
