@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from surefoot._cli import score
 from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.doctor import doctor
 from surefoot._cli.failures import exit_on_known_failures
+from surefoot._cli.replay import replay
 from surefoot._cli.run import PARSING, run
 from surefoot._cli.runs import evaluate, predict, train
 from surefoot._version import __version__
@@ -19,7 +21,9 @@ app.command()(check)
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
+app.add_typer(score.app, name="score")
 app.command(context_settings=PARSING)(run)
+app.command()(replay)
 app.command()(doctor)
 
 
