@@ -34,6 +34,7 @@ _FORMATS = {
     "model": _Format(1, _DESCRIPTION),
     "scores": _Format(1),
     "batch": _Format(1, (*_DESCRIPTION, "step", "samples", "error")),
+    "detections": _Format(1, ("objects",), "surefoot predict"),
     "replay": _Format(1, ("operator", "args", "kwargs", "tensors", "report"), "surefoot run"),
 }
 

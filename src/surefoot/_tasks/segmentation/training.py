@@ -14,6 +14,7 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._files import cache_folder
 from surefoot._tasks.checking import open_checked
+from surefoot._tasks.facts import data_fact, model_fact
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
@@ -85,14 +86,8 @@ class SegmentationTask:
         }
 
     def facts(self) -> dict[str, str]:
-        dataset, millions = self.dataset, sum(value.numel() for value in self.model.parameters()) / 1e6
-        backbone = f" on {name}" if (name := self.model.options.get("backbone")) else ""
-        start = f"from {self.settings.pretrained}" if self.settings.pretrained else "from scratch"
-        counts = ", ".join(f"{len(samples):,} {split}" for split, samples in dataset.splits.items())
-        return {
-            "Model": f"{self._model_name}{backbone}, {millions:.2f} M parameters, {start}",
-            "Data": f"{dataset.root.name} ({dataset.format}), {len(dataset.classes)} classes; {counts}",
-        }
+        model = model_fact(self._model_name, self.model, self.settings.pretrained)
+        return {"Model": model, "Data": data_fact(self.dataset)}
 
     def lr_scale(self, parameter_name: str) -> float:
         pretrained = self.model.get_parameter(parameter_name) in self._pretrained
