@@ -4,12 +4,18 @@ import torch
 
 from surefoot import ops
 from surefoot.ops._boxes import reference
+from surefoot.ops._boxes.labels import checked_labels
+from surefoot.ops._boxes.nms import nms_mask
 from tests.ops.tester.spec import Call, OpSpec
 
 
 def scattered(count, field=100.0, sides=(8, 64)):
     centres, sizes = torch.rand(count, 2) * field, sides[0] + torch.rand(count, 2) * (sides[1] - sides[0])
     return torch.cat([centres, sizes, (torch.rand(count, 1) - 0.5) * 4 * math.pi], 1)
+
+
+def batch_of(samples, count, field=100.0):
+    return scattered(samples * count, field, (30, 40)).view(samples, count, 5)
 
 
 def cuboids(count, field=60.0):
@@ -142,6 +148,10 @@ SPECS = [
             "ties": lambda: Call(torch.tensor(TIED_TARGETS, dtype=torch.float32), grid_anchors(6)),
             "no targets": lambda: Call(scattered(0), scattered(3)),
             "no anchors": lambda: Call(scattered(3), scattered(0)),
+            "batch": lambda: Call(batch_of(3, 5), batch_of(3, 37)),
+            "batch, shared anchors": lambda: Call(batch_of(2, 5), batch_of(1, 37)[0]),
+            "batch that fills a block": lambda: Call(batch_of(3, 42, 900.0), batch_of(3, 7, 900.0)),
+            "batch, no targets": lambda: Call(batch_of(2, 0), scattered(3)),
         },
         errors={
             "target": (lambda: Call(spoiled(scattered(3), 2, 3, -1), scattered(4)), r"targets\[2, 3\] is -1"),
@@ -150,6 +160,37 @@ SPECS = [
                 r"anchors\[0, 0\] is nan",
             ),
             "width": (lambda: Call(cuboids(2), scattered(2)), r"targets has shape \(2, 7\)"),
+            "anchor in a batch": (
+                lambda: Call(batch_of(2, 3), spoiled(scattered(8), 6, 2, -1).view(2, 4, 5)),
+                r"anchors\[1, 2, 2\] is -1",
+            ),
+            "batches": (lambda: Call(batch_of(2, 3), batch_of(3, 3)), r"must have shape \(2, N, 5\)"),
+            "batch of anchors alone": (
+                lambda: Call(scattered(3), batch_of(3, 3)),
+                r"must have shape \(N, 5\)",
+            ),
+        },
+        other_variants=("batch", "batch, shared anchors"),
+    ),
+    OpSpec(
+        nms_mask,
+        reference.nms_mask,
+        samples={
+            "typical": lambda: Call(scattered(12, 40.0), torch.rand(12), 0.2, groups=torch.arange(12) % 2),
+            "no boxes": lambda: Call(scattered(0), torch.rand(0), 0.2),
+        },
+        errors={"score": (lambda: Call(upright(2), torch.tensor([0, math.nan]), 0.5), r"scores\[1\] is nan")},
+    ),
+    OpSpec(
+        checked_labels,
+        lambda labels, *_: labels.long(),
+        samples={
+            "typical": lambda: Call(torch.randint(-1, 3, (2, 9), dtype=torch.int32), 3, "model"),
+            "no labels": lambda: Call(torch.zeros(2, 0, dtype=torch.int64), 3, "model"),
+        },
+        errors={
+            "high": (lambda: Call(torch.tensor([[0], [3]]), 3, "model"), r"model: labels\[1, 0\] is 3"),
+            "low": (lambda: Call(torch.tensor([[-1, -2]]), 3, "model"), r"labels\[0, 1\] is -2"),
         },
     ),
     nms_spec(ops.nms_rotated, scattered, lambda boxes: boxes),

@@ -1,5 +1,7 @@
 """Matching in Numba. Each thread takes runs of anchors, and visits only the targets that reach them."""
 
+from itertools import cycle
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -20,12 +22,30 @@ def match(
     claimed_by: Tensor,
     record: Tensor,
 ) -> None:
-    m, n = len(targets), len(anchors)
-    tables = np.split(make_table(record, targets, anchors), [m])
-    if m == 0 or n == 0:
+    rows = targets.flatten(0, -2)
+    target_table, anchor_table = np.split(make_table(record, rows, anchors.flatten(0, -2)), [len(rows)])
+    if len(target_table) == 0 or len(anchor_table) == 0:
         return
-    boxes = (*tables, joint_extents(tables[1], _RUN))
+    results = (anchor_iou, anchor_target, target_iou, target_anchor, claimed_by)
+    if targets.ndim == 2:
+        _match_sample((target_table, anchor_table, joint_extents(anchor_table, _RUN)), *results)
+        return
+    anchor_sets = np.split(anchor_table, 1 if anchors.ndim == 2 else len(anchors))
+    with_runs = cycle((table, joint_extents(table, _RUN)) for table in anchor_sets)
+    for sample, own_targets in enumerate(np.split(target_table, len(targets))):
+        _match_sample((own_targets, *next(with_runs)), *(result[sample] for result in results))
 
+
+def _match_sample(
+    boxes: tuple[np.ndarray, ...],
+    anchor_iou: Tensor,
+    anchor_target: Tensor,
+    target_iou: Tensor,
+    target_anchor: Tensor,
+    claimed_by: Tensor,
+) -> None:
+    """`boxes` are the tables of the targets, of the anchors and of their runs."""
+    m, n = len(boxes[0]), len(boxes[1])
     # Each part of the anchors has its own best IoU, and first and last best anchor, for every target.
     parts = min(torch.get_num_threads(), len(boxes[2]))
     best, ends = np.zeros((parts, m), np.float32), np.zeros((parts, m, 2), np.int64)

@@ -40,6 +40,13 @@ def suppress(
     return order[torch.from_numpy(np.sort(ranks[verdicts]))]
 
 
+def survivors(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+) -> Tensor:
+    kept = suppress(boxes, scores, groups, threshold, record)
+    return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, kept, True)
+
+
 def _ranks_by_place(table: np.ndarray, group: np.ndarray) -> np.ndarray:
     """By group, then in upright strips, then down each strip, so that a run of boxes lies close together."""
     by_x = np.lexsort((table[:, X], group))

@@ -10,9 +10,10 @@ CUBOID = ("x", "y", "z", "dx", "dy", "dz", "yaw")
 
 
 def bad_box_error(
-    op: str, argument: str, row: int, column: int, fields: tuple[str, ...], value: float
+    op: str, argument: str, row: int, column: int, fields: tuple[str, ...], value: float, *sample: int
 ) -> InputError:
     """For a value that is not finite or, if it is, gives the box a negative side."""
+    position = (*sample, row, column)
     layout = f"Boxes are ({', '.join(fields)})."
     if not math.isfinite(value):
         allowed, hint = "finite", "If a network predicted it, its training may have diverged."
@@ -21,11 +22,11 @@ def bad_box_error(
     else:
         allowed, hint = "0 or more", f"{layout} Are the columns in another order?"
     return InputError(
-        f"{argument}[{row}, {column}] is {value:g}, but the {fields[column]} of row {row} must be {allowed}",
+        f"{argument}{list(position)} is {value:g}, but the {fields[column]} of row {row} must be {allowed}",
         source=op,
         argument=argument,
         value=value,
-        position=(row, column),
+        position=position,
         allowed=allowed,
         hint=hint,
     )

@@ -38,14 +38,18 @@ def match(
     claimed_by: Tensor,
     record: Tensor,
 ) -> None:
+    batched, shared = targets.ndim == 3, anchors.ndim == 2
+    samples, m, n = targets.shape[0] if batched else 1, targets.shape[-2], anchors.shape[-2]
+    if batched:
+        targets, anchors = targets.flatten(0, 1), anchors.flatten(0, -2)
     table, length, start = make_table(targets, anchors, result_dtype(targets, anchors), record)
-    m, n = len(targets), len(anchors)
-    if m == 0 or n == 0:
+    if samples * m * n == 0:
         return
-    best = targets.new_zeros((2, start), dtype=torch.int64)
+    # Targets are read in runs of 32, and those of a batch's last sample may end past `start`.
+    best = targets.new_zeros(2 * start + 32, dtype=torch.int64)
     for iou, index in ((anchor_iou, anchor_target), (None, claimed_by)):
         _scan_targets.launch(
-            blocks(n, _ANCHORS),
+            samples * blocks(n, _ANCHORS),
             table,
             best,
             iou,
@@ -55,9 +59,11 @@ def match(
             m,
             n,
             ANCHORS=_ANCHORS,
+            BATCHED=batched,
+            SHARED=shared,
             warps=1,
         )
-    _unpack.launch(start // BLOCK, best, target_iou, target_anchor, m, BLOCK=BLOCK)
+    _unpack.launch(start // BLOCK, best, target_iou, target_anchor, samples * m, BLOCK=BLOCK)
 
 
 @triton.jit
@@ -87,12 +93,22 @@ def _offer(firsts: tl.tensor, lasts: tl.tensor, iou: tl.tensor, first_anchor: tl
 @UnfusedKernel
 def _scan_targets(
     table: tl.tensor, best: tl.tensor, anchor_iou: tl.tensor, anchor_index: tl.tensor, length: tl.int64,
-    start: tl.int64, m: tl.int64, n: tl.int64, ANCHORS: tl.constexpr,
+    start: tl.int64, m: tl.int64, n: tl.int64, ANCHORS: tl.constexpr, BATCHED: tl.constexpr,
+    SHARED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The first pass or, without `anchor_iou`, the second."""
-    first_anchor = tl.program_id(0).to(tl.int64) * ANCHORS
+    """The first pass or, without `anchor_iou`, the second. `SHARED` anchors serve a whole batch."""
+    block = tl.program_id(0).to(tl.int64)
+    if BATCHED:
+        sample, block = block // tl.cdiv(n, ANCHORS), block % tl.cdiv(n, ANCHORS)
+    first_anchor = block * ANCHORS
     anchor = first_anchor + tl.arange(0, ANCHORS)
-    anchors = load_boxes(table + start + anchor, length, False)
+    anchors = load_boxes(
+        table + start + (anchor if SHARED else sample * n + tl.minimum(anchor, n - 1)), length, False
+    )
+    if BATCHED:
+        table, best, anchor_index = table + sample * m, best + sample * m, anchor_index + sample * n
+        if anchor_iou is not None:
+            anchor_iou += sample * n
     around = joint_extents(extents(anchors), 0)
     highest = tl.zeros([ANCHORS], tl.float32)
     winner = tl.full([ANCHORS], -1 if anchor_iou is None else 0, tl.int64)

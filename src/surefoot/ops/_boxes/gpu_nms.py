@@ -33,6 +33,20 @@ _LEAST_TO_SORT_BY_PLACE = 8192
 def suppress(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
 ) -> Tensor:
+    return kept_rows(*_verdicts(boxes, scores, groups, threshold, record))
+
+
+def survivors(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+) -> Tensor:
+    order, kept = _verdicts(boxes, scores, groups, threshold, record)
+    return torch.empty_like(kept).scatter_(0, order, kept)
+
+
+def _verdicts(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The rows, best first, and whether each of those is kept."""
     count, boxes, order = boxes.shape[0], boxes.contiguous(), best_first(scores)
     ranks = ranks_by_place(boxes, groups, order) if count >= _LEAST_TO_SORT_BY_PLACE else None
     rows = order if ranks is None else order[ranks]
@@ -63,7 +77,7 @@ def suppress(
     )
     kept = order.new_empty(count, dtype=torch.bool)
     _decide.launch(count, table, *tree, kept, length, branches, threshold, warps=1, registers=64)
-    return kept_rows(order, kept)
+    return order, kept
 
 
 @triton.jit

@@ -1,13 +1,17 @@
 """Matching anchors and targets by IoU, without the matrix."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels, operator
-from surefoot.ops._boxes.checks import run_on_boxes
+from surefoot._runtime.faults import Fault
+from surefoot.errors import InputError
+from surefoot.ops._boxes.errors import ROTATED, bad_box_error
 
 _OP = "match_rotated"
 
@@ -16,7 +20,7 @@ class Matches(NamedTuple):
     """The maxima of the `(M, N)` IoU matrix of targets and anchors, both ways. IoUs are float32.
 
     Equal IoUs go to the lower index, so a box that overlaps nothing has IoU 0 and index 0. The index is -1
-    only if there are no boxes on the other side.
+    only if there are no boxes on the other side. For a batch, every field has the batch axis first.
 
     Attributes:
         anchor_iou: `(N,)` each anchor's best IoU.
@@ -39,17 +43,22 @@ def match_rotated(targets: Tensor, anchors: Tensor) -> Matches:
 
     It is fastest when neighbouring anchors lie near each other, as on a grid.
 
+    A batch of `(B, M, 5)` targets takes `(B, N, 5)` anchors, or `(N, 5)` for all its samples. Pad either with
+    boxes of no area, which overlap nothing.
+
     Raises:
         InputError: A box is not finite or has a negative side.
     """
-    check_tensor(_OP, "targets", targets, ("M", 5), FLOATS)
-    check_tensor(_OP, "anchors", anchors, ("N", 5), FLOATS)
+    batch = targets.shape[:1] if getattr(targets, "ndim", 2) == 3 else ()
+    own_anchors = batch if getattr(anchors, "ndim", 2) == 3 else ()
+    check_tensor(_OP, "targets", targets, (*batch, "M", 5), FLOATS)
+    check_tensor(_OP, "anchors", anchors, (*own_anchors, "N", 5), FLOATS)
     check_devices(_OP, targets=targets, anchors=anchors)
     return Matches(*_match_rotated(targets.detach(), anchors.detach()))
 
 
 def _empty_matches(targets: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    m, n = targets.shape[0], anchors.shape[0]
+    m, n = targets.shape[:-1], (*targets.shape[:-2], anchors.shape[-2])
     return (
         anchors.new_empty(n, dtype=torch.float32),
         anchors.new_empty(n, dtype=torch.int64),
@@ -62,8 +71,18 @@ def _empty_matches(targets: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Te
 @operator(fake=_empty_matches, reads_values=True)
 def _match_rotated(targets: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     matches = _empty_matches(targets, anchors)
-    run_on_boxes(kernels(__package__, anchors).match, _OP, ("targets", "anchors"), targets, anchors, *matches)
-    if len(targets) == 0 or len(anchors) == 0:
+    explain = partial(_explain, targets.shape, anchors.shape)
+    run_checked(kernels(__package__, anchors).match, anchors.device, explain, targets, anchors, *matches)
+    if targets.numel() == 0 or anchors.numel() == 0:
         for result in matches:
             result.fill_(0 if result.is_floating_point() else -1)
     return matches
+
+
+def _explain(targets: torch.Size, anchors: torch.Size, fault: Fault) -> InputError:
+    """The fault's position counts through the targets, then the anchors."""
+    name, shape = "targets", targets
+    if fault.position >= targets.numel():
+        name, shape, fault = "anchors", anchors, fault._replace(position=fault.position - targets.numel())
+    *sample, row, column = fault.index_in(shape)
+    return bad_box_error(_OP, name, row, column, ROTATED, fault.as_float(), *sample)

@@ -1,5 +1,6 @@
 """Greedy non-maximum suppression."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,9 +66,22 @@ def nms_bev(
     return _suppress(7, boxes, scores, iou_threshold, groups, max_kept)
 
 
+def nms_mask(boxes: Tensor, scores: Tensor, iou_threshold: float, *, groups: Tensor | None = None) -> Tensor:
+    """Whether NMS keeps each of `(N, 4)`, `(N, 5)` or `(N, 7)` boxes. It does not wait for the GPU."""
+    _check(boxes.shape[-1] if boxes.shape[-1] in _OPS else 5, boxes, scores, iou_threshold, groups)
+    return _nms_mask(boxes.detach(), scores.detach(), float(iou_threshold), groups)
+
+
 def _suppress(
     width: int, boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None, max_kept: int | None
 ) -> Tensor:
+    _check(width, boxes, scores, threshold, groups)
+    if max_kept is not None and (not hasattr(max_kept, "__index__") or max_kept < 0):
+        raise bad_argument(_OPS[width], "max_kept", max_kept, "a count of at least 0, or None")
+    return _nms(boxes.detach(), scores.detach(), float(threshold), groups, max_kept)
+
+
+def _check(width: int, boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None) -> None:
     op = _OPS[width]
     check_tensor(op, "boxes", boxes, ("N", width), FLOATS)
     check_tensor(op, "scores", scores, (boxes.shape[0],), FLOATS)
@@ -76,11 +90,8 @@ def _suppress(
     check_devices(op, boxes=boxes, scores=scores, groups=groups)
     if not 0 <= threshold <= 1:
         raise bad_argument(op, "iou_threshold", threshold, "from 0 to 1")
-    if max_kept is not None and (not hasattr(max_kept, "__index__") or max_kept < 0):
-        raise bad_argument(op, "max_kept", max_kept, "a count of at least 0, or None")
     if boxes.shape[0] > _MOST_BOXES:
         raise bad_argument(op, "boxes", f"{boxes.shape[0]:,} long", f"at most {_MOST_BOXES:,} long")
-    return _nms(boxes.detach(), scores.detach(), float(threshold), groups, max_kept)
 
 
 def _unknown_length(boxes: Tensor, *_: Any) -> Tensor:
@@ -93,7 +104,23 @@ def _nms(
 ) -> Tensor:
     if boxes.shape[0] == 0:
         return boxes.new_empty(0, dtype=torch.int64)
-    suppress, op = kernels(__package__, boxes).suppress, _OPS[boxes.shape[1]]
-    groups = None if groups is None else groups.contiguous()
-    kept = run_on_boxes(suppress, op, ("boxes", "scores"), boxes, scores.contiguous(), groups, threshold)
+    kept = _run(kernels(__package__, boxes).suppress, boxes, scores, threshold, groups)
     return kept if max_kept is None else kept[:max_kept]
+
+
+def _empty_mask(boxes: Tensor, *_: Any) -> Tensor:
+    return boxes.new_empty(boxes.shape[0], dtype=torch.bool)
+
+
+@operator(fake=_empty_mask, reads_values=True)
+def _nms_mask(boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None) -> Tensor:
+    if boxes.shape[0] == 0:
+        return _empty_mask(boxes)
+    return _run(kernels(__package__, boxes).survivors, boxes, scores, threshold, groups)
+
+
+def _run(
+    kernel: Callable[..., Tensor], boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None
+) -> Tensor:
+    op, groups = _OPS[boxes.shape[1]], None if groups is None else groups.contiguous()
+    return run_on_boxes(kernel, op, ("boxes", "scores"), boxes, scores.contiguous(), groups, threshold)

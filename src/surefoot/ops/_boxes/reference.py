@@ -20,6 +20,9 @@ def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False, mode: str = "iou"
 
 
 def match_rotated(targets: Tensor, anchors: Tensor) -> tuple[Tensor, ...]:
+    if targets.ndim == 3:
+        samples = map(match_rotated, targets, anchors.expand(len(targets), -1, -1))
+        return tuple(torch.stack(field) for field in zip(*samples, strict=True))
     return matches_in(box_iou_rotated(targets, anchors).float())
 
 
@@ -41,6 +44,10 @@ def nms_rotated(
     max_kept: int | None = None,
 ) -> Tensor:
     return greedy(box_iou_rotated(boxes, boxes).float() > iou_threshold, scores, groups)[:max_kept]
+
+
+def nms_mask(boxes: Tensor, scores: Tensor, iou_threshold: float, *, groups: Tensor | None = None) -> Tensor:
+    return torch.isin(torch.arange(len(boxes)), nms_rotated(boxes, scores, iou_threshold, groups=groups))
 
 
 def greedy(suppresses: Tensor, scores: Tensor, groups: Tensor | None = None) -> Tensor:
