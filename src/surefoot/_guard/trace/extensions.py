@@ -18,7 +18,7 @@ from surefoot._guard.trace import libraries
 from surefoot._guard.trace.operators import is_foreign
 from surefoot._guard.trace.patches import around, replace
 
-Watch = Callable[..., Any]  # Watcher.foreign
+Watch = Callable[..., Any]  # ForeignCalls.run
 
 
 class _Watched:

@@ -21,17 +21,17 @@ class Blame:
 
     def __init__(self) -> None:
         self.last_sound: Write | None = None
-        self.is_lost = False
+        self.is_watching = True  # Threads keep the tracer's mode after it has stopped.
 
     def pin(self, error: Exception, call: Write, tensors: Sequence[Tensor], *, foreign: bool) -> None:
         """Raise the report if `call` has ruined the GPU. Any other error stays as it is, for its catchers."""
-        if isinstance(error, GuardError) or self.is_lost:
+        if isinstance(error, GuardError) or not self.is_watching:
             return
         fault = gpu.lasting_fault(tensor.get_device() for tensor in tensors if tensor.is_cuda)
         if fault is None:
             vars(error).setdefault("_surefoot_op", call.op)
             return
-        self.is_lost = True
+        self.is_watching = False
         hints = [_listing(tensors), *_suspicions(tensors, foreign), None if foreign else self._unseen_code()]
         self._raise(
             error, call, Finding(call.op, f"it faulted on the GPU ({disguises.headline(fault)})"), hints
@@ -39,7 +39,7 @@ class Blame:
 
     def pin_on_earlier(self, error: RuntimeError, call: Write) -> None:
         """The GPU was already ruined when `call` was about to start."""
-        self.is_lost = True
+        self.is_watching = False
         problem = f"the GPU faulted before {call.op} was called ({disguises.headline(error)})"
         self._raise(error, call, Finding("CUDA", problem), [self._unseen_code()])
 

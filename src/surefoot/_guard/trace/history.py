@@ -9,9 +9,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from surefoot._guard.sites import Mark, Site
 from surefoot._guard.trace.measuring import Span, fills_storage
@@ -77,14 +76,17 @@ class Contents:
 
 
 class History:
+    """It is kept on the storages, and so dies with them. A weak dictionary costs several times as much."""
+
     def __init__(self) -> None:
-        self._contents: WeakKeyDictionary[UntypedStorage, Contents] = WeakKeyDictionary()
+        self._token = object()  # What an earlier tracer left on a storage is out of date.
 
     def of(self, tensor: Tensor) -> Contents | None:
-        return self._contents.get(tensor.untyped_storage())
+        entry = getattr(tensor.untyped_storage(), "_surefoot", None)
+        return entry[1] if entry is not None and entry[0] is self._token else None
 
     def put(self, tensor: Tensor, contents: Contents) -> Contents:
-        self._contents[tensor.untyped_storage()] = contents
+        tensor.untyped_storage()._surefoot = (self._token, contents)  # type: ignore[attr-defined]
         return contents
 
     def record(
@@ -95,10 +97,9 @@ class History:
         nan: Source | None = None,
         infinity: Source | None = None,
     ) -> Contents:
-        storage = tensor.untyped_storage()
-        if (known := self._contents.get(storage)) is None:
-            known = self._contents[storage] = Contents(write, write, sources, nan, infinity)
-        elif fills_storage(tensor):
+        if (known := self.of(tensor)) is None:
+            return self.put(tensor, Contents(write, write, sources, nan, infinity))
+        if fills_storage(tensor):
             known.latest, known.sources, known.nan, known.infinity = write, sources, nan, infinity
         else:
             known.latest, known.sources = write, fewest((*known.sources, *sources))
@@ -123,10 +124,12 @@ def computed(write: Write, inputs: Sequence[Contents]) -> Source:
     return Source(write, tuple(makers))
 
 
-def moved(write: Write, inputs: Sequence[Contents], fillers: Iterable[float] = ()) -> tuple[Source, ...]:
+def moved(write: Write, inputs: Sequence[Contents], fillers: Iterable[object] = ()) -> tuple[Source, ...]:
     """The sources that can have got through, and the write itself if they do not explain its range."""
     sources = [source for each in inputs for source in each.sources]
-    sources += [Source(write._replace(span=(number, number))) for number in fillers]
+    sources += [
+        Source(write._replace(span=(each, each))) for each in fillers if isinstance(each, (int, float))
+    ]
     if write.span is not None and not has_nan(write.span):
         low, high = write.span
         sources = [

@@ -1,7 +1,8 @@
 """The least and greatest value of tensors. It is the tracer's only extra kernel, and its wait for the GPU."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +14,17 @@ _DTYPES = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _SLOTS, _SLOT_BYTES = 8, 16
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_has_storage = torch._C._has_storage
 
 unseen_by_modes = torch._C._DisableTorchDispatch
+no_subclass_hooks = torch._C.DisableTorchFunction
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep the tracer's own operators from autograd, from subclasses and from every mode, its own too."""
+    with no_subclass_hooks(), unseen_by_modes(), torch.no_grad():
+        yield
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -25,11 +35,11 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             if (
                 type(value).__torch_dispatch__ is _PLAIN_DISPATCH
                 and (value.is_cuda or value.is_cpu)
-                and torch._C._has_storage(value)
+                and _has_storage(value)
                 and not value.is_nested
             ):
                 found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
     return found
 

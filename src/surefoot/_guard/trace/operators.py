@@ -49,6 +49,7 @@ class Kind(NamedTuple):
     """An operator, as the tracer treats it.
 
     Attributes:
+        run: Calls it, past the hook on `torch.ops`.
         reads: The tensor arguments whose values reach the output.
         writes: The tensor arguments that it changes.
         statistics: Batch norm's running statistics.
@@ -60,6 +61,7 @@ class Kind(NamedTuple):
 
     name: str
     role: Role
+    run: Any = None
     reads: tuple[Argument, ...] = ()
     writes: tuple[Argument, ...] = ()
     statistics: tuple[Argument, ...] = ()
@@ -81,10 +83,10 @@ def pick(arguments: tuple[Argument, ...], args: tuple[Any, ...], kwargs: dict[st
 
 def kind_of(operator: Any) -> Kind:
     if not isinstance(operator, torch._ops.OpOverload):  # Such as cond and flex_attention.
-        return Kind(operator.name(), Role.FOREIGN)
+        return Kind(operator.name(), Role.FOREIGN, operator)
     namespace, _, name = operator._schema.name.partition("::")
     if is_foreign(namespace):
-        return Kind(f"{namespace}.{name}", Role.FOREIGN)
+        return Kind(f"{namespace}.{name}", Role.FOREIGN, operator._op)
     stem = name if name.endswith("__") else name.removesuffix("_")
     is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     role = _role(namespace, stem, is_view=operator.is_view and not is_composite)
@@ -109,6 +111,7 @@ def kind_of(operator: Any) -> Kind:
     return Kind(
         _USERS_NAMES.get(name) or name.lstrip("_") if not name.startswith("__") else name,
         role,
+        operator._op,
         tuple(reads),
         tuple(writes),
         tuple(statistics),

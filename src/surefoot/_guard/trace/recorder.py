@@ -1,6 +1,7 @@
 """Writing what a call did into the history."""
 
 from collections.abc import Sequence
+from math import inf
 
 from torch import Tensor
 
@@ -13,6 +14,7 @@ from surefoot._guard.trace.notes import INT32_ELEMENTS, Notes
 from surefoot._guard.trace.operators import Kind, Role
 
 _MOST_BYTES_SURVEYED = 2**28  # A slice of a memory-mapped dataset must not read the whole file.
+_MOVES = Role.MOVES
 
 Input = tuple[Tensor, Contents]
 
@@ -56,36 +58,39 @@ class Recorder:
         mark: Mark,
         outputs: Sequence[tuple[Tensor, Span | None]],
         inputs: Sequence[Input],
-        *,
         changed: Sequence[Tensor],
-        fillers: Sequence[float] = (),
-    ) -> Source | None:
-        """Record each output. Returns the maker of the first one's NaN, if it has any.
-
-        `changed` are the inputs that the call may have written to, whose old values cannot be looked at.
-        """
+        fillers: Sequence[object] = (),
+    ) -> None:
+        """`changed` are the inputs that the call may have written to, whose old values are gone."""
         known = [contents for _, contents in inputs]
+        moves = kind.role is _MOVES
         entries = []
-        for number, (tensor, span) in enumerate(outputs):
+        for tensor, span in outputs:
             write = Write(kind.name, mark, span)
-            moves = kind.role is Role.MOVES and number == 0
-            nan = infinity = None
-            if has_nan(span) or has_infinity(span):
-                self._step_of_trouble = state.steps
-                earlier = self._inherited("nan" if has_nan(span) else "infinity", inputs, changed)
-                source = earlier or history.computed(write, known)
-                nan, infinity = (source, None) if has_nan(span) else (None, source)
-                if nan and kind.role is not Role.MOVES and inputs and not (number and kind.has_workspace):
-                    self.notes.nan(nan)
             sources = history.moved(write, known, fillers) if moves else (history.computed(write, known),)
+            nan = infinity = None
+            if span is not None and not -inf < span[0] <= span[1] < inf:
+                self._step_of_trouble = state.steps
+                trouble = "nan" if has_nan(span) else "infinity"
+                source = self._inherited(trouble, inputs, changed) or history.computed(write, known)
+                nan, infinity = (source, None) if has_nan(span) else (None, source)
+                if nan and inputs and not moves and not (entries and kind.has_workspace):
+                    self.notes.nan(nan)
             entries.append((tensor, write, sources, nan, infinity))
+            moves = False
             if tensor.numel() >= INT32_ELEMENTS:
                 self.notes.size(write, tensor)
         for entry in entries:  # Only now, because an output may be one of the inputs.
             contents = self.history.record(*entry)
             if kind.is_copy and known:
                 contents.born = known[0].born
-        return entries[0][3] if entries else None
+
+    def running_statistics(self, statistics: Sequence[Tensor], output: Tensor) -> None:
+        """Batch norm keeps a NaN that it has met, and gives it out again in eval mode."""
+        nan = getattr(self.history.of(output), "nan", None)
+        for tensor, span in zip(statistics, self.spans(statistics), strict=True):
+            if has_nan(span) and (contents := self.history.of(tensor)):
+                contents.nan = contents.nan or nan
 
     def _inherited(self, trouble: str, inputs: Sequence[Input], changed: Sequence[Tensor]) -> Source | None:
         """The maker of an input's NaN or infinity."""

@@ -15,10 +15,10 @@ from surefoot._guard.trace import workers
 from surefoot._guard.trace.constants import constant_behind
 from surefoot._guard.trace.extensions import Hooks
 from surefoot._guard.trace.history import How, Write
-from surefoot._guard.trace.measuring import tensors_in
+from surefoot._guard.trace.measuring import tensors_in, unobserved
 from surefoot._guard.trace.origins import Origin, makers, shown
 from surefoot._guard.trace.patches import around
-from surefoot._guard.trace.watcher import Watcher, unobserved
+from surefoot._guard.trace.watcher import Watcher
 
 
 class Tracer:
@@ -27,10 +27,10 @@ class Tracer:
         self.history = watcher.recorder.history
         self._undo = undo = ExitStack()
         try:
-            undo.callback(setattr, watcher, "is_on", False)
+            undo.callback(setattr, watcher.blame, "is_watching", False)
             compiling.watch(undo, eager=True)
             undo.callback(when_imported("torch._dynamo", self._tell_when_compiled_code_runs))
-            Hooks(undo, watcher.foreign)
+            Hooks(undo, watcher.foreign.run)
             workers.follow(undo, watcher)
             undo.enter_context(watcher)
         except BaseException:
