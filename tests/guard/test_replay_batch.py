@@ -29,7 +29,7 @@ def copy_of(path, folder, *, label=None, **changes):
 
 def test_a_divergence_comes_again_with_the_checkpoint_before_it(diverged, device):
     outcome = surefoot("replay", diverged, "--device", device)
-    outcome.failed("the loss is not finite", "The first output that is not finite is ")
+    outcome.failed("the loss is not finite", "The first module to return NaN or infinity is ")
     assert "Weights: checkpoint-00000001.safetensors" in outcome.out
 
 

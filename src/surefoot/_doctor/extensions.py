@@ -84,8 +84,8 @@ def _architecture_problems(
     built = {path: names for path in libraries if (names := binaries.architectures(path))}
     for gpu, (major, minor) in gpus.items():
         if misfits := [path for path in built if not binaries.runs_on(built[path], (major, minor))]:
-            names = ", ".join(sorted(built[misfits[0]]))
-            problem = f"{misfits[0]} was built for {names}, but {gpu} is sm_{major}{minor}"
+            listed = ", ".join(sorted(built[misfits[0]]))
+            problem = f"{misfits[0]} was built for {listed}, but {gpu} is sm_{major}{minor}"
             remedy = f"Set TORCH_CUDA_ARCH_LIST={major}.{minor}, and {_REBUILD}."
             yield Problem("error" if len(misfits) == len(built) else "warning", package, problem, remedy)
 

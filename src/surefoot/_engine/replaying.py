@@ -50,7 +50,7 @@ def fault_in_step(
         except InputError as error:
             lines = [
                 error.hint,
-                *(f"The first output that is not finite is {name}'s." for name in not_finite),
+                *(f"The first module to return NaN or infinity is {name}." for name in not_finite),
             ]
             if error.position and error.position[0] < len(names := batch.header["samples"]):
                 lines.append(f"That is in {names[error.position[0]]}.")
