@@ -32,6 +32,7 @@ def run(
     from surefoot._guard.settings import Settings
 
     settings = Settings(deferred=deferred, trace=trace, eager=eager, always_replay=True)
+    command = python_arguments(script, arguments or [], is_module=module)
     if report is not None:
         settings = replace(settings, report=report_files.prepare(report))
-    become_python(python_arguments(script, arguments or [], is_module=module), settings)
+    become_python(command, settings)

@@ -8,6 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from surefoot._guard import compiling, deferred, interception
@@ -84,9 +85,21 @@ def _install(mode: _Mode | None) -> None:
         _installed.callback(state.tracer.stop)
 
 
-def _check_before_step(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if torch.compiler.is_compiling():
-        return None
+def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """An optimizer hook that runs between compiled graphs, or not at all if it would split a whole one."""
+    between_graphs = torch._disable_dynamo(hook)
+
+    def run(optimizer: Optimizer, *arguments: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            return hook(optimizer, *arguments)
+        # torch's optimizers that have this option break the graph themselves.
+        return between_graphs(optimizer, *arguments) if "differentiable" in optimizer.defaults else None
+
+    return run
+
+
+@_uncompiled
+def _check_before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     raise_pending()
     # Lightning and L-BFGS run the forward and backward passes inside the step.
     if callable(kwargs.get("closure")):
@@ -105,6 +118,6 @@ def _checked(closure: Callable[..., Any]) -> Callable[..., Any]:
     return run_and_check
 
 
+@_uncompiled
 def _count_step(*_: object) -> None:
-    if not torch.compiler.is_compiling():  # A compiled step would be compiled again for each count.
-        state.steps += 1
+    state.steps += 1

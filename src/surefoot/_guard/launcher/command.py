@@ -45,7 +45,7 @@ def _interpreter_flags() -> list[str]:
 
 def _what_was_meant(target: str) -> str | None:
     if target == "torchrun":
-        return "Put torchrun first: torchrun ... -m surefoot run SCRIPT"
+        return "To start torchrun: surefoot run -m torch.distributed.run ..."
     if target.startswith("python") and shutil.which(target):
         return f"Leave out {target}: surefoot run SCRIPT"
     if not target.endswith(".py") and all(part.isidentifier() for part in target.split(".")):
