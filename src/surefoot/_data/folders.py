@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from surefoot.errors import InputError
@@ -33,6 +33,21 @@ def first_folder(parent: Path, names: Iterable[str]) -> Path | None:
 def find_file(folder: Path, name: str) -> Path | None:
     """The file in `folder` with this lower-case name, in any letter case."""
     return next((folder / entry.name for entry in entries(folder) if entry.name.lower() == name), None)
+
+
+def walk(
+    folder: Path, suffixes: tuple[str, ...], *, recursive: bool, above: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """The files in `folder` that end in one of the lower-case `suffixes`, sorted."""
+    real = folder.resolve()
+    if real in above:  # a link that leads back up
+        return
+    for entry in entries(folder):
+        if entry.is_dir():
+            if recursive:
+                yield from walk(folder / entry.name, suffixes, recursive=True, above=above | {real})
+        elif entry.name.lower().endswith(suffixes):
+            yield folder / entry.name
 
 
 def comparable(name: str) -> str:

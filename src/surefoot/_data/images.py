@@ -10,11 +10,12 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
-from surefoot._data.folders import entries
+from surefoot._data.folders import walk
 from surefoot.errors import InputError
 
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 2**30
+PAD_COLOUR = (124, 116, 104)  # the ImageNet mean, which normalizes to zero
 
 # Pillow's own limit is below the size of aerial images, and it has no setting per call.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -43,7 +44,7 @@ class ImageFacts(NamedTuple):
 
 def list_images(folder: Path, recursive: bool = False) -> list[Path]:
     """The pictures in `folder`, sorted."""
-    return list(_walk(Path(folder), recursive, frozenset()))
+    return list(walk(Path(folder), IMAGE_SUFFIXES, recursive=recursive))
 
 
 def read_image(path: Path) -> np.ndarray:
@@ -121,15 +122,3 @@ def _to_rgb(picture: Image.Image, path: Path) -> np.ndarray:
         return np.repeat((deep >> 8).astype(np.uint8)[..., None], 3, axis=2)
     picture.info.pop("transparency", None)
     return np.array(picture if picture.mode == "RGB" else picture.convert("RGB"))
-
-
-def _walk(folder: Path, recursive: bool, above: frozenset[Path]) -> Iterator[Path]:
-    real = folder.resolve()
-    if real in above:  # a link that leads back up
-        return
-    for entry in entries(folder):
-        if entry.is_dir():
-            if recursive:
-                yield from _walk(folder / entry.name, recursive, above | {real})
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            yield folder / entry.name

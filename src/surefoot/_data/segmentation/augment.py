@@ -9,9 +9,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from surefoot._data.images import PAD_COLOUR
 from surefoot.errors import InputError
 
-PAD_COLOUR = (124, 116, 104)  # the ImageNet mean, which normalizes to zero
 _WINDOW_TRIES = 10
 _PROBES_PER_AXIS = 24
 
