@@ -12,6 +12,12 @@ from rich.text import Text
 from surefoot._engine.terminal import printable
 
 _SPELLINGS = {"miou": "mIoU", "iou": "IoU", "map": "mAP", "ap": "AP", "lr": "Learning rate"}
+_TITLES = {
+    "ap75": "AP75",
+    "ap50_95": "AP50:95",
+    "ap_all_point": "AP all-point",
+    "map_all_point": "mAP all-point",
+}
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,8 @@ class Scores:
 
 def metric_title(key: str) -> str:
     """How a metric is shown: "miou" as "mIoU", "pixel_accuracy" as "Pixel accuracy"."""
+    if key in _TITLES:
+        return _TITLES[key]
     first, *rest = key.split("_")
     return " ".join(
         [_SPELLINGS.get(first, first.capitalize()), *(_SPELLINGS.get(word, word) for word in rest)]

@@ -1,0 +1,1 @@
+"""Where each format keeps its files."""
