@@ -1,1 +1,2 @@
 from tests.cli.program import no_report, streets  # noqa: F401
+from tests.tasks.rotated import harbours  # noqa: F401

@@ -1,0 +1,22 @@
+"""`surefoot merge`: from the results on tiles to those on whole images."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from surefoot._engine.terminal import printable
+
+
+def merge(
+    results: Annotated[Path, Argument(help="Task1_CLASS.txt files of tiles named IMAGE__SCALE__LEFT___TOP.")],
+    out: Annotated[Path, Option(help="The folder for the merged files.")],
+    iou: Annotated[float, Option(help="Of two boxes that overlap more than this, one stays.")] = 0.3,
+) -> None:
+    """Merge the DOTA results of images that were cut into tiles beforehand."""
+    if not 0 <= iou <= 1:
+        raise BadParameter(f"{iou} is not from 0 to 1", param_hint="--iou")
+    from surefoot._tasks.rotated.tile_results import merge_results
+
+    before, after = merge_results(results, out, iou)
+    print(printable(f"Kept {after:,} of {before:,} detections, in {out}."))
