@@ -25,7 +25,7 @@ DEFAULT_BUILD = Path(__file__).parents[2] / "build" / "mmcv"
 _NAME = "mmcv_box_kernels"
 _NATIVE_FOLDER = "mmcv-2.2.0/mmcv/ops/csrc"
 _CPU_FILES = ("box_iou_rotated.cpp", "cpu/box_iou_rotated.cpp")
-_CUDA_FAMILIES = ("box_iou_rotated", "nms_rotated", "roi_align_rotated", "points_in_boxes")
+_CUDA_FAMILIES = ("box_iou_rotated", "nms", "nms_rotated", "roi_align_rotated", "points_in_boxes")
 _BINDING = """
 #include <torch/csrc/utils/pybind.h>
 
@@ -37,6 +37,7 @@ using Contain = void(int, int, int, Tensor, Tensor, Tensor);
 
 Iou box_iou_rotated_cpu, box_iou_rotated_cuda;
 Nms nms_rotated_cuda;
+Tensor NMSCUDAKernelLauncher(Tensor, Tensor, float, int);
 Pool ROIAlignRotatedForwardCUDAKernelLauncher, ROIAlignRotatedBackwardCUDAKernelLauncher;
 Contain PointsInBoxesAllForwardCUDAKernelLauncher, PointsInBoxesPartForwardCUDAKernelLauncher;
 
@@ -45,6 +46,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 #ifdef MMCV_WITH_CUDA
   module.def("iou_cuda", &box_iou_rotated_cuda);
   module.def("nms", &nms_rotated_cuda);
+  module.def("nms_upright", &NMSCUDAKernelLauncher);
   module.def("pool", &ROIAlignRotatedForwardCUDAKernelLauncher);
   module.def("pool_backward", &ROIAlignRotatedBackwardCUDAKernelLauncher);
   module.def("all_boxes", &PointsInBoxesAllForwardCUDAKernelLauncher);

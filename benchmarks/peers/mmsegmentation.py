@@ -3,14 +3,12 @@
 Needs the packages in ``requirements.txt`` beside this file, and no compiled mmcv.
 """
 
-import sys
-from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
+
+from benchmarks.peers.mmcv_ext import extension
 
 # The first backbone of each model is its default. Backbones go by Surefoot's names.
 CONFIGS = {
@@ -36,7 +34,7 @@ CONFIGS = {
 
 def build(name: str, num_classes: int, backbone: str | None = None) -> nn.Module:
     """An initialised ``EncoderDecoder`` with plain batch norm and a softmax loss on every head."""
-    _stand_in_for_compiled_ops()
+    extension()
     import mmseg
     from mmengine import Config, MMLogger
     from mmseg.registry import MODELS
@@ -55,7 +53,7 @@ def build(name: str, num_classes: int, backbone: str | None = None) -> nn.Module
 
 def batch(images: Tensor, masks: Tensor) -> list[Any]:
     """The samples for ``model.loss(images, samples)``, from ``(N, H, W)`` masks."""
-    _stand_in_for_compiled_ops()
+    extension()
     from mmengine.structures import PixelData
     from mmseg.structures import SegDataSample
 
@@ -79,23 +77,3 @@ def _override(node: Any, num_classes: int) -> None:
     if isinstance(node, list):
         for child in node:
             _override(child, num_classes)
-
-
-class _AbsentOps(ModuleType):
-    """Has every name that mmcv looks for on import. These models call none of them."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-
-        def absent(*args: Any, **kwargs: Any) -> None:
-            raise RuntimeError(f"mmcv's {name} is compiled, and mmcv-lite does not have it")
-
-        return absent
-
-
-def _stand_in_for_compiled_ops() -> None:
-    name = "mmcv._ext"
-    if name not in sys.modules and find_spec(name) is None:
-        sys.modules[name] = _AbsentOps(name)
-        sys.modules[name].__spec__ = ModuleSpec(name, loader=None)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from surefoot.errors import InputError, _unknown_name
+from surefoot.models._rotated.designs import OrientedRCNN, RotatedFasterRCNN
 from surefoot.models._segmentation.bisenetv2 import BiSeNetV2
 from surefoot.models._segmentation.depthwise import use_own_depthwise_kernel
 from surefoot.models._segmentation.fast_scnn import FastSCNN
@@ -23,6 +24,7 @@ _TASKS: dict[str, dict[str, Callable[..., nn.Module]]] = {
         "lraspp": LRASPP,
         "pspnet": PSPNet,
     },
+    "rotated": {"oriented_rcnn": OrientedRCNN, "rotated_faster_rcnn": RotatedFasterRCNN},
 }
 _MODELS = {name: build for models in _TASKS.values() for name, build in models.items()}
 
@@ -40,9 +42,9 @@ def create_model(name: str, num_classes: int, **options: Any) -> Any:
     Args:
         name: One of `list_models()`.
         num_classes: How many classes it tells apart.
-        **options: ``auxiliary=False`` leaves out the heads that only training uses. Models on a timm
-            backbone also take ``backbone``, its name, and ``pretrained``, a timm hub name or a file of its
-            weights. An option that is ``None`` keeps its default.
+        **options: ``auxiliary=False`` leaves out a segmenter's training heads. Models on a timm
+            backbone take ``backbone``, its name, and ``pretrained``, a timm hub name or a file of its
+            weights. Each model's class lists the rest. An option that is ``None`` keeps its default.
 
     Raises:
         InputError: A name or option is unknown, or the pretrained weights do not fit.

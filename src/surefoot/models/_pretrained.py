@@ -27,6 +27,26 @@ def read_weights(pretrained: str | PathLike) -> dict[str, Tensor]:
     return _read_file(Path(pretrained).expanduser()) if name is None else _download(name)
 
 
+def misfits(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, str]:
+    """What is wrong with each tensor that stops a complete load."""
+    faults = {}
+    for key, tensor in wanted.items():
+        if key not in weights:
+            # Older files lack this counter, and nothing reads it.
+            if not key.endswith("num_batches_tracked"):
+                faults[key] = "is missing"
+        elif weights[key].shape != tensor.shape:
+            faults[key] = f"has shape {tuple(weights[key].shape)} instead of {tuple(tensor.shape)}"
+    return faults | {key: "has no place in it" for key in weights if key not in wanted}
+
+
+def misfit_error(source: str, backbone: str, faults: Mapping[str, str], hint: str) -> InputError:
+    key, fault = next(iter(faults.items()))
+    others = f", and {len(faults) - 1} more tensors do not fit" if len(faults) > 1 else ""
+    problem = f"these weights do not fit {backbone}: {key!r} {fault}{others}"
+    return InputError(problem, source=source, argument="pretrained", value=key, hint=hint)
+
+
 def _hub_name(pretrained: str | PathLike) -> str | None:
     if not isinstance(pretrained, str) or Path(pretrained).is_file() or pretrained.endswith(_FILE_SUFFIXES):
         return None

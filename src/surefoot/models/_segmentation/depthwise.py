@@ -31,5 +31,10 @@ def use_own_depthwise_kernel(model: nn.Module) -> None:
         depthwise = (
             isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels != 1 and layer.bias is None
         )
-        if depthwise and type(layer) in replacements:
+        if depthwise and type(layer) in replacements and _is_square(layer):
             layer.__class__ = replacements[type(layer)]
+
+
+def _is_square(layer: nn.Module) -> bool:
+    pairs = (getattr(layer, name) for name in ("kernel_size", "stride", "padding", "dilation"))
+    return layer.padding_mode == "zeros" and all(len(set(pair)) == 1 for pair in pairs)

@@ -1,0 +1,1 @@
+"""Two-stage detectors of rotated boxes."""

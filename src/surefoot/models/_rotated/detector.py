@@ -1,0 +1,163 @@
+"""What both detectors are: a backbone, a pyramid, proposals and a box head."""
+
+import math
+from collections.abc import Iterator
+from numbers import Integral, Real
+from os import PathLike
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot.errors import InputError
+from surefoot.models._detection.targets import checked_targets
+from surefoot.models._rotated.anchors import Cells
+from surefoot.models._rotated.backbone import create_backbone
+from surefoot.models._rotated.box_head import BoxHead, HeadDesign
+from surefoot.models._rotated.proposer import Proposer, ProposerDesign
+from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, FeaturePyramid
+from surefoot.structures import Detections
+
+# The counts of proposals and samples are for an image of up to this area, and grow with a larger one.
+_USUAL_AREA = 1024 * 1024
+
+
+class RotatedDetector(nn.Module):
+    """A two-stage detector of `(cx, cy, w, h, theta)` boxes in normalised float RGB images of any size.
+
+    Args:
+        num_classes: Without the background.
+        backbone: A timm model. By default the one that `pretrained` is for, or else ResNet-50.
+        pretrained: A timm hub name, or a file of the backbone's weights.
+        freeze: Fix the backbone's batch norms and its layers up to stride 4. By default, if `pretrained`.
+        width: Channels of the pyramid.
+        head_width: Of the box head's hidden layers.
+        anchor_size: The side of the square anchor at stride 4. Each further level doubles it.
+        proposals: For an image.
+        samples: How many of an image's proposals a step trains on. It trains on half as many anchors.
+
+    Attributes:
+        options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
+    """
+
+    _name: ClassVar[str]
+    _proposer_design: ClassVar[ProposerDesign]
+    _head_design: ClassVar[HeadDesign]
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        backbone: str | None = None,
+        pretrained: str | PathLike | None = None,
+        freeze: bool | None = None,
+        width: int = 256,
+        head_width: int = 1024,
+        anchor_size: int | float = 32,
+        proposals: int = 2000,
+        samples: int = 512,
+    ) -> None:
+        super().__init__()
+        sizes = {
+            "width": width,
+            "head_width": head_width,
+            "anchor_size": anchor_size,
+            "proposals": proposals,
+            "samples": samples,
+        }
+        for option, value in sizes.items():
+            least = 4 if option == "samples" else 1  # Fewer leave no room for negatives in both stages.
+            if isinstance(value, bool) or not least <= value < math.inf:
+                raise bad_argument(self._name, option, value, f"a number of at least {least}")
+        freeze = pretrained is not None if freeze is None else freeze
+        self.num_classes = num_classes
+        self.backbone = create_backbone(backbone, pretrained, freeze)
+        self.pyramid = FeaturePyramid(self.backbone.channels, width)
+        self.proposer = Proposer(width, anchor_size, self._proposer_design)
+        self.head = BoxHead(width, head_width, num_classes, self._head_design)
+        self.options: dict[str, Any] = {"backbone": self.backbone.name, "freeze": freeze, **sizes}
+
+    def backbone_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters that ``pretrained`` fills."""
+        return self.backbone.parameters()
+
+    def forward(
+        self,
+        images: Tensor,
+        boxes: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        score_threshold: float = 0.05,
+        nms_threshold: float = 0.1,
+        max_detections: int | None = None,
+    ) -> dict[str, Tensor] | Detections:
+        """Find the objects or, given the true ones, compute the losses.
+
+        Args:
+            images: `(B, 3, H, W)`.
+            boxes: `(B, G, 5)`, in pixels and radians.
+            labels: `(B, G)` classes, with -1 in the rows that are padding.
+            score_threshold: Detections score more than this.
+            nms_threshold: Detections of one class have no more IoU than this.
+            max_detections: For an image. By default as many as it has proposals.
+
+        Returns:
+            `Detections`, or the losses: "objectness", "proposal_box", "class", "box" and their sum, "loss".
+        """
+        self._check_images(images)
+        if boxes is None and labels is None:
+            self._check_limits(score_threshold, nms_threshold, max_detections)
+            return self._detect(images, score_threshold, nms_threshold, max_detections)
+        if boxes is None or labels is None:
+            hint = "Pass both for the losses, or neither for detections."
+            raise InputError("boxes and labels go together", source=self._name, hint=hint)
+        boxes, labels = checked_targets(self._name, boxes, labels, len(images), 5, self.num_classes)
+        check_devices(self._name, images=images, boxes=boxes)
+        return self._losses(images, boxes, labels)
+
+    def _losses(self, images: Tensor, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        scene, samples = self._scene(images), self._count("samples", images)
+        proposals = self.proposer(*scene, self._count("proposals", images))
+        # The head goes first, since it matches the boxes as they were given, and so names a bad one rightly.
+        head = self.head.losses(scene[0], proposals, boxes, labels, samples)
+        losses = self.proposer.losses(*scene, boxes, samples // 2) | head
+        return {"loss": torch.stack(list(losses.values())).sum(), **losses}
+
+    @torch.no_grad()
+    def _detect(
+        self, images: Tensor, least_score: float, nms_threshold: float, most: int | None
+    ) -> Detections:
+        scene, count = self._scene(images), self._count("proposals", images)
+        proposals = self.proposer(*scene, count)
+        return self.head.detect(
+            scene[0], proposals, least_score, nms_threshold, count if most is None else most
+        )
+
+    def _scene(self, images: Tensor) -> tuple[list[Tensor], Cells, Tensor]:
+        """The pyramid's levels, their cells, and the anchors on those."""
+        below, right = (-side % BACKBONE_STRIDES[-1] for side in images.shape[2:])
+        if below or right:
+            images = F.pad(images, (0, right, 0, below))
+        levels = self.pyramid(self.backbone(images.contiguous(memory_format=torch.channels_last)))
+        cells = Cells.of(levels)
+        return levels, cells, cells.anchors(self.proposer.shapes)
+
+    def _count(self, option: str, images: Tensor) -> int:
+        return self.options[option] * max(images.shape[2] * images.shape[3], _USUAL_AREA) // _USUAL_AREA
+
+    def _check_images(self, images: Tensor) -> None:
+        check_tensor(self._name, "images", images, ("B", 3, "H", "W"), FLOATS)
+        check_devices(self._name, model=self.proposer.shapes, images=images)
+        if 0 in images.shape[2:]:
+            raise bad_argument(
+                self._name, "images", f"of shape {tuple(images.shape)}", "at least 1 x 1 pixels"
+            )
+
+    def _check_limits(self, score_threshold: object, nms_threshold: object, most: object) -> None:
+        for name, value in (("score_threshold", score_threshold), ("nms_threshold", nms_threshold)):
+            if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+                raise bad_argument(self._name, name, repr(value), "a number from 0 to 1")
+        if most is not None and not (isinstance(most, Integral) and int(most) >= 0):
+            raise bad_argument(self._name, "max_detections", repr(most), "a count of at least 0, or None")
