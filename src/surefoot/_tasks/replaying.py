@@ -26,7 +26,7 @@ def replay_batch(batch: Stored, device: torch.device) -> Replayed:
         model = create_model(name, len(header["classes"]), **{**header["options"], "pretrained": None})
         if checkpoint := checkpoint_before(batch):
             restore_weights(model, checkpoint)
-        model.to(device, memory_format=torch.channels_last)
+        model.to(device)
         objective = kind.objective(model, settings, header, world)
         facts = {
             "Recorded": header["error"],
