@@ -3,6 +3,7 @@
 import re
 
 from surefoot._guard.finding import Finding
+from surefoot._guard.state import state
 from surefoot._guard.trace import libraries
 
 # A cuBLAS or cuDNN handle, with its kernels and workspace, may need this much outside torch's pool.
@@ -56,10 +57,11 @@ def is_refused_launch(error: BaseException) -> bool:
 
 
 def _earlier_fault(op: str, problem: str) -> Finding:
-    hint = (
-        "Kernels run later than the lines that launch them, so this line may only have noticed the fault. "
-        "surefoot run --trace waits for each call, and names the one at fault."
-    )
+    hint = "Kernels run later than the lines that launch them, so this line may only have noticed the fault. "
+    if state.tracer is None:
+        hint += "surefoot run --trace waits for each call, and names the one at fault."
+    else:
+        hint += "Suspect a kernel launched by code that tracing cannot see, such as CuPy."
     return Finding(op, problem, hint=hint)
 
 

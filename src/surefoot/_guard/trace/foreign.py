@@ -1,6 +1,8 @@
 """Running code that is not torch's. It may use any stream, and write to any tensor that it is given."""
 
+import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from surefoot._guard.sites import Mark, capture
@@ -13,9 +15,14 @@ from surefoot._guard.trace.operators import Kind, Role
 from surefoot._guard.trace.recorder import Input, Recorder
 
 
+class _Innermost(threading.local):
+    name: str | None = None
+
+
 class ForeignCalls:
     def __init__(self, recorder: Recorder, blame: Blame) -> None:
         self._recorder, self._blame = recorder, blame
+        self._innermost = _Innermost()
 
     def run(
         self,
@@ -25,12 +32,20 @@ class ForeignCalls:
         kwargs: dict[str, Any],
         library: str | None = None,
     ) -> Any:
-        if not self._blame.is_watching or gpu.is_capturing():
+        outer = self._innermost.name  # A call through `torch.ops` comes here again from the dispatcher.
+        if name == outer or not self._blame.is_watching or gpu.is_capturing():
             return function(*args, **kwargs)
+        self._innermost.name = name
+        try:
+            return self._run(name, partial(function, *args, **kwargs), (*args, *kwargs.values()), library)
+        finally:
+            self._innermost.name = outer
+
+    def _run(self, name: str, launch: Callable[[], Any], given: Sequence[Any], library: str | None) -> Any:
         recorder, mark = self._recorder, capture()
         call = Write(name, mark)
         with unobserved():
-            tensors = tensors_in((*args, *kwargs.values()))
+            tensors = tensors_in(given)
             devices = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
             try:
                 gpu.wait_for_everything(devices)
@@ -44,7 +59,7 @@ class ForeignCalls:
                 if tensor.numel() >= INT32_ELEMENTS:
                     recorder.notes.size(call, tensor)
         try:
-            result = function(*args, **kwargs)
+            result = launch()
             if gpu.is_capturing():  # The call has begun a capture.
                 return result
             gpu.wait_for_everything(devices)

@@ -9,6 +9,7 @@ from surefoot._guard.trace.constants import Constant
 from surefoot._guard.trace.history import Contents, How, Source, Write, covers, has_nan
 
 MOST_RIVALS = 2
+_LITERALS = {"tensor", "scalar_tensor"}  # torch also calls these for `mask[0] = 255`.
 _VERBS = {
     How.MADE: "was made by {op} at {site}",
     How.ALLOCATED: "is in memory that {op} allocated at {site}, and no operator was seen to write",
@@ -25,6 +26,7 @@ class Origin:
         subject: The value, as the sentence names it.
         rivals: Other lines whose values are mixed into the same tensor, and span this one too.
         constant: A variable on the maker's line that holds the value.
+        latest: The last write to the value's tensor, if that is on another line than the maker.
         table: The shape and the creation of the parameter that the value was an index into.
     """
 
@@ -32,24 +34,23 @@ class Origin:
     source: Source
     rivals: tuple[Write, ...] = ()
     constant: Constant | None = None
+    latest: Write | None = None
     table: tuple[list[int], Write] | None = None
 
     def lines(self) -> list[str]:
         write = self.source.write
         site = write.site()
-        first = f"{self.subject} " + _VERBS[write.how].format(op=write.op, site=_place(site))
+        verb = "came from Python or NumPy at {site}" if write.op in _LITERALS else _VERBS[write.how]
+        first = f"{self.subject} " + verb.format(op=write.op, site=_place(site))
         if site.step:
             first += f", after {site.step:,} optimizer step{'s' * (site.step > 1)}"
         lines = [first]
         if self.constant:
             lines.append(f"that line uses {self.constant.name}, which is set at {self.constant.line}")
-        lines += [
-            f"from {_range(each)} of {each.op} at {_place(each.site())}" for each in self.source.operands
-        ]
-        lines += [
-            f"it could also be among {_range(each)} of {each.op} at {_place(each.site())}"
-            for each in self.rivals
-        ]
+        lines += [f"from {_values_of(each)}" for each in self.source.operands]
+        lines += [f"it could also be among {_values_of(each)}" for each in self.rivals]
+        if self.latest:
+            lines.append(f"its tensor was last written by {self.latest.op} at {_place(self.latest.site())}")
         if self.table:
             lines.append(f"the {self.table[0]} parameter that it indexes was made at {self.table[1].site()}")
         return list(dict.fromkeys(lines))
@@ -61,6 +62,7 @@ class Origin:
             "operands": [_as_json(write) for write in self.source.operands],
             "rivals": [_as_json(write) for write in self.rivals],
             "constant": constant and {"name": constant.name, **constant.line._asdict()},
+            "latest": self.latest and _as_json(self.latest),
             "table": table and {"shape": table[0], **_as_json(table[1])},
         }
 
@@ -91,6 +93,11 @@ def shown(value: float) -> str:
 def _place(site: Site) -> str:
     inside = f", inside {site.library}" if site.library else ""
     return f"{site}{inside}" + (f", in the backward pass ({site.node})" if site.node else "")
+
+
+def _values_of(write: Write) -> str:
+    whose = "given" if write.op in _LITERALS else f"of {write.op}"
+    return f"{_range(write)} {whose} at {_place(write.site())}"
 
 
 def _range(write: Write) -> str:

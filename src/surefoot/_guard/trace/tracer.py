@@ -56,8 +56,11 @@ class Tracer:
             table = self._table(culprit)
         if math.isnan(value):
             return Origin("the NaN", source)
-        constant = constant_behind(source.write.site(), value) if source.write.how is How.MADE else None
-        return Origin(f"the {shown(value)}", source, rivals, constant, table)
+        site = source.write.site()
+        is_made = source.write.how is How.MADE
+        constant = constant_behind(site, value) if is_made else None
+        latest = contents.latest if is_made and str(contents.latest.site()) != str(site) else None
+        return Origin(f"the {shown(value)}", source, rivals, constant, latest, table)
 
     def _table(self, culprit: Tensor) -> tuple[list[int], Write] | None:
         """An index may be right and its table too small."""
