@@ -14,6 +14,10 @@ from surefoot._engine.terminal import printable
 if TYPE_CHECKING:
     from surefoot._engine.scores import Scores
 
+_MODELS = (
+    "Segmentation: fast_scnn, bisenetv2, icnet, lraspp, pspnet. "
+    "Rotated boxes: oriented_rcnn, rotated_faster_rcnn."
+)
 Data = Annotated[Path, Option(help="The dataset's folder.")]
 Run = Annotated[Path, Argument(help="A run's folder, or its model.safetensors.")]
 Format = Annotated[str | None, Option(help="The dataset's format, if its layout is not recognised.")]
@@ -22,7 +26,7 @@ Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", hel
 
 
 def train(
-    model: Annotated[str, Argument(help="fast_scnn, bisenetv2, icnet, lraspp or pspnet.")],
+    model: Annotated[str, Argument(help=_MODELS)],
     data: Data,
     out: Annotated[Path, Option(help="The run's folder.")],
     settings: Assignments = None,
@@ -67,7 +71,7 @@ def evaluate(
     device: Device = None,
     format: Format = None,
 ) -> None:
-    """Score a run on a labelled split. Add inference=sliding for sliding windows."""
+    """Score a run on a labelled split."""
     overrides = parse_assignments(settings or ())
     from surefoot._tasks.jobs import open_predictor
 
@@ -85,7 +89,7 @@ def predict(
     out: Annotated[Path, Option(help="The folder for the results.")],
     device: Device = None,
 ) -> None:
-    """Write a mask and an overlay for each image."""
+    """Write each image's mask or boxes, and a picture of them."""
     words = list(filter(_is_assignment, inputs))
     paths = [Path(word) for word in inputs if word not in words]
     if not paths:

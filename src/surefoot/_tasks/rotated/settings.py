@@ -46,7 +46,7 @@ class RotatedSettings(InferenceSettings, TrainSettings):
     head_width: int = field(default=1024, metadata={"min": 1})
     anchor_size: int = field(default=32, metadata={"min": 1})
     proposals: int = field(default=2000, metadata={"min": 1})
-    samples: int = field(default=512, metadata={"min": 1})
+    samples: int = field(default=512, metadata={"min": 4})
 
     crop: tuple[int, int] | None = field(default=None, metadata={"min": STRIDE})
     scale: tuple[float, float] = field(default=(0.8, 1.25), metadata={"above": 0})

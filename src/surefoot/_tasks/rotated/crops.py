@@ -1,0 +1,62 @@
+"""Training batches: random crops, as bytes, with their boxes padded to one of a few lengths."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from surefoot._data.rotated.augment import random_crop
+from surefoot._data.rotated.dataset import Sample
+from surefoot._data.rotated.pictures import Pictures
+from surefoot._data.rotated.sites import plan_sites
+from surefoot._engine.task import Batch, Draw
+from surefoot._tasks.pixels import jitter_colours
+from surefoot._tasks.rotated.settings import RotatedSettings
+
+# Padding costs next to nothing, while each new shape costs a CUDA graph.
+_MOST_ROWS_UNNEEDED = 1024
+
+
+class TrainingCrops:
+    """An epoch takes one crop of a small image, and as many of a large one as cover it."""
+
+    def __init__(self, samples: Sequence[Sample], settings: RotatedSettings, cache: Path | None) -> None:
+        assert settings.crop
+        self._settings, self._size, self._pictures = settings, settings.crop, Pictures(cache)
+        height, width = (round(side / settings.factor) for side in settings.crop)
+        self._sites = plan_sites(samples, window=(height, width))
+        self._least_rows = min(max(len(sample.labels) for sample in samples), _MOST_ROWS_UNNEEDED)
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def name(self, index: int) -> str:
+        return self._sites[index].sample.name
+
+    def batch(self, draws: Sequence[Draw]) -> Batch:
+        """Images are `(N, H, W, 3)`, boxes `(N, G, 5)` and labels `(N, G)`, with -1 for padding."""
+        images = np.empty((len(draws), *self._size, 3), np.uint8)
+        objects = [self._crop(*draw, out=image) for draw, image in zip(draws, images, strict=True)]
+        needed = max(1, self._least_rows, *(len(labels) for _, labels in objects))
+        rows = 1 << (needed - 1).bit_length()
+        boxes, labels = np.zeros((len(draws), rows, 5), np.float32), np.full((len(draws), rows), -1, np.int64)
+        for slot, (own_boxes, own_labels) in enumerate(objects):
+            boxes[slot, : len(own_boxes)], labels[slot, : len(own_labels)] = own_boxes, own_labels
+        arrays = {"images": images, "boxes": boxes, "labels": labels}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+    def _crop(self, index: int, rng: np.random.Generator, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        settings, site = self._settings, self._sites[index]
+        objects = random_crop(
+            self._pictures.read(site.sample),
+            site,
+            rng,
+            scale=(settings.scale[0] * settings.factor, settings.scale[1] * settings.factor),
+            flip=settings.flip,
+            turn=settings.turn,
+            rotate=settings.rotate,
+            out=out,
+        )
+        jitter_colours(out, rng, settings.jitter)
+        return objects

@@ -1,0 +1,34 @@
+"""Scoring a detector on a split."""
+
+from collections.abc import Callable
+
+from surefoot._data.rotated.dataset import RotatedDataset
+from surefoot._data.rotated.pictures import Pictures
+from surefoot._engine.scores import Scores
+from surefoot._engine.world import World
+from surefoot._metrics.rotated import match_image, rotated_scores
+from surefoot._tasks.prefetch import prefetch
+from surefoot._tasks.rotated.inference import Inference, outlines
+
+
+def evaluate(
+    inference: Inference,
+    dataset: RotatedDataset,
+    split: str,
+    world: World,
+    progress: Callable[[int, int], None] | None = None,
+) -> Scores:
+    """Each image is scored once and whole, by one of the ranks."""
+    everything = dataset.split(split)
+    samples = everything[world.rank :: world.size]
+    images = prefetch(Pictures(None).read, samples, min(world.cores, 4))
+    matches = []
+    for sample, image in zip(samples, images, strict=True):
+        found = outlines(inference.detect(image))
+        matches.append(match_image(*found, sample.polygons, sample.labels, sample.difficult))
+        if progress:
+            progress(len(matches), len(samples))
+    # Back in the dataset's order, which decides between equal scores.
+    ranks = world.gather(matches)
+    in_order = [ranks[index % world.size][index // world.size] for index in range(len(everything))]
+    return Scores(*rotated_scores(in_order, dataset.classes))
