@@ -29,7 +29,7 @@ def read_dota(path: Path) -> Annotations:
             raise line.error(f"has {len(fields)} fields, but needs 9 or 10", _DOTA_FORM)
         corners = numbers(fields[:8], line, _DOTA_FORM)
         *words, flag = fields[8:] if len(fields) > 9 else (fields[8], "0")
-        if (len(fields) != 10 and is_number(words[0])) or (len(words) > 1 and words[-1] in _DIFFICULT):
+        if len(fields) != 10 and not _is_name(words):
             raise line.error(f"after the corners comes {' '.join(fields[8:12])!r}, not a class", _DOTA_FORM)
         if (difficult := _DIFFICULT.get(_ZERO_DECIMALS.sub("", flag).lower())) is None:
             raise line.error(f"difficult is {flag[:40]!r}", _DOTA_FORM)
@@ -66,6 +66,12 @@ def is_dota(path: Path) -> bool | None:
         return None
     votes = [_DOTA_HEADER.match(text) is not None or _names_a_class(split_fields(text, 9)) for text in texts]
     return 2 * sum(votes) >= len(votes) if votes else None
+
+
+def _is_name(words: list[str]) -> bool:
+    """Such as "Boeing 737", but not a ninth corner value, a second flag, or the next line run on."""
+    numeric = [word for word in words if is_number(word)]
+    return not is_number(words[0]) and len(numeric) <= 1 and not _DIFFICULT.keys() & numeric
 
 
 def _names_a_class(fields: list[str]) -> bool:

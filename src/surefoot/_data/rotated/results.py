@@ -76,14 +76,16 @@ def _files_in(folder: Path) -> list[tuple[str, Path]]:
 def _read(path: Path) -> ClassResults:
     lines, images, rows = [], [], []
     for line in read_lines(path):
-        fields = split_fields(line.text, 10)
+        fields = line.text.rsplit(maxsplit=9)  # which leaves an image's name as it is
+        if not (len(fields) == 10 and is_number(fields[1]) and is_number(fields[-1])):
+            fields = split_fields(line.text, 10)
         if not fields or (line.text[0] == "#" and not (len(fields) >= 10 and is_number(fields[-1]))):
             continue
         if len(fields) < 10:
             task = ", like a Task2 result" if len(fields) == 6 else ""
             raise line.error(f"has {len(fields)} fields{task}, but needs 10", _FORM)
         rows.append(numbers(fields[-9:], line, _FORM))
-        images.append(" ".join(fields[:-9]))
+        images.append(" ".join(fields[:-9]).strip('"'))
         lines.append(line.number)
     table = np.array(rows, np.float64).reshape(-1, 9)
     return ClassResults(path, lines, images, table[:, 0], table[:, 1:].reshape(-1, 4, 2))

@@ -32,7 +32,7 @@ def score_results(
 
     owners = np.concatenate([_image_numbers(own, ground_truth) for own in found.values()])
     polygons = untangle(np.concatenate([own.polygons for own in found.values()]))[0]
-    scores = np.concatenate([own.scores for own in found.values()])
+    scores = np.concatenate([_ranks(own.scores) for own in found.values()])
     guesses = np.concatenate(
         [np.full(len(own.scores), numbers[class_key(name)]) for name, own in found.items()]
     )
@@ -52,6 +52,11 @@ def score_results(
     summary, per_class = rotated_scores(matches, classes)
     summary["map_all_classes"] = sum(row["ap"] or 0 for row in per_class.values()) / len(classes)
     return Scores(summary, per_class)
+
+
+def _ranks(scores: np.ndarray) -> np.ndarray:
+    """Scores in the same order, but with ties going to the earlier line, whichever image it is of."""
+    return -np.argsort(np.argsort(-scores, kind="stable"))
 
 
 def _image_numbers(results: ClassResults, ground_truth: GroundTruth) -> np.ndarray:

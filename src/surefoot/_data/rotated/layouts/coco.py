@@ -31,15 +31,16 @@ def recognise(root: Path, *, named: bool) -> bool:
 
 
 def read(root: Path) -> Listing:
-    index = FileIndex(list_images(root, recursive=True))
+    files = list_images(root, recursive=True)
     findings: list[Finding] = []
-    found, spellings = {}, {}
+    spellings: dict[str, str] = {}
+    found = {}
     for split, path in _by_split(root, findings).items():
         classes, images, notes = read_coco(path)
         findings += notes
         spellings |= {class_key(name): name for name in classes if class_key(name) not in spellings}
         if images:
-            found[split] = _entries(images, split, index, root, findings)
+            found[split] = _entries(images, split, files, root, findings)
     splits = settle_splits(found, root, findings)
     return Listing(splits, checked_names(list(spellings.values()), root), findings)
 
@@ -88,13 +89,15 @@ def _split_of(path: Path) -> str:
 
 
 def _entries(
-    images: list[tuple[str, Annotations]], split: str, index: FileIndex, root: Path, findings: list[Finding]
+    images: list[tuple[str, Annotations]], split: str, files: list[Path], root: Path, findings: list[Finding]
 ) -> list[Entry]:
+    every = FileIndex(files)
+    own = FileIndex(path for path in files if _split_of(path.parent.relative_to(root)) == split)
     found: dict[str, Entry] = {}
     for file_name, annotations in images:
-        matches = index.find(file_name)
-        if len(matches) > 1:
-            matches = [one for one in matches if _split_of(one.parent.relative_to(root)) == split] or matches
+        # A missing val/1.jpg must not be taken for train/1.jpg.
+        at_home = split and own and _split_of(Path(file_name).parent) in (split, UNSPLIT)
+        matches = (own if at_home else every).find(file_name)
         if len(matches) != 1:
             problem = f"{file_name!r} names {'several images' if matches else 'no image'} in {root}"
             findings.append(Finding("error", annotations.path, problem))

@@ -29,6 +29,9 @@ class FileIndex:
                 for start in range(len(folders) + 1):
                     self._by_tail[*folders[start:], last].append(path)
 
+    def __bool__(self) -> bool:
+        return bool(self._by_tail)
+
     def find(self, text: str) -> list[Path]:
         """The best matches. Failing the stated extension, or with none, any will do."""
         *folders, name = _parts(text)[-16:]

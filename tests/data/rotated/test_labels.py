@@ -1,0 +1,171 @@
+"""Label files as people have them, and what the check says of bad ones."""
+
+import json
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from surefoot import InputError
+from surefoot._data.rotated.formats import open_and_check, open_dataset
+from surefoot._data.rotated.results import read_results
+from tests.cli.program import surefoot
+from tests.data.rotated.trees import (
+    SHIP,
+    SHIP_CORNERS,
+    SHIP_IN_YOLO,
+    coco,
+    labelled,
+    picture,
+    problems,
+    write,
+)
+
+TANK = "10.5 -2 40 10 40 20 10 20 storage-tank 1"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"\ufeffimagesource:GoogleEarth\r\ngsd:null\r\n{TANK}\r\n\r\n",
+        f"# a comment\n  {TANK}  ".encode("utf-16"),
+        TANK.replace(" ", "\t"),
+        TANK.replace(" ", ","),
+        TANK.replace(" ", ", "),
+        TANK.replace(".", ","),
+        TANK.replace(".", ",").replace(" ", ";") + ";;\n;;;",
+        '"10,5",-2,40,10,40,20,10,20,"storage tank",1',
+        "1.05e1 -2.0 +40 10 40 20 10 20 Storage Tank 2",
+        "10.5 -2 40 10 40 20 10 20 STORAGE_TANK 1.0",
+    ],
+)
+def test_every_spelling_of_a_line_reads_the_same(tmp_path, text):
+    write(labelled(tmp_path, text) / "classes.txt", "0 ship\n1 storage-tank")
+    (sample,) = open_dataset(tmp_path).split("train")
+    assert sample.polygons.tolist() == [[[10.5, -2], *SHIP_CORNERS[1:]]]
+    assert (sample.labels.tolist(), sample.difficult.tolist(), sample.size) == ([1], [True], (50, 100))
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("10 10 40 10 40 20 ship 0", "has 8 fields"),
+        ("10 10 40 10 40 20 10 ship 0", "'ship' is not a number"),
+        ("10 10 40 10 40 20 10 20 0", "not a class"),
+        ("10 10 40 10 40 20 10 20 30 ship 0", "not a class"),
+        (f"{SHIP} 1", "not a class"),
+        (f"{SHIP} {SHIP}", "not a class"),
+        ("10 10 40 10 40 20 10 20 ship 0.9", "difficult is '0.9'"),
+        ("nan 10 40 10 40 20 10 20 ship 0", "'nan' is not a number"),
+        ("1e99 10 40 10 40 20 10 20 ship 0", "'1e99' is not a number within"),
+        ("1,040 10 40 10 40 20 10 20 ship 0", "decimals or thousands"),
+    ],
+)
+def test_malformed_dota_line(tmp_path, line, problem):
+    (error,) = problems(labelled(tmp_path, f"gsd:1\n{SHIP}\n\n{line}"), "error")
+    assert error.startswith("a.txt: line 4: ") and problem in error
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("0 0.5 0.5 0.1 0.1", "upright box"),
+        ("1" + SHIP_IN_YOLO[1:], "class 1 is not one of 0..0"),
+        ("0.5" + SHIP_IN_YOLO[1:], "class 0.5"),
+        ("0 10 10 40 10 40 20 10 20", "40 is far outside 0..1"),
+    ],
+)
+def test_malformed_yolo_line(tmp_path, line, problem):
+    write(labelled(tmp_path, f"{SHIP_IN_YOLO}\n{line}", labels="labels") / "data.yaml", "names: [ship]")
+    (error,) = problems(tmp_path, "error")
+    assert error.startswith("a.txt: line 2: ") and problem in error
+
+
+def test_boxes_that_cannot_be_learnt_are_named_and_left_out(tmp_path):
+    lines = ["5 5 5 5 5 5 5 5", "0 0 9 9 18 18 27 27", "100 0 120 0 120 9 100 9", "10 10 40 10 10 20 40 20"]
+    labelled(tmp_path, "\n".join(f"{line} ship" for line in lines))
+    assert problems(tmp_path, "warning") == [
+        "a.txt: line 1: the 'ship' box is degenerate (it has no area), so it is left out",
+        "a.txt: line 2: the 'ship' box is degenerate (it has no area), so it is left out",
+        "a.txt: line 3: the 'ship' box is outside the 100x50 image, so it is left out",
+        "a.txt: line 4: the 'ship' box has edges that cross, so its corners are put in order",
+    ]
+    assert open_dataset(tmp_path).split("train")[0].polygons.tolist() == [SHIP_CORNERS]
+
+
+def test_normalised_corners_in_dota_are_refused(tmp_path):
+    (error,) = problems(labelled(tmp_path, f"{SHIP_IN_YOLO[2:]} ship 0"), "error")
+    assert "as if normalised" in error
+
+
+def test_a_slip_in_a_class_name_is_noticed(tmp_path):
+    labelled(tmp_path, f"{SHIP}\n" * 20 + SHIP.replace("ship", "shpi"))
+    assert "'shpi', which may be a misspelling of 'ship'" in problems(tmp_path, "warning")[0]
+    write(tmp_path / "classes.txt", "ship")
+    assert problems(tmp_path, "error") == ["a.txt: line 21: the 'shpi' box is of a class that is not listed"]
+
+
+def test_images_may_be_empty_but_not_all_of_them(tmp_path):
+    assert problems(labelled(tmp_path, ""), "error") == [f"{tmp_path.name}: no training image has an object"]
+    empty, _ = open_dataset(labelled(tmp_path, name="b")).split("train")
+    assert (empty.boxes.shape, empty.boxes.dtype) == ((0, 5), np.float32)
+
+
+def test_the_command_reports_and_exits_with_two(tmp_path):
+    labelled(tmp_path, f"{SHIP}\n{TANK}")
+    report = json.loads(surefoot("check", tmp_path, "--json").succeeded().out)
+    assert (report["class_objects"], report["difficult_objects"]) == ({"train": [1, 1]}, {"train": 1})
+    outcome = surefoot("check", labelled(tmp_path, "oops\n" * 1000, name="b"))
+    assert outcome.code == 2 and "labelTxt/b.txt: line 1: has 1 field" in outcome.out
+    assert "Errors: 11." in outcome.out
+
+
+PIECES = [
+    *" \t\n,;\"'.-#:[]{}&*!0",
+    "",
+    "1e999",
+    "nan",
+    "null",
+    "true",
+    "9" * 5000,
+    "ship",
+    "\\u0000",
+    "\\ud800",
+    "²",
+]
+FILES = {
+    "labelTxt/a.txt": SHIP,
+    "labels/a.txt": SHIP_IN_YOLO,
+    "classes.txt": "0 ship",
+    "val.txt": "a",
+    "data.yaml": "train: images\nnames:\n  0: ship",
+    "all.json": coco(),
+    "Task1_ship.txt": "a 0.5 10 10 40 10 40 20 10 20",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_any_bytes_give_a_result_or_an_input_error(tmp_path, name):
+    format = {"labels/a.txt": "yolo", "data.yaml": "yolo", "all.json": "coco"}.get(name, "dota")
+    picture(tmp_path / "images/a.png")
+    for other in ("labelTxt/a.txt", "labels/a.txt"):
+        write(tmp_path / other, FILES[other])
+    piece = st.sampled_from(PIECES).map(str.encode) | st.binary(max_size=3)
+    edits = st.lists(st.tuples(st.integers(0, len(FILES[name])), st.integers(0, 6), piece), max_size=3)
+
+    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
+    @given(edits)
+    def read(edits):
+        content = FILES[name].encode()
+        for start, length, piece in edits:
+            content = content[:start] + piece + content[start + length :]
+        write(tmp_path / name, content)
+        with suppress(InputError):
+            if name.startswith("Task1"):
+                assert np.isfinite(read_results(tmp_path)["ship"].polygons).all()
+            else:
+                json.dumps(open_and_check(tmp_path, format)[1].to_json(), allow_nan=False)
+
+    read()
