@@ -20,17 +20,25 @@ def diverged(streets, tmp_path_factory):  # noqa: F811
 
 
 def copy_of(path, folder, *, label=None, **changes):
-    _, header, batch = load_tensors(path, "batch")
+    """Without its weights."""
+    _, header, tensors = load_tensors(path, "batch")
+    batch = {name: tensors[name] for name in ("images", "labels")}
     if label is not None:
         batch["labels"][1, 5, 7] = label
     save_tensors(folder / path.name, "batch", header | changes, batch)
     return folder / path.name
 
 
-def test_a_divergence_comes_again_with_the_checkpoint_before_it(diverged, device):
-    outcome = surefoot("replay", diverged, "--device", device)
+def test_a_divergence_comes_again_from_its_file_alone(diverged, device, tmp_path):
+    outcome = surefoot("replay", shutil.copy(diverged, tmp_path), "--device", device)
     outcome.failed("the loss is not finite", "The first module to return NaN or infinity is ")
-    assert "Weights: checkpoint-00000001.safetensors" in outcome.out
+    assert f"Weights: {diverged.name}" in outcome.out
+
+
+def test_a_batch_without_weights_takes_the_checkpoint_before_it(diverged, tmp_path):
+    shutil.copy(diverged.with_name("checkpoint-00000001.safetensors"), tmp_path)
+    outcome = surefoot("replay", copy_of(diverged, tmp_path), "--device", "cpu")
+    assert "Weights: checkpoint-00000001.safetensors" in outcome.failed("the loss is not finite").out
 
 
 def test_a_bad_label_needs_no_weights(diverged, device, tmp_path):

@@ -49,6 +49,13 @@ class Optimizer:
             self._inner = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
         # The first steps run before capture on purpose.
         vars(self._inner)["_warned_capturable_if_run_uncaptured"] = True
+        # Fused kernels skip their update while this is 1.
+        self._halted = vars(self._inner)["found_inf"] = torch.zeros((), dtype=torch.float32, device=device)
+
+    @property
+    def halted(self) -> bool:
+        """Whether a step was not finite. The weights then stay as that step found them."""
+        return bool(self._halted)
 
     def set_rate(self, rate: float) -> None:
         for group in self._inner.param_groups:
@@ -57,10 +64,11 @@ class Optimizer:
             else:
                 group["lr"] = rate * group["lr_scale"]
 
-    def step(self) -> Tensor:
+    def step(self, loss: Tensor) -> Tensor:
         """Apply and drop the gradients. Returns their norm before clipping."""
         gradients = [value.grad for value in self._parameters.values() if value.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True)
+        self._halted.masked_fill_(~(norm + loss.detach()).isfinite(), 1)
         if self._clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters.values(), self._clip_norm, norm, foreach=True)
         self._inner.step()

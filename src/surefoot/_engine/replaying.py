@@ -12,16 +12,19 @@ from surefoot._engine.inspector import Inspector
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.settings import TrainSettings
-from surefoot._engine.stepper import Stepper
+from surefoot._engine.stepper import Stepper, seed_step
 from surefoot._engine.task import Objective
+from surefoot._engine.weights import MODEL_PREFIX
 from surefoot._engine.world import World
 from surefoot._runtime.checks import deferred_checks
 from surefoot._stored import Stored, load_tensors
 from surefoot.errors import InputError
 
 
-def checkpoint_before(batch: Stored) -> Stored | None:
-    """The newest one in the batch's folder that is of the same model, and older than its step."""
+def weights_for(batch: Stored) -> Stored | None:
+    """The batch itself if it has weights, or else the newest earlier checkpoint of its model beside it."""
+    if batch.under(MODEL_PREFIX):
+        return batch
     for path in RunFolder(batch.path.parent).checkpoints():
         try:
             checkpoint = load_tensors(path, "checkpoint")
@@ -39,12 +42,14 @@ def fault_in_step(
     """What the trainer's own checks find in one step, which leaves the weights as they are."""
     settings = replace(settings, cuda_graph=False)
     stepper = Stepper(model.train(), objective, Optimizer(model, settings, lambda _: 1.0), settings, world)
+    inputs = {name: value for name, value in batch.tensors.items() if not name.startswith(MODEL_PREFIX)}
+    seed_step(settings.seed, batch.header["step"] - 1, world.device)
     with _watching_outputs(model) as not_finite:
         try:
             with deferred_checks() as checks:
                 inspector = Inspector(checks, lambda _step, _batch, error: error)
-                values = stepper(batch.tensors, rate=0.0)
-                inspector.add(batch.header["step"], batch.tensors, stepper.names, values)
+                values = stepper(inputs, rate=0.0)
+                inspector.add(batch.header["step"], inputs, stepper.names, values)
                 list(inspector.passed(everything=True))
             _require_finite_buffers(model)
         except InputError as error:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -43,6 +44,14 @@ def training_stream(device: torch.device) -> Iterator[None]:
     with torch.cuda.stream(stream):
         yield
     torch.cuda.current_stream(device).wait_stream(stream)
+
+
+def seed_step(seed: int, step: int, device: torch.device) -> None:
+    """Alike on all ranks, so that dropout does not depend on how the batch is split."""
+    seed = int(np.random.SeedSequence([seed, 2, step]).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
 
 
 class Stepper:
@@ -106,7 +115,7 @@ class Stepper:
         with autocast(self._precision, self._device):
             values = self._objective.loss(self._network, batch)
         values["loss"].backward()
-        values["gradient_norm"] = self._optimizer.step()
+        values["gradient_norm"] = self._optimizer.step(values["loss"])
         self.names = list(values)
         return torch.stack([value.detach().float() for value in values.values()])
 

@@ -8,7 +8,6 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 import torch
 
 from surefoot._engine.inspector import Inspector
@@ -20,7 +19,7 @@ from surefoot._engine.report import write_report
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.scores import Scores
 from surefoot._engine.signals import Interrupted, noting_stop_signals
-from surefoot._engine.stepper import Stepper, training_stream
+from surefoot._engine.stepper import Stepper, seed_step, training_stream
 from surefoot._engine.task import Batch, Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.weights import MODEL_PREFIX, OPTIMIZER_PREFIX, restore_weights
@@ -87,7 +86,7 @@ class Trainer:
             inspector = Inspector(checks, self._blame)
             for step in steps:
                 batch = loader.next()
-                self._seed_step(step)
+                seed_step(self._settings.seed, step, self._world.device)
                 try:
                     values = stepper(batch, learning_rate(self._settings, step, self._total))
                 except InputError as error:
@@ -122,13 +121,6 @@ class Trainer:
             every = max(-(-self._total // _EVALUATIONS), _LEAST_STEPS_BETWEEN_EVALUATIONS)
         return every > 0 and 0 < self._done < self._total and self._done % every == 0
 
-    def _seed_step(self, step: int) -> None:
-        """Alike on all ranks, so that dropout does not depend on how the batch is split."""
-        seed = int(np.random.SeedSequence([self._settings.seed, 2, step]).generate_state(1)[0])
-        torch.default_generator.manual_seed(seed)
-        if self._world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-
     def _log(self, journal: Journal, step: int, values: dict[str, float]) -> None:
         done = step + 1
         journal.add_step(done, {**values, "lr": learning_rate(self._settings, step, self._total)})
@@ -155,8 +147,9 @@ class Trainer:
         lines.append(f"Its samples: {', '.join(dict.fromkeys(names))}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)  # Another machine may not have the folder.
-            save_tensors(path, "batch", header, batch)
-            lines.append(f"The batch is in {path}")
+            diverged = error.argument in ("loss", "gradient_norm") and self._optimizer.halted
+            save_tensors(path, "batch", header, batch | self._weights() if diverged else batch)
+            lines.append(f"The batch is in {path}, for `surefoot replay`.")
         except (InputError, OSError) as failure:
             lines.append(f"The batch could not be saved: {failure}")
         error.hint = "\n  ".join(lines)
@@ -165,12 +158,15 @@ class Trainer:
     def _header(self) -> dict[str, Any]:
         return {**self._task.description(), "settings": asdict(self._settings), "step": self._done}
 
+    def _weights(self) -> dict[str, torch.Tensor]:
+        return {MODEL_PREFIX + key: value.cpu() for key, value in self._task.model.state_dict().items()}
+
     def _save_checkpoint(self) -> None:
         self._world.barrier()  # A rank whose step was bad never gets here.
         self._world.from_main(self._write_checkpoint)
 
     def _write_checkpoint(self) -> None:
-        tensors = {MODEL_PREFIX + key: value.cpu() for key, value in self._task.model.state_dict().items()}
+        tensors = self._weights()
         tensors |= {OPTIMIZER_PREFIX + key: value.cpu() for key, value in self._optimizer.state().items()}
         for key, value in tensors.items():
             if not value.isfinite().all():

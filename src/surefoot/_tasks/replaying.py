@@ -3,7 +3,7 @@
 import torch
 
 from surefoot._engine.overrides import override
-from surefoot._engine.replaying import checkpoint_before, fault_in_step
+from surefoot._engine.replaying import fault_in_step, weights_for
 from surefoot._engine.weights import restore_weights
 from surefoot._engine.world import World
 from surefoot._guard.block import guard
@@ -24,20 +24,20 @@ def replay_batch(batch: Stored, device: torch.device) -> Replayed:
         torch.manual_seed(settings.seed)
         # Whatever the file says, no other file is opened and nothing is downloaded.
         model = create_model(name, len(header["classes"]), **{**header["options"], "pretrained": None})
-        if checkpoint := checkpoint_before(batch):
-            restore_weights(model, checkpoint)
+        if weights := weights_for(batch):
+            restore_weights(model, weights)
         model.to(device)
         objective = kind.objective(model, settings, header, world)
         facts = {
             "Recorded": header["error"],
             "Step": f"{step:,} of {name}",
             "Samples": ", ".join(dict.fromkeys(header["samples"])),
-            "Weights": checkpoint.path.name if checkpoint else "new ones: no earlier checkpoint is beside it",
+            "Weights": weights.path.name if weights else "new ones: no earlier checkpoint is beside it",
         }
         with guard():
             fault = fault_in_step(batch, model, objective, settings, world)
 
-    if checkpoint and checkpoint.header["step"] == step - 1:
+    if weights and (weights is batch or weights.header["step"] == step - 1):
         otherwise = (
             "These are the weights that the step had, so it may need the same device, or all the ranks."
         )
