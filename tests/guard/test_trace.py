@@ -40,6 +40,7 @@ def unusual_tensors(device):
     saved.seek(0)
     with FakeTensorMode():
         fake = torch.ones(2, device="cpu") * 2
+    assert torch.ops.prim.device(fake).type == "cpu"
     return [
         torch.load(saved),
         (x.to_sparse() * 2).to_dense(),

@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 from types import ModuleType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import triton.language as tl
@@ -123,6 +124,11 @@ def test_a_function_that_was_imported_by_name_is_watched_and_then_restored(libra
         with pytest.raises(TypeError, match="3 arguments"):
             user.fill()
     assert user.fill is module.fill is original
+
+
+def test_only_extensions_are_watched(library):
+    paths = [library, torch._C.__file__, np._core._multiarray_umath.__file__]
+    assert [libraries.is_extension(str(path)) for path in paths] == [True, False, False]
 
 
 def test_a_tensor_on_another_gpu_is_told_once(monkeypatch, capsys):

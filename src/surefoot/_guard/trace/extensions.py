@@ -83,7 +83,10 @@ class Hooks:
                 if member.__module__ == module.__name__:
                     self._adopt_methods(member, label, path)
             elif isinstance(member, ModuleType):
-                if member.__name__.startswith(f"{module.__name__}.") and "__file__" not in vars(member):
+                if (
+                    member.__name__.startswith(f"{module.__name__}.")
+                    and vars(member).get("__file__", path) == path
+                ):
                     self._adopt_members(member, label, path)
             elif isinstance(member, BuiltinFunctionType) or type(member).__name__ in _COMPILED_FUNCTIONS:
                 stand_in = _Watched(member, partial(self._watch, label, member, library=path))

@@ -47,7 +47,7 @@ class Blame:
         """`call` returned as if all was well, but CUDA did not start its kernel."""
         finding = disguises.explain(error)
         problem = f"CUDA refused to launch its kernel ({disguises.headline(error)})"
-        hints = [_listing(tensors), finding and finding.hint]
+        hints = [_listing(tensors), finding.hint if finding else None]
         if disguises.is_refused_launch(error):
             hints.append("An empty input gives an empty grid, and a grid's y and z stop at 65,535.")
         self._raise(error, call, Finding(call.op, finding.problem if finding else problem), hints)
@@ -76,9 +76,8 @@ def _listing(tensors: Sequence[Tensor]) -> str | None:
 
 
 def _suspicions(tensors: Sequence[Tensor], foreign: bool) -> list[str]:
-    found = {"One has 2^31 elements or more, where 32-bit offsets wrap.": any(
-        tensor.numel() >= INT32_ELEMENTS for tensor in tensors
-    )}  # fmt: skip
+    is_huge = any(tensor.numel() >= INT32_ELEMENTS for tensor in tensors)
+    found = {"One has 2^31 elements or more, where 32-bit offsets wrap.": is_huge}
     if foreign:
         current = gpu.current()
         elsewhere = any(tensor.is_cuda and tensor.get_device() != current for tensor in tensors)

@@ -1,6 +1,7 @@
 """Which loaded libraries are somebody's extension, and whether they were built for this GPU."""
 
 import re
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -9,10 +10,10 @@ from surefoot._guard.sources import short_name
 
 _MAPS = Path("/proc/self/maps")
 # torch and Triton are watched in other ways. The rest only pass CUDA's own interface on.
-_PLATFORM_PACKAGE = re.compile(r"-packages/(torch|functorch|triton|nvidia|cuda|cupy\w*|jax\w*|numba\w*)/")
+_PLATFORM_PACKAGES = ("torch", "triton", "cuda", "cupy", "cupy_backends", "jaxlib", "jax_plugins", "numba")
 _PLATFORM_FILE = re.compile(
-    r"lib(torch|c10|shm|caffe2|nv|nccl|npp|cu(da|dart|blas|dnn|fft|file|pti|rand|solver|sparse)(Lt|Mg|w)?[._-])"
-    r"|(cuda_utils|__triton_launcher)\."
+    r"lib(nv(rtc|Jit|idia|Tools|shmem|jpeg)|nccl|npp|cu(da|dart|blas|dnn|fft|file|pti|rand|solver|sparse))"
+    r"(Lt|Link|Mg|Ext|w)?[._-]|(cuda_utils|__triton_launcher)\."
 )
 _TORCH_OR_CUDA = re.compile(r"lib(torch|c10|cuda|cublas|cudnn)")
 
@@ -35,9 +36,7 @@ def located(name: str) -> str:
 
 def is_extension(path: str) -> bool:
     """Whether it can write to tensors or launch kernels where torch's dispatcher does not see it."""
-    if _PLATFORM_PACKAGE.search(path) or _PLATFORM_FILE.match(Path(path).name):
-        return False
-    return any(map(_TORCH_OR_CUDA.match, binaries.needed_libraries(path))) or bool(_built_for(path))
+    return not _is_platform(Path(path)) and _links_torch_or_cuda(path)
 
 
 def misfit(path: str, capability: tuple[int, int]) -> str | None:
@@ -55,6 +54,18 @@ def describe_misfit(name: str, built_for: set[str], capability: tuple[int, int])
 
 def rebuild_advice(capability: tuple[int, int]) -> str:
     return "Rebuild it with TORCH_CUDA_ARCH_LIST={0}.{1}, or nvcc -arch=sm_{0}{1}.".format(*capability)
+
+
+@cache
+def _links_torch_or_cuda(path: str) -> bool:
+    """nvcc links the CUDA runtime in by default, and then only the GPU code shows it."""
+    return any(map(_TORCH_OR_CUDA.match, binaries.needed_libraries(path))) or bool(_built_for(path))
+
+
+def _is_platform(path: Path) -> bool:
+    packages = (sys.modules.get(name) for name in _PLATFORM_PACKAGES)
+    folders = [Path(folder).resolve() for package in packages for folder in getattr(package, "__path__", ())]
+    return bool(_PLATFORM_FILE.match(path.name)) or any(map(path.resolve().is_relative_to, folders))
 
 
 _built_for = cache(binaries.architectures)

@@ -87,6 +87,8 @@ def kind_of(operator: Any) -> Kind:
     namespace, _, name = operator._schema.name.partition("::")
     if is_foreign(namespace):
         return Kind(f"{namespace}.{name}", Role.FOREIGN, operator._op)
+    if namespace in _SILENT_NAMESPACES or not torch._C._dispatch_has_kernel(operator.name()):  # Such as size.
+        return Kind(name, Role.IGNORED, operator._op)
     stem = name if name.endswith("__") else name.removesuffix("_")
     is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     role = _role(namespace, stem, is_view=operator.is_view and not is_composite)
@@ -109,7 +111,7 @@ def kind_of(operator: Any) -> Kind:
         if not (argument.is_out or selects or (ignores_self and position == 0)):
             reads.append(place)
     return Kind(
-        _USERS_NAMES.get(name) or name.lstrip("_") if not name.startswith("__") else name,
+        _USERS_NAMES.get(name, name if name.startswith("__") else name.lstrip("_")),
         role,
         operator._op,
         tuple(reads),
@@ -125,7 +127,7 @@ def kind_of(operator: Any) -> Kind:
 def _role(namespace: str, stem: str, *, is_view: bool) -> Role:
     if namespace in _COLLECTIVE_NAMESPACES:
         return Role.COMMUNICATES
-    if namespace in _SILENT_NAMESPACES or stem in _IGNORED or (is_view and stem != "lift_fresh"):
+    if stem in _IGNORED or (is_view and stem != "lift_fresh"):
         return Role.IGNORED
     if stem in _ALLOCATES:
         return Role.ALLOCATES

@@ -64,7 +64,7 @@ class Recorder:
         """`changed` are the inputs that the call may have written to, whose old values are gone."""
         known = [contents for _, contents in inputs]
         moves = kind.role is _MOVES
-        entries = []
+        entries: list[tuple[Tensor, Write, tuple[Source, ...], Source | None, Source | None]] = []
         for tensor, span in outputs:
             write = Write(kind.name, mark, span)
             sources = history.moved(write, known, fillers) if moves else (history.computed(write, known),)

@@ -59,7 +59,8 @@ class Tracer:
         site = source.write.site()
         is_made = source.write.how is How.MADE
         constant = constant_behind(site, value) if is_made else None
-        latest = contents.latest if is_made and str(contents.latest.site()) != str(site) else None
+        last = contents.latest.site()  # A spawned worker collates under "<string>", which tells nothing.
+        latest = contents.latest if is_made and str(last) != str(site) and last.file != "<string>" else None
         return Origin(f"the {shown(value)}", source, rivals, constant, latest, table)
 
     def _table(self, culprit: Tensor) -> tuple[list[int], Write] | None:
