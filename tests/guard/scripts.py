@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from textwrap import dedent
 
 from tests.cli.program import PATIENCE_SECONDS, Outcome
@@ -22,6 +23,9 @@ def write(path, source):
 @contextmanager
 def started(folder, *words, **variables):
     """`python WORDS` in a process group of its own, which does not outlive the block."""
+    if folders := os.environ.get("PYTHONPATH"):  # They may be relative to the directory that it leaves.
+        folders = [*variables.get("PYTHONPATH", "").split(os.pathsep), *folders.split(os.pathsep)]
+        variables["PYTHONPATH"] = os.pathsep.join(str(Path(each).absolute()) for each in folders if each)
     with subprocess.Popen(
         [sys.executable, *map(str, words)],
         cwd=folder,

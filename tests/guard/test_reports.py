@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -80,6 +82,30 @@ def test_the_users_line_comes_first_and_the_librarys_beside_it(tmp_path):
     error = fault(lambda: embed(torch.ones(2), torch.tensor([2])))
     assert (error.report["file"], error.report["function"]) == (__file__, "<lambda>")
     assert f"inside zoo/text.py:{line} in embed" in str(error)
+
+
+@pytest.mark.parametrize("deferred", [False, True])
+def test_a_fault_in_one_of_autograds_threads_names_the_call_of_backward(deferred):
+    """A GPU's backward pass runs in such a thread. So does the CPU's, once it is nested 61 deep."""
+    index, threads = torch.tensor([0]), []
+
+    def faulty_backward():
+        threads.append(threading.get_ident())
+        picked = torch.ones(3, requires_grad=True).gather(0, index)
+        picked.register_hook(lambda _: threads.append(threading.get_ident()))
+        index.data.fill_(3)
+        picked.backward()
+
+    def nested_backward(depth):
+        inner = partial(nested_backward, depth - 1) if depth > 1 else faulty_backward
+        leaf = torch.ones(1, requires_grad=True)
+        leaf.register_hook(lambda _: torch.enable_grad()(inner)())
+        leaf.backward()
+
+    report = fault(nested_backward, 61, deferred=deferred).report
+    assert threads[0] == threading.get_ident() != threads[1]
+    assert (report["function"], report["backward"]) == ("faulty_backward", "GatherBackward0")
+    assert "in the backward pass (GatherBackward0)" in report["message"]
 
 
 def test_nan_is_text_so_that_any_parser_reads_the_file(tmp_path):

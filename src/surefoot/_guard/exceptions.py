@@ -34,7 +34,7 @@ class GuardError(InputError):
 
 
 def error_class(caught_as: Iterable[type[Exception]]) -> type[GuardError]:
-    kinds = [GuardError, *dict.fromkeys(caught_as)]
+    kinds: list[type] = [GuardError, *dict.fromkeys(caught_as)]
     needed = [
         kind for kind in kinds if not any(issubclass(other, kind) for other in kinds if other is not kind)
     ]

@@ -58,8 +58,9 @@ def report_uncaught(error: BaseException) -> None:
                 cause.message = "\n  ".join([cause.report["message"], *_file(cause.report, cause.call)])
             return
         if finding := _finding_in(cause):
-            report = _describe(finding, mark_of(cause.__traceback__).resolve(), None) | {"uncaught": True}
-            said = [] if isinstance(cause, InputError) else [report["message"]]
+            report = _describe(finding, mark_of(cause.__traceback__).resolve(), None)
+            report["uncaught"] = True
+            said: list[str] = [] if isinstance(cause, InputError) else [report["message"]]
             note = "\n  ".join([*said, *_file(report, None)])
             if note and note not in getattr(error, "__notes__", ()):
                 error.add_note(note)

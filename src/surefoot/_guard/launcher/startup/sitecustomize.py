@@ -19,8 +19,8 @@ def _start():  # type: () -> None
 
         arm()
     # Hand over to the sitecustomize that this one hides. If there is none, `site` expects the ImportError.
-    del sys.modules[__name__]
-    __import__(__name__)
+    del sys.modules["sitecustomize"]  # Python 2 now clears this module's globals, even `__name__`.
+    __import__("sitecustomize")
 
 
 def _import_surefoot(package):  # type: (str) -> None
