@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surefoot._data.classes import MAX_CLASSES, class_key
 from surefoot._data.findings import Finding, Severity, first_few
 from surefoot._data.images import verify_image
 from surefoot._data.rotated.annotations import Annotations, Entry, Listing
-from surefoot._data.rotated.classes import MAX_CLASSES, class_key, classes_among
+from surefoot._data.rotated.classes import classes_among
 from surefoot._data.rotated.dataset import RotatedDataset, Sample
 from surefoot._data.rotated.polygons import have_no_area, untangle
 from surefoot._data.scanning import Progress, Scanner

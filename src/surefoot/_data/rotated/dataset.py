@@ -7,8 +7,8 @@ from typing import Self
 
 import numpy as np
 
+from surefoot._data.classes import class_key
 from surefoot._data.findings import Finding, first_few
-from surefoot._data.rotated.classes import class_key
 from surefoot._data.splits import choose_split
 from surefoot.errors import InputError
 

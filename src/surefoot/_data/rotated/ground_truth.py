@@ -4,11 +4,11 @@ from pathlib import Path
 
 from surefoot._data.findings import raise_for_errors, shorten
 from surefoot._data.folders import first_folder
+from surefoot._data.listed import FileIndex, listed_names
 from surefoot._data.rotated.annotations import Annotations
 from surefoot._data.rotated.label_files import read_dota
 from surefoot._data.rotated.layouts.dota import OWN_FOLDERS
 from surefoot._data.rotated.layouts.label_folders import label_files
-from surefoot._data.rotated.layouts.splitting import FileIndex, listed_names
 from surefoot._data.splits import split_folders
 from surefoot.errors import InputError
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from surefoot._data.classes import MAX_CLASSES
+from surefoot._data.fields import count_of, is_comment, is_number, numbers, split_fields
 from surefoot._data.rotated.annotations import Annotations
-from surefoot._data.rotated.classes import MAX_CLASSES
-from surefoot._data.rotated.fields import is_number, numbers, split_fields
 from surefoot._data.text import Line, read_lines
 from surefoot.errors import InputError
 
@@ -26,7 +26,7 @@ def read_dota(path: Path) -> Annotations:
         if _DOTA_HEADER.match(line.text):
             return
         if len(fields) < 9:
-            raise line.error(f"has {len(fields)} fields, but needs 9 or 10", _DOTA_FORM)
+            raise line.error(f"has {count_of(fields)}, but needs 9 or 10", _DOTA_FORM)
         corners = numbers(fields[:8], line, _DOTA_FORM)
         *words, flag = fields[8:] if len(fields) > 9 else (fields[8], "0")
         if len(fields) != 10 and not _is_name(words):
@@ -46,7 +46,7 @@ def read_yolo(path: Path, classes: Sequence[str] | None) -> Annotations:
     def parse(line: Line, fields: list[str]) -> None:
         if len(fields) != 9:
             upright = ", like an upright box" if len(fields) == 5 else ""
-            raise line.error(f"has {len(fields)} fields{upright}, but needs 9", _YOLO_FORM)
+            raise line.error(f"has {count_of(fields)}{upright}, but needs 9", _YOLO_FORM)
         label, *corners = numbers(fields, line, _YOLO_FORM)
         if not (label.is_integer() and 0 <= label < count):
             hint = "Classes count from 0. Is one missing from the list?" if classes else _YOLO_FORM
@@ -61,7 +61,7 @@ def read_yolo(path: Path, classes: Sequence[str] | None) -> Annotations:
 def is_dota(path: Path) -> bool | None:
     """Whether most of a file's first lines are DOTA's. None if it has none that can be read."""
     try:
-        texts = [line.text for line in read_lines(path) if line.text[0] != "#"][:_LINES_JUDGED]
+        texts = [line.text for line in read_lines(path) if not is_comment(line.text)][:_LINES_JUDGED]
     except InputError:
         return None
     votes = [_DOTA_HEADER.match(text) is not None or _names_a_class(split_fields(text, 9)) for text in texts]
@@ -85,7 +85,7 @@ def _read(found: Annotations, parse: Callable[[Line, list[str]], None]) -> Annot
         found.fail(error)
         return found
     for line in lines:
-        if line.text[0] == "#" or not (fields := split_fields(line.text, 9)):
+        if is_comment(line.text) or not (fields := split_fields(line.text, 9)):
             continue
         try:
             parse(line, fields)

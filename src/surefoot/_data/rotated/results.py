@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surefoot._data.classes import class_key, file_safe
+from surefoot._data.fields import count_of, is_comment, is_number, numbers, split_fields
 from surefoot._data.findings import first_few
 from surefoot._data.folders import entries, subfolders
-from surefoot._data.rotated.classes import class_key, file_safe
-from surefoot._data.rotated.fields import is_number, numbers, split_fields
 from surefoot._data.text import read_lines
 from surefoot._files import atomic_path
 from surefoot.errors import InputError
@@ -79,11 +79,11 @@ def _read(path: Path) -> ClassResults:
         fields = line.text.rsplit(maxsplit=9)  # which leaves an image's name as it is
         if not (len(fields) == 10 and is_number(fields[1]) and is_number(fields[-1])):
             fields = split_fields(line.text, 10)
-        if not fields or (line.text[0] == "#" and not (len(fields) >= 10 and is_number(fields[-1]))):
+        if not fields or (is_comment(line.text) and not (len(fields) >= 10 and is_number(fields[-1]))):
             continue
         if len(fields) < 10:
             task = ", like a Task2 result" if len(fields) == 6 else ""
-            raise line.error(f"has {len(fields)} fields{task}, but needs 10", _FORM)
+            raise line.error(f"has {count_of(fields)}{task}, but needs 10", _FORM)
         rows.append(numbers(fields[-9:], line, _FORM))
         images.append(" ".join(fields[:-9]).strip('"'))
         lines.append(line.number)

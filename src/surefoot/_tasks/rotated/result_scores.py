@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from surefoot._data.classes import class_key
 from surefoot._data.findings import first_few
-from surefoot._data.rotated.classes import class_key, classes_among
+from surefoot._data.rotated.classes import classes_among
 from surefoot._data.rotated.ground_truth import GroundTruth
 from surefoot._data.rotated.polygons import untangle
 from surefoot._data.rotated.results import ClassResults, read_results

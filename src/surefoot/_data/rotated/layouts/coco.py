@@ -3,14 +3,15 @@
 import re
 from pathlib import Path
 
+from surefoot._data.classes import checked_names, class_key
 from surefoot._data.findings import Finding, first_few, shorten
 from surefoot._data.folders import entries, first_folder
 from surefoot._data.images import list_images
+from surefoot._data.listed import FileIndex
 from surefoot._data.rotated.annotations import Annotations, Entry, Listing
-from surefoot._data.rotated.classes import checked_names, class_key
 from surefoot._data.rotated.layouts.coco_json import read_coco
 from surefoot._data.rotated.layouts.label_folders import IMAGE_FOLDERS, UNSPLIT
-from surefoot._data.rotated.layouts.splitting import FileIndex, settle_splits
+from surefoot._data.rotated.layouts.splitting import settle_splits
 from surefoot._data.splits import SPLIT_NAMES, split_folders
 from surefoot.errors import InputError
 
@@ -49,7 +50,7 @@ def _coco_files(root: Path) -> dict[Path, bytes]:
     """Each with its first and last bytes."""
     parts = [root, *split_folders(root).values()]
     folders = [*parts, *filter(None, (first_folder(part, ["annotations"]) for part in parts))]
-    files = {}
+    files: dict[Path, bytes] = {}
     for folder in folders:
         names = [entry.name for entry in entries(folder) if entry.name.lower().endswith(".json")]
         files |= {folder / name: _ends(folder / name) for name in names[:_FILES_JUDGED]}

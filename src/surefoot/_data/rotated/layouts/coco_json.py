@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from surefoot._data.fields import MAX_COORDINATE
 from surefoot._data.findings import Finding
 from surefoot._data.rotated.annotations import Annotations
-from surefoot._data.rotated.fields import MAX_COORDINATE
 from surefoot._data.text import read_text
 from surefoot.errors import InputError
 

@@ -4,11 +4,11 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+from surefoot._data.classes import read_class_names
 from surefoot._data.findings import Finding
 from surefoot._data.folders import find_file, first_folder
 from surefoot._data.locate import CLASS_LIST
 from surefoot._data.rotated.annotations import Listing
-from surefoot._data.rotated.classes import read_class_names
 from surefoot._data.rotated.label_files import read_yolo
 from surefoot._data.rotated.layouts.label_folders import IMAGE_FOLDERS, Pairing, Part, find_parts, holds_dota
 from surefoot._data.rotated.layouts.splitting import settle_splits

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from surefoot._data.classes import checked_names, in_number_order
 from surefoot._data.findings import Finding, first_few
 from surefoot._data.folders import entries
-from surefoot._data.rotated.classes import checked_names, in_number_order
 from surefoot._data.splits import SPLIT_NAMES
 from surefoot._data.text import read_text
 from surefoot.errors import InputError

@@ -11,6 +11,7 @@ MAX_COORDINATE = 1e7
 _PUNCTUATION = re.compile(r"""[,;|"']""")
 _SEPARATORS = re.compile(r"[\s;|]+")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #DIV/0!
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9][0-9]?,[0-9]{3}")
 
 
@@ -24,12 +25,20 @@ def split_fields(text: str, expected: int) -> list[str]:
     return fields
 
 
+def is_comment(text: str) -> bool:
+    return _COMMENT.match(text) is not None
+
+
+def count_of(fields: Sequence[str]) -> str:
+    return f"{len(fields)} field{'s' * (len(fields) != 1)}"
+
+
 def is_number(field: str) -> bool:
     return _NUMBER.fullmatch(field) is not None
 
 
 def numbers(fields: Sequence[str], line: Line, hint: str) -> list[float]:
-    """Raise unless every field is a finite number of a size that an image could have."""
+    """Raise unless every field is a finite number of a size that a coordinate could have."""
     try:
         values = list(map(float, fields))
     except ValueError:

@@ -1,0 +1,80 @@
+"""Lists such as `train.txt`, with a sample's name or path on each line."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+from surefoot._data.findings import Finding, first_few
+from surefoot._data.folders import comparable
+from surefoot._data.images import IMAGE_SUFFIXES
+from surefoot._data.text import Line, read_lines
+
+Sample = TypeVar("Sample")
+
+_SUFFIXES = (*IMAGE_SUFFIXES, ".txt", ".bin", ".npy", ".pcd", ".ply")
+_PADDING = " \t,;\"'"
+
+
+class FileIndex:
+    """Finds files by the paths that another machine knew them by: the longest matching tail decides."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._by_tail: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        for path in paths:
+            *folders, name = _parts(str(path))
+            for last in (name, name.rpartition(".")[0]):
+                for start in range(len(folders) + 1):
+                    self._by_tail[*folders[start:], last].append(path)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_tail)
+
+    def find(self, text: str) -> list[Path]:
+        """The best matches. Failing the stated extension, or with none, any will do."""
+        *folders, name = _parts(text)[-16:]
+        stem = name.rpartition(".")[0] if name.endswith(_SUFFIXES) else name
+        tails = ((*folders[start:], last) for start in range(len(folders) + 1) for last in (name, stem))
+        return next((self._by_tail[tail] for tail in tails if tail in self._by_tail), [])
+
+
+def listed_names(path: Path) -> list[Line]:
+    lines = (line._replace(text=line.text.strip(_PADDING)) for line in read_lines(path))
+    return [line for line in lines if line.text and line.text[0] != "#"]
+
+
+def listed_splits(
+    by_file: Mapping[Path, Sample],
+    lists: Mapping[str, Sequence[Path]],
+    root: Path,
+    findings: list[Finding],
+    noun: str,
+) -> dict[str, tuple[Sample, ...]]:
+    """Without a list for training, it gets what no list takes. Adds to `findings`."""
+    index, rest = FileIndex(by_file), dict(by_file)
+    splits = {}
+    for split, paths in lists.items():
+        samples, errors = {}, []
+        for line in chain.from_iterable(map(listed_names, paths)):
+            if len(matches := index.find(line.text)) == 1:
+                samples[matches[0]] = by_file[matches[0]]
+            else:
+                problem = f"{line.text!r} names {f'several {noun}s' if matches else f'no labelled {noun}'}"
+                errors.append(Finding("error", line.path, f"line {line.number}: {problem}"))
+        if samples or split != "test":  # the test files are often left out, and their list left in
+            findings += errors
+        if shared := [file.name for file in samples if rest.pop(file, None) is None]:
+            findings.append(Finding("warning", paths[0], f"also in another split: {first_few(shared, 3)}"))
+        splits[split] = tuple(samples.values())
+    if "train" not in splits:
+        splits = {"train": tuple(rest.values()), **splits}
+    elif rest:
+        names = first_few([file.name for file in rest], 3)
+        findings.append(Finding("warning", root, f"{noun}s in no list are left out: {names}"))
+    return {split: part for split, part in splits.items() if part or split == "train"}
+
+
+def _parts(path: str) -> list[str]:
+    return re.split(r"[/\\]+", comparable(path))
