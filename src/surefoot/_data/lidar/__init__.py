@@ -1,0 +1,1 @@
+"""Datasets of LiDAR scans with 3D boxes."""
