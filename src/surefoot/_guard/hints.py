@@ -84,7 +84,7 @@ def describe(limit: Limit, evidence: Evidence) -> Words:
 def _allowed(limit: Limit) -> str:
     if limit.kind in _FLOAT_RANGES:
         return _FLOAT_RANGES[limit.kind]
-    low = 0 if limit.kind is Kind.TOKEN else limit.low
+    low = limit.low
     if limit.high == LARGEST:
         return f"{low} or more"
     span = "no value" if low > limit.high else str(low) if low == limit.high else f"{low}..{limit.high}"

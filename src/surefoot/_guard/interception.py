@@ -13,18 +13,13 @@ from torch import Tensor
 from torch._C._dynamo import eval_frame
 
 from surefoot._guard import deferred as deferred_checks
-from surefoot._guard import sites
+from surefoot._guard import dispatch, sites
 from surefoot._guard.checking import finding_for
 from surefoot._guard.constraints import Constraint, first_broken
 from surefoot._guard.finding import Call
 from surefoot._guard.reporting import error_for
-from surefoot._guard.rules import Guarded, guarded, has_kernel
+from surefoot._guard.rules import Guarded, guarded
 from surefoot._guard.state import rank
-
-_BACKENDS = ("CPU", "CUDA")
-# An operator that torch writes in terms of others is taken apart by autograd, unless that is off.
-_COMPOSITE_KEYS = (*_BACKENDS, "AutogradCPU", "AutogradCUDA")
-_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 CAPTURE_NOTICE = (
     "surefoot: this program captures a CUDA graph, in which no check can wait for its result, so the graph "
@@ -51,30 +46,19 @@ def install(deferred: bool) -> Handle:
         library = torch.library.Library("aten", "IMPL")
         undo.callback(library._destroy)
         for entry in guarded().values():
-            composite = has_kernel(entry.operator.name(), "CompositeImplicitAutograd")
-            for key, original in _kernels(entry, composite).items():
-                kernel = _checked(entry, original.call_boxed, deferred, composite)
+            for key, run in dispatch.kernels(entry.operator, undo).items():
+                kernel = _checked(entry, run, deferred, early=key not in dispatch.BACKENDS)
                 library.impl(entry.operator, kernel, key, with_keyset=True, allow_override=True)
         if deferred:
             deferred_checks.watch_graphs(undo)
         return Handle(undo.pop_all())
 
 
-def _kernels(entry: Guarded, composite: bool) -> dict[str, Any]:
-    """All are looked up before any is replaced, since torch works some out from the others."""
-    name = entry.operator.name()
-    return {
-        key: torch.library.get_kernel(entry.operator, key)
-        for key in (_COMPOSITE_KEYS if composite else _BACKENDS)
-        if torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, key)
-    }
-
-
-def _checked(entry: Guarded, run: Callable[..., Any], deferred: bool, composite: bool) -> Callable[..., Any]:
-    check = _check_later if deferred and not entry.rule.never_deferred else _check_now
+def _checked(entry: Guarded, run: Callable[..., Any], deferred: bool, early: bool) -> Callable[..., Any]:
+    check = _check_later if deferred else _check_now
 
     def kernel(keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.inside or (composite and not _has_values(args)):
+        if _thread.inside or (early and not dispatch.has_values(args)):
             return run(keys, *args, **kwargs)
         _thread.inside = True
         try:
@@ -90,21 +74,6 @@ def _checked(entry: Guarded, run: Callable[..., Any], deferred: bool, composite:
     return kernel
 
 
-def _has_values(args: tuple[Any, ...]) -> bool:
-    """Whether a call at the level of autograd is a real one. The others meet the rules of their parts."""
-    return (
-        all(type(value).__torch_dispatch__ is Tensor.__torch_dispatch__ for value in _tensors(args))
-        and not any(torch._is_functional_tensor(value) or value.is_meta for value in _tensors(args))
-        and not torch._C._are_functorch_transforms_active()
-        and not any(torch._C._get_dispatch_mode(key) for key in _TRACING_MODES)
-        and torch._C._get_tracing_state() is None
-    )
-
-
-def _tensors(args: tuple[Any, ...]) -> list[Tensor]:
-    return [value for value in args if isinstance(value, Tensor)]
-
-
 def _check_now(entry: Guarded, call: Call) -> Call:
     if deferred_checks.is_capturing():
         _tell_of_capture()
@@ -115,19 +84,21 @@ def _check_now(entry: Guarded, call: Call) -> Call:
 
 def _check_later(entry: Guarded, call: Call) -> Call:
     arguments = entry.bind(call.args, call.kwargs)
+    at_once = []
     for constraint in entry.rule.constraints(arguments):
-        if deferred_checks.can_defer(constraint):
+        if not entry.rule.never_deferred and deferred_checks.can_defer(constraint):
             harmless = deferred_checks.screen(entry, call, constraint)
             if harmless is not constraint.values:
                 repaired = constraint.repair(harmless) if constraint.repair else harmless
                 setattr(arguments, constraint.argument, repaired)
-        elif not deferred_checks.is_capturing():
-            _raise_if_broken(entry, call, [constraint])
+        elif not (constraint.values.is_cuda and deferred_checks.is_capturing()):
+            at_once.append(constraint)
+    _raise_if_broken(entry, call, at_once)
     return entry.rebuilt(call, arguments)
 
 
 def _raise_if_broken(entry: Guarded, call: Call, constraints: list[Constraint]) -> None:
-    if broken := first_broken(constraints):
+    if constraints and (broken := first_broken(constraints)):
         deferred_checks.raise_pending()  # An earlier fault may be the cause of this one.
         (_, values, limit, _), evidence = broken
         mark = sites.capture()

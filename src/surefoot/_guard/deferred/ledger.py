@@ -2,7 +2,9 @@
 
 import multiprocessing
 import os
+import sys
 import threading
+import traceback
 from dataclasses import dataclass, field
 
 import torch
@@ -22,6 +24,7 @@ MOST_UNREAD = 1024  # A program with no optimizer has its records read after thi
 MOST_HELD_BYTES = 128 << 20  # Of checked tensors, kept for the hint and the replay file.
 MOST_UNREAD_REPLAYS = 32
 _CAPTURED_RECORDS = 16384
+_PACKAGE = __name__.rpartition(".")[0]
 
 
 @dataclass
@@ -62,11 +65,20 @@ def is_capturing() -> bool:
 
 
 def can_defer(constraint: Constraint) -> bool:
-    """Not if no value is harmless, nor in a worker of a DataLoader or pool, which never reads its records."""
-    values, limit = constraint.values, constraint.limit
-    if limit.low > limit.high:
+    if constraint.limit.low > constraint.limit.high:  # No value is harmless.
         return False
-    return values.is_cuda or not multiprocessing.current_process().daemon
+    if constraint.values.is_cuda:
+        return is_capturing() or not _is_compiler_warming_up()
+    # A graph does not replay what the CPU does, and the workers of a DataLoader never read their records.
+    return not is_capturing() and not multiprocessing.current_process().daemon
+
+
+def _is_compiler_warming_up() -> bool:
+    """Before torch.compile captures a graph, it runs it in a pool of memory where nothing may be kept."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and any(
+        frame.f_code.co_filename == trees.__file__ for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def screen(entry: Guarded, call: Call, constraint: Constraint) -> Tensor:
@@ -77,10 +89,7 @@ def screen(entry: Guarded, call: Call, constraint: Constraint) -> Tensor:
     floats = values.is_floating_point()
     note = Note(entry, limit, sites.capture(), values.shape, whole.shape, floats, values.is_cuda)
     with _ledger.lock:
-        capturing = is_capturing()
-        harmless = (
-            _screen_in_graph(packed, note) if capturing and values.is_cuda else _screen(packed, note, call)
-        )
+        harmless = _screen_in_graph(packed, note) if is_capturing() else _screen(packed, note, call)
     if harmless is packed:
         return whole
     if packed is not values:  # Strides decide the order of sums and of random numbers.
@@ -95,9 +104,7 @@ def _screen(values: Tensor, note: Note, call: Call) -> Tensor:
     if device not in _ledger.tables:
         _ledger.tables[device] = Table(device, MOST_UNREAD)
     table = _ledger.tables[device]
-    # Records are not read during a capture, where only checks on the CPU come here.
-    row = min(len(_ledger.unread), MOST_UNREAD - 1)
-    harmless = kernels(__package__, values).screen(values, table.row(row), note.limit)
+    harmless = kernels(_PACKAGE, values).screen(values, table.row(len(_ledger.unread)), note.limit)
     if harmless is values:
         return values
     table.touch()
@@ -139,7 +146,7 @@ def _screen_in_graph(values: Tensor, note: Note) -> Tensor:
         captured.notes.append(note)
     kept = captured.table.row(captured.rows[same_check])
     fresh = torch.zeros_like(kept)  # A record serves one run of a kernel, so the first with a fault is kept.
-    harmless = kernels(__package__, values).screen(values, fresh, note.limit)
+    harmless = kernels(_PACKAGE, values).screen(values, fresh, note.limit)
     kept.copy_(torch.where(kept[PIECES] > 0, kept, fresh))
     return harmless
 

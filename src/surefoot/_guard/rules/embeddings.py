@@ -11,12 +11,11 @@ def tokens(call: Arguments) -> Constraints:
 
 
 def renormed_tokens(call: Arguments) -> Constraints:
-    """This kernel counts negative ids from the end. The lookup that follows it does not."""
+    """This kernel counts negative ids from the end, but the lookup that follows it in `torch.nn` does not."""
     if call.self.dim() == 2:
         rows, shapes = len(call.self), as_passed("input", call.indices)
-        yield from within(
-            call, "indices", Limit(Kind.TOKEN, "input", -rows, rows - 1, shapes=shapes), INDICES
-        )
+        limit = Limit(Kind.TOKEN, "input", 0 if shapes else -rows, rows - 1, shapes=shapes)
+        yield from within(call, "indices", limit, INDICES)
 
 
 def bags(call: Arguments) -> Constraints:

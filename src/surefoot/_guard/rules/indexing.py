@@ -28,7 +28,7 @@ def along_dim(call: Arguments, *, wraps: bool = False, argument: str = "index") 
         yield from within(call, argument, limit, INDICES)
 
 
-def written_slices(call: Arguments, *, wraps: bool = False) -> Constraints:
+def slices(call: Arguments, *, wraps: bool = False) -> Constraints:
     """No index is read where the slices are empty."""
     if (along := size_along(call.self, call.dim)) and (call.self.numel() or along[1] == 0):
         yield from along_dim(call, wraps=wraps)
@@ -61,8 +61,10 @@ def advanced(call: Arguments) -> Constraints:
                 return
             places.append((item, dim))
         dim += 1
-    if dim > len(shape) or not call.self.numel():
+    if dim > len(shape):
         return
+    if not call.self.numel():
+        places = [(item, dim) for item, dim in places if shape[dim] == 0 and not masks]
     for item, dim in places:
         index = call.indices[item]
         if index.shape[-1:] in ((), (1,)):  # Broadcasting with a mask that selects nothing empties it.

@@ -8,21 +8,31 @@ from torch import Tensor
 from surefoot._guard.constraints import LARGEST, Constraint, Kind, Limit
 from surefoot._guard.rules.rule import INDICES, Arguments, Constraints, holds, size_along, within
 
+_COMPRESSED = {
+    torch.sparse_csr: ("crow_indices", "col_indices", 1, False),
+    torch.sparse_csc: ("ccol_indices", "row_indices", 0, False),
+    torch.sparse_bsr: ("crow_indices", "col_indices", 1, True),
+    torch.sparse_bsc: ("ccol_indices", "row_indices", 0, True),
+}
 
-def offsets(call: Arguments, argument: str, size: int, *, from_zero: bool = False) -> Constraints:
+
+def offsets(
+    call: Arguments, argument: str, size: int, *, from_zero: bool = False, name: str = ""
+) -> Constraints:
     """Places among `size` elements that never decrease along the last dimension."""
+    name = name or argument
     if not holds(getattr(call, argument), INDICES) or getattr(call, argument).dim() == 0:
         return
-    yield from within(call, argument, Limit(Kind.OFFSET, argument, 0, size), INDICES)
+    yield from within(call, argument, Limit(Kind.OFFSET, name, 0, size), INDICES)
     if from_zero:
         starts = getattr(call, argument)
-        limit = Limit(Kind.FIRST_OFFSET, argument, 0, 0)
+        limit = Limit(Kind.FIRST_OFFSET, name, 0, 0)
         yield Constraint(
             argument, starts[..., :1], limit, lambda zero: torch.cat([zero, starts[..., 1:]], -1)
         )
     places = getattr(call, argument)
     steps = places.diff(prepend=places[..., :1])
-    limit = Limit(Kind.OFFSET_STEP, argument, 0, LARGEST)
+    limit = Limit(Kind.OFFSET_STEP, name, 0, LARGEST)
     yield Constraint(argument, steps, limit, lambda _: places.cummax(-1).values)
 
 
@@ -73,10 +83,15 @@ def coordinates(call: Arguments) -> Constraints:
             yield Constraint("indices", row, Limit(Kind.INDEX, f"indices[{dim}]", 0, size - 1, about=dim))
 
 
-def compressed(call: Arguments, *, pointers: str, plain: str, plain_dim: int) -> Constraints:
-    """CSR and CSC. `plain_dim` counts from the first dimension after those of the batch."""
-    indices = getattr(call, plain)
-    dim = indices.dim() - 1 + plain_dim
-    if indices.dim() and dim < len(call.size):
-        yield from offsets(call, pointers, indices.shape[-1], from_zero=True)
-        yield from within(call, plain, Limit(Kind.INDEX, plain, 0, call.size[dim] - 1, about=dim), INDICES)
+def compressed(call: Arguments) -> Constraints:
+    """CSR, CSC, and their forms that hold blocks."""
+    indices = call.plain_indices
+    if call.layout not in _COMPRESSED or indices.dim() == 0:
+        return
+    pointers, plain, axis, has_blocks = _COMPRESSED[call.layout]
+    dim = indices.dim() - 1 + axis  # The dimensions of a batch come first.
+    block = call.values.shape[dim + 1 : dim + 2].numel() if has_blocks else 1
+    if dim < len(call.size) and block:
+        yield from offsets(call, "compressed_indices", indices.shape[-1], from_zero=True, name=pointers)
+        limit = Limit(Kind.INDEX, plain, 0, call.size[dim] // block - 1, about=dim)
+        yield from within(call, "plain_indices", limit, INDICES)
