@@ -107,6 +107,24 @@ def test_a_call_is_not_blamed_for_a_fault_that_came_before_it(library, monkeypat
     assert "was sound after overrun.fill" in report["hint"]
 
 
+@pytest.mark.parametrize("inside_extension", [False, True])
+def test_an_operator_that_meets_a_fault_is_blamed_unless_an_extension_called_it(
+    inside_extension, monkeypatch
+):
+    def meet_fault(out):
+        pretend.fault = ILLEGAL
+        torch.mm(out, out)  # Not matrices: on a GPU, cuBLAS would fail here.
+
+    pretend = PretendGpu(monkeypatch)
+    with torch.library._scoped_library("trace_inner", "DEF") as declared:
+        declared.define("pool(Tensor out) -> ()")
+        declared.impl("pool", meet_fault, "CompositeImplicitAutograd")
+        call = torch.ops.trace_inner.pool if inside_extension else meet_fault
+        report = traced_report(lambda: call(torch.ones(2)))
+    assert report["op"] == ("trace_inner.pool" if inside_extension else "mm")
+    assert "illegal memory access" in report["problem"]
+
+
 def test_a_launch_that_was_refused_in_silence_is_pinned(library, monkeypatch):
     PretendGpu(monkeypatch, refusal="CUDA error: invalid configuration argument")
     report = traced_report(lambda: load_extension(library).fill(torch.zeros(1), 0, 1))

@@ -63,9 +63,9 @@ def short_name(name: str) -> str:
 
 
 def _is_torchs(path: Path) -> bool:
-    torch = getattr(sys.modules.get("torch"), "__file__", None)
+    packages = [getattr(sys.modules.get(name), "__file__", None) for name in ("torch", "triton")]
     is_compiled = any(part.startswith("torchinductor_") for part in path.parts)
-    return is_compiled or (torch is not None and path.is_relative_to(Path(torch).parent))
+    return is_compiled or any(path.is_relative_to(Path(file).parent) for file in packages if file)
 
 
 def _folder(name: str) -> Path:

@@ -20,6 +20,10 @@ from surefoot._guard.trace.patches import around, replace
 
 Watch = Callable[..., Any]  # ForeignCalls.run
 
+# The types that pybind11, nanobind and Cython give to what they export.
+_COMPILED_FUNCTIONS = {"nb_func", "cython_function_or_method"}
+_COMPILED_METHODS = {"instancemethod", "nb_method", "method_descriptor"}
+
 
 class _Watched:
     """Stands in for a compiled function. Like one, it is not bound when it is a class's attribute."""
@@ -95,13 +99,11 @@ class Hooks:
 
     def _adopt_methods(self, kind: type, prefix: str, path: str) -> None:
         for name, member in list(vars(kind).items()):
-            if type(member).__name__ in _COMPILED_METHODS and (
-                name == "__call__" or not name.startswith("_")
-            ):
+            is_public = name == "__call__" or not name.startswith("_")
+            if is_public and type(member).__name__ in _COMPILED_METHODS:
+                method = self._method(f"{prefix}.{name}", getattr(kind, name), path)
                 with suppress(TypeError):  # A static type cannot be changed.
-                    replace(
-                        self._undo, kind, name, self._method(f"{prefix}.{name}", getattr(kind, name), path)
-                    )
+                    replace(self._undo, kind, name, method)
 
     def _method(self, label: str, function: Any, path: str) -> Callable[..., Any]:
         return wraps(function)(lambda *args, **kwargs: self._watch(label, function, args, kwargs, path))
@@ -152,7 +154,3 @@ class Hooks:
     def _bind_triton(self, bind: Any, kernel: Any, grid: Any) -> Callable[..., Any]:
         launch = bind(kernel, grid)
         return lambda *args, **kwargs: self._watch(f"Triton kernel {kernel.name}", launch, args, kwargs)
-
-
-_COMPILED_FUNCTIONS = {"nb_func", "cython_function_or_method"}
-_COMPILED_METHODS = {"instancemethod", "nb_method", "method_descriptor"}

@@ -24,6 +24,10 @@ class ForeignCalls:
         self._recorder, self._blame = recorder, blame
         self._innermost = _Innermost()
 
+    @property
+    def is_under_way(self) -> bool:
+        return self._innermost.name is not None
+
     def run(
         self,
         name: str,

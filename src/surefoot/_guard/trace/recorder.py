@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import inf
 
-from torch import Tensor
+from torch import AcceleratorError, Tensor
 
 from surefoot._guard.sites import Mark
 from surefoot._guard.state import state
@@ -35,6 +35,8 @@ class Recorder:
         if not gpu.is_capturing():
             try:
                 return measure(tensors)
+            except AcceleratorError:
+                raise
             except RuntimeError:  # No memory for a copy, or a tensor that only pretends to have values.
                 gpu.wait_for_everything(tensor.get_device() for tensor in tensors if tensor.is_cuda)
         return [None] * len(tensors)

@@ -59,8 +59,9 @@ class Watcher(TorchDispatchMode):
                 return self._measured(kind, mark, args, kwargs)
             return self._unmeasured(kind, mark, args, kwargs)
         except RuntimeError as error:
-            with unobserved():
-                self.blame.pin(error, Write(kind.name, mark), tensors_in(args), foreign=False)
+            if not self.foreign.is_under_way:  # An extension's own operators meet its kernel's fault first.
+                with unobserved():
+                    self.blame.pin(error, Write(kind.name, mark), tensors_in(args), foreign=False)
             raise
         finally:
             self.running.args = ()
