@@ -20,6 +20,7 @@ from surefoot._guard.trace.patches import around, replace
 
 Watch = Callable[..., Any]  # ForeignCalls.run
 
+_SUFFIXES = tuple(EXTENSION_SUFFIXES)
 # The types that pybind11, nanobind and Cython give to what they export.
 _COMPILED_FUNCTIONS = {"nb_func", "cython_function_or_method"}
 _COMPILED_METHODS = {"instancemethod", "nb_method", "method_descriptor"}
@@ -55,10 +56,11 @@ class Hooks:
 
     def _adopt_loaded(self) -> None:
         """`cpp_extension.load` and ctypes list what they load nowhere, so the collector is asked."""
-        for each in gc.get_objects():
-            if issubclass(type(each), ModuleType):
+        kinds = {id(kind) for kind in (ModuleType, ctypes.CDLL, *ctypes.CDLL.__subclasses__())}
+        for each in [each for each in gc.get_objects() if id(type(each)) in kinds]:
+            if isinstance(each, ModuleType):
                 self._adopt_module(each)
-            elif issubclass(type(each), ctypes.CDLL):
+            else:
                 self._adopt_library(each)
         for module in list(sys.modules.values()) if self._stand_ins else ():
             if type(module) is ModuleType:  # It may have said `from extension import function`.
@@ -71,14 +73,9 @@ class Hooks:
         self._adopt_module(module)
 
     def _adopt_module(self, module: ModuleType) -> None:
-        with suppress(AttributeError):  # vars() would make a lazy module load.
-            path = object.__getattribute__(module, "__dict__").get("__file__")
-            if (
-                isinstance(path, str)
-                and path.endswith(tuple(EXTENSION_SUFFIXES))
-                and libraries.is_extension(path)
-            ):
-                self._adopt_members(module, module.__name__, path)
+        path = vars(module).get("__file__")
+        if isinstance(path, str) and path.endswith(_SUFFIXES) and libraries.is_extension(path):
+            self._adopt_members(module, module.__name__, path)
 
     def _adopt_members(self, module: ModuleType, prefix: str, path: str) -> None:
         for name, member in list(vars(module).items()):

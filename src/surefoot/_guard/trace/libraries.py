@@ -36,7 +36,7 @@ def located(name: str) -> str:
 
 def is_extension(path: str) -> bool:
     """Whether it can write to tensors or launch kernels where torch's dispatcher does not see it."""
-    return not _is_platform(Path(path)) and _links_torch_or_cuda(path)
+    return not _PLATFORM_FILE.match(Path(path).name) and _links_torch_or_cuda(path) and not _is_platform(path)
 
 
 def misfit(path: str, capability: tuple[int, int]) -> str | None:
@@ -62,10 +62,10 @@ def _links_torch_or_cuda(path: str) -> bool:
     return any(map(_TORCH_OR_CUDA.match, binaries.needed_libraries(path))) or bool(_built_for(path))
 
 
-def _is_platform(path: Path) -> bool:
+def _is_platform(path: str) -> bool:
     packages = (sys.modules.get(name) for name in _PLATFORM_PACKAGES)
     folders = [Path(folder).resolve() for package in packages for folder in getattr(package, "__path__", ())]
-    return bool(_PLATFORM_FILE.match(path.name)) or any(map(path.resolve().is_relative_to, folders))
+    return any(map(Path(path).resolve().is_relative_to, folders))
 
 
 _built_for = cache(binaries.architectures)
