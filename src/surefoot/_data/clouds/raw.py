@@ -1,0 +1,67 @@
+"""Scans with no header: float32 `x y z intensity`, as KITTI's are."""
+
+from pathlib import Path
+
+import numpy as np
+
+from surefoot._data.clouds.records import CUT_SHORT
+from surefoot.errors import InputError
+
+WIDTH = 4
+
+_OTHER_WIDTHS = (3, 5, 6, 7)
+_VALUES_JUDGED = 8400  # a multiple of every width
+_LEAST_POINTS_JUDGED = 8
+_CLEARLY_TIGHTER = 0.25
+_WILD = 1e9
+_SIGNATURES = {b"ply\n": ".ply", b"ply\r": ".ply", b"# .PCD": ".pcd", b"\x93NUMPY": ".npy"}
+
+
+def read_raw(content: bytes, path: Path) -> np.ndarray:
+    """`(P, 4)`. Raises if the size or the values show that a point is something else."""
+    if suffix := next((suffix for start, suffix in _SIGNATURES.items() if content.startswith(start)), None):
+        raise InputError(f"has the header of a {suffix} file", source=path, hint=f"Rename it to {suffix}.")
+    values = np.frombuffer(content, "<f4", len(content) // 4)
+    first = values[:_VALUES_JUDGED]
+    expected = f"a point must be {WIDTH} float32 values, x y z intensity"
+    if len(content) % 8 == 0 and _are_doubles(first):
+        hint = "Convert it: np.fromfile(path, 'float64').astype('float32').tofile(path)."
+        raise InputError(f"seems to hold float64 values, but {expected}", source=path, hint=hint)
+    if len(content) % 4 == 0 and (width := _likely_width(first, len(values))) != WIDTH:
+        fix = f"np.save(name, np.fromfile(path, 'float32').reshape(-1, {width}))"
+        problem = f"has the wrong width: it seems to hold {width} floats a point, but {expected}"
+        raise InputError(
+            problem, source=path, value=width, hint=f"Save it as .npy, which has a shape: {fix}."
+        )
+    if len(content) % (4 * WIDTH):
+        problem = f"has the wrong width or length: {len(content):,} bytes are not whole points; {expected}"
+        raise InputError(problem, source=path, hint=f"If that is its width: {CUT_SHORT}")
+    return values.reshape(-1, WIDTH)
+
+
+def _are_doubles(values: np.ndarray) -> bool:
+    """The low half of a float64 is noise, and the high half reads as a small float32."""
+    low, high = np.abs(values[::2]), np.abs(values[1::2])
+    return len(high) >= _LEAST_POINTS_JUDGED and (low > _WILD).mean() > 0.1 and bool((high < 32).all())
+
+
+def _likely_width(values: np.ndarray, total: int) -> int:
+    """At the true width each column holds one quantity; at any other they mix, and so spread wider."""
+    fourth = values[WIDTH - 1 :: WIDTH]
+    if total % WIDTH == 0 and ((fourth >= 0) & (fourth <= 1)).all():
+        return WIDTH
+    with np.errstate(invalid="ignore"):
+        values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+    best, least = WIDTH, _spread(values, WIDTH)
+    for width in _OTHER_WIDTHS:
+        if total % width == 0 and len(values) >= width * _LEAST_POINTS_JUDGED:
+            spread = _spread(values, width)
+            if spread < least - _CLEARLY_TIGHTER:
+                best, least = width, spread
+    return best
+
+
+def _spread(values: np.ndarray, width: int) -> float:
+    """The mean logarithm of the columns' deviations, so that no one column decides."""
+    rows = values[: len(values) // width * width].reshape(-1, width)
+    return float(np.log(rows.std(0) + 1e-3).mean()) if len(rows) else 0.0

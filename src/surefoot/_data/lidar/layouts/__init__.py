@@ -1,0 +1,1 @@
+"""The ways in which LiDAR datasets are laid out on disk."""
