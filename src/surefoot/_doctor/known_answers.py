@@ -31,6 +31,13 @@ def _middle_of_a_ramp(tensor: Callable[[Any], Tensor]) -> Tensor:
     return ops.roi_align_rotated(ramp, tensor([[0, 2, 2, 2, 2, math.pi]]), (1, 2), 1.0, 2)
 
 
+def _cells_counts_and_sums(tensor: Callable[[Any], Tensor]) -> Tensor:
+    """The second voxel is too small for its three points, and one point is on the range's upper edge."""
+    points = tensor([[1.5, 0, 0], [0.5, 0, 0], [2, 0, 0], [0.25, 0, 0], [0.125, 0, 0]])
+    voxels, cells, counts = ops.voxelize(points, 1, (0, 0, 0, 2, 1, 1), 2, 4)
+    return torch.stack([cells[:, 0], counts, voxels.sum((1, 2))])
+
+
 KNOWN_ANSWERS = {
     "box_iou_rotated": KnownAnswer(
         lambda tensor: ops.box_iou_rotated(tensor(_BOXES[:1]), tensor(_BOXES)), [[1, 1 / 3, 0]]
@@ -52,6 +59,11 @@ KNOWN_ANSWERS = {
     ),
     "resize_cross_entropy": KnownAnswer(_loss_and_gradient, [math.log(4 / 3), 0.25, -0.25]),
     "roi_align_rotated": KnownAnswer(_middle_of_a_ramp, [[[[2, 1]]]]),
+    "scatter_pillars": KnownAnswer(
+        lambda tensor: ops.scatter_pillars(tensor([[7]]), tensor([[1, 0, 0]]).int(), (2, 2)),
+        [[[[0, 7], [0, 0]]]],
+    ),
+    "voxelize": KnownAnswer(_cells_counts_and_sums, [[1, 0], [1, 2], [1.5, 0.75]]),
 }
 
 

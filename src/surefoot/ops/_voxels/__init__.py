@@ -1,0 +1,173 @@
+"""Sorting points into voxels.
+
+The kernels work in two passes. `group` gives each point a *key*, the number of its cell or -1, and a column
+of *groups*: its voxel's first point, its own slot in the voxel, the voxel's size, and whether it is the
+first. A running sum of that last row numbers the voxels as they appear. `fill` then writes the results.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_tensor
+from surefoot._runtime.declare import kernels, operator
+from surefoot.ops._voxels.clouds import MOST_POINTS, checked_batch
+from surefoot.ops._voxels.grid import Grid, checked_grid
+
+_OP = "voxelize"
+_Clouds = Tensor | Sequence[Tensor]
+_Results = tuple[Tensor, Tensor, Tensor, Tensor]
+
+
+class Voxels(NamedTuple):
+    """Voxels with their first points.
+
+    Attributes:
+        voxels: `(V, max_points, C)` points in the order given, then zeros.
+        cells: `(V, 3)` int32 `(x, y, z)`, or for a batch `(V, 4)` `(cloud, x, y, z)`.
+        counts: `(V,)` int32, how many of a voxel's slots hold points.
+    """
+
+    voxels: Tensor
+    cells: Tensor
+    counts: Tensor
+
+
+class DynamicVoxels(NamedTuple):
+    """Voxels with no limit on their points.
+
+    Attributes:
+        point_voxels: Each point's row in `cells` as int64, or -1 if it is dropped. It is `(P,)` for one cloud
+            and `(B, P)` for a padded batch. For a list it runs through the clouds in turn.
+        cells: As in `Voxels`.
+        counts: `(V,)` int32, how many points a voxel holds.
+    """
+
+    point_voxels: Tensor
+    cells: Tensor
+    counts: Tensor
+
+
+@overload
+def voxelize(
+    points: _Clouds, voxel_size: Any, point_range: Any, max_points: int, max_voxels: int | None = None
+) -> Voxels: ...
+@overload
+def voxelize(
+    points: _Clouds, voxel_size: Any, point_range: Any, max_points: None = None, max_voxels: int | None = None
+) -> DynamicVoxels: ...
+def voxelize(
+    points: _Clouds,
+    voxel_size: Any,
+    point_range: Any,
+    max_points: int | None = None,
+    max_voxels: int | None = None,
+) -> Voxels | DynamicVoxels:
+    """Sort points into voxels, in order of first appearance. Every run and device gives the same result.
+
+    Points outside the range, on its upper edge, or with any value that is not finite are dropped.
+
+    Args:
+        points: `(P, C)` starting with `x, y, z`. A batch is a list of those, or `(B, P, C)` padded with NaN.
+        voxel_size: `(x, y, z)`, or one number for cubes.
+        point_range: `(x_min, y_min, z_min, x_max, y_max, z_max)`.
+        max_points: A voxel keeps this many of its first points. With None it keeps all, and the result is
+            `DynamicVoxels`.
+        max_voxels: Each cloud keeps this many of its first voxels. With None it keeps all.
+    """
+    alone = False
+    if not isinstance(points, Sequence) and getattr(points, "ndim", 2) != 3:
+        check_tensor(_OP, "points", points, ("P", "C"), FLOATS)
+        points, alone = points[None], True
+    batch = checked_batch(_OP, points)
+    grid = checked_grid(_OP, voxel_size, point_range, batch.shape[0])
+    slots, most = _limit("max_points", max_points, 0), _limit("max_voxels", max_voxels, MOST_POINTS)
+    voxels, cells, counts, rows = _voxelize(batch, *grid, slots, most, 3 if alone else 4)
+    if max_points is not None:
+        return Voxels(voxels, cells, counts)
+    if isinstance(points, Sequence):
+        rows = torch.cat([rows[index, : cloud.shape[0]] for index, cloud in enumerate(points)])
+    return DynamicVoxels(rows[0] if alone else rows, cells, counts)
+
+
+def padded_voxels(points: Tensor, grid: Grid, max_points: int, max_voxels: int) -> tuple[Voxels, Tensor]:
+    """`voxelize` for a `checked_batch`, in shapes that need no wait for the GPU.
+
+    Each cloud gets `max_voxels` rows. Those that it does not need have cells of -1 and a count of 0.
+
+    Returns:
+        The voxels, and the `(B, P)` row of each point that is in them, or -1.
+    """
+    voxels, cells, counts, rows = _padded_voxels(points, *grid, max_points, max_voxels)
+    return Voxels(voxels, cells, counts), rows
+
+
+def _limit(name: str, value: int | None, unlimited: int) -> int:
+    if value is None:
+        return unlimited
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise bad_argument(_OP, name, repr(value), "a whole number of at least 1, or None for no limit")
+    return min(int(value), MOST_POINTS)
+
+
+def _empty(points: Tensor, count: int, slots: int, columns: int) -> _Results:
+    return (
+        points.new_empty((count, slots, points.shape[2])),
+        points.new_empty((count, columns), dtype=torch.int32),
+        points.new_empty(count, dtype=torch.int32),
+        points.new_empty(points.shape[:2], dtype=torch.int64),
+    )
+
+
+def _unknown_count(points: Tensor, *arguments: Any) -> _Results:
+    *_, slots, _, columns = arguments
+    return _empty(points, torch.library.get_ctx().new_dynamic_size(), slots, columns)
+
+
+@operator(fake=_unknown_count, reads_values=True)
+def _voxelize(
+    points: Tensor, size: Sequence[float], low: Sequence[float], high: Sequence[float], shape: Sequence[int],
+    slots: int, most: int, columns: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    if points.numel() == 0:
+        return _empty(points, 0, slots, columns)
+    grid, length = Grid(size, low, high, shape), points.shape[1]
+    keys, groups = _numbered_groups(points, grid)
+    if points.shape[0] == 1:
+        count, starts = min(int(groups[-1, -1]), most), None
+    else:
+        kept = groups[-1, length - 1 :: length].diff(prepend=groups.new_zeros(1)).clamp_(max=most)
+        ends = kept.cumsum(0)
+        count, starts = int(ends[-1]), ends - kept
+    voxels, cells, counts, rows = _empty(points, count, slots, columns)
+    kernels(__name__, points).fill(
+        points, grid, keys, groups, starts, most, voxels.zero_(), cells, counts, rows
+    )
+    return voxels, cells, counts, rows
+
+
+def _fixed_count(points: Tensor, *arguments: Any) -> _Results:
+    *_, slots, most = arguments
+    return _empty(points, points.shape[0] * most, slots, 4)
+
+
+@operator(fake=_fixed_count)
+def _padded_voxels(
+    points: Tensor, size: Sequence[float], low: Sequence[float], high: Sequence[float], shape: Sequence[int],
+    slots: int, most: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    voxels, cells, counts, rows = _fixed_count(points, slots, most)
+    results = voxels.zero_(), cells.fill_(-1), counts.zero_(), rows
+    if points.numel():
+        grid = Grid(size, low, high, shape)
+        kernels(__name__, points).fill(points, grid, *_numbered_groups(points, grid), None, most, *results)
+    return results
+
+
+def _numbered_groups(points: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    keys, groups = kernels(__name__, points).group(points, grid)
+    groups[-1].cumsum_(0)
+    return keys, groups
