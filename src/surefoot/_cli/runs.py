@@ -77,10 +77,7 @@ def evaluate(
 
     with open_predictor(run, overrides, device) as predictor:
         scores = predictor.evaluate(data, format, split)
-    if json:
-        _say(dumps(scores.to_json()))
-    else:
-        print_scores(scores)
+    print_scores(scores, json=json)
 
 
 def predict(
@@ -107,10 +104,13 @@ def _is_assignment(word: str) -> bool:
     return bool(equals) and setting_name(key).isidentifier() and not Path(word).exists()
 
 
-def print_scores(scores: "Scores") -> None:
+def print_scores(scores: "Scores", *, json: bool = False) -> None:
     from rich.console import Console
 
-    Console(quiet=not _is_main_rank()).print(scores.table())
+    if json:
+        _say(dumps(scores.to_json()))
+    else:
+        Console(quiet=not _is_main_rank()).print(scores.table())
 
 
 def _say(line: str) -> None:

@@ -1,6 +1,5 @@
 """`surefoot score`: score result files, from any detector, as a benchmark's own evaluator does."""
 
-from json import dumps
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +30,27 @@ def dota(
     from surefoot._tasks.rotated.result_scores import score_results
 
     scores = score_results(labels, results, images, count_difficult=count_difficult, warn=Terminal().warn)
-    if json:
-        print(dumps(scores.to_json()))
-    else:
-        print_scores(scores)
+    print_scores(scores, json=json)
+
+
+@app.command()
+def kitti(
+    labels: Labels,
+    results: Results,
+    frames: Annotated[
+        Path | None, Option(help="A list of the frames to score. The default is those with a result file.")
+    ] = None,
+    classes: Annotated[
+        str,
+        Option(help="Names with commas between. The default is those of Car, Pedestrian and Cyclist found."),
+    ] = "",
+    device: Annotated[str, Option(help="Where to compute overlaps: cpu, cuda or cuda:N.")] = "cpu",
+    json: Json = False,
+) -> None:
+    """Score KITTI result files: 3D, bird's-eye and 2D AP, and orientation, at 40 and at 11 recalls."""
+    from surefoot._engine.world import choose_device
+    from surefoot._tasks.lidar.kitti_scores import score_files
+
+    names = [name.strip() for name in classes.split(",") if name.strip()]
+    scores = score_files(labels, results, frames, names, choose_device(device), Terminal().warn)
+    print_scores(scores, json=json)

@@ -12,6 +12,8 @@ from rich.text import Text
 from surefoot._engine.terminal import printable
 
 _SPELLINGS = {"miou": "mIoU", "iou": "IoU", "map": "mAP", "ap": "AP", "lr": "Learning rate"}
+_SPELLINGS |= {word: word.upper() for word in ("2d", "3d", "bev", "ap25", "ap70")}
+_MOST_WIDE_TITLES = 4  # More are stacked, to fit 80 columns.
 _TITLES = {
     "ap75": "AP75",
     "ap50_95": "AP50:95",
@@ -67,8 +69,9 @@ class Scores:
         )
         table.add_column("Class", overflow="fold")
         metrics = self.class_metrics
+        space = " " if len(metrics) <= _MOST_WIDE_TITLES else "\n"
         for metric in metrics:
-            table.add_column(Text(metric_title(metric)), justify="right", no_wrap=True)
+            table.add_column(Text(metric_title(metric).replace(" ", space)), justify="right", no_wrap=True)
         for name, row in self.per_class.items():
             table.add_row(Text(printable(name)), *(format_score(row.get(metric)) for metric in metrics))
         return table

@@ -1,0 +1,1 @@
+"""3D boxes from LiDAR scans."""
