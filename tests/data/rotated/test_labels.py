@@ -39,6 +39,7 @@ TANK = "10.5 -2 40 10 40 20 10 20 storage-tank 1"
         '"10,5",-2,40,10,40,20,10,20,"storage tank",1',
         "1.05e1 -2.0 +40 10 40 20 10 20 Storage Tank 2",
         "10.5 -2 40 10 40 20 10 20 STORAGE_TANK 1.0",
+        TANK.replace("tank", "\N{FULLWIDTH LATIN SMALL LETTER T}ank."),
     ],
 )
 def test_every_spelling_of_a_line_reads_the_same(tmp_path, text):
@@ -58,6 +59,7 @@ def test_every_spelling_of_a_line_reads_the_same(tmp_path, text):
         (f"{SHIP} 1", "not a class"),
         (f"{SHIP} {SHIP}", "not a class"),
         ("10 10 40 10 40 20 10 20 ship 0.9", "difficult is '0.9'"),
+        ("#DIV/0! 10 40 10 40 20 10 20 ship 0", "'#DIV/0!' is not a number"),
         ("nan 10 40 10 40 20 10 20 ship 0", "'nan' is not a number"),
         ("1e99 10 40 10 40 20 10 20 ship 0", "'1e99' is not a number within"),
         ("1,040 10 40 10 40 20 10 20 ship 0", "decimals or thousands"),

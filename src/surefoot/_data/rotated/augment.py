@@ -78,7 +78,7 @@ def _random_origin(
     if focus is not None:
         centre, reach = (focus.max(0) + focus.min(0)) / 2, np.minimum(np.ptp(focus, axis=0), sides) / 2
         low, high = np.clip([centre + reach - sides, centre - reach], low, high)
-    return rng.uniform(low, np.maximum(low, high)).round()
+    return np.round(rng.uniform(low, np.maximum(low, high)))
 
 
 def _warp(image: np.ndarray, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> None:
