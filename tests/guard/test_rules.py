@@ -124,7 +124,6 @@ def test_indices_overwritten_before_the_backward_pass_are_found(name, deferred, 
         lambda: tensor(2.0).gather(0, tensor(0)),
         lambda: F.nll_loss(x(2, 0), tensor([-100, -100]), reduction="sum"),
         lambda: F.embedding_bag(tensor([9]), x(3, 4), tensor([], dtype=torch.int64)),
-        lambda: torch.embedding_renorm_(x(3, 4), tensor([-1]), 0.5, 2.0),
         lambda: x(3, 4).T[:, ::2].bernoulli(generator=torch.Generator().manual_seed(1)),
     ],
 )

@@ -94,7 +94,7 @@ def _check_later(entry: Guarded, call: Call) -> Call:
         elif not (constraint.values.is_cuda and deferred_checks.is_capturing()):
             at_once.append(constraint)
     _raise_if_broken(entry, call, at_once)
-    return entry.rebuilt(call, arguments)
+    return entry.mapped(call, lambda name, _: getattr(arguments, name))
 
 
 def _raise_if_broken(entry: Guarded, call: Call, constraints: list[Constraint]) -> None:

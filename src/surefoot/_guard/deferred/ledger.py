@@ -108,7 +108,7 @@ def _screen(values: Tensor, note: Note, call: Call) -> Tensor:
     if harmless is values:
         return values
     table.touch()
-    outline, size = in_outline(call)
+    outline, size = in_outline(note.entry, call)
     if _ledger.held_bytes + size <= MOST_HELD_BYTES:
         _ledger.held_bytes += size
         note = note._replace(call=outline)
@@ -126,22 +126,12 @@ def prepare_capture(device: torch.device) -> None:
 def _screen_in_graph(values: Tensor, note: Note) -> Tensor:
     captured = _ledger.captured.get(values.device)
     if captured is None:
-        raise RuntimeError(
-            "begin the capture inside the guard, with torch.cuda.graph or torch.cuda.CUDAGraph"
-        )
-    same_check = (
-        note.entry,
-        note.limit,
-        note.checked,
-        note.whole,
-        *note.mark.places,
-        *map(id, _modules(note)),
-    )
+        raise RuntimeError("begin the capture inside the guard, with torch.cuda.graph")
+    modules = [id(reference()) for reference, _ in note.mark.modules]
+    same_check = (note.entry, note.limit, note.checked, note.whole, *note.mark.places, *modules)
     if same_check not in captured.rows:
         if len(captured.notes) == _CAPTURED_RECORDS:
-            raise RuntimeError(
-                f"CUDA graphs hold over {_CAPTURED_RECORDS:,} checks: capture outside the guard"
-            )
+            raise RuntimeError(f"CUDA graphs hold {_CAPTURED_RECORDS:,} checks: capture outside the guard")
         captured.rows[same_check] = len(captured.notes)
         captured.notes.append(note)
     kept = captured.table.row(captured.rows[same_check])
@@ -149,10 +139,6 @@ def _screen_in_graph(values: Tensor, note: Note) -> Tensor:
     harmless = kernels(_PACKAGE, values).screen(values, fresh, note.limit)
     kept.copy_(torch.where(kept[PIECES] > 0, kept, fresh))
     return harmless
-
-
-def _modules(note: Note) -> list[object]:
-    return [reference() for reference, _ in note.mark.modules]
 
 
 def before_replay() -> None:

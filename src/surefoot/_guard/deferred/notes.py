@@ -9,7 +9,7 @@ from surefoot._guard.checking import broken_by, finding_for
 from surefoot._guard.constraints import Evidence, Limit, locate
 from surefoot._guard.finding import Call
 from surefoot._guard.reporting import error_for
-from surefoot._guard.rules import Guarded, values_that_matter
+from surefoot._guard.rules import Guarded
 from surefoot._guard.sites import Mark
 from surefoot._runtime.faults import Fault
 from surefoot.errors import InputError
@@ -53,7 +53,7 @@ class Note(NamedTuple):
         """The call, if it still has the recorded fault. The program may have reused its tensors since."""
         if self.call is None:
             return None
-        call = _map(self.call, _filled)
+        call = self.entry.mapped(self.call, _filled)
         broken = broken_by(call)
         if broken and repr(broken[1]._replace(extremes=None)) == repr(
             recorded
@@ -62,27 +62,23 @@ class Note(NamedTuple):
         return None
 
 
-def in_outline(call: Call) -> tuple[Call, int]:
+def in_outline(entry: Guarded, call: Call) -> tuple[Call, int]:
     """The call with only the tensors that its rule reads, and how many bytes those hold."""
-    kept = {id(tensor): tensor for tensor in values_that_matter(call)}
+    held = 0
 
-    def outline(value: Any) -> Any:
-        if id(value) in kept:
-            return value.detach() if value.requires_grad else value
-        return _Outline(value.shape, value.dtype, value.device) if isinstance(value, Tensor) else value
+    def outline(name: str, value: Any) -> Any:
+        nonlocal held
+        if name not in entry.reads:
+            return _Outline(value.shape, value.dtype, value.device) if isinstance(value, Tensor) else value
+        for item in value if type(value) is list else [value]:
+            if isinstance(item, Tensor):
+                held += item.untyped_storage().nbytes()
+        return value.detach() if getattr(value, "requires_grad", False) else value
 
-    return _map(call, outline), sum(tensor.untyped_storage().nbytes() for tensor in kept.values())
+    return entry.mapped(call, outline), held
 
 
-def _filled(value: Any) -> Any:
+def _filled(_: str, value: Any) -> Any:
     if isinstance(value, _Outline):
         return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
     return value
-
-
-def _map(call: Call, change: Any) -> Call:
-    def apply(value: Any) -> Any:
-        return [change(item) for item in value] if type(value) is list else change(value)
-
-    kwargs = {name: apply(value) for name, value in call.kwargs.items()}
-    return Call(call.operator, tuple(map(apply, call.args)), kwargs)

@@ -1,6 +1,6 @@
 """The rules, matched with the operators of the torch that is installed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -20,6 +20,7 @@ class Guarded:
 
     def __init__(self, operator: OpOverload, rule: Rule) -> None:
         self.operator, self.rule = operator, rule
+        self.reads = rule.reads.split()
         parameters = operator._schema.arguments
         self._names = [parameter.name for parameter in parameters]
         self._defaults = {parameter.name: parameter.default_value for parameter in parameters}
@@ -29,11 +30,10 @@ class Guarded:
         vars(arguments).update(zip(self._names, args, strict=False), **kwargs)
         return arguments
 
-    def rebuilt(self, call: Call, arguments: Arguments) -> Call:
-        """The same call, with these arguments."""
-        named = vars(arguments)
-        args = tuple(named[name] for name in self._names[: len(call.args)])
-        return Call(self.operator, args, {name: named[name] for name in call.kwargs})
+    def mapped(self, call: Call, change: Callable[[str, Any], Any]) -> Call:
+        """The same call, with `change(name, value)` for each argument."""
+        kwargs = {name: change(name, value) for name, value in call.kwargs.items()}
+        return Call(self.operator, tuple(map(change, self._names, call.args)), kwargs)
 
 
 @cache
@@ -51,7 +51,7 @@ def values_that_matter(call: Call) -> list[Tensor]:
     """The tensors whose values the call's rule reads. Of the others it needs only shape and type."""
     entry = guarded()[str(call.operator)]
     arguments = entry.bind(call.args, call.kwargs)
-    read = [getattr(arguments, name) for name in entry.rule.reads.split()]
+    read = [getattr(arguments, name) for name in entry.reads]
     items = [item for value in read for item in (value if isinstance(value, list | tuple) else [value])]
     return [item for item in items if isinstance(item, Tensor)]
 

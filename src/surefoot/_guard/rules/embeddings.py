@@ -11,10 +11,10 @@ def tokens(call: Arguments) -> Constraints:
 
 
 def renormed_tokens(call: Arguments) -> Constraints:
-    """This kernel counts negative ids from the end, but the lookup that follows it in `torch.nn` does not."""
+    """A negative id fails the lookup that follows, and torch 2.11's GPU kernel does not wrap it."""
     if call.self.dim() == 2:
         rows, shapes = len(call.self), as_passed("input", call.indices)
-        limit = Limit(Kind.TOKEN, "input", 0 if shapes else -rows, rows - 1, shapes=shapes)
+        limit = Limit(Kind.TOKEN, "input", 0, rows - 1, shapes=shapes)
         yield from within(call, "indices", limit, INDICES)
 
 
