@@ -3,13 +3,17 @@
 import math
 from itertools import pairwise
 
+import cv2
 import numpy as np
 import pytest
 import shapely
 import torch
 
 from surefoot import ops
+from surefoot._tasks.pixels import Normalizer
+from surefoot._tasks.rotated.inference import Inference
 from surefoot._tasks.rotated.merging import merge_tiles
+from surefoot._tasks.rotated.settings import InferenceSettings
 from surefoot._tasks.rotated.tiling import plan_tiles
 from surefoot.structures import Detections
 
@@ -96,3 +100,28 @@ def test_objects_at_the_images_own_edges_stay():
 def test_tiles_may_be_empty():
     nothing = Detections(torch.empty(0, 5), torch.empty(0), torch.empty(0, dtype=torch.int64))
     assert merge_tiles([nothing] * len(TILING.windows), TILING, 0.1).boxes.shape == (0, 5)
+
+
+def find_white_shapes(images, **_):
+    boxes, labels = torch.zeros(len(images), 200, 5), torch.full((len(images), 200), -1)
+    for slot, image in enumerate(images):
+        contours, _ = cv2.findContours((image[0] > 1).byte().numpy(), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+        for row, ((x, y), (width, height), degrees) in enumerate(map(cv2.minAreaRect, contours)):
+            boxes[slot, row] = torch.tensor([x + 0.5, y + 0.5, width + 1, height + 1, math.radians(degrees)])
+            labels[slot, row] = 0
+    return Detections(boxes, boxes[..., 2] / 1e4, labels)
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"tile": None}, {"tile": 700}, {"resize": 0.6}, {"resize": 1.3}], ids=str
+)
+def test_boxes_come_back_in_the_images_pixels(changes):
+    image = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
+    truth = scatter(np.random.default_rng(0), 80, 600)
+    truth[:, 2:4] *= 0.9
+    truth = truth[truth[:, 3] > 40]
+    cv2.fillPoly(image, list((ops.box_corners(truth) - 0.5).round().int().numpy()), (255, 255, 255))
+    cpu = torch.device("cpu")
+    found = Inference(find_white_shapes, Normalizer(cpu), InferenceSettings(**changes), cpu).detect(image)
+    assert len(found.boxes) == len(truth) > 15
+    assert ops.box_iou_rotated(truth, found.boxes).amax(1).min() > 0.85

@@ -42,7 +42,7 @@ def _explain(error: Exception) -> tuple[str, int] | None:
         advice = "Memory or /dev/shm may be full. Lower workers=, then go on with --resume."
         return f"a loader worker failed: {_last_line(text)}\n  {advice}", 1
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        advice = "In training, lower --batch-size or crop=. For large images, add inference=sliding."
+        advice = "In training, lower --batch-size or crop=. For large images, set inference=sliding or tile=."
         return f"out of memory: {'. '.join(text.split('. ')[:3]) or 'an allocation failed'}\n  {advice}", 1
     if _is_one_of_ranks() and _LOST_RANK.search(text):
         advice = "Its own output says why. Go on with --resume."

@@ -9,12 +9,12 @@ from surefoot._tasks.rotated.predictor import RotatedPredictor
 from surefoot._tasks.rotated.settings import RECIPES
 from surefoot._tasks.rotated.training import NAME, RotatedTask
 
-_SMALL_MODEL = {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 64, "samples": 64}
+_SMALL_MODEL = {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 200, "samples": 64}
 _DEMO = Demo(
-    generate=partial(generate_harbours, train=240, val=24),
+    generate=partial(generate_harbours, train=48, val=6, size=(256, 320)),
     model="oriented_rcnn",
-    settings={**_SMALL_MODEL, "lr": 3e-3},
-    steps={"cpu": 600, "cuda": 3000},
+    settings={**_SMALL_MODEL, "crop": (128, 128), "lr": 3e-3},
+    steps={"cpu": 600, "cuda": 2000},
     inputs="val/images",
     pictures="overlays",
 )
