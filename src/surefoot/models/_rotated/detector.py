@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from numbers import Integral, Real
 from os import PathLike
 from typing import Any, ClassVar
 
@@ -11,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
-from surefoot.errors import InputError
+from surefoot.models._detection.arguments import check_limits, check_together
 from surefoot.models._detection.targets import checked_targets
 from surefoot.models._rotated.anchors import Cells
 from surefoot.models._rotated.backbone import create_backbone
 from surefoot.models._rotated.box_head import BoxHead, HeadDesign
 from surefoot.models._rotated.proposer import Proposer, ProposerDesign
 from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, FeaturePyramid
+from surefoot.models._rotated.sampling import class_crowds
 from surefoot.structures import Detections
 
 # The counts of proposals and samples are for an image of up to this area, and grow with a larger one.
@@ -107,12 +107,10 @@ class RotatedDetector(nn.Module):
             `Detections`, or the losses: "objectness", "proposal_box", "class", "box" and their sum, "loss".
         """
         self._check_images(images)
-        if boxes is None and labels is None:
-            self._check_limits(score_threshold, nms_threshold, max_detections)
-            return self._detect(images, score_threshold, nms_threshold, max_detections)
+        check_together(self._name, boxes, labels)
         if boxes is None or labels is None:
-            hint = "Pass both for the losses, or neither for detections."
-            raise InputError("boxes and labels go together", source=self._name, hint=hint)
+            check_limits(self._name, score_threshold, nms_threshold, max_detections)
+            return self._detect(images, score_threshold, nms_threshold, max_detections)
         boxes, labels = checked_targets(self._name, boxes, labels, len(images), 5, self.num_classes)
         check_devices(self._name, images=images, boxes=boxes)
         return self._losses(images, boxes, labels)
@@ -122,7 +120,9 @@ class RotatedDetector(nn.Module):
         proposals = self.proposer(*scene, self._count("proposals", images))
         # The head goes first, since it matches the boxes as they were given, and so names a bad one rightly.
         head = self.head.losses(scene[0], proposals, boxes, labels, samples)
-        losses = self.proposer.losses(*scene, boxes, samples // 2) | head
+        losses = (
+            self.proposer.losses(*scene, boxes, class_crowds(labels, self.num_classes), samples // 2) | head
+        )
         return {"loss": torch.stack(list(losses.values())).sum(), **losses}
 
     @torch.no_grad()
@@ -154,10 +154,3 @@ class RotatedDetector(nn.Module):
             raise bad_argument(
                 self._name, "images", f"of shape {tuple(images.shape)}", "at least 1 x 1 pixels"
             )
-
-    def _check_limits(self, score_threshold: object, nms_threshold: object, most: object) -> None:
-        for name, value in (("score_threshold", score_threshold), ("nms_threshold", nms_threshold)):
-            if not (isinstance(value, Real) and 0 <= float(value) <= 1):
-                raise bad_argument(self._name, name, repr(value), "a number from 0 to 1")
-        if most is not None and not (isinstance(most, Integral) and int(most) >= 0):
-            raise bad_argument(self._name, "max_detections", repr(most), "a count of at least 0, or None")

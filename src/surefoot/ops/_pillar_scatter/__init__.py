@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.faults import Fault
 from surefoot.errors import InputError
+from surefoot.ops._voxels.grid import check_count
 
 _OP = "scatter_pillars"
 
@@ -38,15 +38,12 @@ def scatter_pillars(features: Tensor, cells: Tensor, size: Sequence[int], batch_
     if cells.shape[1] not in (3, 4):
         allowed = "(V, 3) as (x, y, z), or (V, 4) as (cloud, x, y, z)"
         raise bad_argument(_OP, "cells", f"of shape {tuple(cells.shape)}", allowed)
-    if not (isinstance(size, Sequence) and len(size) == 2 and all(_is_count(side, 1) for side in size)):
-        raise bad_argument(_OP, "size", repr(size), "(height, width), in whole numbers of at least 1")
-    if not _is_count(batch_size, 0):
-        raise bad_argument(_OP, "batch_size", repr(batch_size), "a whole number of at least 0")
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise bad_argument(_OP, "size", repr(size), "(height, width)")
+    check_count(_OP, "size[0]", size[0], 1)
+    check_count(_OP, "size[1]", size[1], 1)
+    check_count(_OP, "batch_size", batch_size, 0)
     return _Scatter.apply(features, cells, int(batch_size), int(size[0]), int(size[1])).permute(0, 3, 1, 2)
-
-
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def _empty(features: Tensor, _cells: Tensor, *shape: int) -> tuple[Tensor, Tensor]:

@@ -6,16 +6,15 @@ first. A running sum of that last row numbers the voxels as they appear. `fill` 
 """
 
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, bad_argument, check_tensor
+from surefoot._runtime.arguments import FLOATS, check_tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._voxels.clouds import MOST_POINTS, checked_batch
-from surefoot.ops._voxels.grid import Grid, checked_grid
+from surefoot.ops._voxels.grid import Grid, check_count, checked_grid
 
 _OP = "voxelize"
 _Clouds = Tensor | Sequence[Tensor]
@@ -108,8 +107,7 @@ def padded_voxels(points: Tensor, grid: Grid, max_points: int, max_voxels: int) 
 def _limit(name: str, value: int | None, unlimited: int) -> int:
     if value is None:
         return unlimited
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise bad_argument(_OP, name, repr(value), "a whole number of at least 1, or None for no limit")
+    check_count(_OP, name, value, 1, ", or None for no limit")
     return min(int(value), MOST_POINTS)
 
 

@@ -1,0 +1,1 @@
+"""PointPillars, as mmdetection3d 1.4 defines it for KITTI."""
