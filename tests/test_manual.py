@@ -28,3 +28,7 @@ def test_the_segmentation_examples_run():
 def test_the_box_examples_run():
     names = run_examples("boxes.md")
     assert (names["kept"].tolist(), names["assigned"].tolist()) == ([0, 2], [0, 0, 1])
+
+
+def test_the_rotated_detector_example_runs():
+    assert run_examples("rotated-models.md")["model"].head.classify.weight.grad.any()

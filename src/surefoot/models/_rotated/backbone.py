@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from difflib import get_close_matches
 from os import PathLike
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.errors import InputError, _unknown_name
+from surefoot.errors import InputError
 from surefoot.models._pretrained import hub_architecture, misfit_error, misfits, read_weights
 from surefoot.models._rotated.freezing import freeze_norms
 from surefoot.models._rotated.pyramid import BACKBONE_STRIDES
@@ -56,11 +57,8 @@ class Backbone(nn.Module):
 def create_backbone(name: str | None, pretrained: str | PathLike | None, freeze: bool) -> Backbone:
     published = None if pretrained is None else hub_architecture(pretrained)
     for each in (name, published):
-        if each is not None and not timm.is_model(each):
-            error = _unknown_name("backbone", each, timm.list_models())
-            error.allowed = "a name in timm.list_models()"
-            error.hint = f"{str(error.hint).partition('Choose from')[0]}Choose {error.allowed}."
-            raise error
+        if each is not None:
+            _check_name(each)
     weights = None if pretrained is None else read_weights(pretrained)
     name = name or published or (weights and _recognise(weights)) or _RECOGNISED[0]
     try:
@@ -85,6 +83,20 @@ def create_backbone(name: str | None, pretrained: str | PathLike | None, freeze:
     else:
         SyncBatchNorm.convert_sync_batchnorm(backbone)
     return backbone.train()
+
+
+def _check_name(name: str) -> None:
+    if name in (known := timm.list_models()):
+        return
+    allowed = "a name in timm.list_models()"
+    if timm.is_model(name):
+        hint = "That names weights: pass it as pretrained."
+    else:
+        nearest = get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean {nearest[0]!r}? Choose {allowed}." if nearest else f"Choose {allowed}."
+    raise InputError(
+        f"unknown backbone {name!r}", argument="backbone", value=name, allowed=allowed, hint=hint
+    )
 
 
 def _build(name: str) -> nn.Module:

@@ -13,7 +13,7 @@ from surefoot.models._detection.targets import put_aside
 from surefoot.models._rotated.coders import TurnCoder
 from surefoot.models._rotated.proposer import Proposals
 from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, glorot_initialised, initialise_quietly, pool
-from surefoot.models._rotated.sampling import draw
+from surefoot.models._rotated.sampling import class_crowds, draw
 from surefoot.ops import convert_boxes, match_rotated
 from surefoot.structures import Detections
 
@@ -47,7 +47,7 @@ class BoxHead(nn.Module):
         pooled = pool(levels[: len(BACKBONE_STRIDES)], boxes, _BINS, _SAMPLES_A_BIN)
         hidden = self.second(self.first(pooled.flatten(2)).relu()).relu()
         # In bfloat16, many scores would tie.
-        with torch.autocast(hidden.device.type, enabled=False):
+        with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
             hidden = hidden.to(self.classify.weight.dtype)
             logits, deltas = self.classify(hidden).float(), self.regress(hidden).float()
         return logits, deltas.unflatten(-1, (-1, _CODER.size)).expand(-1, -1, self.num_classes, -1)
@@ -60,7 +60,8 @@ class BoxHead(nn.Module):
         real = torch.cat([proposals.real, labels >= 0], 1)
         matches = match_rotated(boxes, candidates)
         positive = matches.anchor_iou >= _POSITIVE_IOU
-        sample = draw(positive, real & ~positive, count, _POSITIVE_SHARE)
+        crowd = take(class_crowds(labels, self.num_classes), matches.anchor_target)
+        sample = draw(positive, real & ~positive, crowd, count, _POSITIVE_SHARE)
         rois = put_aside(take(candidates, sample.rows), sample.filled)
         owner = take(matches.anchor_target, sample.rows)
         classes = take(labels, owner).clamp(min=0)
@@ -87,6 +88,5 @@ class BoxHead(nn.Module):
         scores, labels = logits.softmax(-1)[..., :-1].topk(min(possible, self.num_classes))
         boxes = _CODER.decode(deltas.take_along_dim(labels[..., None], 2), proposals.boxes[:, :, None])
         alive = proposals.real[..., None] & ~(scores <= least_score)  # NaN goes on, to be reported.
-        return detections(
-            *(each.flatten(1, 2) for each in (boxes, scores, labels, alive)), nms_threshold, most
-        )
+        boxes, scores, labels, alive = (each.flatten(1, 2) for each in (boxes, scores, labels, alive))
+        return detections(boxes, scores, labels, alive, nms_threshold, most)

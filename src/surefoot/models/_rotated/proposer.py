@@ -73,15 +73,21 @@ class Proposer(nn.Module):
         return Proposals(put_aside(take(boxes, kept), real), real)
 
     def losses(
-        self, levels: Sequence[Tensor], cells: Cells, anchors: Tensor, boxes: Tensor, count: int
+        self,
+        levels: Sequence[Tensor],
+        cells: Cells,
+        anchors: Tensor,
+        boxes: Tensor,
+        crowds: Tensor,
+        count: int,
     ) -> dict[str, Tensor]:
         """Over `count` anchors of each image. A box always gets its best anchors, however poor they are."""
         matches = match_rotated(self._compared(boxes), anchors)
         owner = torch.where(matches.anchor_iou >= _POSITIVE_IOU, matches.anchor_target, matches.claimed_by)
-        positive = owner >= 0
-        sample = draw(positive, ~positive & (matches.anchor_iou < _NEGATIVE_IOU), count, _POSITIVE_SHARE)
-        owners = take(boxes, take(owner, sample.rows).clamp(min=0))
-        wanted = self.design.coder.encode(owners, anchors[sample.rows])
+        positive, owner = owner >= 0, owner.clamp(min=0)
+        negative = ~positive & (matches.anchor_iou < _NEGATIVE_IOU)
+        sample = draw(positive, negative, take(crowds, owner), count, _POSITIVE_SHARE)
+        wanted = self.design.coder.encode(take(boxes, take(owner, sample.rows)), anchors[sample.rows])
 
         predicted = self.predict_at(levels, cells, sample.rows).float()
         objectness = F.binary_cross_entropy_with_logits(

@@ -1,5 +1,6 @@
 """Choosing a fixed number of anchors or proposals to train on, and their losses."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,14 +25,24 @@ class Sample(NamedTuple):
         return self.mean(F.smooth_l1_loss(deltas, wanted, reduction="none", beta=beta).sum(-1))
 
 
-def draw(positive: Tensor, negative: Tensor, count: int, positive_share: float) -> Sample:
-    """From `(B, N)` masks, up to a share of `count` positives at random, and negatives for the rest."""
+def class_crowds(labels: Tensor, num_classes: int) -> Tensor:
+    """For each of `(B, G)` objects, how many of its class its image has."""
+    bins = labels + 1  # Padding has the first.
+    counts = labels.new_zeros(len(labels), num_classes + 1).scatter_add_(1, bins, torch.ones_like(bins))
+    return counts.gather(1, bins).float()
+
+
+def draw(positive: Tensor, negative: Tensor, crowd: Tensor, count: int, positive_share: float) -> Sample:
+    """From `(B, N)` masks, up to a share of `count` positives at random, and negatives for the rest.
+
+    A positive's chance is one over its `crowd`, or five harbours among 500 ships would hardly ever train.
+    """
     most_positives = min(max(int(count * positive_share), 1), positive.shape[1])
     count = min(count, positive.shape[1])
-    luck = torch.rand(positive.shape, device=positive.device)
-    positives = luck.masked_fill(~positive, -1).topk(most_positives)
-    negatives = luck.masked_fill(~negative, -1).topk(count)
-    missing = torch.cat([positives.values, negatives.values], 1) < 0
+    waits = torch.empty(positive.shape, device=positive.device).exponential_()
+    positives = (waits * crowd).masked_fill_(~positive, math.inf).topk(most_positives, largest=False)
+    negatives = waits.masked_fill_(~negative, math.inf).topk(count, largest=False)
+    missing = torch.cat([positives.values, negatives.values], 1).isinf()
     slots = missing.byte().argsort(dim=1, stable=True)[:, :count]
     filled = ~missing.gather(1, slots)
     rows = torch.cat([positives.indices, negatives.indices], 1).gather(1, slots)
