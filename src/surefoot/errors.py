@@ -52,7 +52,8 @@ def _unknown_name(kind: str, name: str, known: Iterable[str], source: str | None
     """The error for a misspelt model, setting or split, suggesting the nearest."""
     names = sorted(known)
     allowed = ", ".join(names)
-    nearest = get_close_matches(name.lower(), names, n=1)
+    spellings = {one.lower(): one for one in names}
+    nearest = [spellings[match] for match in get_close_matches(name.lower(), spellings, n=1)]
     suggestion = f"Did you mean {nearest[0]!r}? " if nearest else ""
     hint = f"{suggestion}Choose from: {allowed}."
     return InputError(f"unknown {kind} {name!r}", source=source, value=name, allowed=allowed, hint=hint)

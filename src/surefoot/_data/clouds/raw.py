@@ -19,24 +19,36 @@ _SIGNATURES = {b"ply\n": ".ply", b"ply\r": ".ply", b"# .PCD": ".pcd", b"\x93NUMP
 
 def read_raw(content: bytes, path: Path) -> np.ndarray:
     """`(P, 4)`. Raises if the size or the values show that a point is something else."""
-    if suffix := next((suffix for start, suffix in _SIGNATURES.items() if content.startswith(start)), None):
+    _check(content[: 4 * _VALUES_JUDGED], len(content), path)
+    return np.frombuffer(content, "<f4").reshape(-1, WIDTH)
+
+
+def verify_raw(path: Path) -> None:
+    """Raise where `read_raw` would, from the start of the file alone."""
+    try:
+        with path.open("rb") as file:
+            _check(file.read(4 * _VALUES_JUDGED), path.stat().st_size, path)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}", source=path) from None
+
+
+def _check(head: bytes, size: int, path: Path) -> None:
+    if suffix := next((suffix for start, suffix in _SIGNATURES.items() if head.startswith(start)), None):
         raise InputError(f"has the header of a {suffix} file", source=path, hint=f"Rename it to {suffix}.")
-    values = np.frombuffer(content, "<f4", len(content) // 4)
-    first = values[:_VALUES_JUDGED]
+    first = np.frombuffer(head, "<f4", len(head) // 4)
     expected = f"a point must be {WIDTH} float32 values, x y z intensity"
-    if len(content) % 8 == 0 and _are_doubles(first):
+    if size % 8 == 0 and _are_doubles(first):
         hint = "Convert it: np.fromfile(path, 'float64').astype('float32').tofile(path)."
         raise InputError(f"seems to hold float64 values, but {expected}", source=path, hint=hint)
-    if len(content) % 4 == 0 and (width := _likely_width(first, len(values))) != WIDTH:
+    if size % 4 == 0 and (width := _likely_width(first, size // 4)) != WIDTH:
         fix = f"np.save(name, np.fromfile(path, 'float32').reshape(-1, {width}))"
         problem = f"has the wrong width: it seems to hold {width} floats a point, but {expected}"
         raise InputError(
             problem, source=path, value=width, hint=f"Save it as .npy, which has a shape: {fix}."
         )
-    if len(content) % (4 * WIDTH):
-        problem = f"has the wrong width or length: {len(content):,} bytes are not whole points; {expected}"
+    if size % (4 * WIDTH):
+        problem = f"has the wrong width or length: {size:,} bytes are not whole points; {expected}"
         raise InputError(problem, source=path, hint=f"If that is its width: {CUT_SHORT}")
-    return values.reshape(-1, WIDTH)
 
 
 def _are_doubles(values: np.ndarray) -> bool:

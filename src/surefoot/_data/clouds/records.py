@@ -42,7 +42,8 @@ def split_header(content: bytes, last: str, path: Path) -> tuple[list[Line], mem
             if text.split()[0].lower() == last.lower():
                 return lines, memoryview(content)[end:]
     problem = f"is not a {path.suffix[1:].upper()} file: no line of its header starts with {last!r}"
-    raise InputError(problem, source=path)
+    hint = "Its lines must end in LF or CRLF." if b"\r" in content and b"\n" not in content else None
+    raise InputError(problem if content else "is empty", source=path, hint=hint)
 
 
 def whole_number(word: str, line: Line, most: int) -> int:

@@ -40,6 +40,9 @@ def assemble(
             findings.append(_unlisted(one, labels.index(None), classes))
             continue
         findings += _empty_boxes(one, facts)
+        if one.entry.full_scan and facts.full_scan_problem:
+            hint = "It is not used, since the frame has a reduced scan."
+            findings.append(Finding("warning", one.entry.full_scan, facts.full_scan_problem, hint))
         counts = np.array(facts.box_points, np.int64)
         frame = sized(one.frame, facts.image_size)
         frames[one.entry] = replace(frame, labels=np.array(labels, np.int64), box_points=counts)

@@ -7,7 +7,7 @@ import numpy as np
 
 from surefoot._data.fields import is_number, numbers
 from surefoot._data.lidar.kitti_objects import LABEL_FIELDS
-from surefoot._data.lidar.rows import object_rows
+from surefoot._data.lidar.rows import is_word, object_rows
 from surefoot._data.text import Line
 
 _NUMBERS = 7
@@ -34,7 +34,7 @@ def _parse(line: Line, fields: list[str]) -> tuple[list[float], str]:
     if len(fields) >= LABEL_FIELDS and not is_number(fields[0]):
         hint = "KITTI's labels need its layout, with label_2/, calib/ and velodyne/."
         raise line.error(f"has {len(fields)} fields, like a KITTI label", hint)
-    name_first = not is_number(fields[0]) and is_number(fields[-1])
+    name_first = is_word(fields[0]) and not is_word(fields[-1])
     values, words = (
         (fields[-_NUMBERS:], fields[:-_NUMBERS]) if name_first else (fields[:_NUMBERS], fields[_NUMBERS:])
     )

@@ -9,6 +9,7 @@ from surefoot._data.lidar.boxes import EDGES, corners, wrap
 from surefoot._data.lidar.kitti_objects import LABEL_FIELDS, KittiObjects
 
 _NEAREST = 0.1  # metres in front of the camera, where edges are cut
+_POINTS_IN_CACHE = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,9 +27,13 @@ class Camera:
 
     def sees(self, points: np.ndarray) -> np.ndarray:
         """Whether each point is in front of the camera and falls in its image."""
-        u, v, depth = self._homogeneous(points[:, :3])
         height, width = self.size
-        return (depth > 0) & (u >= 0) & (u < width * depth) & (v >= 0) & (v < height * depth)
+        seen = np.empty(len(points), bool)
+        for start in range(0, len(points), _POINTS_IN_CACHE):
+            part = slice(start, start + _POINTS_IN_CACHE)
+            u, v, depth = self._homogeneous(points[part, :3])
+            seen[part] = (depth > 0) & (u >= 0) & (u < width * depth) & (v >= 0) & (v < height * depth)
+        return seen
 
     def project(self, points: np.ndarray) -> np.ndarray:
         """`(P, 2)` pixels, of points in front of the camera."""
@@ -75,9 +80,8 @@ class Camera:
 
     def _homogeneous(self, points: np.ndarray) -> np.ndarray:
         """`(3, P)`. Not a matrix product, for which BLAS would start threads in every loader worker."""
-        matrix = (self.projection @ self.from_lidar)[..., None]
         x, y, z = np.ascontiguousarray(points.T, np.float64)
-        return np.array([row[0] * x + row[1] * y + row[2] * z + row[3] for row in matrix])
+        return np.array([a * x + b * y + c * z + d for a, b, c, d in self.projection @ self.from_lidar])
 
     def _level_to_lidar(self) -> np.ndarray:
         """From a direction's (x, z) in the camera frame to its (x, y) in the LiDAR's."""

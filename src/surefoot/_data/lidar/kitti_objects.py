@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot._data.classes import class_key
 from surefoot._data.fields import MAX_COORDINATE, is_number, numbers
-from surefoot._data.lidar.rows import object_rows
+from surefoot._data.lidar.rows import is_word, object_rows
 from surefoot._data.text import Line, read_text
 from surefoot._files import atomic_path
 
@@ -140,7 +140,7 @@ def _read_line_by_line(path: Path) -> _Table:
 
 def _parse(line: Line, fields: list[str]) -> tuple[str, list[float]]:
     words = 1
-    while len(fields) - words >= LABEL_FIELDS and fields[words].isalpha() and fields[words].lower() != "nan":
+    while len(fields) - words >= LABEL_FIELDS and fields[words].isalpha() and is_word(fields[words]):
         words += 1
     if len(fields) - words not in (LABEL_FIELDS - 1, LABEL_FIELDS):
         raise line.error(f"has {len(fields)} fields, but needs 15, or 16 with a score", _FORM)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot._data.clouds.files import read_points
+from surefoot._data.clouds.raw import verify_raw
 from surefoot._data.findings import Finding
 from surefoot._data.images import verify_image
 from surefoot._data.lidar.box_files import Labelled, read_boxes
@@ -47,6 +48,7 @@ class Facts(NamedTuple):
     max_intensity: float
     box_points: list[int]
     image_size: list[int]
+    full_scan_problem: str | None
 
 
 def annotate(entry: Entry, findings: list[Finding]) -> Annotated | None:
@@ -106,11 +108,21 @@ def _read(annotated: Annotated) -> Facts | list[Finding]:
         extent = np.percentile(some, [_STRAY_PERCENT, 100 - _STRAY_PERCENT], axis=0).round(2).ravel().tolist()
         intensity = float(used[:, 3].max())
     box_points = [len(rows) for rows in points_of_boxes(used, frame.boxes)]
-    return Facts(len(stored), len(good), len(used), extent, intensity, box_points, image_size)
+    problem = _full_scan_problem(annotated.entry.full_scan)
+    return Facts(len(stored), len(good), len(used), extent, intensity, box_points, image_size, problem)
+
+
+def _full_scan_problem(path: Path | None) -> str | None:
+    try:
+        if path and path.suffix.lower() == ".bin":
+            verify_raw(path)
+    except InputError as error:
+        return error.problem
+    return None
 
 
 def _finding(error: InputError) -> Finding:
     return Finding("error", Path(error.source or ""), error.problem, error.hint)
 
 
-scan_frames = Scanner("frames.v1", _files, _read, Facts)
+scan_frames = Scanner("frames.v2", _files, _read, Facts)

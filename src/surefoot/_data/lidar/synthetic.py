@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from surefoot._data.lidar.boxes import points_of_boxes
 from surefoot._data.lidar.calibration import USUAL_IMAGE_SIZE
 from surefoot._data.lidar.camera import Camera
 from surefoot._data.lidar.kitti_objects import KittiObjects, write_objects
@@ -19,6 +20,7 @@ _PROJECTION = np.array([[720.0, 0, 620, 44], [0, 720, 175, 0], [0, 0, 1, 0]])
 _AXES = np.array([[0.0, -1, 0], [0, 0, -1], [1, 0, 0]])
 _PLACES_TRIED = 20
 _OCCLUSION_LEVELS = (0.15, 0.5, 0.8)
+_LEAST_POINTS = 5  # of an object that gets a label
 _UNLABELLED = ""
 
 
@@ -88,7 +90,7 @@ def _write_frame(folder: Path, name: str, rng: np.random.Generator) -> None:
     points, hidden = scan(blocks, rng)
     points.tofile(folder / "velodyne" / f"{name}.bin")
     Image.fromarray(photograph(blocks, camera)).save(folder / "image_2" / f"{name}.png", compress_level=1)
-    write_objects(folder / "label_2" / f"{name}.txt", _labels(kinds, boxes, hidden, camera))
+    write_objects(folder / "label_2" / f"{name}.txt", _labels(kinds, boxes, hidden, points, camera))
     rows = {f"P{number}": camera.projection for number in range(4)}
     rows |= {"R0_rect": np.eye(3), "Tr_velo_to_cam": camera.from_lidar[:3], "Tr_imu_to_velo": np.eye(3, 4)}
     lines = [f"{key}: {' '.join(f'{value:.12e}' for value in matrix.flat)}\n" for key, matrix in rows.items()]
@@ -132,7 +134,9 @@ def _blocks(kinds: list[_Kind], boxes: np.ndarray, rng: np.random.Generator) -> 
     return Blocks(*map(np.array, zip(*rows, strict=True)))
 
 
-def _labels(kinds: list[_Kind], boxes: np.ndarray, hidden: np.ndarray, camera: Camera) -> KittiObjects:
+def _labels(
+    kinds: list[_Kind], boxes: np.ndarray, hidden: np.ndarray, points: np.ndarray, camera: Camera
+) -> KittiObjects:
     """Every box's centre is in view, so the camera keeps them all."""
     names = np.array([kind.name for kind in kinds])
     objects = camera.to_objects(boxes, names.tolist(), np.ones(len(boxes)))
@@ -141,4 +145,5 @@ def _labels(kinds: list[_Kind], boxes: np.ndarray, hidden: np.ndarray, camera: C
     )
     objects.truncation[:] = 1 - shown / whole
     objects.occlusion[:] = np.digitize(hidden, _OCCLUSION_LEVELS)
-    return replace(objects, scored=False).select((names != _UNLABELLED) & (hidden < 1))
+    counts = np.array([len(rows) for rows in points_of_boxes(points, boxes)])
+    return replace(objects, scored=False).select((names != _UNLABELLED) & (counts >= _LEAST_POINTS))

@@ -22,11 +22,12 @@ Folders = dict[str, Path]
 
 
 class Files(NamedTuple):
-    """Those of one split, each by its name."""
+    """Those of one split, each by its name. A full scan is passed over if it has a reduced one."""
 
     clouds: dict[str, Path]
     calibrations: dict[str, Path]
     images: dict[str, Path]
+    passed_over: dict[str, Path]
 
 
 def recognise(root: Path, *, named: bool) -> bool:
@@ -68,13 +69,14 @@ def find_files(folders: Folders, listing: Listing) -> Files:
         dict(sorted((full | reduced).items())),
         listing.files(folders.get("calib"), (".txt",)),
         listing.files(folders.get("image_2"), IMAGE_SUFFIXES),
+        {key: path for key, path in full.items() if key in reduced},
     )
 
 
 def read(root: Path) -> Listing:
     listing, splits = Listing(root), find_splits(root)
     for split, folders in splits.items():
-        if split == "test" and "label_2" not in folders and len(splits) > 1:
+        if split == "test" and len(splits) > 1 and not Listing(root).files(folders.get("label_2"), (".txt",)):
             listing.unlabelled = len(find_files(folders, Listing(root)).clouds)
         else:
             _require_folders(folders, root)
@@ -94,16 +96,15 @@ def _require_folders(folders: Folders, root: Path) -> None:
 
 
 def _entries(folders: Folders, listing: Listing) -> tuple[Entry, ...]:
-    clouds, calibrations, images = find_files(folders, listing)
+    clouds, calibrations, images, passed_over = find_files(folders, listing)
     labels = listing.files(folders["label_2"], (".txt",))
     entries = []
     for key in listing.pair(clouds, labels):
         if key not in calibrations:
             hint = f"Add {clouds[key].stem}.txt to {folders['calib']}."
             listing.findings.append(Finding("error", clouds[key], "has no calibration file", hint))
-        entries.append(
-            Entry(clouds[key].stem, clouds[key], labels[key], calibrations.get(key), images.get(key))
-        )
+        others = calibrations.get(key), images.get(key), passed_over.get(key)
+        entries.append(Entry(clouds[key].stem, clouds[key], labels[key], *others))
     if bare := [entry.name for entry in entries if not entry.image]:
         problem = f"frames have no image in image_2, so the camera's view is estimated: {first_few(bare, 3)}"
         hint = "That is enough to train on. 2D scores can differ slightly, and no boxes are drawn on images."

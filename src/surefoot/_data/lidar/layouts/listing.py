@@ -20,13 +20,14 @@ _SAME_NAME = "The files of a frame are matched by name."
 
 
 class Entry(NamedTuple):
-    """The files of a frame. The last two are for KITTI's layout."""
+    """The files of a frame. The last three are for KITTI's layout, where a reduced scan is the `cloud`."""
 
     name: str
     cloud: Path
     labels: Path
     calibration: Path | None = None
     image: Path | None = None
+    full_scan: Path | None = None
 
 
 @dataclass

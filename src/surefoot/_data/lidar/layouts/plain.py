@@ -34,7 +34,11 @@ class _Part(NamedTuple):
 def recognise(root: Path, *, named: bool) -> bool:
     for part in _parts(root):
         stems = _first_stems(part.clouds, CLOUD_SUFFIXES, part.nested)
-        if stems and (named or (part.labels and stems & _first_stems(part.labels, (".txt",), part.nested))):
+        if not (stems and part.labels):
+            continue
+        if (named and part.labels != part.clouds) or stems & _first_stems(
+            part.labels, (".txt",), part.nested
+        ):
             return True
     return False
 

@@ -1,0 +1,72 @@
+"""How long a KITTI dataset takes to check, to cut objects from and to augment, in CPU time on one thread.
+
+The frames of DATA are linked over and over to make each size, so the files come from the page cache.
+"""
+
+import argparse
+import os
+import tempfile
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from benchmarks.aerial_data import seconds
+from surefoot._data.lidar.augment import Augmentation, training_scene
+from surefoot._data.lidar.database import ObjectDatabase
+from surefoot._data.lidar.dataset import Frame
+from surefoot._data.lidar.formats import open_dataset
+
+AUGMENTATION = Augmentation((0, -39.68, -3, 69.12, 39.68, 1), paste=(15, 15, 15))
+SCENES = 200
+
+
+def link_frames(frames: tuple[Frame, ...], root: Path, count: int) -> None:
+    for number, frame in enumerate(islice(cycle(frames), count)):
+        texts = [frame.cloud.parents[1] / folder / f"{frame.name}.txt" for folder in ("calib", "label_2")]
+        for source in filter(None, [frame.cloud, frame.image, *texts]):
+            link = root / "training" / source.parent.name / f"{number:06d}{source.suffix}"
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(source)
+
+
+def time_opening(root: Path) -> str:
+    checks = [seconds(open_dataset, root) for _ in range(2)]
+    frames = open_dataset(root).split("train")
+    builds = [seconds(ObjectDatabase.build, frames, root / "objects") for _ in range(2)]
+    return "check {:.1f} s, then {:.1f} s; database {:.1f} s, then {:.1f} s".format(*checks, *builds)
+
+
+def time_scenes(frames: list[Frame], database: ObjectDatabase) -> str:
+    def make(count: int) -> None:
+        for seed, frame in enumerate(islice(cycle(frames), count)):
+            training_scene(frame, np.random.default_rng(seed), AUGMENTATION, database)
+
+    make(1)
+    return f"{1000 * seconds(make, SCENES) / SCENES:.1f} ms a training scene"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--frames", type=int, nargs="+", default=[750, 7500])
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SUREFOOT_CACHE"] = folder
+        dataset = open_dataset(arguments.data, "kitti")
+        frames = dataset.with_classes(dataset.choose_classes()).split("trainval")
+        database = ObjectDatabase.build(frames, None)
+        for scans in ("velodyne_reduced", "velodyne"):
+            moved = [replace(one, cloud=one.cloud.parents[1] / scans / one.cloud.name) for one in frames]
+            if present := [frame for frame in moved if frame.cloud.exists()]:
+                print(f"{scans}: {time_scenes(present, database)}", flush=True)
+        for count in arguments.frames:
+            link_frames(frames, Path(folder, str(count)), count)
+            print(f"{count} frames: {time_opening(Path(folder, str(count)))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

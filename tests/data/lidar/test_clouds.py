@@ -1,0 +1,158 @@
+import struct
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from surefoot import InputError
+from surefoot._data.clouds import files
+from surefoot._data.clouds.files import read_points, read_properties
+from surefoot._data.clouds.lzf import decompress
+from tests.data.lidar.trees import lzf_literals, npy, pcd, ply, write
+
+POINTS = np.random.default_rng(0).uniform([0, -30, -2, 0], [60, 30, 1, 1], (420, 4)).astype("f4")
+FORMS = {
+    "raw.bin": lambda points: points.tobytes(),
+    "plain.npy": npy,
+    "doubles.NPY": lambda points: npy(points.astype(">f8")),
+    "by_columns.npy": lambda points: npy(np.asfortranarray(points)),
+    "wide.npy": lambda points: npy(np.column_stack([points, points[:, 0]])),
+    "organised.npy": lambda points: npy(points.reshape(2, len(points) // 2, 4)),
+    "records.npy": lambda points: npy(np.rec.fromarrays(points.T[::-1], names="Intensity,z,y,x")),
+    "text.ply": lambda points: ply(points, "ascii"),
+    "windows.ply": lambda points: b"\xef\xbb\xbf" + ply(points, "ascii").replace(b"\n", b"\r\n\r\n"),
+    "commas.ply": lambda points: ply(points, "ascii").replace(b".", b","),
+    "little.ply": ply,
+    "big.ply": lambda points: ply(points, "binary_big_endian"),
+    "cloudcompare.ply": lambda points: ply(points).replace(b"intensity", b"scalar_Intensity"),
+    "text.pcd": lambda points: pcd(points, "ascii").replace(b" ", b"\t").rstrip(),
+    "binary.pcd": lambda points: pcd(points) + bytes(100),
+    "compressed.pcd": lambda points: pcd(points, "binary_compressed"),
+}
+
+
+@pytest.mark.parametrize("count", [0, 2, 420])
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_points(tmp_path, name, count):
+    points = read_points(write(tmp_path / name, FORMS[name](POINTS[:count])))
+    np.testing.assert_array_equal(points, POINTS[:count], strict=True)
+
+
+def test_a_missing_intensity_is_zero(tmp_path):
+    assert read_points(write(tmp_path / "a.npy", npy(np.array([[1, 2, 3]])))).tolist() == [[1, 2, 3, 0]]
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary_big_endian"])
+def test_a_mesh_keeps_every_property_of_its_vertices_in_its_type(tmp_path, encoding):
+    header = (
+        f"ply\nformat {encoding} 1.0\nelement camera 1\nproperty short focus\nelement vertex 1\n"
+        "property uchar red\nproperty double x\nproperty float y\nproperty float32 z\nproperty int semantic\n"
+        "element face 1\nproperty list uchar int vertex_indices\nend_header\n"
+    )
+    text = b"35\n200 1234567.125 2 3 -7\n3 0 0 0\n"
+    binary = struct.pack(">hBdffiB3i", 35, 200, 1234567.125, 2, 3, -7, 3, 0, 0, 0)
+    found = read_properties(
+        write(tmp_path / "a.ply", header.encode() + (text if encoding == "ascii" else binary))
+    )
+    assert {name: (values.item(), values.dtype) for name, values in found.items()} == {
+        "red": (200, "u1"),
+        "x": (1234567.125, "f8"),
+        "y": (2, "f4"),
+        "z": (3, "f4"),
+        "semantic": (-7, "i4"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("encoding", "body"),
+    [
+        ("binary", struct.pack("<3f4xH2x3f4xH2x", 1, 2, 3, 9, 4, 5, 6, 300)),
+        ("binary_compressed", lzf_literals(struct.pack("<6f8x2H4x", 1, 4, 2, 5, 3, 6, 9, 300))),
+        ("binary_compressed", lzf_literals(struct.pack("<6f2H", 1, 4, 2, 5, 3, 6, 9, 300))),
+    ],
+    ids=["binary", "compressed", "compressed without it"],
+)
+def test_padding_in_a_pcd_is_skipped(tmp_path, encoding, body):
+    header = "FIELDS x y z _ intensity _\nSIZE 4 4 4 1 2 1\nTYPE F F F U U U\nCOUNT 1 1 1 4 1 2\n"
+    path = write(tmp_path / "a.pcd", f"{header}WIDTH 1\nHEIGHT 2\nDATA {encoding}\n".encode() + body)
+    assert read_points(path).tolist() == [[1, 2, 3, 9], [4, 5, 6, 300]]
+
+
+def test_lzf_unpacks_what_liblzf_packed():
+    packed = bytes.fromhex("040000c03f00e0ff03e17c070100c0e0ff03e17d07014040e0ff03e17907014040")
+    content = decompress(np.frombuffer(packed, np.uint8), 1200)
+    assert content.view("<f4").tolist() == [1.5] * 100 + [-2] * 100 + [3] * 100
+
+
+@pytest.mark.parametrize("packed", [b"\x20\x00", b"\x05ab", b"\x00a\xe0", b"\x00a\xe0\xff\x00", b"\x00a"])
+def test_lzf_refuses_to_leave_its_buffers(packed):
+    assert decompress(np.frombuffer(packed, np.uint8), 3) is None
+
+
+@pytest.mark.parametrize("count", [420, 419], ids=["size fits four", "size does not"])
+@pytest.mark.parametrize("width", [3, 5, 6, 7])
+@pytest.mark.parametrize("intensity", [1, 255])
+def test_a_scan_of_the_wrong_width_is_named(tmp_path, width, count, intensity):
+    rings = np.arange(len(POINTS)) % 32
+    wide = np.column_stack([POINTS * [1, 1, 1, intensity], rings, 0 * rings, -rings]).astype("f4")
+    with pytest.raises(InputError, match=rf"a\.bin: has the wrong width: it seems to hold {width} floats"):
+        read_points(write(tmp_path / "a.bin", wide[:count, :width].tobytes()))
+
+
+@pytest.mark.parametrize(
+    "fourth", [POINTS[:, 3] * 255, POINTS[:, 3] - 0.5, POINTS[:, 0], np.full(420, np.nan)]
+)
+def test_an_unusual_intensity_is_not_taken_for_another_width(tmp_path, fourth):
+    points = np.column_stack([POINTS[:, :3], fourth]).astype("f4")
+    np.testing.assert_array_equal(read_points(write(tmp_path / "a.bin", points.tobytes())), points)
+
+
+def test_a_real_scan_with_a_fifth_float_is_named(tmp_path, sample_data):
+    points = read_points(sample_data("kitti") / "training/velodyne/000010.bin")[:100_000]
+    with pytest.raises(InputError, match="5 floats a point"):
+        read_points(write(tmp_path / "a.bin", np.pad(points, [(0, 0), (0, 1)]).tobytes()))
+
+
+BAD = {
+    "cut.bin": (POINTS.tobytes()[:-4], "6,716 bytes are not whole points"),
+    "doubles.bin": (POINTS.astype("f8").tobytes(), "float64"),
+    "misnamed.bin": (npy(POINTS), "Rename it to .npy"),
+    "pointer.bin": (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "turned.npy": (npy(POINTS.T), r"shape \(4, 420\)"),
+    "cut.npy": (npy(POINTS)[:-1], "cut short"),
+    "huge.npy": (npy(POINTS).replace(b"(420, 4), }        ", b"(42000000000, 4), }"), "cut short"),
+    "pickle.npy": (npy(np.array([{}])), "pickled"),
+    "cut.ply": (ply(POINTS)[:-1], "holds 419 points, but its header says 420"),
+    "huge.ply": (ply(POINTS).replace(b"420", b"99999999999", 1), "line 4: .* to 268,435,456"),
+    "word.ply": (ply(POINTS[:2], "ascii").replace(b"2\n", b"3\n", 1) + b"\n1 2 x 4", "line 13: '1 2 x 4'"),
+    "flat.ply": (ply(POINTS).replace(b"float z", b"float w"), "no 'z'; they have x, y, w, intensity"),
+    "list.ply": (ply(POINTS).replace(b"float intensity", b"list uchar int i"), "line 8: a list"),
+    "mac.ply": (ply(POINTS, "ascii").replace(b"\n", b"\r"), "LF or CRLF"),
+    "empty.pcd": (b"", "is empty"),
+    "sizes.pcd": (pcd(POINTS).replace(b"SIZE 4 ", b"SIZE "), "line 4: SIZE has 3 values for 4 fields"),
+    "cut.pcd": (pcd(POINTS, "binary_compressed")[:-1], "does not unpack to the 420 points"),
+    "other.las": (b"", "is not a point cloud"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_file_is_named_with_the_cause(tmp_path, name):
+    content, cause = BAD[name]
+    with pytest.raises(InputError, match=cause) as caught:
+        read_points(write(tmp_path / name, content))
+    assert caught.value.source == str(tmp_path / name)
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_CLOUD_BYTES", 100)
+    with pytest.raises(InputError, match="larger than the limit"):
+        read_points(write(tmp_path / "a.bin", POINTS.tobytes()))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", FORMS)
+def test_any_bytes_give_points_or_an_input_error(tmp_path, name, mutations):
+    for content in mutations(FORMS[name](POINTS[:24]), 100):
+        with suppress(InputError):
+            points = read_points(write(tmp_path / name, content))
+            assert (points.shape[1:], points.dtype) == ((4,), np.float32)
