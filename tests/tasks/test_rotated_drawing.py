@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from surefoot._data.rotated.dataset import Sample
-from surefoot._tasks.rotated.drawing import class_colour, draw_boxes
+from surefoot._tasks.annotating import class_colour
+from surefoot._tasks.rotated.drawing import draw_boxes
 from surefoot._tasks.rotated.gallery import _view_corner
 
 GREY = np.full((300, 400, 3), 100, np.uint8)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _MODELS = (
     "Segmentation: fast_scnn, bisenetv2, icnet, lraspp, pspnet. "
-    "Rotated boxes: oriented_rcnn, rotated_faster_rcnn."
+    "Rotated boxes: oriented_rcnn, rotated_faster_rcnn. LiDAR boxes: pointpillars."
 )
 Data = Annotated[Path, Option(help="The dataset's folder.")]
 Run = Annotated[Path, Argument(help="A run's folder, or its model.safetensors.")]
@@ -82,11 +82,11 @@ def evaluate(
 
 def predict(
     run: Run,
-    inputs: Annotated[list[str], Argument(help="Images, folders of them, and KEY=VALUE settings.")],
+    inputs: Annotated[list[str], Argument(help="Images or scans, folders of them, and KEY=VALUE settings.")],
     out: Annotated[Path, Option(help="The folder for the results.")],
     device: Device = None,
 ) -> None:
-    """Write each image's mask or boxes, and a picture of them."""
+    """Write each sample's mask or boxes, and a picture of them."""
     words = list(filter(_is_assignment, inputs))
     paths = [Path(word) for word in inputs if word not in words]
     if not paths:
@@ -96,7 +96,7 @@ def predict(
 
     with open_predictor(run, overrides, device) as predictor:
         count = predictor.predict(paths, out)
-    _say(f"Wrote the results for {count} image{'s' * (count != 1)} to {out}.")
+    _say(f"Wrote the results for {count} {predictor.noun}{'s' * (count != 1)} to {out}.")
 
 
 def _is_assignment(word: str) -> bool:

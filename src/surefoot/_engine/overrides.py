@@ -188,7 +188,7 @@ def _to_tuple(value: object, kinds: tuple[Any, ...]) -> tuple[object, ...]:
     any_length = kinds[-1] is Ellipsis
     items: Sequence[object]
     if isinstance(value, str):
-        items = _split_numbers(value, kinds)
+        items = _split_names(value) if str in kinds else _split_numbers(value, kinds)
     else:
         items = value if isinstance(value, list | tuple) else [value]
     if any_length:
@@ -198,6 +198,13 @@ def _to_tuple(value: object, kinds: tuple[Any, ...]) -> tuple[object, ...]:
     if len(items) != len(kinds):
         raise _Mismatch(f"Give {len(kinds)} values, not {len(items)}.")
     return tuple(_convert(item, kind) for item, kind in zip(items, kinds, strict=True))
+
+
+def _split_names(text: str) -> list[str]:
+    names = [name for part in text.strip().strip("[]").split(",") if (name := part.strip(" \"'"))]
+    if not names or text.strip().lower() in ("none", "null"):
+        raise _Mismatch
+    return names
 
 
 def _split_numbers(text: str, kinds: tuple[Any, ...]) -> list[str]:
@@ -233,7 +240,7 @@ def _describe(annotation: Any, bounds: Mapping[str, float]) -> str:
         elif get_origin(kind) is tuple:
             kinds = get_args(kind)
             count = "a list of" if kinds[-1] is Ellipsis else len(kinds)
-            noun = "numbers" if float in kinds else "whole numbers"
+            noun = "names" if str in kinds else "numbers" if float in kinds else "whole numbers"
             phrases.append(f"{count} {noun}" + (f" (each {limits})" if limits else ""))
         elif kind in (int, float):
             noun = "a whole number" if kind is int else "a finite number"

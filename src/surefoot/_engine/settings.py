@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
+
+from surefoot._files import cache_folder
 
 Switch = Literal["auto"] | bool
 
@@ -42,3 +45,9 @@ class TrainSettings:
     def total_steps(self, samples: int) -> int:
         """`steps`, or else `epochs` passes over the training samples."""
         return self.steps or math.ceil(self.epochs * samples / self.batch_size)
+
+    def cache(self, name: str) -> Path | None:
+        """The folder that `decoded_cache` names. For "auto", it is `name` in Surefoot's cache."""
+        if self.decoded_cache == "auto":
+            return cache_folder() / name
+        return Path(self.decoded_cache).expanduser() if self.decoded_cache else None

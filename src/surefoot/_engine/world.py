@@ -1,7 +1,7 @@
 """This process's device, and its place among the ranks that torchrun started."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -52,6 +52,15 @@ class World:
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def share(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's part of `items`."""
+        return items[self.rank :: self.size]
+
+    def join_shares(self, own: list[T]) -> list[T]:
+        """Every rank's results for its `share`, in the order of the items."""
+        ranks = self.gather(own)
+        return [ranks[index % self.size][index // self.size] for index in range(sum(map(len, ranks)))]
 
     def barrier(self) -> None:
         self.any(False)

@@ -61,7 +61,7 @@ class Objects(NamedTuple):
         return Boxes(self.frames[rows], (footprints(boxes) if measure == "bev" else boxes)[rows])
 
 
-def least_iou(name: str) -> float:
+def _least_iou(name: str) -> float:
     return _VEHICLE_IOU if name in _VEHICLES else _OTHER_IOU
 
 
@@ -103,10 +103,10 @@ def _contest(
     eligible = own_objects | (labels.names == _LOOKALIKES.get(name, name))
     # The official evaluator lets a small detection of any class stand in for an object.
     small = np.abs(results.heights) < difficulty.least_height
-    close = pairs.overlaps > least_iou(name)
+    close = pairs.overlaps > _least_iou(name)
     pairs = pairs.select(close & eligible[pairs.objects] & (own_detections | small)[pairs.detections])
     excused = np.zeros(len(small), bool)
-    excused[covers.detections[covers.overlaps > least_iou(name)]] = True
+    excused[covers.detections[covers.overlaps > _least_iou(name)]] = True
     return Contest(
         pairs,
         agreement=(1 + np.cos(labels.alpha[pairs.objects] - results.alpha[pairs.detections])) / 2,

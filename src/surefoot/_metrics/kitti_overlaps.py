@@ -14,7 +14,7 @@ _FOOTPRINT = [0, 1, 3, 4, 6]
 
 
 class Boxes(NamedTuple):
-    """Upright boxes `(N, 4)`, rotated ones `(N, 5)` or cuboids `(N, 7)`, sorted by the number of their frame."""
+    """Upright boxes `(N, 4)`, rotated ones `(N, 5)` or cuboids `(N, 7)`, sorted by frame."""
 
     frames: np.ndarray
     boxes: np.ndarray

@@ -15,11 +15,12 @@ from surefoot._engine.trainer import Trainer
 from surefoot._engine.world import join_world
 from surefoot._stored import save_json
 from surefoot._tasks.kind import Predictor, TaskKind
+from surefoot._tasks.lidar.kind import KIND as LIDAR
 from surefoot._tasks.rotated.kind import KIND as ROTATED
 from surefoot._tasks.segmentation.kind import KIND as SEGMENTATION
 from surefoot.errors import _unknown_name
 
-KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED)}
+KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED, LIDAR)}
 
 
 def train(

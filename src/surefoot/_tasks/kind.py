@@ -14,6 +14,10 @@ from surefoot._stored import Stored
 
 
 class Predictor(Protocol):
+    """`noun` is what one sample is called."""
+
+    noun: str
+
     def evaluate(self, data: Path, format: str | None, split: str) -> Scores: ...
 
     def predict(self, inputs: Sequence[Path], out: Path) -> int:

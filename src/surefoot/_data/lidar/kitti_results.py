@@ -29,8 +29,8 @@ def pair_files(
         raise InputError(f"has no label file in {labels}", source=strays[0], hint=hint)
     if len(found) < len(true):
         warn(
-            f"only {len(found):,} of the {len(true):,} labelled frames have a result file, and only those are "
-            "scored. If frames with no detections have no file, list all that were predicted with --frames."
+            f"only {len(found):,} of the {len(true):,} labelled frames have a result file, and only those "
+            "are scored. If frames with no detections have no file, list every frame with --frames."
         )
     return [(true[name], path) for name, path in found.items()]
 

@@ -1,6 +1,6 @@
 """KITTI's scores for objects or for files, as the commands show them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -15,6 +15,7 @@ from surefoot._data.lidar.kitti_objects import DONT_CARE, LABEL_FIELDS, KittiObj
 from surefoot._data.lidar.kitti_results import pair_files
 from surefoot._engine.scores import Scores
 from surefoot._metrics.kitti import BENCHMARK_CLASSES, DIFFICULTIES, ClassScores, Objects, kitti_scores
+from surefoot._metrics.kitti_curves import RECALLS
 from surefoot.errors import _unknown_name
 
 _MEASURES = {"3d": "3D", "bev": "BEV", "2d": "2D", "aos": "AOS"}
@@ -57,10 +58,18 @@ def score_objects(
     return KittiScores(summary, rows, nested)
 
 
-def any_object_counts(labels: Sequence[KittiObjects], classes: Sequence[str]) -> bool:
-    """Whether any is tall and visible enough in the image to be scored."""
+def objects_counted(labels: Sequence[KittiObjects], classes: Sequence[str]) -> dict[str, int]:
+    """How many of each class are tall and visible enough in the image for the moderate difficulty."""
     objects = _joined(labels, classes)
-    return bool((np.isin(objects.names, classes) & objects.within(DIFFICULTIES["hard"])).any())
+    names = objects.names[objects.within(DIFFICULTIES["moderate"])]
+    return {name: int((names == name).sum()) for name in classes}
+
+
+def warn_of_few_objects(counted: Mapping[str, int], warn: Callable[[str], None]) -> None:
+    if few := [f"{count} {name}" for name, count in counted.items() if count < RECALLS]:
+        warn(
+            f"KITTI's AP cannot reach 100 with under {RECALLS} objects, and moderate counts {first_few(few)}"
+        )
 
 
 def score_files(
@@ -82,8 +91,7 @@ def score_files(
 
     labelled, reported = _class_names(true), _class_names(found)
     classes = _as_spelt(classes, [*labelled, *reported]) if classes else _default(labelled, reported, warn)
-    if not any_object_counts(true, classes):
-        warn(f"no label of {first_few(classes)} is tall and visible enough to count, so every score is 0")
+    warn_of_few_objects(objects_counted(true, classes), warn)
     return score_objects(true, found, classes, device)
 
 

@@ -19,8 +19,7 @@ def evaluate(
     progress: Callable[[int, int], None] | None = None,
 ) -> Scores:
     """Each image is scored once and whole, by one of the ranks."""
-    everything = dataset.split(split)
-    samples = everything[world.rank :: world.size]
+    samples = world.share(dataset.split(split))
     images = prefetch(Pictures(None).read, samples, min(world.cores, 4))
     matches = []
     for sample, image in zip(samples, images, strict=True):
@@ -28,7 +27,4 @@ def evaluate(
         matches.append(match_image(*found, sample.polygons, sample.labels, sample.difficult))
         if progress:
             progress(len(matches), len(samples))
-    # Back in the dataset's order, which decides between equal scores.
-    ranks = world.gather(matches)
-    in_order = [ranks[index % world.size][index // world.size] for index in range(len(everything))]
-    return Scores(*rotated_scores(in_order, dataset.classes))
+    return Scores(*rotated_scores(world.join_shares(matches), dataset.classes))

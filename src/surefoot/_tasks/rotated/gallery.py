@@ -7,8 +7,9 @@ import numpy as np
 from surefoot._data.rotated.dataset import RotatedDataset, Sample
 from surefoot._data.rotated.pictures import Pictures
 from surefoot._engine.task import Gallery
+from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.pictures import side_by_side
-from surefoot._tasks.rotated.drawing import class_colour, draw_boxes
+from surefoot._tasks.rotated.drawing import draw_boxes
 from surefoot._tasks.rotated.inference import Inference, outlines
 
 _PICTURES = 6

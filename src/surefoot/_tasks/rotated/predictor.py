@@ -31,6 +31,8 @@ _LONGEST_PICTURE = 8192
 
 
 class RotatedPredictor:
+    noun = "image"
+
     def __init__(
         self, stored: Stored, overrides: Mapping[str, object], world: World, terminal: Terminal
     ) -> None:

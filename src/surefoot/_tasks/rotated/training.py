@@ -10,7 +10,6 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
-from surefoot._files import cache_folder
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
 from surefoot._tasks.pixels import Normalizer
@@ -45,7 +44,7 @@ class RotatedTask:
     ) -> None:
         self.dataset, report = open_checked(open_and_check, data, format, terminal)
         settings = settings.for_images(report.median_size, report.object_sides[-1])
-        self.data = TrainingCrops(self.dataset.split("train"), settings, _decoded_cache(settings))
+        self.data = TrainingCrops(self.dataset.split("train"), settings, settings.cache("decoded"))
         self.settings, self.world, self._model_name = settings.for_epoch_of(len(self.data)), world, model_name
         self._has_val = any(not sample.difficult.all() for sample in self.dataset.splits.get("val", ()))
         if not self._has_val:
@@ -89,9 +88,3 @@ class RotatedTask:
 
     def gallery(self) -> Gallery:
         return make_gallery(self._inference, self.dataset, "val" if self._has_val else "train")
-
-
-def _decoded_cache(settings: RotatedSettings) -> Path | None:
-    if settings.decoded_cache == "auto":
-        return cache_folder() / "decoded"
-    return Path(settings.decoded_cache).expanduser() if settings.decoded_cache else None

@@ -30,6 +30,8 @@ from surefoot.models import create_model
 
 
 class SegmentationPredictor:
+    noun = "image"
+
     def __init__(
         self, stored: Stored, overrides: Mapping[str, object], world: World, terminal: Terminal
     ) -> None:

@@ -1,0 +1,93 @@
+"""A trained LiDAR detector, for `eval` and `predict`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from surefoot._data.findings import first_few
+from surefoot._data.lidar.dataset import Frame
+from surefoot._data.lidar.formats import open_and_check
+from surefoot._data.lidar.inputs import find_frames
+from surefoot._engine.overrides import override
+from surefoot._engine.scores import Scores
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.weights import restore_weights
+from surefoot._engine.world import World
+from surefoot._metrics.cuboids import Found
+from surefoot._stored import Stored
+from surefoot._tasks.lidar.evaluation import Evaluation
+from surefoot._tasks.lidar.inference import Inference
+from surefoot._tasks.lidar.results import ResultFolder
+from surefoot._tasks.lidar.settings import InferenceSettings
+from surefoot._tasks.prefetch import prefetch
+from surefoot.models import create_model
+
+_ODD_INTENSITY = 10  # Times more or less than in training.
+
+
+class LidarPredictor:
+    noun = "scan"
+
+    def __init__(
+        self, stored: Stored, overrides: Mapping[str, object], world: World, terminal: Terminal
+    ) -> None:
+        header = stored.header
+        self._world, self._terminal, self._max_intensity = world, terminal, header["max_intensity"]
+        trained = {field.name: header["settings"][field.name] for field in fields(InferenceSettings)}
+        settings = override(InferenceSettings(), {**trained, **overrides})
+        model = create_model(header["model"], len(header["classes"]), **header["options"])
+        restore_weights(model, stored)
+        model.eval().to(world.device, memory_format=torch.channels_last)
+        self._inference = Inference(model, tuple(header["classes"]), settings, world)
+
+    def evaluate(self, data: Path, format: str | None, split: str) -> Scores:
+        with self._terminal.bar("Checking the dataset") as progress:
+            dataset, report = self._world.main_first(lambda: open_and_check(data, format, progress))
+        report.raise_for_errors()
+        self._warn_of_intensity(report.max_intensity)
+        dataset = dataset.with_classes(self._inference.classes)
+        evaluation = Evaluation(self._inference, dataset, split, self._terminal.warn)
+        with self._terminal.bar("Scoring") as progress:
+            return evaluation.scores(progress)
+
+    def predict(self, inputs: Sequence[Path], out: Path) -> int:
+        frames = find_frames(inputs)
+        folder, own = ResultFolder(out, frames, self._inference), self._world.share(frames)
+        self._world.from_main(folder.refuse_other_files)
+
+        def write(result: tuple[Frame, np.ndarray, Found]) -> tuple[float, bool]:
+            folder.write(*result)
+            return float(result[1][:, 3].max(initial=0)), self._any_in_range(result[1])
+
+        seen = []
+        with self._terminal.bar("Predicting") as progress:
+            for facts in prefetch(write, self._inference.detect_all(own), self._inference.threads):
+                seen.append(facts)
+                progress(len(seen), len(own))
+        intensities, in_range = zip(*self._world.join_shares(seen), strict=True)
+        self._warn_of_intensity(max(intensities))
+        if empty := [frame.cloud.name for frame, some in zip(frames, in_range, strict=True) if not some]:
+            bounds = ", ".join(f"{bound:g}" for bound in self._inference.model.point_range)
+            self._terminal.warn(
+                f"no point is within the model's range of [{bounds}] in {first_few(empty, 3)}"
+            )
+        if bare := [frame.cloud.name for frame in frames if not frame.camera]:
+            self._terminal.say(
+                f"The boxes of {first_few(bare, 3)} are in {out / 'detections'}. "
+                "KITTI's result files need a calib folder beside a velodyne folder."
+            )
+        return len(frames)
+
+    def _any_in_range(self, points: np.ndarray) -> bool:
+        low, high = np.reshape(self._inference.model.point_range, (2, 3))
+        return bool(((points[:, :3] >= low) & (points[:, :3] < high)).all(1).any())
+
+    def _warn_of_intensity(self, most: float) -> None:
+        if max(most, self._max_intensity) > _ODD_INTENSITY * min(most, self._max_intensity):
+            self._terminal.warn(
+                f"intensities reach {most:g} here, but {self._max_intensity:g} in training. "
+                "They are used as stored, so give them the same scale."
+            )

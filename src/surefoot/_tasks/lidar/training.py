@@ -1,0 +1,101 @@
+"""LiDAR detection as the trainer sees it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surefoot._data.lidar.augment import Augmentation
+from surefoot._data.lidar.database import ObjectDatabase
+from surefoot._data.lidar.formats import open_and_check
+from surefoot._engine.scores import Scores
+from surefoot._engine.task import Gallery
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.world import World
+from surefoot._tasks.checking import open_checked
+from surefoot._tasks.facts import data_fact, model_fact
+from surefoot._tasks.lidar.evaluation import Evaluation, has_objects
+from surefoot._tasks.lidar.fitting import Fitter
+from surefoot._tasks.lidar.gallery import make_gallery
+from surefoot._tasks.lidar.inference import Inference
+from surefoot._tasks.lidar.objective import LidarObjective
+from surefoot._tasks.lidar.scenes import TrainingScenes
+from surefoot._tasks.lidar.settings import LidarSettings
+from surefoot.models import create_model
+
+NAME = "lidar"
+
+
+class LidarTask:
+    """Checks the dataset, and builds the model for its classes, range and sizes."""
+
+    def __init__(
+        self,
+        model_name: str,
+        data: Path,
+        format: str | None,
+        settings: LidarSettings,
+        stored_options: dict[str, Any] | None,
+        world: World,
+        terminal: Terminal,
+    ) -> None:
+        dataset, self._report = open_checked(open_and_check, data, format, terminal)
+        self.dataset = dataset = dataset.with_classes(dataset.choose_classes(settings.classes))
+        self._frames = dataset.split(settings.train_split)
+        fitter = Fitter(self._frames, dataset.classes, self._report)
+        self.settings, self.world, self._model_name = (
+            fitter.settings(settings, terminal.warn),
+            world,
+            model_name,
+        )
+
+        torch.manual_seed(settings.seed)
+        options = fitter.model_options(self.settings, stored_options)
+        self.model = create_model(model_name, len(dataset.classes), **options)
+        self.model.to(world.device, memory_format=torch.channels_last)
+        self.objective = LidarObjective()
+        self._inference = Inference(self.model, dataset.classes, self.settings, world)
+        self._evaluation = None
+        if has_objects(dataset.splits.get("val", ())):
+            self._evaluation = Evaluation(self._inference, dataset, "val", terminal.warn)
+        else:
+            terminal.warn("there are no val objects to score: use `surefoot eval --split train` afterwards")
+        self.data = self._scenes(terminal)
+
+    def _scenes(self, terminal: Terminal) -> TrainingScenes:
+        settings, database = self.settings, None
+        paste = settings.paste * (len(self.dataset.classes) // len(settings.paste))
+        if any(paste):
+            with terminal.bar("Cutting out objects") as progress:
+                database = ObjectDatabase.build(self._frames, settings.cache("objects"), progress=progress)
+        how = Augmentation(self.model.point_range, paste, settings.flip, settings.rotate, settings.scale)
+        return TrainingScenes(self._frames, how, database, self._report)
+
+    def description(self) -> dict[str, Any]:
+        return {
+            "task": NAME,
+            "model": self._model_name,
+            "options": self.model.options,
+            "classes": self.dataset.classes,
+            "max_intensity": self._report.max_intensity,
+        }
+
+    def facts(self) -> dict[str, str]:
+        settings, bounds = self.settings, self.model.point_range
+        spans = ", ".join(f"{'xyz'[axis]} {bounds[axis]:g} to {bounds[axis + 3]:g}" for axis in range(3))
+        return {
+            "Model": model_fact(self._model_name, self.model, None),
+            "Data": data_fact(self.dataset)
+            + "; val is trained on too" * (settings.train_split == "trainval"),
+            "Range": f"{spans} m, in pillars of {settings.pillar_size:g} m",
+        }
+
+    def lr_scale(self, parameter_name: str) -> float:
+        return 1.0
+
+    def validate(self) -> Scores | None:
+        return self._evaluation.scores() if self._evaluation else None
+
+    def gallery(self) -> Gallery:
+        split = "val" if self._evaluation else "train"
+        return make_gallery(self._inference, self.dataset.split(split), split)
