@@ -30,8 +30,9 @@ class Augmentation:
         point_range: The least x, y and z, then the greatest. What ends up outside is dropped.
         paste: For each class, how many objects to fill a frame up to. Those that collide are not replaced.
         flip: Whether to mirror half of the scenes from left to right.
-        rotate: The greatest turn about the sensor's vertical axis, in radians.
+        rotate: The greatest turn about the vertical, in radians.
         scale: The least and the greatest factor.
+        pivot: The place that stays where it is: the sensor, if that is the origin.
     """
 
     point_range: tuple[float, ...]
@@ -39,6 +40,7 @@ class Augmentation:
     flip: bool = True
     rotate: float = math.pi / 4
     scale: tuple[float, float] = (0.95, 1.05)
+    pivot: tuple[float, ...] = (0, 0, 0)
 
 
 def training_scene(
@@ -49,7 +51,8 @@ def training_scene(
     if database is not None and any(how.paste):
         scene = paste_objects(scene, database, how.paste, rng)
     mirror = how.flip and rng.random() < 0.5
-    points, boxes, labels = transform(scene, mirror, rng.uniform(-1, 1) * how.rotate, rng.uniform(*how.scale))
+    angle, scale = rng.uniform(-1, 1) * how.rotate, rng.uniform(*how.scale)
+    points, boxes, labels = transform(scene, mirror, angle, scale, how.pivot)
     # A pillar keeps its first points, which without the shuffle would be those of the highest beams.
     rows = rng.permutation(np.flatnonzero(_within(points, how.point_range, axes=3)))
     kept = (labels != OTHER) & _within(boxes, how.point_range, axes=2)
@@ -73,14 +76,14 @@ def paste_objects(
     return Scene(points, np.concatenate([scene.boxes, boxes]), np.concatenate([scene.labels, labels[free]]))
 
 
-def transform(scene: Scene, mirror: bool, angle: float, scale: float) -> Scene:
+def transform(scene: Scene, mirror: bool, angle: float, scale: float, pivot: tuple[float, ...] = (0, 0, 0)) -> Scene:
     """Mirror y, turn about z and scale, in that order."""
     side, cos, sin = -1 if mirror else 1, scale * math.cos(angle), scale * math.sin(angle)
     points, boxes = scene.points.copy(), scene.boxes.copy()
     for rows in (points, boxes):
-        x, y = rows[:, 0].copy(), side * rows[:, 1]
-        rows[:, 0], rows[:, 1] = cos * x - sin * y, sin * x + cos * y
-        rows[:, 2] *= scale
+        x, y = rows[:, 0] - pivot[0], side * (rows[:, 1] - pivot[1])
+        rows[:, 0], rows[:, 1] = cos * x - sin * y + pivot[0], sin * x + cos * y + pivot[1]
+        rows[:, 2] = scale * (rows[:, 2] - pivot[2]) + pivot[2]
     boxes[:, 3:6] *= scale
     boxes[:, 6] = wrap(side * boxes[:, 6] + angle)
     return Scene(points, boxes, scene.labels)

@@ -61,8 +61,8 @@ _CYCLIST = (
 )
 _KINDS = (
     _Kind("Car", (2, 5), (3.9, 1.6, 1.56), _CAR),
-    _Kind("Pedestrian", (0, 2), (0.8, 0.6, 1.73), _PEDESTRIAN),
-    _Kind("Cyclist", (0, 2), (1.76, 0.6, 1.73), _CYCLIST),
+    _Kind("Pedestrian", (1, 3), (0.8, 0.6, 1.73), _PEDESTRIAN),
+    _Kind("Cyclist", (1, 3), (1.76, 0.6, 1.73), _CYCLIST),
     _Kind(_UNLABELLED, (0, 2), (0.2, 0.2, 3.5), (_Part((0, 1), 1, (0, 1), 0.6, (150, 150, 150)),)),
     _Kind(_UNLABELLED, (0, 1), (1.6, 1.2, 0.7), (_Part((0, 1), 1, (0, 1), 0.3, (70, 120, 60)),)),
 )
