@@ -17,7 +17,7 @@ def decompress(packed: np.ndarray, size: int) -> np.ndarray | None:
 
 @cpu_kernel
 def _unpack(packed: np.ndarray, content: np.ndarray) -> bool:
-    read = written = 0
+    read = written = np.int64(0)
     while read < len(packed):
         code = np.int64(packed[read])
         kind, low = code >> 5, code & 31

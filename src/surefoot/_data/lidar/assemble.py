@@ -10,6 +10,7 @@ import numpy as np
 from surefoot._data.classes import MAX_CLASSES, class_key, distinct_classes, read_class_names
 from surefoot._data.findings import Finding, first_few
 from surefoot._data.folders import find_file
+from surefoot._data.lidar.camera import Camera
 from surefoot._data.lidar.dataset import LidarDataset
 from surefoot._data.lidar.kitti_objects import KITTI_CLASSES
 from surefoot._data.lidar.layouts.listing import Listing
@@ -27,7 +28,8 @@ def assemble(
     root, findings = listing.root, list(listing.findings)
     entries = dict.fromkeys(chain.from_iterable(listing.splits.values()))
     complete = (entry for entry in entries if entry.calibration or format != "kitti")
-    annotated = [one for entry in complete if (one := annotate(entry, findings))]
+    cameras: dict[str, Camera] = {}
+    annotated = [one for entry in complete if (one := annotate(entry, findings, cameras))]
     scan = scan_frames(root, annotated, progress=progress)
     findings += scan.failures
     classes = _classes(root, (name for one in annotated for name in one.names))

@@ -76,7 +76,9 @@ def paste_objects(
     return Scene(points, np.concatenate([scene.boxes, boxes]), np.concatenate([scene.labels, labels[free]]))
 
 
-def transform(scene: Scene, mirror: bool, angle: float, scale: float, pivot: tuple[float, ...] = (0, 0, 0)) -> Scene:
+def transform(
+    scene: Scene, mirror: bool, angle: float, scale: float, pivot: tuple[float, ...] = (0, 0, 0)
+) -> Scene:
     """Mirror y, turn about z and scale, in that order."""
     side, cos, sin = -1 if mirror else 1, scale * math.cos(angle), scale * math.sin(angle)
     points, boxes = scene.points.copy(), scene.boxes.copy()

@@ -25,7 +25,7 @@ _CENTRE_TOLERANCE = 0.1
 def read_calibration(path: Path) -> Camera:
     """The camera, with a guess at its image's size, which the file does not give."""
     lines: dict[str, Line] = {}
-    matrices = {}
+    matrices: dict[str, np.ndarray] = {}
     for line in read_lines(path):
         if (row := _ROW.match(line.text)) and (key := _KEYS.get(row[1].lower())):
             matrix = _matrix(key, row[2], line)

@@ -71,7 +71,8 @@ class Camera:
         objects.alpha[:] = wrap(objects.rotations - bearings)
         objects.image_boxes[:] = self.outlines(boxes).clip(0, np.tile(self.size[::-1], 2) - 1)
         objects.scores[:] = scores
-        return objects.select((objects.image_boxes[:, 2:] > objects.image_boxes[:, :2]).all(1))
+        left, top, right, bottom = objects.image_boxes.T
+        return objects.select((right > left) & (bottom > top))
 
     def outlines(self, boxes: np.ndarray) -> np.ndarray:
         """`(N, 4)`: left, top, right and bottom, not clipped to the image. NaN if behind the camera."""

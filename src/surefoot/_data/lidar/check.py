@@ -133,7 +133,7 @@ def _odd_scans(root: Path, facts: Mapping[Path, Facts]) -> Iterator[Finding]:
         yield Finding("warning", root, f"points that are not finite are dropped from {first_few(partly, 3)}")
     if far := [cloud.name for cloud, scan in facts.items() if _distance(scan.extent) > _FAR_METRES]:
         problem = f"scans lie more than {_FAR_METRES:,} from the origin: {first_few(far, 3)}"
-        yield Finding("warning", root, problem, "Points and boxes must be in metres from the sensor.")
+        yield Finding("warning", root, problem, "Use metres, and an origin near the scans.")
     unit = [cloud.name for cloud, scan in facts.items() if 0 < scan.max_intensity <= 1]
     if unit and (large := [cloud.name for cloud, scan in facts.items() if scan.max_intensity > 16]):
         problem = f"intensities end at 1 in {first_few(unit, 3)}, but are far larger in {first_few(large, 3)}"

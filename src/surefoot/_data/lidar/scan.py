@@ -13,10 +13,12 @@ from surefoot._data.images import verify_image
 from surefoot._data.lidar.box_files import Labelled, read_boxes
 from surefoot._data.lidar.boxes import points_of_boxes
 from surefoot._data.lidar.calibration import read_calibration
+from surefoot._data.lidar.camera import Camera
 from surefoot._data.lidar.dataset import Frame, finite
 from surefoot._data.lidar.kitti_objects import DONT_CARE, read_objects
 from surefoot._data.lidar.layouts.listing import Entry
 from surefoot._data.scanning import Scanner
+from surefoot._data.text import read_text
 from surefoot.errors import InputError
 
 _POINTS_JUDGED = 2048
@@ -51,13 +53,14 @@ class Facts(NamedTuple):
     full_scan_problem: str | None
 
 
-def annotate(entry: Entry, findings: list[Finding]) -> Annotated | None:
-    """None if a file has an error. Adds to `findings`."""
+def annotate(entry: Entry, findings: list[Finding], cameras: dict[str, Camera]) -> Annotated | None:
+    """None if a file has an error. Adds to `findings`, and to `cameras`, which a day's frames share."""
     camera = objects = labelled = None
     is_kitti = entry.calibration is not None
     try:
         if entry.calibration:
-            camera = read_calibration(entry.calibration)
+            text = read_text(entry.calibration)
+            camera = cameras[text] = cameras.get(text) or read_calibration(entry.calibration)
     except InputError as error:
         findings.append(_finding(error))
     try:
