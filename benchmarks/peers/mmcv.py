@@ -12,6 +12,7 @@ import os
 import platform
 import sys
 import tarfile
+from collections.abc import Sequence
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +26,15 @@ DEFAULT_BUILD = Path(__file__).parents[2] / "build" / "mmcv"
 _NAME = "mmcv_box_kernels"
 _NATIVE_FOLDER = "mmcv-2.2.0/mmcv/ops/csrc"
 _CPU_FILES = ("box_iou_rotated.cpp", "cpu/box_iou_rotated.cpp")
-_CUDA_FAMILIES = ("box_iou_rotated", "nms", "nms_rotated", "roi_align_rotated", "points_in_boxes")
+_CUDA_FAMILIES = (
+    "box_iou_rotated",
+    "nms",
+    "nms_rotated",
+    "roi_align_rotated",
+    "points_in_boxes",
+    "voxelization",
+    "focal_loss",
+)
 _BINDING = """
 #include <torch/csrc/utils/pybind.h>
 
@@ -34,12 +43,17 @@ using Iou = void(Tensor, Tensor, Tensor, int, bool);
 using Nms = Tensor(Tensor, Tensor, Tensor, Tensor, float, int);
 using Pool = void(Tensor, Tensor, float, int, bool, bool, int, int, int, int, int, int, Tensor);
 using Contain = void(int, int, int, Tensor, Tensor, Tensor);
+using Voxelize = int(const Tensor &, Tensor &, Tensor &, Tensor &, std::vector<float>, std::vector<float>,
+                     int, int, int);
+using Focal = void(Tensor, Tensor, Tensor, Tensor, float, float);
 
 Iou box_iou_rotated_cpu, box_iou_rotated_cuda;
 Nms nms_rotated_cuda;
 Tensor NMSCUDAKernelLauncher(Tensor, Tensor, float, int);
 Pool ROIAlignRotatedForwardCUDAKernelLauncher, ROIAlignRotatedBackwardCUDAKernelLauncher;
 Contain PointsInBoxesAllForwardCUDAKernelLauncher, PointsInBoxesPartForwardCUDAKernelLauncher;
+Voxelize HardVoxelizeForwardCUDAKernelLauncher, NondeterministicHardVoxelizeForwardCUDAKernelLauncher;
+Focal SigmoidFocalLossForwardCUDAKernelLauncher, SigmoidFocalLossBackwardCUDAKernelLauncher;
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("iou_cpu", &box_iou_rotated_cpu);
@@ -51,6 +65,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("pool_backward", &ROIAlignRotatedBackwardCUDAKernelLauncher);
   module.def("all_boxes", &PointsInBoxesAllForwardCUDAKernelLauncher);
   module.def("first_box", &PointsInBoxesPartForwardCUDAKernelLauncher);
+  module.def("voxelize", &HardVoxelizeForwardCUDAKernelLauncher);
+  module.def("voxelize_in_any_order", &NondeterministicHardVoxelizeForwardCUDAKernelLauncher);
+  module.def("focal", &SigmoidFocalLossForwardCUDAKernelLauncher);
+  module.def("focal_backward", &SigmoidFocalLossBackwardCUDAKernelLauncher);
 #endif
 }
 """
@@ -100,6 +118,18 @@ class Mmcv:
         first = points.new_zeros(len(points), dtype=torch.int32).fill_(-1)
         self._native.first_box(1, len(boxes), len(points), boxes.contiguous(), points.contiguous(), first)
         return first
+
+    def voxelize(
+        self, points: Tensor, voxel_size: Sequence[float], point_range: Sequence[float],
+        max_points: int, max_voxels: int, *, deterministic: bool,
+    ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+        """Here cells are `(z, y, x)`."""
+        voxels = points.new_zeros(max_voxels, max_points, points.shape[1])
+        cells = points.new_zeros((max_voxels, 3), dtype=torch.int32)
+        counts = points.new_zeros(max_voxels, dtype=torch.int32)
+        kernel = self._native.voxelize if deterministic else self._native.voxelize_in_any_order
+        found = kernel(points, voxels, cells, counts, voxel_size, point_range, max_points, max_voxels, 3)
+        return voxels[:found], cells[:found], counts[:found]
 
 
 class _Pool(torch.autograd.Function):

@@ -43,7 +43,7 @@ class PillarEncoder(nn.Module):
 
     def forward(self, points: Tensor, max_pillars: int) -> Tensor:
         """A channels-last `(B, width, *canvas)` map, from `(B, P, point_width)` points."""
-        device, weight = points.device.type, self.linear.weight
+        device, weight = "cuda" if points.is_cuda else "cpu", self.linear.weight
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         points = points.to(arithmetic_dtype(weight))
         most = max(min(max_pillars, points.shape[1], self.grid.cell_count), 1)

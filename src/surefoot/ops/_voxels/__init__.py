@@ -111,7 +111,7 @@ def _limit(name: str, value: int | None, unlimited: int) -> int:
     return min(int(value), MOST_POINTS)
 
 
-def _empty(points: Tensor, count: int, slots: int, columns: int) -> _Results:
+def _empty(points: Tensor, count: int | torch.SymInt, slots: int, columns: int) -> _Results:
     return (
         points.new_empty((count, slots, points.shape[2])),
         points.new_empty((count, columns), dtype=torch.int32),

@@ -1,0 +1,104 @@
+"""mmdetection3d's own PointPillars, built from the configs in its wheel, over mmcv-lite.
+
+Needs the packages in ``requirements.txt`` beside this file, and `use_kernels` before it runs on a GPU.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from benchmarks.peers import mmrotate
+from benchmarks.peers.mmcv import Mmcv
+from benchmarks.peers.mmcv_ext import extension
+
+_CONFIGS = {1: "car", 3: "3class"}
+_NAMES = {
+    r"encoder\.": "voxel_encoder.pfn_layers.0.",
+    r"backbone\.stages": "backbone.blocks",
+    r"backbone\.enlargers": "neck.deblocks",
+    r"head\.classify": "bbox_head.conv_cls",
+    r"head\.regress": "bbox_head.conv_reg",
+    r"head\.orient": "bbox_head.conv_dir_cls",
+}
+
+
+def load() -> Any:
+    """The package, with its models registered."""
+    extension()
+    import_module("mmdet3d.models")
+    return import_module("mmdet3d")
+
+
+def config(num_classes: int) -> Any:
+    """Its KITTI model for cars, or for three classes."""
+    from mmengine import Config
+
+    folder = Path(load().__file__).parent / ".mim" / "configs" / "pointpillars"
+    return Config.fromfile(
+        folder / f"pointpillars_hv_secfpn_8xb6-160e_kitti-3d-{_CONFIGS[num_classes]}.py"
+    ).model
+
+
+def build(model_config: Any, weights: Mapping[str, Tensor]) -> nn.Module:
+    """The detector, holding the `weights` of Surefoot's."""
+    from mmdet3d.registry import MODELS
+    from mmengine import DefaultScope
+
+    with DefaultScope.overwrite_default_scope("mmdet3d"):
+        model = MODELS.build(model_config)
+    model.load_state_dict(translated(weights))
+    return model
+
+
+def translated(ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Its names for our tensors. Its head's layers are 1 x 1 convolutions."""
+    return {
+        re.sub(pattern, name, key): tensor[..., None, None] if re.match(r"head.*weight", key) else tensor
+        for key, tensor in ours.items()
+        for pattern, name in _NAMES.items()
+        if re.match(pattern, key)
+    }
+
+
+def batch(clouds: Sequence[Tensor], boxes: Tensor, labels: Tensor) -> dict[str, Any]:
+    """What ``model.train_step`` and ``model.test_step`` take, from padded boxes with `z` at the centre."""
+    from mmdet3d.structures import Det3DDataSample, LiDARInstance3DBoxes
+    from mmengine.structures import InstanceData
+
+    samples = [
+        Det3DDataSample(
+            gt_instances_3d=InstanceData(
+                bboxes_3d=LiDARInstance3DBoxes(own[classes >= 0], origin=(0.5, 0.5, 0.5)),
+                labels_3d=classes[classes >= 0],
+            ),
+            metainfo={"box_type_3d": LiDARInstance3DBoxes},
+        )
+        for own, classes in zip(boxes, labels, strict=True)
+    ]
+    return {"inputs": {"points": list(clouds)}, "data_samples": samples}
+
+
+def use_kernels(mmcv: Mmcv) -> None:
+    """Put the CUDA kernels behind mmcv's own Python functions."""
+    native = mmcv._native
+
+    def voxelize(
+        points: Tensor, size: Tensor, bounds: Tensor, voxels: Tensor, cells: Tensor, counts: Tensor,
+        found: Tensor, *, max_points: int, max_voxels: int, NDim: int, deterministic: bool,
+    ) -> None:  # fmt: skip
+        kernel = native.voxelize if deterministic else native.voxelize_in_any_order
+        grid = size.tolist(), bounds.tolist()
+        found.fill_(kernel(points, voxels, cells, counts, *grid, max_points, max_voxels, NDim))
+
+    mmrotate.use_kernels(mmcv)  # For rotated NMS.
+    vars(extension()).update(
+        hard_voxelize_forward=voxelize,
+        sigmoid_focal_loss_forward=lambda *tensors, gamma, alpha: native.focal(*tensors, gamma, alpha),
+        sigmoid_focal_loss_backward=lambda *tensors, gamma, alpha: native.focal_backward(
+            *tensors, gamma, alpha
+        ),
+    )

@@ -1,0 +1,156 @@
+"""PointPillars for three classes beside mmdetection3d on mmcv's kernels: a step on six frames, and one frame.
+
+    python -m benchmarks.pillars_step KITTI --mmcv mmcv-2.2.0.tar.gz
+
+The time of NMS depends on what a detector finds. So ours first learns the six augmented frames for a few
+seconds, and then both run with those weights and mmdetection3d's limits. Points start on the GPU. A frame's
+time ends when its boxes are on the host.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks.measure import Table, measure
+from benchmarks.peers import mmdetection3d
+from benchmarks.voxels import DEVICE, GRID, parsed_arguments
+from surefoot import create_model, deferred_checks
+from surefoot._data.lidar.augment import Augmentation, training_scene
+from surefoot._data.lidar.database import ObjectDatabase
+from surefoot._data.lidar.formats import open_dataset
+from surefoot._engine.optimizer import Optimizer
+from surefoot._engine.precision import autocast
+from surefoot._engine.settings import TrainSettings
+from surefoot._engine.stepper import Stepper, training_stream
+from surefoot._engine.task import Batch
+from surefoot._engine.world import World
+from surefoot._tasks.lidar.objective import LidarObjective
+from surefoot._tasks.padding import padded
+from surefoot.models._pillars.anchors import KITTI_ANCHORS
+from surefoot.structures import Detections
+
+FRAMES, POINT_ROWS, BOX_ROWS = 6, 24576, 64
+LEARNING_STEPS, LEARNING_RATE = 150, 1e-3
+WEIGHT_DECAY, CLIP_NORM = 0.01, 35
+LEAST_SPEEDUP = 2
+
+
+def sampled_batch(kitti: Path) -> Batch:
+    """With objects pasted in, as both train."""
+    frames = open_dataset(kitti).with_classes(tuple(KITTI_ANCHORS)).split("train")[:100]
+    how, database = Augmentation(GRID[1], paste=(15, 15, 15)), ObjectDatabase.build(frames, None)
+    scenes = [training_scene(frame, np.random.default_rng(0), how, database) for frame in frames[:FRAMES]]
+    points, boxes, labels = zip(*scenes, strict=True)
+    return {
+        "points": padded(points, POINT_ROWS, math.nan).to(DEVICE),
+        "boxes": padded(boxes, BOX_ROWS, 0).to(DEVICE),
+        "labels": padded(labels, BOX_ROWS, -1).to(DEVICE),
+    }
+
+
+def unpadded(batch: Batch) -> list[Tensor]:
+    return [cloud[cloud.isfinite().all(1)] for cloud in batch["points"]]
+
+
+@contextmanager
+def training(model: nn.Module, batch: Batch, precision: str) -> Iterator[Callable[[float], Tensor]]:
+    """The step that `surefoot train` takes, as a function of the rate."""
+    settings = TrainSettings(weight_decay=WEIGHT_DECAY, clip_norm=CLIP_NORM, precision=precision)
+    optimizer = Optimizer(model.train(), settings, lambda _: 1.0)
+    with (
+        deferred_checks(),
+        closing(Stepper(model, LidarObjective(), optimizer, settings, World(DEVICE))) as step,
+    ):
+        yield partial(step, batch)
+
+
+def time_ours(model: nn.Module, batch: Batch, precision: str) -> list[float]:
+    """Training, at a rate of 0 to keep the weights; a frame; and a padded frame as a CUDA graph."""
+    with training(model, batch, precision) as step:
+        trained = measure(partial(step, 0.0), warm_up=4)
+    cloud, slots = unpadded(batch)[0][None], batch["points"][:1].clone()
+
+    def detect(points: Tensor) -> Detections:
+        with autocast(precision, DEVICE):
+            return model(points)
+
+    def fetch(found: Detections) -> int:
+        return len(Detections(*(field.cpu() for field in found)).per_sample()[0].scores)
+
+    model.eval()
+    eager = measure(lambda: fetch(detect(cloud)))
+    with deferred_checks():
+        detect(slots)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            found = detect(slots)
+
+        def replay() -> int:
+            slots.fill_(math.nan)[:, : cloud.shape[1]] = cloud
+            graph.replay()
+            return fetch(found)
+
+        replayed = measure(replay)
+        print(f"Ours in {precision} finds {fetch(detect(cloud))} objects, and {replay()} as a graph")
+    return [cost.milliseconds for cost in (trained, eager, replayed)]
+
+
+def time_peer(model: nn.Module, batch: Batch, deterministic: bool) -> list[float]:
+    from mmengine.optim import OptimWrapper
+
+    model.data_preprocessor.voxel_layer.deterministic = deterministic
+    clouds, boxes, labels = unpadded(batch), batch["boxes"], batch["labels"]
+    frames, frame = (
+        mmdetection3d.batch(clouds, boxes, labels),
+        mmdetection3d.batch(clouds[:1], boxes[:1], labels[:1]),
+    )
+    adamw = torch.optim.AdamW(model.parameters(), 0.0, weight_decay=WEIGHT_DECAY)
+    optimizer = OptimWrapper(adamw, clip_grad={"max_norm": CLIP_NORM})
+
+    @torch.no_grad()
+    def detect() -> int:
+        return len(model.test_step(frame)[0].pred_instances_3d.cpu())
+
+    model.eval()
+    print(f"mmdetection3d finds {detect()} objects")
+    detected = measure(detect).milliseconds
+    model.train()
+    return [measure(lambda: model.train_step(frames, optimizer), warm_up=2).milliseconds, detected, detected]
+
+
+def main() -> None:
+    kitti, mmcv = parsed_arguments(__doc__)
+    mmdetection3d.use_kernels(mmcv)
+    torch.manual_seed(0)
+    batch = sampled_batch(kitti)
+    model = create_model("pointpillars", 3, momentum=0.1).to(DEVICE, memory_format=torch.channels_last)
+    with training_stream(DEVICE):
+        with training(model, batch, "bf16") as step:
+            losses = [
+                step(LEARNING_RATE * min(1, (done + 1) / 20))[0].item() for done in range(LEARNING_STEPS)
+            ]
+        print(f"Loss {losses[0]:.2f} at first and {losses[-1]:.2f} after {LEARNING_STEPS} steps")
+        ours = [time_ours(model, batch, precision) for precision in ("float32", "bf16")]
+    peer = mmdetection3d.build(mmdetection3d.config(3), model.state_dict()).to(DEVICE)
+    theirs = [time_peer(peer, batch, deterministic) for deterministic in (True, False)]
+
+    table = Table(
+        *("Work", "mmdetection3d, ms", "With its non-deterministic voxelizer, ms"),
+        *("Ours in float32, ms", "Ours, ms", "Times faster", "Target"),
+    )
+    works = ("Training step", "One frame", "One frame, ours as a CUDA graph")
+    for work, *times in zip(works, *theirs, *ours, strict=True):
+        speedup = times[0] / times[-1]
+        cells = (f"{value:.1f}" for value in (*times, speedup))
+        table.add(work, *cells, f"{LEAST_SPEEDUP}", met=speedup >= LEAST_SPEEDUP)
+    table.finish()
+
+
+if __name__ == "__main__":
+    main()
