@@ -32,3 +32,12 @@ def test_the_box_examples_run():
 
 def test_the_rotated_detector_example_runs():
     assert run_examples("rotated-models.md")["model"].head.classify.weight.grad.any()
+
+
+def test_the_voxel_example_runs():
+    names = run_examples("voxels.md")
+    assert (names["point_voxels"].tolist(), names["canvas"].shape) == ([0, 1, 0], (2, 4, 496, 432))
+
+
+def test_the_pointpillars_example_runs():
+    assert run_examples("pointpillars.md")["model"].encoder.linear.weight.grad.any()
