@@ -60,7 +60,8 @@ class Journal:
         self._window, self._window_opened = [], now
         self._log(done, "train", means)
 
-        self._note = f"loss {means['loss']:.3f}, {means['samples_per_second']:,.0f} samples/s"
+        speed = means["samples_per_second"]
+        self._note = f"loss {means['loss']:.3f}, {speed:,.{2 if speed < 10 else 0}f} samples/s"
         self._update_bar(done, self._total, self._note)
         due = now - self._line_printed > _SECONDS_BETWEEN_LINES or done == self._total
         if due and not self._terminal.draws_bars:

@@ -13,7 +13,7 @@ _SMALL_MODEL = {"backbone": "test_resnet", "width": 32, "head_width": 128, "prop
 _DEMO = Demo(
     generate=partial(generate_harbours, train=48, val=6, size=(256, 320)),
     model="oriented_rcnn",
-    settings={**_SMALL_MODEL, "crop": (128, 128), "lr": 3e-3},
+    settings={**_SMALL_MODEL, "crop": (128, 128), "tile": 384, "lr": 3e-3},
     steps={"cpu": 600, "cuda": 2000},
     inputs="val/images",
     pictures="overlays",

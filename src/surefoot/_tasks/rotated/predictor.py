@@ -43,7 +43,8 @@ class RotatedPredictor:
         settings = override(InferenceSettings(), {**trained, **overrides})
         if settings.resize == "auto":
             settings = override(settings, {"resize": trained["resize"]})
-        model = create_model(header["model"], len(self._classes), **header["options"])
+        options = {**header["options"], "proposals": settings.proposals}
+        model = create_model(header["model"], len(self._classes), **options)
         restore_weights(model, stored)
         model.eval().to(world.device, memory_format=torch.channels_last)
         normalize = Normalizer(world.device, header["mean"], header["std"])

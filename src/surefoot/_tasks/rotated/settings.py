@@ -22,6 +22,7 @@ class InferenceSettings:
     resize: Literal["auto"] | float = field(default="auto", metadata={"min": 0.01, "max": 8})
     tile: int | None = field(default=1024, metadata={"min": 64})
     overlap: float = field(default=0.25, metadata={"min": 0.05, "max": 0.75})
+    proposals: int = field(default=2000, metadata={"min": 1})
     min_score: float = field(default=0.05, metadata={"min": 0, "max": 1})
     nms_iou: float = field(default=0.1, metadata={"min": 0, "max": 1})
     min_drawn_score: float = field(default=0.3, metadata={"min": 0, "max": 1})
@@ -45,7 +46,6 @@ class RotatedSettings(InferenceSettings, TrainSettings):
     width: int = field(default=256, metadata={"min": 1})
     head_width: int = field(default=1024, metadata={"min": 1})
     anchor_size: int = field(default=32, metadata={"min": 1})
-    proposals: int = field(default=2000, metadata={"min": 1})
     samples: int = field(default=512, metadata={"min": 4})
 
     crop: tuple[int, int] | None = field(default=None, metadata={"min": STRIDE})
