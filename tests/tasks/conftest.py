@@ -1,2 +1,3 @@
 from tests.cli.program import no_report, streets  # noqa: F401
+from tests.tasks.lidar import scans  # noqa: F401
 from tests.tasks.rotated import harbours  # noqa: F401

@@ -55,7 +55,7 @@ def _print_findings(console: Console, findings: Sequence[Finding], root: Path) -
 def _print_report(report: "DatasetReport") -> None:
     console = Console(highlight=False)
     console.print(Text(printable(f"{report.root} ({report.format})"), "bold"), soft_wrap=True)
-    console.print(f"{len(report.classes)} classes; {report.summary()}\n")
+    console.print(f"{len(report.classes)} class{'es' * (len(report.classes) != 1)}; {report.summary()}\n")
 
     columns = report.class_columns()
     counts = [Column(title, justify="right") for title in columns]

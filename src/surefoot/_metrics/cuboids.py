@@ -9,7 +9,7 @@ import torch
 
 from surefoot import ops
 from surefoot._metrics.average_precision import Matches, class_curves, match_best
-from surefoot._metrics.kitti_overlaps import footprints
+from surefoot._metrics.kitti_overlaps import from_above
 
 _IN_3D = {"ap": 0.5, "ap25": 0.25, "ap70": 0.7}
 _FROM_ABOVE = {"ap_bev": 0.5}
@@ -34,7 +34,7 @@ def match_frame(
     same_class, parts = found.labels[:, None] == true_labels, []
     for overlap, thresholds, boxes in (
         (ops.box_iou_3d, _IN_3D, (found.boxes, true_boxes)),
-        (ops.box_iou_rotated, _FROM_ABOVE, (footprints(found.boxes), footprints(true_boxes))),
+        (ops.box_iou_rotated, _FROM_ABOVE, (from_above(found.boxes), from_above(true_boxes))),
     ):
         ious = overlap(*(torch.from_numpy(each).to(device) for each in boxes)).cpu().numpy() * same_class
         ious = np.pad(ious, ((0, 0), (0, 1)))  # The frame may have no object.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from surefoot._metrics.kitti_curves import Contest, curves
-from surefoot._metrics.kitti_overlaps import Boxes, Pairs, footprints, overlapping
+from surefoot._metrics.kitti_overlaps import Boxes, Pairs, from_above, overlapping
 
 BENCHMARK_CLASSES = ("Car", "Pedestrian", "Cyclist")
 _VEHICLES = ("Car", "Van", "Truck", "Tram")
@@ -58,7 +58,7 @@ class Objects(NamedTuple):
 
     def boxes(self, measure: str, rows: np.ndarray | slice = slice(None)) -> Boxes:
         boxes = self.image_boxes if measure == "2d" else self.cuboids
-        return Boxes(self.frames[rows], (footprints(boxes) if measure == "bev" else boxes)[rows])
+        return Boxes(self.frames[rows], (from_above(boxes) if measure == "bev" else boxes)[rows])
 
 
 def _least_iou(name: str) -> float:

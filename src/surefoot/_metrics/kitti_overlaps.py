@@ -31,7 +31,7 @@ class Pairs(NamedTuple):
         return Pairs(*(field[rows] for field in self))
 
 
-def footprints(cuboids: np.ndarray) -> np.ndarray:
+def from_above(cuboids: np.ndarray) -> np.ndarray:
     return cuboids[:, _FOOTPRINT]
 
 

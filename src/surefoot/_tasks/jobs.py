@@ -80,7 +80,7 @@ def open_predictor(run: Path, overrides: Mapping[str, object], device: str | Non
 
 def kind_named(name: str, source: Path | None = None) -> TaskKind:
     if name not in KINDS:
-        raise _unknown_name("task", name, KINDS, source and str(source))
+        raise _unknown_name("task", name, KINDS, str(source) if source else None)
     return KINDS[name]
 
 

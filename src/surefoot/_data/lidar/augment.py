@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from surefoot._data.lidar.boxes import wrap
+from surefoot._data.lidar.boxes import within, wrap
 from surefoot._data.lidar.database import ObjectDatabase
 from surefoot._data.lidar.dataset import OTHER, Frame
 from surefoot.ops import box_iou_rotated, first_box_of_points
@@ -54,8 +54,8 @@ def training_scene(
     angle, scale = rng.uniform(-1, 1) * how.rotate, rng.uniform(*how.scale)
     points, boxes, labels = transform(scene, mirror, angle, scale, how.pivot)
     # A pillar keeps its first points, which without the shuffle would be those of the highest beams.
-    rows = rng.permutation(np.flatnonzero(_within(points, how.point_range, axes=3)))
-    kept = (labels != OTHER) & _within(boxes, how.point_range, axes=2)
+    rows = rng.permutation(np.flatnonzero(within(points, how.point_range)))
+    kept = (labels != OTHER) & within(boxes, how.point_range, axes=2)
     return Scene(points.take(rows, axis=0), boxes[kept], labels[kept])
 
 
@@ -99,10 +99,3 @@ def _without_collisions(candidates: np.ndarray, present: np.ndarray) -> np.ndarr
     for place, row in enumerate(touching, start=len(present)):
         taken[place] = not (row & taken).any()
     return taken[len(present) :]
-
-
-def _within(rows: np.ndarray, point_range: tuple[float, ...], axes: int) -> np.ndarray:
-    inside = np.ones(len(rows), bool)
-    for axis in range(axes):
-        inside &= (rows[:, axis] >= point_range[axis]) & (rows[:, axis] < point_range[axis + 3])
-    return inside

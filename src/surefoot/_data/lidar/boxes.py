@@ -1,5 +1,7 @@
 """Boxes `(x, y, z, dx, dy, dz, yaw)` in the LiDAR frame: z is up, and a box faces along its `dx`."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 # Around the underside from the front left, then the same around the top.
@@ -26,6 +28,14 @@ def footprints(boxes: np.ndarray) -> np.ndarray:
 def wrap(angles: np.ndarray) -> np.ndarray:
     """The same directions, from -pi to pi."""
     return (angles + np.pi) % (2 * np.pi) - np.pi
+
+
+def within(rows: np.ndarray, point_range: Sequence[float], axes: int = 3) -> np.ndarray:
+    """Whether each point, or each box's centre, is in the range along its first `axes`."""
+    inside = np.ones(len(rows), bool)
+    for axis in range(axes):
+        inside &= (rows[:, axis] >= point_range[axis]) & (rows[:, axis] < point_range[axis + 3])
+    return inside
 
 
 def points_of_boxes(points: np.ndarray, boxes: np.ndarray) -> list[np.ndarray]:

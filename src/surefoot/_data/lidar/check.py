@@ -8,10 +8,11 @@ from statistics import median_low
 
 import numpy as np
 
-from surefoot._data.findings import Finding, Severity, first_few
+from surefoot._data.findings import Finding, first_few
 from surefoot._data.lidar.boxes import corners
 from surefoot._data.lidar.dataset import Frame, LidarDataset, all_boxes
 from surefoot._data.lidar.scan import Facts
+from surefoot._data.object_counts import absent_classes
 from surefoot._data.report import DatasetReport
 
 _LEAST_BOXES_JUDGED = 10
@@ -83,7 +84,9 @@ def check_dataset(
     findings = [
         *_odd_scans(dataset.root, facts),
         *_misplaced_boxes(dataset),
-        *_absent_classes(dataset, counts),
+        *absent_classes(
+            dataset, counts.get("train"), sample="frame", if_none="warning" if dataset.classes else "error"
+        ),
         *dataset.findings,
     ]
     return LidarReport(
@@ -152,15 +155,3 @@ def _misplaced_boxes(dataset: LidarDataset) -> Iterator[Finding]:
         yield Finding(
             "error" if empty == total else "warning", dataset.root, problem, _MISPLACED[dataset.format]
         )
-
-
-def _absent_classes(dataset: LidarDataset, counts: dict[str, np.ndarray]) -> Iterator[Finding]:
-    if "train" not in counts:
-        yield Finding("warning", dataset.root, "there is no training split, so it can only be evaluated on")
-    elif not counts["train"].any():
-        if all(finding.severity != "error" for finding in dataset.findings):  # which would be the cause
-            severity: Severity = "warning" if dataset.classes else "error"
-            yield Finding(severity, dataset.root, "no training frame has an object")
-    elif absent := [dataset.classes[label] for label in np.flatnonzero(counts["train"] == 0)]:
-        problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"
-        yield Finding("warning", dataset.root, f"{problem}: {first_few(absent)}", "They cannot be learnt.")

@@ -8,7 +8,8 @@ from statistics import median_low
 
 import numpy as np
 
-from surefoot._data.findings import Finding, first_few
+from surefoot._data.findings import Finding
+from surefoot._data.object_counts import absent_classes
 from surefoot._data.report import DatasetReport
 from surefoot._data.rotated.dataset import RotatedDataset
 from surefoot._data.rotated.polygons import longest_edges
@@ -56,7 +57,8 @@ class RotatedReport(DatasetReport):
 def check_dataset(dataset: RotatedDataset) -> RotatedReport:
     splits = dataset.splits
     counts = {split: dataset.class_counts(split) for split in splits}
-    findings = [*dataset.findings, *_absent_classes(dataset, counts), *_misspelt_classes(dataset, counts)]
+    absent = absent_classes(dataset, counts.get("train"), sample="image")
+    findings = [*dataset.findings, *absent, *_misspelt_classes(dataset, counts)]
     training = splits.get("train") or tuple(chain.from_iterable(splits.values()))
     heights, widths = zip(*[sample.size for sample in training] or [(0, 0)], strict=True)
     sides = longest_edges(np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in training)]))
@@ -77,17 +79,6 @@ def check_dataset(dataset: RotatedDataset) -> RotatedReport:
         findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
         cached=dataset.cached,
     )
-
-
-def _absent_classes(dataset: RotatedDataset, counts: dict[str, np.ndarray]) -> Iterator[Finding]:
-    if "train" not in counts:
-        yield Finding("warning", dataset.root, "there is no training split, so it can only be evaluated on")
-    elif not counts["train"].any():
-        if all(finding.severity != "error" for finding in dataset.findings):  # which would be the cause
-            yield Finding("error", dataset.root, "no training image has an object")
-    elif absent := [dataset.classes[label] for label in np.flatnonzero(counts["train"] == 0)]:
-        problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"
-        yield Finding("warning", dataset.root, f"{problem}: {first_few(absent)}", "They cannot be learnt.")
 
 
 def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, np.ndarray]) -> Iterator[Finding]:

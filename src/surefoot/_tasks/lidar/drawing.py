@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
-from surefoot._data.lidar.boxes import footprints
+from surefoot._data.lidar.boxes import footprints, within
 from surefoot._data.lidar.camera import Camera
 from surefoot._metrics.cuboids import Found
 from surefoot._tasks.annotating import class_colour, draw_lines, font, with_tags
@@ -17,6 +17,7 @@ _BACKGROUND, _GRID, _GRID_TEXT = (14, 17, 23), (36, 42, 54), (130, 140, 156)
 _LOW, _HIGH = np.array([62, 88, 128]), np.array([215, 228, 240])
 _MOST_GRID_LINES = 10
 _FRONT_EDGES = 4
+_PIXELS_A_LINE_WIDTH = 1500
 
 
 class BirdsEye:
@@ -49,7 +50,7 @@ class BirdsEye:
         return list(self._pixels(np.hstack([centres, fronts, corners[:, [1, 2, 3, 0]], fronts]))[:, None])
 
     def _plot(self, canvas: np.ndarray, points: np.ndarray) -> None:
-        points = points[((points[:, :3] >= self._low) & (points[:, :3] < self._high)).all(1)]
+        points = points[within(points, [*self._low, *self._high])]
         if not len(points):
             return
         columns, rows = self._pixels(points[:, :2]).astype(int).clip(0, np.array(self._shape[::-1]) - 1).T
@@ -82,7 +83,7 @@ def draw_on_image(image: np.ndarray, camera: Camera, found: Found, classes: Sequ
     whole = (edges[:, :_FRONT_EDGES, 1] == np.roll(fronts, -1, 1)).all((1, 2))  # Not cut at the camera.
     crosses = np.where(whole[:, None, None, None], fronts[:, [[0, 2], [1, 3]]], np.nan)
     canvas, colours = image.copy(), list(map(class_colour, labels))
-    for lines, width in ((crosses, 1), (edges, 2)):
+    for lines, width in ((crosses, 1), (edges, 1 + max(camera.size) // _PIXELS_A_LINE_WIDTH)):
         draw_lines(canvas, [own[np.isfinite(own).all((1, 2))] for own in lines], colours, width)
     return with_tags(canvas, extents[seen].reshape(-1, 2, 2), labels, classes, scores)
 

@@ -8,19 +8,21 @@ from typing import Any, cast
 import numpy as np
 
 from surefoot._data.findings import first_few
+from surefoot._data.lidar.boxes import within
 from surefoot._data.lidar.check import LidarReport
 from surefoot._data.lidar.dataset import OTHER, Frame, all_boxes
 from surefoot._tasks.lidar.settings import LidarSettings, Range
 from surefoot.errors import InputError
 from surefoot.models._pillars.anchors import KITTI_ANCHORS
-from surefoot.models._pillars.backbone import LARGEST_STRIDE
+from surefoot.models._pillars.backbone import LARGEST_STRIDE, STRIDE
 
 _KITTI_RANGE: Range = (0, -39.68, -3, 69.12, 39.68, 1)
-_KITTI_PILLAR = 0.16
+_KITTI_PILLAR, _KITTI_GROUND = 0.16, -1.73
 _KITTI_PILLARS, _OTHER_PILLARS, _LEAST_EVAL_PILLARS = 16_000, 64_000, 40_000
 _PILLARS_ACROSS_AN_OBJECT = 3.75  # As across KITTI's narrowest anchor.
 _USUAL_CANVAS_SIDE = 512
 _MARGIN = 0.05
+_NEAR_THE_MIDDLE = (0.75, 0.25, 1)  # In sides of the range. A sensor may face along x, from high above.
 _LEAST_SHARE_IN_RANGE = 0.9
 _EPOCHS, _LEAST_FRAMES = 80, 24_000
 
@@ -33,8 +35,7 @@ class Fitter:
         boxes, labels, box_points = all_boxes(frames)
         learnable = (labels != OTHER) & (box_points > 0)
         self._boxes, self._labels = boxes[learnable].astype(np.float64), labels[learnable]
-        # Other sensors' data is often converted to KITTI's layout.
-        self._is_kitti = report.format == "kitti" and self._share_in(_KITTI_RANGE) >= _LEAST_SHARE_IN_RANGE
+        self._is_kitti = report.format == "kitti" and self._lies_as_kitti_does()
 
     def settings(self, asked: LidarSettings, warn: Callable[[str], None]) -> LidarSettings:
         if len(asked.paste) not in (1, len(self._classes)):
@@ -45,6 +46,11 @@ class Fitter:
         if not (asked.point_range or self._is_kitti):
             bounds = _whole_cells(bounds, pillar * LARGEST_STRIDE)
         self._check_coverage(bounds, warn)
+        if small := [name for name, side in self._narrow_sides().items() if side < STRIDE * pillar]:
+            warn(
+                f"pillars of {pillar:g} m put anchors further apart than {first_few(small)} is wide, so many "
+                "will be missed. Lower pillar_size, and narrow point_range if memory runs short."
+            )
         usual_epochs = max(_EPOCHS, math.ceil(_LEAST_FRAMES / self._frames))
         return replace(
             asked,
@@ -74,6 +80,11 @@ class Fitter:
         asked = {name: getattr(settings, name) for name in names}
         return {**derived, **asked, "max_eval_pillars": max(settings.max_pillars, _LEAST_EVAL_PILLARS)}
 
+    def _lies_as_kitti_does(self) -> bool:
+        """Other sensors' data is often converted to KITTI's layout."""
+        ground = np.median(self._boxes[:, 2] - self._boxes[:, 5] / 2) if len(self._boxes) else _KITTI_GROUND
+        return bool(abs(ground - _KITTI_GROUND) < 1) and self._share_in(_KITTI_RANGE) >= _LEAST_SHARE_IN_RANGE
+
     def _anchor(self, label: int) -> list[float]:
         """The mean dx, dy, dz and z of a class, or of all boxes if it has none."""
         own = self._labels == label
@@ -82,26 +93,25 @@ class Fitter:
             return list(KITTI_ANCHORS["Car"][:4])
         return [float(f"{value:.4g}") for value in boxes[:, [3, 4, 5, 2]].mean(0)]
 
+    def _narrow_sides(self) -> dict[str, float]:
+        return {name: min(self._anchor(label)[:2]) for label, name in enumerate(self._classes)}
+
     def _extent(self) -> Range:
         low, high = np.reshape(self._report.point_range, (2, 3))
-        if len(self._boxes):  # The report knows only the train split.
-            low, high = (
-                np.minimum(low, self._boxes[:, :3].min(0)),
-                np.maximum(high, self._boxes[:, :3].max(0)),
-            )
+        places = np.vstack([low, high, self._boxes[:, :3]])  # The report knows only the train split.
+        low, high = places.min(0), places.max(0)
         margin = np.maximum(_MARGIN * (high - low), 0.1)
         return _as_range(low - margin, high + margin)
 
     def _pillar_size(self, bounds: Range) -> float:
         """Fine enough for the narrowest class, unless that makes the canvas much larger than KITTI's."""
-        narrowest = min(min(self._anchor(label)[:2]) for label in range(len(self._classes)))
+        narrowest = min(self._narrow_sides().values())
         fine = _KITTI_PILLAR if self._is_kitti else min(_KITTI_PILLAR, narrowest / _PILLARS_ACROSS_AN_OBJECT)
         coarse = math.sqrt((bounds[3] - bounds[0]) * (bounds[4] - bounds[1])) / _USUAL_CANVAS_SIDE
         return float(f"{max(fine, coarse):.2g}")
 
     def _share_in(self, bounds: Range) -> float:
-        centres = self._boxes[:, :3]
-        return float(((centres >= bounds[:3]) & (centres < bounds[3:])).all(1).mean()) if len(centres) else 1
+        return float(within(self._boxes, bounds).mean()) if len(self._boxes) else 1
 
     def _check_coverage(self, bounds: Range, warn: Callable[[str], None]) -> None:
         hint = f"The data spans {list(self._report.point_range)}."
@@ -112,6 +122,15 @@ class Fitter:
             raise InputError(problem, argument="point_range", value=bounds, hint=hint)
         elif share < _LEAST_SHARE_IN_RANGE:
             warn(f"{1 - share:.0%} of the training objects lie outside point_range, and are left out. {hint}")
+
+
+def pivot_of(bounds: Sequence[float]) -> tuple[float, ...]:
+    """Where to mirror, turn and scale about: the origin, unless that would throw scenes out of range."""
+    low, high = np.reshape(bounds, (2, 3))
+    middle = (low + high) / 2
+    far = np.abs(middle) > (high - low) * _NEAR_THE_MIDDLE
+    far[:2] = far[:2].any()
+    return tuple(np.where(far, middle, 0).tolist())
 
 
 def _whole_cells(bounds: Range, cell: float) -> Range:

@@ -40,7 +40,7 @@ def score_objects(
     device: torch.device,
 ) -> KittiScores:
     """`labels` and `results` have one item for each frame."""
-    nested = kitti_scores(_joined(labels, classes), _joined(results, classes), classes, device)
+    nested = kitti_scores(joined(labels, classes), joined(results, classes), classes, device)
     rows = {
         f"{name} {title}": {
             f"{sampling}_{difficulty}": value
@@ -60,7 +60,7 @@ def score_objects(
 
 def objects_counted(labels: Sequence[KittiObjects], classes: Sequence[str]) -> dict[str, int]:
     """How many of each class are tall and visible enough in the image for the moderate difficulty."""
-    objects = _joined(labels, classes)
+    objects = joined(labels, classes)
     names = objects.names[objects.within(DIFFICULTIES["moderate"])]
     return {name: int((names == name).sum()) for name in classes}
 
@@ -115,7 +115,7 @@ def _default(labelled: list[str], reported: list[str], warn: Callable[[str], Non
     return next(filter(None, held), BENCHMARK_CLASSES)
 
 
-def _joined(frames: Sequence[KittiObjects], classes: Sequence[str]) -> Objects:
+def joined(frames: Sequence[KittiObjects], classes: Sequence[str]) -> Objects:
     spellings = {class_key(name): name for name in classes}
     names = tuple(spellings.get(class_key(name), name) for frame in frames for name in frame.names)
     joint = KittiObjects(names, np.concatenate([frame.values for frame in (_NO_OBJECTS, *frames)]))

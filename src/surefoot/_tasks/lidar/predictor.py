@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from surefoot._data.findings import first_few
+from surefoot._data.lidar.boxes import within
 from surefoot._data.lidar.dataset import Frame
 from surefoot._data.lidar.formats import open_and_check
 from surefoot._data.lidar.inputs import find_frames
@@ -54,13 +55,14 @@ class LidarPredictor:
             return evaluation.scores(progress)
 
     def predict(self, inputs: Sequence[Path], out: Path) -> int:
-        frames = find_frames(inputs)
+        frames, bounds = find_frames(inputs), self._inference.model.point_range
         folder, own = ResultFolder(out, frames, self._inference), self._world.share(frames)
         self._world.from_main(folder.refuse_other_files)
 
         def write(result: tuple[Frame, np.ndarray, Found]) -> tuple[float, bool]:
             folder.write(*result)
-            return float(result[1][:, 3].max(initial=0)), self._any_in_range(result[1])
+            points = result[1]
+            return float(points[:, 3].max(initial=0)), bool(within(points, bounds).any())
 
         seen = []
         with self._terminal.bar("Predicting") as progress:
@@ -70,9 +72,9 @@ class LidarPredictor:
         intensities, in_range = zip(*self._world.join_shares(seen), strict=True)
         self._warn_of_intensity(max(intensities))
         if empty := [frame.cloud.name for frame, some in zip(frames, in_range, strict=True) if not some]:
-            bounds = ", ".join(f"{bound:g}" for bound in self._inference.model.point_range)
+            listed = ", ".join(f"{bound:g}" for bound in bounds)
             self._terminal.warn(
-                f"no point is within the model's range of [{bounds}] in {first_few(empty, 3)}"
+                f"no point is within the model's range of [{listed}] in {first_few(empty, 3)}"
             )
         if bare := [frame.cloud.name for frame in frames if not frame.camera]:
             self._terminal.say(
@@ -80,10 +82,6 @@ class LidarPredictor:
                 "KITTI's result files need a calib folder beside a velodyne folder."
             )
         return len(frames)
-
-    def _any_in_range(self, points: np.ndarray) -> bool:
-        low, high = np.reshape(self._inference.model.point_range, (2, 3))
-        return bool(((points[:, :3] >= low) & (points[:, :3] < high)).all(1).any())
 
     def _warn_of_intensity(self, most: float) -> None:
         if max(most, self._max_intensity) > _ODD_INTENSITY * min(most, self._max_intensity):

@@ -37,14 +37,10 @@ class ResultFolder:
 
     def write(self, frame: Frame, points: np.ndarray, found: Found) -> None:
         inference, classes = self._inference, self._inference.classes
-        rows = zip(
-            found.labels.tolist(),
-            *(each.astype(float).round(6).tolist() for each in found[1::-1]),
-            strict=True,
-        )
+        scores, boxes = (values.astype(float).round(6).tolist() for values in (found.scores, found.boxes))
         objects = [
             {"class": classes[label], "label": label, "score": score, "box": box}
-            for label, score, box in rows
+            for label, score, box in zip(found.labels.tolist(), scores, boxes, strict=True)
         ]
         drawn = found.from_score(inference.settings.min_drawn_score)
         with writing(self._out, "detections"):

@@ -15,7 +15,7 @@ from surefoot._engine.world import World
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
 from surefoot._tasks.lidar.evaluation import Evaluation, has_objects
-from surefoot._tasks.lidar.fitting import Fitter
+from surefoot._tasks.lidar.fitting import Fitter, pivot_of
 from surefoot._tasks.lidar.gallery import make_gallery
 from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.lidar.objective import LidarObjective
@@ -63,12 +63,12 @@ class LidarTask:
         self.data = self._scenes(terminal)
 
     def _scenes(self, terminal: Terminal) -> TrainingScenes:
-        settings, database = self.settings, None
+        settings, bounds, database = self.settings, self.model.point_range, None
         paste = settings.paste * (len(self.dataset.classes) // len(settings.paste))
         if any(paste):
             with terminal.bar("Cutting out objects") as progress:
                 database = ObjectDatabase.build(self._frames, settings.cache("objects"), progress=progress)
-        how = Augmentation(self.model.point_range, paste, settings.flip, settings.rotate, settings.scale)
+        how = Augmentation(bounds, paste, settings.flip, settings.rotate, settings.scale, pivot_of(bounds))
         return TrainingScenes(self._frames, how, database, self._report)
 
     def description(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from surefoot._data.rotated.dataset import Sample
 from surefoot._data.rotated.pictures import Pictures
 from surefoot._data.rotated.sites import plan_sites
 from surefoot._engine.task import Batch, Draw
+from surefoot._tasks.padding import padded
 from surefoot._tasks.pixels import jitter_colours
 from surefoot._tasks.rotated.settings import RotatedSettings
 
@@ -26,7 +27,8 @@ class TrainingCrops:
         self._settings, self._size, self._pictures = settings, settings.crop, Pictures(cache)
         height, width = (round(side / settings.factor) for side in settings.crop)
         self._sites = plan_sites(samples, window=(height, width))
-        self._least_rows = min(max(len(sample.labels) for sample in samples), _MOST_ROWS_UNNEEDED)
+        needed = min(max(len(sample.labels) for sample in samples), _MOST_ROWS_UNNEEDED)
+        self._least_rows = 1 << max(needed - 1, 0).bit_length()
 
     def __len__(self) -> int:
         return len(self._sites)
@@ -38,13 +40,12 @@ class TrainingCrops:
         """Images are `(N, H, W, 3)`, boxes `(N, G, 5)` and labels `(N, G)`, with -1 for padding."""
         images = np.empty((len(draws), *self._size, 3), np.uint8)
         objects = [self._crop(*draw, out=image) for draw, image in zip(draws, images, strict=True)]
-        needed = max(1, self._least_rows, *(len(labels) for _, labels in objects))
-        rows = 1 << (needed - 1).bit_length()
-        boxes, labels = np.zeros((len(draws), rows, 5), np.float32), np.full((len(draws), rows), -1, np.int64)
-        for slot, (own_boxes, own_labels) in enumerate(objects):
-            boxes[slot, : len(own_boxes)], labels[slot, : len(own_labels)] = own_boxes, own_labels
-        arrays = {"images": images, "boxes": boxes, "labels": labels}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        boxes, labels = zip(*objects, strict=True)
+        return {
+            "images": torch.from_numpy(images),
+            "boxes": padded(boxes, self._least_rows, 0).float(),
+            "labels": padded(labels, self._least_rows, -1),
+        }
 
     def _crop(self, index: int, rng: np.random.Generator, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         settings, site = self._settings, self._sites[index]

@@ -47,7 +47,7 @@ class SegmentationPredictor:
         settings = override(settings, {"window": settings.window or trained["window"]})
         model = create_model(header["model"], len(self._classes), **header["options"])
         restore_weights(model, stored)
-        model.eval().to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model.eval().to(world.device, memory_format=torch.channels_last)
         normalize = Normalizer(world.device, header["mean"], header["std"])
         self._inference = Inference(model, normalize, settings, world.device)
 

@@ -61,7 +61,7 @@ class SegmentationTask:
             pretrained=None if stored_options else settings.pretrained,
             auxiliary=settings.auxiliary,
         )
-        self.model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model.to(world.device, memory_format=torch.channels_last)
         _keep_statistics_fresh(self.model, settings.total_steps(len(self.data)))
 
         weights = choose_class_weights(settings, report.class_pixels["train"])
