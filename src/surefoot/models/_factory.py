@@ -81,6 +81,8 @@ def _check_option(name: str, option: str, value: object) -> None:
         if not takers:
             raise _unknown_name("option", option, types, source=name)
         if value is not None:
+            same_task = next(models for models in _TASKS.values() if name in models)
+            takers = [other for other in takers if other in same_task] or takers
             raise InputError(
                 f"this model has no option {option!r}",
                 source=name,

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ class Launch(NamedTuple):
 
 _launches = set()
 _extents = []
+_patched_modules = set()
 
 
 class Interpreter:
@@ -47,6 +49,7 @@ def _record_launches(function, arguments):
 
 def _interpret_kernels():
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
     from triton.runtime.interpreter import InterpreterBuilder
 
     from surefoot._runtime import declare, launch
@@ -57,6 +60,9 @@ def _interpret_kernels():
     warnings.simplefilter("ignore", RuntimeWarning)  # Masked lanes compute on anything.
     declare._load = lambda family, on_gpu: import_module(f"{family}.gpu")
     launch.Kernel._run = _run
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)  # It computes checks that never fire.
+    interpreter._patch_lang = _once_a_module(interpreter._patch_lang)
     InterpreterBuilder.create_fma = _fused_multiply_add
     for method, pointer_at, mask_at in (
         ("create_masked_load", 0, 1),
@@ -77,7 +83,20 @@ def _run(kernel, programs, arguments, constants, limits):
         Launch(kernel.function.__module__, kernel.function.__name__, dtypes, tuple(constants), limits)
     )
     detached = [value.detach() if isinstance(value, torch.Tensor) else value for value in arguments]
+    _patched_modules.clear()
     kernel.jit[(programs,)](*detached, *constants)
+
+
+def _once_a_module(patch):
+    """Triton patches its whole language again at each call of a device function, which is slow."""
+
+    def once(function):
+        if function.__module__ in _patched_modules:
+            return None
+        _patched_modules.add(function.__module__)
+        return patch(function)
+
+    return once
 
 
 def _fused_multiply_add(_builder, x, y, z):
