@@ -162,6 +162,26 @@ def infinity_through_arithmetic(device):
     torch.bernoulli((huge + 1).float())
 
 
+def through_rounding_to_bfloat16_and_back(device):
+    chances = torch.linspace(0, 1, 4, device=device)
+    chances[2] = 1.3  # ORIGIN
+    torch.bernoulli(chances.bfloat16().float())
+
+
+def by_overflow_to_bfloat16(device):
+    huge = torch.full((2,), torch.finfo(torch.float32).max, device=device)
+    narrow = huge.bfloat16()  # ORIGIN
+    torch.bernoulli(narrow + 1)
+
+
+def nan_from_an_optimizer_through_a_cast(device):
+    weights = [nn.Parameter(torch.zeros(2, device=device)) for _ in range(12)]
+    optimizer = torch.optim.Adam(weights, eps=0, foreach=True)
+    torch.stack(weights).square().sum().backward()
+    optimizer.step()  # ORIGIN
+    torch.bernoulli(weights[3].bfloat16().sigmoid())
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -183,6 +203,9 @@ def infinity_through_arithmetic(device):
         nan_from_backward_through_an_optimizer,
         nan_from_an_optimizer,
         infinity_through_arithmetic,
+        through_rounding_to_bfloat16_and_back,
+        by_overflow_to_bfloat16,
+        nan_from_an_optimizer_through_a_cast,
     ],
 )
 def test_a_value_is_followed(program, device):

@@ -86,23 +86,33 @@ class _Boards(threading.local):
     def __init__(self) -> None:
         self.of_device: dict[int, _Board] = {}
 
+    def of(self, tensor: Tensor) -> _Board:
+        if (board := self.of_device.get(tensor.get_device())) is None:
+            board = self.of_device[tensor.get_device()] = _Board(tensor.device)
+        return board
+
 
 _boards = _Boards()
 
 
 def measure(tensors: Sequence[Tensor]) -> list[Span | None]:
     """None for a tensor that is empty or has no order. Call it with gradients off."""
+    if len(tensors) == 1 and (tensor := tensors[0]).dtype in _DTYPES and tensor.numel():  # Most calls.
+        with unseen_by_modes():
+            board = _boards.of(tensor)
+            answer = board.ask(0, tensor)
+            board.fetch()
+            low, high = answer.tolist()
+        return [(low, high)]
     if len(tensors) > _SLOTS:
         return [span for at in range(0, len(tensors), _SLOTS) for span in measure(tensors[at : at + _SLOTS])]
-    boards, used = _boards.of_device, set()
+    used = set()
     answers: list[Any] = [None] * len(tensors)
     with unseen_by_modes():
         for number, tensor in enumerate(tensors):
             if tensor.dtype in _DTYPES and tensor.numel():
-                if (board := boards.get(tensor.get_device())) is None:
-                    board = boards[tensor.get_device()] = _Board(tensor.device)
+                used.add(board := _boards.of(tensor))
                 answers[number] = board.ask(number, tensor)
-                used.add(board)
         for board in used:
             board.fetch()
         return [None if answer is None else tuple(answer.tolist()) for answer in answers]

@@ -8,6 +8,7 @@ from torch import AcceleratorError, Tensor
 from surefoot._guard.sites import Mark
 from surefoot._guard.state import state
 from surefoot._guard.trace import gpu, history
+from surefoot._guard.trace.casts import sources_of_cast
 from surefoot._guard.trace.history import Contents, History, How, Source, Write, has_infinity, has_nan
 from surefoot._guard.trace.measuring import Span, fills_storage, measure, whole_storage
 from surefoot._guard.trace.notes import INT32_ELEMENTS, Notes
@@ -53,6 +54,23 @@ class Recorder:
             self.history.record(tensor, write, sources)
             if tensor.numel() >= INT32_ELEMENTS:
                 self.notes.size(write, tensor)
+
+    def cast(self, write: Write, copy: Tensor, original: Input) -> bool:
+        """Record a copy without measuring it, if that can be done."""
+        tensor, contents = original
+        sources = sources_of_cast(contents, (tensor.dtype, copy.dtype))
+        if sources is None or copy.numel() >= INT32_ELEMENTS:
+            return False
+        self.history.put(copy, Contents(contents.born, write, sources))
+        return True
+
+    def ordinary(self, write: Write, tensor: Tensor, inputs: Sequence[Input]) -> bool:
+        """A short way through `outputs` for a computation's only result, if there is nothing to note."""
+        span = write.span
+        if span is None or not -inf < span[0] <= span[1] < inf or tensor.numel() >= INT32_ELEMENTS:
+            return False
+        self.history.record(tensor, write, (history.computed(write, [contents for _, contents in inputs]),))
+        return True
 
     def outputs(
         self,

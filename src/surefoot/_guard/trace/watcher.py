@@ -88,17 +88,25 @@ class Watcher(TorchDispatchMode):
         result = kind.run(*args, **kwargs)
         with no_subclass_hooks():
             outputs = tensors_in((result,))
+            if kind.is_copy and len(inputs) == len(outputs) == 1:
+                write = Write(kind.name, mark)
+                if recorder.cast(write, outputs[0], inputs[0]):
+                    self._wait(write, outputs)
+                    return result
             changed = tensors_in(pick(kind.writes, args, kwargs)) if kind.writes else []
             if changed:
                 outputs = list({id(tensor): tensor for tensor in outputs + changed}.values())
             elif kind.may_alias:
                 outputs = [tensor for tensor in outputs if recorder.history.of(tensor) is None]
             spans = recorder.spans(outputs)
-            if outputs and spans[0] and outputs[0].is_cuda:  # Fetching the measurement has waited.
-                self.blame.last_sound = Write(kind.name, mark)
-            else:
-                self._wait(Write(kind.name, mark), [*outputs, *(tensor for tensor, _ in inputs)])
-            has_statistics = kind.statistics and outputs and has_nan(spans[0])
+            write = Write(kind.name, mark, spans[0] if spans else None)
+            if write.span and outputs[0].is_cuda:  # Fetching the measurement has waited.
+                self.blame.last_sound = write
+            elif gpu.in_use():
+                self._wait(write, [*outputs, *(tensor for tensor, _ in inputs)])
+            if kind.role is _COMPUTES and len(outputs) == 1 and recorder.ordinary(write, outputs[0], inputs):
+                return result
+            has_statistics = kind.statistics and has_nan(write.span)
             statistics = tensors_in(pick(kind.statistics, args, kwargs)) if has_statistics else []
             fillers = pick(kind.fillers, args, kwargs) if kind.fillers else ()
             written = list(zip(outputs, spans, strict=True))
