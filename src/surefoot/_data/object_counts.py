@@ -29,6 +29,6 @@ def absent_classes(
     elif not training.any():
         if all(finding.severity != "error" for finding in dataset.findings):  # which would be the cause
             yield Finding(if_none, dataset.root, f"no training {sample} has an object")
-    elif absent := [dataset.classes[label] for label in np.flatnonzero(training == 0)]:
+    elif absent := [name for name, count in zip(dataset.classes, training, strict=True) if not count]:
         problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"
         yield Finding("warning", dataset.root, f"{problem}: {first_few(absent)}", "They cannot be learnt.")
