@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from surefoot.errors import InputError
 
@@ -19,6 +19,10 @@ class Finding:
     file: Path
     problem: str
     hint: str | None = None
+
+    @classmethod
+    def of(cls, file: Path, error: InputError) -> Self:
+        return cls("error", file, error.problem, error.hint)
 
     def __str__(self) -> str:
         return str(InputError(self.problem, source=self.file, hint=self.hint))

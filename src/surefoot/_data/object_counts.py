@@ -1,6 +1,6 @@
 """What the count of each class's objects says about a dataset for detection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +18,14 @@ class _Dataset(Protocol):
 
     @property
     def findings(self) -> Sequence[Finding]: ...
+
+
+def count_columns(class_objects: Mapping[str, Sequence[int]]) -> dict[str, list[str]]:
+    """For a report's `class_columns`, from each split's counts."""
+    return {
+        f"{split} objects": [f"{count:,}" if count else "none" for count in counts]
+        for split, counts in class_objects.items()
+    }
 
 
 def absent_classes(

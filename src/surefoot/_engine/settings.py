@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from surefoot._files import cache_folder
+from surefoot.errors import InputError
 
 Switch = Literal["auto"] | bool
 
@@ -51,3 +52,8 @@ class TrainSettings:
         if self.decoded_cache == "auto":
             return cache_folder() / name
         return Path(self.decoded_cache).expanduser() if self.decoded_cache else None
+
+
+def check_rising(name: str, ends: tuple[float, float]) -> None:
+    if ends[0] > ends[1]:
+        raise InputError(f"{name} is {ends}, but its smaller end must come first", argument=name)

@@ -1,6 +1,7 @@
-"""Checks of shapes, dtypes and devices, worded the same way for every operator."""
+"""Checks of shapes, dtypes, counts and devices, worded the same way for every operator."""
 
 from collections.abc import Sequence
+from numbers import Integral
 
 import torch
 
@@ -25,6 +26,11 @@ def check_tensor(
         allowed = " or ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         hint = f"Convert it with .{'float' if dtypes[0].is_floating_point else 'long'}()."
         raise bad_argument(op, name, tensor.dtype, allowed, hint)
+
+
+def check_count(op: str, name: str, value: object, least: int, otherwise: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise bad_argument(op, name, repr(value), f"a whole number of at least {least}{otherwise}")
 
 
 def check_devices(op: str, **tensors: torch.Tensor | None) -> None:

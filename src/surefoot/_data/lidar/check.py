@@ -12,7 +12,7 @@ from surefoot._data.findings import Finding, first_few
 from surefoot._data.lidar.boxes import corners
 from surefoot._data.lidar.dataset import Frame, LidarDataset, all_boxes
 from surefoot._data.lidar.scan import Facts
-from surefoot._data.object_counts import absent_classes
+from surefoot._data.object_counts import absent_classes, count_columns
 from surefoot._data.report import DatasetReport
 
 _LEAST_BOXES_JUDGED = 10
@@ -61,10 +61,7 @@ class LidarReport(DatasetReport):
         return f"{', '.join(counts)} frames, typically {self.median_points:,} points; {objects:,} objects"
 
     def class_columns(self) -> dict[str, list[str]]:
-        columns = {
-            f"{split} objects": [f"{count:,}" if count else "none" for count in counts]
-            for split, counts in self.class_objects.items()
-        }
+        columns = count_columns(self.class_objects)
         trained = self.class_objects.get("train", [0] * len(self.classes))
         sizes = [" x ".join(f"{side:.2f}" for side in size) for size in self.class_sizes]
         return columns | {"mean size": [size if n else "" for size, n in zip(sizes, trained, strict=True)]}

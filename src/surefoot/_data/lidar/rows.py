@@ -1,20 +1,17 @@
 """The lines of a label file that hold an object."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from surefoot._data.fields import is_number, split_fields
+from surefoot._data.fields import is_comment, is_number, split_fields
 from surefoot._data.text import Line, read_lines
-
-_COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")  # but not a spreadsheet's #DIV/0!
 
 
 def object_rows(path: Path, width: int) -> Iterator[tuple[Line, list[str]]]:
     """Each line with its fields, of which `width` are expected. Comments and column titles are skipped."""
     first = True
     for line in read_lines(path):
-        if _COMMENT.match(line.text) or not (fields := split_fields(line.text, width)):
+        if is_comment(line.text) or not (fields := split_fields(line.text, width)):
             continue
         if not (first and len(fields) >= width and all(map(is_word, fields))):
             yield line, fields

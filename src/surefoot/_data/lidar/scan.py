@@ -125,7 +125,7 @@ def _full_scan_problem(path: Path | None) -> str | None:
 
 
 def _finding(error: InputError) -> Finding:
-    return Finding("error", Path(error.source or ""), error.problem, error.hint)
+    return Finding.of(Path(error.source or ""), error)
 
 
 scan_frames = Scanner("frames.v2", _files, _read, Facts)

@@ -37,7 +37,7 @@ class Annotations:
         self.difficult.append(difficult)
 
     def fail(self, error: InputError) -> None:
-        self.errors.append(Finding("error", self.path, error.problem, error.hint))
+        self.errors.append(Finding.of(self.path, error))
 
     def polygons(self) -> np.ndarray:
         return np.array(self.corners, np.float64).reshape(-1, 4, 2)

@@ -30,7 +30,7 @@ def _verify(image: Path) -> _Facts | list[Finding]:
     try:
         size, orientation = verify_image(image)
     except InputError as error:
-        return [Finding("error", image, error.problem, error.hint)]
+        return [Finding.of(image, error)]
     return _Facts(*size, orientation)
 
 

@@ -9,7 +9,7 @@ from statistics import median_low
 import numpy as np
 
 from surefoot._data.findings import Finding
-from surefoot._data.object_counts import absent_classes
+from surefoot._data.object_counts import absent_classes, count_columns
 from surefoot._data.report import DatasetReport
 from surefoot._data.rotated.dataset import RotatedDataset
 from surefoot._data.rotated.polygons import longest_edges
@@ -48,10 +48,7 @@ class RotatedReport(DatasetReport):
         return f"{counts} images, typically {width}x{height}; {objects:,} objects, {difficult:,} difficult"
 
     def class_columns(self) -> dict[str, list[str]]:
-        return {
-            f"{split} objects": [f"{count:,}" if count else "none" for count in counts]
-            for split, counts in self.class_objects.items()
-        }
+        return count_columns(self.class_objects)
 
 
 def check_dataset(dataset: RotatedDataset) -> RotatedReport:

@@ -93,7 +93,7 @@ def _unknown_labels(dataset: SegmentationDataset, scan: Scan) -> Iterator[Findin
     for sample, facts in scan.facts.items():
         if facts.is_colour and not label_map.by_colour:
             error = label_map.colour_error(sample.mask)
-            yield Finding("error", sample.mask, error.problem, error.hint)
+            yield Finding.of(sample.mask, error)
         elif unknown := [key for key in _keys(label_map, facts) if key not in label_map.meanings]:
             if label_map.by_colour:
                 noun, shown = "colour", first_few([unpack_colour(key) for key in unknown], 3)
@@ -145,7 +145,7 @@ def _misaligned_masks(scan: Scan) -> Iterator[Finding]:
         height, width = facts.image_size
         if facts.mask_size != facts.image_size:
             error = size_error(sample, tuple(facts.mask_size), (height, width), facts.orientation)
-            yield Finding("error", sample.mask, error.problem, error.hint)
+            yield Finding.of(sample.mask, error)
         elif facts.orientation in (2, 3, 4) or (facts.orientation >= 5 and height == width):
             problem = "has an EXIF rotation that keeps its size; its mask is taken to fit the upright picture"
             hint = "If the mask was drawn on the picture as stored, remove the EXIF tag."

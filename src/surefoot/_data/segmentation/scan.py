@@ -41,7 +41,7 @@ def _read(sample: Sample) -> SampleFacts | list[Finding]:
     try:
         image = verify_image(sample.image)
     except InputError as error:
-        failures.append(Finding("error", sample.image, error.problem, error.hint))
+        failures.append(Finding.of(sample.image, error))
     try:
         mask = read_mask(sample.mask)
         with open_image(sample.mask) as opened:
@@ -51,7 +51,7 @@ def _read(sample: Sample) -> SampleFacts | list[Finding]:
             hint = "A mask has one flat colour per class. Are images and masks the right way round?"
             raise InputError(f"has {len(values)} colours, like a photograph", hint=hint)
     except InputError as error:
-        failures.append(Finding("error", sample.mask, error.problem, error.hint))
+        failures.append(Finding.of(sample.mask, error))
     return failures or SampleFacts(
         image_size=list(image.size),
         orientation=image.orientation,

@@ -1,21 +1,17 @@
 """A trained LiDAR detector, for `eval` and `predict`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from surefoot._data.findings import first_few
 from surefoot._data.lidar.boxes import within
 from surefoot._data.lidar.dataset import Frame
 from surefoot._data.lidar.formats import open_and_check
 from surefoot._data.lidar.inputs import find_frames
-from surefoot._engine.overrides import override
 from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
-from surefoot._engine.weights import restore_weights
 from surefoot._engine.world import World
 from surefoot._metrics.cuboids import Found
 from surefoot._stored import Stored
@@ -24,7 +20,7 @@ from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.lidar.results import ResultFolder
 from surefoot._tasks.lidar.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
-from surefoot.models import create_model
+from surefoot._tasks.trained import trained_model, trained_settings
 
 _ODD_INTENSITY = 10  # Times more or less than in training.
 
@@ -37,11 +33,8 @@ class LidarPredictor:
     ) -> None:
         header = stored.header
         self._world, self._terminal, self._max_intensity = world, terminal, header["max_intensity"]
-        trained = {field.name: header["settings"][field.name] for field in fields(InferenceSettings)}
-        settings = override(InferenceSettings(), {**trained, **overrides})
-        model = create_model(header["model"], len(header["classes"]), **header["options"])
-        restore_weights(model, stored)
-        model.eval().to(world.device, memory_format=torch.channels_last)
+        settings = trained_settings(InferenceSettings, stored, overrides)
+        model = trained_model(stored, world.device)
         self._inference = Inference(model, tuple(header["classes"]), settings, world)
 
     def evaluate(self, data: Path, format: str | None, split: str) -> Scores:

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from surefoot._engine.settings import Switch, TrainSettings
+from surefoot._engine.settings import Switch, TrainSettings, check_rising
 from surefoot.errors import InputError
 
 Range = tuple[float, float, float, float, float, float]
@@ -46,8 +46,7 @@ class LidarSettings(InferenceSettings, TrainSettings):
     scale: tuple[float, float] = field(default=(0.95, 1.05), metadata={"above": 0})
 
     def __post_init__(self) -> None:
-        if self.scale[0] > self.scale[1]:
-            raise InputError(f"scale is {self.scale}, but its smaller end must come first", argument="scale")
+        check_rising("scale", self.scale)
         if (bounds := self.point_range) and not all(bounds[axis] < bounds[axis + 3] for axis in range(3)):
             hint = "Give the least x, y and z, then the greatest: [0,-39.68,-3,69.12,39.68,1]."
             raise InputError(f"point_range is {bounds}, which is empty", argument="point_range", hint=hint)

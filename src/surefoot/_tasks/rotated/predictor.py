@@ -1,11 +1,9 @@
 """A trained detector, for `eval` and `predict`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-import torch
 
 from surefoot._data.images import read_image
 from surefoot._data.rotated.formats import open_dataset
@@ -13,7 +11,6 @@ from surefoot._data.rotated.results import write_results
 from surefoot._engine.overrides import override
 from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
-from surefoot._engine.weights import restore_weights
 from surefoot._engine.world import World
 from surefoot._stored import Stored, save_json, writing
 from surefoot._tasks.inputs import find_images
@@ -24,7 +21,7 @@ from surefoot._tasks.rotated.drawing import draw_boxes
 from surefoot._tasks.rotated.evaluation import evaluate
 from surefoot._tasks.rotated.inference import Inference, Outlines, outlines
 from surefoot._tasks.rotated.settings import InferenceSettings
-from surefoot.models import create_model
+from surefoot._tasks.trained import trained_model, trained_settings
 from surefoot.structures import Detections
 
 _LONGEST_PICTURE = 8192
@@ -39,14 +36,10 @@ class RotatedPredictor:
         header = stored.header
         self._classes, self._world, self._terminal = tuple(header["classes"]), world, terminal
 
-        trained = {field.name: header["settings"][field.name] for field in fields(InferenceSettings)}
-        settings = override(InferenceSettings(), {**trained, **overrides})
+        settings = trained_settings(InferenceSettings, stored, overrides)
         if settings.resize == "auto":
-            settings = override(settings, {"resize": trained["resize"]})
-        options = {**header["options"], "proposals": settings.proposals}
-        model = create_model(header["model"], len(self._classes), **options)
-        restore_weights(model, stored)
-        model.eval().to(world.device, memory_format=torch.channels_last)
+            settings = override(settings, {"resize": header["settings"]["resize"]})
+        model = trained_model(stored, world.device, proposals=settings.proposals)
         normalize = Normalizer(world.device, header["mean"], header["std"])
         self._inference = Inference(model, normalize, settings, world.device)
 
@@ -63,22 +56,19 @@ class RotatedPredictor:
         named = find_images(inputs, skip=[out / "overlays"])
         with writing(out, "detections"):
             out.mkdir(parents=True, exist_ok=True)
-        own = list(named)[self._world.rank :: self._world.size]
+        own = self._world.share(list(named))
         threads = min(self._world.cores, 4)
         images = prefetch(read_image, (named[name] for name in own), threads)
         found = (
             (name, named[name], image, self._inference.detect(image))
             for name, image in zip(own, images, strict=True)
         )
-        results: dict[str, Outlines] = {}
+        results: list[Outlines] = []
         with self._terminal.bar("Predicting") as progress:
-            for name, result in zip(
-                own, prefetch(lambda each: self._write(out, *each), found, threads), strict=True
-            ):
-                results[name] = result
+            for result in prefetch(lambda each: self._write(out, *each), found, threads):
+                results.append(result)
                 progress(len(results), len(own))
-        results = {name: result for part in self._world.gather(results) for name, result in part.items()}
-        listed = {short: results[name] for name, short in zip(named, _short_names(list(named)), strict=True)}
+        listed = dict(zip(_short_names(list(named)), self._world.join_shares(results), strict=True))
         self._world.from_main(lambda: write_results(out, self._classes, listed))
         return len(named)
 

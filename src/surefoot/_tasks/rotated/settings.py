@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from surefoot._engine.settings import TrainSettings
-from surefoot.errors import InputError
+from surefoot._engine.settings import TrainSettings, check_rising
 
 STRIDE = 32
 _LARGEST_DEFAULT_CROP = 1024
@@ -56,8 +55,7 @@ class RotatedSettings(InferenceSettings, TrainSettings):
     jitter: float = field(default=0.2, metadata={"min": 0, "max": 1})
 
     def __post_init__(self) -> None:
-        if self.scale[0] > self.scale[1]:
-            raise InputError(f"scale is {self.scale}, but its smaller end must come first", argument="scale")
+        check_rising("scale", self.scale)
 
     def for_images(self, median_size: tuple[int, int], long_objects: float) -> "RotatedSettings":
         """Fill in the sizes that were left to the dataset. Few objects are longer than `long_objects`."""

@@ -24,7 +24,7 @@ def evaluate(
     progress: Callable[[int, int], None] | None = None,
 ) -> Scores:
     """Each image is scored once, at its own size, by one of the ranks."""
-    samples = dataset.split(split)[world.rank :: world.size]
+    samples = world.share(dataset.split(split))
     classes = len(dataset.classes)
     matrix = torch.zeros(classes, classes, dtype=torch.int64, device=world.device)
     done = 0

@@ -1,11 +1,10 @@
 """A trained segmenter, for `eval` and `predict`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from surefoot._data.images import read_image
 from surefoot._data.segmentation.check import check_dataset
@@ -14,7 +13,6 @@ from surefoot._data.segmentation.formats import open_dataset
 from surefoot._engine.overrides import override
 from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
-from surefoot._engine.weights import restore_weights
 from surefoot._engine.world import World
 from surefoot._stored import Stored
 from surefoot._tasks.inputs import find_images
@@ -25,8 +23,8 @@ from surefoot._tasks.segmentation.drawing import overlay, write_mask
 from surefoot._tasks.segmentation.evaluation import evaluate
 from surefoot._tasks.segmentation.inference import Inference
 from surefoot._tasks.segmentation.settings import InferenceSettings
+from surefoot._tasks.trained import trained_model, trained_settings
 from surefoot.errors import InputError
-from surefoot.models import create_model
 
 
 class SegmentationPredictor:
@@ -40,14 +38,11 @@ class SegmentationPredictor:
         self._palette = tuple(tuple(colour) for colour in header["palette"])
         self._world, self._terminal = world, terminal
 
-        trained = {field.name: header["settings"][field.name] for field in fields(InferenceSettings)}
-        settings = override(InferenceSettings(), {**trained, **overrides})
+        settings = trained_settings(InferenceSettings, stored, overrides)
         if settings.short_side == "auto":
-            settings = override(settings, {"short_side": trained["short_side"]})
-        settings = override(settings, {"window": settings.window or trained["window"]})
-        model = create_model(header["model"], len(self._classes), **header["options"])
-        restore_weights(model, stored)
-        model.eval().to(world.device, memory_format=torch.channels_last)
+            settings = override(settings, {"short_side": header["settings"]["short_side"]})
+        settings = override(settings, {"window": settings.window or header["settings"]["window"]})
+        model = trained_model(stored, world.device)
         normalize = Normalizer(world.device, header["mean"], header["std"])
         self._inference = Inference(model, normalize, settings, world.device)
 
@@ -62,7 +57,7 @@ class SegmentationPredictor:
         """Write `masks/NAME.png` and `overlays/NAME.jpg` under `out`. Returns the number of images."""
         named = find_images(inputs, skip=(out / "masks", out / "overlays"))
         _claim_results_folder(out)
-        own = list(named.items())[self._world.rank :: self._world.size]
+        own = self._world.share(list(named.items()))
         threads = min(self._world.cores, 4)
         images = prefetch(read_image, (path for _, path in own), threads)
         results = (

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from surefoot._engine.settings import TrainSettings
-from surefoot.errors import InputError
+from surefoot._engine.settings import TrainSettings, check_rising
 
 _LARGEST_DEFAULT_CROP = 512
 _STRIDE = 32
@@ -59,8 +58,7 @@ class SegmentationSettings(InferenceSettings, TrainSettings):
     ohem_min_kept: int = field(default=0, metadata={"min": 0})
 
     def __post_init__(self) -> None:
-        if self.scale[0] > self.scale[1]:
-            raise InputError(f"scale is {self.scale}, but its smaller end must come first", argument="scale")
+        check_rising("scale", self.scale)
 
     def for_dataset(self, format: str, median_size: tuple[int, int]) -> "SegmentationSettings":
         """Fill in what was left to the dataset."""

@@ -12,7 +12,6 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
-from surefoot._files import cache_folder
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
 from surefoot._tasks.pixels import Normalizer
@@ -115,11 +114,9 @@ class SegmentationTask:
 
 def _decoded_cache(settings: SegmentationSettings, report: CheckReport, world: World) -> Path | None:
     """Unasked, only a small dataset is kept decoded, and only where decoding could hold a GPU up."""
-    if settings.decoded_cache != "auto":
-        return Path(settings.decoded_cache).expanduser() if settings.decoded_cache else None
     pixels = sum(report.class_pixels.get("train", ())) + report.ignored_pixels.get("train", 0)
-    small = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED
-    return cache_folder() / "decoded" if small and world.device.type == "cuda" else None
+    worthwhile = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED and world.device.type == "cuda"
+    return settings.cache("decoded") if worthwhile or settings.decoded_cache != "auto" else None
 
 
 def _keep_statistics_fresh(model: torch.nn.Module, steps: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot._runtime.arguments import bad_argument, check_devices
+from surefoot._runtime.arguments import bad_argument, check_count, check_devices
 from surefoot.models._detection.arguments import check_limits, check_together
 from surefoot.models._detection.targets import checked_targets
 from surefoot.models._pillars.anchors import Anchors, checked_anchors
@@ -16,7 +16,7 @@ from surefoot.models._pillars.encoder import PillarEncoder
 from surefoot.models._pillars.head import Head, Predictions
 from surefoot.ops._points_in_boxes.checked import checked_cuboids
 from surefoot.ops._voxels.clouds import checked_batch
-from surefoot.ops._voxels.grid import Grid, check_count, checked_grid, checked_range
+from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
 from surefoot.structures import Detections
 
 _NAME = "pointpillars"

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
 from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.faults import Fault
 from surefoot.errors import InputError
-from surefoot.ops._voxels.grid import check_count
 
 _OP = "scatter_pillars"
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, check_tensor
+from surefoot._runtime.arguments import FLOATS, check_count, check_tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._voxels.clouds import MOST_POINTS, checked_batch
-from surefoot.ops._voxels.grid import Grid, check_count, checked_grid
+from surefoot.ops._voxels.grid import Grid, checked_grid
 
 _OP = "voxelize"
 _Clouds = Tensor | Sequence[Tensor]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 from surefoot._runtime.arguments import bad_argument
@@ -61,8 +61,3 @@ def checked_numbers(op: str, name: str, given: Any, lengths: tuple[int, ...], al
         if len(numbers) == len(values) and all(abs(number) <= _LARGEST for number in numbers):
             return numbers
     raise bad_argument(op, name, repr(values), allowed)
-
-
-def check_count(op: str, name: str, value: object, least: int, otherwise: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise bad_argument(op, name, repr(value), f"a whole number of at least {least}{otherwise}")

@@ -1,0 +1,25 @@
+"""A run's model and settings, as `eval` and `predict` need them."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+import torch
+
+from surefoot._engine.overrides import override
+from surefoot._engine.weights import restore_weights
+from surefoot._stored import Stored
+from surefoot.models import create_model
+
+
+def trained_settings(kind: type, stored: Stored, overrides: Mapping[str, object]) -> Any:
+    """A `kind` of settings, with the run's values but for `overrides`."""
+    trained = {field.name: stored.header["settings"][field.name] for field in fields(kind)}
+    return override(kind(), {**trained, **overrides})
+
+
+def trained_model(stored: Stored, device: torch.device, **changed_options: object) -> Any:
+    header = stored.header
+    model = create_model(header["model"], len(header["classes"]), **(header["options"] | changed_options))
+    restore_weights(model, stored)
+    return model.eval().to(device, memory_format=torch.channels_last)
