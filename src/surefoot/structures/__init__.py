@@ -1,5 +1,7 @@
 """Tensors that travel together."""
 
+from surefoot.structures._camera import Camera
 from surefoot.structures._detections import Detections
+from surefoot.structures._view_mapping import ViewMapping
 
-__all__ = ["Detections"]
+__all__ = ["Camera", "Detections", "ViewMapping"]

@@ -1,0 +1,1 @@
+"""Which points each camera sees."""
