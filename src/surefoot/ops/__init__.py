@@ -6,18 +6,22 @@ from surefoot.ops._box_formats.polygons import polygons_to_boxes
 from surefoot.ops._boxes.iou import box_iou_3d, box_iou_rotated
 from surefoot.ops._boxes.matching import Matches, match_rotated
 from surefoot.ops._boxes.nms import nms_bev, nms_rotated, nms_upright
+from surefoot.ops._neighbourhoods import Neighbourhoods, neighbourhood_features
 from surefoot.ops._pillar_scatter import scatter_pillars
 from surefoot.ops._points_in_boxes import first_box_of_points, points_in_boxes
 from surefoot.ops._resize import resize_bilinear
 from surefoot.ops._roi_align import roi_align_rotated
 from surefoot.ops._segmentation.evaluation import resize_argmax, resize_confusion_matrix
 from surefoot.ops._segmentation.loss import LossStats, resize_cross_entropy, resize_cross_entropy_with_stats
+from surefoot.ops._segments import segment_reduce, segment_softmax
+from surefoot.ops._visibility import visible_points
 from surefoot.ops._voxels import DynamicVoxels, Voxels, voxelize
 
 __all__ = [
     "DynamicVoxels",
     "LossStats",
     "Matches",
+    "Neighbourhoods",
     "Voxels",
     "box_corners",
     "box_iou_3d",
@@ -25,6 +29,7 @@ __all__ = [
     "convert_boxes",
     "first_box_of_points",
     "match_rotated",
+    "neighbourhood_features",
     "nms_bev",
     "nms_rotated",
     "nms_upright",
@@ -37,5 +42,8 @@ __all__ = [
     "resize_cross_entropy_with_stats",
     "roi_align_rotated",
     "scatter_pillars",
+    "segment_reduce",
+    "segment_softmax",
+    "visible_points",
     "voxelize",
 ]

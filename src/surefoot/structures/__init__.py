@@ -2,6 +2,7 @@
 
 from surefoot.structures._camera import Camera
 from surefoot.structures._detections import Detections
+from surefoot.structures._map_views import map_views
 from surefoot.structures._view_mapping import ViewMapping
 
-__all__ = ["Camera", "Detections", "ViewMapping"]
+__all__ = ["Camera", "Detections", "ViewMapping", "map_views"]

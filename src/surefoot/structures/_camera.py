@@ -28,7 +28,7 @@ class Camera:
         lens: "pinhole", "fisheye" or "equirectangular".
         intrinsics: `(fx, fy, cx, cy)`, then `(xi, k1, k2)` for a fisheye. A panorama has none.
         size: The image's `(height, width)`.
-        to_world: Camera to world, kept as `(4, 4)` float64 on the CPU. Any `(3, 4)` or `(4, 4)` array will do.
+        to_world: Camera to world: any `(3, 4)` or `(4, 4)` array, kept as `(4, 4)` float64 on the CPU.
         mask: `(height, width)` bool, false at pixels that never show the scene, such as the car's own body.
     """
 

@@ -1,0 +1,91 @@
+"""Each point's nearest neighbours, and the shape that they make."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot._runtime.declare import kernels, operator
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops._finite import check_finite
+
+_OP = "neighbourhood_features"
+MOST_NEIGHBOURS = 255
+_MOST_POINTS = 2**31 - 1
+_LARGEST_COORDINATE = 1e30  # Products of covariances stay finite in float64.
+
+
+class Neighbourhoods(NamedTuple):
+    """With `s1 >= s2 >= s3` the standard deviations of a neighbourhood along its principal axes:
+
+    Attributes:
+        members: `(N, K)` int32 rows of the `K` nearest points, nearest first. A point is its own nearest.
+        radius: `(N,)`, the distance to the last of them.
+        shape: `(N, 3)`: linearity `(s1 - s2) / s1`, planarity `(s2 - s3) / s1` and scattering `s3 / s1`.
+            They are zeros where all members coincide.
+        normal: `(N, 3)`, the unit axis of `s3`, with `z >= 0`.
+    """
+
+    members: Tensor
+    radius: Tensor
+    shape: Tensor
+    normal: Tensor
+
+
+def neighbourhood_features(points: Tensor, neighbours: int = 50) -> Neighbourhoods:
+    """Describe each point together with its nearest `neighbours`, or with all others if there are fewer.
+
+    The search is exact. Which of two equally distant points it takes is the same on every run, but may differ
+    between devices. Results are float64 for float64 points, and otherwise float32.
+
+    Args:
+        points: `(N, 3)`.
+        neighbours: From 1 to 255.
+
+    Raises:
+        InputError: A point is not finite.
+    """
+    check_tensor(_OP, "points", points, ("N", 3), FLOATS)
+    check_devices(_OP, points=points)
+    check_neighbours(_OP, neighbours)
+    if points.shape[0] > _MOST_POINTS:
+        raise bad_argument(_OP, "points", f"{points.shape[0]:,} rows", f"at most {_MOST_POINTS:,}")
+    members, described = _neighbourhoods(points.detach(), min(int(neighbours) + 1, points.shape[0]))
+    return Neighbourhoods(members, described[:, 0], described[:, 1:4], described[:, 4:])
+
+
+def check_neighbours(source: str, neighbours: int) -> None:
+    check_count(source, "neighbours", neighbours, 1)
+    if neighbours > MOST_NEIGHBOURS:
+        raise bad_argument(source, "neighbours", neighbours, f"at most {MOST_NEIGHBOURS}")
+
+
+def check_points(source: str, points: Tensor) -> None:
+    hint = "Drop such points first: points[points.isfinite().all(1)]."
+    check_finite(source, "points", points.double(), hint, _LARGEST_COORDINATE)
+
+
+def _empty(points: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    members = points.new_empty((points.shape[0], size), dtype=torch.int32)
+    return members, points.new_empty((points.shape[0], 7), dtype=arithmetic_dtype(points))
+
+
+@operator(fake=_empty, reads_values=True)
+def _neighbourhoods(points: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    members, described = _empty(points, size)
+    if not len(points):
+        return members, described
+    points, family = points.double().contiguous(), kernels(__name__, points)
+    check_points(_OP, points)
+    family.find_nearest(points, members)
+    variances, axes = points.new_empty((len(points), 3)), points.new_empty((len(points), 3, 3))
+    family.find_axes(points, members, variances, axes)
+
+    deviations, order = variances.clamp_(min=0).sqrt_().sort(dim=1, descending=True, stable=True)
+    normal = axes.take_along_dim(order[:, 2, None, None], dim=1)[:, 0]
+    steps = deviations - torch.nn.functional.pad(deviations[:, 1:], (0, 1))
+    described[:, 0] = (points.index_select(0, members[:, -1]) - points).norm(dim=1)
+    described[:, 1:4] = steps / deviations[:, :1].clamp(min=torch.finfo(torch.float64).tiny)
+    described[:, 4:] = torch.where(normal[:, 2:] < 0, -normal, normal)
+    return members, described
