@@ -7,7 +7,7 @@ from surefoot._version import __version__
 from surefoot.errors import InputError
 
 if TYPE_CHECKING:
-    from surefoot import nn, ops
+    from surefoot import compat, nn, ops
     from surefoot._guard.block import guard
     from surefoot._runtime.checks import deferred_checks
     from surefoot.models import create_model, list_models
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "__version__",
+    "compat",
     "create_model",
     "deferred_checks",
     "guard",
@@ -24,7 +25,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `surefoot --help` does not wait for torch.
-_SUBMODULES = ("nn", "ops")
+_SUBMODULES = ("compat", "nn", "ops")
 _HOMES = {
     "create_model": "models",
     "list_models": "models",

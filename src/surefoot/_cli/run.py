@@ -22,6 +22,9 @@ def run(
     eager: Annotated[
         bool, Option("--eager", help="Turn torch.compile off, to check what it would fuse.")
     ] = False,
+    drop_in: Annotated[
+        bool, Option("--drop-in", help="Supply the compiled parts of mmcv, detectron2 and torchsparse.")
+    ] = False,
     report: Annotated[Path | None, Option(metavar="FILE.json", help="Write the fault here as JSON.")] = None,
 ) -> None:
     """Run a script as python does, and name a bad index, label or probability before a kernel reads it."""
@@ -35,4 +38,4 @@ def run(
     command = python_arguments(script, arguments or [], is_module=module)
     if report is not None:
         settings = replace(settings, report=report_files.prepare(report))
-    become_python(command, settings)
+    become_python(command, settings, drop_in=drop_in)

@@ -8,6 +8,7 @@ from importlib import import_module
 from surefoot._guard.imports import when_imported
 
 VARIABLE = "SUREFOOT_RUN"
+DROP_IN_VARIABLE = "SUREFOOT_DROP_IN"
 
 
 def arm() -> None:

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from surefoot._guard.launcher.arming import VARIABLE
+from surefoot._guard.launcher.arming import DROP_IN_VARIABLE, VARIABLE
 from surefoot._guard.settings import Settings
 from surefoot.errors import InputError
 
@@ -25,12 +25,14 @@ def python_arguments(target: str, arguments: list[str], *, is_module: bool) -> l
     return [*(["--"] if target.startswith("-") else []), target, *arguments]
 
 
-def become_python(arguments: list[str], settings: Settings) -> NoReturn:
+def become_python(arguments: list[str], settings: Settings, *, drop_in: bool = False) -> NoReturn:
     folders = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([_STARTUP, *(folder for folder in folders if folder != _STARTUP)]),
         VARIABLE: json.dumps(asdict(settings)),
     }
+    if drop_in:
+        environment[DROP_IN_VARIABLE] = "1"
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *arguments], environment)

@@ -15,9 +15,13 @@ def _start():  # type: () -> None
     sys.path[:] = [entry for entry in sys.path if entry != folder]
     if sys.version_info >= (3, 11):
         _import_surefoot(os.path.normpath(os.path.join(folder, "..", "..", "..")))
-        from surefoot._guard.launcher.arming import arm
+        from surefoot._guard.launcher.arming import DROP_IN_VARIABLE, arm
 
         arm()
+        if os.environ.get(DROP_IN_VARIABLE):
+            from surefoot.compat import install
+
+            install()
     # Hand over to the sitecustomize that this one hides. If there is none, `site` expects the ImportError.
     del sys.modules["sitecustomize"]  # Python 2 now clears this module's globals, even `__name__`.
     __import__("sitecustomize")

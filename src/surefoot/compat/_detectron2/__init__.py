@@ -1,0 +1,1 @@
+"""detectron2's compiled module, and the operators that it declares."""

@@ -1,0 +1,92 @@
+"""The names in `mmcv._ext`."""
+
+from surefoot.compat._mmcv.attention import ms_deform_attn_backward, ms_deform_attn_forward
+from surefoot.compat._mmcv.focal_loss import (
+    sigmoid_focal_loss_backward,
+    sigmoid_focal_loss_forward,
+    softmax_focal_loss_backward,
+    softmax_focal_loss_forward,
+)
+from surefoot.compat._mmcv.nms import iou3d_nms3d_forward, iou3d_nms3d_normal_forward, nms, nms_rotated
+from surefoot.compat._mmcv.overlaps import (
+    bbox_overlaps,
+    box_iou_rotated,
+    diff_iou_rotated_sort_vertices_forward,
+    iou3d_boxes_overlap_bev_forward,
+)
+from surefoot.compat._mmcv.points import (
+    points_in_boxes_all_forward,
+    points_in_boxes_cpu_forward,
+    points_in_boxes_part_forward,
+)
+from surefoot.compat._mmcv.roi_align import (
+    roi_align_backward,
+    roi_align_forward,
+    roi_align_rotated_backward,
+    roi_align_rotated_forward,
+)
+from surefoot.compat._mmcv.scatter import dynamic_point_to_voxel_backward, dynamic_point_to_voxel_forward
+from surefoot.compat._mmcv.soft_nms import nms_match, softnms
+from surefoot.compat._mmcv.sync_bn import (
+    sync_bn_backward_data,
+    sync_bn_backward_param,
+    sync_bn_forward_mean,
+    sync_bn_forward_output,
+    sync_bn_forward_var,
+)
+from surefoot.compat._mmcv.voxels import dynamic_voxelize_forward, hard_voxelize_forward
+from surefoot.compat._shared.build_facts import get_compiler_version
+from surefoot.compat._shared.build_facts import get_cuda_version as get_compiling_cuda_version
+from surefoot.compat._shared.deform_conv import (
+    deform_conv_backward_input,
+    deform_conv_backward_parameters,
+    deform_conv_forward,
+    modulated_deform_conv_backward,
+    modulated_deform_conv_forward,
+)
+from surefoot.compat._stand_ins import absent_operators
+
+__getattr__ = absent_operators("mmcv._ext")
+
+__all__ = [
+    "__getattr__",
+    "bbox_overlaps",
+    "box_iou_rotated",
+    "deform_conv_backward_input",
+    "deform_conv_backward_parameters",
+    "deform_conv_forward",
+    "diff_iou_rotated_sort_vertices_forward",
+    "dynamic_point_to_voxel_backward",
+    "dynamic_point_to_voxel_forward",
+    "dynamic_voxelize_forward",
+    "get_compiler_version",
+    "get_compiling_cuda_version",
+    "hard_voxelize_forward",
+    "iou3d_boxes_overlap_bev_forward",
+    "iou3d_nms3d_forward",
+    "iou3d_nms3d_normal_forward",
+    "modulated_deform_conv_backward",
+    "modulated_deform_conv_forward",
+    "ms_deform_attn_backward",
+    "ms_deform_attn_forward",
+    "nms",
+    "nms_match",
+    "nms_rotated",
+    "points_in_boxes_all_forward",
+    "points_in_boxes_cpu_forward",
+    "points_in_boxes_part_forward",
+    "roi_align_backward",
+    "roi_align_forward",
+    "roi_align_rotated_backward",
+    "roi_align_rotated_forward",
+    "sigmoid_focal_loss_backward",
+    "sigmoid_focal_loss_forward",
+    "softmax_focal_loss_backward",
+    "softmax_focal_loss_forward",
+    "softnms",
+    "sync_bn_backward_data",
+    "sync_bn_backward_param",
+    "sync_bn_forward_mean",
+    "sync_bn_forward_output",
+    "sync_bn_forward_var",
+]

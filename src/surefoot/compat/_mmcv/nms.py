@@ -1,0 +1,42 @@
+"""Greedy NMS of upright, rotated and 3D boxes."""
+
+import torch
+from torch import Tensor
+
+from surefoot import ops
+from surefoot._runtime.arguments import FLOATS, check_tensor
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.compat._shared.boxes import rotated
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    check_tensor("nms", "boxes", boxes, ("N", 4), FLOATS)
+    first, last = boxes.detach().to(arithmetic_dtype(boxes)).split(2, 1)
+    corners = torch.cat([first, torch.maximum(first, last + offset if offset else last)], 1)
+    return ops.nms_upright(corners, scores, min(iou_threshold, 1))
+
+
+def nms_rotated(
+    dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, labels: Tensor,
+    iou_threshold: float, multi_label: bool,
+) -> Tensor:  # fmt: skip
+    """mmcv's kernels take labels and never compare them, and its own tests expect that."""
+    boxes = rotated("nms_rotated", "dets", dets[:, :5] if multi_label else dets)
+    return ops.nms_rotated(boxes, scores, min(iou_threshold, 1))
+
+
+def iou3d_nms3d_forward(boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float) -> None:
+    _suppress_sorted(rotated("nms3d", "boxes", boxes, 7), keep, num_out, nms_overlap_thresh)
+
+
+def iou3d_nms3d_normal_forward(
+    boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float
+) -> None:
+    unturned = rotated("nms3d_normal", "boxes", boxes, 7, radians_a_unit=0)
+    _suppress_sorted(unturned, keep, num_out, nms_overlap_thresh)
+
+
+def _suppress_sorted(boxes: Tensor, keep: Tensor, count: Tensor, threshold: float) -> None:
+    kept = ops.nms_bev(boxes, boxes.new_zeros(len(boxes)), min(threshold, 1))  # Ties go to the lower index.
+    keep[: len(kept)] = kept
+    count.fill_(len(kept))

@@ -1,0 +1,93 @@
+"""RoIAlign of upright boxes, on torchvision's kernels, and of rotated ones."""
+
+import torch
+import torchvision  # noqa: F401 (It declares torch.ops.torchvision.)
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.compat._mmcv import roi_maximum
+from surefoot.compat._shared import roi_align_rotated
+from surefoot.errors import InputError
+from surefoot.ops._boxes.errors import UPRIGHT, bad_box_error
+
+_MAXIMUM = 0
+_COLUMNS = ("batch index", *UPRIGHT)
+
+
+def roi_align_forward(
+    input: Tensor, rois: Tensor, output: Tensor, argmax_y: Tensor, argmax_x: Tensor, aligned_height: int,
+    aligned_width: int, spatial_scale: float, sampling_ratio: int, pool_mode: int, aligned: bool,
+) -> None:  # fmt: skip
+    _check(input, rois)
+    if output.numel() == 0:
+        return
+    maps, rois = (tensor.detach().to(arithmetic_dtype(input)) for tensor in (input, rois))
+    settings = spatial_scale, aligned_height, aligned_width, sampling_ratio, aligned
+    if pool_mode == _MAXIMUM:
+        for result, found in zip(
+            (output, argmax_y, argmax_x), roi_maximum.pool(maps, rois, *settings), strict=True
+        ):
+            result.copy_(found)
+    else:
+        output.copy_(torch.ops.torchvision.roi_align(maps, rois, *settings))
+
+
+def roi_align_backward(
+    grad_output: Tensor, rois: Tensor, argmax_y: Tensor, argmax_x: Tensor, grad_input: Tensor,
+    aligned_height: int, aligned_width: int, spatial_scale: float, sampling_ratio: int, pool_mode: int,
+    aligned: bool,
+) -> None:  # fmt: skip
+    if grad_output.numel() == 0:
+        return
+    real, shape = arithmetic_dtype(grad_output), grad_input.shape
+    incoming, rois = grad_output.detach().to(real), rois.detach().to(real)
+    if pool_mode == _MAXIMUM:
+        gradient = roi_maximum.pool_backward(incoming, rois, argmax_y.to(real), argmax_x.to(real), shape)
+    else:
+        gradient = torch.ops.torchvision._roi_align_backward(
+            incoming, rois, spatial_scale, aligned_height, aligned_width, *shape, sampling_ratio, aligned
+        )
+    grad_input.copy_(gradient)
+
+
+def roi_align_rotated_forward(
+    input: Tensor, rois: Tensor, output: Tensor, pooled_height: int, pooled_width: int,
+    spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
+) -> None:  # fmt: skip
+    turn = 1 if clockwise else -1
+    roi_align_rotated.pool(input, rois, output, spatial_scale, sampling_ratio, aligned, turn)
+
+
+def roi_align_rotated_backward(
+    grad_output: Tensor, rois: Tensor, grad_input: Tensor, pooled_height: int, pooled_width: int,
+    spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
+) -> None:  # fmt: skip
+    turn = 1 if clockwise else -1
+    roi_align_rotated.pool_backward(
+        grad_output, rois, grad_input, spatial_scale, sampling_ratio, aligned, turn
+    )
+
+
+def _check(maps: Tensor, rois: Tensor) -> None:
+    """torchvision trusts the batch index, and would take for ever over an infinite box."""
+    check_tensor("roi_align", "input", maps, ("N", "C", "H", "W"), FLOATS)
+    check_tensor("roi_align", "rois", rois, ("K", 5), FLOATS)
+    check_devices("roi_align", input=maps, rois=rois)
+    good = rois.isfinite()
+    good[:, 0] &= (rois[:, 0] >= 0) & (rois[:, 0] < len(maps))
+    if good.all():
+        return
+    row, column = (~good).nonzero()[0].tolist()
+    value, allowed = rois[row, column].item(), f"in 0..{len(maps) - 1}"
+    if column:
+        raise bad_box_error("roi_align", "rois", row, column, _COLUMNS, value)
+    raise InputError(
+        f"rois[{row}, 0] is {value:g}, but the batch index of row {row} must be {allowed}",
+        source="roi_align",
+        argument="rois",
+        value=value,
+        position=(row, 0),
+        allowed=allowed,
+        hint=f"RoIs are ({', '.join(_COLUMNS)}), and images count from 0.",
+    )

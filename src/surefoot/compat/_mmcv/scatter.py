@@ -1,0 +1,63 @@
+"""Dynamic scatter: reducing the features of the points that share a voxel."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.layout import arithmetic_dtype
+
+_OP = "dynamic_scatter"
+
+
+def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: str) -> list[Tensor]:
+    """The voxels' features, their sorted cells, each point's voxel or -1, and the voxels' counts."""
+    check_tensor(_OP, "feats", feats, ("P", "C"), FLOATS)
+    check_tensor(_OP, "coors", coors, (len(feats), "axes"), (torch.int32, torch.int64))
+    check_devices(_OP, feats=feats, coors=coors)
+    if reduce_type not in ("max", "mean", "sum"):
+        raise bad_argument(_OP, "reduce_type", repr(reduce_type), "'max', 'mean' or 'sum'")
+    voxel, cells, counts = _voxels(coors)
+    values = feats.detach().to(arithmetic_dtype(feats))
+    rows = voxel + 1  # Row 0 takes the points that are in no voxel.
+    reduced = values.new_full((len(cells) + 1, values.shape[1]), -math.inf if reduce_type == "max" else 0)
+    if reduce_type == "max":
+        reduced.scatter_reduce_(0, rows[:, None].expand_as(values), values, "amax")
+    else:
+        reduced.index_add_(0, rows, values)
+    # A copy, because autograd forbids changing a function's result in place if it is a view.
+    reduced = reduced[1:] / counts[:, None] if reduce_type == "mean" else reduced[1:].clone()
+    return [reduced.to(feats.dtype), cells, voxel.int(), counts.int()]
+
+
+def dynamic_point_to_voxel_backward(
+    grad_feats: Tensor, grad_reduced_feats: Tensor, feats: Tensor, reduced_feats: Tensor, coors_idx: Tensor,
+    reduce_count: Tensor, reduce_type: str,
+) -> None:  # fmt: skip
+    if len(reduced_feats) == 0:
+        grad_feats.zero_()
+        return
+    voxel, unused = coors_idx.clamp(min=0).long(), coors_idx[:, None] < 0
+    incoming = grad_reduced_feats.detach()
+    if reduce_type == "mean":
+        incoming = incoming / reduce_count[:, None]
+    elif reduce_type == "max":  # Of equal maxima, the first takes the whole gradient.
+        points = torch.arange(len(feats), dtype=torch.int32, device=feats.device)[:, None]
+        claims = torch.where(unused | (feats != reduced_feats[voxel]), len(feats), points)
+        first = claims.new_full(reduced_feats.shape, len(feats))
+        unused = first.scatter_reduce_(0, voxel[:, None].expand_as(claims), claims, "amin")[voxel] != points
+    grad_feats.copy_(incoming[voxel].masked_fill_(unused, 0))
+
+
+def _voxels(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`unique` over whole rows is slow, so rows are ranked by one more column at a time."""
+    # The added row makes sure that rank 0 is that of the points in no voxel.
+    rows = torch.cat([coors.new_full((1, coors.shape[1]), -1), coors])
+    rows.masked_fill_((rows < 0).any(1, keepdim=True), -1)
+    rank = rows[:, 0].long()
+    for column in range(min(1, rows.shape[1] - 1), rows.shape[1]):
+        keys = rank * 2**31 + rows[:, column]
+        _, rank, counts = keys.unique(return_inverse=True, return_counts=True)
+    cells = rows.new_empty(len(counts), rows.shape[1]).index_copy_(0, rank, rows)
+    return rank[1:] - 1, cells[1:].clone(), counts[1:]

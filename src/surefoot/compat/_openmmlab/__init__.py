@@ -1,0 +1,1 @@
+"""What else stops the OpenMMLab toolboxes on a current Python and torch."""

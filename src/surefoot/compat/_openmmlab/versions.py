@@ -1,0 +1,48 @@
+"""Version checks that refuse releases which work, passed for the length of one import."""
+
+import collections.abc
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from importlib import import_module
+
+
+@contextmanager
+def _with_attribute(owner: object, name: str, value: object) -> Iterator[None]:
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name)
+        vars(owner).update(before)
+
+
+def _passing_for(package: str, accepted: str, refused: tuple[str, ...]) -> AbstractContextManager[None]:
+    module = import_module(package)
+    shown = accepted if module.__version__ in refused else module.__version__
+    return _with_attribute(module, "__version__", shown)
+
+
+# mmcv 2.2.0, its last release, changed nothing that the toolboxes use.
+_with_accepted_mmcv = partial(_passing_for, "mmcv", "2.1.0", ("2.2.0",))
+
+
+@contextmanager
+def _as_mmrotate_expects() -> Iterator[None]:
+    """It stops at mmdet 3.1, which refuses this mmcv. What it uses is the same in 3.3."""
+    with _passing_for("mmdet", "3.1.0", ("3.2.0", "3.3.0")), _with_accepted_mmcv():
+        yield
+
+
+# A module, and the surroundings that it needs while it loads.
+ALLOWANCES = {
+    "mmseg": _with_accepted_mmcv,
+    "mmdet": _with_accepted_mmcv,
+    "mmdet3d": _with_accepted_mmcv,
+    "mmrotate": _as_mmrotate_expects,
+    # Python 3.10 removed this alias.
+    "mmrotate.models.detectors.refine_single_stage": partial(
+        _with_attribute, collections, "Sequence", collections.abc.Sequence
+    ),
+}

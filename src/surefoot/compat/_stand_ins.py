@@ -1,0 +1,45 @@
+"""Serving our modules under other packages' names."""
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+
+class StandIns:
+    """An import hook. `homes` maps each name to the module in this package whose `__all__` it offers."""
+
+    def __init__(self, homes: Mapping[str, str]) -> None:
+        self._homes = homes
+
+    def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
+        if name not in self._homes:
+            return None
+        has_children = any(other.startswith(f"{name}.") for other in self._homes)
+        return ModuleSpec(name, self, origin=__file__, is_package=has_children)  # type: ignore[arg-type]
+
+    def create_module(self, _spec: ModuleSpec) -> None:
+        """Python's own kind of module will do."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        home = import_module(f"{__package__}.{self._homes[module.__name__]}")
+        vars(module).update({name: getattr(home, name) for name in home.__all__}, __file__=home.__file__)
+
+
+def absent_operators(module: str) -> Callable[[str], Callable[..., NoReturn]]:
+    """A `__getattr__` for `module`, with which any operator imports, and says that it is absent if called."""
+
+    def find(name: str) -> Callable[..., NoReturn]:
+        if name.startswith("_"):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+        def absent(*_arguments: Any, **_keywords: Any) -> NoReturn:
+            raise NotImplementedError(
+                f"{module}.{name} is not provided by Surefoot. Choose a model that does not use it, "
+                f"or run without --drop-in and install(), on a compiled {module.partition('.')[0]}."
+            )
+
+        return absent
+
+    return find
