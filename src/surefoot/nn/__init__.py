@@ -2,5 +2,6 @@
 
 from surefoot.nn._roi_align import RoIAlignRotated
 from surefoot.nn._sync_batch_norm import SyncBatchNorm
+from surefoot.nn._view_pool import ViewPool
 
-__all__ = ["RoIAlignRotated", "SyncBatchNorm"]
+__all__ = ["RoIAlignRotated", "SyncBatchNorm", "ViewPool"]

@@ -20,7 +20,7 @@ FEATURES = ("depth", "linearity", "planarity", "scattering", "facing", "row", "d
 class ViewMapping:
     """The `V` views of `N` points. Those of point `i` are rows `indptr[i]` to `indptr[i + 1]` of the rest.
 
-    Making one checks shapes alone, and never waits for the GPU. Operators and models check the values.
+    Making one checks shapes alone, and never waits for the GPU. Whatever uses the values checks them.
 
     Attributes:
         indptr: `(N + 1,)` integers that rise from 0 to `V`.
@@ -62,6 +62,9 @@ class ViewMapping:
         if not mappings:
             return cls.empty(0)
         check_devices(_NAME, **{f"mappings[{place}]": each.indptr for place, each in enumerate(mappings)})
+        for each in mappings:
+            each._check_indptr()
+            each._check_images()
         firsts = list(accumulate((each.num_images for each in mappings), initial=0))
         return cls(
             _pointers(torch.cat([each.counts for each in mappings])),
@@ -100,8 +103,10 @@ class ViewMapping:
     def select_points(self, points: Tensor) -> "ViewMapping":
         """The points that a bool mask or a list of rows picks, in that order. Rows may repeat."""
         points = self._rows("points", points, self.num_points)
-        starts = self.indptr[points]
-        counts = self.indptr[points + 1] - starts
+        starts, stops = self.indptr[points], self.indptr[points + 1]
+        counts = stops - starts
+        if ((starts < 0) | (counts < 0) | (stops > self.num_views)).any():
+            self._check_indptr()  # Only then, so that a small part of a large mapping costs little.
         indptr = _pointers(counts)
         shifts = (starts - indptr[:-1]).repeat_interleave(counts)
         return self._with_views(indptr, shifts + torch.arange(len(shifts), device=shifts.device))
@@ -111,6 +116,7 @@ class ViewMapping:
         images = self._rows("images", images, self.num_images)
         if len(images.unique()) < len(images):
             raise bad_argument(_NAME, "images", images.tolist(), "without repeats")
+        self._check_images()
         numbers = images.new_full((self.num_images,), -1)
         numbers[images] = torch.arange(len(images), device=images.device)
         renumbered = numbers[self.image]
@@ -121,6 +127,7 @@ class ViewMapping:
         """The views where the `(V,)` bool mask is true. Points and images keep their numbers."""
         check_tensor(_NAME, "keep", keep, (self.num_views,), (torch.bool,))
         check_devices(_NAME, indptr=self.indptr, keep=keep)
+        self._check_indptr()
         return self._with_views(_pointers(keep)[self.indptr], keep.nonzero()[:, 0])
 
     def crop(self, corners: Tensor, size: Sequence[int]) -> "ViewMapping":
@@ -128,6 +135,7 @@ class ViewMapping:
         check_tensor(_NAME, "corners", corners, (self.num_images, 2), (*_INDICES, *FLOATS))
         check_devices(_NAME, indptr=self.indptr, corners=corners)
         height, width = checked_size(_NAME, size)
+        self._check_images()
         pixel = self.pixel - corners[self.image].to(self.pixel.dtype)
         inside = (pixel >= -0.5).all(1) & (pixel[:, 0] < width - 0.5) & (pixel[:, 1] < height - 0.5)
         return replace(self, pixel=pixel).select_views(inside)
@@ -144,10 +152,28 @@ class ViewMapping:
         check_devices(_NAME, indptr=self.indptr, **{name: chosen})
         if is_mask:
             return chosen.nonzero()[:, 0]
-        if len(bad := ((chosen < 0) | (chosen >= count)).nonzero()):
-            place = int(bad[0])
-            raise bad_argument(_NAME, f"{name}[{place}]", int(chosen[place]), f"at least 0 and below {count}")
+        _check_rows(name, chosen, count)
         return chosen.long()
+
+    def _check_images(self) -> None:
+        _check_rows("image", self.image, self.num_images)
+
+    def _check_indptr(self) -> None:
+        bad = self.indptr > self.num_views
+        bad[1:] |= self.counts < 0
+        bad[0] |= self.indptr[0] != 0
+        bad[-1] |= self.indptr[-1] != self.num_views
+        _refuse("indptr", self.indptr, bad, f"part of a rise from 0 to the {self.num_views} views")
+
+
+def _check_rows(name: str, rows: Tensor, count: int) -> None:
+    _refuse(name, rows, (rows < 0) | (rows >= count), f"at least 0 and below {count}")
+
+
+def _refuse(name: str, values: Tensor, bad: Tensor, allowed: str) -> None:
+    if bad.any():
+        place = int(bad.nonzero()[0])
+        raise bad_argument(_NAME, f"{name}[{place}]", int(values[place]), allowed)
 
 
 def _pointers(counts: Tensor) -> Tensor:

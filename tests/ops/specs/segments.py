@@ -59,6 +59,8 @@ OTHER_REDUCTIONS = {
     )
 }
 UNKNOWN = {"reduction": (lambda: Call(*segments(RAGGED), "amax"), "Did you mean 'max'")}
+# As in torch's softmax, the gradient is made from the rounded result.
+ROUNDED_SHARES = {torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 SPECS = [
     OpSpec(
@@ -68,5 +70,5 @@ SPECS = [
         errors("max") | UNKNOWN,
         other_variants=("mean, mixed, with ties",),
     ),
-    OpSpec(ops.segment_softmax, reference.segment_softmax, samples(), errors()),
+    OpSpec(ops.segment_softmax, reference.segment_softmax, samples(), errors(), tolerances=ROUNDED_SHARES),
 ]

@@ -24,7 +24,7 @@ def scene(points, cameras, lens=PINHOLE, **options):
 
 
 def awkward(lens):
-    """Twins, the camera's own place, its axes, a splat that fills the image, and points that are not finite."""
+    """Twins, the camera's own place and axes, a splat that fills the image, NaN and infinity."""
     call = scene(4, 1, lens, voxel_size=0.1)
     odd = torch.tensor([[0, 0, 0], [math.nan, 0, 1], [0, 0, math.inf], [-0.01, 0, -0.01], [0, 0, -1e-3]])
     cloud = torch.cat([call.args[0], call.args[0], 3 * torch.eye(3), odd])

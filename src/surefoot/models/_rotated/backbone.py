@@ -45,22 +45,28 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """The sides of `images` are multiples of the last stride."""
-        stages, results = self.body(images), []
+        stages, results = self.levels(images), []
         for stage, stride in zip(self._stages, BACKBONE_STRIDES, strict=True):
-            maps = stages[stage].permute(0, 3, 1, 2) if self._channels_last else stages[stage]
+            maps = stages[stage]
             size = (images.shape[2] // stride, images.shape[3] // stride)
             results.append(maps if maps.shape[2:] == size else F.interpolate(maps, size, mode="bilinear"))
         return results
 
+    def levels(self, images: Tensor) -> list[Tensor]:
+        """Every stage at its own size, as `(N, C, h, w)`."""
+        return [maps.permute(0, 3, 1, 2) if self._channels_last else maps for maps in self.body(images)]
+
 
 @torch.inference_mode(False)  # The trial run needs autograd.
-def create_backbone(name: str | None, pretrained: str | PathLike | None, freeze: bool) -> Backbone:
+def create_backbone(
+    name: str | None, pretrained: str | PathLike | None, freeze: bool, default: str = _RECOGNISED[0]
+) -> Backbone:
     published = None if pretrained is None else hub_architecture(pretrained)
     for each in (name, published):
         if each is not None:
             _check_name(each)
     weights = None if pretrained is None else read_weights(pretrained)
-    name = name or published or (weights and _recognise(weights)) or _RECOGNISED[0]
+    name = name or published or (weights and _recognise(weights)) or default
     try:
         backbone = Backbone(name, _build(name)).eval()
         with torch.enable_grad():

@@ -19,7 +19,7 @@ _OUTLIERS = 1000  # One point in this many, at each end of each axis, may lie ou
 
 
 class Tree(NamedTuple):
-    """A leaf is `FAN_OUT` points in a row, and a branch `FAN_OUT` leaves. A box is its low and high corner."""
+    """A leaf is `FAN_OUT` points in a row, and a branch `FAN_OUT` leaves. A box is its two corners."""
 
     order: Tensor
     points: Tensor

@@ -57,7 +57,8 @@ def _reduce_chunks(
     segments: tl.int64, vectors: tl.int64, strips: tl.int64,
     KIND: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    real, channels = partials.dtype.element_ty, vectors * VECTOR
+    real = partials.dtype.element_ty
+    channels = vectors * VECTOR
     chunk, channel = place(strips, CHANNELS)
     start = chunk * _CHUNK
     segment = segment_of(indptr, start, segments)
@@ -74,7 +75,8 @@ def _reduce(
     rows: tl.int64, segments: tl.int64, vectors: tl.int64, strips: tl.int64, span: tl.int64,
     KIND: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
-    real, channels = partials.dtype.element_ty, vectors * VECTOR
+    real = partials.dtype.element_ty
+    channels = vectors * VECTOR
     block, channel = place(strips, CHANNELS)
     lane = tl.arange(0, ROWS)
     segment = block * span + lane
@@ -112,7 +114,8 @@ def _reduce_long(
     segment: tl.tensor, rows: tl.tensor, channel: tl.tensor, channels: tl.tensor,
     KIND: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    real, targets = partials.dtype.element_ty, segment * channels + channel
+    real = partials.dtype.element_ty
+    targets = segment * channels + channel
     start, stop = _bounds(indptr, segment, segment >= 0, rows)
     anchor = _anchor(anchors, targets, channel < channels, real)
     first, last = (start + _CHUNK - 1) // _CHUNK, stop // _CHUNK

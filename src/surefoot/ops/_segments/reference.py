@@ -1,14 +1,22 @@
 """The definitions of the segment operators."""
 
+from collections.abc import Callable
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "min": torch.amin, "max": torch.amax}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.sum,
+    "mean": torch.mean,
+    "min": torch.amin,
+    "max": torch.amax,
+}
 
 
 def segment_reduce(values: Tensor, indptr: Tensor, reduce: str) -> Tensor:
     rows = [
-        (_REDUCTIONS[reduce] if len(segment) else torch.sum)(segment, 0, keepdim=True)  # type: ignore[operator]
+        (_REDUCTIONS[reduce] if len(segment) else torch.sum)(segment, 0, keepdim=True)
         for segment in _segments(values, indptr)
     ]
     return torch.cat([values[:0].double(), *rows])
@@ -19,4 +27,4 @@ def segment_softmax(values: Tensor, indptr: Tensor) -> Tensor:
 
 
 def _segments(values: Tensor, indptr: Tensor) -> list[Tensor]:
-    return [values[start:stop].double() for start, stop in zip(indptr[:-1], indptr[1:], strict=True)]
+    return [values[start:stop].double() for start, stop in pairwise(indptr.tolist())]

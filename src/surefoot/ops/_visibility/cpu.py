@@ -20,7 +20,7 @@ def find_seen(points: Tensor, cameras: Tensor, lens: int, usable: Tensor, seen: 
     parallel_for(_find_seen, len(cameras), *arguments, nanoseconds_each=each)
 
 
-@register_jitable(inline="always")
+@register_jitable(error_model="numpy")
 def _through_lens(
     camera: np.ndarray, lens: int, x: float, y: float, z: float, height: int, width: int
 ) -> tuple[float, float, float, float]:
@@ -43,7 +43,7 @@ def _through_lens(
     return fx * x * tangential + camera[14], fy * y * tangential + camera[15], fx * zoom, fy * zoom
 
 
-@register_jitable(inline="always")
+@register_jitable(error_model="numpy")
 def _covered(centre: float, extent: float, pixels: int) -> tuple[int, int]:
     half = min(extent / 2, pixels) if extent > 0 else 0.0
     return int(max(centre - half + 0.5, 0.0)), min(int(centre + half + 0.5) + 1, pixels)

@@ -1,7 +1,7 @@
 """The z-buffer in Triton.
 
-A pixel's key is a distance's float32 bits above the point's index. Atomic minima and maxima of integers do not
-depend on their order, so every run gives the same result.
+A pixel's key is a distance's float32 bits above the point's index. Atomic minima and maxima of integers do
+not depend on their order, so every run gives the same result.
 """
 
 import torch
