@@ -38,18 +38,27 @@ def read_properties(path: Path) -> Properties:
 def read_points(path: Path) -> np.ndarray:
     """`(P, 4)` float32: x, y, z and the intensity as stored, or 0 without one. Some may not be finite."""
     properties = read_properties(path)
-    names = (prefix + name for name in _INTENSITIES for prefix in ("", "scalar_"))  # CloudCompare's prefix
-    intensity = next((name for name in names if name in properties and properties[name].ndim == 1), None)
     points = np.zeros((len(properties["x"]), len(_COLUMNS)), np.float32)
     with np.errstate(all="ignore"):
-        for column, name in enumerate([*"xyz", intensity] if intensity else "xyz"):
-            points[:, column] = properties[name]
+        for column, values in enumerate([*(properties[axis] for axis in "xyz"), intensity_of(properties)]):
+            points[:, column] = 0 if values is None else values
     return points
+
+
+def intensity_of(properties: Properties) -> np.ndarray | None:
+    names = (prefix + name for name in _INTENSITIES for prefix in ("", "scalar_"))  # CloudCompare's prefix
+    return next(
+        (properties[name] for name in names if name in properties and properties[name].ndim == 1), None
+    )
 
 
 def _read(path: Path) -> np.ndarray | Properties:
     if (reader := _READERS.get(path.suffix.lower())) is None:
         raise InputError(f"is not a point cloud ({', '.join(CLOUD_SUFFIXES)})", source=path)
+    return reader(read_bytes(path), path)
+
+
+def read_bytes(path: Path) -> bytes:
     try:
         if path.stat().st_size > MAX_CLOUD_BYTES:
             problem = f"is larger than the limit of {MAX_CLOUD_BYTES >> 30} GiB for a point cloud"
@@ -59,4 +68,4 @@ def _read(path: Path) -> np.ndarray | Properties:
         raise InputError(f"cannot be read: {error.strerror}", source=path) from None
     if content.startswith(b"version https://git-lfs"):
         raise InputError("is a Git LFS pointer", source=path, hint="Run `git lfs pull`.")
-    return reader(content, path)
+    return content

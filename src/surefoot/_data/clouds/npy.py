@@ -16,7 +16,7 @@ _FORM = "Save an array of shape (points, 3) or wider, whose columns start x y z 
 
 def read_npy(content: bytes, path: Path) -> np.ndarray | Properties:
     """`(P, 3)` or wider, or the named fields. An organised cloud, `(H, W, columns)`, is flattened."""
-    array = _load(content, path)
+    array = load_array(content, path, _FORM)
     if array.dtype.names:
         fields = {name.lower(): array.reshape(-1)[name] for name in array.dtype.names}
         return {name: values.copy() for name, values in fields.items() if values.dtype.kind in "fiub"}
@@ -28,7 +28,7 @@ def read_npy(content: bytes, path: Path) -> np.ndarray | Properties:
     return array.reshape(-1, array.shape[-1])
 
 
-def _load(content: bytes, path: Path) -> np.ndarray:
+def load_array(content: bytes, path: Path, hint: str) -> np.ndarray:
     """Not `np.load`, which allocates whatever the header claims."""
     file, formats = io.BytesIO(content), np.lib.format
     try:
@@ -37,9 +37,9 @@ def _load(content: bytes, path: Path) -> np.ndarray:
             read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
             shape, by_columns, dtype = read_header(file)
     except Exception:  # the header is Python source, and its parser raises many kinds
-        raise InputError("is not a .npy file", source=path, hint=_FORM) from None
+        raise InputError("is not a .npy file", source=path, hint=hint) from None
     if dtype.hasobject:
-        raise InputError("holds pickled objects, which are never loaded", source=path, hint=_FORM)
+        raise InputError("holds pickled objects, which are never loaded", source=path, hint=hint)
     try:
         values = np.frombuffer(content, dtype, math.prod(shape), file.tell())
         return values.reshape(shape, order="F" if by_columns else "C")

@@ -37,7 +37,7 @@ def scan(blocks: Blocks, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarr
     around = around + rng.uniform(0, _AZIMUTHS[1] - _AZIMUTHS[0])
     rays = np.stack([np.cos(up) * np.cos(around), np.cos(up) * np.sin(around), np.sin(up)])
     ground = np.where(rays[2] < 0, GROUND / rays[2], np.inf)
-    distances = np.stack([*(_distances(box, rays) for box in blocks.boxes), ground])
+    distances = np.stack([*(ray_distances(box, rays) for box in blocks.boxes), ground])
     first, reach = distances.argmin(0), distances.min(0)
 
     struck = np.append(blocks.owners, NOTHING)[first]
@@ -70,7 +70,7 @@ def photograph(blocks: Blocks, camera: Camera) -> np.ndarray:
     return image
 
 
-def _distances(box: np.ndarray, rays: np.ndarray) -> np.ndarray:
+def ray_distances(box: np.ndarray, rays: np.ndarray) -> np.ndarray:
     """How far each ray from the origin goes before it enters `box`, or infinity."""
     cos, sin = np.cos(box[6]), np.sin(box[6])
 

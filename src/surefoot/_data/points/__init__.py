@@ -1,0 +1,1 @@
+"""Point clouds with a label for each point, and the images that see them."""

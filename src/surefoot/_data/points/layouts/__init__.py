@@ -1,0 +1,1 @@
+"""One module a format. Each finds the clouds, their splits and their cameras."""

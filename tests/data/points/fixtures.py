@@ -1,0 +1,39 @@
+"""Generated datasets that tests share, and copies of them to spoil."""
+
+import shutil
+
+import pytest
+import torch
+
+from surefoot._data.points.clouds import read_cloud
+from surefoot._data.points.preparing import Preparation, Prepared
+from surefoot._data.points.synthetic import generate_yards
+from tests.data.points import trees
+
+
+def prepare(scene, table=None, voxel_size=0.15, max_range=20.0):
+    how = Preparation(voxel_size, (), max_range, table)
+    voxels = how.voxels(scene, read_cloud(scene.cloud))
+    return Prepared(scene, voxels, how.views(scene, voxels, torch.device("cpu")))
+
+
+@pytest.fixture(scope="session")
+def windows(tmp_path_factory):
+    return trees.kitti360(tmp_path_factory.mktemp("kitti360"))
+
+
+@pytest.fixture(scope="session")
+def sequences(tmp_path_factory):
+    return trees.semantickitti(tmp_path_factory.mktemp("semantickitti"))
+
+
+@pytest.fixture(scope="session")
+def yards(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("yards")
+    generate_yards(folder, train=3, val=2)
+    return folder
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda folder: shutil.copytree(folder, tmp_path / "mes données")
