@@ -39,5 +39,9 @@ def test_the_voxel_example_runs():
     assert (names["point_voxels"].tolist(), names["canvas"].shape) == ([0, 1, 0], (2, 4, 496, 432))
 
 
+def test_the_views_example_runs():
+    assert run_examples("views.md")["mapping"].counts.tolist() == [2] * 441 + [0] * 441
+
+
 def test_the_pointpillars_example_runs():
     assert run_examples("pointpillars.md")["model"].encoder.linear.weight.grad.any()

@@ -80,9 +80,8 @@ def map_views(
     point, image, pixel, features = (torch.cat(parts) for parts in zip(*found, strict=True))
     order = (point * len(cameras) + image).argsort()
     indptr = F.pad(point.bincount(minlength=len(points)).cumsum(0), (1, 0))
-    return ViewMapping(
-        indptr, *(each.index_select(0, order) for each in (image, pixel, features)), len(cameras)
-    )
+    image, pixel, features = (each.index_select(0, order) for each in (image, pixel, features))
+    return ViewMapping(indptr, image, pixel, features, len(cameras))
 
 
 def _batches(cameras: Sequence[Camera], points: int) -> Iterator[list[int]]:
