@@ -1,0 +1,1 @@
+"""Networks that label every voxel of a point cloud."""

@@ -1,0 +1,106 @@
+"""The sparse U-Net, alone and as the trunk of DeepViewAgg."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot.models._points.blocks import ConvNormReLU, Residual, UpStage, down_stage
+from surefoot.structures import SparseTensor
+
+STEM_WIDTH, WIDTHS, DEPTHS, DECODER_WIDTHS = 128, (32, 64, 128, 256), (2, 3, 4, 6), (128, 128, 96, 96, 96)
+
+
+class VoxelLabeller(nn.Module):
+    """The U-Net, whose stem also takes `fused_channels` that a subclass supplies."""
+
+    def __init__(
+        self, name: str, num_classes: int, in_channels: int, fused_channels: int,
+        stem_width: int, widths: Sequence[int], depths: Sequence[int], decoder_widths: Sequence[int],
+    ) -> None:  # fmt: skip
+        super().__init__()
+        check_count(name, "in_channels", in_channels, 1)
+        check_count(name, "stem_width", stem_width, 1)
+        widths = checked_counts(name, "widths", widths)
+        depths = checked_counts(name, "depths", depths, len(widths))
+        decoder_widths = checked_counts(name, "decoder_widths", decoder_widths, len(widths) + 1)
+        self._name, self.num_classes, self.in_channels = name, num_classes, in_channels
+        self.options: dict[str, Any] = {
+            "in_channels": in_channels,
+            "stem_width": stem_width,
+            "widths": widths,
+            "depths": depths,
+            "decoder_widths": decoder_widths,
+        }
+        skipped, (*rising, last) = [stem_width, *widths[:-1]], decoder_widths
+        self.stem = ConvNormReLU(in_channels + fused_channels, stem_width)
+        self.encoder = nn.ModuleList(map(down_stage, skipped, widths, depths))
+        self.decoder = nn.ModuleList(map(UpStage, [widths[-1], *rising], reversed(skipped), rising))
+        self.last = nn.Sequential(ConvNormReLU(rising[-1], last), Residual(last, last))
+        self.head = nn.Linear(last, num_classes)
+
+    def backbone_parameters(self) -> Iterator[nn.Parameter]:
+        """The parameters that ``pretrained`` fills. There are none in a model without that option."""
+        if hasattr(self, "backbone"):
+            yield from self.get_submodule("backbone").parameters()
+
+    def _check_voxels(self, voxels: SparseTensor) -> None:
+        if not isinstance(voxels, SparseTensor):
+            hint = "Make one with structures.SparseTensor(features, coords)."
+            raise bad_argument(self._name, "voxels", type(voxels).__name__, "a SparseTensor", hint)
+        check_tensor(self._name, "voxels.features", voxels.features, ("N", self.in_channels), FLOATS)
+        check_devices(self._name, model=self.head.weight, voxels=voxels.features)
+
+    def _logits(self, voxels: SparseTensor) -> Tensor:
+        voxels, skipped = self.stem(voxels), []
+        for stage in self.encoder:
+            skipped.append(voxels.features)
+            voxels = stage(voxels)
+        for stage in self.decoder:
+            voxels = stage(voxels, skipped.pop())
+        return self.head(self.last(voxels).features)
+
+
+class SparseUNet(VoxelLabeller):
+    """A residual U-Net of sparse convolutions, which labels voxels from their own features.
+
+    Args:
+        num_classes: Columns of the logits.
+        in_channels: Of the voxels' features.
+        stem_width: Channels after the first convolution.
+        widths: Channels of each encoder stage, which halves the resolution.
+        depths: Residual blocks in each of those.
+        decoder_widths: Channels of each stage that doubles the resolution, then of one that keeps it.
+
+    Attributes:
+        options: JSON-able arguments with which `create_model` rebuilds this architecture.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        in_channels: int = 1,
+        stem_width: int = STEM_WIDTH,
+        widths: Sequence = WIDTHS,
+        depths: Sequence = DEPTHS,
+        decoder_widths: Sequence = DECODER_WIDTHS,
+    ) -> None:
+        super().__init__(
+            "sparse_unet", num_classes, in_channels, 0, stem_width, widths, depths, decoder_widths
+        )
+
+    def forward(self, voxels: SparseTensor) -> Tensor:
+        """`(N, num_classes)` logits, row for row with the voxels."""
+        self._check_voxels(voxels)
+        return self._logits(voxels)
+
+
+def checked_counts(source: str, name: str, counts: Sequence[int], length: int | None = None) -> list[int]:
+    if not counts or length not in (None, len(counts)):
+        allowed = "one or more counts" if length is None else f"{length} counts, to go with widths"
+        raise bad_argument(source, name, repr(counts), allowed)
+    for place, count in enumerate(counts):
+        check_count(source, f"{name}[{place}]", count, 1)
+    return [int(count) for count in counts]
