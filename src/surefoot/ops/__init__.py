@@ -6,6 +6,7 @@ from surefoot.ops._box_formats.polygons import polygons_to_boxes
 from surefoot.ops._boxes.iou import box_iou_3d, box_iou_rotated
 from surefoot.ops._boxes.matching import Matches, match_rotated
 from surefoot.ops._boxes.nms import nms_bev, nms_rotated, nms_upright
+from surefoot.ops._coords import Downsampled, coord_lookup, downsample_coords
 from surefoot.ops._neighbourhoods import Neighbourhoods, neighbourhood_features
 from surefoot.ops._pillar_scatter import scatter_pillars
 from surefoot.ops._points_in_boxes import first_box_of_points, points_in_boxes
@@ -18,6 +19,7 @@ from surefoot.ops._visibility import visible_points
 from surefoot.ops._voxels import DynamicVoxels, Voxels, voxelize
 
 __all__ = [
+    "Downsampled",
     "DynamicVoxels",
     "LossStats",
     "Matches",
@@ -27,6 +29,8 @@ __all__ = [
     "box_iou_3d",
     "box_iou_rotated",
     "convert_boxes",
+    "coord_lookup",
+    "downsample_coords",
     "first_box_of_points",
     "match_rotated",
     "neighbourhood_features",

@@ -1,0 +1,150 @@
+"""Finding and merging integer coordinates.
+
+A table is open addressing over row numbers, with -1 in empty slots. The hash only chooses the first slot to
+look in: a match is all four coordinates being equal, and the table never fills, so no key can be lost.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import bad_argument, check_count, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked
+from surefoot._runtime.declare import kernels, operator
+from surefoot._runtime.faults import Fault
+from surefoot.errors import InputError
+
+Triple = tuple[int, int, int]
+
+_SLOTS_A_ROW = 6  # Neighbours are mostly absent, and in so empty a table the first slot usually says so.
+_MOST_ROWS = 2**29
+_LARGEST = 2**31 - 1
+
+
+class Downsampled(NamedTuple):
+    """Cells `(M, 4)` in int32, in order of first appearance, and the int64 `(N,)` cell of each given row."""
+
+    coords: Tensor
+    parents: Tensor
+
+
+def coord_lookup(queries: Tensor, coords: Tensor) -> Tensor:
+    """The int64 row of `coords` that equals each query, or -1. It is exact for all int32 values.
+
+    Args:
+        queries: `(Q, 4)` int32, as `(batch, x, y, z)`.
+        coords: `(N, 4)` int32, with no row twice.
+
+    Raises:
+        InputError: Two rows of `coords` are equal.
+    """
+    check_coords("coord_lookup", "queries", queries, most=None)
+    check_coords("coord_lookup", "coords", coords)
+    check_devices("coord_lookup", queries=queries, coords=coords)
+    return _coord_lookup(queries, coords)
+
+
+def downsample_coords(coords: Tensor, stride: int | Sequence[int]) -> Downsampled:
+    """The distinct cells `(batch, floor(xyz / stride))`, and each row's parent among them.
+
+    Args:
+        coords: `(N, 4)` int32, as `(batch, x, y, z)`. Rows may repeat: a stride of 1 merges just those.
+        stride: One for all axes, or one each for x, y and z.
+    """
+    check_coords("downsample_coords", "coords", coords)
+    check_devices("downsample_coords", coords=coords)
+    return Downsampled(*_downsample_coords(coords, *triple("downsample_coords", "stride", stride)))
+
+
+def check_coords(op: str, name: str, coords: Tensor, most: int | None = _MOST_ROWS) -> None:
+    if isinstance(coords, Tensor) and coords.dim() == 2:
+        if coords.shape[1] == 3:
+            hint = f"Put the sample's number first: torch.nn.functional.pad({name}, (1, 0)) for one sample."
+            raise bad_argument(op, name, f"of shape {tuple(coords.shape)}", "(N, 4): (batch, x, y, z)", hint)
+        if coords.dtype != torch.int32:
+            hint = f"Convert it with {'.floor()' if coords.is_floating_point() else ''}.int()."
+            raise bad_argument(op, name, coords.dtype, "int32", hint)
+    check_tensor(op, name, coords, ("N", 4), (torch.int32,))
+    if most is not None and coords.shape[0] > most:
+        raise bad_argument(op, name, f"{coords.shape[0]:,} rows long", f"at most {most:,} rows long")
+
+
+def triple(op: str, name: str, value: int | Sequence[int]) -> Triple:
+    values = tuple(value) if isinstance(value, Sequence) else (value,) * 3
+    if len(values) != 3:
+        raise bad_argument(op, name, repr(value), "one number, or three for x, y and z")
+    for each in values:
+        check_count(op, name, each, 1)
+        if each > _LARGEST:
+            raise bad_argument(op, name, each, "below 2^31")
+    return int(values[0]), int(values[1]), int(values[2])
+
+
+def packed(coords: Tensor) -> Tensor:
+    """Each row as two int64 words, which halves the loads and comparisons."""
+    if not coords.is_contiguous() or coords.storage_offset() % 2 or coords.data_ptr() % 8:
+        coords = coords.clone(memory_format=torch.contiguous_format)
+    return coords.view(-1).view(torch.int64)
+
+
+def _empty_table(coords: Tensor, *_: object) -> Tensor:
+    return coords.new_empty(_SLOTS_A_ROW * coords.shape[0] + 1)
+
+
+@operator(fake=_empty_table, reads_values=True)
+def coord_table(coords: Tensor, checked_for: str | None) -> Tensor:
+    """A repeated row is an error in the name of `checked_for`. Without that, the first of them is kept."""
+    table, insert = _empty_table(coords).fill_(-1), kernels(__name__, coords).insert
+    if checked_for is None:
+        insert(table, packed(coords), None)
+    else:
+        run_checked(insert, coords.device, lambda fault: _repeat(checked_for, fault), table, packed(coords))
+    return table
+
+
+def _repeat(op: str, fault: Fault) -> InputError:
+    return InputError(
+        f"coords[{fault.position}] is the same as coords[{fault.value}], but rows must be unique "
+        f"(repeats in all: {fault.total:,})",
+        source=op,
+        argument="coords",
+        value=fault.value,
+        position=(fault.position,),
+        allowed="no row twice",
+        hint="Merge the points of each voxel first: ops.downsample_coords(coords, 1) gives their parents.",
+    )
+
+
+def _empty_rows(queries: Tensor, *_: object) -> Tensor:
+    return queries.new_empty(queries.shape[0], dtype=torch.int64)
+
+
+@operator(fake=_empty_rows, reads_values=True)
+def _coord_lookup(queries: Tensor, coords: Tensor) -> Tensor:
+    return _find(queries, coords, coord_table(coords, "coord_lookup"))
+
+
+def _find(queries: Tensor, coords: Tensor, table: Tensor) -> Tensor:
+    rows = _empty_rows(queries)
+    kernels(__name__, queries).find(table, packed(coords), packed(queries), rows)
+    return rows
+
+
+def _unknown_cells(coords: Tensor, *_: int) -> tuple[Tensor, Tensor]:
+    return coords.new_empty((torch.library.get_ctx().new_dynamic_size(), 4)), _empty_rows(coords)
+
+
+@operator(fake=_unknown_cells, reads_values=True)
+def _downsample_coords(coords: Tensor, along_x: int, along_y: int, along_z: int) -> tuple[Tensor, Tensor]:
+    cells = coords.clone(memory_format=torch.contiguous_format)
+    if along_x == along_y == along_z:
+        cells[:, 1:].floor_divide_(along_x)
+    else:
+        for column, stride in enumerate((along_x, along_y, along_z), 1):
+            cells[:, column].floor_divide_(stride)
+    firsts = _find(cells, cells, coord_table(cells, None))
+    is_first = firsts == torch.arange(len(cells), device=cells.device)
+    parents = is_first.cumsum(0).sub_(1).index_select(0, firsts)
+    return cells[is_first], parents

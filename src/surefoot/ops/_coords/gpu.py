@@ -1,0 +1,86 @@
+"""The table of coordinates in Triton. Which slot a row gets depends on timing, but no answer does."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.faults_gpu import record_fault
+from surefoot._runtime.launch import Kernel, blocks
+
+_INSERTED, _FOUND, _WARPS = 64, 128, 2
+_ODD = tl.constexpr(0x2545F4914F6CDD1D)
+
+
+def insert(table: Tensor, words: Tensor, record: Tensor | None) -> None:
+    count = words.shape[0] // 2
+    programs = blocks(count, _INSERTED)
+    _insert.launch(programs, table, words, record, table.shape[0], count, BLOCK=_INSERTED, warps=_WARPS)
+
+
+def find(table: Tensor, words: Tensor, queries: Tensor, rows: Tensor) -> None:
+    count = rows.shape[0]
+    programs = blocks(count, _FOUND)
+    _find.launch(programs, table, words, queries, rows, table.shape[0], count, BLOCK=_FOUND, warps=_WARPS)
+
+
+@triton.jit
+def _first_slot(low: tl.tensor, high: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """Each shift brings high bits down, so that lattices of any stride scatter."""
+    mixed = low * _ODD
+    mixed = ((mixed ^ (mixed >> 32)) + high) * _ODD
+    mixed = (mixed ^ (mixed >> 32)) * _ODD
+    return (((mixed >> 33) & 0x7FFFFFFF) * slots) >> 31
+
+
+@triton.jit
+def _holds(words: tl.tensor, row: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    key = words + 2 * row.to(tl.int64)
+    return wanted & (tl.load(key, wanted, 0) == low) & (tl.load(key + 1, wanted, 0) == high)
+
+
+@triton.jit
+def rows_of(
+    table: tl.tensor, words: tl.tensor, slots: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """The int32 row of each wanted key, or -1."""
+    slot = _first_slot(low, high, slots)
+    row = tl.load(table + slot, wanted, -1)
+    wrong = (row >= 0) & ~_holds(words, row, low, high, row >= 0)
+    while tl.max(wrong.to(tl.int32)) > 0:
+        slot = tl.where(slot + 1 < slots, slot + 1, 0)
+        row = tl.where(wrong, tl.load(table + slot, wrong, -1), row)
+        wrong &= row >= 0
+        wrong &= ~_holds(words, row, low, high, wrong)
+    return row
+
+
+@Kernel
+def _insert(
+    table: tl.tensor, words: tl.tensor, record: tl.tensor,
+    slots: tl.int64, count: tl.int64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    waiting, row = place < count, place.to(tl.int32)
+    low, high = tl.load(words + 2 * place, waiting, 0), tl.load(words + 2 * place + 1, waiting, 0)
+    slot, twin = _first_slot(low, high, slots), tl.full([BLOCK], -1, tl.int32)
+    while tl.max(waiting.to(tl.int32)) > 0:
+        # The swap takes no mask, so finished lanes ask for a value that no slot holds.
+        owner = tl.atomic_cas(table + slot, tl.where(waiting, -1, -2), row, sem="relaxed")
+        waiting &= owner >= 0
+        same = _holds(words, owner, low, high, waiting)
+        twin = tl.where(same, tl.atomic_min(table + slot, row, same, sem="relaxed"), twin)
+        waiting &= ~same
+        slot = tl.where(slot + 1 < slots, slot + 1, 0)
+    if record is not None:
+        record_fault(record, twin >= 0, tl.maximum(row, twin), tl.minimum(row, twin))
+
+
+@Kernel
+def _find(
+    table: tl.tensor, words: tl.tensor, queries: tl.tensor, rows: tl.tensor,
+    slots: tl.int64, count: tl.int64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    query = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    given = query < count
+    low, high = tl.load(queries + 2 * query, given, 0), tl.load(queries + 2 * query + 1, given, 0)
+    tl.store(rows + query, rows_of(table, words, slots, low, high, given).to(tl.int64), given)

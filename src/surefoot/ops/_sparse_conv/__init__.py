@@ -1,0 +1,96 @@
+"""Convolution over sparse voxels. Each output row adds its neighbours in one order, so results repeat."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
+from surefoot._runtime.declare import kernels, operator
+from surefoot.ops._sparse_conv.maps import KernelMap
+from surefoot.ops._sparse_conv.plan import Pairs
+
+OP = "SparseConv3d"
+
+
+def sparse_conv(features: Tensor, weight: Tensor, kernel_map: KernelMap, transposed: bool = False) -> Tensor:
+    """From the map's fine sites to its coarse ones, or back if `transposed`, in the dtype of `features`.
+
+    Args:
+        features: `(N, in)`.
+        weight: `(volume, in, out)`.
+    """
+    coords = (kernel_map.coarse if transposed else kernel_map.fine).coords
+    check_tensor(OP, "weight", weight, (kernel_map.volume, "in", "out"), FLOATS)
+    check_tensor(OP, "features", features, (coords.shape[0], weight.shape[1]), FLOATS)
+    check_devices(OP, features=features, weight=weight, coords=coords)
+    if torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad):
+        # torch.compile cannot fill a cache from inside an autograd function.
+        kernel_map.plan(transposed)
+        if features.requires_grad:
+            kernel_map.plan(not transposed)
+        if weight.requires_grad:
+            kernel_map.pairs()
+        return _Convolution.apply(features, weight, kernel_map, transposed)
+    return _along(kernel_map, transposed, features, weight)
+
+
+def _along(kernel_map: KernelMap, to_fine: bool, features: Tensor, weight: Tensor) -> Tensor:
+    plan, mirrored = kernel_map.plan(to_fine)
+    count = (kernel_map.fine if to_fine else kernel_map.coarse).coords.shape[0]
+    return _sparse_conv(features, weight, plan.rows, plan.offsets, count, mirrored)
+
+
+def _empty_output(
+    features: Tensor, weight: Tensor, _rows: Tensor, _offsets: Tensor, count: int, _mirrored: bool
+) -> Tensor:
+    return features.new_empty((count, weight.shape[2]))
+
+
+@operator(fake=_empty_output)
+def _sparse_conv(
+    features: Tensor, weight: Tensor, rows: Tensor, offsets: Tensor, count: int, mirrored: bool
+) -> Tensor:
+    if count == 0 or features.numel() == 0 or weight.numel() == 0:
+        return features.new_zeros((count, weight.shape[2]))
+    weight = weight.to(features.dtype, memory_format=torch.contiguous_format).contiguous()
+    return kernels(__name__, features).convolve(features.contiguous(), weight, rows, offsets, count, mirrored)
+
+
+def _empty_gradient(
+    features: Tensor, gradient: Tensor, _rows: Tensor, starts: Tensor, _transposed: bool, dtype: torch.dtype
+) -> Tensor:
+    return features.new_empty((starts.shape[0] - 1, features.shape[1], gradient.shape[1]), dtype=dtype)
+
+
+@operator(fake=_empty_gradient)
+def _sparse_weight_gradient(
+    features: Tensor, gradient: Tensor, rows: Tensor, starts: Tensor, transposed: bool, dtype: torch.dtype
+) -> Tensor:
+    result = _empty_gradient(features, gradient, rows, starts, transposed, dtype)
+    if features.numel() == 0 or gradient.numel() == 0:
+        return result.zero_()
+    kernels(__name__, features).weight_gradient(
+        features.contiguous(), gradient.contiguous(), Pairs(rows, starts), transposed, result
+    )
+    return result
+
+
+class _Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap, to_fine: bool) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.kernel_map, ctx.to_fine = kernel_map, to_fine
+        return _along(kernel_map, to_fine, features, weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (features, weight), gradient = ctx.saved_tensors, gradient.contiguous()
+        of_features = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_features = _along(ctx.kernel_map, not ctx.to_fine, gradient, weight.mT)
+        if ctx.needs_input_grad[1]:
+            pairs = ctx.kernel_map.pairs()
+            of_weight = _sparse_weight_gradient(features, gradient, *pairs, ctx.to_fine, weight.dtype)
+        return of_features, of_weight, None, None

@@ -1,0 +1,119 @@
+"""Sparse convolution on the CPU: for each offset, gather its pairs' rows, multiply, and add.
+
+Tiles mean nothing here, so a plan keeps the rows in order and lists every offset.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot._runtime.pool import cpu_kernel, parallel_for
+from surefoot.ops._coords.cpu import slot_of
+from surefoot.ops._sparse_conv.plan import TILE, Pairs, Plan
+
+_NANOSECONDS_A_LOOKUP = 15
+_LEAST, _MOST = -(2**31), 2**31 - 1
+
+
+def write_plan(
+    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], to_fine: bool, plan: Plan
+) -> None:
+    volume, tiles = plan.counts.shape
+    size, stride = np.array(geometry[:3]), np.array(geometry[3:])
+    shifts = np.indices(geometry[:3]).reshape(3, -1).T - (size - 1) // 2
+    plan.offsets.numpy()[:] = [volume, *range(volume)]
+    parallel_for(
+        _write_rows,
+        tiles,
+        *(table.numpy(), words.numpy(), written.numpy(), np.ascontiguousarray(shifts), stride, to_fine),
+        *(plan.rows.numpy(), plan.counts.numpy()),
+        nanoseconds_each=_NANOSECONDS_A_LOOKUP * volume * TILE,
+    )
+
+
+def write_pairs(plan: Plan, pairs: Pairs) -> None:
+    _write_pairs(plan.rows.numpy(), pairs.rows.zero_().numpy(), pairs.starts.numpy())
+
+
+def convolve(
+    features: Tensor, weight: Tensor, rows: Tensor, _offsets: Tensor, count: int, mirrored: bool
+) -> Tensor:
+    real, volume = arithmetic_dtype(features), weight.shape[0]
+    pairs = Pairs(rows.new_empty((2, volume * count)), rows.new_empty(volume + 1, dtype=torch.int64))
+    _write_pairs(rows.numpy(), pairs.rows.numpy(), pairs.starts.numpy())
+    values, matrices = features.detach().to(real), weight.detach().to(real)
+    output = values.new_zeros((count, weight.shape[2]))
+    with torch.autocast("cpu", enabled=False):
+        for offset, read, written in _by_offset(pairs):
+            products = values.index_select(0, read) @ matrices[-1 - offset if mirrored else offset]
+            arrays = output.numpy(), written.numpy(), products.numpy()
+            parallel_for(_add_rows, len(read), *arrays, nanoseconds_each=weight.shape[2] / 2)
+    return output.to(features.dtype)
+
+
+def weight_gradient(
+    features: Tensor, gradient: Tensor, pairs: Pairs, transposed: bool, result: Tensor
+) -> None:
+    values, gradient = (tensor.detach().to(arithmetic_dtype(features)) for tensor in (features, gradient))
+    result.zero_()
+    with torch.autocast("cpu", enabled=False):
+        for offset, fine, coarse in _by_offset(pairs):
+            read, written = (coarse, fine) if transposed else (fine, coarse)
+            result[offset] = values.index_select(0, read).T @ gradient.index_select(0, written)
+
+
+def _by_offset(pairs: Pairs) -> Iterator[tuple[int, Tensor, Tensor]]:
+    lengths = pairs.starts.diff().tolist()
+    first, second = (rows[: sum(lengths)].split(lengths) for rows in pairs.rows)
+    return ((offset, first[offset], second[offset]) for offset, length in enumerate(lengths) if length)
+
+
+@cpu_kernel
+def _neighbour(value: int, shift: int, stride: int, to_fine: bool) -> int:
+    """Past the int32 range if there is none."""
+    if not to_fine:
+        return value * stride + shift
+    return (value - shift) // stride if (value - shift) % stride == 0 else _MOST + 1
+
+
+@cpu_kernel
+def _write_rows(
+    start: int, stop: int, table: np.ndarray, words: np.ndarray, written: np.ndarray,
+    shifts: np.ndarray, stride: np.ndarray, to_fine: bool, rows: np.ndarray, counts: np.ndarray,
+) -> None:  # fmt: skip
+    rows[start:stop], counts[:, start:stop] = -1, 0
+    for row in range(start * TILE, min(stop * TILE, len(written))):
+        tile, lane, sample = row // TILE, row % TILE, np.int64(written[row, 0]) & 0xFFFFFFFF
+        rows[tile, 0, lane] = row
+        for offset in range(len(shifts)):
+            x = _neighbour(written[row, 1], shifts[offset, 0], stride[0], to_fine)
+            y = _neighbour(written[row, 2], shifts[offset, 1], stride[1], to_fine)
+            z = _neighbour(written[row, 3], shifts[offset, 2], stride[2], to_fine)
+            if min(x, y, z) >= _LEAST and max(x, y, z) <= _MOST:
+                found = table[slot_of(table, words, x << 32 | sample, z << 32 | y & 0xFFFFFFFF)]
+                rows[tile, 1 + offset, lane] = found
+                counts[offset, tile] += found >= 0
+
+
+@cpu_kernel
+def _write_pairs(rows: np.ndarray, pairs: np.ndarray, starts: np.ndarray) -> None:
+    starts[0] = place = 0
+    for offset in range(1, len(starts)):
+        for tile in range(len(rows)):
+            for lane in range(TILE):
+                if rows[tile, offset, lane] >= 0:
+                    pairs[0, place], pairs[1, place] = rows[tile, offset, lane], rows[tile, 0, lane]
+                    place += 1
+        starts[offset] = place
+
+
+@cpu_kernel
+def _add_rows(start: int, stop: int, output: np.ndarray, rows: np.ndarray, products: np.ndarray) -> None:
+    """An offset reaches no row twice, so threads do not collide."""
+    for pair in range(start, stop):
+        target, source = output[rows[pair]], products[pair]
+        for channel in range(len(source)):
+            target[channel] += source[channel]

@@ -1,0 +1,72 @@
+"""The convolution in Triton: a tile gathers its neighbours into matrix products, and writes its rows once."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.launch import Kernel, blocks
+from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP, precision, whole_groups, zero_sums
+from surefoot.ops._sparse_conv.plan import TILE
+
+
+class _Blocks(NamedTuple):
+    inputs: int
+    outputs: int
+    stages: int
+    warps: int
+
+
+def _blocks(inputs: int, outputs: int, element_bytes: int) -> _Blocks:
+    if element_bytes > 2:
+        return _Blocks(128 // element_bytes, 32 if outputs <= 32 else 64, 3, 4)
+    width = 32 if outputs <= 32 else 64 if outputs <= 64 else 128
+    return _Blocks(64 if inputs % 64 == 0 else 32, width, 3, 4)
+
+
+def convolve(
+    features: Tensor, weight: Tensor, rows: Tensor, offsets: Tensor, count: int, mirrored: bool
+) -> Tensor:
+    wanted = weight.shape[2]
+    if (weight.shape[1] | wanted) % GROUP:
+        features, weight = whole_groups(features), whole_groups(weight, 2)
+    volume, inputs, outputs = weight.shape
+    output, size = features.new_empty((count, outputs)), _blocks(inputs, outputs, features.element_size())
+    _convolve.launch(
+        rows.shape[0] * blocks(outputs, size.outputs),
+        *(features, weight, rows, offsets, output, volume, int(mirrored), inputs // GROUP, outputs // GROUP),
+        TILE=TILE,
+        INPUTS=size.inputs,
+        OUTPUTS=size.outputs,
+        STAGES=size.stages,
+        PRECISION=precision(features),
+        warps=size.warps,
+    )
+    return output if outputs == wanted else output[:, :wanted].clone()
+
+
+@Kernel
+def _convolve(
+    features: tl.tensor, weight: tl.tensor, rows: tl.tensor, offsets: tl.tensor, output: tl.tensor,
+    volume: tl.int32, mirrored: tl.int32, input_groups: tl.int32, output_groups: tl.int32,
+    TILE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    STAGES: tl.constexpr, PRECISION: tl.constexpr,
+) -> None:  # fmt: skip
+    inputs, outputs = input_groups * CHANNELS_A_GROUP, output_groups * CHANNELS_A_GROUP
+    slices, strips = tl.cdiv(inputs, INPUTS), tl.cdiv(outputs, OUTPUTS)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # The last tiles have the most to do.
+    tile, column = (program // strips).to(tl.int64), program % strips * OUTPUTS + tl.arange(0, OUTPUTS)
+    rows, offsets = rows + tile * (1 + volume) * TILE + tl.arange(0, TILE), offsets + tile * (1 + volume)
+    sums = zero_sums(features, TILE, OUTPUTS)
+    for turn in tl.range(0, tl.load(offsets) * slices, num_stages=STAGES):
+        step, channel = 1 + turn // slices, turn % slices * INPUTS + tl.arange(0, INPUTS)
+        read, offset = tl.load(rows + step * TILE)[:, None], tl.load(offsets + step)
+        offset = tl.where(mirrored != 0, volume - 1 - offset, offset).to(tl.int64)
+        source = features + read.to(tl.int64) * inputs + channel[None, :]
+        values = tl.load(source, (read >= 0) & (channel < inputs)[None, :], 0.0)
+        source = weight + (offset * inputs + channel[:, None]) * outputs + column[None, :]
+        matrix = tl.load(source, (channel < inputs)[:, None] & (column < outputs)[None, :], 0.0)
+        sums = tl.dot(values, matrix, sums, input_precision=PRECISION, out_dtype=sums.dtype)
+    written = tl.load(rows)[:, None]
+    target = output + written.to(tl.int64) * outputs + column[None, :]
+    tl.store(target, sums.to(output.dtype.element_ty), (written >= 0) & (column < outputs)[None, :])

@@ -1,0 +1,129 @@
+"""Planning in Triton.
+
+A voxel of a scan has about four of its 27 neighbours. Rows are sorted by which ones they have, so that a tile
+needs about six offsets where 128 rows in their first order need twenty.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.launch import Kernel, blocks
+from surefoot.ops._coords.gpu import rows_of
+from surefoot.ops._sparse_conv.plan import TILE, Pairs, Plan
+
+_SPAN = 32  # Offsets handled at once: the bits of a pattern.
+_LOOKUPS, _WARPS = 128, 2
+
+
+def write_plan(
+    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], to_fine: bool, plan: Plan
+) -> None:
+    (volume, tiles), count = plan.counts.shape, written.shape[0]
+    neighbours, patterns = table.new_empty((count, volume)), table.new_empty(count)
+    span = 8 if volume <= 8 else _SPAN
+    _find_neighbours.launch(
+        blocks(count, _LOOKUPS // span),
+        *(table, words, written, neighbours, patterns, table.shape[0], count, *geometry),
+        TO_FINE=to_fine,
+        ROWS=_LOOKUPS // span,
+        SPAN=span,
+        warps=_WARPS,
+    )
+    order = patterns.sort(stable=True).indices
+    _arrange.launch(tiles, neighbours, order, *plan, count, volume, TILE=TILE, SPAN=_SPAN, warps=8)
+
+
+def write_pairs(plan: Plan, pairs: Pairs) -> None:
+    volume, tiles = plan.counts.shape
+    ends = plan.counts.view(-1).cumsum(0)
+    _write_pairs.launch(tiles, plan.rows, plan.offsets, ends, *pairs, volume, pairs.rows.shape[1], TILE=TILE)
+
+
+@triton.jit
+def _neighbour(
+    value: tl.tensor, along: tl.tensor, size: tl.tensor, stride: tl.tensor, TO_FINE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Its coordinate on one axis, and whether there is such an int32."""
+    shift = along - (size - 1) // 2
+    if TO_FINE:
+        moved = value.to(tl.int64) - shift
+        there = moved // stride  # Only exact quotients count, so the rounding does not matter.
+        return there, (there * stride == moved) & (there == there.to(tl.int32))
+    else:  # noqa: RET505  Triton compiles whatever follows a return.
+        there = value.to(tl.int64) * stride + shift
+        return there, there == there.to(tl.int32)
+
+
+@Kernel
+def _find_neighbours(
+    table: tl.tensor, words: tl.tensor, written: tl.tensor, neighbours: tl.tensor, patterns: tl.tensor,
+    slots: tl.int64, count: tl.int64, size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
+    stride_x: tl.int32, stride_y: tl.int32, stride_z: tl.int32,
+    TO_FINE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Lookups lie along one axis, which keeps all their loads in one layout."""
+    first_row, lookup = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS * SPAN)
+    row, bit = first_row + lookup // SPAN, lookup % SPAN
+    given, coord, volume = row < count, written + 4 * row, size_x * size_y * size_z
+    sample, own_x = tl.load(coord, given, 0).to(tl.int64), tl.load(coord + 1, given, 0)
+    own_y, own_z = tl.load(coord + 2, given, 0), tl.load(coord + 3, given, 0)
+    bits, first = tl.zeros([ROWS * SPAN], tl.int32), tl.zeros([], tl.int32)
+    while first < volume:
+        offset = first + bit
+        wanted, line = given & (offset < volume), offset // size_z
+        x, has_x = _neighbour(own_x, line // size_y, size_x, stride_x, TO_FINE)
+        y, has_y = _neighbour(own_y, line % size_y, size_y, stride_y, TO_FINE)
+        z, has_z = _neighbour(own_z, offset % size_z, size_z, stride_z, TO_FINE)
+        low, high = (x << 32) | (sample & 0xFFFFFFFF), (z << 32) | (y & 0xFFFFFFFF)
+        found = rows_of(table, words, slots, low, high, wanted & has_x & has_y & has_z)
+        tl.store(neighbours + row * volume + offset, found, wanted)
+        bits |= (found >= 0).to(tl.int32) << bit
+        first += SPAN
+    own = first_row + tl.arange(0, ROWS)
+    tl.store(patterns + own, tl.sum(tl.reshape(bits, [ROWS, SPAN]), 1), own < count)
+
+
+@Kernel
+def _arrange(
+    neighbours: tl.tensor, order: tl.tensor, rows: tl.tensor, offsets: tl.tensor, counts: tl.tensor,
+    count: tl.int64, volume: tl.int64, TILE: tl.constexpr, SPAN: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    row = tl.load(order + tile * TILE + lane, tile * TILE + lane < count, -1)
+    rows, offsets = rows + tile * (1 + volume) * TILE, offsets + tile * (1 + volume)
+    tl.store(rows + lane, row.to(tl.int32))
+    listed, first = tl.zeros([], tl.int32), tl.zeros([], tl.int32)
+    while first < volume:
+        offset = first + tl.arange(0, SPAN)
+        wanted = (offset < volume)[:, None] & (row >= 0)[None, :]
+        found = tl.load(neighbours + row[None, :] * volume + offset[:, None], wanted, -1)
+        total = tl.sum((found >= 0).to(tl.int32), 1)
+        tl.store(counts + offset.to(tl.int64) * tl.num_programs(0) + tile, total, offset < volume)
+        is_listed = total > 0
+        step = listed + tl.cumsum(is_listed.to(tl.int32), 0)
+        tl.store(offsets + step, offset, is_listed)
+        tl.store(rows + step[:, None] * TILE + lane[None, :], found, is_listed[:, None])
+        listed += tl.sum(is_listed.to(tl.int32))
+        first += SPAN
+    tl.store(offsets, listed)
+
+
+@Kernel
+def _write_pairs(
+    rows: tl.tensor, offsets: tl.tensor, ends: tl.tensor, pairs: tl.tensor, starts: tl.tensor,
+    volume: tl.int64, room: tl.int64, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, tiles, lane = tl.program_id(0).to(tl.int64), tl.num_programs(0), tl.arange(0, TILE)
+    rows, offsets = rows + tile * (1 + volume) * TILE + lane, offsets + tile * (1 + volume)
+    written, step = tl.load(rows), tl.load(offsets)
+    while step > 0:
+        read, part = tl.load(rows + step * TILE), tl.load(offsets + step).to(tl.int64) * tiles + tile
+        place = tl.load(ends + part - 1, part > 0, 0) + tl.cumsum((read >= 0).to(tl.int32), 0) - 1
+        tl.store(pairs + place, read, read >= 0)
+        tl.store(pairs + room + place, written, read >= 0)
+        step -= 1
+    offset = tile
+    while offset <= volume:
+        tl.store(starts + offset, tl.load(ends + offset * tiles - 1, offset > 0, 0))
+        offset += tiles

@@ -1,0 +1,112 @@
+"""Kernel maps, and the sites that cache them."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.declare import kernels, operator
+from surefoot.ops._coords import Triple, coord_table, downsample_coords, packed
+from surefoot.ops._sparse_conv.plan import TILE, Pairs, Plan
+
+_FAMILY = __name__.rpartition(".")[0]
+UNIT = (1, 1, 1)
+
+
+class Index:
+    """Distinct coordinates, with their table once it is needed. `checked_for` builds and checks it now."""
+
+    def __init__(self, coords: Tensor, checked_for: str | None = None) -> None:
+        self.coords = coords
+        self._table = None if checked_for is None else coord_table(coords, checked_for)
+
+    @property
+    def table(self) -> Tensor:
+        if self._table is None:
+            self._table = coord_table(self.coords, None)
+        return self._table
+
+
+class KernelMap:
+    """Coarse site `c` meets fine site `c * stride + offset - (size - 1) // 2`, for each offset in the kernel.
+
+    Offsets are numbered with x slowest and z fastest. Each part is built when it is first needed.
+    """
+
+    def __init__(self, fine: Index, coarse: Index, size: Triple, stride: Triple) -> None:
+        self.fine, self.coarse, self.volume = fine, coarse, prod(size)
+        self._geometry = [*size, *stride]
+        self._is_symmetric = fine is coarse and stride == UNIT and self.volume % 2 == 1
+        self._plans: dict[bool, Plan] = {}
+        self._pairs: Pairs | None = None
+
+    def plan(self, to_fine: bool) -> tuple[Plan, bool]:
+        """The plan for one direction, and whether its offsets count from the kernel's far corner."""
+        if to_fine and self._is_symmetric:
+            return self.plan(False)[0], True
+        if to_fine not in self._plans:
+            read, written = (self.coarse, self.fine) if to_fine else (self.fine, self.coarse)
+            parts = _sparse_plan(read.table, read.coords, written.coords, self._geometry, to_fine)
+            self._plans[to_fine] = Plan(*parts)
+        return self._plans[to_fine], False
+
+    def pairs(self) -> Pairs:
+        """Fine rows, and coarse rows."""
+        if self._pairs is None:
+            room = self.volume * self.coarse.coords.shape[0]
+            self._pairs = Pairs(*_sparse_pairs(*self.plan(False)[0], room))
+        return self._pairs
+
+
+class Sites:
+    """The voxels of one resolution. Nothing points back at finer ones, so no cycle holds GPU memory."""
+
+    def __init__(self, index: Index) -> None:
+        self.index = index
+        self._coarser: dict[Triple, Sites] = {}
+        self._maps: dict[tuple[Triple, Triple], KernelMap] = {}
+
+    def coarser(self, stride: Triple) -> "Sites":
+        if stride == UNIT:
+            return self
+        if stride not in self._coarser:
+            self._coarser[stride] = Sites(Index(downsample_coords(self.index.coords, stride).coords))
+        return self._coarser[stride]
+
+    def kernel_map(self, size: Triple, stride: Triple) -> KernelMap:
+        if (size, stride) not in self._maps:
+            self._maps[size, stride] = KernelMap(self.index, self.coarser(stride).index, size, stride)
+        return self._maps[size, stride]
+
+
+def _empty_plan(
+    table: Tensor, _read: Tensor, written: Tensor, geometry: list[int], _to_fine: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    tiles, volume = (written.shape[0] + TILE - 1) // TILE, prod(geometry[:3])
+    rows, offsets = table.new_empty((tiles, 1 + volume, TILE)), table.new_empty((tiles, 1 + volume))
+    return rows, offsets, table.new_empty((volume, tiles))
+
+
+@operator(fake=_empty_plan)
+def _sparse_plan(
+    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], to_fine: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    plan = _empty_plan(table, read, written, geometry, to_fine)
+    kernels(_FAMILY, table).write_plan(
+        table, packed(read), written.contiguous(), geometry, to_fine, Plan(*plan)
+    )
+    return plan
+
+
+def _empty_pairs(rows: Tensor, offsets: Tensor, _counts: Tensor, room: int) -> tuple[Tensor, Tensor]:
+    return rows.new_empty((2, room)), rows.new_empty(offsets.shape[1], dtype=torch.int64)
+
+
+@operator(fake=_empty_pairs)
+def _sparse_pairs(rows: Tensor, offsets: Tensor, counts: Tensor, room: int) -> tuple[Tensor, Tensor]:
+    pairs = _empty_pairs(rows, offsets, counts, room)
+    if room:
+        kernels(_FAMILY, rows).write_pairs(Plan(rows, offsets, counts), Pairs(*pairs))
+    else:
+        pairs[1].zero_()
+    return pairs

@@ -1,0 +1,34 @@
+"""What the kernels of a sparse convolution are told about its sites."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+TILE = 128
+
+
+class Plan(NamedTuple):
+    """Which rows each output row reads, in tiles. A tile lists only the offsets that its rows may need.
+
+    Attributes:
+        rows: `(tiles, 1 + volume, TILE)` int32. A tile's output rows, then for each listed offset the input
+            row that each reads. -1 is none.
+        offsets: `(tiles, 1 + volume)` int32. How many offsets a tile lists, then those, rising.
+        counts: `(volume, tiles)` int32. How many of a tile's rows have a neighbour at each offset.
+    """
+
+    rows: Tensor
+    offsets: Tensor
+    counts: Tensor
+
+
+class Pairs(NamedTuple):
+    """The same neighbours without gaps, for the weights' gradient.
+
+    Attributes:
+        rows: `(2, room)` int32: input rows, and output rows.
+        starts: `(volume + 1,)` int64. Where each offset's pairs start, and where the last end.
+    """
+
+    rows: Tensor
+    starts: Tensor
