@@ -43,5 +43,9 @@ def test_the_views_example_runs():
     assert run_examples("views.md")["mapping"].counts.tolist() == [2] * 441 + [0] * 441
 
 
+def test_the_point_model_example_runs():
+    assert run_examples("point-models.md")["model"].pool.gate_bias.grad.any()
+
+
 def test_the_pointpillars_example_runs():
     assert run_examples("pointpillars.md")["model"].encoder.linear.weight.grad.any()

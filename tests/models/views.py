@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from surefoot import create_model, structures
-from surefoot.structures import ViewMapping
+from surefoot import create_model
+from surefoot.structures import SparseTensor, ViewMapping
 
 TINY = {"stem_width": 8, "widths": (8, 12), "depths": (1, 2), "decoder_widths": (12, 8, 4)}
 TINY_VIEWS = {"backbone": "test_resnet", "view_widths": (4, 8)}
@@ -36,6 +36,6 @@ def batch(samples, device="cpu", dtype=torch.float32, first=0):
         coords.append(F.pad(cells[: len(counts)], (1, 0), value=number).int())
         features.append(torch.randn(len(counts), 1, generator=generator))
         pictures.append(torch.randn(images, 3, *SIZE, generator=generator))
-    voxels = structures.SparseTensor(torch.cat(features).to(device, dtype), torch.cat(coords).to(device))
+    voxels = SparseTensor(torch.cat(features).to(device, dtype), torch.cat(coords).to(device))
     mapping = ViewMapping.cat([random_mapping(*sample) for sample in samples])
     return voxels, torch.cat(pictures).to(device, dtype), mapping.to(device)

@@ -2,7 +2,18 @@
 
 from surefoot.models._factory import create_model, list_models
 from surefoot.models._pillars.detector import PointPillars
+from surefoot.models._points.deepviewagg import DeepViewAgg
+from surefoot.models._points.unet import SparseUNet
 from surefoot.models._rotated.detector import RotatedDetector
 from surefoot.models._segmentation.segmenter import Segmenter, SegmenterOutput
 
-__all__ = ["PointPillars", "RotatedDetector", "Segmenter", "SegmenterOutput", "create_model", "list_models"]
+__all__ = [
+    "DeepViewAgg",
+    "PointPillars",
+    "RotatedDetector",
+    "Segmenter",
+    "SegmenterOutput",
+    "SparseUNet",
+    "create_model",
+    "list_models",
+]

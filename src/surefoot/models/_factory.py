@@ -9,6 +9,8 @@ from torch import nn
 
 from surefoot.errors import InputError, _unknown_name
 from surefoot.models._pillars.detector import PointPillars
+from surefoot.models._points.deepviewagg import DeepViewAgg
+from surefoot.models._points.unet import SparseUNet
 from surefoot.models._rotated.designs import OrientedRCNN, RotatedFasterRCNN
 from surefoot.models._segmentation.bisenetv2 import BiSeNetV2
 from surefoot.models._segmentation.depthwise import use_own_depthwise_kernel
@@ -27,6 +29,7 @@ _TASKS: dict[str, dict[str, Callable[..., nn.Module]]] = {
     },
     "rotated": {"oriented_rcnn": OrientedRCNN, "rotated_faster_rcnn": RotatedFasterRCNN},
     "lidar": {"pointpillars": PointPillars},
+    "points": {"deepviewagg": DeepViewAgg, "sparse_unet": SparseUNet},
 }
 _MODELS = {name: build for models in _TASKS.values() for name, build in models.items()}
 
