@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _MODELS = (
     "Segmentation: fast_scnn, bisenetv2, icnet, lraspp, pspnet. "
-    "Rotated boxes: oriented_rcnn, rotated_faster_rcnn. LiDAR boxes: pointpillars."
+    "Rotated boxes: oriented_rcnn, rotated_faster_rcnn. LiDAR boxes: pointpillars. "
+    "Point labels: sparse_unet, deepviewagg."
 )
 Data = Annotated[Path, Option(help="The dataset's folder.")]
 Run = Annotated[Path, Argument(help="A run's folder, or its model.safetensors.")]
@@ -86,7 +87,7 @@ def predict(
     out: Annotated[Path, Option(help="The folder for the results.")],
     device: Device = None,
 ) -> None:
-    """Write each sample's mask or boxes, and a picture of them."""
+    """Write each sample's mask, boxes or point labels, and a picture of them."""
     words = list(filter(_is_assignment, inputs))
     paths = [Path(word) for word in inputs if word not in words]
     if not paths:

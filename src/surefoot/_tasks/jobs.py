@@ -16,11 +16,12 @@ from surefoot._engine.world import join_world
 from surefoot._stored import save_json
 from surefoot._tasks.kind import Predictor, TaskKind
 from surefoot._tasks.lidar.kind import KIND as LIDAR
+from surefoot._tasks.points.kind import KIND as POINTS
 from surefoot._tasks.rotated.kind import KIND as ROTATED
 from surefoot._tasks.segmentation.kind import KIND as SEGMENTATION
 from surefoot.errors import _unknown_name
 
-KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED, LIDAR)}
+KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED, LIDAR, POINTS)}
 
 
 def train(

@@ -83,6 +83,15 @@ def test_views_keep_their_pixels_in_the_crops(ramps, size, scale, most):
     assert found[:, 2].tolist() == images[crops.views].tolist()
 
 
+def test_images_that_are_kept_decoded_give_the_same_crops(ramps, tmp_path):
+    views = np.arange(2), np.zeros(2, int), np.array([[0, 0], [249, 99]])
+    plain, *kept = (
+        Cropping((32, 64), 0.5, 9, folder)(ramps, *views, np.random.default_rng(0))
+        for folder in (None, tmp_path / "kept", tmp_path / "kept")
+    )
+    np.testing.assert_equal(kept, [plain, plain])
+
+
 def test_a_glimpse_is_dropped_and_unseen_voxels_are_favoured(ramps):
     rng, corners = np.random.default_rng(0), np.array([[0, 0], [249, 99]])
     cropping = Cropping((128, 256), 1, 2)

@@ -6,11 +6,13 @@ All crops have one size, so that a batch is one call of the encoder and none of 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from surefoot._data.decoded import ArrayCache
 from surefoot._data.images import PAD_COLOUR, read_image
 from surefoot._data.points.scenes import Photo
 
@@ -30,11 +32,17 @@ class Crops(NamedTuple):
 
 @dataclass(frozen=True)
 class Cropping:
-    """`size` is (height, width), once images are resized by `scale`. `most` limits a sample's crops."""
+    """
+    Attributes:
+        size: A crop's height and width, once images are resized by `scale`.
+        most: The crops that a sample may have.
+        decoded: A folder in which to keep images decoded.
+    """
 
     size: tuple[int, int]
     scale: float
     most: int
+    decoded: Path | None = None
 
     def __call__(
         self,
@@ -102,11 +110,7 @@ class Cropping:
         height, width = self.size
         crops = np.empty((len(chosen), height, width, 3), np.uint8)
         for index in np.unique(chosen[:, 0]):
-            image = read_image(photos[index].path)
-            if self.scale != 1:
-                image = cv2.resize(
-                    image, _sides(photos[index], self.scale).tolist(), interpolation=cv2.INTER_AREA
-                )
+            image = self._read(photos[index])
             for row in np.flatnonzero(chosen[:, 0] == index):
                 _, left, top = chosen[row]
                 part = image[top : top + height, left : left + width]
@@ -115,6 +119,18 @@ class Cropping:
                     part, 0, below, 0, beside, cv2.BORDER_CONSTANT, value=PAD_COLOUR
                 )
         return crops
+
+    def _read(self, photo: Photo) -> np.ndarray:
+        def decode() -> tuple[np.ndarray]:
+            image, sides = read_image(photo.path), _sides(photo, self.scale).tolist()
+            return (image if self.scale == 1 else cv2.resize(image, sides, interpolation=cv2.INTER_AREA),)
+
+        if not self.decoded:
+            return decode()[0]
+        cache = ArrayCache(
+            self.decoded / f"scale-{self.scale:g}", (np.dtype((np.uint8, 3)),), f"1 {self.scale}"
+        )
+        return cache.load([photo.path], decode)[0]
 
 
 def crops_in(frames: float, frame_size: Sequence[float], crop_size: Sequence[int]) -> int:

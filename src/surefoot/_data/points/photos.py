@@ -35,7 +35,7 @@ class PhotoChoice:
         if scene.frame is None:
             places = np.array([photo.pose[:3, 3] for photo in photos])
             outside = np.maximum(np.subtract(bounds[:3], places), places - bounds[3:]).max(1)
-            near = [photos[index] for index in np.flatnonzero(outside <= _METRES_FROM_A_WINDOW)]
+            near = [photos[index] for index in np.flatnonzero(outside <= _METRES_FROM_A_WINDOW).tolist()]
             frames = self._spaced(map(_frame, near))
         else:
             start = bisect_left(photos, scene.frame - self.frame_reach, key=_frame)

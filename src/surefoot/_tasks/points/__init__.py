@@ -1,0 +1,1 @@
+"""Labelling each point of a cloud, by its shape and by the images that see it."""

@@ -1,0 +1,104 @@
+"""Pictures of labelled points: from the air, and on an image that sees them. They are RGB uint8."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from PIL import Image, ImageDraw
+
+from surefoot._data.images import read_image
+from surefoot._data.points.labels import Colour, LabelTable
+from surefoot._data.points.preparing import Prepared
+from surefoot._tasks.annotating import class_colour, font
+
+NO_LABEL: Colour = (96, 100, 108)
+_BACKGROUND, _TEXT = (245, 246, 248), (30, 34, 42)
+_TILT = np.radians(50)
+_TALLEST = 0.6  # Of the width.
+_MOST_POINTS_JUDGED = 100_000
+_LARGEST_DOT = 15
+_MOST_LEGEND_ENTRIES, _LONGEST_NAME, _TEXT_SIZE = 40, 30, 14
+
+
+def palette(table: LabelTable) -> list[Colour]:
+    return list(table.colours or map(class_colour, range(len(table.classes))))
+
+
+class Painter:
+    """Draws one scene, `width` pixels wide, with any labels for its voxels."""
+
+    def __init__(self, prepared: Prepared, colours: Sequence[Colour], width: int) -> None:
+        self._prepared, self._width = prepared, width
+        self._colours = np.array([*colours, NO_LABEL], np.uint8)
+
+    def draw(self, labels: np.ndarray) -> np.ndarray:
+        colours = self._colours[labels]
+        if not len(labels):
+            return np.full((self._width // 8, self._width, 3), _BACKGROUND, np.uint8)
+        on_photo = [self._on_photo(colours)] if len(self._prepared.views.images) else []
+        return np.concatenate([*on_photo, self._from_the_air(colours)])
+
+    def _from_the_air(self, colours: np.ndarray) -> np.ndarray:
+        """With the scene's long side across. Edges in depth are darkened, to show shapes."""
+        voxels = self._prepared.voxels
+        some = slice(None, None, len(voxels) // _MOST_POINTS_JUDGED + 1)
+        level = voxels.points[:, :2] - voxels.points[some, :2].mean(0)
+        x, y = np.linalg.eigh(level[some].T @ level[some])[1][:, 1]
+        across, away, up = level @ [x, y], level @ [-y, x], voxels.points[:, 2]
+        places = np.column_stack([across, -away * np.sin(_TILT) - up * np.cos(_TILT)])
+        low, high = np.percentile(
+            places[some], (0.5, 99.5), axis=0
+        )  # A few far returns would shrink the rest.
+        span = 1.1 * (high - low) + voxels.size
+        zoom = self._width / max(span[0], span[1] / _TALLEST)
+        shape = max(1, round(span[1] * zoom)), self._width
+        pixels = (places - (low + high) / 2) * zoom + np.array(shape[::-1]) / 2
+        dot = int(np.clip(np.ceil(1.3 * zoom * voxels.size.item()), 2, _LARGEST_DOT))
+        depths = away * np.cos(_TILT) - up * np.sin(_TILT)
+        front = _nearest(pixels, depths, shape, dot)
+        depth = np.where(front >= 0, depths[front], depths.max()).astype(np.float32) * zoom / dot
+        behind = depth - cv2.erode(depth, np.ones((3, 3), np.uint8))
+        shaded = colours[front] * (0.55 + 0.45 * np.exp(-behind / 6))[..., None]
+        return np.where(front[..., None] >= 0, shaded, _BACKGROUND).astype(np.uint8)
+
+    def _on_photo(self, colours: np.ndarray) -> np.ndarray:
+        """The image that sees the most voxels."""
+        scene, _, views = self._prepared
+        best = int(np.bincount(views.images).argmax())
+        own = np.flatnonzero(views.images == best)
+        image = read_image(scene.photos[best].path)
+        zoom = self._width / max(image.shape[1], len(image) / _TALLEST)
+        shape = max(1, round(len(image) * zoom)), max(1, round(image.shape[1] * zoom))
+        image = cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR)
+        dot = int(np.clip(np.sqrt(shape[0] * shape[1] / len(own)) / 2, 2, _LARGEST_DOT))
+        front = _nearest((views.pixels[own] + 0.5) * zoom, views.features[own, 0], shape, dot)
+        image[front >= 0] = colours[np.searchsorted(views.starts, own[front[front >= 0]], side="right") - 1]
+        left, right = (self._width - shape[1]) // 2, (self._width - shape[1] + 1) // 2
+        return cv2.copyMakeBorder(image, 0, 0, left, right, cv2.BORDER_CONSTANT, value=_BACKGROUND)
+
+
+def with_legend(picture: np.ndarray, labels: np.ndarray, table: LabelTable) -> np.ndarray:
+    """The picture above the names of the commonest classes in `labels`."""
+    present, counts = np.unique(labels, return_counts=True)
+    letters, line, width = font(_TEXT_SIZE), 2 * _TEXT_SIZE, picture.shape[1]
+    legend = Image.new("RGB", (width, line * _MOST_LEGEND_ENTRIES), _BACKGROUND)
+    pen, colours, left, top = ImageDraw.Draw(legend), palette(table), line / 2, 0
+    for label in present[np.argsort(-counts, kind="stable")[:_MOST_LEGEND_ENTRIES]]:
+        name = table.classes[label][:_LONGEST_NAME]
+        length = letters.getlength(name) + 1.5 * line
+        if left + length > width:
+            left, top = line / 2, top + line
+        pen.rectangle((left, top + line / 4, left + line / 2, top + 3 * line / 4), colours[label])
+        pen.text((left + 0.75 * line, top + line / 2), name, _TEXT, letters, anchor="lm")
+        left += length
+    return np.concatenate([picture, np.asarray(legend)[: top + line]])
+
+
+def _nearest(pixels: np.ndarray, depths: np.ndarray, shape: tuple[int, int], dot: int) -> np.ndarray:
+    """The row of the nearest point whose square dot covers each pixel, or -1."""
+    inside = np.flatnonzero(((pixels >= 0) & (pixels < shape[::-1])).all(1))
+    order = inside[np.argsort(-depths[inside], kind="stable")]
+    ranks = np.full(shape, -1.0)
+    columns, rows = pixels[order].astype(int).T
+    np.maximum.at(ranks, (rows, columns), np.arange(len(order), dtype=float))
+    return np.append(order, -1)[cv2.dilate(ranks, np.ones((dot, dot), np.uint8)).astype(int)]
