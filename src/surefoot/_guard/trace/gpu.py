@@ -1,6 +1,7 @@
 """Everything that tracing asks of the GPU. None of it starts CUDA in a process that has not."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
 
@@ -17,7 +18,19 @@ def current() -> int | None:
 
 
 def wait_for_stream(device: int) -> None:
-    torch.cuda.current_stream(device).synchronize()
+    _current_stream(device, torch._C._cuda_getCurrentRawStream(device)).synchronize()
+
+
+@lru_cache(maxsize=256)
+def _current_stream(device: int, _handle: int) -> torch.cuda.Stream:
+    """Making the Python object costs more than the wait."""
+    return torch.cuda.current_stream(device)
+
+
+def view_of_pinned(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The same bytes as a tensor on the GPU, whose kernels reach pinned memory at the host's address."""
+    storage = torch._C._construct_storage_from_data_pointer(pinned.data_ptr(), device, pinned.nbytes)
+    return torch.empty(0, dtype=pinned.dtype, device=device).set_(storage).view(pinned.shape)
 
 
 def wait_for_everything(devices: Iterable[int] = ()) -> None:

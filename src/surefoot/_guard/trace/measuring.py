@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot._guard.trace import gpu
+
 Span = tuple[float, float]  # Both are NaN if any value is.
 
 _DTYPES = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
@@ -54,15 +56,15 @@ def whole_storage(tensor: Tensor) -> Tensor:
 
 
 class _Board:
-    """Where one device leaves its answers, so that one copy fetches them all and nothing is allocated."""
+    """Where one device leaves its answers, so that nothing is allocated or copied."""
 
     def __init__(self, device: torch.device) -> None:
-        size = (_SLOTS, _SLOT_BYTES)
+        self.gpu = device.index if device.type == "cuda" else None
         with torch.inference_mode(False):
-            self.written = torch.empty(size, dtype=torch.uint8, device=device)
             self.fetched = torch.empty(
-                size, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
+                (_SLOTS, _SLOT_BYTES), dtype=torch.uint8, device="cpu", pin_memory=self.gpu is not None
             )
+            self.written = self.fetched if self.gpu is None else gpu.view_of_pinned(self.fetched, device)
         self.slots: dict[tuple[int, torch.dtype], tuple[tuple[Tensor, ...], Tensor]] = {}
 
     def ask(self, number: int, tensor: Tensor) -> Tensor:
@@ -79,7 +81,8 @@ class _Board:
         return slot[1]
 
     def fetch(self) -> None:
-        self.fetched.copy_(self.written)
+        if self.gpu is not None:
+            gpu.wait_for_stream(self.gpu)
 
 
 class _Boards(threading.local):
