@@ -1,0 +1,162 @@
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from surefoot import InputError, nn, ops
+from surefoot.ops._sparse_conv import maps
+from surefoot.structures import SparseTensor
+
+SIDE = 12  # Every stride here divides half of it, so moving the origin to a corner moves no cell's edge.
+
+
+def cloud(count, channels, device="cpu", dtype=torch.float32, side=SIDE):
+    torch.manual_seed(0)
+    cells = torch.stack(torch.unravel_index(torch.randperm(2 * side**3)[:count], (2, side, side, side)), 1)
+    cells[:, 1:] -= side // 2
+    features = torch.randn(count, channels).to(device, dtype).requires_grad_()
+    return SparseTensor(features, cells.int().to(device))
+
+
+def places(voxels):
+    corner = torch.tensor([0, *(SIDE // 2 // stride for stride in voxels.stride)])
+    return tuple((voxels.coords.cpu() + corner).T)
+
+
+def densely(layer, voxels, output):
+    """The layer's result by torch's dense convolution, in float64."""
+    grid = torch.zeros(2, *(SIDE // stride for stride in voxels.stride), layer.in_channels).double()
+    grid = grid.index_put(places(voxels), voxels.features.cpu().double()).movedim(-1, 1)
+    weight = layer.weight.cpu().double().unflatten(0, layer.kernel_size)
+    grid, padding = F.pad(grid, (0, 3) * 3), [(size - 1) // 2 for size in layer.kernel_size]
+    if layer.transposed:
+        result = F.conv_transpose3d(grid, weight.permute(3, 4, 0, 1, 2), None, layer.stride, padding)
+    else:
+        result = F.conv3d(grid, weight.permute(4, 3, 0, 1, 2), None, layer.stride, padding)
+    return result.movedim(1, -1)[places(output)] + layer.bias.cpu()
+
+
+def assert_equals_dense(layer, voxels, tolerance):
+    output = layer(voxels)
+    expected, inputs = densely(layer, voxels, output), [voxels.features, *layer.parameters()]
+    slopes = torch.randn_like(output.features)
+    ours = [output.features, *torch.autograd.grad(output.features, inputs, slopes)]
+    theirs = [expected, *torch.autograd.grad(expected, inputs, slopes.cpu().double())]
+    for actual, right in zip(ours, theirs, strict=True):
+        assert (actual.cpu() - right.cpu()).abs().max() <= tolerance * right.abs().max()
+    return output
+
+
+@pytest.mark.parametrize(
+    ("size", "stride"),
+    [(3, 1), (1, 1), (2, 1), (5, 1), (2, 2), (3, 2), (1, 2), (4, 3), ((3, 1, 2), (2, 1, 3))],
+)
+def test_values_and_gradients_equal_dense_convolution(size, stride, device):
+    voxels = cloud(700, 3, device)
+    coarse = assert_equals_dense(nn.SparseConv3d(3, 5, size, stride, bias=True).to(device), voxels, 1e-5)
+    assert torch.equal(coarse.coords, ops.downsample_coords(voxels.coords, stride).coords)
+    up = nn.SparseConv3d(5, 2, size, stride, bias=True, transposed=True).to(device)
+    fine = assert_equals_dense(up, coarse.with_features(coarse.features.detach().requires_grad_()), 1e-5)
+    assert fine.coords is voxels.coords and fine.stride == (1, 1, 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("inputs", "outputs"), [(32, 32), (64, 64), (96, 128), (256, 256), (513, 24)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)], ids=str
+)
+def test_each_block_size_equals_dense_convolution(inputs, outputs, dtype, tolerance):
+    layer = nn.SparseConv3d(inputs, outputs, (3, 1, 3), bias=True).to("cuda", dtype)
+    assert_equals_dense(layer, cloud(1500, inputs, "cuda", dtype), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_results_and_gradients_repeat_bit_for_bit(dtype, device):
+    layers = torch.nn.Sequential(nn.SparseConv3d(64, 64), nn.SparseConv3d(64, 64, 2, 2)).to(device)
+
+    def run():
+        voxels = cloud(100_000 if device.type == "cuda" else 500, 64, device, dtype, side=50)
+        output = layers(voxels).features
+        return output, *torch.autograd.grad(output, [voxels.features, *layers.parameters()], output.detach())
+
+    assert all(map(torch.equal, run(), run()))
+
+
+@pytest.mark.gpu
+def test_features_past_two_billion_elements():
+    count = 2**23 + 1000
+    coords = F.pad(torch.arange(count, dtype=torch.int32, device="cuda")[:, None], (3, 0))
+    features = torch.randn(count, 256, device="cuda", dtype=torch.float16).requires_grad_()
+    layer = nn.SparseConv3d(256, 256, (1, 1, 3)).cuda()
+
+    def last_rows(start):
+        output = layer(SparseTensor(features[start:], coords[start:])).features[-99:]
+        of_features, of_weight = torch.autograd.grad(output.sum(), [features, layer.weight])
+        return output, of_features[-99:], of_weight
+
+    torch.testing.assert_close(last_rows(0), last_rows(-100), rtol=1e-3, atol=1e-3)
+
+
+def test_it_follows_autocast(device):
+    voxels, layer = cloud(50, 4, device), nn.SparseConv3d(4, 4, bias=True).to(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        output = layer(voxels).features
+    assert output.dtype == torch.bfloat16
+    torch.testing.assert_close(output.float(), layer(voxels).features, rtol=0, atol=0.02)
+    output.sum().backward()
+    assert layer.weight.grad.dtype == voxels.features.grad.dtype == torch.float32
+
+
+def hourglass():
+    down, up = nn.SparseConv3d(2, 2, 2, 2), nn.SparseConv3d(2, 2, 2, 2, transposed=True)
+    return torch.nn.Sequential(nn.SparseConv3d(2, 2), down, nn.SparseConv3d(2, 2), up, nn.SparseConv3d(2, 2))
+
+
+def test_no_voxels_give_zero_gradients(device):
+    layers = hourglass().to(device)
+    output = layers(cloud(0, 2, device)).features
+    output.sum().backward()
+    assert output.shape == (0, 2) and not any(each.grad.any() for each in layers.parameters())
+
+
+def test_each_map_is_planned_once_even_in_inference_mode(monkeypatch):
+    plans, plan = [], maps._sparse_plan
+    monkeypatch.setattr(maps, "_sparse_plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    voxels, layers = cloud(50, 2), hourglass()
+    with torch.inference_mode():
+        layers(voxels)
+    layers(voxels).features.sum().backward()
+    assert len(plans) == 4
+
+
+def test_maps_are_freed_without_the_cycle_collector():
+    output = hourglass()(cloud(50, 2))
+    sites = weakref.ref(output._levels[0][0])
+    gc.disable()
+    try:
+        del output
+        assert sites() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda x: SparseTensor(x.features, x.coords * 0), r"coords\[1\] is the same as coords\[0\]"),
+        (lambda x: SparseTensor(x.features, x.coords[:, 1:]), r"\(9, 3\).*\(batch, x, y, z\)"),
+        (lambda x: SparseTensor(x.features, x.coords.float()), r"\.floor\(\)\.int\(\)"),
+        (lambda x: x.with_features(x.features[1:]), r"must have shape \(9, C\)"),
+        (lambda x: nn.SparseConv3d(3, 2)(x), r"must have shape \(9, 3\)"),
+        (lambda x: nn.SparseConv3d(3, 2, 1)(x), r"must have shape \(9, 3\)"),
+        (lambda x: nn.SparseConv3d(2, 2)(x.features), "must be a SparseTensor"),
+        (lambda x: nn.SparseConv3d(2, 2, 0), "kernel_size is 0"),
+        (lambda x: hourglass()[3](x), "never downsampled"),
+        (lambda x: hourglass()[3](nn.SparseConv3d(2, 2, 3, 3)(x)), r"last downsampled by \(3, 3, 3\)"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(InputError, match=message):
+        mistake(cloud(9, 2))
