@@ -7,7 +7,7 @@ from torch import Tensor
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, blocks
 
-_INSERTED, _FOUND, _WARPS = 64, 128, 2
+_INSERTED, _FOUND, _WARPS = 32, 64, 1  # One warp needs no barrier to agree that it is done.
 _ODD = tl.constexpr(0x2545F4914F6CDD1D)
 
 

@@ -25,7 +25,10 @@ def _find_axes(
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     xx, yy, zz, xy, yz, zx = _covariance(points, members, tl.minimum(row, count - 1), size)
     zero = tl.zeros([BLOCK], tl.float64)
-    ax, ay, az, bx, by, bz, cx, cy, cz = zero + 1, zero, zero, zero, zero + 1, zero, zero, zero, zero + 1
+    # Each is a value of its own: Triton would take `bx = cx` for no change if they began as one.
+    ax, ay, az = zero + 1, zero + 0, zero + 0
+    bx, by, bz = zero + 0, zero + 1, zero + 0
+    cx, cy, cz = zero + 0, zero + 0, zero + 1
     step = 0
     while step < _STEPS:
         gap = (yy - xx) / 2

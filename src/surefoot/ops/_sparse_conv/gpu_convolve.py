@@ -18,10 +18,11 @@ class _Blocks(NamedTuple):
 
 
 def _blocks(inputs: int, outputs: int, element_bytes: int) -> _Blocks:
+    """Five stages hold three tiles, since a load waits for its rows' numbers. All fit in 99 KB."""
     if element_bytes > 2:
         return _Blocks(128 // element_bytes, 32 if outputs <= 32 else 64, 3, 4)
     width = 32 if outputs <= 32 else 64 if outputs <= 64 else 128
-    return _Blocks(64 if inputs % 64 == 0 else 32, width, 3, 4)
+    return _Blocks(64 if inputs % 64 == 0 else 32, width, 5, 4)
 
 
 def convolve(

@@ -13,7 +13,7 @@ from surefoot.ops._coords.gpu import rows_of
 from surefoot.ops._sparse_conv.plan import TILE, Pairs, Plan
 
 _SPAN = 32  # Offsets handled at once: the bits of a pattern.
-_LOOKUPS, _WARPS = 128, 2
+_LOOKUPS, _WARPS = 64, 1
 
 
 def write_plan(

@@ -31,9 +31,11 @@ class _Blocks(NamedTuple):
 def _blocks(inputs: int, outputs: int, element_bytes: int) -> _Blocks:
     if element_bytes > 2:
         return _Blocks(64, 64, 128 // element_bytes, 3, 4, 528)
-    if inputs <= 64 or outputs <= 64:
-        return _Blocks(64, 64, 64, 3, 4, 528)
-    return _Blocks(128, 128, 64, 3, 8, 264)
+    if inputs > 64 and outputs > 64:
+        return _Blocks(128, 128, 64, 5, 4, 264)
+    if outputs <= 32:
+        return _Blocks(64, 32, 128, 5, 4, 264)
+    return _Blocks(64, 64, 64, 5, 4, 396)
 
 
 def weight_gradient(
