@@ -12,7 +12,7 @@ import os
 import platform
 import sys
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -23,10 +23,13 @@ from torch import Tensor
 
 DEFAULT_BUILD = Path(__file__).parents[2] / "build" / "mmcv"
 
+# From the folder of mmcv's native sources to the C++ files that bind them, by name.
+WriteBinding = Callable[[Path], dict[str, str]]
+
 _NAME = "mmcv_box_kernels"
 _NATIVE_FOLDER = "mmcv-2.2.0/mmcv/ops/csrc"
 _CPU_FILES = ("box_iou_rotated.cpp", "cpu/box_iou_rotated.cpp")
-_CUDA_FAMILIES = (
+CUDA_FAMILIES = (
     "box_iou_rotated",
     "nms",
     "nms_rotated",
@@ -78,16 +81,8 @@ class Mmcv:
     """The kernels, built in `build` or found there. `source` is read only if they must be built."""
 
     def __init__(self, source: Path | None, build: Path = DEFAULT_BUILD) -> None:
-        with_cuda = torch.cuda.is_available() or "TORCH_CUDA_ARCH_LIST" in os.environ
-        # A library loads only under the Python and torch that built it.
-        abi = f"{sys.implementation.cache_tag}-torch-{torch.__version__.replace('+', '-')}"
-        self.library = build.resolve() / f"{abi}-{platform.machine()}{'-cuda' * with_cuda}" / f"{_NAME}.so"
-        if self.library.exists():
-            self._native = _import_library(self.library)
-        elif source is not None and source.is_file():
-            self._native = _build(source, self.library.parent, with_cuda)
-        else:
-            raise FileNotFoundError(f"{self.library} is not built; give the path of mmcv-2.2.0.tar.gz")
+        self._native = load_library(_NAME, source, build, _write_binding, CUDA_FAMILIES)
+        self.library = Path(self._native.__file__)
 
     def box_iou_rotated(self, a: Tensor, b: Tensor) -> Tensor:
         ious = a.new_zeros(len(a) * len(b))
@@ -158,27 +153,51 @@ class _Pool(torch.autograd.Function):
         return gathered, None, None, None, None, None
 
 
-def _build(source: Path, folder: Path, with_cuda: bool) -> ModuleType:
+def load_library(
+    name: str, source: Path | None, build: Path, write_binding: WriteBinding, cuda_families: Sequence[str]
+) -> ModuleType:
+    with_cuda = torch.cuda.is_available() or "TORCH_CUDA_ARCH_LIST" in os.environ
+    # A library loads only under the Python and torch that built it.
+    abi = f"{sys.implementation.cache_tag}-torch-{torch.__version__.replace('+', '-')}"
+    library = build.resolve() / f"{abi}-{platform.machine()}{'-cuda' * with_cuda}" / f"{name}.so"
+    if library.exists():
+        return _import_library(library)
+    if source is None or not source.is_file():
+        raise FileNotFoundError(f"{library} is not built; give the path of mmcv-2.2.0.tar.gz")
+    return _build(library, source, write_binding, cuda_families if with_cuda else ())
+
+
+def including(native: Path, files: Sequence[str]) -> str:
+    return "".join(f'#include "{native / "pytorch" / file}"\n' for file in files)
+
+
+def _write_binding(native: Path) -> dict[str, str]:
+    # The CPU kernel needs its dispatch entry, in a file of the same name, whose object file would clash.
+    return {"binding.cpp": _BINDING, "iou_cpu.cpp": including(native, _CPU_FILES)}
+
+
+def _build(
+    library: Path, source: Path, write_binding: WriteBinding, cuda_families: Sequence[str]
+) -> ModuleType:
     from torch.utils.cpp_extension import load
 
+    folder, with_cuda = library.parent, bool(cuda_families)
     folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(source) as package:
         wanted = [member for member in package if member.name.startswith(_NATIVE_FOLDER)]
         package.extractall(folder, wanted, filter="data")
     native = folder / _NATIVE_FOLDER
-    binding = folder / "binding.cpp"
-    binding.write_text(_BINDING)
-    # The CPU kernel needs its dispatch entry, in a file of the same name, whose object file would clash.
-    iou_cpu = folder / "iou_cpu.cpp"
-    iou_cpu.write_text("".join(f'#include "{native / "pytorch" / file}"\n' for file in _CPU_FILES))
-    files, flags = [binding, iou_cpu], ["-O3", "-DNDEBUG"]
-    if with_cuda:
-        files += [native / f"pytorch/cuda/{family}_cuda.cu" for family in _CUDA_FAMILIES]
-        flags.append("-DMMCV_WITH_CUDA")
+    files = [native / f"pytorch/cuda/{family}_cuda.cu" for family in cuda_families]
+    for name, text in write_binding(native).items():
+        (folder / name).write_text(text)
+        files.insert(0, folder / name)
+    flags = ["-O3", "-DNDEBUG", *["-DMMCV_WITH_CUDA"] * with_cuda]
     return load(
-        _NAME,
+        library.stem,
         [str(file) for file in files],
-        extra_cflags=flags,
+        # Functions that nothing calls are dropped, so the kernels that they would launch need not be built.
+        extra_cflags=[*flags, "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections"],
+        extra_ldflags=["-Wl,--gc-sections"],
         extra_cuda_cflags=[*flags, *(f"-Xcompiler=-idirafter{headers}" for headers in _wheel_headers())],
         extra_include_paths=[str(native / "common"), str(native / "common/cuda")],
         build_directory=str(folder),
@@ -194,7 +213,7 @@ def _wheel_headers() -> list[Path]:
 
 
 def _import_library(library: Path) -> ModuleType:
-    spec = spec_from_file_location(_NAME, library)
+    spec = spec_from_file_location(library.stem, library)
     assert spec is not None and spec.loader is not None
     module = module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -1,31 +1,19 @@
-"""The stand-in for `mmcv._ext`, the compiled module that mmcv-lite lacks."""
+"""An empty `mmcv._ext`, so that a peer runs on kernels of the caller's choice and never on ours unawares."""
 
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec
 from types import ModuleType
-from typing import Any
+
+from surefoot.compat._stand_ins import absent_operators
 
 _NAME = "mmcv._ext"
-
-
-class _AbsentOps(ModuleType):
-    """Has every name that mmcv looks for on import. One that was not set raises when it is called."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-
-        def absent(*args: Any, **kwargs: Any) -> None:
-            raise RuntimeError(f"mmcv's {name} is compiled, and mmcv-lite does not have it")
-
-        return absent
 
 
 def extension() -> ModuleType:
     """Call it before importing a peer. mmcv runs whatever kernels are set on the result."""
     if _NAME not in sys.modules and find_spec(_NAME) is None:
-        sys.modules[_NAME] = _AbsentOps(_NAME)
-        sys.modules[_NAME].__spec__ = ModuleSpec(_NAME, loader=None)
+        sys.modules[_NAME] = module_from_spec(ModuleSpec(_NAME, loader=None))
+        vars(sys.modules[_NAME])["__getattr__"] = absent_operators(_NAME)
     return import_module(_NAME)

@@ -14,16 +14,9 @@ from torch import Tensor, nn
 from benchmarks.peers import mmrotate
 from benchmarks.peers.mmcv import Mmcv
 from benchmarks.peers.mmcv_ext import extension
+from surefoot.compat._weights.pillars import PREFIXES
 
 _CONFIGS = {1: "car", 3: "3class"}
-_NAMES = {
-    r"encoder\.": "voxel_encoder.pfn_layers.0.",
-    r"backbone\.stages": "backbone.blocks",
-    r"backbone\.enlargers": "neck.deblocks",
-    r"head\.classify": "bbox_head.conv_cls",
-    r"head\.regress": "bbox_head.conv_reg",
-    r"head\.orient": "bbox_head.conv_dir_cls",
-}
 
 
 def load() -> Any:
@@ -33,34 +26,43 @@ def load() -> Any:
     return import_module("mmdet3d")
 
 
-def config(num_classes: int) -> Any:
-    """Its KITTI model for cars, or for three classes."""
+def config(num_classes: int, bounds: Sequence[float] | None = None, side: float = 0.16) -> Any:
+    """Its KITTI model for cars, or for three classes, on KITTI's range or within `bounds`."""
     from mmengine import Config
 
     folder = Path(load().__file__).parent / ".mim" / "configs" / "pointpillars"
-    return Config.fromfile(
-        folder / f"pointpillars_hv_secfpn_8xb6-160e_kitti-3d-{_CONFIGS[num_classes]}.py"
-    ).model
+    file = folder / f"pointpillars_hv_secfpn_8xb6-160e_kitti-3d-{_CONFIGS[num_classes]}.py"
+    model = Config.fromfile(file).model
+    if bounds:
+        for part in (model.voxel_encoder, model.data_preprocessor.voxel_layer):
+            part.update(point_cloud_range=bounds, voxel_size=(side, side, 4))
+        model.middle_encoder.output_shape = [
+            round((bounds[axis + 3] - bounds[axis]) / side) for axis in (1, 0)
+        ]
+        for limits in model.bbox_head.anchor_generator.ranges:
+            limits[:2], limits[3:5] = bounds[:2], bounds[3:5]
+    return model
 
 
-def build(model_config: Any, weights: Mapping[str, Tensor]) -> nn.Module:
-    """The detector, holding the `weights` of Surefoot's."""
+def build(model_config: Any, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
+    """The detector, holding the `weights` of Surefoot's if they are given."""
     from mmdet3d.registry import MODELS
     from mmengine import DefaultScope
 
     with DefaultScope.overwrite_default_scope("mmdet3d"):
         model = MODELS.build(model_config)
-    model.load_state_dict(translated(weights))
+    if weights is not None:
+        model.load_state_dict(translated(weights))
     return model
 
 
 def translated(ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Its names for our tensors. Its head's layers are 1 x 1 convolutions."""
     return {
-        re.sub(pattern, name, key): tensor[..., None, None] if re.match(r"head.*weight", key) else tensor
+        key.replace(own, theirs, 1): tensor[..., None, None] if re.match(r"head.*weight", key) else tensor
         for key, tensor in ours.items()
-        for pattern, name in _NAMES.items()
-        if re.match(pattern, key)
+        for theirs, own in PREFIXES.items()
+        if key.startswith(own)
     }
 
 

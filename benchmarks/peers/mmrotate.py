@@ -4,7 +4,7 @@ Needs the packages in ``requirements.txt`` beside this file, and `use_kernels` b
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.peers.mmcv import Mmcv
 from benchmarks.peers.mmcv_ext import extension
+from surefoot.compat._openmmlab.versions import as_mmrotate_expects, with_old_sequence
 from surefoot.ops import polygons_to_boxes
 
 _CONFIG = "oriented_rcnn/oriented-rcnn-le90_r50_fpn_1x_dota.py"
@@ -33,10 +34,9 @@ _NAMES = {
 def load() -> Any:
     """The package, with its models registered."""
     extension()
-    # Its last release stops at mmdet 3.1, which refuses this mmcv. What it uses is the same in 3.3.
-    with patch("mmdet.__version__", "3.1.0"):
+    with as_mmrotate_expects():
         import mmrotate
-    with patch("collections.Sequence", Sequence, create=True):  # Python 3.10 removed this alias.
+    with with_old_sequence():
         import_module("mmrotate.utils").register_all_modules()
     return mmrotate
 

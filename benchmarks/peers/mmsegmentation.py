@@ -34,18 +34,28 @@ CONFIGS = {
 
 def build(name: str, num_classes: int, backbone: str | None = None) -> nn.Module:
     """An initialised ``EncoderDecoder`` with plain batch norm and a softmax loss on every head."""
+    return from_config(config(name, num_classes, backbone))
+
+
+def config(name: str, num_classes: int, backbone: str | None = None) -> Any:
     extension()
     import mmseg
-    from mmengine import Config, MMLogger
+    from mmengine import Config
+
+    variants = CONFIGS[name]
+    file = variants[backbone] if backbone else next(iter(variants.values()))
+    model = Config.fromfile(Path(mmseg.__file__).parent / ".mim" / "configs" / file).model
+    _override(model, num_classes)
+    return model
+
+
+def from_config(model_config: Any) -> nn.Module:
+    from mmengine import MMLogger
     from mmseg.registry import MODELS
     from mmseg.utils import register_all_modules
 
     register_all_modules()
-    variants = CONFIGS[name]
-    file = variants[backbone] if backbone else next(iter(variants.values()))
-    config = Config.fromfile(Path(mmseg.__file__).parent / ".mim" / "configs" / file).model
-    _override(config, num_classes)
-    model = MODELS.build(config)
+    model = MODELS.build(model_config)
     MMLogger.get_current_instance().setLevel("WARNING")  # or it logs a paragraph for every parameter
     model.init_weights()
     return model

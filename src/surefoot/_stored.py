@@ -66,6 +66,15 @@ def save_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapp
         scratch.write_bytes(content)
 
 
+def is_stored(path: Path) -> bool:
+    """Whether Surefoot wrote this safetensors file."""
+    try:
+        with safe_open(path, "pt") as file:
+            return _HEADER_KEY in (file.metadata() or {})
+    except (OSError, SafetensorError):
+        return False
+
+
 def load_tensors(path: Path, *kinds: str) -> Stored:
     with _reading(path):
         _refuse_pickle(path)

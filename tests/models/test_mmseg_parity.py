@@ -8,9 +8,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from benchmarks.peers import mmsegmentation
+from surefoot.compat._weights.mmseg_names import rename
 from surefoot.models import create_model
 from surefoot.models._segmentation.heads import ChannelDropout
-from tests.models.mmseg_names import rename
 
 pytestmark = [
     pytest.mark.skipif(

@@ -48,17 +48,11 @@ def kernels():
 def pair(classes, bounds=None, side=0.16, max_pillars=16000):
     """Both at full width, on KITTI's range or a part of it."""
     torch.manual_seed(0)
-    config = mmdetection3d.config(classes)
+    config = mmdetection3d.config(classes, bounds, side)
     ours = create_model(
         "pointpillars", classes, point_range=bounds, pillar_size=side, max_pillars=max_pillars
     )
-    if bounds:
-        grid = {"point_cloud_range": bounds, "voxel_size": (side, side, 4)}
-        config.voxel_encoder.update(grid)
-        config.data_preprocessor.voxel_layer.update(grid, max_voxels=(max_pillars, 40000))
-        config.middle_encoder.output_shape = ours.encoder.canvas
-        for limits in config.bbox_head.anchor_generator.ranges:
-            limits[:2], limits[3:5] = bounds[:2], bounds[3:5]
+    config.data_preprocessor.voxel_layer.max_voxels = (max_pillars, 40000)
     with torch.no_grad():
         for name, tensor in ours.state_dict().items():
             if tensor.ndim == 1 and not name.startswith("head"):

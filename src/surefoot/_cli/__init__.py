@@ -10,6 +10,7 @@ from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.doctor import doctor
 from surefoot._cli.failures import exit_on_known_failures
+from surefoot._cli.importing import import_weights
 from surefoot._cli.merge import merge
 from surefoot._cli.replay import replay
 from surefoot._cli.run import PARSING, run
@@ -23,6 +24,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
 app.command()(merge)
+app.command()(import_weights)
 app.add_typer(score.app, name="score")
 app.command(context_settings=PARSING)(run)
 app.command()(replay)

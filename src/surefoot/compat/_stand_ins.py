@@ -1,6 +1,7 @@
 """Serving our modules under other packages' names."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -25,6 +26,13 @@ class StandIns:
     def exec_module(self, module: ModuleType) -> None:
         home = import_module(f"{__package__}.{self._homes[module.__name__]}")
         vars(module).update({name: getattr(home, name) for name in home.__all__}, __file__=home.__file__)
+        vars(module).setdefault("__getattr__", partial(self._child, module.__name__))
+
+    def _child(self, parent: str, name: str) -> ModuleType:
+        """The originals import their submodules, so callers use those without importing them."""
+        if f"{parent}.{name}" not in self._homes:
+            raise AttributeError(f"Surefoot stands in for {parent}, and does not provide {name!r}")
+        return import_module(f"{parent}.{name}")
 
 
 def absent_operators(module: str) -> Callable[[str], Callable[..., NoReturn]]:

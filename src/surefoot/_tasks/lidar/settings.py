@@ -32,6 +32,7 @@ class LidarSettings(InferenceSettings, TrainSettings):
     classes: tuple[str, ...] | None = None
     train_split: Literal["train", "trainval"] = "train"
 
+    pretrained: str | None = None
     point_range: Range | None = None
     pillar_size: float | None = field(default=None, metadata={"above": 0})
     fit_anchors: Switch = "auto"

@@ -1,5 +1,6 @@
 """LiDAR detection as the trainer sees it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,10 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
+from surefoot._stored import Stored
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
+from surefoot._tasks.fine_tuning import start_from, starting_run
 from surefoot._tasks.lidar.evaluation import Evaluation, has_objects
 from surefoot._tasks.lidar.fitting import Fitter, pivot_of
 from surefoot._tasks.lidar.gallery import make_gallery
@@ -39,7 +42,12 @@ class LidarTask:
         world: World,
         terminal: Terminal,
     ) -> None:
+        start = None
+        if settings.pretrained and not stored_options:
+            start = starting_run(settings.pretrained, model_name, terminal)
         dataset, self._report = open_checked(open_and_check, data, format, terminal)
+        if start:
+            settings = _inherited(settings, start, dataset.classes)
         self.dataset = dataset = dataset.with_classes(dataset.choose_classes(settings.classes))
         self._frames = dataset.split(settings.train_split)
         fitter = Fitter(self._frames, dataset.classes, self._report)
@@ -51,7 +59,11 @@ class LidarTask:
 
         torch.manual_seed(settings.seed)
         options = fitter.model_options(self.settings, stored_options)
+        if start and list(dataset.classes) == start.header["classes"] and settings.fit_anchors == "auto":
+            options["anchors"] = start.header["options"]["anchors"]  # The head's boxes are relative to them.
         self.model = create_model(model_name, len(dataset.classes), **options)
+        if start:
+            start_from(start, self.model, dataset.classes, r"head\.", terminal)
         self.model.to(world.device, memory_format=torch.channels_last)
         self.objective = LidarObjective()
         self._inference = Inference(self.model, dataset.classes, self.settings, world)
@@ -84,7 +96,7 @@ class LidarTask:
         settings, bounds = self.settings, self.model.point_range
         spans = ", ".join(f"{'xyz'[axis]} {bounds[axis]:g} to {bounds[axis + 3]:g}" for axis in range(3))
         return {
-            "Model": model_fact(self._model_name, self.model, None),
+            "Model": model_fact(self._model_name, self.model, settings.pretrained),
             "Data": data_fact(self.dataset)
             + "; val is trained on too" * (settings.train_split == "trainval"),
             "Range": f"{spans} m, in pillars of {settings.pillar_size:g} m",
@@ -99,3 +111,16 @@ class LidarTask:
     def gallery(self) -> Gallery:
         split = "val" if self._evaluation else "train"
         return make_gallery(self._inference, self.dataset.split(split), split)
+
+
+def _inherited(settings: LidarSettings, start: Stored, present: tuple[str, ...]) -> LidarSettings:
+    """A run's architecture. Its pillar size and its classes, if the data has them, become the defaults."""
+    options, classes = start.header["options"], tuple(start.header["classes"])
+    return replace(
+        settings,
+        classes=settings.classes or (classes if set(classes) <= set(present) else None),
+        pillar_size=settings.pillar_size or options["pillar_size"],
+        max_points=options["max_points"],
+        width=options["width"],
+        depths=tuple(options["depths"]),
+    )

@@ -28,7 +28,7 @@ class SegmentationObjective:
     ) -> None:
         self._settings, self._world, self._ignore_index = settings, world, ignore_index
         self._align_corners = model.align_corners
-        self._normalize = Normalizer(world.device)
+        self._normalize = Normalizer(world.device, *settings.normalisation)
         self._head_weights = torch.tensor([1.0, *model.auxiliary_weights], device=world.device)
         self._class_weights = (
             None if class_weights is None else torch.tensor(class_weights, device=world.device)

@@ -1,10 +1,12 @@
 """Segmentation's settings, and their defaults for each model and dataset."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from surefoot._engine.settings import TrainSettings, check_rising
+from surefoot._tasks.pixels import IMAGENET_MEAN, IMAGENET_STD
 
 _LARGEST_DEFAULT_CROP = 512
 _STRIDE = 32
@@ -46,6 +48,8 @@ class SegmentationSettings(InferenceSettings, TrainSettings):
     pretrained: str | None = None
     pretrained_lr_scale: float = field(default=0.1, metadata={"min": 0})
     auxiliary: bool = True
+    mean: tuple[float, float, float] | None = None
+    std: tuple[float, float, float] | None = field(default=None, metadata={"above": 0})
 
     crop: tuple[int, int] | None = field(default=None, metadata={"min": 1})
     scale: tuple[float, float] = field(default=(0.75, 1.75), metadata={"above": 0})
@@ -59,6 +63,10 @@ class SegmentationSettings(InferenceSettings, TrainSettings):
 
     def __post_init__(self) -> None:
         check_rising("scale", self.scale)
+
+    @property
+    def normalisation(self) -> tuple[Sequence[float], Sequence[float]]:
+        return self.mean or IMAGENET_MEAN, self.std or IMAGENET_STD
 
     def for_dataset(self, format: str, median_size: tuple[int, int]) -> "SegmentationSettings":
         """Fill in what was left to the dataset."""

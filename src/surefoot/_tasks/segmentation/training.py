@@ -1,5 +1,6 @@
 """Segmentation as the trainer sees it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
+from surefoot._tasks.fine_tuning import is_run, start_from, starting_run
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
@@ -46,6 +48,12 @@ class SegmentationTask:
         world: World,
         terminal: Terminal,
     ) -> None:
+        start = None
+        if settings.pretrained and not stored_options and is_run(settings.pretrained):
+            start = starting_run(settings.pretrained, model_name, terminal)
+            mean, std = (tuple(start.header[name]) for name in ("mean", "std"))
+            settings = replace(settings, mean=settings.mean or mean, std=settings.std or std)
+            stored_options = start.header["options"]
         self.dataset, report = open_checked(open_and_check, data, format, terminal)
         settings = settings.for_dataset(self.dataset.format, report.median_size)
         self.data = TrainingCrops(self.dataset, settings, _decoded_cache(settings, report, world))
@@ -59,7 +67,10 @@ class SegmentationTask:
             backbone=backbone,
             pretrained=None if stored_options else settings.pretrained,
             auxiliary=settings.auxiliary,
+            align_corners=(stored_options or {}).get("align_corners"),
         )
+        if start:
+            start_from(start, self.model, self.dataset.classes, r".*\.classifier\.", terminal)
         self.model.to(world.device, memory_format=torch.channels_last)
         _keep_statistics_fresh(self.model, settings.total_steps(len(self.data)))
 
@@ -67,7 +78,7 @@ class SegmentationTask:
         self.objective = SegmentationObjective(
             self.model, settings, world, self.dataset.ignore_index, weights
         )
-        self._normalize = Normalizer(world.device)
+        self._normalize = Normalizer(world.device, *settings.normalisation)
         self._inference = Inference(self.model, self._normalize, settings, world.device)
         self._pretrained = set(self.model.backbone_parameters()) if settings.pretrained else set()
 

@@ -26,10 +26,12 @@ def _passing_for(package: str, accepted: str, refused: tuple[str, ...]) -> Abstr
 
 # mmcv 2.2.0, its last release, changed nothing that the toolboxes use.
 _with_accepted_mmcv = partial(_passing_for, "mmcv", "2.1.0", ("2.2.0",))
+# Python 3.10 removed this alias.
+with_old_sequence = partial(_with_attribute, collections, "Sequence", collections.abc.Sequence)
 
 
 @contextmanager
-def _as_mmrotate_expects() -> Iterator[None]:
+def as_mmrotate_expects() -> Iterator[None]:
     """It stops at mmdet 3.1, which refuses this mmcv. What it uses is the same in 3.3."""
     with _passing_for("mmdet", "3.1.0", ("3.2.0", "3.3.0")), _with_accepted_mmcv():
         yield
@@ -40,9 +42,6 @@ ALLOWANCES = {
     "mmseg": _with_accepted_mmcv,
     "mmdet": _with_accepted_mmcv,
     "mmdet3d": _with_accepted_mmcv,
-    "mmrotate": _as_mmrotate_expects,
-    # Python 3.10 removed this alias.
-    "mmrotate.models.detectors.refine_single_stage": partial(
-        _with_attribute, collections, "Sequence", collections.abc.Sequence
-    ),
+    "mmrotate": as_mmrotate_expects,
+    "mmrotate.models.detectors.refine_single_stage": with_old_sequence,
 }

@@ -12,7 +12,10 @@ from surefoot._runtime.faults import WORDS
 from surefoot._runtime.layout import arithmetic_dtype, dense
 from surefoot.ops import _roi_align
 from surefoot.ops._roi_align.arguments import check_sampling, check_tensors
-from surefoot.ops._roi_align.plan import FIELDS, OP, Sampling, roi_error
+from surefoot.ops._roi_align.plan import FIELDS, OP, SPARE_CELLS, Sampling, roi_error
+
+# detectron2 does not clip rotated proposals, and an untrained network's reach thousands of cells.
+_SPARE_CELLS = 8192
 
 
 def pool(
@@ -21,10 +24,10 @@ def pool(
     """Fill `pooled`. A RoI's angle times `radians_a_unit` is ours."""
     rois, sampling, plan = _prepare(maps, rois, pooled, scale, ratio, aligned, radians_a_unit)
     if pooled.numel():
-        backend, features, result = kernels(_roi_align.__name__, rois), [maps.detach()], dense(pooled)
-        explain = partial(roi_error, len(maps), 1)
-        run_checked(backend.make_plan, rois.device, explain, features, rois, None, sampling, plan)
-        backend.pool(features, plan, result, sampling.ratio)
+        backend, result = kernels(_roi_align.__name__, rois), dense(pooled)
+        explain = partial(roi_error, len(maps), 1, spare_cells=_SPARE_CELLS)
+        run_checked(backend.make_plan, rois.device, explain, _outline(maps), rois, None, sampling, plan)
+        backend.pool([maps.detach()], plan, result, sampling.ratio)
         pooled.copy_(result)  # Nothing, unless it has gaps.
 
 
@@ -40,9 +43,15 @@ def pool_backward(
         return
     backend, result = kernels(_roi_align.__name__, rois), dense(gradient)
     unread = rois.new_zeros(WORDS, dtype=torch.int64)  # The forward pass has reported any bad RoI.
-    backend.make_plan([result], rois, None, sampling, plan, unread)
+    backend.make_plan(_outline(gradient), rois, None, sampling, plan, unread)
     backend.pool_backward(incoming, plan, [result])
     gradient.copy_(result)
+
+
+def _outline(maps: Tensor) -> list[Tensor]:
+    """What the plan is told of the maps. It reads their size only to limit that of the RoIs."""
+    images, channels, height, width = maps.shape
+    return [torch.empty(images, channels, height + _SPARE_CELLS - SPARE_CELLS, width, device="meta")]
 
 
 def _prepare(

@@ -13,7 +13,7 @@ BACKBONES = ("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet50", "re
 
 
 class PSPNet(Segmenter):
-    """Logits and auxiliary logits at 1/8."""
+    """Logits and auxiliary logits at 1/8. `align_corners` is for weights that were trained with it."""
 
     def __init__(
         self,
@@ -22,12 +22,16 @@ class PSPNet(Segmenter):
         backbone: str | None = None,
         pretrained: str | PathLike | None = None,
         auxiliary: bool = True,
+        align_corners: bool = False,
     ) -> None:
         backbone, network = create_backbone(backbone, pretrained, BACKBONES)
         super().__init__(num_classes, backbone=backbone, auxiliary=auxiliary)
+        if align_corners:  # Earlier runs do not store this option, and must still resume.
+            self.align_corners = self.options["align_corners"] = True
         self.backbone = network
         width = 128 if backbone.startswith("resnet18") else 512
-        self.head = Head(PyramidPooling(network.channels[-1], width, width), width, num_classes)
+        pyramid = PyramidPooling(network.channels[-1], width, width, align_corners=align_corners)
+        self.head = Head(pyramid, width, num_classes)
         if auxiliary:
             self._add_auxiliary_head(conv_head(network.channels[-2], width // 2, num_classes), weight=0.4)
 

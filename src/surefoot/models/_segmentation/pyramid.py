@@ -18,14 +18,21 @@ class PyramidPooling(nn.Module):
     matrix product, and only the input's own channels need a real convolution.
 
     Args:
+        align_corners: How the grids are enlarged.
         input_first: Whether the input's channels come before the pooled ones in the 3x3 weight.
     """
 
     def __init__(
-        self, in_channels: int, branch_channels: int, out_channels: int, *, input_first: bool = True
+        self,
+        in_channels: int,
+        branch_channels: int,
+        out_channels: int,
+        *,
+        align_corners: bool = False,
+        input_first: bool = True,
     ) -> None:
         super().__init__()
-        self.input_first = input_first
+        self.align_corners, self.input_first = align_corners, input_first
         self.branch_channels = branch_channels
         self.branches = nn.ModuleList(ConvNorm(in_channels, branch_channels, 1) for _ in GRIDS)
         self.merge = ConvNorm(in_channels + len(GRIDS) * branch_channels, out_channels, 3, relu=False)
@@ -42,7 +49,7 @@ class PyramidPooling(nn.Module):
             products.append(F.linear(cells.flatten(2).mT, taps).unflatten(2, (9, -1)).flatten(1, 2))
 
         merged = F.conv2d(x, input_weight.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
-        footprints = _footprints(height, width, x).T.expand(batch, -1, -1)
+        footprints = _footprints(height, width, x, self.align_corners).T.expand(batch, -1, -1)
         merged = torch.baddbmm(merged.flatten(1, 2), footprints, torch.cat(products, dim=1))
         return self.merge.bn(merged.unflatten(1, (height, width)).permute(0, 3, 1, 2))
 
@@ -63,8 +70,10 @@ def _averaging_matrix(length: int, like: Tensor) -> Tensor:
     return torch.cat([F.adaptive_avg_pool1d(identity, grid) for grid in GRIDS], dim=1)
 
 
-def _footprints(height: int, width: int, like: Tensor) -> Tensor:
+def _footprints(height: int, width: int, like: Tensor, align_corners: bool) -> Tensor:
     """``(cells * 9, height * width)``: how much of each enlarged cell each tap sees at each pixel."""
     one_hots = [torch.eye(n * n, dtype=like.dtype, device=like.device).view(1, -1, n, n) for n in GRIDS]
-    enlarged = torch.cat([resize_bilinear(one_hot, (height, width)) for one_hot in one_hots], dim=1)
+    enlarged = torch.cat(
+        [resize_bilinear(one_hot, (height, width), align_corners) for one_hot in one_hots], dim=1
+    )
     return F.unfold(enlarged, 3, padding=1)[0]

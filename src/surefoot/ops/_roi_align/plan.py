@@ -38,7 +38,7 @@ class Sampling(NamedTuple):
     canonical_cells: float
 
 
-def roi_error(images: int, levels: int, fault: Fault) -> InputError:
+def roi_error(images: int, levels: int, fault: Fault, spare_cells: int = SPARE_CELLS) -> InputError:
     row, column = divmod(fault.position, FAULT_COLUMNS)
     value = fault.as_float()
     if column == len(_COLUMNS):
@@ -50,7 +50,7 @@ def roi_error(images: int, levels: int, fault: Fault) -> InputError:
         allowed = f"a whole number in 0..{images - 1}" if images else "an image's, and features has none"
         hint = f"RoIs are ({', '.join(_COLUMNS)}), and images count from 0."
     elif math.isfinite(value) and value >= 0:
-        allowed = f"at most the map's height + width + {SPARE_CELLS} cells when sampling_ratio is 0"
+        allowed = f"at most the map's height + width + {spare_cells} cells when sampling_ratio is 0"
         hint = "Check spatial_scale, clip the boxes, or pass a sampling_ratio such as 2."
     else:
         return bad_box_error(OP, "rois", row, column, _COLUMNS, value)

@@ -36,7 +36,7 @@ _CLASSES = (
     "sconce", "vase", "traffic light", "tray", "ashcan", "fan", "pier", "crt screen", "plate", "monitor",
     "bulletin board", "shower", "radiator", "glass", "clock", "flag",
 )  # fmt: skip
-_LABEL_MAP = LabelMap(
+LABEL_MAP = LabelMap(
     classes=_CLASSES,
     palette=make_palette(len(_CLASSES)),
     meanings={0: UNLABELLED} | {index + 1: index for index in range(len(_CLASSES))},
@@ -70,7 +70,7 @@ def read(root: Path) -> SegmentationDataset:
     for split, images in split_folders(found["images"]).items():
         pairs.add(split, images, masks.get(split))
     pairs.require_samples(root, LAYOUT)
-    return SegmentationDataset("ade20k", root, _LABEL_MAP, pairs.splits, tuple(pairs.findings))
+    return SegmentationDataset("ade20k", root, LABEL_MAP, pairs.splits, tuple(pairs.findings))
 
 
 def refuse_full_release(root: Path) -> None:

@@ -34,7 +34,7 @@ _SCORED = {
     32: ("motorcycle", (0, 0, 230)),
     33: ("bicycle", (119, 11, 32)),
 }
-_LABEL_MAP = LabelMap(
+LABEL_MAP = LabelMap(
     classes=tuple(name for name, _ in _SCORED.values()),
     palette=tuple(colour for _, colour in _SCORED.values()),
     meanings=dict.fromkeys(range(34), UNLABELLED) | {value: index for index, value in enumerate(_SCORED)},
@@ -57,7 +57,7 @@ def read(root: Path) -> SegmentationDataset:
         split: tuple(replace(sample, name=sample.name.rpartition("/")[2]) for sample in samples)
         for split, samples in pairs.splits.items()
     }
-    return SegmentationDataset("cityscapes", root, _LABEL_MAP, splits, tuple(pairs.findings))
+    return SegmentationDataset("cityscapes", root, LABEL_MAP, splits, tuple(pairs.findings))
 
 
 def _part(root: Path, name: str) -> dict[str, Path]:

@@ -4,19 +4,26 @@ Each rule is a regular expression and its replacement. All of a model's rules ap
 """
 
 import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+Value = TypeVar("Value")
+_Replacement = str | Callable[[re.Match[str]], str]
+_Rules = list[tuple[str, _Replacement]]
 
 
-def _from_one(template):
+def _from_one(template: str) -> _Replacement:
     """A replacement that counts from 0 where the first group counts from 1."""
     return lambda match: template.format(int(match[1]) - 1)
 
 
-def _mobilenet_v3_block(match):
+def _mobilenet_v3_block(match: re.Match[str]) -> str:
     places = [(stage, block) for stage, depth in enumerate((1, 2, 3, 4, 2, 3, 1)) for block in range(depth)]
-    return "backbone.blocks.{}.{}.".format(*places[int(match[1]) - 1])
+    number = int(match[1])
+    return "backbone.blocks.{}.{}.".format(*places[number - 1]) if 0 < number <= len(places) else match[0]
 
 
-def _mobile_block(prefix, parts):
+def _mobile_block(prefix: str, parts: dict[str, str]) -> Iterator[tuple[str, str]]:
     """Rules for blocks whose convolution and norm pairs timm keeps side by side."""
     for number, (theirs, ours) in enumerate(parts.items(), start=1):
         yield rf"^({prefix})\.{theirs}\.conv\.", rf"\1.{ours}."
@@ -25,7 +32,7 @@ def _mobile_block(prefix, parts):
 
 _FIRST_BLOCK, _ANY_BLOCK = r"backbone\.blocks\.0\.0", r"backbone\.blocks\.\d\.\d"
 
-_COMMON = [
+_COMMON: _Rules = [
     (r"^decode_head\.", "head."),
     (r"^auxiliary_head\.(\d)\.", r"auxiliary_heads.\1."),
     (r"^auxiliary_head\.", "auxiliary_heads.0."),
@@ -34,12 +41,12 @@ _COMMON = [
     (r"\.(depthwise|pointwise)_conv\.", r".\1."),
 ]
 
-_RESNET = [
+_RESNET: _Rules = [
     (r"^backbone\.stem\.7\.", "backbone.bn1."),
     (r"^backbone\.stem\.", "backbone.conv1."),
 ]
 
-_MOBILENET_V2 = [
+_MOBILENET_V2: _Rules = [
     (r"^backbone\.conv1\.conv\.", "backbone.conv_stem."),
     (r"^backbone\.conv1\.bn\.", "backbone.bn1."),
     (r"^backbone\.layer(\d)\.(?=\d\.conv\.)", _from_one("backbone.blocks.{}.")),
@@ -47,7 +54,7 @@ _MOBILENET_V2 = [
     *_mobile_block(_ANY_BLOCK, {r"conv\.0": "conv_pw", r"conv\.1": "conv_dw", r"conv\.2": "conv_pwl"}),
 ]
 
-_MOBILENET_V3 = [
+_MOBILENET_V3: _Rules = [
     (r"^backbone\.layer0\.conv\.", "backbone.conv_stem."),
     (r"^backbone\.layer0\.bn\.", "backbone.bn1."),
     (r"^backbone\.layer16\.bn\.", "backbone.layer16.bn1."),
@@ -58,7 +65,7 @@ _MOBILENET_V3 = [
     (r"\.se\.conv2\.conv\.", ".se.conv_expand."),
 ]
 
-_RULES = {
+_RULES: dict[str, _Rules] = {
     "fast_scnn": [
         (r"^backbone\.learning_to_downsample\.conv\.", "downsample.0."),
         (r"^backbone\.learning_to_downsample\.dsconv", "downsample."),
@@ -122,7 +129,7 @@ _RULES = {
 }
 
 
-def rename(model, tensors):
+def rename(model: str, tensors: Mapping[str, Value]) -> dict[str, Value]:
     """The same tensors under the names that the Surefoot model of this name uses."""
     renamed = {}
     for key, tensor in tensors.items():

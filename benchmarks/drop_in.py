@@ -1,0 +1,122 @@
+"""mmcv's Python functions, and mmdetection3d's PointPillars, on our adapters and on mmcv's compiled kernels.
+
+    python -m benchmarks.drop_in --mmcv mmcv-2.2.0.tar.gz [--kitti KITTI]
+
+A value differs if it is off by more than 0.0001 of its tensor's largest. Times include any backward pass.
+Without KITTI the frames are simulated.
+"""
+
+import argparse
+import tempfile
+import traceback
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks.drop_in_cases import Case, cases
+from benchmarks.measure import Table, measure
+from benchmarks.peers import mmdetection3d
+from benchmarks.peers.mmcv import DEFAULT_BUILD
+from benchmarks.peers.mmcv_compiled import compiled_operators
+from benchmarks.peers.mmcv_ext import extension
+from benchmarks.pillars_step import sampled_batch, time_peer
+from benchmarks.voxels import DEVICE
+from surefoot import create_model
+from surefoot._data.lidar.synthetic import generate_streets
+from surefoot.compat._mmcv import extension as adapters
+
+Kernels = Mapping[str, Callable[..., Any]]
+
+OURS = {name: getattr(adapters, name) for name in adapters.__all__}
+TOLERANCE = 1e-4
+
+
+def use(kernels: Kernels) -> None:
+    vars(extension()).update(kernels)
+
+
+def share_that_differs(found: Any, expected: Any) -> float:
+    """In the tensor where it is greatest."""
+    shares = []
+    for ours, theirs in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+        if ours.shape != theirs.shape or ours.dtype != theirs.dtype:
+            return 1.0
+        allowed = TOLERANCE * theirs.abs().max() if theirs.is_floating_point() else 0
+        shares.append((~((ours - theirs).abs() <= allowed)).double().mean().item())
+    return max(shares)
+
+
+def compare(case: Case, compiled: Kernels, table: Table) -> None:
+    results, times = [], []
+    for kernels in (OURS, compiled):
+        use(kernels)
+        results.append(case.work())
+        times.append(measure(case.work, warm_up=1, seconds=0.05).milliseconds)
+    share = share_that_differs(*results)
+    allowed = f"{case.stray:g}: {case.why}" if case.stray else "0"
+    cells = (f"{value:.2f}" for value in (times[1], times[0], times[1] / times[0]))
+    table.add(case.name, *cells, f"{share:.2g}", allowed, met=share <= case.stray)
+
+
+def compare_pillars(kitti: Path, compiled: Kernels, table: Table) -> None:
+    torch.manual_seed(0)
+    batch, weights = sampled_batch(kitti), create_model("pointpillars", 3).state_dict()
+    weights["head.classify.bias"].zero_()  # So that every candidate goes into NMS.
+
+    def times(kernels: Kernels, deterministic: bool) -> list[float]:
+        use(kernels)
+        model = mmdetection3d.build(mmdetection3d.config(3), weights).to(DEVICE)
+        return time_peer(model, batch, deterministic)[:2]
+
+    ours = times(OURS, True)
+    for deterministic, variant in ((True, ""), (False, ", against mmcv's non-deterministic voxelizer")):
+        for work, own, theirs in zip(("step", "frame"), ours, times(compiled, deterministic), strict=True):
+            cells = (f"{value:.2f}" for value in (theirs, own, theirs / own))
+            target, met = ("No slower", theirs >= own) if deterministic else ("", True)
+            table.add(f"PointPillars, one {work}{variant}", *cells, "", target, met=met)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--mmcv", type=Path, help="mmcv-2.2.0.tar.gz, unless it is already built")
+    parser.add_argument("--kitti", type=Path, help="the folder that holds training/")
+    parser.add_argument("--build", type=Path, default=DEFAULT_BUILD, help="where mmcv is built")
+    arguments = parser.parse_args()
+
+    mmdetection3d.load()
+    with torch.device(DEVICE):
+        every_case = list(cases(import_module("mmcv.ops")))
+    with ThreadPoolExecutor() as builder:
+        building = builder.submit(compiled_operators, arguments.mmcv, arguments.build)
+        use(OURS)
+        for case in every_case:  # Triton compiles meanwhile. A failure is reported below.
+            with suppress(Exception):
+                case.work()
+    compiled = building.result()
+
+    table = Table("Work", "mmcv, ms", "Ours, ms", "Times faster", "Share of values that differ", "Target")
+
+    def attempt(name: str, comparison: Callable[..., None], subject: Any) -> None:
+        try:
+            comparison(subject, compiled, table)
+        except Exception:
+            traceback.print_exc()
+            table.add(name, *[""] * 4, "Failed", met=False)
+
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.kitti is None:
+            generate_streets(Path(folder), train=6, val=1)
+        attempt("PointPillars", compare_pillars, arguments.kitti or Path(folder))
+    for case in every_case:
+        attempt(case.name, compare, case)
+    table.finish()
+
+
+if __name__ == "__main__":
+    main()

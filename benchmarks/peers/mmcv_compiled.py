@@ -1,0 +1,42 @@
+"""mmcv 2.2.0's own `_ext`, cut down to the operators that Surefoot stands in for.
+
+Its dispatchers, argument names and kernels are its own. Only the lists of what to register are filtered.
+"""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.peers.mmcv import CUDA_FAMILIES, DEFAULT_BUILD, including, load_library
+
+_FAMILIES = (
+    *CUDA_FAMILIES,
+    *("bbox_overlaps", "deform_conv", "diff_iou_rotated", "iou3d", "modulated_deform_conv"),
+    *("ms_deform_attn", "roi_align", "scatter_points", "sync_bn"),
+)
+_CPU_FILES = ("cpu/nms.cpp", "cpu/nms_rotated.cpp", "cpu/points_in_boxes.cpp")
+
+
+def compiled_operators(source: Path | None, build: Path = DEFAULT_BUILD) -> dict[str, Callable]:
+    module = load_library("mmcv_operators", source, build / "operators", _write_binding, _FAMILIES)
+    return {name: function for name, function in vars(module).items() if not name.startswith("_")}
+
+
+def _write_binding(native: Path) -> dict[str, str]:
+    files = [*(f"{family}.cpp" for family in _FAMILIES), *_CPU_FILES]
+    names = set(re.findall(r"(\w+)\(", "".join((native / "pytorch" / file).read_text() for file in files)))
+
+    exports = re.finditer(
+        r'm\.def\(\s*"\w+",\s*&(\w+),.*?;', (native / "pytorch/pybind.cpp").read_text(), re.S
+    )
+    body = "\n".join(export[0] for export in exports if export[1] in names)
+    registrations = re.sub(
+        r"REGISTER_DEVICE_IMPL\(\s*(\w+),[^)]*\);?",
+        lambda entry: entry[0] if entry[1] in names else "",
+        (native / "pytorch/cuda/cudabind.cpp").read_text(),
+    )
+    return {
+        "binding.cpp": f"#include <torch/csrc/utils/pybind.h>\n{including(native, files)}"
+        f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{\n{body}\n}}\n",
+        "registrations.cpp": f"#ifdef MMCV_WITH_CUDA\n{registrations}\n#endif\n",
+    }

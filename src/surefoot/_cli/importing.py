@@ -1,0 +1,22 @@
+"""`surefoot import-weights`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+
+def import_weights(
+    model: Annotated[str, Argument(help="fast_scnn, bisenetv2, icnet, lraspp, pspnet or pointpillars.")],
+    checkpoint: Annotated[Path, Argument(help="A .pth file of mmsegmentation or mmdetection3d.")],
+    out: Annotated[Path, Option(help="The run's folder.")],
+    classes: Annotated[
+        str | None, Option(metavar="A,B,...", help="The classes' names, in place of those in the file.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
+) -> None:
+    """Turn another toolbox's checkpoint into a run to score, predict with or fine-tune."""
+    from surefoot.compat._weights.importing import import_checkpoint
+
+    names = None if classes is None else [name.strip() for name in classes.split(",")]
+    import_checkpoint(model, checkpoint, out, names, overwrite=overwrite)

@@ -1,0 +1,1 @@
+"""`surefoot import-weights`: from an OpenMMLab checkpoint to a run."""

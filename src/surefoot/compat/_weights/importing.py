@@ -1,0 +1,43 @@
+"""The whole command: nothing is written until the checkpoint is known to fit."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from surefoot._data.findings import first_few
+from surefoot._engine.run_folder import RunFolder
+from surefoot._engine.terminal import Terminal
+from surefoot._stored import save_json, save_tensors
+from surefoot._tasks.facts import model_fact
+from surefoot.compat._weights import pillars, segmenters
+from surefoot.compat._weights.checkpoint import read_checkpoint
+from surefoot.errors import InputError, _unknown_name
+from surefoot.models import list_models
+
+_CONVERTERS = dict.fromkeys(list_models("segmentation"), segmenters.convert) | {
+    "pointpillars": pillars.convert
+}
+
+
+def import_checkpoint(
+    model: str, path: Path, out: Path, classes: Sequence[str] | None, *, overwrite: bool
+) -> None:
+    if model not in _CONVERTERS:
+        raise _unknown_name("importable model", model, _CONVERTERS)
+    terminal, checkpoint = Terminal(), read_checkpoint(path)
+    header, network = _CONVERTERS[model](model, checkpoint, classes, terminal.warn)
+    if "model" not in checkpoint.config:
+        terminal.warn(f"{path} has no readable config, so its toolbox's usual one is assumed.")
+
+    folder = RunFolder(out)
+    try:
+        if folder.model.exists() and not overwrite:
+            hint = "Replace it with --overwrite, or choose another --out."
+            raise InputError("already holds a run", source=out, hint=hint)
+        folder.claim(resume=False, overwrite=overwrite)
+        folder.clear()
+        save_json(folder.record, "run", header | {"samples": 0, "imported_from": path.name})
+        save_tensors(folder.model, "model", header | {"step": 0}, network.state_dict())
+    finally:
+        folder.release()
+    terminal.say(f"Imported {model_fact(model, network, path.name)}. Classes: {first_few(header['classes'])}")
+    terminal.say(f"Use {out} with `surefoot eval` or `surefoot predict`, or fine-tune with pretrained={out}")
