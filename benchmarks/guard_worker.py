@@ -21,7 +21,7 @@ from surefoot._files import write_text
 
 POLL_SECONDS = 0.02
 GUARDS = {"default": {}, "deferred": {"deferred": True}, "trace": {"trace": True}}
-_ROUNDS = {"default": 3, "deferred": 5, "trace": 1}
+_ROUNDS = {"default": 3, "deferred": 5, "trace": 3}
 # The host may run ahead of the GPU within these, as in real training, so a check that waits pays for it.
 _STEPS_BETWEEN_WAITS = 3
 _CLASSES = 19
