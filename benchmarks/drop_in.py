@@ -7,6 +7,7 @@ Without KITTI the frames are simulated.
 """
 
 import argparse
+import gc
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping
@@ -99,6 +100,7 @@ def main() -> None:
             with suppress(Exception):
                 case.work()
     compiled = building.result()
+    gc.freeze()  # Or every timing would first walk all of mmdetection3d.
 
     table = Table("Work", "mmcv, ms", "Ours, ms", "Times faster", "Share of values that differ", "Target")
 

@@ -18,7 +18,7 @@ _SCHEMAS = {
         "int batch_size, int channels, int height, int width, int sampling_ratio) -> Tensor"
     ),
 }
-_libraries = []  # Operators last only as long as their library.
+_libraries: list[torch.library.Library] = []  # Operators last only as long as their library.
 
 
 def declare() -> None:

@@ -57,7 +57,8 @@ def _fitted(size: _Numbers, bounds: _Numbers, in_float64: bool) -> tuple[_Number
     grid = checked_grid("voxelize", size, bounds)
     sides, low, high = (np.array(each, np.float32) for each in (grid.size, grid.low, grid.high))
     cells = np.maximum(np.floor(((high - low) / sides).astype(np.float64) + 0.5), 1)
-    sides, low = (each.astype(np.float64 if in_float64 else np.float32) for each in (sides, low))
+    if in_float64:
+        sides, low = sides.astype(np.float64), low.astype(np.float64)
     inside, outside = low, (low + 2 * cells * sides).astype(low.dtype)
     for _ in range(128):
         middle = inside + (outside - inside) / 2

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from importlib import import_module
 
+from surefoot._guard.imports import Surroundings
+
 
 @contextmanager
 def _with_attribute(owner: object, name: str, value: object) -> Iterator[None]:
@@ -38,7 +40,7 @@ def as_mmrotate_expects() -> Iterator[None]:
 
 
 # A module, and the surroundings that it needs while it loads.
-ALLOWANCES = {
+ALLOWANCES: dict[str, Surroundings] = {
     "mmseg": _with_accepted_mmcv,
     "mmdet": _with_accepted_mmcv,
     "mmdet3d": _with_accepted_mmcv,

@@ -83,10 +83,9 @@ def _fixed_settings(model: str, backbone: str) -> dict[str, Any]:
         own = _RESNET if backbone.startswith("resnet") else _MOBILENET
         head = {"decode_head.pool_scales": [1, 2, 3, 6], "backbone.multi_grid": None}
         return {f"backbone.{key}": value for key, value in own.items()} | head
-    return _UNALIGNED | {
-        "icnet": {f"backbone.backbone_cfg.{key}": value for key, value in _RESNET.items()},
-        "fast_scnn": {"backbone.global_block_strides": [2, 2, 1]},
-    }.get(model, {})
+    if model == "icnet":
+        return _UNALIGNED | {f"backbone.backbone_cfg.{key}": value for key, value in _RESNET.items()}
+    return _UNALIGNED | {"backbone.global_block_strides": [2, 2, 1]}  # Only Fast-SCNN's configs have it.
 
 
 def _label_map(
