@@ -14,7 +14,9 @@ LEAST_ACCURACY = 90
 RECIPE = {
     "steps": 250,
     "batch_size": 4,
-    "lr": 4e-3,
+    "lr": 8e-3,
+    "voxel_size": 0.1,
+    "flip": False,
     "warmup": 0.1,
     "rotate": 0.2,
     "scale": (0.95, 1.05),

@@ -229,6 +229,13 @@ def test_semantickitti_from_training_to_a_submission(sequences, tmp_path):
     }
 
 
+def test_a_cache_that_cannot_be_written_is_done_without(yards, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("SUREFOOT_CACHE", str(tmp_path / "file/cache"))
+    assert "voxels are not kept" in train_small(yards, tmp_path / "run").succeeded().err
+    train_small(yards, tmp_path / "other", decoded_cache=tmp_path / "file").failed("cannot be written")
+
+
 def test_what_cannot_be_trained_is_explained(yards, copy_of, tmp_path):
     run = tmp_path / "run"
     train_small(yards, run, colour=True).failed("not every cloud has colour")

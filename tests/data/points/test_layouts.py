@@ -11,6 +11,7 @@ from surefoot._data.catalogue import check_any
 from surefoot._data.clouds.files import read_properties
 from surefoot._data.clouds.writing import write_ply
 from surefoot._data.points.formats import open_and_check
+from surefoot._data.points.inputs import find_inputs
 from surefoot._data.points.layouts import kitti360, semantickitti
 from surefoot._data.points.photos import PhotoChoice
 from tests.cli.program import surefoot
@@ -52,6 +53,13 @@ def test_kitti360_in_part_or_without_its_lists(windows, copy_of):
     for path in root.glob("data_3d_semantics/train/*.txt"):
         path.unlink()
     assert "there are no splits" in said(root)
+
+
+def test_kitti360_without_windows_cannot_be_trained_on_but_its_scans_can_be_labelled(sample_data):
+    root = sample_data("kitti360")
+    surefoot("check", root).failed("is KITTI-360 without its 3D windows")
+    found = find_inputs([root / "data_3d_raw"], PhotoChoice(), skip=[], warn=print)
+    assert [one.scene.cloud.stem for one in found] == ["0000003000", "0000003005"]
 
 
 def test_the_label_tables():

@@ -77,6 +77,17 @@ def test_an_image_may_be_named_anything(tmp_path):
     assert cameras(tmp_path / "a.txt") == [("d/images/my fisheye é.JPG", (5, 5, 3, 2, 1.5, 0, 0), MATRIX)]
 
 
+def test_the_manuals_example(tmp_path):
+    page = (Path(__file__).parents[3] / "docs/points-data.md").read_text()
+    (tmp_path / "a.txt").write_text(next(part for part in page.split("```") if "# IMAGE" in part))
+    images = FileIndex(Path("images/hall", name) for name in ("0001.jpg", "0002.jpg", "pano.jpg"))
+    assert [one.pose[0, 3] for one in read_cameras(tmp_path / "a.txt", images, "train/hall")] == [
+        2.5,
+        3.5,
+        4.5,
+    ]
+
+
 BY_COLUMNS = " ".join(map(str, np.transpose(MATRIX).flat))
 
 

@@ -10,6 +10,7 @@ from surefoot._data.clouds.ply import read_ply
 from surefoot._data.clouds.raw import read_raw
 from surefoot._data.clouds.records import Properties
 from surefoot._data.findings import first_few
+from surefoot._data.text import LFS_POINTER, lfs_error
 from surefoot.errors import InputError
 
 _READERS = {".bin": read_raw, ".npy": read_npy, ".pcd": read_pcd, ".ply": read_ply}
@@ -66,6 +67,6 @@ def read_bytes(path: Path) -> bytes:
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", source=path) from None
-    if content.startswith(b"version https://git-lfs"):
-        raise InputError("is a Git LFS pointer", source=path, hint="Run `git lfs pull`.")
+    if content.startswith(LFS_POINTER):
+        raise lfs_error(path)
     return content

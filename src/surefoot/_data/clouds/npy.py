@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot._data.clouds.records import CUT_SHORT, Properties
+from surefoot._data.clouds.records import CUT_SHORT, MAX_POINTS, Properties
 from surefoot.errors import InputError
 
 _MAX_COLUMNS = 64
@@ -40,6 +40,10 @@ def load_array(content: bytes, path: Path, hint: str) -> np.ndarray:
         raise InputError("is not a .npy file", source=path, hint=hint) from None
     if dtype.hasobject:
         raise InputError("holds pickled objects, which are never loaded", source=path, hint=hint)
+    if shape and shape[0] > MAX_POINTS:
+        raise InputError(f"has more than the limit of {MAX_POINTS:,} points", source=path, hint=CUT_SHORT)
+    if content.startswith(formats.MAGIC_PREFIX, file.tell() + math.prod(shape) * dtype.itemsize):
+        raise InputError("holds several arrays, saved one after another", source=path, hint=hint)
     try:
         values = np.frombuffer(content, dtype, math.prod(shape), file.tell())
         return values.reshape(shape, order="F" if by_columns else "C")

@@ -52,10 +52,12 @@ def read_ply(content: bytes, path: Path) -> Properties:
         if element.first_list:
             problem = "a list among or before the vertices is not supported"
             raise element.first_list.error(problem, "Export the points alone, without that property.")
+    ends_file = not any(element.count for element in elements[place + 1 :])
     if encoding == "ascii":
-        return text_records(body, vertices.columns, vertices.count, lines[-1], sum(e.count for e in earlier))
+        skip = sum(element.count for element in earlier)
+        return text_records(body, vertices.columns, vertices.count, lines[-1], skip, ends_file=ends_file)
     start = sum(element.count * column.size for element in earlier for column in element.columns)
-    return binary_records(body[start:], vertices.columns, vertices.count, path)
+    return binary_records(body[start:], vertices.columns, vertices.count, path, ends_file=ends_file)
 
 
 def _encoding(lines: list[Line]) -> str:

@@ -1,5 +1,6 @@
 """Scans with no header: float32 `x y z intensity`, as KITTI's are."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,14 @@ from surefoot.errors import InputError
 
 WIDTH = 4
 
-_OTHER_WIDTHS = (3, 5, 6, 7)
-_VALUES_JUDGED = 8400  # a multiple of every width
+_OTHER_WIDTHS = (3, 5, 6, 7, 9, 10, 11)
+_MULTIPLES = (8, 12)
+_VALUES_JUDGED = 8400
 _LEAST_POINTS_JUDGED = 8
+_LEAST_POINTS_COMPARED = 64
 _CLEARLY_TIGHTER = 0.25
 _WILD = 1e9
+_TEXT = re.compile(rb"[\t-\r -~]+")
 _SIGNATURES = {b"ply\n": ".ply", b"ply\r": ".ply", b"# .PCD": ".pcd", b"\x93NUMPY": ".npy"}
 
 
@@ -35,6 +39,9 @@ def verify_raw(path: Path) -> None:
 def _check(head: bytes, size: int, path: Path) -> None:
     if suffix := next((suffix for start, suffix in _SIGNATURES.items() if head.startswith(start)), None):
         raise InputError(f"has the header of a {suffix} file", source=path, hint=f"Rename it to {suffix}.")
+    if len(head) > 4 * WIDTH and _TEXT.fullmatch(head):
+        hint = "Convert it: np.save(name, np.loadtxt(path))."
+        raise InputError("holds text, not float32 values", source=path, hint=hint)
     first = np.frombuffer(head, "<f4", len(head) // 4)
     expected = f"a point must be {WIDTH} float32 values, x y z intensity"
     if size % 8 == 0 and _are_doubles(first):
@@ -59,6 +66,9 @@ def _are_doubles(values: np.ndarray) -> bool:
 
 def _likely_width(values: np.ndarray, total: int) -> int:
     """At the true width each column holds one quantity; at any other they mix, and so spread wider."""
+    for width in _MULTIPLES:
+        if total % width == 0 and _only_starts_with_a_place(values, width):
+            return width
     fourth = values[WIDTH - 1 :: WIDTH]
     if total % WIDTH == 0 and ((fourth >= 0) & (fourth <= 1)).all():
         return WIDTH
@@ -71,6 +81,23 @@ def _likely_width(values: np.ndarray, total: int) -> int:
             if spread < least - _CLEARLY_TIGHTER:
                 best, least = width, spread
     return best
+
+
+def _only_starts_with_a_place(values: np.ndarray, width: int) -> bool:
+    """Whether a row of `width` is one point with more features, and not several points.
+
+    Spread cannot tell, since a sensor may fire near and far lasers in turn. But those fire the same way,
+    while colours, normals and padding point elsewhere, or are tiny.
+    """
+    groups = values[: len(values) // width * width].reshape(-1, width // WIDTH, WIDTH)[..., :2]
+    groups = groups[np.isfinite(groups).all((1, 2)) & groups[:, 0].any(1)].astype(np.float64)
+    if len(groups) < _LEAST_POINTS_COMPARED:
+        return False
+    reach = np.linalg.norm(groups, axis=2)
+    heading = (groups / np.maximum(reach, 1e-30)[..., None]).mean(0)
+    elsewhere = np.linalg.norm(heading[1:] - heading[0], axis=1) > 0.6
+    tiny = (reach[:, 1:].max(0) < 1.5) & (np.median(reach[:, 0]) > 3)
+    return bool((elsewhere | tiny).all())
 
 
 def _spread(values: np.ndarray, width: int) -> float:

@@ -52,11 +52,22 @@ def whole_number(word: str, line: Line, most: int) -> int:
     return int(word)
 
 
-def binary_records(body: memoryview, columns: Sequence[Column], count: int, path: Path) -> Properties:
+def refuse_surplus(rest: memoryview, count: int, path: Path) -> None:
+    """`rest` follows the last point. PCL pads its files with zeros."""
+    if bytes(rest).strip(b"\0\r\n "):
+        hint = "Its header is wrong, or its line ends were converted as if it were text. Export it again."
+        raise InputError(f"holds more than the {count:,} points of its header", source=path, hint=hint)
+
+
+def binary_records(
+    body: memoryview, columns: Sequence[Column], count: int, path: Path, *, ends_file: bool = True
+) -> Properties:
     size = sum(column.size for column in columns)
     if len(body) < count * size:
         problem = f"holds {len(body) // size:,} points, but its header says {count:,}"
         raise InputError(problem, source=path, hint=CUT_SHORT)
+    if ends_file:
+        refuse_surplus(body[count * size :], count, path)
     # Numbered, since padding can have one name several times.
     record = np.dtype([(str(index), one.dtype, (one.values,)) for index, one in enumerate(columns)])
     records = np.frombuffer(body, record, count)
@@ -64,18 +75,21 @@ def binary_records(body: memoryview, columns: Sequence[Column], count: int, path
 
 
 def text_records(
-    body: memoryview, columns: Sequence[Column], count: int, last: Line, skip: int = 0
+    body: memoryview, columns: Sequence[Column], count: int, last: Line, skip: int = 0, *, ends_file: bool = True
 ) -> Properties:
     """`last` is the end of the header, and `skip` lines lie between it and the points."""
     width = sum(column.values for column in columns)
     # Programs that follow the locale write decimal commas.
-    texts = bytes(body).replace(b",", b".").decode("latin-1").split("\n")
+    texts = bytes(body).rstrip(b"\0\x1a").replace(b",", b".").decode("latin-1").split("\n")
 
     def lines() -> Iterator[tuple[int, str]]:
         filled = (pair for pair in enumerate(texts, last.number + 1) if pair[1].strip())
-        return islice(filled, skip, skip + count)
+        return islice(filled, skip, skip + count + ends_file)
 
     rows = [text for _, text in lines()]
+    if len(rows) > count:
+        problem = f"holds more than the {count:,} points of its header"
+        raise InputError(problem, source=last.path, hint="Correct the count, or export it again.")
     if len(rows) < count:
         problem = f"holds {len(rows):,} points, but its header says {count:,}"
         raise InputError(problem, source=last.path, hint=CUT_SHORT)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from surefoot._data.points.synthetic import generate_yards
+from surefoot._engine.memory import MemoryAdvice
 from surefoot._tasks.kind import Demo, TaskKind
 from surefoot._tasks.points.objective import PointObjective
 from surefoot._tasks.points.predictor import PointPredictor
@@ -22,8 +23,14 @@ _DEMO = Demo(
     generate=partial(generate_yards, train=24, val=6),
     model=WITH_IMAGES,
     settings={**_SMALL_MODEL, "voxel_size": 0.2, "crop": (96, 96), "batch_size": 2, "lr": 0.01},
-    steps={"cpu": 200, "cuda": 600},
+    steps={"cpu": 160, "cuda": 600},
     inputs="clouds/val",
     pictures=PICTURES,
 )
-KIND = TaskKind(NAME, RECIPES, PointTask, PointPredictor, _DEMO, lambda *given: PointObjective(given[-1]))
+_MEMORY = MemoryAdvice(
+    training="Lower --batch-size or radius=, and with images image_budget= or image_scale=.",
+    inference="Lower radius=, and with images image_budget=.",
+)
+KIND = TaskKind(
+    NAME, RECIPES, PointTask, PointPredictor, _DEMO, lambda *given: PointObjective(given[-1]), _MEMORY
+)

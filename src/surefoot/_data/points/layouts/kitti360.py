@@ -65,7 +65,7 @@ def read(root: Path) -> Listing:
                 raise InputError(problem, source=path, hint="Keep one release of the windows.")
     if not windows and not listing.unlabelled:
         hint = f"Download the accumulated point clouds, which unpack as {_WINDOWS}/train/DRIVE/static/*.ply."
-        raise InputError("is KITTI-360 without its 3D windows", source=root, hint=hint)
+        listing.findings.append(Finding("error", root, "is KITTI-360 without its 3D windows", hint))
     if windows:
         _divide(listing, windows)
     return listing
