@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL_SUFFIX = ".partial"
@@ -22,8 +22,13 @@ def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
         scratch.replace(path)
         if durable and os.name == "posix":
             _sync(path.parent, os.O_RDONLY)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(scratch)):  # A failed `write` names no file.
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        scratch.unlink(missing_ok=True)
+        with suppress(OSError):  # On a read-only disk, even a file that is not there cannot be removed.
+            scratch.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,50 +3,97 @@
 import errno
 import os
 import re
+import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NoReturn
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NoReturn, TextIO
 
-from surefoot._engine.signals import Interrupted
+from surefoot._engine.memory import causes, lack_of_memory
+from surefoot._engine.signals import STOP_SIGNALS, Interrupted, stopping_at_once
 from surefoot._engine.terminal import printable
 from surefoot.errors import InputError
 
+_FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written")  # NumPy's, which has no errno.
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid|</torch_")  # The second names a block of shared memory.
-_LOST_RANK = re.compile(r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited")
+_LOST_RANK = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited|Timed out waiting \d+ms"
+)
+_NO_MEETING = re.compile(r"socket has (failed|timed out)|waiting for (clients|the other ranks)")
+_BAD_INSTALLATION = re.compile(r"Failed to find C compiler|no kernel image is available")
 
 
 @contextmanager
 def exit_on_known_failures() -> Iterator[None]:
+    # A rank may be waiting for the others in C++, where only the default action ends it promptly.
+    numbers = (signal.SIGINT,) if _is_one_of_ranks() else STOP_SIGNALS
     try:
-        yield
-    except InputError as error:
-        _exit(f"error: {error}", 2)
-    except Interrupted as stop:
-        _exit(str(stop), stop.exit_code)
-    except (OSError, RuntimeError, MemoryError) as error:
+        with stopping_at_once(numbers=numbers), _flushing_results():
+            yield
+    except (Exception, Interrupted) as error:
+        if stops := [cause for cause in causes(error) if isinstance(cause, Interrupted)]:
+            _exit(str(stops[-1]), stops[-1].exit_code)
         if not (explained := _explain(error)):
             raise
         _exit(f"error: {explained[0]}", explained[1])
 
 
-def _explain(error: Exception) -> tuple[str, int] | None:
+def _explain(error: BaseException) -> tuple[str, int] | None:
     """A message and an exit code. torch tells these faults apart by their text alone."""
     text = str(error).strip()
-    if isinstance(error, OSError):
-        if error.filename is not None:
-            return f"{error.filename}: {error.strerror}", 2
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            return f"the results cannot be written: {error.strerror}\n  Free some space, or change --out.", 2
+    if isinstance(error, InputError):
+        return text, 2
     if _LOST_WORKER.search(text):
         advice = "Memory or /dev/shm may be full. Lower workers=, then go on with --resume."
         return f"a loader worker failed: {_last_line(text)}\n  {advice}", 1
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        advice = "In training, lower --batch-size or crop=. For large images, set inference=sliding or tile=."
-        return f"out of memory: {'. '.join(text.split('. ')[:3]) or 'an allocation failed'}\n  {advice}", 1
+    if lacking := lack_of_memory(error):
+        notes = getattr(error, "__notes__", ["Close other programs, or use a machine with more memory."])
+        return "\n  ".join([f"out of memory: {lacking}", *notes]), 1
+    if isinstance(error, OSError) and (problem := _explain_file(error)):
+        return problem, 2
+    if _BAD_INSTALLATION.search(text):
+        return f"{text.splitlines()[0]}\n  Run `surefoot doctor` for the cause and its remedy.", 1
     if _is_one_of_ranks() and _LOST_RANK.search(text):
         advice = "Its own output says why. Go on with --resume."
         return f"another rank has stopped or cannot be reached\n  {advice}", 1
+    if _is_one_of_ranks() and _NO_MEETING.search(text):
+        advice = "Check that every machine was started, and that --master-port is free and can be reached."
+        return f"the ranks could not meet: {text.splitlines()[0]}\n  {advice}", 1
+    return None
+
+
+def _explain_file(error: OSError) -> str | None:
+    if error.errno not in _FULL_DISK and not _SHORT_WRITE.search(str(error)):
+        return None if error.filename is None else f"{error.filename}: {error.strerror}"
+    problem = f"cannot be written: {error.strerror or error}"
+    if error.filename is not None:
+        return f"{error.filename}: {problem}\n  Free some space, or write to another disk."
+    advice = "Free some space for the results, and for the kernel caches (NUMBA_CACHE_DIR, TRITON_CACHE_DIR)."
+    return f"a file {problem}\n  {advice}"
+
+
+@contextmanager
+def _flushing_results() -> Iterator[None]:
+    """Left to Python's exit, a full disk under a redirected stream would give exit code 120."""
+    try:
+        yield
+    except SystemExit:
+        _flush(sys.stderr)
+        if (error := _flush(sys.stdout)) and error.errno in _FULL_DISK:
+            raise OSError(error.errno, error.strerror, "standard output") from None
+        raise
+
+
+def _flush(stream: TextIO) -> OSError | None:
+    """What cannot be written is dropped."""
+    try:
+        stream.flush()
+    except OSError as error:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+        return error
     return None
 
 
@@ -60,5 +107,8 @@ def _is_one_of_ranks() -> bool:
 
 def _exit(message: str, code: int) -> NoReturn:
     rank = f"[rank {os.environ['RANK']}] " if _is_one_of_ranks() else ""
-    print(rank + printable(message), file=sys.stderr, flush=True)
+    _flush(sys.stdout)
+    with suppress(OSError):
+        print(rank + printable(message), file=sys.stderr)
+    _flush(sys.stderr)
     raise SystemExit(code)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from surefoot._engine.batch_slots import BatchSlots, Parked
 from surefoot._engine.settings import TrainSettings
+from surefoot._engine.signals import STOP_SIGNALS
 from surefoot._engine.task import Batch, TrainingData
 from surefoot._engine.world import World
 from surefoot.errors import InputError
@@ -98,8 +99,14 @@ class Loader:
         return {name: tensor.pin_memory() for name, tensor in batch.items()} if self._pinned else batch
 
     def close(self) -> None:
-        if hasattr(self._iterator, "_shutdown_workers"):
+        if not hasattr(self._iterator, "_shutdown_workers"):
+            return
+        try:
             self._iterator._shutdown_workers()
+        finally:
+            # One that is stuck in a read ignores torch's SIGTERM, and Python would wait for it at exit.
+            for worker in self._iterator._workers:
+                worker.kill()
 
 
 @lru_cache(maxsize=2)
@@ -110,5 +117,5 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 def _start_worker(_index: int) -> None:
     cv2.setNumThreads(0)
     # Ctrl-C and schedulers signal every process. The trainer saves, and then stops its workers itself.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

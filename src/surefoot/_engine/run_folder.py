@@ -130,7 +130,12 @@ def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
     if run.is_file():
         return load_tensors(run, "model", "checkpoint")
     if folder.model.exists():
-        return load_tensors(folder.model, "model")
+        try:
+            return load_tensors(folder.model, "model")
+        except DamagedFileError as error:
+            if folder.checkpoints():
+                error.hint = "Write it again from the last checkpoint: repeat `surefoot train` with --resume."
+            raise
     if checkpoint := folder.load_checkpoint(warn):
         warn(f"{run} has not finished; using its checkpoint from step {checkpoint.header['step']}")
         return checkpoint

@@ -13,12 +13,13 @@ import torch
 from surefoot._engine.inspector import Inspector
 from surefoot._engine.journal import Journal, Row
 from surefoot._engine.loader import Batches, Loader
+from surefoot._engine.memory import advising
 from surefoot._engine.optimizer import Optimizer, learning_rate
 from surefoot._engine.precision import uses_bf16
 from surefoot._engine.report import write_report
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.scores import Scores
-from surefoot._engine.signals import Interrupted, noting_stop_signals
+from surefoot._engine.signals import Interrupted, noting_stop_signals, stopped_by, stopping_at_once
 from surefoot._engine.stepper import Stepper, seed_step, training_stream
 from surefoot._engine.task import Batch, Task
 from surefoot._engine.terminal import Terminal
@@ -35,9 +36,21 @@ _STEPS_TO_JUDGE_LOADING = 300
 
 
 class Trainer:
-    """Trains a task to its last step, from the start or from a checkpoint. Every rank runs one."""
+    """Trains a task to its last step, from the start or from a checkpoint. Every rank runs one.
 
-    def __init__(self, task: Task, folder: RunFolder, checkpoint: Stored | None, terminal: Terminal) -> None:
+    Args:
+        scoring_advice: What to change if scoring runs out of memory.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        folder: RunFolder,
+        checkpoint: Stored | None,
+        terminal: Terminal,
+        scoring_advice: str,
+    ) -> None:
+        self._scoring_advice = scoring_advice
         self._task, self._folder, self._terminal = task, folder, terminal
         self._settings, self._world = task.settings, task.world
         self._batches = Batches(task.data, task.settings, task.world)
@@ -74,15 +87,18 @@ class Trainer:
                 self._terminal,
                 bar,
             )
-            self._loop(steps, loader, stepper, journal)
+            signals = stack.enter_context(noting_stop_signals())
+            self._loop(steps, loader, stepper, journal, signals)
             if world.is_main:
                 save_tensors(self._folder.model, "model", self._header(), self._task.model.state_dict())
-            return self._evaluate(journal)
+            return self._evaluate(journal, signals)
 
-    def _loop(self, steps: range, loader: Loader, stepper: Stepper, journal: Journal) -> None:
+    def _loop(
+        self, steps: range, loader: Loader, stepper: Stepper, journal: Journal, signals: list[int]
+    ) -> None:
         if self._evaluation_due() and not journal.has_scores(self._done):
-            self._evaluate(journal)  # The checkpoint was saved just before it.
-        with deferred_checks() as checks, noting_stop_signals() as signals:
+            self._evaluate(journal, signals)  # The checkpoint was saved just before it.
+        with deferred_checks() as checks:
             inspector = Inspector(checks, self._blame)
             for step in steps:
                 batch = loader.next()
@@ -109,7 +125,7 @@ class Trainer:
                     message = f"Stopped after step {done} and saved. Add --resume to go on."
                     raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
                 if evaluating:
-                    self._evaluate(journal)
+                    self._evaluate(journal, signals)
                 journal.skip_time(time.perf_counter() - paused)
                 if done - steps.start == _STEPS_TO_JUDGE_LOADING:
                     self._warn_of_slow_loading(loader)
@@ -187,7 +203,16 @@ class Trainer:
         self._history = json.loads(checkpoint.tensors["history"].numpy().tobytes())
         self._terminal.say(f"Resuming after step {self._done}.")
 
-    def _evaluate(self, journal: Journal) -> Scores | None:
+    def _evaluate(self, journal: Journal, signals: list[int]) -> Scores | None:
+        """It always follows a save, so a signal need not wait for its end."""
+        saved = f"Step {self._done} is saved, but not scored."
+        remark = f"{saved} Add --resume to go on."
+        with stopping_at_once(remark), advising(f"{saved} {self._scoring_advice} Then add --resume."):
+            if signals:
+                raise stopped_by(signals[0], remark)
+            return self._score(journal)
+
+    def _score(self, journal: Journal) -> Scores | None:
         self._task.model.eval()
         torch.backends.cudnn.benchmark = False  # Whole images come in many sizes, and each would be tuned.
         scores = self._task.validate()

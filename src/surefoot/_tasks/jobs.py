@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from surefoot._engine.memory import advising
 from surefoot._engine.overrides import override
 from surefoot._engine.resuming import changes_on_resume, require_same, run_record
 from surefoot._engine.run_folder import RunFolder, load_weights
@@ -39,7 +40,10 @@ def train(
     kind = _kind_of(model)
     check_settings(model, overrides)
     folder = RunFolder(out)
-    with join_world(device) as world:
+    with (
+        advising(f"{kind.memory.training} Add --resume to keep what was saved."),
+        join_world(device) as world,
+    ):
         terminal = Terminal(quiet=not world.is_main)
         try:
             earlier = world.from_main(lambda: folder.claim(resume=resume, overwrite=overwrite))
@@ -54,7 +58,7 @@ def train(
 
             record = run_record(task)
             changes = changes_on_resume(out, earlier, record) if checkpoint and earlier else []
-            trainer = Trainer(task, folder, checkpoint, terminal)
+            trainer = Trainer(task, folder, checkpoint, terminal, kind.memory.inference)
             if changes:
                 terminal.warn(f"changing {'; '.join(changes)}: this will not end as the unbroken run would")
             if resume and not checkpoint:
@@ -76,7 +80,9 @@ def open_predictor(run: Path, overrides: Mapping[str, object], device: str | Non
     with join_world(device) as world:
         terminal = Terminal(quiet=not world.is_main)
         stored = load_weights(run, terminal.warn)
-        yield kind_named(stored.header["task"], run).predictor(stored, overrides, world, terminal)
+        kind = kind_named(stored.header["task"], run)
+        with advising(kind.memory.inference):
+            yield kind.predictor(stored, overrides, world, terminal)
 
 
 def kind_named(name: str, source: Path | None = None) -> TaskKind:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from surefoot._engine.memory import MemoryAdvice
 from surefoot._engine.scores import Scores
 from surefoot._engine.settings import TrainSettings
 from surefoot._engine.task import Objective, Task
@@ -58,3 +59,4 @@ class TaskKind:
     predictor: Callable[[Stored, Mapping[str, object], World, Terminal], Predictor]
     demo: Demo
     objective: Callable[..., Objective]
+    memory: MemoryAdvice

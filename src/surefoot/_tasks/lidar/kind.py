@@ -3,6 +3,7 @@
 from functools import partial
 
 from surefoot._data.lidar.synthetic import POINT_RANGE, generate_streets
+from surefoot._engine.memory import MemoryAdvice
 from surefoot._tasks.kind import Demo, TaskKind
 from surefoot._tasks.lidar.objective import LidarObjective
 from surefoot._tasks.lidar.predictor import LidarPredictor
@@ -19,4 +20,8 @@ _DEMO = Demo(
     inputs="training",
     pictures=BIRDS_EYE,
 )
-KIND = TaskKind(NAME, RECIPES, LidarTask, LidarPredictor, _DEMO, lambda *_: LidarObjective())
+_MEMORY = MemoryAdvice(
+    training="Lower --batch-size. A new run can also take a larger pillar_size= or a smaller point_range=.",
+    inference="Lower candidates=, or use --device cpu: frames already go one at a time.",
+)
+KIND = TaskKind(NAME, RECIPES, LidarTask, LidarPredictor, _DEMO, lambda *_: LidarObjective(), _MEMORY)

@@ -3,6 +3,7 @@
 from functools import partial
 
 from surefoot._data.rotated.synthetic import generate_harbours
+from surefoot._engine.memory import MemoryAdvice
 from surefoot._tasks.kind import Demo, TaskKind
 from surefoot._tasks.rotated.objective import stored_objective
 from surefoot._tasks.rotated.predictor import RotatedPredictor
@@ -18,4 +19,8 @@ _DEMO = Demo(
     inputs="val/images",
     pictures="overlays",
 )
-KIND = TaskKind(NAME, RECIPES, RotatedTask, RotatedPredictor, _DEMO, stored_objective)
+_MEMORY = MemoryAdvice(
+    training="Lower --batch-size or crop=.",
+    inference="Lower tile=, resize= or proposals=.",
+)
+KIND = TaskKind(NAME, RECIPES, RotatedTask, RotatedPredictor, _DEMO, stored_objective, _MEMORY)

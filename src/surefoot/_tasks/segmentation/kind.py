@@ -3,6 +3,7 @@
 from functools import partial
 
 from surefoot._data.segmentation.synthetic import generate_streets
+from surefoot._engine.memory import MemoryAdvice
 from surefoot._tasks.kind import Demo, TaskKind
 from surefoot._tasks.segmentation.predictor import SegmentationPredictor
 from surefoot._tasks.segmentation.replaying import stored_objective
@@ -17,4 +18,8 @@ _DEMO = Demo(
     inputs="images/val",
     pictures="overlays",
 )
-KIND = TaskKind(NAME, RECIPES, SegmentationTask, SegmentationPredictor, _DEMO, stored_objective)
+_MEMORY = MemoryAdvice(
+    training="Lower --batch-size or crop=.",
+    inference="Set inference=sliding, with a smaller window= if need be, or lower short_side=.",
+)
+KIND = TaskKind(NAME, RECIPES, SegmentationTask, SegmentationPredictor, _DEMO, stored_objective, _MEMORY)
