@@ -1,6 +1,5 @@
 """Running a function on several ranks of a process group, on this machine alone."""
 
-import multiprocessing
 import os
 import pickle
 import socket
@@ -15,15 +14,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from tests.processes import process_context
+
 
 def run_on_ranks(function, ranks, *args, backend="gloo", device="cpu", timeout=120):
     """Return `function(rank, device, *args)` from each of `ranks` new processes, in rank order.
 
     `function` must be importable, and `device` is "cpu" or "cuda". Ranks get a GPU each while there are
     enough, and share them otherwise. A rank that raises, dies or outlasts `timeout` seconds fails the test.
-    Starting ranks takes seconds, so loop over cases inside `function`.
+    Starting GPU ranks takes seconds, so loop over cases inside `function`.
     """
-    context = multiprocessing.get_context("spawn")
+    context = process_context(device)
     processes, pipes = [], []
     with tempfile.TemporaryDirectory() as folder:
         group = {

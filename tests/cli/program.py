@@ -18,6 +18,7 @@ from surefoot._cli import main
 from surefoot._data.segmentation.synthetic import generate_streets
 from surefoot._engine import trainer
 from surefoot._engine.run_folder import RunFolder
+from tests.processes import process_context
 
 PATIENCE_SECONDS = 300
 TINY = {"steps": 2, "batch_size": 2, "crop": 48, "log_every": 2}
@@ -60,29 +61,35 @@ def train(*arguments, **settings):
     return surefoot(*training(*arguments, **settings))
 
 
-def surefoot_process(words, prepare=None):
-    """Run a command in a process group of its own, after calling the importable `prepare` there.
-
-    The process is forked from a server that has imported torch already, which saves seconds each time.
-    """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "surefoot._tasks.jobs", "numba", "matplotlib.figure"])
+def surefoot_process(words, prepare=None, *, program=main):
+    """Run a command in a process group of its own, after calling the importable `prepare` there."""
     with tempfile.TemporaryDirectory() as folder:
         logs = Path(folder, "out"), Path(folder, "err")
-        arguments = (words, prepare, logs, dict(os.environ), torch.get_num_threads())
-        process = context.Process(target=_run_alone, args=arguments)
+        arguments = (
+            program,
+            words,
+            prepare,
+            logs,
+            dict(os.environ),
+            torch.get_num_threads(),
+            trainer.write_report,
+        )
+        process = process_context().Process(target=_run_alone, args=arguments)
         process.start()
         try:
             process.join(PATIENCE_SECONDS)
             code = process.exitcode
         finally:
+            if process.exitcode is None:
+                process.terminate()  # Unlike a kill, this reaches torchrun's ranks.
+                process.join(5)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         assert code is not None, f"it hung: {logs[1].read_text()}"
         return Outcome(code, *(log.read_text() for log in logs))
 
 
-def _run_alone(words, prepare, logs, environment, threads):
+def _run_alone(program, words, prepare, logs, environment, threads, write_report):
     os.setsid()
     os.environ.update(environment)
     for descriptor, log in enumerate(logs, 1):
@@ -90,9 +97,10 @@ def _run_alone(words, prepare, logs, environment, threads):
     multiprocessing.set_start_method("fork", force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
     torch.set_num_threads(threads)
+    trainer.write_report = write_report
     if prepare:
         prepare()
-    main(words)
+    program(words)
 
 
 def before_call(owner, name, number, action):
@@ -149,7 +157,11 @@ def streets(tmp_path_factory):
     return folder
 
 
+def _skip_report(*_, **__):
+    pass
+
+
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing the curves takes longer than a tiny run's training."""
-    monkeypatch.setattr(trainer, "write_report", lambda *_, **__: None)
+    monkeypatch.setattr(trainer, "write_report", _skip_report)

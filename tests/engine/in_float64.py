@@ -4,6 +4,7 @@ With `DIE_IN_STEP` set, rank 1 is killed in that step of torchrun's first attemp
 """
 
 import os
+import signal
 
 import torch
 
@@ -11,8 +12,13 @@ from surefoot._cli import main
 from tests.cli.program import die, in_step
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A forked rank inherits torchrun's handler.
     torch.set_default_dtype(torch.float64)
     step = os.environ.get("DIE_IN_STEP")
     if step and os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         in_step(int(step), die)
-    main()
+    try:
+        main()
+    except SystemExit as stop:
+        if stop.code:  # torchrun expects a forked rank to return.
+            raise

@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.run import main as torchrun_main
 
 from surefoot._data.segmentation.formats import open_dataset
 from surefoot._engine.loader import Batches
@@ -21,8 +20,6 @@ from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.objective import SegmentationObjective
 from surefoot._tasks.segmentation.settings import RECIPES
 from tests.cli.program import (
-    PATIENCE_SECONDS,
-    Outcome,
     assert_same_weights,
     die,
     history,
@@ -38,7 +35,8 @@ from tests.cli.program import (
 pytestmark = pytest.mark.usefixtures("no_report")
 
 LOOPBACK = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
-IN_FLOAT64 = ["-m", "tests.engine.in_float64"]
+# Forked, so that they need not import torch again.
+IN_FLOAT64 = ["--start-method=fork", "--run-path", str(Path(__file__).with_name("in_float64.py"))]
 # An image scaled to less than the crop gets a border of ignored pixels, of another width each time.
 PLAN = {"steps": 3, "batch_size": 4, "crop": 64, "scale": "[0.5,1.2]", "checkpoint_every": 1, "log_every": 1}
 SGD = {**PLAN, "optimizer": "sgd", "lr": 0.01}
@@ -51,15 +49,13 @@ def free_port():
 
 
 def torchrun(*words, **variables):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1", **variables}
-    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *words]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2], **pipes) as process:
-        try:
-            out, err = process.communicate(timeout=PATIENCE_SECONDS)
-        finally:
-            process.terminate()  # Unlike a kill, this reaches its ranks.
-    return Outcome(process.returncode, out, err)
+    prepare = partial(set_variables, GLOO_SOCKET_IFNAME=LOOPBACK, OMP_NUM_THREADS="1", **variables)
+    return surefoot_process(["--local-addr=127.0.0.1", *words], prepare, program=torchrun_main)
+
+
+def set_variables(**variables):
+    os.environ.update(variables)
+    torch.set_num_threads(1)
 
 
 def one_node():

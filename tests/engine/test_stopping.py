@@ -12,6 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from surefoot._engine import trainer
+from surefoot._engine.report import write_report
 from surefoot._tasks import jobs
 from surefoot._tasks.segmentation.training import SegmentationTask
 from tests.cli.program import (
@@ -110,7 +111,9 @@ def press_ctrl_c_twice():
 
 def test_a_second_ctrl_c_does_not_wait_for_the_step(streets, tmp_path):
     words = training(streets, tmp_path, **PLAN, workers=2)
-    surefoot_process(words, partial(in_step, 5, press_ctrl_c_twice)).failed(code=130)
+    surefoot_process(words, partial(in_step, 5, press_ctrl_c_twice)).failed(
+        "Another Ctrl-C", "Stopped at once", code=130
+    )
     assert saved_steps(tmp_path) == [3]
 
 
@@ -128,7 +131,8 @@ def test_a_full_disk_keeps_the_last_checkpoint(streets, unbroken, tmp_path):
     assert_resumes_exactly(streets, tmp_path, unbroken)
 
 
-def test_a_disk_that_fills_at_the_report_keeps_the_model(streets, unbroken, tmp_path):
+def test_a_disk_that_fills_at_the_report_keeps_the_model(streets, unbroken, tmp_path, monkeypatch):
+    monkeypatch.setattr(trainer, "write_report", write_report)
     fill = partial(before_call, SegmentationTask, "gallery", 1, partial(limit_files_to, 10_000))
     surefoot_process(training(streets, tmp_path, **PLAN), fill).failed("report.html: cannot be written")
     assert_same_weights(tmp_path, unbroken)

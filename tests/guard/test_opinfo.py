@@ -1,6 +1,5 @@
 """No false alarm and no changed result on the inputs with which torch tests the guarded operators."""
 
-import multiprocessing
 import re
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -12,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from surefoot import guard
 from tests.guard.misuses import assert_same, reseed
+from tests.processes import process_context
 
 OPERATORS = re.compile(
     r"__getitem__|_segment_reduce|_unsafe_masked_index.*|bernoulli|bincount|gather|index_.*|lu_unpack"
@@ -66,7 +66,7 @@ def compare_all(device):
 def test_torchs_own_samples_pass_unchanged(device):
     pytest.importorskip("expecttest")
     # Importing the samples freezes torch's global flags, so it gets a process of its own.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with ProcessPoolExecutor(1, process_context(device.type)) as child:
         counts = child.submit(compare_all, device.type).result()
     assert len(counts) >= 45
     assert all(counts.values())
