@@ -75,13 +75,21 @@ def scan():
     return {"inputs": {"points": [points]}, "data_samples": [sample]}
 
 
-# An untrained model is sure of nothing, so scores are not limited. Fewer proposals only save time.
+# An untrained model is sure of nothing, so scores are not limited. Fewer proposals and pillars only save time.
 TWO_STAGES = {
     "backbone.init_cfg": None,
     "test_cfg.rcnn.score_thr": 0,
     "test_cfg.rcnn.max_per_img": 5,
     "test_cfg.rpn.max_per_img": 20,
     "train_cfg.rcnn.sampler.num": 16,
+}
+RANGE = [0, -10.24, -3, 20.48, 10.24, 1]
+NEAR_THE_SENSOR = {
+    "test_cfg.score_thr": 0,
+    "data_preprocessor.voxel_layer.point_cloud_range": RANGE,
+    "voxel_encoder.point_cloud_range": RANGE,
+    "middle_encoder.output_shape": [128, 128],
+    "bbox_head.anchor_generator.ranges": [[0, -10.24, z, 20.48, 10.24, z] for z in (-0.6, -0.6, -1.78)],
 }
 CASES = {
     "icnet": (
@@ -98,7 +106,7 @@ CASES = {
     "pointpillars": (
         "mmdet3d::pointpillars/pointpillars_hv_secfpn_8xb6-160e_kitti-3d-3class.py",
         scan,
-        {"test_cfg.score_thr": 0},
+        NEAR_THE_SENSOR,
     ),
     "oriented_rcnn": (
         "mmrotate::oriented_rcnn/oriented-rcnn-le90_r50_fpn_1x_dota.py",
