@@ -28,6 +28,7 @@ class _Format(NamedTuple):
 
 
 _DESCRIPTION = ("task", "model", "options", "classes", "settings")
+_TYPES = {"task": str, "model": str, "options": dict, "classes": list, "settings": dict, "step": int}
 _FORMATS = {
     "run": _Format(1, (*_DESCRIPTION, "samples")),
     "checkpoint": _Format(1, (*_DESCRIPTION, "step", "seconds")),
@@ -69,16 +70,25 @@ def save_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapp
 def is_stored(path: Path) -> bool:
     """Whether Surefoot wrote this safetensors file."""
     try:
-        with safe_open(path, "pt") as file:
+        with _opened(path) as file:
             return _HEADER_KEY in (file.metadata() or {})
     except (OSError, SafetensorError):
         return False
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """safetensors takes only UTF-8 paths, and a folder from an old archive may be named in Latin-1."""
+    with path.open("rb") as file:
+        is_utf8 = str(path).encode(errors="replace").decode() == str(path)
+        with safe_open(path if is_utf8 else f"/dev/fd/{file.fileno()}", "pt") as opened:
+            yield opened
+
+
 def load_tensors(path: Path, *kinds: str) -> Stored:
     with _reading(path):
         _refuse_pickle(path)
-        with safe_open(path, "pt") as file:
+        with _opened(path) as file:
             header = _checked(path, json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}")), kinds)
             # Copied, so that nothing stays mapped to a file that may be replaced.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
@@ -136,6 +146,11 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
         )
     if missing := [key for key in _FORMATS[kind].required if key not in header]:
         raise DamagedFileError(f"is damaged: it has no {missing[0]!r}", source=path)
+    for key in _FORMATS[kind].required:
+        value = header[key]
+        names = value if key == "classes" and isinstance(value, list) else ()
+        if not isinstance(value, _TYPES.get(key, object)) or not all(isinstance(name, str) for name in names):
+            raise DamagedFileError(f"is damaged: its {key!r} is {value!r:.60}", source=path)
     return header
 
 
@@ -143,7 +158,9 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+    except InputError:
+        raise
+    except (SafetensorError, ValueError, RecursionError) as error:
         hint = "If it was copied or downloaded, fetch it again."
         raise DamagedFileError(f"is cut short or damaged ({error})", source=path, hint=hint) from None
     except OSError as error:

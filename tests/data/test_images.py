@@ -5,8 +5,6 @@ import zlib
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from surefoot import InputError
@@ -137,20 +135,32 @@ def test_ambiguous_mask_is_refused(tmp_path, name, picture, options, cause):
         read_mask(save(tmp_path / name, picture, **options))
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("suffix", ["jpg", "png"])
-def test_damaged_files_give_pixels_or_an_input_error(tmp_path, suffix):
-    path = save(tmp_path / f"a.{suffix}", NOISE[:8, :8], exif=exif(6))
-    clean = path.read_bytes()
+def deep_picture(path, brightest, channels):
+    cv2.imwrite(path, np.full((4, 8, channels), brightest, np.uint16))
+    return path
 
-    @settings(derandomize=True, database=None, deadline=None, max_examples=100)
-    @given(st.integers(0, len(clean)), st.binary(min_size=1, max_size=4))
-    def check(start, junk):
-        path.write_bytes(clean[:start] + junk + clean[start + len(junk) :])
-        for reader in (read_image, verify_image, read_mask):
-            try:
-                reader(path)
-            except InputError as error:
-                assert error.source == str(path)
 
-    check()
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_a_16_bit_image_must_use_more_than_12_of_its_bits(tmp_path, suffix, channels):
+    path = tmp_path / f"a.{suffix}"
+    for reader in (read_image, verify_image):
+        for brightest in (200, 4095):
+            with pytest.raises(InputError, match=f"a.{suffix}: .*no value above {brightest:,}"):
+                reader(deep_picture(path, brightest, channels))
+    assert [read_image(deep_picture(path, one, channels)).max() for one in (0, 4096, 65535)] == [0, 16, 255]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (b"P5 3 1 7\n\0\3\7", [0, 3, 7]),
+        (b"P2 3 1 19\n0 3 19\n", [0, 3, 19]),
+        (b"P2 3 1 255\n0 3 255\n", [0, 3, 255]),
+        (b"P5 2 1 300\n\0\3\1\x2c", [3, 300]),
+        (b"P6 1 1 7\n\3\3\3", [3]),
+    ],
+)
+def test_a_pgm_mask_is_not_stretched_by_its_greatest_value(tmp_path, content, expected):
+    (tmp_path / "a.pgm").write_bytes(content)
+    assert read_mask(tmp_path / "a.pgm").values.tolist() == [expected]

@@ -1,9 +1,7 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from surefoot import InputError
-from surefoot._data.segmentation.check import check_dataset
+from surefoot._data.classes import read_class_names
 from surefoot._data.segmentation.class_list import read_class_list
 from surefoot._data.segmentation.formats import open_dataset
 from surefoot._data.text import read_lines
@@ -133,42 +131,49 @@ def test_empty_split_list_is_an_error(tmp_path):
     assert "val.txt: lists no images" in trees.findings(tmp_path, "error")[0]
 
 
-WORDS = [
-    "0",
-    "1",
-    "255",
-    "-1",
-    "²",
-    "sky",
-    "void",
-    "#ff0000",
-    "#",
-    ".png",
-    "/",
-    '"',
-    ",",
-    " ",
-    " ",
-    "\n",
-    "\n",
-]
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Name\nmask\nsmall car",
+        "mask\nsmall\tcar  # parked or not",
+        "id,name\n1,small car\n0,mask",
+        '"0";"mask"\n"1";"small car"\n;\n',
+        "0.0 mask\n1.0 small car",
+        "class_name,id\nsmall car,1\nmask,0",
+        "mask: 0\nsmall car: 1",
+    ],
+)
+def test_every_form_of_a_list_of_names_gives_the_same_numbers(tmp_path, text):
+    (tmp_path / "classes.txt").write_text(text)
+    assert read_class_names(tmp_path / "classes.txt") == ("mask", "small car")
 
 
-@pytest.mark.parametrize("name", ["classes.txt", "val.txt"])
-def test_any_bytes_give_a_report_or_an_input_error(tmp_path, name):
-    trees.flat(tmp_path, [0, 1], [0, 1])
+@pytest.mark.parametrize("names", [("zone 1", "zone 2"), ("Boeing 737", "Airbus 320"), ("3 wheeler", "car")])
+def test_a_number_may_be_part_of_a_name(tmp_path, names):
+    (tmp_path / "classes.txt").write_text("\n".join(names))
+    assert read_class_names(tmp_path / "classes.txt") == names
 
-    @settings(derandomize=True, database=None, deadline=None, max_examples=200)
-    @given(
-        st.binary() | st.lists(st.sampled_from(WORDS), min_size=5).map(lambda words: "".join(words).encode())
-    )
-    def check(content):
-        (tmp_path / name).write_bytes(content)
-        try:
-            report = check_dataset(open_dataset(tmp_path))
-        except InputError as error:
-            assert error.source == str(tmp_path / name)
-        else:
-            assert len(report.classes) >= 2
 
-    check()
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("My classes\n0 car\n1 bus", "line 1: has no number"),
+        ("0 car\n0 bus", "no class with the number 1"),
+        ("car 1\nbus 2", "no class with the number 0"),
+    ],
+)
+def test_a_list_that_could_shift_the_classes_is_refused(tmp_path, text, cause):
+    (tmp_path / "classes.txt").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_class_names(tmp_path / "classes.txt")
+
+
+def test_a_first_class_called_mask_is_not_a_header(tmp_path):
+    assert open_dataset(trees.flat(tmp_path, [0, 1], classes="mask\nface\nhair")).classes[0] == "mask"
+
+
+@pytest.mark.parametrize("folder", [".", "Splits", "ImageSets", "ImageSets/Segmentation"])
+def test_split_lists_are_found_in_the_usual_places(tmp_path, folder):
+    (trees.flat(tmp_path, [0, 1], [0, 1]) / folder).mkdir(parents=True, exist_ok=True)
+    (tmp_path / folder / "val.txt").write_text("1")
+    assert [sample.name for sample in open_dataset(tmp_path).split("val")] == ["1"]

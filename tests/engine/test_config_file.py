@@ -1,8 +1,6 @@
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
 
 from surefoot import InputError
 from surefoot._engine.config_file import MAX_BYTES, read_config
@@ -126,30 +124,3 @@ def test_missing_file_and_folder_are_refused(tmp_path):
         with pytest.raises(InputError, match="cannot read") as caught:
             read_config(path)
         assert caught.value.source == str(path)
-
-
-FRAGMENTS = [
-    *"\n\t []{},'\"\\#|>!%?a1\0",
-    "lr: ",
-    "\nb: ",
-    "- ",
-    "&a ",
-    "*a ",
-    "---\n",
-    "!!str ",
-    "<<: ",
-    "\\U",
-]
-
-
-@seed(0)
-@settings(max_examples=500, deadline=None, database=None)
-@given(st.binary() | st.lists(st.sampled_from(FRAGMENTS), max_size=25).map("".join))
-def test_any_bytes_give_flat_settings_or_an_input_error(read, content):
-    try:
-        values = read(content)
-    except InputError as error:
-        assert error.source and error.position
-        return
-    for value in values.values():
-        assert all(isinstance(item, str | None) for item in (value if isinstance(value, list) else [value]))

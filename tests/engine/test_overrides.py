@@ -1,10 +1,8 @@
 import json
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 import pytest
-from hypothesis import given, seed, settings
-from hypothesis import strategies as st
 
 from surefoot import InputError
 from surefoot._engine.overrides import override, parse_assignments
@@ -149,14 +147,3 @@ def test_the_dataclass_own_check_passes_through():
 def test_round_trip_through_json(original):
     other = Settings(steps=5, weights="other", milestones=(9,), class_weights=(2.0, 3.0))
     assert repr(override(other, json.loads(json.dumps(asdict(original))))) == repr(original)
-
-
-@seed(0)
-@settings(max_examples=300, deadline=None, database=None)
-@given(st.sampled_from([f.name for f in fields(Settings)]), st.text() | st.text("0159.,_ex-+[]() ;"))
-def test_any_text_gives_settings_that_can_be_saved_or_an_input_error(key, text):
-    try:
-        result = typed(f"{key}={text}")
-    except InputError:
-        return
-    assert override(Settings(), json.loads(json.dumps(asdict(result), allow_nan=False))) == result

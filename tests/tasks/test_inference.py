@@ -93,3 +93,11 @@ def test_labels_and_scores_match_a_full_canvas(size, settings, scaled_size, alig
     runner.add_confusion(matrix, torch.from_numpy(images), torch.from_numpy(truth), 255)
     np.add.at(expected, (truth[truth != 255], predicted[truth != 255]), 1)
     assert matrix.tolist() == expected.tolist()
+
+
+def test_an_image_too_large_to_take_whole_is_slid_over(monkeypatch):
+    monkeypatch.setattr(inference, "MOST_PIXELS_WHOLE", 1000)
+    model, image = Coarse(False).eval(), np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
+    whole = InferenceSettings(window=(16, 24), size_multiple=32)
+    labels = inference.Inference(model, Normalizer(CPU), whole, CPU).labels(image)
+    assert (labels == reference(model, image, sliding((16, 24)), (37, 53)).argmax(0).numpy()).all()

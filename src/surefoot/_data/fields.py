@@ -10,7 +10,7 @@ MAX_COORDINATE = 1e7
 
 _PUNCTUATION = re.compile(r"""[,;|"']""")
 _SEPARATORS = re.compile(r"[\s;|]+")
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #DIV/0!
 _MAYBE_THOUSANDS = re.compile(r"-?[1-9][0-9]?,[0-9]{3}")
 

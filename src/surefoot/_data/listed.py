@@ -2,18 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
 from surefoot._data.findings import Finding, first_few
-from surefoot._data.folders import comparable
+from surefoot._data.folders import comparable, entries, first_folder
 from surefoot._data.images import IMAGE_SUFFIXES
+from surefoot._data.splits import SPLIT_NAMES
 from surefoot._data.text import Line, read_lines
 
 Sample = TypeVar("Sample")
 
+LIST_FOLDERS = ("imagesets", "splits")
+
+_VOC_FOLDERS = ("segmentation", "main")
 _SUFFIXES = (*IMAGE_SUFFIXES, ".txt", ".bin", ".npy", ".pcd", ".ply")
 _PADDING = " \t,;\"'"
 
@@ -38,6 +42,17 @@ class FileIndex:
         stem = name.rpartition(".")[0] if name.endswith(_SUFFIXES) else name
         tails = ((*folders[start:], last) for start in range(len(folders) + 1) for last in (name, stem))
         return next((self._by_tail[tail] for tail in tails if tail in self._by_tail), [])
+
+
+def find_lists(root: Path, splits: Container[str] = ("train", "val", "test")) -> dict[str, Path]:
+    """By split, from the first of the usual places that has any."""
+    folder = first_folder(root, LIST_FOLDERS)
+    for place in filter(None, [folder, folder and first_folder(folder, _VOC_FOLDERS), root]):
+        files = {entry.name.lower(): place / entry.name for entry in entries(place)}
+        named = ((split, files.get(f"{name}.txt")) for name, split in SPLIT_NAMES.items())
+        if lists := {split: path for split, path in named if path and split in splits}:
+            return lists
+    return {}
 
 
 def listed_names(path: Path) -> list[Line]:

@@ -3,13 +3,17 @@
 import codecs
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.errors import InputError
 
 MAX_TEXT_BYTES = 256 * 2**20
+MAX_WHOLE_SPLIT_BYTES = 2 * 2**30  # for a COCO or result file, which covers every image
 MAX_LINE_LENGTH = 65536
+MAX_BOXES = 1_000_000
+LFS_POINTER = b"version https://git-lfs"
 
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
@@ -42,25 +46,39 @@ class Line(NamedTuple):
 
 def read_lines(path: Path) -> list[Line]:
     """The lines of `path` that are not blank. Split them with `str.split`, which also takes tabs."""
-    lines = []
-    for number, text in enumerate(read_text(path).split("\n"), start=1):
+    return list(lines_of(read_text(path), path))
+
+
+def lines_of(content: str, path: Path) -> Iterator[Line]:
+    for number, text in enumerate(content.split("\n"), start=1):
         line = Line(path, number, text.strip())
         if len(text) > MAX_LINE_LENGTH:
             raise line.error(f"is longer than the limit of {MAX_LINE_LENGTH} characters")
         if line.text:
-            lines.append(line)
-    return lines
+            yield line
 
 
-def read_text(path: Path) -> str:
+def read_objects_text(path: Path) -> str:
+    """The text of a file with one box a line. Too many are refused before any is parsed."""
+    text = read_text(path)
+    if text.count("\n") > MAX_BOXES:
+        problem = f"has more lines than the limit of {MAX_BOXES:,} boxes for one image or scan"
+        raise InputError(problem, source=path, hint="Cut it into parts.")
+    return text
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """The text of `path` in any common encoding, with `\\n` line ends and no byte-order mark."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_TEXT_BYTES + 1) if path.stat().st_size <= MAX_TEXT_BYTES else None
+            size = path.stat().st_size  # 0 for a pipe
+            content = file.read(size or max_bytes + 1) if size <= max_bytes else None
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", source=path) from None
-    if content is None:
-        raise InputError(f"is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB for text", source=path)
+    if content is None or len(content) > max_bytes:
+        raise InputError(f"is larger than the limit of {max_bytes >> 20:,} MiB for such a file", source=path)
+    if content.startswith(LFS_POINTER):
+        raise lfs_error(path)
     try:
         text = _INVISIBLE.sub("", _decode(content))
     except UnicodeDecodeError:
@@ -69,6 +87,10 @@ def read_text(path: Path) -> str:
         raise InputError("is not a text file", source=path, hint=_SAVE_AS_TEXT)
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     return unicodedata.normalize("NFC", text)
+
+
+def lfs_error(path: Path) -> InputError:
+    return InputError("is a Git LFS pointer", source=path, hint="Run `git lfs pull`.")
 
 
 def _decode(content: bytes) -> str:

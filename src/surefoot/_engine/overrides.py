@@ -104,7 +104,7 @@ def _rejoin_lists(words: Sequence[str]) -> list[str]:
     """Undo the shell's splitting of an unquoted `crop=[512, 1024]`."""
     joined: list[str] = []
     for word in words:
-        if joined and "=" not in word and re.search(r"=\[[^\]]*$", joined[-1]):
+        if joined and "=" not in word and "=[" in joined[-1].rpartition("]")[2]:
             joined[-1] += f" {word}"
         else:
             joined.append(word)

@@ -10,6 +10,7 @@ from surefoot._files import atomic_path
 from surefoot.errors import InputError
 
 _GUTTER = 4
+_LONGEST_JPEG = 65_500
 _PICTURE_FORMATS: dict[str, dict[str, Any]] = {
     ".png": {"format": "PNG", "compress_level": 1},  # photographs barely shrink at the slower levels
     ".jpg": {"format": "JPEG", "quality": 92},
@@ -24,7 +25,7 @@ def side_by_side(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
 
 
 def write_picture(path: Path, rgb: np.ndarray) -> None:
-    """Write a PNG or a JPEG, as the extension says."""
+    """Write a PNG or a JPEG, as the extension says. A picture too long for JPEG is shrunk."""
     if path.suffix.lower() not in _PICTURE_FORMATS:
         allowed = ", ".join(_PICTURE_FORMATS)
         raise InputError(
@@ -35,4 +36,7 @@ def write_picture(path: Path, rgb: np.ndarray) -> None:
             hint=f"End the name with one of {allowed}.",
         )
     with atomic_path(path, durable=False) as scratch:
-        Image.fromarray(rgb).save(scratch, **_PICTURE_FORMATS[path.suffix.lower()])
+        picture, options = Image.fromarray(rgb), _PICTURE_FORMATS[path.suffix.lower()]
+        if options["format"] == "JPEG" and max(picture.size) > _LONGEST_JPEG:
+            picture = picture.reduce(-(-max(picture.size) // _LONGEST_JPEG))
+        picture.save(scratch, **options)

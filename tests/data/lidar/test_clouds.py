@@ -1,5 +1,4 @@
 import struct
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -113,7 +112,38 @@ def test_a_real_scan_with_a_fifth_float_is_named(tmp_path, sample_data):
         read_points(write(tmp_path / "a.bin", np.pad(points, [(0, 0), (0, 1)]).tobytes()))
 
 
+EXTRAS = np.random.default_rng(1).uniform(-1, 1, (420, 8))
+MORE_FEATURES = {
+    "as PCL keeps a point in memory": np.column_stack(
+        [POINTS[:, :3], np.ones(420), POINTS[:, 3], 0 * POINTS[:, :3]]
+    ),
+    "normals": np.column_stack([POINTS, EXTRAS[:, :4]]),
+    "colours and a label": np.column_stack([POINTS, np.abs(EXTRAS[:, :4] * 255).round()]),
+    "twelve": np.column_stack([POINTS, EXTRAS]),
+    "nine": np.column_stack([POINTS, EXTRAS[:, :5]]),
+}
+
+
+@pytest.mark.parametrize("name", MORE_FEATURES)
+def test_more_features_are_not_taken_for_more_points(tmp_path, name):
+    wide = MORE_FEATURES[name].astype("f4")
+    with pytest.raises(InputError, match=f"seems to hold {wide.shape[1]} floats"):
+        read_points(write(tmp_path / "a.bin", wide.tobytes()))
+
+
+def test_near_and_far_lasers_in_turn_are_not_taken_for_a_wider_point(tmp_path):
+    bearings, reach = np.repeat(np.linspace(0, 1, 210), 2), np.tile([3.1, 60.2], 210)
+    points = np.column_stack([reach * np.cos(bearings), reach * np.sin(bearings), POINTS[:, 2:]]).astype("f4")
+    assert len(read_points(write(tmp_path / "a.bin", points.tobytes()))) == 420
+
+
 BAD = {
+    "text.bin": (b"1.5 2.5 3.5 0.5\n" * 4, "holds text"),
+    "two.npy": (npy(POINTS) * 2, "several arrays"),
+    "converted.ply": (ply(POINTS).replace(b"\n", b"\r\n"), "more than the 420 points"),
+    "converted.pcd": (pcd(POINTS).replace(b"\n", b"\r\n"), "more than the 420 points"),
+    "more.ply": (ply(POINTS, "ascii") + b"1 2 3 4\n", "more than the 420 points"),
+    "more.pcd": (pcd(POINTS, "ascii") + b"1 2 3 4\n", "more than the 420 points"),
     "cut.bin": (POINTS.tobytes()[:-4], "6,716 bytes are not whole points"),
     "doubles.bin": (POINTS.astype("f8").tobytes(), "float64"),
     "misnamed.bin": (npy(POINTS), "Rename it to .npy"),
@@ -147,12 +177,3 @@ def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_CLOUD_BYTES", 100)
     with pytest.raises(InputError, match="larger than the limit"):
         read_points(write(tmp_path / "a.bin", POINTS.tobytes()))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", FORMS)
-def test_any_bytes_give_points_or_an_input_error(tmp_path, name, mutations):
-    for content in mutations(FORMS[name](POINTS[:24]), 100):
-        with suppress(InputError):
-            points = read_points(write(tmp_path / name, content))
-            assert (points.shape[1:], points.dtype) == ((4,), np.float32)

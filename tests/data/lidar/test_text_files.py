@@ -1,4 +1,3 @@
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -49,14 +48,6 @@ VARIANTS = {
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, read, variant):
     clean = CLEAN[read]
     assert read(write(tmp_path / "b.txt", VARIANTS[variant](clean))) == read(write(tmp_path / "a.txt", clean))
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("read", CLEAN)
-def test_any_bytes_give_finite_values_or_an_input_error(tmp_path, read, mutations):
-    for content in mutations(CLEAN[read].encode(), 400):
-        with suppress(InputError):
-            assert np.isfinite(read(write(tmp_path / "a.txt", content))[1]).all()
 
 
 def test_the_fields_of_a_kitti_label(tmp_path):

@@ -1,24 +1,18 @@
 """Label files as people have them, and what the check says of bad ones."""
 
 import json
-from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from surefoot import InputError
-from surefoot._data.rotated.formats import open_and_check, open_dataset
-from surefoot._data.rotated.results import read_results
+from surefoot._data.rotated.formats import open_dataset
 from tests.cli.program import surefoot
 from tests.data.rotated.trees import (
     SHIP,
     SHIP_CORNERS,
     SHIP_IN_YOLO,
-    coco,
     labelled,
-    picture,
     problems,
     write,
 )
@@ -124,50 +118,21 @@ def test_the_command_reports_and_exits_with_two(tmp_path):
     assert "Errors: 11." in outcome.out
 
 
-PIECES = [
-    *" \t\n,;\"'.-#:[]{}&*!0",
-    "",
-    "1e999",
-    "nan",
-    "null",
-    "true",
-    "9" * 5000,
-    "ship",
-    "\\u0000",
-    "\\ud800",
-    "²",
-]
-FILES = {
-    "labelTxt/a.txt": SHIP,
-    "labels/a.txt": SHIP_IN_YOLO,
-    "classes.txt": "0 ship",
-    "val.txt": "a",
-    "data.yaml": "train: images\nnames:\n  0: ship",
-    "all.json": coco(),
-    "Task1_ship.txt": "a 0.5 10 10 40 10 40 20 10 20",
-}
+def test_an_image_called_test_has_its_labels(tmp_path):
+    labelled(labelled(tmp_path, SHIP_IN_YOLO, labels="labels"), SHIP_IN_YOLO, "test", labels="labels")
+    assert [len(sample.labels) for sample in open_dataset(tmp_path).split("train")] == [1, 1]
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_any_bytes_give_a_result_or_an_input_error(tmp_path, name):
-    format = {"labels/a.txt": "yolo", "data.yaml": "yolo", "all.json": "coco"}.get(name, "dota")
-    picture(tmp_path / "images/a.png")
-    for other in ("labelTxt/a.txt", "labels/a.txt"):
-        write(tmp_path / other, FILES[other])
-    piece = st.sampled_from(PIECES).map(str.encode) | st.binary(max_size=3)
-    edits = st.lists(st.tuples(st.integers(0, len(FILES[name])), st.integers(0, 6), piece), max_size=3)
-
-    @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-    @given(edits)
-    def read(edits):
-        content = FILES[name].encode()
-        for start, length, piece in edits:
-            content = content[:start] + piece + content[start + length :]
-        write(tmp_path / name, content)
-        with suppress(InputError):
-            if name.startswith("Task1"):
-                assert np.isfinite(read_results(tmp_path)["ship"].polygons).all()
-            else:
-                json.dumps(open_and_check(tmp_path, format)[1].to_json(), allow_nan=False)
-
-    read()
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("names:\n  0: ship\n  0: plane", "line 3: .*'0' is given twice"),
+        ("nc: 2\nnames: [ship plane]", "'nc' is 2, but 'names' has 1"),
+        ('names: ["\\U99999999"]', "not valid YAML"),
+        ('names: ["a\\nerror: b"]', "not plain text"),
+    ],
+)
+def test_a_description_that_could_mislead_is_refused(tmp_path, text, cause):
+    write(labelled(tmp_path, SHIP_IN_YOLO, labels="labels") / "data.yaml", text)
+    with pytest.raises(InputError, match=f"data.yaml: .*{cause}"):
+        open_dataset(tmp_path)

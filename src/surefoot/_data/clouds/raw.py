@@ -66,16 +66,14 @@ def _are_doubles(values: np.ndarray) -> bool:
 
 def _likely_width(values: np.ndarray, total: int) -> int:
     """At the true width each column holds one quantity; at any other they mix, and so spread wider."""
-    for width in _MULTIPLES:
-        if total % width == 0 and _only_starts_with_a_place(values, width):
-            return width
+    suspects = [width for width in _MULTIPLES if total % width == 0 and _starts_with_a_place(values, width)]
     fourth = values[WIDTH - 1 :: WIDTH]
-    if total % WIDTH == 0 and ((fourth >= 0) & (fourth <= 1)).all():
+    if not suspects and total % WIDTH == 0 and ((fourth >= 0) & (fourth <= 1)).all():
         return WIDTH
     with np.errstate(invalid="ignore"):
         values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
-    best, least = WIDTH, _spread(values, WIDTH)
-    for width in _OTHER_WIDTHS:
+    best, least = next(iter(suspects), WIDTH), _spread(values, WIDTH)
+    for width in sorted([*_OTHER_WIDTHS, *suspects]):
         if total % width == 0 and len(values) >= width * _LEAST_POINTS_JUDGED:
             spread = _spread(values, width)
             if spread < least - _CLEARLY_TIGHTER:
@@ -83,11 +81,11 @@ def _likely_width(values: np.ndarray, total: int) -> int:
     return best
 
 
-def _only_starts_with_a_place(values: np.ndarray, width: int) -> bool:
+def _starts_with_a_place(values: np.ndarray, width: int) -> bool:
     """Whether a row of `width` is one point with more features, and not several points.
 
     Spread cannot tell, since a sensor may fire near and far lasers in turn. But those fire the same way,
-    while colours, normals and padding point elsewhere, or are tiny.
+    while colours, normals and padding point elsewhere, or are tiny or whole numbers.
     """
     groups = values[: len(values) // width * width].reshape(-1, width // WIDTH, WIDTH)[..., :2]
     groups = groups[np.isfinite(groups).all((1, 2)) & groups[:, 0].any(1)].astype(np.float64)
@@ -97,7 +95,8 @@ def _only_starts_with_a_place(values: np.ndarray, width: int) -> bool:
     heading = (groups / np.maximum(reach, 1e-30)[..., None]).mean(0)
     elsewhere = np.linalg.norm(heading[1:] - heading[0], axis=1) > 0.6
     tiny = (reach[:, 1:].max(0) < 1.5) & (np.median(reach[:, 0]) > 3)
-    return bool((elsewhere | tiny).all())
+    whole = (groups % 1 == 0).all((0, 2))
+    return bool((elsewhere | tiny | (whole[1:] & ~whole[0])).all())
 
 
 def _spread(values: np.ndarray, width: int) -> float:

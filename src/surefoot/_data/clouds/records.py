@@ -75,7 +75,13 @@ def binary_records(
 
 
 def text_records(
-    body: memoryview, columns: Sequence[Column], count: int, last: Line, skip: int = 0, *, ends_file: bool = True
+    body: memoryview,
+    columns: Sequence[Column],
+    count: int,
+    last: Line,
+    skip: int = 0,
+    *,
+    ends_file: bool = True,
 ) -> Properties:
     """`last` is the end of the header, and `skip` lines lie between it and the points."""
     width = sum(column.values for column in columns)

@@ -11,7 +11,7 @@ import numpy as np
 from surefoot._data.classes import class_key
 from surefoot._data.fields import MAX_COORDINATE, is_number, numbers
 from surefoot._data.lidar.rows import is_word, object_rows
-from surefoot._data.text import Line, read_text
+from surefoot._data.text import Line, read_objects_text
 from surefoot._files import atomic_path
 
 KITTI_CLASSES = ("Car", "Pedestrian", "Cyclist", "Van", "Truck", "Person_sitting", "Tram", "Misc")
@@ -108,7 +108,7 @@ def write_objects(path: Path, objects: KittiObjects) -> None:
 
 def _read_regular(path: Path) -> _Table | None:
     """A short cut for files as programs write them, since scoring reads thousands."""
-    text = read_text(path).rstrip()
+    text = read_objects_text(path).rstrip()
     if not text:
         return [], np.empty((0, 0)), []
     rows = [line.split() for line in text.split("\n")]

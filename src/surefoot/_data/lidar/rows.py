@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from surefoot._data.fields import is_comment, is_number, split_fields
-from surefoot._data.text import Line, read_lines
+from surefoot._data.text import Line, lines_of, read_objects_text
 
 
 def object_rows(path: Path, width: int) -> Iterator[tuple[Line, list[str]]]:
     """Each line with its fields, of which `width` are expected. Comments and column titles are skipped."""
     first = True
-    for line in read_lines(path):
+    for line in lines_of(read_objects_text(path), path):
         if is_comment(line.text) or not (fields := split_fields(line.text, width)):
             continue
         if not (first and len(fields) >= width and all(map(is_word, fields))):

@@ -128,4 +128,4 @@ def _finding(error: InputError) -> Finding:
     return Finding.of(Path(error.source or ""), error)
 
 
-scan_frames = Scanner("frames.v2", _files, _read, Facts)
+scan_frames = Scanner("frames.v3", _files, _read, Facts)

@@ -34,7 +34,7 @@ def _verify(image: Path) -> _Facts | list[Finding]:
     return _Facts(*size, orientation)
 
 
-_scan_images = Scanner("images.v1", lambda image: (image,), _verify, _Facts)
+_scan_images = Scanner("images.v2", lambda image: (image,), _verify, _Facts)
 
 
 def assemble(format: str, root: Path, listing: Listing, progress: Progress | None) -> RotatedDataset:

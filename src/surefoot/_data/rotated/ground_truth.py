@@ -6,7 +6,7 @@ from surefoot._data.findings import raise_for_errors, shorten
 from surefoot._data.folders import first_folder
 from surefoot._data.listed import FileIndex, listed_names
 from surefoot._data.rotated.annotations import Annotations
-from surefoot._data.rotated.label_files import read_dota
+from surefoot._data.rotated.label_files import is_dota, read_dota
 from surefoot._data.rotated.layouts.dota import OWN_FOLDERS
 from surefoot._data.rotated.layouts.label_folders import label_files
 from surefoot._data.splits import split_folders
@@ -22,7 +22,7 @@ class GroundTruth:
         self.folder = first_folder(folder, OWN_FOLDERS) or folder
         if len(split_folders(self.folder)) > 1:
             raise InputError("holds several splits", source=self.folder, hint=_WHICH_FOLDER)
-        self._paths = list(label_files(self.folder))
+        self._paths = list(label_files(self.folder, is_dota))
         if not self._paths:
             raise InputError("holds no label files", source=self.folder, hint=_WHICH_FOLDER)
         self._numbers = {path: number for number, path in enumerate(self._paths)}

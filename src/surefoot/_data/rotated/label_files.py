@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import islice
 from pathlib import Path
 
 from surefoot._data.classes import MAX_CLASSES
 from surefoot._data.fields import count_of, is_comment, is_number, numbers, split_fields
 from surefoot._data.rotated.annotations import Annotations
-from surefoot._data.text import Line, read_lines
+from surefoot._data.text import Line, lines_of, read_objects_text
 from surefoot.errors import InputError
 
 _DOTA_FORM = "A line is 'x1 y1 x2 y2 x3 y3 x4 y4 class difficult', in pixels; difficult is 0, 1 or 2."
@@ -61,7 +62,8 @@ def read_yolo(path: Path, classes: Sequence[str] | None) -> Annotations:
 def is_dota(path: Path) -> bool | None:
     """Whether most of a file's first lines are DOTA's. None if it has none that can be read."""
     try:
-        texts = [line.text for line in read_lines(path) if not is_comment(line.text)][:_LINES_JUDGED]
+        lines = lines_of(read_objects_text(path), path)
+        texts = list(islice((line.text for line in lines if not is_comment(line.text)), _LINES_JUDGED))
     except InputError:
         return None
     votes = [_DOTA_HEADER.match(text) is not None or _names_a_class(split_fields(text, 9)) for text in texts]
@@ -80,7 +82,7 @@ def _names_a_class(fields: list[str]) -> bool:
 
 def _read(found: Annotations, parse: Callable[[Line, list[str]], None]) -> Annotations:
     try:
-        lines = read_lines(found.path)
+        lines = list(lines_of(read_objects_text(found.path), found.path))
     except InputError as error:
         found.fail(error)
         return found

@@ -1,6 +1,7 @@
 """DOTA's result files: one `Task1_CLASS.txt` a class, with `image score x1 y1 ... x4 y4` on each line."""
 
 import re
+from array import array
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from surefoot._data.classes import class_key, file_safe
 from surefoot._data.fields import count_of, is_comment, is_number, numbers, split_fields
 from surefoot._data.findings import first_few
 from surefoot._data.folders import entries, subfolders
-from surefoot._data.text import read_lines
+from surefoot._data.text import MAX_WHOLE_SPLIT_BYTES, lines_of, read_text
 from surefoot._files import atomic_path
 from surefoot.errors import InputError
 
@@ -74,8 +75,8 @@ def _files_in(folder: Path) -> list[tuple[str, Path]]:
 
 
 def _read(path: Path) -> ClassResults:
-    lines, images, rows = [], [], []
-    for line in read_lines(path):
+    lines, images, values = [], [], array("d")  # A list of floats would take four times the memory.
+    for line in lines_of(read_text(path, MAX_WHOLE_SPLIT_BYTES), path):
         fields = line.text.rsplit(maxsplit=9)  # which leaves an image's name as it is
         if not (len(fields) == 10 and is_number(fields[1]) and is_number(fields[-1])):
             fields = split_fields(line.text, 10)
@@ -84,8 +85,8 @@ def _read(path: Path) -> ClassResults:
         if len(fields) < 10:
             task = ", like a Task2 result" if len(fields) == 6 else ""
             raise line.error(f"has {count_of(fields)}{task}, but needs 10", _FORM)
-        rows.append(numbers(fields[-9:], line, _FORM))
+        values.extend(numbers(fields[-9:], line, _FORM))
         images.append(" ".join(fields[:-9]).strip('"'))
         lines.append(line.number)
-    table = np.array(rows, np.float64).reshape(-1, 9)
+    table = np.array(values, np.float64).reshape(-1, 9)
     return ClassResults(path, lines, images, table[:, 0], table[:, 1:].reshape(-1, 4, 2))

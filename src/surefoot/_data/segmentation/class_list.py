@@ -4,20 +4,14 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from surefoot._data.classes import UNLABELLED_NAMES, WORD, class_lines
 from surefoot._data.folders import comparable
 from surefoot._data.segmentation.masks import MAX_VALUE, Colour, unpack_colour
-from surefoot._data.text import Line, read_lines
+from surefoot._data.text import Line
 from surefoot.errors import InputError
 
-_UNLABELLED_NAMES = frozenset({"unlabelled", "unlabeled", "ignore", "ignored", "void", "__ignore__"})
-_SEPARATORS = ' \t,;:=|"'
-_WORD = re.compile(r'[^\s,;:=|"]+')
 _NUMBER = re.compile(r"[(\[]?([-+]?[0-9]{1,9}(?:\.[0-9]*)?(?:[eE][-+][0-9]{1,2})?)[)\]]?")
 _HEX_COLOUR = re.compile(r"#([0-9a-fA-F]{6})")
-_COMMENT = re.compile(r"(?:^|\s)#(?![0-9a-fA-F]{6}\b).*")
-_HEADER_WORD = re.compile(
-    r"(?:class|label|mask|pixel)?_?(?:names?|id|idx|index|value)?|classes|colou?r|rgb|hex"
-)
 _EXAMPLE = "Write one class a line, as 'road', '7 road' or 'road 128 64 128'."
 
 
@@ -33,15 +27,12 @@ class ListedClass:
 
     @property
     def is_unlabelled(self) -> bool:
-        return self.name.lower() in _UNLABELLED_NAMES
+        return self.name.lower() in UNLABELLED_NAMES
 
 
 def read_class_list(path: Path) -> list[ListedClass]:
     """The lines of the list. Either every class has a value or none has, and likewise for colours."""
-    lines = [line._replace(text=_COMMENT.sub("", line.text).strip(_SEPARATORS)) for line in read_lines(path)]
-    lines = [line for line in lines if _WORD.search(line.text) and line.text.lower() != "sep"]
-    if lines and _is_header(lines[0].text):
-        del lines[0]
+    lines = class_lines(path)
     if len(lines) > MAX_VALUE:
         raise InputError(f"has more than the limit of {MAX_VALUE} classes", source=path)
     entries = _settle_last_numbers([_parse(line) for line in lines])
@@ -52,16 +43,8 @@ def read_class_list(path: Path) -> list[ListedClass]:
     return entries
 
 
-def _is_header(text: str) -> bool:
-    words = _WORD.findall(text.lower())
-    for channels in (["r", "g", "b"], ["red", "green", "blue"]):
-        if len(words) > 3 and words[-3:] == channels:
-            words = words[:-3]
-    return words != ["label"] and all(_HEADER_WORD.fullmatch(word) for word in words)
-
-
 def _parse(line: Line) -> ListedClass:
-    words = list(_WORD.finditer(line.text))
+    words = list(WORD.finditer(line.text))
     colour = None
     for end in (0, -1):
         if len(words) > 1 and not colour and (match := _HEX_COLOUR.fullmatch(words[end][0])):

@@ -3,10 +3,17 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import cv2
 import numpy as np
+from PIL import ImageFile
 
-from surefoot._data.images import OpenImage, open_image, turn_upright
+from surefoot._data.images import (
+    OpenImage,
+    deep_channels,
+    has_16_bits,
+    open_image,
+    stored_layout,
+    turn_upright,
+)
 from surefoot.errors import InputError
 
 Colour = tuple[int, int, int]
@@ -47,7 +54,7 @@ def read_mask(path: Path) -> RawMask:
     with open_image(path) as opened:
         picture = opened.picture
         _refuse_unsuitable(opened, path)
-        values = _stored_pixels(opened)
+        values = _stored_pixels(opened, path)
         if values.ndim == 3:
             values = _merge_channels(values, path)
         elif values.dtype not in (np.uint8, np.uint16):
@@ -71,7 +78,7 @@ def _refuse_unsuitable(opened: OpenImage, path: Path) -> None:
     picture = opened.picture
     if picture.format in ("JPEG", "MPO") or getattr(picture, "tag_v2", {}).get(_COMPRESSION) in _TIFF_JPEG:
         raise InputError("is a JPEG, whose compression changes labels", source=path, hint=_EXPORT_AGAIN)
-    if picture.format == "WEBP" and b"VP8L" not in opened.content:
+    if picture.format == "WEBP" and b"VP8L" not in opened.content():
         raise InputError("is a lossy WebP, whose compression changes labels", source=path, hint=_EXPORT_AGAIN)
     if picture.mode in ("CMYK", "LAB", "YCbCr"):
         raise InputError(f"is a {picture.mode} picture, not a mask", source=path, hint=_EXPORT_AGAIN)
@@ -80,20 +87,26 @@ def _refuse_unsuitable(opened: OpenImage, path: Path) -> None:
         raise InputError("holds several pages or frames", source=path, hint=hint)
 
 
-def _stored_pixels(opened: OpenImage) -> np.ndarray:
+def _stored_pixels(opened: OpenImage, path: Path) -> np.ndarray:
     picture = opened.picture
-    layout = picture.tile[0].args if picture.tile else ""
-    layout = str(layout[0] if isinstance(layout, tuple) and layout else layout)
-    if ";16" in layout and picture.format in ("PNG", "TIFF") and len(picture.getbands()) > 1:
-        # Pillow keeps only the high byte of these, which would turn small labels into 0.
-        pixels = cv2.imdecode(np.frombuffer(opened.content, np.uint8), cv2.IMREAD_UNCHANGED)
-        if pixels is None:
-            raise OSError("its 16-bit channels cannot be decoded")
-        return pixels
+    layout, greatest = stored_layout(picture), _greatest_level(picture)
+    if has_16_bits(picture) and len(picture.getbands()) > 1:
+        return deep_channels(opened)
     pixels = np.asarray(picture)
     if picture.mode == "1":
         return (pixels.view(np.uint8) != 0).view(np.uint8)
+    if greatest:
+        if greatest > 255 and pixels.ndim == 3:
+            raise InputError("holds 16-bit colours", source=path, hint="Save it with 8 bits a channel.")
+        full = 255 if pixels.dtype == np.uint8 else MAX_VALUE
+        return np.rint(np.arange(full + 1) * greatest / full).astype(pixels.dtype)[pixels]
     return pixels // _STRETCH[layout] if layout in _STRETCH else pixels
+
+
+def _greatest_level(picture: ImageFile.ImageFile) -> int | None:
+    """That in a PGM's or PPM's header, if Pillow will stretch the values by it."""
+    arguments = picture.tile[0].args if picture.format == "PPM" else None
+    return arguments[1] if isinstance(arguments, tuple) and len(arguments) == 2 else None
 
 
 def _merge_channels(pixels: np.ndarray, path: Path) -> np.ndarray:

@@ -16,7 +16,7 @@ from surefoot._data.segmentation.dataset import Sample
 from surefoot._data.segmentation.masks import read_mask
 from surefoot.errors import InputError
 
-CACHE_VERSION = 1  # raise it whenever a file would be read differently
+CACHE_VERSION = 2  # raise it whenever a file would be read differently
 MAX_COLOURS = 4096
 
 

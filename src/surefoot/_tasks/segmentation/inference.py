@@ -1,6 +1,8 @@
 """Running a segmenter over whole images or sliding windows."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +17,7 @@ from surefoot._tasks.segmentation.settings import InferenceSettings
 from surefoot.models import Segmenter
 
 PIXELS_A_BATCH = 2**21
+MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in memory, so it is slid over.
 
 
 class Inference:
@@ -30,7 +33,7 @@ class Inference:
     def labels(self, image: np.ndarray) -> np.ndarray:
         """The `(H, W)` classes of one image."""
         labels = np.empty(image.shape[:2], np.min_scalar_type(self.model.num_classes))
-        for rows, logits in self._logit_bands(torch.tensor(image)[None]):
+        for rows, logits in self._logit_bands(torch.from_numpy(np.require(image, requirements="CW"))[None]):
             best = ops.resize_argmax(logits, labels[rows].shape, align_corners=self.model.align_corners)
             labels[rows] = best[0].cpu().numpy()
         return labels
@@ -45,37 +48,46 @@ class Inference:
 
     def _logit_bands(self, images: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Rows of the images, with logits that give their classes once resized to them."""
+        settings, (height, width) = self._settings, images.shape[1:3]
+        if math.prod(settings.input_size(height, width)) > MOST_PIXELS_WHOLE:
+            settings = replace(settings, inference="sliding")
+        size = settings.input_size(height, width)
+        if settings.inference == "sliding" and size == (height, width):
+            yield from self._slide(
+                lambda rows: self._normalize(images[:, rows].to(self.device)), len(images), size
+            )
+            return
         inputs = self._normalize(images.to(self.device))
-        height, width = inputs.shape[2:]
-        size = self._settings.input_size(height, width)
         if size != (height, width):
             inputs = F.interpolate(
                 inputs, size, mode="bilinear", antialias=size[0] < height or size[1] < width
             )
-        if self._settings.inference == "whole":
+        if settings.inference == "whole":
             yield slice(None), self._logits(inputs)
-        elif size == (height, width):
-            yield from self._slide(inputs)
         else:
-            yield slice(None), torch.cat([band for _, band in self._slide(inputs)], dim=2)
+            bands = self._slide(lambda rows: inputs[:, :, rows], len(images), size)
+            yield slice(None), torch.cat([band for _, band in bands], dim=2)
 
     def _logits(self, inputs: Tensor) -> Tensor:
         with autocast(self._settings.precision, self.device):
             return self.model(inputs.contiguous(memory_format=torch.channels_last)).logits
 
-    def _slide(self, inputs: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    def _slide(
+        self, input_rows: Callable[[slice], Tensor], images: int, size: tuple[int, int]
+    ) -> Iterator[tuple[slice, Tensor]]:
         """The mean logits of overlapping windows. Only one row of windows is held at full resolution."""
         assert self._settings.window
-        images, _, height, width = inputs.shape
+        height, width = size
         tall, wide = min(self._settings.window[0], height), min(self._settings.window[1], width)
         lefts = _window_starts(width, wide, self._settings.overlap)
         windows_a_batch = max(1, PIXELS_A_BATCH // (images * tall * wide))
-        sums = inputs.new_zeros(images, self.model.num_classes, tall, width)
-        counts = inputs.new_zeros(tall, width)
+        sums = torch.zeros(images, self.model.num_classes, tall, width, device=self.device)
+        counts = sums.new_zeros(tall, width)
         for top, next_top in pairwise([*_window_starts(height, tall, self._settings.overlap), height]):
+            inputs = input_rows(slice(top, top + tall))
             for first in range(0, len(lefts), windows_a_batch):
                 spans = [slice(left, left + wide) for left in lefts[first : first + windows_a_batch]]
-                logits = self._logits(torch.cat([inputs[:, :, top : top + tall, span] for span in spans]))
+                logits = self._logits(torch.cat([inputs[..., span] for span in spans]))
                 for span, window in zip(spans, logits.float().split(images), strict=True):
                     sums[..., span] += ops.resize_bilinear(window, (tall, wide), self.model.align_corners)
                     counts[:, span] += 1

@@ -7,7 +7,8 @@ from surefoot._data.clouds.files import CLOUD_SUFFIXES
 from surefoot._data.findings import Finding, first_few
 from surefoot._data.folders import subfolders
 from surefoot._data.images import IMAGE_SUFFIXES
-from surefoot._data.lidar.layouts.listing import LIST_FOLDERS, Entry, Listing
+from surefoot._data.lidar.layouts.listing import Entry, Listing
+from surefoot._data.listed import LIST_FOLDERS
 from surefoot._data.splits import SPLIT_NAMES, split_folders
 from surefoot.errors import InputError
 
@@ -97,7 +98,7 @@ def _require_folders(folders: Folders, root: Path) -> None:
 
 def _entries(folders: Folders, listing: Listing) -> tuple[Entry, ...]:
     clouds, calibrations, images, passed_over = find_files(folders, listing)
-    labels = listing.files(folders["label_2"], (".txt",))
+    labels = listing.files(folders["label_2"], (".txt",), of=clouds)
     entries = []
     for key in listing.pair(clouds, labels):
         if key not in calibrations:

@@ -1,18 +1,17 @@
 """What a layout finds: the files of each frame, and its split."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from surefoot._data.findings import Finding, first_few
-from surefoot._data.folders import comparable, find_file, first_folder, walk
-from surefoot._data.listed import listed_splits
+from surefoot._data.folders import comparable, walk
+from surefoot._data.listed import find_lists, listed_splits
 from surefoot._data.locate import CLASS_LIST
 from surefoot._data.splits import SPLIT_NAMES, hold_out
 from surefoot.errors import InputError
 
-LIST_FOLDERS = ("imagesets", "splits")
 NOT_LABELS = frozenset({CLASS_LIST, "readme.txt", "trainval.txt", *(f"{name}.txt" for name in SPLIT_NAMES)})
 
 _NO_LABELS = "has no label file"
@@ -40,14 +39,14 @@ class Listing:
     unlabelled: int = 0
 
     def files(
-        self, folder: Path | None, suffixes: tuple[str, ...], *, nested: bool = False
+        self, folder: Path | None, suffixes: tuple[str, ...], *, nested: bool = False, of: Container[str] = ()
     ) -> dict[str, Path]:
-        """By the path under `folder`, without its suffix."""
+        """By the path under `folder`, without its suffix. `test.txt` is a list, unless `of` has its key."""
         found: dict[str, Path] = {}
         depth = len(folder.parts) if folder else 0
         for path in walk(folder, suffixes, recursive=nested) if folder else ():
             key = comparable("/".join([*path.parts[depth:-1], path.stem]))
-            if path.name.lower() not in NOT_LABELS and found.setdefault(key, path) is not path:
+            if (key in of or path.name.lower() not in NOT_LABELS) and found.setdefault(key, path) is not path:
                 problem = f"has the same name as {found[key].name}, so it is unclear which to use"
                 self.findings.append(Finding("error", path, problem, "Remove or rename one of them."))
         return found
@@ -72,7 +71,8 @@ class Listing:
         if "train" not in self.splits or "val" in self.splits:
             return
         entries = self.splits.pop("train")
-        if lists := self._lists(set(listable) - self.splits.keys()):
+        if found := find_lists(self.root, set(listable) - self.splits.keys()):
+            lists = {split: [path] for split, path in found.items()}
             by_cloud = {entry.cloud: entry for entry in entries}
             splits = listed_splits(by_cloud, lists, self.root, self.findings, "scan")
             self._excuse_unlisted()
@@ -81,13 +81,6 @@ class Listing:
             splits, note = hold_out(entries, self.root, noun="frames", hint=hint)
             self.findings.insert(0, note)
         self.splits = splits | self.splits
-
-    def _lists(self, wanted: set[str]) -> dict[str, list[Path]]:
-        for folder in filter(None, [first_folder(self.root, LIST_FOLDERS), self.root]):
-            found = ((split, find_file(folder, f"{name}.txt")) for name, split in SPLIT_NAMES.items())
-            if lists := {split: [path] for split, path in found if path and split in wanted}:
-                return lists
-        return {}
 
     def _excuse_unlisted(self) -> None:
         """The lists decide what is needed, and name any listed scan that has no labels."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from surefoot._data.clouds.files import CLOUD_SUFFIXES
 from surefoot._data.findings import Finding
 from surefoot._data.folders import comparable, first_folder, walk
-from surefoot._data.lidar.layouts.listing import LIST_FOLDERS, NOT_LABELS, Entry, Listing
+from surefoot._data.lidar.layouts.listing import NOT_LABELS, Entry, Listing
+from surefoot._data.listed import LIST_FOLDERS
 from surefoot._data.splits import split_folders
 
 CLOUD_FOLDERS = (
@@ -47,7 +48,7 @@ def read(root: Path) -> Listing:
     listing = Listing(root)
     for split, cloud_folder, label_folder, nested in _parts(root):
         clouds = listing.files(cloud_folder, CLOUD_SUFFIXES, nested=nested)
-        labels = listing.files(label_folder, (".txt",), nested=nested)
+        labels = listing.files(label_folder, (".txt",), nested=nested, of=clouds)
         if labels:
             pairs = [(clouds[key], labels[key]) for key in listing.pair(clouds, labels)]
             listing.splits[split] = tuple(

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 from surefoot._data.fields import MAX_COORDINATE
 from surefoot._data.findings import Finding
 from surefoot._data.rotated.annotations import Annotations
-from surefoot._data.text import read_text
+from surefoot._data.text import MAX_BOXES, MAX_WHOLE_SPLIT_BYTES, read_text
 from surefoot.errors import InputError
 
 _BOX_FORM = "A bbox is [centre x, centre y, width, height, degrees anticlockwise], in pixels."
@@ -30,7 +31,7 @@ class CocoFile(NamedTuple):
 
 
 def read_coco(path: Path) -> CocoFile:
-    text = read_text(path)
+    text = read_text(path, MAX_WHOLE_SPLIT_BYTES)
     content = _parse(path, text)
     categories = _by_id(content, "categories", "name", path)
     images = _by_id(content, "images", "file_name", path)
@@ -41,6 +42,10 @@ def read_coco(path: Path) -> CocoFile:
     if boxes and all(len(box) == 4 for box in boxes):
         raise InputError("has only upright boxes, of four numbers", source=path, hint=_BOX_FORM)
 
+    crowded, count = Counter(_id(one.get("image_id")) for one in objects).most_common(1)[0]
+    if count > MAX_BOXES:
+        problem = f"gives the image {crowded} more than the limit of {MAX_BOXES:,} boxes"
+        raise InputError(problem, source=path, hint="Cut it into parts.")
     found = {key: Annotations(path, stated_size=_size(image)) for key, image in images.items()}
     findings = []
     for place, one in zip(_places(text, objects), objects, strict=True):

@@ -44,10 +44,12 @@ def find_parts(root: Path, labels_in: Callable[[Path], Path | None]) -> list[Par
     return [part for part in parts if part.images]
 
 
-def label_files(folder: Path) -> Iterator[Path]:
+def label_files(folder: Path, is_label: Callable[[Path], bool | None]) -> Iterator[Path]:
+    """`is_label` decides for such as `test.txt`, which may be a list, or the labels of `test.jpg`."""
     for path in walk(folder, (".txt",), recursive=True):
         inner = path.relative_to(folder).parts
-        if inner[-1].lower() not in _NOT_LABELS and not any(map(_OTHER_LABELS.search, inner[:-1])):
+        is_wanted = inner[-1].lower() not in _NOT_LABELS or is_label(path)
+        if is_wanted and not any(map(_OTHER_LABELS.search, inner[:-1])):
             yield path
 
 
@@ -78,7 +80,8 @@ class Pairing:
 
     def add(self, part: Part) -> None:
         images = _by_stem([path for folder in part.images for path in list_images(folder, recursive=True)])
-        labels = _by_stem(list(label_files(part.labels))) if part.labels else {}
+        files = label_files(part.labels, lambda path: comparable(path.stem) in images) if part.labels else ()
+        labels = _by_stem(list(files))
         if not part.labels or not labels:
             if images and part.split != "test":  # test labels are often withheld
                 problem = f"none of its {len(images)} images has a label file, so they are left out"

@@ -5,11 +5,10 @@ from itertools import chain
 from pathlib import Path
 
 from surefoot._data.findings import Finding
-from surefoot._data.folders import find_file
-from surefoot._data.listed import listed_splits
+from surefoot._data.listed import find_lists, listed_splits
 from surefoot._data.rotated.annotations import Entry
 from surefoot._data.rotated.layouts.label_folders import UNSPLIT
-from surefoot._data.splits import SPLIT_NAMES, hold_out
+from surefoot._data.splits import hold_out
 from surefoot.errors import InputError
 
 
@@ -24,9 +23,7 @@ def settle_splits(
         causes = "".join(f"; {finding.file.name}: {finding.problem}" for finding in findings[:3])
         raise InputError(f"holds no labelled image{causes}", source=root)
     if not lists and UNSPLIT in found:
-        lists = {
-            split: [path] for name, split in SPLIT_NAMES.items() if (path := find_file(root, f"{name}.txt"))
-        }
+        lists = {split: [path] for split, path in find_lists(root).items()}
     if lists:
         by_image = {entry.image: entry for entry in chain.from_iterable(found.values())}
         return listed_splits(by_image, lists, root, findings, "image")

@@ -14,10 +14,11 @@ from surefoot._data.splits import SPLIT_NAMES
 from surefoot._data.text import read_text
 from surefoot.errors import InputError
 
-_MAX_CHARACTERS = 2**20
-_MAX_NESTING = 20
+MAX_BYTES = 2**20
+MAX_NESTING = 20
+
 _USUAL_NAMES = ("data", "dataset")
-_HAS_NAMES = re.compile(r"""^[ \t]*["']?names["']?[ \t]*:""", re.MULTILINE)
+_HAS_NAMES = re.compile(r"""^[ \t]*["']?names["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
 _NAMES_FORM = "Write 'names: [plane, ship]', or under 'names:' one indented line such as '0: plane' for each."
 
 
@@ -32,7 +33,7 @@ class Description(NamedTuple):
 def read_description(root: Path) -> Description:
     paths = [root / entry.name for entry in entries(root) if entry.name.lower().endswith((".yaml", ".yml"))]
     usual = [path for path in paths if path.stem.lower() in _USUAL_NAMES]
-    texts = {path: text for path in usual or paths if _HAS_NAMES.search(text := read_text(path))}
+    texts = {path: text for path in usual or paths if _HAS_NAMES.search(text := read_text(path, MAX_BYTES))}
     if not texts:
         return Description(None, {}, [])
     if len(texts) > 1:
@@ -40,33 +41,50 @@ def read_description(root: Path) -> Description:
         raise InputError(problem, source=root, hint="Name the one to use data.yaml, and no other.")
     ((path, text),) = texts.items()
     content = _parse(path, text)
-    return Description(_classes(content.get("names"), path), *_sources(content, path))
+    return Description(_classes(content, path), *_sources(content, path))
+
+
+class _Loader(yaml.BaseLoader):
+    """Every value stays text, so a class named `no` or `010` keeps its name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:  # PyYAML would keep the last
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(key.value)
+        return mapping
 
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
-    """Every value stays text, so a class named `no` or `010` keeps its name."""
-    if len(text) > _MAX_CHARACTERS:
-        raise InputError(f"is longer than the limit of {_MAX_CHARACTERS:,} characters", source=path)
     text, depth = text.expandtabs(2), 0
     try:
-        for event in yaml.parse(text, yaml.BaseLoader):
+        for event in yaml.parse(text, _Loader):
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > _MAX_NESTING:
-                raise InputError(f"is nested deeper than the limit of {_MAX_NESTING}", source=path)
-        content = yaml.load(text, yaml.BaseLoader)
-    except yaml.YAMLError as error:
+            if depth > MAX_NESTING:
+                break
+        else:
+            content = yaml.load(text, _Loader)
+            return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the scanner converts escapes unchecked
         mark = getattr(error, "problem_mark", None)
         problem = f"line {mark.line + 1}: " if mark else ""
         problem += f"is not valid YAML ({getattr(error, 'problem', None) or 'a character is not allowed'})"
         raise InputError(problem, source=path, hint=_NAMES_FORM) from None
-    return content if isinstance(content, dict) else {}
+    raise InputError(f"is nested deeper than the limit of {MAX_NESTING}", source=path)
 
 
-def _classes(names: Any, path: Path) -> tuple[str, ...]:
+def _classes(content: dict[str, Any], path: Path) -> tuple[str, ...]:
+    names, count = content.get("names"), content.get("nc")
     if isinstance(names, dict) and all(re.fullmatch("[0-9]{1,5}", key) for key in names):
-        names = in_number_order({int(key): name for key, name in names.items()}, path)
+        names = in_number_order([(int(key), name) for key, name in names.items()], path)
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise InputError("'names' is not a list of class names", source=path, hint=_NAMES_FORM)
+    if isinstance(count, str) and count.isdecimal() and count.lstrip("0") != str(len(names)):
+        hint = "Is a name or a comma missing? That would shift every later class."
+        raise InputError(f"'nc' is {count[:20]}, but 'names' has {len(names)}", source=path, hint=hint)
     return checked_names(names, path)
 
 

@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from surefoot._data.folders import find_file, subfolders
+from surefoot._data.listed import find_lists
 from surefoot._data.locate import CLASS_LIST
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.labels import UNLABELLED, LabelMap
 from surefoot._data.segmentation.layouts.pairing import Pairs
-from surefoot._data.segmentation.layouts.split_lists import apply_split_lists, find_split_lists
+from surefoot._data.segmentation.layouts.split_lists import apply_split_lists
 
 LAYOUT = "train/ and trainannot/, val/ and valannot/"
 FOLDER_NAMES = frozenset({"trainannot", "valannot", "testannot"})
@@ -48,7 +49,7 @@ def read(root: Path) -> SegmentationDataset:
     for split in _SPLITS:
         if split in found:
             pairs.add(split, found[split], found.get(f"{split}annot"))
-    if lists := find_split_lists(root):
+    if lists := find_lists(root):
         pairs = apply_split_lists(pairs, lists, root)
     pairs.require_samples(root, LAYOUT)
     return SegmentationDataset("camvid", root, _LABEL_MAP, pairs.splits, tuple(pairs.findings))

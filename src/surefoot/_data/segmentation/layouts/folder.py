@@ -7,12 +7,13 @@ from pathlib import Path
 from surefoot._data.findings import Finding, first_few
 from surefoot._data.folders import entries, find_file, first_folder, subfolders
 from surefoot._data.images import IMAGE_SUFFIXES
+from surefoot._data.listed import find_lists
 from surefoot._data.locate import CLASS_LIST
 from surefoot._data.scanning import Progress
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.folder_labels import inferred_label_map, listed_label_map
 from surefoot._data.segmentation.layouts.pairing import Pairs
-from surefoot._data.segmentation.layouts.split_lists import apply_split_lists, find_split_lists
+from surefoot._data.segmentation.layouts.split_lists import apply_split_lists
 from surefoot._data.segmentation.scan import Scan, scan_samples
 from surefoot._data.splits import SPLIT_NAMES, hold_out, split_folders
 
@@ -36,7 +37,7 @@ def recognise(root: Path, *, named: bool) -> bool:
 
 def read(root: Path, *, use_cache: bool = True, progress: Progress | None = None) -> SegmentationDataset:
     pairs, is_flat = _pair(root)
-    lists = find_split_lists(first_folder(root, ["splits"]) or root)
+    lists = find_lists(root)
     if lists:
         pairs = apply_split_lists(pairs, lists, root)
     pairs.require_samples(root, LAYOUT)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from surefoot._data.findings import Finding, first_few
-from surefoot._data.folders import comparable, find_file
+from surefoot._data.folders import comparable
 from surefoot._data.images import IMAGE_SUFFIXES
 from surefoot._data.segmentation.dataset import Sample
 from surefoot._data.segmentation.layouts.pairing import NO_MASK, Pairs
@@ -16,10 +16,6 @@ _PADDING = " \t,;\"'"
 # A path ends at its extension, not at a space: folders have spaces in their names.
 _PATH_END = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})(?:[\s,;\"']+|$)")
 _FORM = "Each line names one image, optionally followed by its mask."
-
-
-def find_split_lists(folder: Path) -> dict[str, Path]:
-    return {split: path for name, split in SPLIT_NAMES.items() if (path := find_file(folder, f"{name}.txt"))}
 
 
 def apply_split_lists(pairs: Pairs, lists: dict[str, Path], root: Path) -> Pairs:
