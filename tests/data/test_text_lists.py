@@ -141,6 +141,7 @@ def test_empty_split_list_is_an_error(tmp_path):
         "0.0 mask\n1.0 small car",
         "class_name,id\nsmall car,1\nmask,0",
         "mask: 0\nsmall car: 1",
+        "```text\nmask\nsmall car\n```",
     ],
 )
 def test_every_form_of_a_list_of_names_gives_the_same_numbers(tmp_path, text):
@@ -148,7 +149,9 @@ def test_every_form_of_a_list_of_names_gives_the_same_numbers(tmp_path, text):
     assert read_class_names(tmp_path / "classes.txt") == ("mask", "small car")
 
 
-@pytest.mark.parametrize("names", [("zone 1", "zone 2"), ("Boeing 737", "Airbus 320"), ("3 wheeler", "car")])
+@pytest.mark.parametrize(
+    "names", [("zone 1", "zone 2"), ("Boeing 737", "Airbus 320"), ("3 wheeler", "car"), ("0", "1"), ("mask",)]
+)
 def test_a_number_may_be_part_of_a_name(tmp_path, names):
     (tmp_path / "classes.txt").write_text("\n".join(names))
     assert read_class_names(tmp_path / "classes.txt") == names

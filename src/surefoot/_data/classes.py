@@ -21,6 +21,7 @@ _HEADER_WORD = re.compile(
     r"(?:class|label|mask|pixel)?_?(?:names?|id|idx|index|value)?|classes|colou?r|rgb|hex"
 )
 _HEADER_OF_NAMES = re.compile(r"(?:class|label)?_?names?|class(?:es)?")
+_NOT_A_CLASS = re.compile(r"sep|```\w*", re.IGNORECASE)  # from Excel, and from a web page
 _SEPARATORS = ' \t,;:=|"'
 _NOT_TEXT = re.compile(r"[\x00-\x1f\ud800-\udfff]")
 _PADDING = " \t,;\"'"
@@ -67,16 +68,18 @@ def read_class_names(path: Path) -> tuple[str, ...]:
 def class_lines(path: Path) -> list[Line]:
     """The lines of a class list, without comments, a spreadsheet's empty rows, or the titles of columns."""
     lines = [line._replace(text=_COMMENT.sub("", line.text).strip(_SEPARATORS)) for line in read_lines(path)]
-    lines = [line for line in lines if WORD.search(line.text) and line.text.lower() != "sep"]
-    return lines[1:] if lines and _is_header(lines[0].text) else lines
+    lines = [line for line in lines if WORD.search(line.text) and not _NOT_A_CLASS.fullmatch(line.text)]
+    return lines[1:] if lines and _starts_with_a_header([line.text for line in lines]) else lines
 
 
-def _is_header(text: str) -> bool:
+def _starts_with_a_header(texts: Sequence[str]) -> bool:
+    text, *rest = texts
     words = WORD.findall(text.lower())
     for channels in (["r", "g", "b"], ["red", "green", "blue"]):
         if len(words) > 3 and words[-3:] == channels:
             words = words[:-3]
-    if len(WORD.findall(text)) == 1:  # "mask", "label" and "id" are also things to find
+    # "mask", "label" and "id" are also things to find.
+    if len(WORD.findall(text)) == 1 and not (rest and all(map(str.isdecimal, rest))):
         return _HEADER_OF_NAMES.fullmatch(words[0]) is not None
     return all(_HEADER_WORD.fullmatch(word) for word in words)
 

@@ -175,3 +175,9 @@ def test_other_scans_to_predict_on(tmp_path):
     for given, problem in refusals.items():
         with pytest.raises(InputError, match=problem):
             find_frames([tmp_path / given])
+
+
+def test_a_scan_called_test_has_its_labels(tmp_path):
+    for name in ("a", "test"):
+        plain_frame(tmp_path, name)
+    assert [len(frame.boxes) for frame in open_dataset(tmp_path).split("train")] == [1, 1]

@@ -175,3 +175,14 @@ def test_a_plain_folder_needs_its_classes(yards, copy_of):
     root = copy_of(yards)
     (root / "classes.txt").unlink()
     surefoot("check", root).failed("classes.txt: is missing", "one a line")
+
+
+def test_a_class_called_unlabelled_is_not_learnt(tmp_path):
+    (tmp_path / "clouds").mkdir()
+    write_ply(
+        tmp_path / "clouds/a.ply", dict.fromkeys("xyz", np.arange(4.0)) | {"label": np.uint8([0, 1, 2, 2])}
+    )
+    (tmp_path / "classes.txt").write_text("Unlabeled\nwall\nfloor\n")
+    dataset, report = open_and_check(tmp_path)
+    assert (dataset.classes, dataset.table.values) == (("wall", "floor"), ((1,), (2,)))
+    assert report.class_points == {"train": (1, 2, 1)}

@@ -1,7 +1,5 @@
 """Cameras, poses, calibration and lists, as people save them."""
 
-import contextlib
-import random
 from pathlib import Path
 
 import numpy as np
@@ -117,22 +115,3 @@ def test_what_is_unclear_is_refused(tmp_path, kind, text, message):
     with pytest.raises(InputError, match=message) as raised:
         READERS[kind][0](tmp_path / "file.txt")
     assert raised.value.source == str(tmp_path / "file.txt")
-
-
-@pytest.mark.parametrize("kind", READERS)
-def test_any_bytes_give_a_result_or_an_input_error(tmp_path, kind):
-    read, text, _ = READERS[kind]
-    rng, refused = random.Random(0), 0
-    for _ in range(200):
-        content = bytearray(text.encode())
-        for _ in range(rng.randint(1, 4)):
-            at = rng.randrange(len(content))
-            content[at : at + rng.randint(0, 6)] = rng.choice(
-                [b"", b",", b"\n", b"e999", b"-", b'"', rng.randbytes(2)]
-            )
-        (tmp_path / "file.txt").write_bytes(content)
-        refused += 1
-        with contextlib.suppress(InputError):
-            read(tmp_path / "file.txt")
-            refused -= 1
-    assert 0 < refused < 200

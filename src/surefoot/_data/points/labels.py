@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from surefoot._data.classes import UNLABELLED_NAMES
 from surefoot._data.findings import first_few
 from surefoot.errors import InputError
 
@@ -61,9 +62,11 @@ class LabelTable:
 
 
 def numbered_classes(names: Sequence[str]) -> LabelTable:
-    """Values count from 0. -1 means no label, as does 255 unless it is a class."""
-    ignored = (UNLABELLED, _USUAL_VOID) if len(names) <= _USUAL_VOID else (UNLABELLED,)
-    return LabelTable(tuple(names), tuple((number,) for number in range(len(names))), ignored)
+    """Values count from 0. -1 means no label, as do "unlabelled" and, unless it is a class, 255."""
+    classes = {number: name for number, name in enumerate(names) if name.lower() not in UNLABELLED_NAMES}
+    listed = [number for number in range(len(names)) if number not in classes]
+    ignored = (*listed, UNLABELLED, *([_USUAL_VOID] if len(names) <= _USUAL_VOID else []))
+    return LabelTable(tuple(classes.values()), tuple((number,) for number in classes), ignored)
 
 
 def published_classes(

@@ -31,7 +31,7 @@ class Facts(NamedTuple):
 
 
 def scan_clouds(root: Path, scenes: Sequence[Scene], progress: Progress | None) -> Scan[Scene, Facts]:
-    scanner = Scanner("points-1", lambda scene: scene.files, _facts_or_errors, Facts)
+    scanner = Scanner("points-2", lambda scene: scene.files, _facts_or_errors, Facts)
     return scanner(root, scenes, progress=progress)
 
 
@@ -45,7 +45,7 @@ def choose_photos(
     """Each scene with just its chosen photos, sound and of known size, and whether none was read."""
     chosen = {scene: choice.of(scene, own) for scene, own in bounds.items()}
     photos = {photo.path: photo for own in chosen.values() for photo in own}
-    scan = Scanner("points-images-1", lambda path: [path], _image_facts, ImageFacts)(
+    scan = Scanner("points-images-2", lambda path: [path], _image_facts, ImageFacts)(
         root, photos, progress=progress
     )
     findings += scan.failures

@@ -12,14 +12,14 @@ from surefoot._data.findings import Finding, first_few
 from surefoot._data.folders import comparable, find_file, first_folder, walk
 from surefoot._data.images import list_images
 from surefoot._data.lidar.layouts.plain import CLOUD_FOLDERS
-from surefoot._data.listed import FileIndex, listed_splits
+from surefoot._data.listed import FileIndex, find_lists, listed_splits
 from surefoot._data.locate import CLASS_LIST
 from surefoot._data.points.clouds import has_labels
 from surefoot._data.points.labels import numbered_classes
 from surefoot._data.points.layouts.camera_files import read_cameras
 from surefoot._data.points.layouts.frames import folder_at
 from surefoot._data.points.scenes import Listing, Scene
-from surefoot._data.splits import SPLIT_NAMES, hold_out, split_folders
+from surefoot._data.splits import hold_out, split_folders
 from surefoot.errors import InputError
 
 LAYOUT = "classes.txt, clouds/ (.ply, .pcd, .npy with a label a point) and, for images, cameras/ and images/"
@@ -104,8 +104,7 @@ def _splits(listing: Listing, clouds: Path, scenes: list[Scene]) -> dict[str, tu
             split: tuple(scene for scene in scenes if scene.cloud.is_relative_to(folder))
             for split, folder in folders.items()
         }
-    found = ((split, find_file(root, f"{name}.txt")) for name, split in SPLIT_NAMES.items())
-    if lists := {split: [path] for split, path in found if path}:
+    if lists := {split: [path] for split, path in find_lists(root).items()}:
         return listed_splits({scene.cloud: scene for scene in scenes}, lists, root, findings, "cloud")
     hint = "To choose them yourself, list their names in train.txt and val.txt."
     splits, note = hold_out(scenes, root, noun="clouds", hint=hint)
