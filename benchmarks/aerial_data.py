@@ -1,4 +1,4 @@
-"""How the check, the scores and the crops of rotated boxes grow with the data, which is generated.
+"""How long a generated aerial image takes to decode, and then to crop.
 
 Times are seconds of CPU on one thread. `--side 25020` makes a 626-megapixel image.
 """
@@ -21,7 +21,6 @@ from surefoot._data.rotated.formats import open_dataset
 from surefoot._data.rotated.pictures import Pictures
 from surefoot._data.rotated.results import write_results
 from surefoot._data.rotated.sites import plan_sites
-from surefoot._tasks.rotated.result_scores import score_results
 
 OBJECTS, DETECTIONS_AN_OBJECT, CLASSES, CROP, CROPS = 60, 4, DOTA_CLASSES[:15], 1024, 50
 
@@ -53,13 +52,6 @@ def seconds(function, *arguments, **options) -> float:
     return time.process_time() - started
 
 
-def time_scores(root: Path, images: int) -> str:
-    write_dataset(root, images, 256)
-    check = seconds(open_dataset, root)
-    score = seconds(score_results, root, root / "results", None, count_difficult=False, warn=print)
-    return f"{images} images: check {check:.1f} s, score {score:.1f} s"
-
-
 def time_crops(root: Path, side: int) -> str:
     write_dataset(root, 1, side)
     (sample,), pictures = open_dataset(root).split("train"), Pictures(root / "decoded")
@@ -82,16 +74,12 @@ def time_crops(root: Path, side: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--images", type=int, nargs="+", default=[500, 5000])
     parser.add_argument("--side", type=int, nargs="+", default=[4000])
     arguments = parser.parse_args()
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SUREFOOT_CACHE"] = folder
-        time_scores(Path(folder, "warm-up"), 2)
-        for images in arguments.images:
-            print(time_scores(Path(folder, f"{images}-images"), images), flush=True)
         for side in arguments.side:
             print(time_crops(Path(folder, f"{side}-pixels"), side), flush=True)
 

@@ -1,4 +1,4 @@
-"""How long a KITTI dataset takes to check, to cut objects from and to augment, in CPU time on one thread.
+"""How long a KITTI dataset takes to cut objects from and to augment, in CPU time on one thread.
 
 The frames of DATA are linked over and over to make each size, so the files come from the page cache.
 """
@@ -33,10 +33,9 @@ def link_frames(frames: tuple[Frame, ...], root: Path, count: int) -> None:
 
 
 def time_opening(root: Path) -> str:
-    checks = [seconds(open_dataset, root) for _ in range(2)]
     frames = open_dataset(root).split("train")
     builds = [seconds(ObjectDatabase.build, frames, root / "objects") for _ in range(2)]
-    return "check {:.1f} s, then {:.1f} s; database {:.1f} s, then {:.1f} s".format(*checks, *builds)
+    return "database {:.1f} s, then {:.1f} s".format(*builds)
 
 
 def time_scenes(frames: list[Frame], database: ObjectDatabase) -> str:
