@@ -37,3 +37,11 @@ def sample_data():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def forgets_added_models(monkeypatch):
+    from surefoot.models import _factory
+
+    monkeypatch.setattr(_factory, "_MODELS", dict(_factory._MODELS))
+    monkeypatch.setitem(_factory._TASKS, "segmentation", dict(_factory._TASKS["segmentation"]))

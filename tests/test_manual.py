@@ -39,6 +39,10 @@ def test_the_voxel_example_runs():
     assert (names["point_voxels"].tolist(), names["canvas"].shape) == ([0, 1, 0], (2, 4, 496, 432))
 
 
+def test_the_sparse_example_runs():
+    assert run_examples("sparse.md")["per_point"].shape == (1000, 32)
+
+
 def test_the_views_example_runs():
     assert run_examples("views.md")["mapping"].counts.tolist() == [2] * 441 + [0] * 441
 

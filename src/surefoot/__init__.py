@@ -7,26 +7,35 @@ from surefoot._version import __version__
 from surefoot.errors import InputError
 
 if TYPE_CHECKING:
-    from surefoot import compat, nn, ops
+    from surefoot import compat, models, nn, ops, structures
     from surefoot._guard.block import guard
     from surefoot._runtime.checks import deferred_checks
+    from surefoot._tasks.api import TrainedModel, load, train
     from surefoot.models import create_model, list_models
 
 __all__ = [
     "InputError",
+    "TrainedModel",
     "__version__",
     "compat",
     "create_model",
     "deferred_checks",
     "guard",
     "list_models",
+    "load",
+    "models",
     "nn",
     "ops",
+    "structures",
+    "train",
 ]
 
 # Loaded on first use, so that `surefoot --help` does not wait for torch.
-_SUBMODULES = ("compat", "nn", "ops")
+_SUBMODULES = ("compat", "models", "nn", "ops", "structures")
 _HOMES = {
+    "TrainedModel": "_tasks.api",
+    "load": "_tasks.api",
+    "train": "_tasks.api",
     "create_model": "models",
     "list_models": "models",
     "deferred_checks": "_runtime.checks",

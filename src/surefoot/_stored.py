@@ -36,6 +36,7 @@ _FORMATS = {
     "scores": _Format(1),
     "batch": _Format(1, (*_DESCRIPTION, "step", "samples", "error")),
     "detections": _Format(1, ("objects",), "surefoot predict"),
+    "onnx": _Format(1, writer="surefoot export"),
     "replay": _Format(1, ("operator", "args", "kwargs", "tensors", "report"), "surefoot run"),
 }
 
@@ -62,7 +63,7 @@ class Stored(NamedTuple):
 def save_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
     # Not `save_file`: it goes through a private temporary file, which a kill would leave behind for good.
-    content = save(plain, {_HEADER_KEY: json.dumps(_stamped(kind, header))})
+    content = save(plain, {_HEADER_KEY: json.dumps(stamped(kind, header))})
     with writing(path, kind), atomic_path(path) as scratch:
         scratch.write_bytes(content)
 
@@ -97,7 +98,7 @@ def load_tensors(path: Path, *kinds: str) -> Stored:
 
 def save_json(path: Path, kind: str, content: Mapping[str, Any]) -> None:
     with writing(path, kind):
-        write_text(path, json.dumps(_stamped(kind, content), indent=2) + "\n")
+        write_text(path, json.dumps(stamped(kind, content), indent=2) + "\n")
 
 
 def load_json(path: Path, kind: str) -> dict[str, Any]:
@@ -123,7 +124,7 @@ def _refuse_pickle(path: Path) -> None:
             raise InputError("is a pickle or archive, as `torch.save` writes", source=path, hint=hint)
 
 
-def _stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+def stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "format": f"surefoot-{kind}",
         "version": _FORMATS[kind].version,

@@ -9,6 +9,7 @@ from surefoot._cli import score
 from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.doctor import doctor
+from surefoot._cli.export import export
 from surefoot._cli.failures import exit_on_known_failures
 from surefoot._cli.importing import import_weights
 from surefoot._cli.merge import merge
@@ -24,6 +25,7 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(predict)
 app.command()(merge)
+app.command()(export)
 app.command()(import_weights)
 app.add_typer(score.app, name="score")
 app.command(context_settings=PARSING)(run)

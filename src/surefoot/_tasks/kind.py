@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from surefoot._engine.memory import MemoryAdvice
 from surefoot._engine.scores import Scores
@@ -23,6 +23,8 @@ class Predictor(Protocol):
 
     def predict(self, inputs: Sequence[Path], out: Path) -> int:
         """Write the results under `out`, and return the number of samples."""
+
+    def predict_array(self, sample: object) -> Any: ...
 
 
 @dataclass(frozen=True)

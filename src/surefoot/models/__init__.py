@@ -1,6 +1,6 @@
 """Ready-made networks, built by name."""
 
-from surefoot.models._factory import create_model, list_models
+from surefoot.models._factory import add_segmenter, create_model, list_models
 from surefoot.models._pillars.detector import PointPillars
 from surefoot.models._points.deepviewagg import DeepViewAgg
 from surefoot.models._points.unet import SparseUNet
@@ -14,6 +14,7 @@ __all__ = [
     "Segmenter",
     "SegmenterOutput",
     "SparseUNet",
+    "add_segmenter",
     "create_model",
     "list_models",
 ]

@@ -18,6 +18,7 @@ from surefoot.models._segmentation.fast_scnn import FastSCNN
 from surefoot.models._segmentation.icnet import ICNet
 from surefoot.models._segmentation.lraspp import LRASPP
 from surefoot.models._segmentation.pspnet import PSPNet
+from surefoot.models._segmentation.segmenter import Segmenter
 
 _TASKS: dict[str, dict[str, Callable[..., nn.Module]]] = {
     "segmentation": {
@@ -32,6 +33,7 @@ _TASKS: dict[str, dict[str, Callable[..., nn.Module]]] = {
     "points": {"deepviewagg": DeepViewAgg, "sparse_unet": SparseUNet},
 }
 _MODELS = {name: build for models in _TASKS.values() for name, build in models.items()}
+_BUILT_IN = frozenset(_MODELS)
 
 
 def list_models(task: str | None = None) -> list[str]:
@@ -39,6 +41,20 @@ def list_models(task: str | None = None) -> list[str]:
     if task is not None and task not in _TASKS:
         raise _unknown_name("task", str(task), _TASKS)
     return sorted(_MODELS if task is None else _TASKS[task])
+
+
+def add_segmenter(name: str, build: Callable[..., Segmenter]) -> None:
+    """Let `create_model`, `surefoot.train` and `surefoot.load` use your own `Segmenter`, in this process.
+
+    Args:
+        name: Stored in its runs. Give it again before loading one.
+        build: Takes the number of classes, then by keyword whatever it keeps in `options`.
+    """
+    if name in _BUILT_IN:
+        raise InputError(
+            f"{name!r} is one of Surefoot's models", argument="name", hint="Choose another name."
+        )
+    _TASKS["segmentation"][name] = _MODELS[name] = build
 
 
 def create_model(name: str, num_classes: int, **options: Any) -> Any:
@@ -93,7 +109,7 @@ def _check_option(name: str, option: str, value: object) -> None:
                 value=value,
                 hint=f"Leave it out, or choose a model that has it: {', '.join(takers)}.",
             )
-    elif value is not None and not isinstance(value, types[option]):
+    elif value is not None and name in _BUILT_IN and not isinstance(value, types[option]):
         allowed = getattr(types[option], "__name__", str(types[option]))
         raise InputError(
             f"{option} must be of type {allowed}, not {value!r}",

@@ -122,10 +122,11 @@ class Cropping:
 
     def _read(self, photo: Photo) -> np.ndarray:
         def decode() -> tuple[np.ndarray]:
-            image, sides = read_image(photo.path), _sides(photo, self.scale).tolist()
+            image = read_image(photo.path) if photo.pixels is None else photo.pixels
+            sides = _sides(photo, self.scale).tolist()
             return (image if self.scale == 1 else cv2.resize(image, sides, interpolation=cv2.INTER_AREA),)
 
-        if not self.decoded:
+        if not self.decoded or photo.pixels is not None:
             return decode()[0]
         cache = ArrayCache(
             self.decoded / f"scale-{self.scale:g}", (np.dtype((np.uint8, 3)),), f"1 {self.scale}"

@@ -53,6 +53,12 @@ class Preparation:
             return Views.none(len(voxels))
         masks = {lens: _changing_pixels(paths) for lens, paths in compared(scene.photos).items()}
         cameras = [camera_of(photo, scene, voxels.origin, masks.get(photo.lens)) for photo in scene.photos]
+        return self.seen_by(cameras, voxels, device)
+
+    def seen_by(self, cameras: Sequence[Camera], voxels: Voxels, device: torch.device) -> Views:
+        """The cameras count from the voxels' origin."""
+        if not (cameras and len(voxels)):
+            return Views.none(len(voxels))
         points = torch.tensor(voxels.points, device=device)
         found = map_views(points, cameras, voxel_size=self.voxel_size, max_range=self.max_range)
         return Views(

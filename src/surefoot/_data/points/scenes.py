@@ -25,12 +25,16 @@ class Lens(NamedTuple):
 
 
 class Photo(NamedTuple):
-    """`pose` is 4 x 4, from the camera to the world. `frame` numbers the images of a drive."""
+    """`pose` is 4 x 4, from the camera to the world. `frame` numbers the images of a drive.
+
+    One that was given as `pixels` has no file.
+    """
 
     path: Path
     lens: Lens
     pose: np.ndarray
     frame: int | None = None
+    pixels: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)

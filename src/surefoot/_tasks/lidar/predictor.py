@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from surefoot._data.findings import first_few
 from surefoot._data.lidar.boxes import within
@@ -15,12 +16,14 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._metrics.cuboids import Found
 from surefoot._stored import Stored
+from surefoot._tasks.arrays import as_points
 from surefoot._tasks.lidar.evaluation import Evaluation
 from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.lidar.results import ResultFolder
 from surefoot._tasks.lidar.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.trained import trained_model, trained_settings
+from surefoot.structures import Detections
 
 _ODD_INTENSITY = 10  # Times more or less than in training.
 
@@ -75,6 +78,14 @@ class LidarPredictor:
                 "KITTI's result files need a calib folder beside a velodyne folder."
             )
         return len(frames)
+
+    def predict_array(self, sample: object) -> Detections:
+        points = as_points(sample, (3, 4), "x, y, z and perhaps intensity").astype(np.float32)
+        points = np.pad(points, ((0, 0), (0, 4 - points.shape[1])))
+        if len(points):
+            self._warn_of_intensity(float(np.nan_to_num(points[:, 3], posinf=0).max()))
+        boxes, scores, labels = map(torch.from_numpy, self._inference.detect(points))
+        return Detections(boxes, scores, labels)
 
     def _warn_of_intensity(self, most: float) -> None:
         if max(most, self._max_intensity) > _ODD_INTENSITY * min(most, self._max_intensity):

@@ -22,13 +22,15 @@ from surefoot._engine.world import World
 from surefoot._stored import Stored
 from surefoot._tasks.points.caching import SceneCache
 from surefoot._tasks.points.evaluation import evaluate
-from surefoot._tasks.points.inference import Inference
+from surefoot._tasks.points.in_memory import counted_from, scene_in_memory
+from surefoot._tasks.points.inference import Inference, point_labels
 from surefoot._tasks.points.pipeline import pipeline_of
 from surefoot._tasks.points.results import FOLDERS, ResultFolder
 from surefoot._tasks.points.settings import InferenceSettings, PointSettings
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.trained import trained_model, trained_settings
 from surefoot.errors import InputError
+from surefoot.structures import Camera
 
 _THREADS = 2  # Each holds a cloud.
 _FITTED = ("radius", "max_range")  # For these, "auto" is what training chose.
@@ -93,6 +95,16 @@ class PointPredictor:
         self._warn_of_unseen(list(filter(None, self._world.join_shares(unseen))))
         return len(found)
 
+    def predict_array(self, sample: object, views: Sequence[tuple[Camera, object]] = ()) -> np.ndarray:
+        if views and not self._choice:
+            raise InputError("this model takes no images", source="predict", argument="views")
+        scene, cloud = scene_in_memory(sample, views, self._preparation.attributes)
+        voxels = self._preparation.voxels(scene, cloud)
+        cameras = [counted_from(voxels.origin, camera) for camera, _ in views]
+        prepared = Prepared(scene, voxels, self._preparation.seen_by(cameras, voxels, self._world.device))
+        self._warn_of_unseen([] if len(prepared.views.images) else [scene.name])
+        return point_labels(prepared, self._inference.voxel_labels(prepared))
+
     def _label_all(self, inputs: Sequence[Input]) -> Iterator[tuple[Input, np.ndarray, Prepared, np.ndarray]]:
         for given, (scene, points, voxels) in zip(
             inputs, prefetch(self._read, inputs, _THREADS), strict=True
@@ -110,5 +122,5 @@ class PointPredictor:
         if self._choice and names:
             self._terminal.warn(
                 f"no image sees {first_few(names, 3)}, so the model goes by the points alone. "
-                "Cameras are found when a cloud lies in its dataset's folders."
+                "Cameras are found when a cloud lies in its dataset's folders, or are given as views."
             )

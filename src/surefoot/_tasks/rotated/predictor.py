@@ -13,6 +13,7 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._stored import Stored, save_json, writing
+from surefoot._tasks.arrays import as_image
 from surefoot._tasks.inputs import find_images
 from surefoot._tasks.pictures import write_picture
 from surefoot._tasks.pixels import Normalizer
@@ -71,6 +72,9 @@ class RotatedPredictor:
         listed = dict(zip(_short_names(list(named)), self._world.join_shares(results), strict=True))
         self._world.from_main(lambda: write_results(out, self._classes, listed))
         return len(named)
+
+    def predict_array(self, sample: object) -> Detections:
+        return self._inference.detect(as_image(sample))
 
     def _write(self, out: Path, name: str, source: Path, image: np.ndarray, found: Detections) -> Outlines:
         result, (height, width) = outlines(found), image.shape[:2]

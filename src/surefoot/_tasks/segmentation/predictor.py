@@ -15,6 +15,7 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._stored import Stored
+from surefoot._tasks.arrays import as_image
 from surefoot._tasks.inputs import find_images
 from surefoot._tasks.pictures import write_picture
 from surefoot._tasks.pixels import Normalizer
@@ -38,10 +39,7 @@ class SegmentationPredictor:
         self._palette = tuple(tuple(colour) for colour in header["palette"])
         self._world, self._terminal = world, terminal
 
-        settings = trained_settings(InferenceSettings, stored, overrides)
-        if settings.short_side == "auto":
-            settings = override(settings, {"short_side": header["settings"]["short_side"]})
-        settings = override(settings, {"window": settings.window or header["settings"]["window"]})
+        settings = inference_settings(stored, overrides)
         model = trained_model(stored, world.device)
         normalize = Normalizer(world.device, header["mean"], header["std"])
         self._inference = Inference(model, normalize, settings, world.device)
@@ -68,6 +66,9 @@ class SegmentationPredictor:
                 progress(done, len(own))
         return len(named)
 
+    def predict_array(self, sample: object) -> np.ndarray:
+        return self._inference.labels(as_image(sample))
+
     def _check_split(self, dataset: SegmentationDataset, split: str) -> None:
         """An image without its mask, say, would otherwise be left out of the score unnoticed."""
         alone = replace(dataset, splits={split: dataset.split(split)})
@@ -92,6 +93,13 @@ class SegmentationPredictor:
                 raise InputError(
                     f"class {index} is {theirs!r}, but the model's is {ours!r}", source=data, hint=hint
                 )
+
+
+def inference_settings(stored: Stored, overrides: Mapping[str, object]) -> InferenceSettings:
+    settings, trained = trained_settings(InferenceSettings, stored, overrides), stored.header["settings"]
+    if settings.short_side == "auto":
+        settings = override(settings, {"short_side": trained["short_side"]})
+    return override(settings, {"window": settings.window or trained["window"]})
 
 
 def _claim_results_folder(out: Path) -> None:

@@ -1,15 +1,17 @@
 """Segmentation's settings, and their defaults for each model and dataset."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from surefoot._engine.settings import TrainSettings, check_rising
 from surefoot._tasks.pixels import IMAGENET_MEAN, IMAGENET_STD
+from surefoot.models import list_models
 
 _LARGEST_DEFAULT_CROP = 512
 _STRIDE = 32
+LONGEST_IN_SHORT_SIDES = 4
 _CROPS = {"ade20k": (512, 512), "cityscapes": (512, 1024)}
 _SHORT_SIDES = {"ade20k": 512}
 
@@ -29,13 +31,17 @@ class InferenceSettings:
         """What brings the short side to `short_side`, keeping the long one within four times that."""
         if not isinstance(self.short_side, int):
             return 1.0
-        return min(self.short_side / min(height, width), 4 * self.short_side / max(height, width))
+        long_side = LONGEST_IN_SHORT_SIDES * self.short_side
+        return min(self.short_side / min(height, width), long_side / max(height, width))
+
+    @property
+    def size_unit(self) -> int:
+        """What the sides of the network's input are multiples of."""
+        return self.size_multiple if self.inference == "whole" and isinstance(self.size_multiple, int) else 1
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """The size at which the network sees an image."""
-        factor = self.resize_factor(height, width)
-        whole = self.inference == "whole" and isinstance(self.size_multiple, int)
-        unit = int(self.size_multiple) if whole else 1
+        factor, unit = self.resize_factor(height, width), self.size_unit
         tall, wide = (math.ceil(max(1, round(side * factor)) / unit) * unit for side in (height, width))
         return tall, wide
 
@@ -87,10 +93,29 @@ def _whole_strides(side: int) -> int:
 
 
 _SHARED = SegmentationSettings(warmup=0.1, weight_decay=0.1, class_weights="balanced", ohem_threshold=0.7)
-RECIPES = {
+_OWN_RECIPES = {
     "fast_scnn": replace(_SHARED, epochs=250, lr=4e-3),
     "bisenetv2": replace(_SHARED, epochs=120, lr=3e-3),
     "icnet": replace(_SHARED, epochs=150, lr=2e-3),
     "lraspp": replace(_SHARED, epochs=80, lr=4e-3),
     "pspnet": replace(_SHARED, epochs=60, lr=1e-3),
 }
+_ADDED_RECIPE = replace(_SHARED, epochs=100, lr=2e-3)
+
+
+class _Recipes(Mapping[str, SegmentationSettings]):
+    """Includes the models that `add_segmenter` adds later."""
+
+    def __getitem__(self, name: str) -> SegmentationSettings:
+        if name not in list_models("segmentation"):
+            raise KeyError(name)
+        return _OWN_RECIPES.get(name, _ADDED_RECIPE)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list_models("segmentation"))
+
+    def __len__(self) -> int:
+        return len(list_models("segmentation"))
+
+
+RECIPES = _Recipes()

@@ -20,13 +20,14 @@ from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
 from surefoot._tasks.segmentation.evaluation import evaluate
-from surefoot._tasks.segmentation.inference import Inference
+from surefoot._tasks.segmentation.inference import MOST_PIXELS_WHOLE, Inference
 from surefoot._tasks.segmentation.objective import SegmentationObjective, choose_class_weights
 from surefoot._tasks.segmentation.settings import SegmentationSettings
 from surefoot.models import create_model
 from surefoot.nn import SyncBatchNorm
 
 NAME = "segmentation"
+_SIDE_SHOWN = 2048
 _PICTURES = 6
 _MOST_BYTES_CACHED_UNASKED = 2 * 2**30
 
@@ -56,7 +57,9 @@ class SegmentationTask:
             stored_options = start.header["options"]
         self.dataset, report = open_checked(open_and_check, data, format, terminal)
         settings = settings.for_dataset(self.dataset.format, report.median_size)
-        self.data = TrainingCrops(self.dataset, settings, _decoded_cache(settings, report, world))
+        self.data = TrainingCrops(
+            self.dataset, settings, _decoded_cache(settings, report, world), huge=_is_huge(report.median_size)
+        )
         self.settings, self.world, self._model_name = settings, world, model_name
 
         torch.manual_seed(settings.seed)
@@ -66,7 +69,7 @@ class SegmentationTask:
             len(self.dataset.classes),
             backbone=backbone,
             pretrained=None if stored_options else settings.pretrained,
-            auxiliary=settings.auxiliary,
+            auxiliary=None if settings.auxiliary else False,
             align_corners=(stored_options or {}).get("align_corners"),
         )
         if start:
@@ -115,7 +118,7 @@ class SegmentationTask:
         samples, palette = self.dataset.split(split), self.dataset.palette
         pictures = []
         for index in np.unique(np.linspace(0, len(samples) - 1, _PICTURES).round().astype(int)):
-            image, truth = self.dataset.load(samples[index])
+            image, truth = map(_part_shown, self.dataset.load(samples[index]))
             pictures.append(
                 (samples[index].name, comparison(image, truth, self._inference.labels(image), palette))
             )
@@ -123,8 +126,22 @@ class SegmentationTask:
         return Gallery(pictures, note, list(zip(self.dataset.classes, palette, strict=True)))
 
 
+def _is_huge(size: tuple[int, ...]) -> bool:
+    return size[0] * size[1] > MOST_PIXELS_WHOLE
+
+
+def _part_shown(pixels: np.ndarray) -> np.ndarray:
+    """The middle of a huge image, since three panels of all of it would not fit in memory."""
+    if not _is_huge(pixels.shape):
+        return pixels
+    top, left = (max(0, side - _SIDE_SHOWN) // 2 for side in pixels.shape[:2])
+    return pixels[top : top + _SIDE_SHOWN, left : left + _SIDE_SHOWN].copy()
+
+
 def _decoded_cache(settings: SegmentationSettings, report: CheckReport, world: World) -> Path | None:
-    """Unasked, only a small dataset is kept decoded, and only where decoding could hold a GPU up."""
+    """Unasked, huge images are kept decoded, and a small dataset where decoding could hold a GPU up."""
+    if _is_huge(report.median_size):
+        return settings.cache("decoded")
     pixels = sum(report.class_pixels.get("train", ())) + report.ignored_pixels.get("train", 0)
     worthwhile = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED and world.device.type == "cuda"
     return settings.cache("decoded") if worthwhile or settings.decoded_cache != "auto" else None

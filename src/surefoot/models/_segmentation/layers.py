@@ -27,6 +27,12 @@ def pool_separably(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     return x.view(batch, rows.shape[1], columns.shape[1], channels).permute(0, 3, 1, 2)
 
 
+def averaging_matrix(length: int, starts: Tensor, stops: Tensor, like: Tensor) -> Tensor:
+    """``(length, windows)``: each position's weight in each window, along one axis."""
+    positions = torch.arange(length, device=like.device)[:, None]
+    return ((starts <= positions) & (positions < stops)).to(like.dtype) / (stops - starts)
+
+
 class _SpatialMean(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor) -> Tensor:

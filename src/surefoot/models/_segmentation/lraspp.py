@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from surefoot.models._segmentation.backbones import create_backbone
 from surefoot.models._segmentation.heads import Head
-from surefoot.models._segmentation.layers import ConvNorm, he_initialised, pool_separably
+from surefoot.models._segmentation.layers import ConvNorm, averaging_matrix, he_initialised, pool_separably
 from surefoot.models._segmentation.segmenter import Segmenter
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
@@ -79,5 +79,5 @@ class SkipFusion(nn.Module):
 
 def _windows(length: int, stride: int, like: Tensor) -> Tensor:
     """The averaging matrix of windows 49 long, or of one window over all of a shorter axis."""
-    identity = torch.eye(length, dtype=like.dtype, device=like.device)
-    return F.avg_pool1d(identity, min(49, length), stride)
+    starts = torch.arange(0, torch.sym_max(length - 48, 1), stride, device=like.device)
+    return averaging_matrix(length, starts, starts + torch.sym_min(length, 49), like)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmentation.layers import ConvNorm, pool_separably
+from surefoot.models._segmentation.layers import ConvNorm, averaging_matrix, pool_separably
 from surefoot.ops import resize_bilinear
 
 GRIDS = (1, 2, 3, 6)
@@ -66,8 +66,10 @@ class PyramidPooling(nn.Module):
 
 def _averaging_matrix(length: int, like: Tensor) -> Tensor:
     """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
-    identity = torch.eye(length, dtype=like.dtype, device=like.device)
-    return torch.cat([F.adaptive_avg_pool1d(identity, grid) for grid in GRIDS], dim=1)
+    edges = [(torch.arange(grid + 1, device=like.device) * length, grid) for grid in GRIDS]
+    starts = torch.cat([scaled[:-1] // grid for scaled, grid in edges])
+    stops = torch.cat([(scaled[1:] + (grid - 1)) // grid for scaled, grid in edges])
+    return averaging_matrix(length, starts, stops, like)
 
 
 def _footprints(height: int, width: int, like: Tensor, align_corners: bool) -> Tensor:

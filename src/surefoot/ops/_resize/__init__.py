@@ -20,6 +20,8 @@ def resize_bilinear(features: Tensor, size: Sequence[int], align_corners: bool =
     have the size are returned as they are.
     """
     check_maps("resize_bilinear", "features", features)
+    if torch.compiler.is_exporting():  # An exported graph runs where Surefoot is not installed.
+        return torch.nn.functional.interpolate(features, size, mode="bilinear", align_corners=align_corners)
     height, width = check_size("resize_bilinear", size)
     if features.shape[2] == height and features.shape[3] == width:
         return features

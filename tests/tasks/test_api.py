@@ -1,0 +1,80 @@
+"""`surefoot.load`, on the stored runs of each task, agrees with the commands."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import surefoot
+from surefoot._data.images import read_image
+from surefoot._data.points.clouds import read_cloud
+from surefoot._data.points.formats import open_and_check
+from surefoot._data.points.preparing import camera_of
+from tests.cli import program
+from tests.released.make import INPUTS
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    with tarfile.open(Path(__file__).parents[1] / "released/format-1.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+def test_an_array_a_tensor_and_a_picture_give_the_mask_of_their_file(stored, tmp_path, device):
+    model, data = surefoot.load(stored / "segmentation/run", device=device), stored / "segmentation/data"
+    assert model.predict_files(data / "images/val", out=tmp_path) == 1
+    image, mask = INPUTS["segmentation"](data), np.array(Image.open(min((tmp_path / "masks").iterdir())))
+    for given in (image, torch.tensor(image, device=device), Image.fromarray(image).convert("RGBA")):
+        assert np.array_equal(model.predict(given), mask)
+    assert model.predict(image[::-1, :, 0]).shape == mask.shape
+
+
+def test_scores_are_those_of_the_command(stored):
+    run, data = stored / "segmentation/run", stored / "segmentation/data"
+    printed = program.surefoot("eval", run, "--data", data, "--json", "--device", "cpu", "short_side=32").out
+    assert surefoot.load(str(run), device="cpu", short_side=32).evaluate(str(data)) == json.loads(printed)
+
+
+@pytest.mark.parametrize(("task", "width"), [("rotated", 5), ("lidar", 7)])
+def test_detections_have_no_batch_axis(stored, task, width, device):
+    model = surefoot.load(stored / task / "run", device=device, min_score=0)
+    boxes, scores, labels = model.predict(INPUTS[task](stored / task / "data"))
+    assert boxes.shape == (len(scores), width) and 0 <= labels.min() <= labels.max() < len(model.classes)
+    assert torch.equal(scores, scores.sort(descending=True).values)
+
+
+def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
+    model, data = surefoot.load(stored / "points/run", device="cpu"), stored / "points/data"
+    (scene,) = open_and_check(data, None, lambda *_: None, model._predictor._choice)[0].split("val")
+    model.predict_files(scene.cloud, out=tmp_path)
+    views = [(camera_of(photo, scene, np.zeros(3)), read_image(photo.path)) for photo in scene.photos]
+    points = read_cloud(scene.cloud).points
+    labels = model.predict(points, views)
+    assert (labels == np.load(min(tmp_path.rglob("*.npy")))).mean() > 0.999
+    assert (labels != model.predict(points)).any()
+    assert model.predict(points[:0], views).shape == (0,)
+    with pytest.raises(surefoot.InputError, match=r"image of views\[0\].*camera's size"):
+        model.predict(points, [(views[0][0], views[0][1][1:])])
+
+
+@pytest.mark.parametrize(
+    ("task", "arguments", "message"),
+    [
+        ("segmentation", [np.zeros((8, 8, 3))], "float64, but must be uint8"),
+        ("segmentation", [np.zeros((3, 8, 8), np.uint8)], "channels last"),
+        ("rotated", ["photo.jpg"], "use predict_files"),
+        ("lidar", [np.zeros((9, 5))], r"\(N, 3 or 4\)"),
+        ("lidar", [np.zeros((9, 4)), [None]], "takes no views"),
+        ("points", [np.zeros((9, 4))], r"\(N, 3\): x, y, z"),
+        ("points", [np.zeros((9, 3)), [None]], "a pair of a structures.Camera and its image"),
+    ],
+)
+def test_mistakes_are_named(stored, task, arguments, message):
+    with pytest.raises(surefoot.InputError, match=message):
+        surefoot.load(stored / task / "run", device="cpu").predict(*arguments)
