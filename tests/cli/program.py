@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 from surefoot._cli import main
 from surefoot._data.segmentation.synthetic import generate_streets
 from surefoot._engine import trainer
+from surefoot._engine.report import write_report
 from surefoot._engine.run_folder import RunFolder
 from tests.processes import process_context
 
@@ -72,7 +73,7 @@ def surefoot_process(words, prepare=None, *, program=main):
             logs,
             dict(os.environ),
             torch.get_num_threads(),
-            trainer.write_report,
+            trainer.write_report is write_report,
         )
         process = process_context().Process(target=_run_alone, args=arguments)
         process.start()
@@ -89,15 +90,17 @@ def surefoot_process(words, prepare=None, *, program=main):
         return Outcome(code, *(log.read_text() for log in logs))
 
 
-def _run_alone(program, words, prepare, logs, environment, threads, write_report):
+def _run_alone(program, words, prepare, logs, environment, threads, reporting):
     os.setsid()
     os.environ.update(environment)
     for descriptor, log in enumerate(logs, 1):
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     multiprocessing.set_start_method("fork", force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
     torch.set_num_threads(threads)
-    trainer.write_report = write_report
+    if not reporting:
+        trainer.write_report = _skip_report
     if prepare:
         prepare()
     program(words)

@@ -131,6 +131,13 @@ def test_a_stopped_extension_does_not_pass_for_finished(streets, run, monkeypatc
     assert not (run / "scores.json").exists()
 
 
+def test_a_truncated_model_is_written_again_from_the_checkpoint(streets, run, finished):
+    os.truncate(run / "model.safetensors", 1000)
+    surefoot("eval", run, "--data", streets).failed("model.safetensors: is cut short", "--resume")
+    surefoot("train", "fast_scnn", "--data", streets, "--out", run, "--device", "cpu", "--resume").succeeded()
+    assert_same_weights(run, finished)
+
+
 def test_training_does_not_start_over_when_every_checkpoint_is_damaged(streets, run):
     for path in run.glob("checkpoint-*"):
         os.truncate(path, 1000)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from surefoot._engine import trainer
+from surefoot._engine import journal, trainer
 from surefoot._engine.report import write_report
 from surefoot._tasks import jobs
 from surefoot._tasks.segmentation.training import SegmentationTask
@@ -95,13 +95,64 @@ def test_the_worker_count_may_change_between_kills(streets, unbroken, tmp_path):
     assert_resumes_exactly(streets, tmp_path, unbroken, workers=0)
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 def test_a_signal_to_the_whole_group_saves_then_exits(number, streets, unbroken, tmp_path):
     send = partial(in_step, 5, partial(os.killpg, 0, number))
     outcome = surefoot_process(training(streets, tmp_path, **PLAN, workers=2), send)
     outcome.failed("Stopped after step 5 and saved", "--resume", code=128 + number)
     assert saved_steps(tmp_path) == [3, 5]
     assert_resumes_exactly(streets, tmp_path, unbroken, workers=0)
+
+
+def terminate():
+    signal.raise_signal(signal.SIGTERM)
+
+
+STOPS = {
+    "at start-up": (partial(before_call, jobs.RunFolder, "clear", 1, terminate), "SIGTERM.\n", []),
+    "in a save": (partial(before_call, jobs.RunFolder, "save_checkpoint", 2, terminate), "Step 6 is", [3, 6]),
+    "in an evaluation": (
+        partial(before_call, SegmentationTask, "validate", 1, terminate),
+        "Step 6 is",
+        [3, 6],
+    ),
+    "in the last step": (partial(in_step, 9, terminate), "Step 9 is", [6, 9]),
+}
+
+
+@pytest.mark.parametrize("moment", STOPS)
+def test_a_signal_waits_for_no_evaluation(moment, streets, tmp_path):
+    """The tests of SIGKILL resume from each of these states."""
+    stop, phrase, saved = STOPS[moment]
+    outcome = surefoot_process(training(streets, tmp_path, **PLAN), stop)
+    outcome.failed("Stopped by SIGTERM", phrase, code=143)
+    assert f"step {max(saved, default=6)}/9: val" not in outcome.err
+    assert saved_steps(tmp_path) == saved
+
+
+def hang_up_under_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    in_step(1, partial(signal.raise_signal, signal.SIGHUP))
+
+
+def test_nohup_is_respected(streets, tmp_path):
+    surefoot_process(training(streets, tmp_path), hang_up_under_nohup).succeeded()
+
+
+def lose_the_log_to_ctrl_c():
+    """As in `surefoot train 2>&1 | tee log`."""
+    reading, writing = os.pipe()
+    os.close(reading)
+    os.dup2(writing, 2)
+    journal._SECONDS_BETWEEN_LINES = 0
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_a_log_that_cannot_be_written_does_not_prevent_the_save(streets, tmp_path):
+    outcome = surefoot_process(
+        training(streets, tmp_path, **PLAN), partial(in_step, 2, lose_the_log_to_ctrl_c)
+    )
+    assert (outcome.code, saved_steps(tmp_path)) == (130, [2])
 
 
 def press_ctrl_c_twice():

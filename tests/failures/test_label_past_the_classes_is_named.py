@@ -52,7 +52,8 @@ def test_label_150_trains_as_the_last_class(model, data, tmp_path, monkeypatch):
     monkeypatch.setattr(SegmentationObjective, "loss", watched_loss)
     monkeypatch.setattr(trainer, "write_report", lambda *_, **__: None)
     run = tmp_path / "run"
-    train(data, run, model=model, steps=1, short_side=48, optimizer="sgd").succeeded()
+    backbone = "resnet18c" if model == "pspnet" else ...
+    train(data, run, model=model, backbone=backbone, steps=1, short_side=48, optimizer="sgd").succeeded()
     assert max(seen - {255}) == 149
     scores = read_json(run / "scores.json")["val"]["per_class"]
     assert len(scores) == 150

@@ -1,5 +1,6 @@
 """Joining and saving pictures, which are RGB uint8, (height, width, 3)."""
 
+import io
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,10 @@ def write_picture(path: Path, rgb: np.ndarray) -> None:
             allowed=allowed,
             hint=f"End the name with one of {allowed}.",
         )
+    picture, options = Image.fromarray(rgb), _PICTURE_FORMATS[path.suffix.lower()]
+    if options["format"] == "JPEG" and max(picture.size) > _LONGEST_JPEG:
+        picture = picture.reduce(-(-max(picture.size) // _LONGEST_JPEG))
+    content = io.BytesIO()  # Given a file on a disk that fills, Pillow leaves half a JPEG and says nothing.
+    picture.save(content, **options)
     with atomic_path(path, durable=False) as scratch:
-        picture, options = Image.fromarray(rgb), _PICTURE_FORMATS[path.suffix.lower()]
-        if options["format"] == "JPEG" and max(picture.size) > _LONGEST_JPEG:
-            picture = picture.reduce(-(-max(picture.size) // _LONGEST_JPEG))
-        picture.save(scratch, **options)
+        scratch.write_bytes(content.getbuffer())
