@@ -16,8 +16,11 @@ from surefoot._data.lidar.kitti_objects import read_objects
 from surefoot._data.rotated.label_files import read_dota
 from surefoot._data.rotated.layouts import coco_json, yolo_yaml
 from surefoot._data.rotated.results import read_results
+from surefoot._data.segmentation.synthetic import generate_streets
 from surefoot._engine import config_file
 from surefoot._tasks.pictures import write_picture
+from surefoot._tasks.segmentation import training
+from tests.cli.program import train
 from tests.data.lidar.trees import npy
 from tests.data.rotated.trees import coco, write
 from tests.data.test_images import png
@@ -100,3 +103,16 @@ def test_the_manual_states_the_limits():
     }
     for subject, limit in limits.items():
         assert any(row.startswith(f"| {subject}") and f"| {limit}" in row for row in rows), subject
+
+
+def test_a_segmenter_decodes_huge_images_once_and_reports_their_middle(tmp_path, monkeypatch):
+    monkeypatch.setattr(training, "MOST_PIXELS_WHOLE", 1000)
+    monkeypatch.setattr(training, "_SIDE_SHOWN", 64)
+    monkeypatch.setenv("SUREFOOT_CACHE", str(tmp_path / "cache"))
+    shown = []
+    monkeypatch.setattr(training, "comparison", lambda image, *_: shown.append(image) or image)
+    generate_streets(tmp_path / "data", train=1, val=1)
+    train(tmp_path / "data", tmp_path / "run", steps=1).succeeded()
+    assert [path.stat().st_size // (128 * 192) for path in tmp_path.glob("cache/decoded/*/*[!k]")] == [4]
+    middle = images.read_image(tmp_path / "data/images/val/0000.png")[32:96, 64:128]
+    np.testing.assert_array_equal(shown, [middle])

@@ -16,11 +16,16 @@ from surefoot._tasks.segmentation.settings import SegmentationSettings
 
 class TrainingCrops:
     def __init__(
-        self, dataset: SegmentationDataset, settings: SegmentationSettings, cache: Path | None = None
+        self,
+        dataset: SegmentationDataset,
+        settings: SegmentationSettings,
+        cache: Path | None = None,
+        *,
+        huge: bool = False,
     ) -> None:
         self._samples, self._ignore_index = dataset.split("train"), dataset.ignore_index
         self._settings = settings
-        self._source = DecodedCache(dataset, cache) if cache else dataset
+        self._source = DecodedCache(dataset, cache, alone=huge) if cache else dataset
 
     def __len__(self) -> int:
         return len(self._samples)
