@@ -12,16 +12,16 @@ from torch import Tensor
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot._runtime.pool import cpu_kernel, parallel_for
 from surefoot.ops._coords.cpu import slot_of
-from surefoot.ops._sparse_conv.plan import TILE, Pairs, Plan
+from surefoot.ops._sparse_conv.plan import TILE, TO_FINE, Pairs, Plan
 
 _NANOSECONDS_A_LOOKUP = 15
 _LEAST, _MOST = -(2**31), 2**31 - 1
 
 
 def write_plan(
-    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], to_fine: bool, plan: Plan
+    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
 ) -> None:
-    volume, tiles = plan.counts.shape
+    (volume, tiles), to_fine = plan.counts.shape, way == TO_FINE
     size, stride = np.array(geometry[:3]), np.array(geometry[3:])
     shifts = np.indices(geometry[:3]).reshape(3, -1).T - (size - 1) // 2
     plan.offsets.numpy()[:] = [volume, *range(volume)]

@@ -55,7 +55,7 @@ def _convolve(
 ) -> None:  # fmt: skip
     inputs, outputs = input_groups * CHANNELS_A_GROUP, output_groups * CHANNELS_A_GROUP
     slices, strips = tl.cdiv(inputs, INPUTS), tl.cdiv(outputs, OUTPUTS)
-    program = tl.num_programs(0) - 1 - tl.program_id(0)  # The last tiles have the most to do.
+    program = tl.program_id(0)
     tile, column = (program // strips).to(tl.int64), program % strips * OUTPUTS + tl.arange(0, OUTPUTS)
     rows, offsets = rows + tile * (1 + volume) * TILE + tl.arange(0, TILE), offsets + tile * (1 + volume)
     sums = zero_sums(features, TILE, OUTPUTS)

@@ -10,28 +10,30 @@ from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot.ops._coords.gpu import rows_of
-from surefoot.ops._sparse_conv.plan import TILE, Pairs, Plan
+from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_FINE, Pairs, Plan
 
-_SPAN = 32  # Offsets handled at once: the bits of a pattern.
+_SPAN = 32
 _LOOKUPS, _WARPS = 64, 1
 
 
 def write_plan(
-    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], to_fine: bool, plan: Plan
+    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
 ) -> None:
     (volume, tiles), count = plan.counts.shape, written.shape[0]
-    neighbours, patterns = table.new_empty((count, volume)), table.new_empty(count)
-    span = 8 if volume <= 8 else _SPAN
+    scratch = table.new_full((count * (1 + volume),), -1)  # Each row's pattern, then each row's neighbours.
+    asked = volume // 2 + 1 if way == MUTUAL else volume
+    span = 8 if asked <= 8 else 16
     _find_neighbours.launch(
         blocks(count, _LOOKUPS // span),
-        *(table, words, written, neighbours, patterns, table.shape[0], count, *geometry),
-        TO_FINE=to_fine,
+        *(table, words, written, scratch, table.shape[0], count, asked, *geometry),
+        TO_FINE=way == TO_FINE,
+        MUTUAL=way == MUTUAL,
         ROWS=_LOOKUPS // span,
         SPAN=span,
         warps=_WARPS,
     )
-    order = patterns.sort(stable=True).indices
-    _arrange.launch(tiles, neighbours, order, *plan, count, volume, TILE=TILE, SPAN=_SPAN, warps=8)
+    order = scratch[:count].sort(stable=True).indices
+    _arrange.launch(tiles, scratch, order, *plan, count, volume, TILE=TILE, SPAN=_SPAN, warps=8)
 
 
 def write_pairs(plan: Plan, pairs: Pairs) -> None:
@@ -55,38 +57,46 @@ def _neighbour(
         return there, there == there.to(tl.int32)
 
 
+@triton.jit
+def _note(
+    scratch: tl.tensor, count: tl.tensor, volume: tl.tensor,
+    row: tl.tensor, offset: tl.tensor, neighbour: tl.tensor, wanted: tl.tensor,
+) -> None:  # fmt: skip
+    """A pattern loses a bit for each neighbour, so the rows with the most to do sort first."""
+    tl.store(scratch + count + row.to(tl.int64) * volume + offset, neighbour.to(tl.int32), wanted)
+    tl.atomic_and(scratch + row, ~(1 << (offset % 31)), wanted, sem="relaxed")
+
+
 @Kernel
 def _find_neighbours(
-    table: tl.tensor, words: tl.tensor, written: tl.tensor, neighbours: tl.tensor, patterns: tl.tensor,
-    slots: tl.int64, count: tl.int64, size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
+    table: tl.tensor, words: tl.tensor, written: tl.tensor, scratch: tl.tensor,
+    slots: tl.int64, count: tl.int64, asked: tl.int32, size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
     stride_x: tl.int32, stride_y: tl.int32, stride_z: tl.int32,
-    TO_FINE: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
+    TO_FINE: tl.constexpr, MUTUAL: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Lookups lie along one axis, which keeps all their loads in one layout."""
-    first_row, lookup = tl.program_id(0).to(tl.int64) * ROWS, tl.arange(0, ROWS * SPAN)
-    row, bit = first_row + lookup // SPAN, lookup % SPAN
+    lookup = tl.arange(0, ROWS * SPAN)
+    row, offset = tl.program_id(0).to(tl.int64) * ROWS + lookup // SPAN, lookup % SPAN
     given, coord, volume = row < count, written + 4 * row, size_x * size_y * size_z
     sample, own_x = tl.load(coord, given, 0).to(tl.int64), tl.load(coord + 1, given, 0)
     own_y, own_z = tl.load(coord + 2, given, 0), tl.load(coord + 3, given, 0)
-    bits, first = tl.zeros([ROWS * SPAN], tl.int32), tl.zeros([], tl.int32)
-    while first < volume:
-        offset = first + bit
-        wanted, line = given & (offset < volume), offset // size_z
+    left = asked
+    while left > 0:
+        wanted, line = given & (offset < asked), offset // size_z
         x, has_x = _neighbour(own_x, line // size_y, size_x, stride_x, TO_FINE)
         y, has_y = _neighbour(own_y, line % size_y, size_y, stride_y, TO_FINE)
         z, has_z = _neighbour(own_z, offset % size_z, size_z, stride_z, TO_FINE)
         low, high = (x << 32) | (sample & 0xFFFFFFFF), (z << 32) | (y & 0xFFFFFFFF)
         found = rows_of(table, words, slots, low, high, wanted & has_x & has_y & has_z)
-        tl.store(neighbours + row * volume + offset, found, wanted)
-        bits |= (found >= 0).to(tl.int32) << bit
-        first += SPAN
-    own = first_row + tl.arange(0, ROWS)
-    tl.store(patterns + own, tl.sum(tl.reshape(bits, [ROWS, SPAN]), 1), own < count)
+        _note(scratch, count, volume, row, offset, found, found >= 0)
+        if MUTUAL:
+            _note(scratch, count, volume, found, volume - 1 - offset, row, (found >= 0) & (found != row))
+        offset, left = offset + SPAN, left - SPAN
 
 
 @Kernel
 def _arrange(
-    neighbours: tl.tensor, order: tl.tensor, rows: tl.tensor, offsets: tl.tensor, counts: tl.tensor,
+    scratch: tl.tensor, order: tl.tensor, rows: tl.tensor, offsets: tl.tensor, counts: tl.tensor,
     count: tl.int64, volume: tl.int64, TILE: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     tile, lane = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
@@ -97,7 +107,7 @@ def _arrange(
     while first < volume:
         offset = first + tl.arange(0, SPAN)
         wanted = (offset < volume)[:, None] & (row >= 0)[None, :]
-        found = tl.load(neighbours + row[None, :] * volume + offset[:, None], wanted, -1)
+        found = tl.load(scratch + count + row[None, :] * volume + offset[:, None], wanted, -1)
         total = tl.sum((found >= 0).to(tl.int32), 1)
         tl.store(counts + offset.to(tl.int64) * tl.num_programs(0) + tile, total, offset < volume)
         is_listed = total > 0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._coords import Triple, coord_table, downsample_coords, packed
-from surefoot.ops._sparse_conv.plan import TILE, Pairs, Plan
+from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_COARSE, TO_FINE, Pairs, Plan
 
 _FAMILY = __name__.rpartition(".")[0]
 UNIT = (1, 1, 1)
@@ -46,7 +46,8 @@ class KernelMap:
             return self.plan(False)[0], True
         if to_fine not in self._plans:
             read, written = (self.coarse, self.fine) if to_fine else (self.fine, self.coarse)
-            parts = _sparse_plan(read.table, read.coords, written.coords, self._geometry, to_fine)
+            way = MUTUAL if self._is_symmetric else TO_FINE if to_fine else TO_COARSE
+            parts = _sparse_plan(read.table, read.coords, written.coords, self._geometry, way)
             self._plans[to_fine] = Plan(*parts)
         return self._plans[to_fine], False
 
@@ -80,7 +81,7 @@ class Sites:
 
 
 def _empty_plan(
-    table: Tensor, _read: Tensor, written: Tensor, geometry: list[int], _to_fine: bool
+    table: Tensor, _read: Tensor, written: Tensor, geometry: list[int], _way: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     tiles, volume = (written.shape[0] + TILE - 1) // TILE, prod(geometry[:3])
     rows, offsets = table.new_empty((tiles, 1 + volume, TILE)), table.new_empty((tiles, 1 + volume))
@@ -89,12 +90,10 @@ def _empty_plan(
 
 @operator(fake=_empty_plan)
 def _sparse_plan(
-    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], to_fine: bool
+    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], way: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = _empty_plan(table, read, written, geometry, to_fine)
-    kernels(_FAMILY, table).write_plan(
-        table, packed(read), written.contiguous(), geometry, to_fine, Plan(*plan)
-    )
+    plan = _empty_plan(table, read, written, geometry, way)
+    kernels(_FAMILY, table).write_plan(table, packed(read), written.contiguous(), geometry, way, Plan(*plan))
     return plan
 
 

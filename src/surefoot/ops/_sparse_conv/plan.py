@@ -6,6 +6,9 @@ from torch import Tensor
 
 TILE = 128
 
+# The way of a plan. Among the same sites, a row is its neighbour's neighbour, which halves the lookups.
+TO_COARSE, TO_FINE, MUTUAL = range(3)
+
 
 class Plan(NamedTuple):
     """Which rows each output row reads, in tiles. A tile lists only the offsets that its rows may need.
