@@ -62,6 +62,7 @@ def test_a_lack_of_memory_is_seen_through_its_disguise(fail, phrase, capsys):
     [
         ("Failed to find C compiler. Please specify via CC environment variable.", "surefoot doctor"),
         ("CUDA error: no kernel image is available for execution on the device", "surefoot doctor"),
+        ("operator torchvision::nms does not exist", "surefoot doctor"),
         ("Timed out waiting 1800000ms for recv operation to complete", "another rank has stopped"),
         ("The server socket has failed to listen on any local network address.", "--master-port"),
     ],

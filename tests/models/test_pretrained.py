@@ -59,7 +59,7 @@ def test_a_failed_download_says_how_to_do_without(monkeypatch):
     def offline(*args, **kwargs):
         raise ConnectionError
 
-    monkeypatch.setattr(_pretrained, "load_state_dict_from_hf", offline)
+    monkeypatch.setattr("timm.models.load_state_dict_from_hf", offline)
     with pytest.raises(InputError, match=r"(?s)timm/resnet18\.a1_in1k: the download failed.*pass its path"):
         create_model("icnet", 3, pretrained="resnet18.a1_in1k")
 

@@ -22,7 +22,9 @@ _LOST_RANK = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|remote process exited|Timed out waiting \d+ms"
 )
 _NO_MEETING = re.compile(r"socket has (failed|timed out)|waiting for (clients|the other ranks)")
-_BAD_INSTALLATION = re.compile(r"Failed to find C compiler|no kernel image is available")
+_BAD_INSTALLATION = re.compile(
+    r"Failed to find C compiler|no kernel image is available|operator torchvision::\w+ does not exist"
+)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Ready-made networks, built by name."""
 
+# timm and torchvision are imported where they are used: they take seconds, and often do not match torch.
+
 from surefoot.models._factory import add_segmenter, create_model, list_models
 from surefoot.models._pillars.detector import PointPillars
 from surefoot.models._points.deepviewagg import DeepViewAgg

@@ -4,10 +4,8 @@ from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
-import timm
 import torch
 from safetensors.torch import load_file
-from timm.models import load_state_dict_from_hf
 from torch import Tensor
 
 from surefoot.errors import InputError, _unknown_name
@@ -55,6 +53,8 @@ def _hub_name(pretrained: str | PathLike) -> str | None:
 
 
 def _download(name: str) -> dict[str, Tensor]:
+    import timm
+
     architecture = name.partition(".")[0]
     published = timm.list_pretrained(f"{architecture}.*")
     if not published:
@@ -68,7 +68,7 @@ def _download(name: str) -> dict[str, Tensor]:
         raise _unknown_name("pretrained weights", name, published)
     repository = timm.get_pretrained_cfg(name).hf_hub_id
     try:
-        return load_state_dict_from_hf(repository, weights_only=True)
+        return timm.models.load_state_dict_from_hf(repository, weights_only=True)
     except Exception as error:  # The hub client's errors share no base class across its versions.
         raise InputError(
             f"the download failed ({type(error).__name__})",

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torchvision.ops import sigmoid_focal_loss
 
 from surefoot.models._detection.suppression import detections, take
 from surefoot.models._pillars import coder
@@ -47,6 +46,8 @@ class Head(nn.Module):
         return Predictions(*(part.unflatten(-1, (self.anchors.per_cell, -1)).flatten(1, 3) for part in parts))
 
     def losses(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        from torchvision.ops import sigmoid_focal_loss
+
         nearby, learns, positive, counted = assign(self.anchors, boxes, labels)
         count = len(self.anchors.classes)
         own_class = torch.eye(count, device=boxes.device).repeat(1, len(YAWS)).view(-1, count)

@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from os import PathLike
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -92,6 +91,8 @@ def create_backbone(
 
 
 def _check_name(name: str) -> None:
+    import timm
+
     if name in (known := timm.list_models()):
         return
     allowed = "a name in timm.list_models()"
@@ -106,6 +107,8 @@ def _check_name(name: str) -> None:
 
 
 def _build(name: str) -> nn.Module:
+    import timm
+
     for options in _ANY_SIZE:
         with suppress(TypeError):
             return timm.create_model(name, features_only=True, **options)

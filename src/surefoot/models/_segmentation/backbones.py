@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 from torch import Tensor
 
 from surefoot.errors import _unknown_name
 from surefoot.models._pretrained import hub_architecture, misfit_error, misfits, read_weights
-from surefoot.models._segmentation.mobilenet import DilatedMobileNet
-from surefoot.models._segmentation.resnet import DilatedResNet
 
-Backbone = DilatedResNet | DilatedMobileNet
+if TYPE_CHECKING:
+    from surefoot.models._segmentation.mobilenet import DilatedMobileNet
+    from surefoot.models._segmentation.resnet import DilatedResNet
+
+Backbone: TypeAlias = "DilatedResNet | DilatedMobileNet"
 
 # The layers that only classification uses, in timm's ResNets and MobileNets.
 _CLASSIFIER = ("fc.", "classifier.", "conv_head.", "bn2.")
@@ -43,6 +46,9 @@ def create_backbone(
 
 
 def _build(name: str) -> Backbone:
+    from surefoot.models._segmentation.mobilenet import DilatedMobileNet
+    from surefoot.models._segmentation.resnet import DilatedResNet
+
     return DilatedResNet(name) if name.startswith("resnet") else DilatedMobileNet(name)
 
 

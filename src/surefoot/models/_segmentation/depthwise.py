@@ -1,6 +1,7 @@
 """Depthwise convolution layers that run on Surefoot's kernel on a GPU."""
 
-from timm.layers import Conv2dSame, pad_same
+import sys
+
 from torch import Tensor, nn
 
 from surefoot.ops._depthwise import depthwise_conv
@@ -21,12 +22,16 @@ class SamePaddedDepthwiseConv(DepthwiseConv):
     """With TensorFlow's padding, which depends on the input's size."""
 
     def forward(self, x: Tensor) -> Tensor:
+        from timm.layers import pad_same
+
         return super().forward(pad_same(x, self.kernel_size, self.stride, self.dilation))
 
 
 def use_own_depthwise_kernel(model: nn.Module) -> None:
     """Change the class of each depthwise layer, which keeps its tensors and their names."""
-    replacements = {nn.Conv2d: DepthwiseConv, Conv2dSame: SamePaddedDepthwiseConv}
+    replacements: dict[type, type] = {nn.Conv2d: DepthwiseConv}
+    if timm_layers := sys.modules.get("timm.layers"):
+        replacements[timm_layers.Conv2dSame] = SamePaddedDepthwiseConv
     for layer in model.modules():
         depthwise = (
             isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels != 1 and layer.bias is None

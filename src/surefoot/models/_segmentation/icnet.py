@@ -1,6 +1,7 @@
 """ICNet (Zhao et al., 2018)."""
 
 from os import PathLike
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -9,7 +10,6 @@ from surefoot.models._segmentation.backbones import create_backbone
 from surefoot.models._segmentation.heads import conv_head, listed_head
 from surefoot.models._segmentation.layers import ConvNorm
 from surefoot.models._segmentation.pyramid import PyramidPooling
-from surefoot.models._segmentation.resnet import DilatedResNet
 from surefoot.models._segmentation.segmenter import Segmenter
 from surefoot.ops import resize_bilinear
 
@@ -29,9 +29,8 @@ class ICNet(Segmenter):
     ) -> None:
         backbone, resnet = create_backbone(backbone, pretrained, BACKBONES)
         super().__init__(num_classes, backbone=backbone, auxiliary=auxiliary)
-        assert isinstance(resnet, DilatedResNet)
-        self.backbone = resnet
-        self.backbone.maxpool.ceil_mode = True
+        self.backbone: Any = resnet
+        cast(nn.MaxPool2d, resnet.maxpool).ceil_mode = True
         self.fine = nn.Sequential(
             ConvNorm(3, 32, 3, stride=2), ConvNorm(32, 32, 3, stride=2), ConvNorm(32, 64, 3, stride=2)
         )
