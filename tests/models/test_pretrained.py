@@ -7,9 +7,10 @@ import pytest
 import timm
 import torch
 from safetensors.torch import save_file
+from timm.models import load_state_dict_from_hf
 
 from surefoot import InputError
-from surefoot.models import _pretrained, create_model
+from surefoot.models import create_model
 
 
 @cache
@@ -47,7 +48,7 @@ def test_a_wrapped_torch_checkpoint_without_batch_counters(tmp_path):
 )
 def test_a_hub_name_chooses_and_fills_the_backbone(name, hub_name):
     try:
-        weights = _pretrained.load_state_dict_from_hf("timm/" + hub_name.removeprefix("timm/"))
+        weights = load_state_dict_from_hf("timm/" + hub_name.removeprefix("timm/"))
     except Exception as error:
         pytest.skip(f"the hub is out of reach: {error!r}")
     model = create_model(name, 3, pretrained=hub_name)
