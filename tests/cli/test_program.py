@@ -5,10 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from surefoot import __version__
+from surefoot._tasks import jobs
 from tests.cli.program import read_json, surefoot, surefoot_process, train, training
 
 
@@ -35,7 +38,10 @@ def test_version():
     assert surefoot("--version").succeeded().out == f"surefoot {__version__}\n"
 
 
-def test_a_short_demo_learns_and_leaves_an_earlier_one_alone(tmp_path):
+def test_a_short_demo_learns_and_leaves_an_earlier_one_alone(tmp_path, monkeypatch):
+    kind = jobs.KINDS["segmentation"]
+    fewer = replace(kind.demo, generate=partial(kind.demo.generate, train=48, val=6))
+    monkeypatch.setitem(jobs.KINDS, "segmentation", replace(kind, demo=fewer))
     (tmp_path / "run").mkdir()
     outcome = surefoot("demo", "--out", tmp_path, "--steps", 50, "--device", "cpu").succeeded()
     assert not list((tmp_path / "run").iterdir())

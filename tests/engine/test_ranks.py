@@ -36,7 +36,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 
 LOOPBACK = "lo0" if "lo0" in dict(socket.if_nameindex()).values() else "lo"
 # Forked, so that they need not import torch again.
-IN_FLOAT64 = ["--start-method=fork", "--run-path", str(Path(__file__).with_name("in_float64.py"))]
+FORKED = ["--start-method=fork", "--run-path", str(Path(__file__).with_name("forked_rank.py"))]
 # An image scaled to less than the crop gets a border of ignored pixels, of another width each time.
 PLAN = {"steps": 3, "batch_size": 4, "crop": 64, "scale": "[0.5,1.2]", "checkpoint_every": 1, "log_every": 1}
 SGD = {**PLAN, "optimizer": "sgd", "lr": 0.01}
@@ -81,7 +81,7 @@ def become_rank(rank, port, prepare):
 @pytest.fixture(scope="module")
 def two_ranks(streets, tmp_path_factory):
     run = tmp_path_factory.mktemp("two_ranks")
-    torchrun(*one_node(), *IN_FLOAT64, *training(streets, run, **SGD)).succeeded()
+    torchrun(*one_node(), *FORKED, *training(streets, run, **SGD)).succeeded()
     return run
 
 
@@ -101,7 +101,7 @@ def test_two_ranks_match_one_process_on_the_joined_batch(streets, two_ranks, tmp
 
 def test_torchruns_restart_resumes_bit_for_bit_after_a_rank_dies(streets, two_ranks, tmp_path):
     words = training(streets, tmp_path, "--resume", **SGD)
-    outcome = torchrun(*one_node(), "--max-restarts=1", *IN_FLOAT64, *words, DIE_IN_STEP="2").succeeded()
+    outcome = torchrun(*one_node(), "--max-restarts=1", *FORKED, *words, DIE_IN_STEP="2").succeeded()
     assert "Resuming after step 1" in outcome.err
     assert_same_weights(tmp_path, two_ranks)
 
@@ -111,7 +111,8 @@ def test_two_nodes_train_without_sharing_a_folder(streets, tmp_path):
 
     def node(rank):
         words = training(streets, tmp_path / f"node{rank}", **PLAN)
-        return torchrun(*meeting, f"--node-rank={rank}", "-m", "surefoot", *words).succeeded()
+        program = FORKED if rank else ["-m", "surefoot"]
+        return torchrun(*meeting, f"--node-rank={rank}", *program, *words, PRECISION="float32").succeeded()
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(node, range(2))
@@ -125,7 +126,7 @@ def test_two_nodes_train_without_sharing_a_folder(streets, tmp_path):
 
 
 def test_a_signal_to_one_rank_stops_both_at_a_checkpoint(streets, tmp_path):
-    for outcome in on_two_ranks(training(streets, tmp_path / "unbroken", **PLAN)):
+    for outcome in on_two_ranks(training(streets, tmp_path / "unbroken", **PLAN | {"checkpoint_every": 9})):
         outcome.succeeded()
     words = training(streets, tmp_path / "run", "--resume", **PLAN | {"checkpoint_every": 9})
     for outcome in on_two_ranks(words, partial(in_step, 2, partial(os.killpg, 0, signal.SIGTERM))):

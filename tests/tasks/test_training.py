@@ -119,7 +119,7 @@ def test_pretrained_weights_are_needed_only_at_the_start(streets, tmp_path):
     backbone = timm.create_model("mobilenetv2_100").state_dict()
     save_file(backbone, file)
     start = {"model": "pspnet", "pretrained": file, "pretrained_lr_scale": 0, "steps": 1}
-    train(streets, run, **start).succeeded()
+    train(streets, run, **start, optimizer="sgd").succeeded()
     file.unlink()
     train(streets, run, "--resume", model="pspnet", steps=2).succeeded()
     assert read_json(run / "run.json")["options"]["backbone"] == "mobilenetv2_100"

@@ -1,5 +1,6 @@
-"""`surefoot` in float64, where rounding cannot hide or mimic a difference between ranks.
+"""`surefoot` as a rank that torchrun has forked.
 
+Unless `PRECISION` says otherwise it is in float64, where rounding cannot hide or mimic a difference.
 With `DIE_IN_STEP` set, rank 1 is killed in that step of torchrun's first attempt.
 """
 
@@ -13,7 +14,7 @@ from tests.cli.program import die, in_step
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A forked rank inherits torchrun's handler.
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(getattr(torch, os.environ.get("PRECISION", "float64")))
     step = os.environ.get("DIE_IN_STEP")
     if step and os.environ["RANK"] == "1" and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         in_step(int(step), die)
