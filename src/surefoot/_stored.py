@@ -45,6 +45,15 @@ class DamagedFileError(InputError):
     """A stored file that cannot be parsed, as opposed to one from a newer release."""
 
 
+class _Header(dict[str, Any]):
+    """Each task has keys of its own, which `_FORMATS` cannot require."""
+
+    path: Path
+
+    def __missing__(self, key: str) -> Any:
+        raise DamagedFileError(f"is damaged: it has no {key!r}", source=self.path)
+
+
 class Stored(NamedTuple):
     path: Path
     header: dict[str, Any]
@@ -145,8 +154,8 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
             value=header["version"],
             hint="Upgrade Surefoot.",
         )
-    if missing := [key for key in _FORMATS[kind].required if key not in header]:
-        raise DamagedFileError(f"is damaged: it has no {missing[0]!r}", source=path)
+    header = _Header(header)
+    header.path = path
     for key in _FORMATS[kind].required:
         value = header[key]
         names = value if key == "classes" and isinstance(value, list) else ()

@@ -61,7 +61,7 @@ def test_a_sound_batch_is_cleared_and_later_weights_are_not_used(diverged, tmp_p
         ({"task": "juggling"}, "unknown task"),
         ({"model": "juggler"}, "unknown model"),
         ({"settings": {"lr": "fast"}}, "lr must be"),
-        ({"classes": None}, "cannot be replayed"),
+        ({"classes": None}, "its 'classes' is None"),
     ],
 )
 def test_a_header_that_makes_no_sense_is_named(changes, phrase, diverged, tmp_path):

@@ -14,6 +14,7 @@ from surefoot._data.images import read_image
 from surefoot._data.points.clouds import read_cloud
 from surefoot._data.points.formats import open_and_check
 from surefoot._data.points.preparing import camera_of
+from surefoot._stored import load_tensors, save_tensors
 from tests.cli import program
 from tests.released.make import INPUTS
 
@@ -78,3 +79,21 @@ def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
 def test_mistakes_are_named(stored, task, arguments, message):
     with pytest.raises(surefoot.InputError, match=message):
         surefoot.load(stored / task / "run", device="cpu").predict(*arguments)
+
+
+def rewritten(run, folder, change):
+    stored = load_tensors(run / "model.safetensors", "model")
+    change(stored.header)
+    save_tensors(folder / "model.safetensors", "model", stored.header, stored.tensors)
+    return folder
+
+
+def test_a_setting_newer_than_the_run_keeps_its_default(stored, tmp_path):
+    run = rewritten(stored / "lidar/run", tmp_path, lambda header: header["settings"].pop("nms_iou"))
+    assert surefoot.load(run, device="cpu")._predictor._inference.settings.nms_iou == 0.01
+
+
+def test_a_missing_key_of_the_task_is_named(stored, tmp_path):
+    run = rewritten(stored / "rotated/run", tmp_path, lambda header: header.pop("mean"))
+    with pytest.raises(surefoot.InputError, match=r"model\.safetensors: is damaged: it has no 'mean'"):
+        surefoot.load(run, device="cpu")

@@ -66,3 +66,9 @@ def _inspect(queued: _Queued) -> dict[str, float]:
                 hint="Lower lr or set clip_norm; if the same samples do it again, look at them.",
             )
     return values
+
+
+def sample_at_fault(error: InputError, names: Sequence[str]) -> list[str]:
+    """A line that names it, if the bad value's position does. A lone index is a row, not a sample."""
+    position = error.position or ()
+    return [f"That is in {names[position[0]]}."] if len(position) > 1 and position[0] < len(names) else []

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from surefoot._engine.inspector import Inspector
+from surefoot._engine.inspector import Inspector, sample_at_fault
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.settings import TrainSettings
@@ -56,9 +56,8 @@ def fault_in_step(
             lines = [
                 error.hint,
                 *(f"The first module to return NaN or infinity is {name}." for name in not_finite),
+                *sample_at_fault(error, batch.header["samples"]),
             ]
-            if error.position and error.position[0] < len(names := batch.header["samples"]):
-                lines.append(f"That is in {names[error.position[0]]}.")
             error.hint = "\n  ".join(filter(None, lines))
             return error
     return None

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from surefoot._engine.inspector import Inspector
+from surefoot._engine.inspector import Inspector, sample_at_fault
 from surefoot._engine.journal import Journal, Row
 from surefoot._engine.loader import Batches, Loader
 from surefoot._engine.memory import advising
@@ -157,8 +157,7 @@ class Trainer:
         path = self._folder.stopped_batch(step + 1, self._world.rank)
         header = {**self._header(), "step": step + 1, "samples": names, "error": str(error)}
         lines = [error.hint] if error.hint else []
-        if error.position and error.position[0] < len(names):
-            lines.append(f"That is in {names[error.position[0]]}.")
+        lines += sample_at_fault(error, names)
         lines.append(f"Training stopped at step {step + 1}, and saved no weights from it on.")
         lines.append(f"Its samples: {', '.join(dict.fromkeys(names))}")
         try:

@@ -13,8 +13,9 @@ from surefoot.models import create_model
 
 
 def trained_settings(kind: type, stored: Stored, overrides: Mapping[str, object]) -> Any:
-    """A `kind` of settings, with the run's values but for `overrides`."""
-    trained = {field.name: stored.header["settings"][field.name] for field in fields(kind)}
+    """A `kind` of settings, with the run's values but for `overrides`. Newer ones keep their defaults."""
+    names = {field.name for field in fields(kind)}
+    trained = {name: value for name, value in stored.header["settings"].items() if name in names}
     return override(kind(), {**trained, **overrides})
 
 

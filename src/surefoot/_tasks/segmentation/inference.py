@@ -33,7 +33,9 @@ class Inference:
     def labels(self, image: np.ndarray) -> np.ndarray:
         """The `(H, W)` classes of one image."""
         labels = np.empty(image.shape[:2], np.min_scalar_type(self.model.num_classes))
-        for rows, logits in self._logit_bands(torch.from_numpy(np.require(image, requirements=["C", "W"]))[None]):
+        for rows, logits in self._logit_bands(
+            torch.from_numpy(np.require(image, requirements=["C", "W"]))[None]
+        ):
             best = ops.resize_argmax(logits, labels[rows].shape, align_corners=self.model.align_corners)
             labels[rows] = best[0].cpu().numpy()
         return labels
