@@ -51,6 +51,7 @@ def test_label_150_trains_as_the_last_class(model, data, tmp_path, monkeypatch):
 
     monkeypatch.setattr(SegmentationObjective, "loss", watched_loss)
     monkeypatch.setattr(trainer, "write_report", lambda *_, **__: None)
+    monkeypatch.setattr(trainer.Trainer, "_write_checkpoint", lambda _: None)  # It outlasts the step.
     run = tmp_path / "run"
     backbone = "resnet18c" if model == "pspnet" else ...
     train(data, run, model=model, backbone=backbone, steps=1, short_side=48, optimizer="sgd").succeeded()

@@ -82,8 +82,19 @@ def assert_same_setup(name, model, peer):
     assert {model.align_corners} == {head.align_corners for head in heads}
 
 
+@torch.no_grad()
+def leave_undrawn(convolution, draw=nn.Conv2d.reset_parameters):
+    """Both sides draw all but the classifiers again, so once is enough. A weight left as NaN fails."""
+    if convolution.bias is None:
+        convolution.weight.fill_(torch.nan)
+    else:
+        draw(convolution)
+
+
 @pytest.mark.parametrize(("name", "backbone"), VARIANTS)
-def test_same_setup_and_logits(name, backbone):
+def test_same_setup_and_logits(name, backbone, monkeypatch):
+    if backbone and backbone.startswith("resnet"):
+        monkeypatch.setattr(nn.Conv2d, "reset_parameters", leave_undrawn)
     torch.manual_seed(0)
     peer = mmsegmentation.build(name, 19, backbone)
     model = create_model(name, 19, backbone=backbone)
