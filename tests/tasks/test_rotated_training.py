@@ -181,3 +181,13 @@ def test_a_graph_trains_as_eager_steps_do_and_the_gpu_predicts(model, harbours, 
     words = [harbours / "val/images", "--out", tmp_path / "out", "tile=96", "precision=auto", "min_score=0"]
     surefoot("predict", tmp_path / "True", *words, "--device", "cuda").succeeded()
     assert read_json(tmp_path / "out/detections/0000.json")["objects"]
+
+
+def test_a_run_is_fine_tuned_with_its_own_architecture(plain, harbours, tmp_path):
+    settings = {"pretrained": plain, "steps": 1, "lr": 1e-9, "seed": 1, "backbone": ..., "width": ...}
+    train_small(harbours, tmp_path, **settings).succeeded()
+    assert read_json(tmp_path / "run.json")["options"] == read_json(plain / "run.json")["options"]
+    before, after = weights(plain), weights(tmp_path)
+    for name in ("head.first.weight", "head.classify.weight", "proposer.predict.weight"):
+        torch.testing.assert_close(after[name], before[name])
+    train_small(harbours, tmp_path, "--resume", **settings | {"steps": 2}).succeeded()

@@ -1,5 +1,6 @@
 """Rotated detection as the trainer sees it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
+from surefoot._tasks.fine_tuning import is_run, start_from, starting_run
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.rotated.crops import TrainingCrops
 from surefoot._tasks.rotated.evaluation import evaluate
@@ -22,7 +24,8 @@ from surefoot._tasks.rotated.settings import RotatedSettings
 from surefoot.models import create_model
 
 NAME = "rotated"
-_MODEL_OPTIONS = ("backbone", "freeze", "width", "head_width", "anchor_size", "proposals", "samples")
+_ARCHITECTURE = ("width", "head_width", "anchor_size")
+_MODEL_OPTIONS = ("backbone", "freeze", *_ARCHITECTURE, "proposals", "samples")
 
 
 class RotatedTask:
@@ -42,6 +45,11 @@ class RotatedTask:
         world: World,
         terminal: Terminal,
     ) -> None:
+        start = None
+        if settings.pretrained and not stored_options and is_run(settings.pretrained):
+            start = starting_run(settings.pretrained, model_name, terminal)
+            stored_options = start.header["options"]
+            settings = replace(settings, **{name: stored_options[name] for name in _ARCHITECTURE})
         self.dataset, report = open_checked(open_and_check, data, format, terminal)
         settings = settings.for_images(report.median_size, report.object_sides[-1])
         self.data = TrainingCrops(self.dataset.split("train"), settings, settings.cache("decoded"))
@@ -54,6 +62,8 @@ class RotatedTask:
         asked = {name: value for name in _MODEL_OPTIONS if (value := getattr(settings, name)) is not None}
         options = stored_options or {"pretrained": settings.pretrained}
         self.model = create_model(model_name, len(self.dataset.classes), **(options | asked))
+        if start:
+            start_from(start, self.model, self.dataset.classes, r"head\.(classify|regress)\.", terminal)
         self.model.to(world.device, memory_format=torch.channels_last)
         self.objective = RotatedObjective(world.device)
         self._normalize = Normalizer(world.device)
