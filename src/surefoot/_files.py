@@ -36,10 +36,15 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, which no shell does for Python's strings or in `--out=~/run`."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises for a name such as `~draft`.)
+
+
 def cache_folder() -> Path:
     """The folder for results that can be made again. It may not exist yet, and may be read-only."""
     if chosen := os.environ.get("SUREFOOT_CACHE"):
-        return Path(chosen)
+        return user_path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "surefoot"
 
 

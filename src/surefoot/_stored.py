@@ -129,7 +129,10 @@ def writing(path: Path, kind: str = "run") -> Iterator[None]:
 def _refuse_pickle(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(4) in _TORCH_SAVE_STARTS:
-            hint = "Surefoot does not open those, as they can run code. Give a file that it wrote."
+            hint = (
+                "Give a file that Surefoot wrote. "
+                "`surefoot import-weights` converts those of mmsegmentation and mmdetection3d."
+            )
             raise InputError("is a pickle or archive, as `torch.save` writes", source=path, hint=hint)
 
 

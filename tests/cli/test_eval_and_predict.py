@@ -80,7 +80,7 @@ def test_eval_keeps_the_short_side_of_training(streets, tmp_path):
     [
         (["--split", "test"], "has no labelled split 'test'"),
         (["inferense=sliding"], "Did you mean 'inference'?"),
-        (["lr=1"], "unknown setting 'lr'"),
+        (["lr=1"], "lr can be set only in training"),
         (["--device", "tpu"], "unknown device"),
         (["--device", "cuda:99"], "there is no cuda:99"),
     ],

@@ -33,6 +33,9 @@ def test_an_array_a_tensor_and_a_picture_give_the_mask_of_their_file(stored, tmp
     image, mask = INPUTS["segmentation"](data), np.array(Image.open(min((tmp_path / "masks").iterdir())))
     for given in (image, torch.tensor(image, device=device), Image.fromarray(image).convert("RGBA")):
         assert np.array_equal(model.predict(given), mask)
+    for mode in ("YCbCr", "HSV", "1"):
+        picture = Image.fromarray(image).convert(mode)
+        assert np.array_equal(model.predict(picture), model.predict(np.array(picture.convert("RGB"))))
     assert model.predict(image[::-1, :, 0]).shape == mask.shape
 
 
@@ -58,7 +61,8 @@ def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
     points = read_cloud(scene.cloud).points
     labels = model.predict(points, views)
     assert (labels == np.load(min(tmp_path.rglob("*.npy")))).mean() > 0.999
-    assert (labels != model.predict(points)).any()
+    assert (labels != model.predict(points, None)).any()
+    assert np.array_equal(labels, model.predict(points, iter(views)))
     assert model.predict(points[:0], views).shape == (0,)
     with pytest.raises(surefoot.InputError, match=r"image of views\[0\].*camera's size"):
         model.predict(points, [(views[0][0], views[0][1][1:])])
@@ -72,6 +76,9 @@ def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
         ("rotated", ["photo.jpg"], "use predict_files"),
         ("lidar", [np.zeros((9, 5))], r"\(N, 3 or 4\)"),
         ("lidar", [np.zeros((9, 4)), [None]], "takes no views"),
+        ("segmentation", [Image.new("I;16", (8, 8))], "uint16, but must be uint8"),
+        ("segmentation", [np.zeros((8, 8), np.uint8)] * 2, "takes no views"),
+        ("points", [np.zeros((9, 3)), 1], r"a list of \(camera, image\) pairs"),
         ("points", [np.zeros((9, 4))], r"\(N, 3\): x, y, z"),
         ("points", [np.zeros((9, 3)), [None]], "a pair of a structures.Camera and its image"),
     ],
@@ -79,6 +86,61 @@ def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
 def test_mistakes_are_named(stored, task, arguments, message):
     with pytest.raises(surefoot.InputError, match=message):
         surefoot.load(stored / task / "run", device="cpu").predict(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: surefoot.load(None), "run is NoneType, but must be a path"),
+        (lambda: surefoot.load("run/run.json"), "is neither a run's folder nor its weights"),
+        (lambda: surefoot.load("~draft"), "~draft: does not exist"),
+        (lambda: surefoot.load("run").predict_files(["data"], out="out"), "Spread a list out"),
+        (lambda: surefoot.load("run").predict_files("run/run.json", out="out"), "Give an image in one"),
+        (lambda: surefoot.load("run").evaluate("data", None), "no .*split"),
+        (lambda: surefoot.load("run").evaluate("../lidar/data"), "as 'kitti', which is for pointpillars"),
+        (
+            lambda: surefoot.train("pointpillars", "../rotated/data", "new"),
+            "which is for oriented_rcnn",
+        ),
+        (
+            lambda: surefoot.train("pointpillars", "../lidar/data", "new", pretrained="resnet18"),
+            "no backbone",
+        ),
+        (lambda: surefoot.train(torch.nn.ReLU(), "data", "new"), "model is ReLU.*\n.*add_segmenter"),
+        (lambda: surefoot.train("fast_scnn", "data", "run", overwrite="false"), "must be True or False"),
+    ],
+)
+def test_mistaken_arguments_are_named(stored, monkeypatch, call, message):
+    monkeypatch.chdir(stored / "segmentation")
+    with pytest.raises(surefoot.InputError, match=message):
+        call()
+
+
+def test_the_commands_name_a_run_or_a_dataset_of_the_wrong_kind(stored, tmp_path):
+    run = stored / "points/run"
+    program.surefoot("eval", run, "--data", stored / "lidar/data").failed("which is for pointpillars")
+    for own in (run, run / "model.safetensors"):
+        program.surefoot("import-weights", "pspnet", own, "--out", tmp_path).failed("needs no importing")
+
+
+def test_a_tilde_is_the_home_folder(stored, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(stored))
+    monkeypatch.chdir(tmp_path)
+    run, images = "~/segmentation/run", "~/segmentation/data/images/val"
+    program.surefoot("predict", run, images, "--out=~/by_command").succeeded()
+    surefoot.load(run).predict_files(images, out="~/by_python")
+    assert program.contents(stored / "by_command") == program.contents(stored / "by_python") != {}
+    assert not any(tmp_path.iterdir())
+
+
+def test_settings_may_be_numpy_or_torch_numbers(stored):
+    given = {
+        "short_side": np.int64(32),
+        "window": (np.int32(8), torch.tensor(16)),
+        "overlap": np.float32(0.5),
+    }
+    settings = surefoot.load(stored / "segmentation/run", **given)._predictor._inference._settings
+    assert (settings.short_side, settings.window, settings.overlap) == (32, (8, 16), 0.5)
 
 
 def rewritten(run, folder, change):

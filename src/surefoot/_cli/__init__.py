@@ -13,24 +13,25 @@ from surefoot._cli.export import export
 from surefoot._cli.failures import exit_on_known_failures
 from surefoot._cli.importing import import_weights
 from surefoot._cli.merge import merge
+from surefoot._cli.paths import with_user_paths
 from surefoot._cli.replay import replay
 from surefoot._cli.run import PARSING, run
 from surefoot._cli.runs import evaluate, predict, train
 from surefoot._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo)
-app.command()(check)
-app.command()(train)
-app.command("eval")(evaluate)
-app.command()(predict)
-app.command()(merge)
-app.command()(export)
-app.command()(import_weights)
+app.command()(with_user_paths(demo))
+app.command()(with_user_paths(check))
+app.command()(with_user_paths(train))
+app.command("eval")(with_user_paths(evaluate))
+app.command()(with_user_paths(predict))
+app.command()(with_user_paths(merge))
+app.command()(with_user_paths(export))
+app.command()(with_user_paths(import_weights))
 app.add_typer(score.app, name="score")
-app.command(context_settings=PARSING)(run)
-app.command()(replay)
-app.command()(doctor)
+app.command(context_settings=PARSING)(with_user_paths(run))
+app.command()(with_user_paths(replay))
+app.command()(with_user_paths(doctor))
 
 
 def _print_version(asked: bool) -> None:

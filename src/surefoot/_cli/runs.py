@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from surefoot._engine.overrides import parse_assignments, setting_name
 from surefoot._engine.terminal import printable
+from surefoot._files import user_path
 
 if TYPE_CHECKING:
     from surefoot._engine.scores import Scores
@@ -74,9 +75,9 @@ def evaluate(
 ) -> None:
     """Score a run on a labelled split."""
     overrides = parse_assignments(settings or ())
-    from surefoot._tasks.jobs import open_predictor
+    from surefoot._tasks.jobs import naming_other_tasks, open_predictor
 
-    with open_predictor(run, overrides, device) as predictor:
+    with open_predictor(run, overrides, device) as predictor, naming_other_tasks(data, format):
         scores = predictor.evaluate(data, format, split)
     print_scores(scores, json=json)
 
@@ -89,7 +90,7 @@ def predict(
 ) -> None:
     """Write each sample's mask, boxes or point labels, and a picture of them."""
     words = list(filter(_is_assignment, inputs))
-    paths = [Path(word) for word in inputs if word not in words]
+    paths = [user_path(word) for word in inputs if word not in words]
     if not paths:
         raise typer.BadParameter("give at least one image or folder", param_hint="INPUTS")
     overrides = parse_assignments(words)

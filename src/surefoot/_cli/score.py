@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from surefoot._cli.paths import with_user_paths
 from surefoot._cli.runs import print_scores
 from surefoot._engine.terminal import Terminal
 
@@ -17,6 +18,7 @@ app = typer.Typer(no_args_is_help=True, help="Score result files as a benchmark'
 
 
 @app.command()
+@with_user_paths
 def dota(
     labels: Labels,
     results: Results,
@@ -34,6 +36,7 @@ def dota(
 
 
 @app.command()
+@with_user_paths
 def kitti(
     labels: Labels,
     results: Results,

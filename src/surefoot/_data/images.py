@@ -145,7 +145,8 @@ def _unidentified(start: bytes, path: Path) -> InputError:
         problem = "is a damaged TIFF, or one whose bands are not grey, RGB or RGBA of 8 or 16 bits"
         return InputError(problem, source=path, hint="Export three bands of it as 8-bit RGB.")
     problem = f"is not a readable image ({', '.join(_FORMATS)})" if start else "is empty"
-    return InputError(problem, source=path, hint=_REPLACE)
+    hint = _REPLACE if path.suffix.lower() in IMAGE_SUFFIXES else "Give an image in one of those formats."
+    return InputError(problem, source=path, hint=hint)
 
 
 def _to_rgb(opened: OpenImage, path: Path) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from surefoot._data.findings import Finding, first_few, shorten
 from surefoot._data.folders import entries, find_file, subfolders
 from surefoot._data.splits import SPLIT_NAMES
+from surefoot._files import user_path
 from surefoot.errors import InputError, _unknown_name
 
 CLASS_LIST = "classes.txt"
@@ -61,7 +62,7 @@ def locate(path: Path | str, layouts: Mapping[str, Layout], format: str | None =
 
 
 def _existing_folder(path: Path | str) -> Path:
-    given = Path(path).expanduser().resolve()
+    given = user_path(path).resolve()
     try:
         if given.is_dir():
             return given

@@ -14,6 +14,7 @@ from surefoot.errors import InputError
 
 _CHECKPOINTS_KEPT = 2
 _STEP = "[0-9]" * 8
+_GIVE_RUN = "Give the --out folder of `surefoot train` or `surefoot import-weights`."
 
 
 class RunFolder:
@@ -128,7 +129,14 @@ def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
     """The description and weights in a run's folder, a model file or a checkpoint."""
     folder = RunFolder(run)
     if run.is_file():
-        return load_tensors(run, "model", "checkpoint")
+        try:
+            return load_tensors(run, "model", "checkpoint")
+        except DamagedFileError:
+            if run.suffix == folder.model.suffix:
+                raise
+            raise InputError(
+                "is neither a run's folder nor its weights", source=run, hint=_GIVE_RUN
+            ) from None
     if folder.model.exists():
         try:
             return load_tensors(folder.model, "model")
@@ -140,4 +148,4 @@ def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
         warn(f"{run} has not finished; using its checkpoint from step {checkpoint.header['step']}")
         return checkpoint
     problem = "holds no model or checkpoint" if run.exists() else "does not exist"
-    raise InputError(problem, source=run, hint="Give the --out folder of `surefoot train`.")
+    raise InputError(problem, source=run, hint=_GIVE_RUN)

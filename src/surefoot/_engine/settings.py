@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from surefoot._files import cache_folder
+from surefoot._files import cache_folder, user_path
 from surefoot.errors import InputError
 
 Switch = Literal["auto"] | bool
@@ -51,7 +51,7 @@ class TrainSettings:
         """The folder that `decoded_cache` names. For "auto", it is `name` in Surefoot's cache."""
         if self.decoded_cache == "auto":
             return cache_folder() / name
-        return Path(self.decoded_cache).expanduser() if self.decoded_cache else None
+        return user_path(self.decoded_cache) if self.decoded_cache else None
 
 
 def check_rising(name: str, ends: tuple[float, float]) -> None:

@@ -3,11 +3,11 @@
 import os
 from contextlib import ContextDecorator
 from dataclasses import replace
-from pathlib import Path
 from types import TracebackType
 
 import torch  # noqa: F401  Under `surefoot run` this starts the guard, which must not find itself half imported.
 
+from surefoot._files import user_path
 from surefoot._guard import ending, report_files, session
 from surefoot._guard.exceptions import hide_guard_frames
 from surefoot._guard.reporting import report_uncaught
@@ -38,7 +38,7 @@ class guard(ContextDecorator):
         eager: bool = False,
         report: str | os.PathLike[str] | None = None,
     ) -> None:
-        path = None if report is None else str(Path(report).expanduser().absolute())
+        path = None if report is None else str(user_path(report).absolute())
         self._settings = Settings(deferred=deferred, trace=trace, eager=eager, report=path)
         self._open: list[Settings] = []
 

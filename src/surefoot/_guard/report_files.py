@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from surefoot._files import cache_folder, write_text
+from surefoot._files import cache_folder, user_path, write_text
 from surefoot._guard.state import rank, world_size
 from surefoot.errors import InputError
 
@@ -23,7 +23,7 @@ _STARTED = time.time()
 
 def prepare(asked: str | os.PathLike[str]) -> str:
     """Check now that a report can be written, clear away an earlier run's, and return the absolute path."""
-    path = Path(asked).expanduser().absolute()
+    path = user_path(asked).absolute()
     try:
         _refuse_other_files(path)
         path = path.resolve()

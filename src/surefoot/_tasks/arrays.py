@@ -1,6 +1,7 @@
 """Images and clouds that are given in memory."""
 
 from collections.abc import Sequence
+from os import PathLike
 
 import numpy as np
 from PIL import Image
@@ -15,7 +16,7 @@ def as_image(sample: object, name: str = "the image") -> np.ndarray:
     """`(H, W, 3)` RGB bytes. Floats are refused, since their scale could only be guessed."""
     image = _as_array(sample, name)
     if image.dtype != np.uint8:
-        hint = "Give pixels from 0 to 255, not normalised: (image * 255).round().astype('uint8') from 0 to 1."
+        hint = "Scale its pixels to run from 0 to 255, with no normalising, and then convert them."
         raise bad_argument(_OP, name, image.dtype, "uint8", hint)
     if image.ndim == 2:
         image = np.repeat(image[..., None], 3, 2)
@@ -37,8 +38,10 @@ def _as_array(sample: object, name: str) -> np.ndarray:
     if isinstance(sample, Tensor):
         return (sample.double() if sample.is_floating_point() else sample).numpy(force=True)
     if isinstance(sample, Image.Image):
-        return np.asarray(sample.convert("RGB") if sample.mode in ("P", "RGBA", "CMYK", "LA") else sample)
+        is_deep = sample.mode.startswith(("I", "F"))  # Pillow would clip these to 255.
+        return np.asarray(sample if is_deep else sample.convert("RGB"))
     if not isinstance(sample, np.ndarray):
-        hint = "For files and folders, use predict_files."
+        is_path = isinstance(sample, str | PathLike)
+        hint = "For files and folders, use predict_files." if is_path else "Give one sample a call."
         raise bad_argument(_OP, name, type(sample).__name__, "an array or a tensor", hint)
     return sample

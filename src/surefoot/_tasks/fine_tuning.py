@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from torch import nn
 
 from surefoot._engine.run_folder import load_weights
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.weights import MODEL_PREFIX
+from surefoot._files import user_path
 from surefoot._stored import Stored, is_stored
 from surefoot.errors import InputError
 from surefoot.models._pretrained import misfit_error, misfits
@@ -18,12 +18,15 @@ _OPTIONAL = "auxiliary_heads."
 
 def is_run(pretrained: str) -> bool:
     """Otherwise it names a backbone's weights."""
-    path = Path(pretrained).expanduser()
+    path = user_path(pretrained)
     return path.is_dir() or is_stored(path)
 
 
 def starting_run(pretrained: str, model: str, terminal: Terminal) -> Stored:
-    start = load_weights(Path(pretrained).expanduser(), terminal.warn)
+    if not user_path(pretrained).exists():
+        hint = f"{model} has no backbone to download: give the folder of one of its runs."
+        raise InputError("does not exist", source=pretrained, argument="pretrained", hint=hint)
+    start = load_weights(user_path(pretrained), terminal.warn)
     if (other := start.header["model"]) != model:
         hint = f"Train {other}, or start from a run of {model}."
         raise InputError(f"holds {other}, not {model}", source=pretrained, argument="pretrained", hint=hint)

@@ -1,10 +1,12 @@
 """Training, scoring and predicting from start to end, whatever the task."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from surefoot._data.catalogue import task_and_format
+from surefoot._data.locate import UnknownLayoutError
 from surefoot._engine.memory import advising
 from surefoot._engine.overrides import override
 from surefoot._engine.resuming import changes_on_resume, require_same, run_record
@@ -20,7 +22,7 @@ from surefoot._tasks.lidar.kind import KIND as LIDAR
 from surefoot._tasks.points.kind import KIND as POINTS
 from surefoot._tasks.rotated.kind import KIND as ROTATED
 from surefoot._tasks.segmentation.kind import KIND as SEGMENTATION
-from surefoot.errors import _unknown_name
+from surefoot.errors import InputError, _unknown_name
 
 KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED, LIDAR, POINTS)}
 
@@ -42,6 +44,7 @@ def train(
     folder = RunFolder(out)
     with (
         advising(f"{kind.memory.training} Add --resume to keep what was saved."),
+        naming_other_tasks(data, format),
         join_world(device) as world,
     ):
         terminal = Terminal(quiet=not world.is_main)
@@ -83,6 +86,19 @@ def open_predictor(run: Path, overrides: Mapping[str, object], device: str | Non
         kind = kind_named(stored.header["task"], run)
         with advising(kind.memory.inference):
             yield kind.predictor(stored, overrides, world, terminal)
+
+
+@contextmanager
+def naming_other_tasks(data: Path, format: str | None) -> Iterator[None]:
+    """If the block does not recognise `data` and another task does, say which."""
+    try:
+        yield
+    except UnknownLayoutError as error:
+        with suppress(InputError):
+            task, found = task_and_format(data, format)
+            error.problem = f"is laid out as {found!r}, which is for {', '.join(KINDS[task].recipes)}"
+            error.hint = f"Choose the model to suit the data, or give other data. {error.hint}"
+        raise
 
 
 def kind_named(name: str, source: Path | None = None) -> TaskKind:

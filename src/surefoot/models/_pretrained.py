@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from surefoot._files import user_path
 from surefoot.errors import InputError, _unknown_name
 
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
@@ -22,7 +23,7 @@ def hub_architecture(pretrained: str | PathLike) -> str | None:
 def read_weights(pretrained: str | PathLike) -> dict[str, Tensor]:
     """The tensors, on the CPU."""
     name = _hub_name(pretrained)
-    return _read_file(Path(pretrained).expanduser()) if name is None else _download(name)
+    return _read_file(user_path(pretrained)) if name is None else _download(name)
 
 
 def misfits(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict[str, str]:
@@ -85,9 +86,8 @@ def _read_file(path: Path) -> dict[str, Tensor]:
         return InputError(problem, source=path, argument="pretrained", value=str(path), hint=hint)
 
     if not path.is_file():
-        raise refusal(
-            "no such file", "Pass a file of weights, or a timm hub name such as 'resnet50.a1_in1k'."
-        )
+        hint = "Pass a file of the backbone's weights, or a timm hub name such as 'resnet50.a1_in1k'."
+        raise refusal("is a folder" if path.is_dir() else "no such file", hint)
     how_to_save = "Download it again, or save the backbone's state_dict() with safetensors or torch.save."
     try:
         with path.open("rb") as file:

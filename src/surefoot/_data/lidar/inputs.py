@@ -13,12 +13,13 @@ from surefoot._data.lidar.layouts import kitti
 from surefoot._data.lidar.layouts.listing import Listing
 from surefoot._data.lidar.layouts.plain import CLOUD_FOLDERS
 from surefoot._data.lidar.scan import sized
+from surefoot._files import user_path
 from surefoot.errors import InputError
 
 
 def find_frames(paths: Iterable[Path]) -> list[Frame]:
     """Frames without boxes, from clouds and folders. One in KITTI's layout gets its camera and image."""
-    clouds = dict.fromkeys(cloud for path in paths for cloud in _clouds(Path(path).expanduser().absolute()))
+    clouds = dict.fromkeys(cloud for path in paths for cloud in _clouds(user_path(path).absolute()))
     beside = cache(_files_beside)
     return [_frame(cloud, beside) for cloud in clouds]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from surefoot._data.findings import first_few
 from surefoot._data.folders import comparable, first_folder, walk
 from surefoot._data.listed import FileIndex, listed_names
+from surefoot._files import user_path
 from surefoot.errors import InputError
 
 _LABEL_FOLDERS = ("label_2", "training", "object")
@@ -37,7 +38,7 @@ def pair_files(
 
 def _descend(folder: Path, names: tuple[str, ...]) -> Path:
     """Into the usual subfolders, unless the files of numbered frames are here already."""
-    folder = folder.expanduser()
+    folder = user_path(folder)
     for _ in range(_DEEPEST):
         inner = first_folder(folder, names)
         if inner is None or any(path.stem.isdecimal() for path in walk(folder, (".txt",), recursive=False)):
@@ -61,7 +62,7 @@ def _by_name(folder: Path, kind: str) -> dict[str, Path]:
 
 def _listed(frames: Path, true: dict[str, Path], labels: Path) -> list[str]:
     index, names = FileIndex(true.values()), set()
-    for line in listed_names(frames.expanduser()):
+    for line in listed_names(user_path(frames)):
         if not (matches := index.find(line.text)):
             raise line.error(f"the frame {line.text!r} has no label file in {labels}")
         names.add(comparable(matches[0].stem))

@@ -15,6 +15,7 @@ from surefoot._data.locate import UnknownLayoutError, locate
 from surefoot._data.points.formats import LAYOUTS
 from surefoot._data.points.photos import PhotoChoice
 from surefoot._data.points.scenes import Scene
+from surefoot._files import user_path
 from surefoot.errors import InputError
 
 _DEEPEST_CLOUD = 5  # KITTI-360's windows are this many folders down.
@@ -34,7 +35,7 @@ def find_inputs(
     scenes_in = cache(_scenes_in)
     named: dict[str, Input] = {}
     for path in paths:
-        given, findings = Path(os.path.normpath(path.expanduser().absolute())), list[Finding]()
+        given, findings = Path(os.path.normpath(user_path(path).absolute())), list[Finding]()
         if not given.exists():
             raise InputError("does not exist", source=path, hint="Give point clouds, or folders of them.")
         root, format = _dataset_of(given) or (None, None)

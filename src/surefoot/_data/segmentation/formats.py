@@ -8,6 +8,7 @@ from surefoot._data.scanning import Progress
 from surefoot._data.segmentation.check import CheckReport, check_dataset
 from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._data.segmentation.layouts import ade20k, camvid, cityscapes, folder
+from surefoot._files import user_path
 
 # In the order that they are tried: a plain folder would also claim ADE20K.
 LAYOUTS: dict[str, Layout] = {"ade20k": ade20k, "cityscapes": cityscapes, "camvid": camvid, "folder": folder}
@@ -24,7 +25,7 @@ def open_dataset(
     try:
         root, format, notes = locate(path, LAYOUTS, format)
     except UnknownLayoutError:
-        ade20k.refuse_full_release(Path(path).expanduser().resolve())
+        ade20k.refuse_full_release(user_path(path).resolve())
         raise
     if format == "folder":
         dataset = folder.read(root, use_cache=use_cache, progress=progress)

@@ -13,6 +13,7 @@ from surefoot._data.rotated.ground_truth import GroundTruth
 from surefoot._data.rotated.polygons import untangle
 from surefoot._data.rotated.results import ClassResults, read_results
 from surefoot._engine.scores import Scores
+from surefoot._files import user_path
 from surefoot._metrics.rotated import match_image, rotated_scores
 from surefoot.errors import InputError
 
@@ -23,7 +24,7 @@ def score_results(
     labels: Path, results: Path, images: Path | None, *, count_difficult: bool, warn: Callable[[str], None]
 ) -> Scores:
     """Every image with a label file is scored, or only those that the file `images` lists."""
-    ground_truth, found = GroundTruth(labels.expanduser()), read_results(results.expanduser())
+    ground_truth, found = GroundTruth(user_path(labels)), read_results(user_path(results))
     truths = ground_truth.read(images)
     classes = classes_among([*(name for truth in truths.values() for name in truth.names), *found])
     numbers = {class_key(name): number for number, name in enumerate(classes)}

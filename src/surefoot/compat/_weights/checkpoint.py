@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefoot._engine.run_folder import RunFolder
+from surefoot._stored import is_stored
 from surefoot.compat._openmmlab.checkpoints import harmless_globals
 from surefoot.compat._weights.config_text import look_up, parse_config
 from surefoot.errors import InputError
@@ -62,10 +64,12 @@ def _first(content: Any, *paths: str) -> Any:
 
 
 def _load(path: Path) -> Any:
+    if is_stored(path) or is_stored(RunFolder(path).model):
+        hint = "Give it straight to `surefoot eval`, `surefoot predict` or pretrained=."
+        raise InputError("is Surefoot's own, and needs no importing", source=path, hint=hint)
     if not path.is_file():
-        raise InputError(
-            "is a folder" if path.is_dir() else "does not exist", source=path, hint="Give a .pth file."
-        )
+        hint = "Give a .pth file on this machine."
+        raise InputError("is a folder" if path.is_dir() else "does not exist", source=path, hint=hint)
     configs = ("mmengine.config.config.ConfigDict", "mmcv.utils.config.ConfigDict")
     allowed = [*harmless_globals(_Log), *((_as_dict, name) for name in configs)]
     before = torch.serialization.get_safe_globals()
@@ -82,6 +86,8 @@ def _load(path: Path) -> Any:
             hint = "If you trust the file, save its state_dict and meta alone, and import those."
             raise InputError(problem, source=path, value=refused[1], hint=hint) from None
         problem = "is damaged, is no checkpoint of torch's, or holds more than tensors and plain data"
-        raise InputError(problem, source=path, hint="Download it again.") from error
+        raise InputError(
+            problem, source=path, hint="Give the toolbox's .pth file, or download it again."
+        ) from error
     finally:
         torch.serialization.add_safe_globals(before)
