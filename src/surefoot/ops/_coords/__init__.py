@@ -5,6 +5,7 @@ look in: a match is all four coordinates being equal, and the table never fills,
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -82,11 +83,10 @@ def triple(op: str, name: str, value: int | Sequence[int]) -> Triple:
     return int(values[0]), int(values[1]), int(values[2])
 
 
-def packed(coords: Tensor) -> Tensor:
-    """Each row as two int64 words, which halves the loads and comparisons."""
-    if not coords.is_contiguous() or coords.storage_offset() % 2 or coords.data_ptr() % 8:
-        coords = coords.clone(memory_format=torch.contiguous_format)
-    return coords.view(-1).view(torch.int64)
+def aligned(coords: Tensor) -> Tensor:
+    """Kernels read each row as two int64 words, which halves their loads and comparisons."""
+    is_ready = coords.is_contiguous() and coords.data_ptr() % 8 == 0
+    return coords if is_ready else coords.clone(memory_format=torch.contiguous_format)
 
 
 def _empty_table(coords: Tensor, *_: object) -> Tensor:
@@ -98,9 +98,9 @@ def coord_table(coords: Tensor, checked_for: str | None) -> Tensor:
     """A repeated row is an error in the name of `checked_for`. Without that, the first of them is kept."""
     table, insert = _empty_table(coords).fill_(-1), kernels(__name__, coords).insert
     if checked_for is None:
-        insert(table, packed(coords), None)
+        insert(table, aligned(coords), None)
     else:
-        run_checked(insert, coords.device, lambda fault: _repeat(checked_for, fault), table, packed(coords))
+        run_checked(insert, coords.device, partial(_repeat, checked_for), table, aligned(coords))
     return table
 
 
@@ -123,12 +123,14 @@ def _empty_rows(queries: Tensor, *_: object) -> Tensor:
 
 @operator(fake=_empty_rows, reads_values=True)
 def _coord_lookup(queries: Tensor, coords: Tensor) -> Tensor:
-    return _find(queries, coords, coord_table(coords, "coord_lookup"))
+    return run_checked(_find, coords.device, partial(_repeat, "coord_lookup"), queries, coords)
 
 
-def _find(queries: Tensor, coords: Tensor, table: Tensor) -> Tensor:
+def _find(queries: Tensor, coords: Tensor, record: Tensor | None) -> Tensor:
+    backend, table, coords = kernels(__name__, coords), _empty_table(coords).fill_(-1), aligned(coords)
+    backend.insert(table, coords, record)
     rows = _empty_rows(queries)
-    kernels(__name__, queries).find(table, packed(coords), packed(queries), rows)
+    backend.find(table, coords, aligned(queries), rows)
     return rows
 
 
@@ -144,7 +146,7 @@ def _downsample_coords(coords: Tensor, along_x: int, along_y: int, along_z: int)
     else:
         for column, stride in enumerate((along_x, along_y, along_z), 1):
             cells[:, column].floor_divide_(stride)
-    firsts = _find(cells, cells, coord_table(cells, None))
+    firsts = _find(cells, cells, None)
     is_first = firsts == torch.arange(len(cells), device=cells.device)
     parents = is_first.cumsum(0).sub_(1).index_select(0, firsts)
     return cells[is_first], parents

@@ -10,14 +10,18 @@ _NANOSECONDS_A_QUERY = 15
 _ODD, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
-def insert(table: Tensor, words: Tensor, record: Tensor | None) -> None:
-    earlier = _insert(table.numpy(), words.numpy())
+def words_of(coords: Tensor) -> np.ndarray:
+    return coords.numpy().reshape(-1).view(np.int64)
+
+
+def insert(table: Tensor, coords: Tensor, record: Tensor | None) -> None:
+    earlier = _insert(table.numpy(), words_of(coords))
     if record is not None:
         record_fault(record, earlier >= 0, earlier)
 
 
-def find(table: Tensor, words: Tensor, queries: Tensor, rows: Tensor) -> None:
-    arrays = (tensor.numpy() for tensor in (table, words, queries, rows))
+def find(table: Tensor, coords: Tensor, queries: Tensor, rows: Tensor) -> None:
+    arrays = table.numpy(), words_of(coords), words_of(queries), rows.numpy()
     parallel_for(_find, len(rows), *arrays, nanoseconds_each=_NANOSECONDS_A_QUERY)
 
 

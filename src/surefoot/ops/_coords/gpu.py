@@ -11,16 +11,16 @@ _INSERTED, _FOUND, _WARPS = 32, 64, 1  # One warp needs no barrier to agree that
 _ODD = tl.constexpr(0x2545F4914F6CDD1D)
 
 
-def insert(table: Tensor, words: Tensor, record: Tensor | None) -> None:
-    count = words.shape[0] // 2
+def insert(table: Tensor, coords: Tensor, record: Tensor | None) -> None:
+    count = coords.shape[0]
     programs = blocks(count, _INSERTED)
-    _insert.launch(programs, table, words, record, table.shape[0], count, BLOCK=_INSERTED, warps=_WARPS)
+    _insert.launch(programs, table, coords, record, table.shape[0], count, BLOCK=_INSERTED, warps=_WARPS)
 
 
-def find(table: Tensor, words: Tensor, queries: Tensor, rows: Tensor) -> None:
+def find(table: Tensor, coords: Tensor, queries: Tensor, rows: Tensor) -> None:
     count = rows.shape[0]
     programs = blocks(count, _FOUND)
-    _find.launch(programs, table, words, queries, rows, table.shape[0], count, BLOCK=_FOUND, warps=_WARPS)
+    _find.launch(programs, table, coords, queries, rows, table.shape[0], count, BLOCK=_FOUND, warps=_WARPS)
 
 
 @triton.jit
@@ -33,41 +33,49 @@ def _first_slot(low: tl.tensor, high: tl.tensor, slots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _holds(words: tl.tensor, row: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    key = words + 2 * row.to(tl.int64)
-    return wanted & (tl.load(key, wanted, 0) == low) & (tl.load(key + 1, wanted, 0) == high)
+def _words(coords: tl.tensor, row: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    key = coords.to(tl.pointer_type(tl.int64)) + 2 * row.to(tl.int64)
+    return tl.load(key, wanted, 0), tl.load(key + 1, wanted, 0)
+
+
+@triton.jit
+def _holds(
+    coords: tl.tensor, row: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    own_low, own_high = _words(coords, row, wanted)
+    return wanted & (own_low == low) & (own_high == high)
 
 
 @triton.jit
 def rows_of(
-    table: tl.tensor, words: tl.tensor, slots: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
+    table: tl.tensor, coords: tl.tensor, slots: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """The int32 row of each wanted key, or -1."""
     slot = _first_slot(low, high, slots)
     row = tl.load(table + slot, wanted, -1)
-    wrong = (row >= 0) & ~_holds(words, row, low, high, row >= 0)
+    wrong = (row >= 0) & ~_holds(coords, row, low, high, row >= 0)
     while tl.max(wrong.to(tl.int32)) > 0:
         slot = tl.where(slot + 1 < slots, slot + 1, 0)
         row = tl.where(wrong, tl.load(table + slot, wrong, -1), row)
         wrong &= row >= 0
-        wrong &= ~_holds(words, row, low, high, wrong)
+        wrong &= ~_holds(coords, row, low, high, wrong)
     return row
 
 
 @Kernel
 def _insert(
-    table: tl.tensor, words: tl.tensor, record: tl.tensor,
+    table: tl.tensor, coords: tl.tensor, record: tl.tensor,
     slots: tl.int64, count: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     waiting, row = place < count, place.to(tl.int32)
-    low, high = tl.load(words + 2 * place, waiting, 0), tl.load(words + 2 * place + 1, waiting, 0)
+    low, high = _words(coords, place, waiting)
     slot, twin = _first_slot(low, high, slots), tl.full([BLOCK], -1, tl.int32)
     while tl.max(waiting.to(tl.int32)) > 0:
         # The swap takes no mask, so finished lanes ask for a value that no slot holds.
         owner = tl.atomic_cas(table + slot, tl.where(waiting, -1, -2), row, sem="relaxed")
         waiting &= owner >= 0
-        same = _holds(words, owner, low, high, waiting)
+        same = _holds(coords, owner, low, high, waiting)
         twin = tl.where(same, tl.atomic_min(table + slot, row, same, sem="relaxed"), twin)
         waiting &= ~same
         slot = tl.where(slot + 1 < slots, slot + 1, 0)
@@ -77,10 +85,10 @@ def _insert(
 
 @Kernel
 def _find(
-    table: tl.tensor, words: tl.tensor, queries: tl.tensor, rows: tl.tensor,
+    table: tl.tensor, coords: tl.tensor, queries: tl.tensor, rows: tl.tensor,
     slots: tl.int64, count: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     query = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     given = query < count
-    low, high = tl.load(queries + 2 * query, given, 0), tl.load(queries + 2 * query + 1, given, 0)
-    tl.store(rows + query, rows_of(table, words, slots, low, high, given).to(tl.int64), given)
+    low, high = _words(queries, query, given)
+    tl.store(rows + query, rows_of(table, coords, slots, low, high, given).to(tl.int64), given)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot._runtime.pool import cpu_kernel, parallel_for
-from surefoot.ops._coords.cpu import slot_of
+from surefoot.ops._coords.cpu import slot_of, words_of
 from surefoot.ops._sparse_conv.plan import TILE, TO_FINE, Pairs, Plan
 
 _NANOSECONDS_A_LOOKUP = 15
@@ -19,7 +19,7 @@ _LEAST, _MOST = -(2**31), 2**31 - 1
 
 
 def write_plan(
-    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
+    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
 ) -> None:
     (volume, tiles), to_fine = plan.counts.shape, way == TO_FINE
     size, stride = np.array(geometry[:3]), np.array(geometry[3:])
@@ -28,7 +28,7 @@ def write_plan(
     parallel_for(
         _write_rows,
         tiles,
-        *(table.numpy(), words.numpy(), written.numpy(), np.ascontiguousarray(shifts), stride, to_fine),
+        *(table.numpy(), words_of(read), written.numpy(), np.ascontiguousarray(shifts), stride, to_fine),
         *(plan.rows.numpy(), plan.counts.numpy()),
         nanoseconds_each=_NANOSECONDS_A_LOOKUP * volume * TILE,
     )

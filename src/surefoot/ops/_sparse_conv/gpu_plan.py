@@ -4,6 +4,10 @@ A voxel of a scan has about four of its 27 neighbours. Rows are sorted by which 
 needs about six offsets where 128 rows in their first order need twenty.
 """
 
+from functools import cache
+
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,7 +21,7 @@ _LOOKUPS, _WARPS = 64, 1
 
 
 def write_plan(
-    table: Tensor, words: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
+    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
 ) -> None:
     (volume, tiles), count = plan.counts.shape, written.shape[0]
     scratch = table.new_full((count * (1 + volume),), -1)  # Each row's pattern, then each row's neighbours.
@@ -25,7 +29,17 @@ def write_plan(
     span = 8 if asked <= 8 else 16
     _find_neighbours.launch(
         blocks(count, _LOOKUPS // span),
-        *(table, words, written, scratch, table.shape[0], count, asked, *geometry),
+        *(
+            table,
+            read,
+            written,
+            _flips(*geometry[:3], table.device),
+            scratch,
+            table.shape[0],
+            count,
+            asked,
+            *geometry,
+        ),
         TO_FINE=way == TO_FINE,
         MUTUAL=way == MUTUAL,
         ROWS=_LOOKUPS // span,
@@ -34,6 +48,19 @@ def write_plan(
     )
     order = scratch[:count].sort(stable=True).indices
     _arrange.launch(tiles, scratch, order, *plan, count, volume, TILE=TILE, SPAN=_SPAN, warps=8)
+
+
+@cache
+def _flips(size_x: int, size_y: int, size_z: int, device: torch.device) -> Tensor:
+    """What a neighbour at each offset flips in its row's pattern, which starts as all ones.
+
+    Far offsets are rarest, and take the high bits. Flipping the lower bits too makes the order a Gray code,
+    in which successive patterns differ least. Together these save a tenth of the products.
+    """
+    size = np.array([[size_x], [size_y], [size_z]])
+    distances = np.abs(np.indices(size[:, 0]).reshape(3, -1) - (size - 1) / 2).sum(0)
+    bits = distances.argsort(kind="stable").argsort() * 31 // max(len(distances), 31)
+    return torch.tensor((2 << bits) - 1, dtype=torch.int32, device=device)
 
 
 def write_pairs(plan: Plan, pairs: Pairs) -> None:
@@ -59,17 +86,17 @@ def _neighbour(
 
 @triton.jit
 def _note(
-    scratch: tl.tensor, count: tl.tensor, volume: tl.tensor,
+    flips: tl.tensor, scratch: tl.tensor, count: tl.tensor, volume: tl.tensor,
     row: tl.tensor, offset: tl.tensor, neighbour: tl.tensor, wanted: tl.tensor,
 ) -> None:  # fmt: skip
-    """A pattern loses a bit for each neighbour, so the rows with the most to do sort first."""
     tl.store(scratch + count + row.to(tl.int64) * volume + offset, neighbour.to(tl.int32), wanted)
-    tl.atomic_and(scratch + row, ~(1 << (offset % 31)), wanted, sem="relaxed")
+    flip = tl.load(flips + tl.where(wanted, offset, 0))  # A contiguous load would get a layout of its own.
+    tl.atomic_xor(scratch + row, flip, wanted, sem="relaxed")
 
 
 @Kernel
 def _find_neighbours(
-    table: tl.tensor, words: tl.tensor, written: tl.tensor, scratch: tl.tensor,
+    table: tl.tensor, read: tl.tensor, written: tl.tensor, flips: tl.tensor, scratch: tl.tensor,
     slots: tl.int64, count: tl.int64, asked: tl.int32, size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
     stride_x: tl.int32, stride_y: tl.int32, stride_z: tl.int32,
     TO_FINE: tl.constexpr, MUTUAL: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
@@ -87,10 +114,12 @@ def _find_neighbours(
         y, has_y = _neighbour(own_y, line % size_y, size_y, stride_y, TO_FINE)
         z, has_z = _neighbour(own_z, offset % size_z, size_z, stride_z, TO_FINE)
         low, high = (x << 32) | (sample & 0xFFFFFFFF), (z << 32) | (y & 0xFFFFFFFF)
-        found = rows_of(table, words, slots, low, high, wanted & has_x & has_y & has_z)
-        _note(scratch, count, volume, row, offset, found, found >= 0)
+        found = rows_of(table, read, slots, low, high, wanted & has_x & has_y & has_z)
+        _note(flips, scratch, count, volume, row, offset, found, found >= 0)
         if MUTUAL:
-            _note(scratch, count, volume, found, volume - 1 - offset, row, (found >= 0) & (found != row))
+            _note(
+                flips, scratch, count, volume, found, volume - 1 - offset, row, (found >= 0) & (found != row)
+            )
         offset, left = offset + SPAN, left - SPAN
 
 

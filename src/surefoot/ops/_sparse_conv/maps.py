@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot._runtime.declare import kernels, operator
-from surefoot.ops._coords import Triple, coord_table, downsample_coords, packed
+from surefoot.ops._coords import Triple, aligned, coord_table, downsample_coords
 from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_COARSE, TO_FINE, Pairs, Plan
 
 _FAMILY = __name__.rpartition(".")[0]
@@ -93,7 +93,7 @@ def _sparse_plan(
     table: Tensor, read: Tensor, written: Tensor, geometry: list[int], way: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     plan = _empty_plan(table, read, written, geometry, way)
-    kernels(_FAMILY, table).write_plan(table, packed(read), written.contiguous(), geometry, way, Plan(*plan))
+    kernels(_FAMILY, table).write_plan(table, aligned(read), written.contiguous(), geometry, way, Plan(*plan))
     return plan
 
 
