@@ -106,6 +106,7 @@ def test_mistakes_are_named(stored, task, arguments, message):
             lambda: surefoot.train("pointpillars", "../lidar/data", "new", pretrained="resnet18"),
             "no backbone",
         ),
+        (lambda: surefoot.train("fast_scnn", "data", "new", pretrained="rnu"), "rnu: does not exist"),
         (lambda: surefoot.train(torch.nn.ReLU(), "data", "new"), "model is ReLU.*\n.*add_segmenter"),
         (lambda: surefoot.train("fast_scnn", "data", "run", overwrite="false"), "must be True or False"),
     ],

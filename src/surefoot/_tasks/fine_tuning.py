@@ -11,15 +11,16 @@ from surefoot._engine.weights import MODEL_PREFIX
 from surefoot._files import user_path
 from surefoot._stored import Stored, is_stored
 from surefoot.errors import InputError
+from surefoot.models._factory import takes_backbone_weights
 from surefoot.models._pretrained import misfit_error, misfits
 
 _OPTIONAL = "auxiliary_heads."
 
 
-def is_run(pretrained: str) -> bool:
+def is_run(pretrained: str, model: str) -> bool:
     """Otherwise it names a backbone's weights."""
     path = user_path(pretrained)
-    return path.is_dir() or is_stored(path)
+    return path.is_dir() or is_stored(path) or not takes_backbone_weights(model)
 
 
 def starting_run(pretrained: str, model: str, terminal: Terminal) -> Stored:

@@ -88,6 +88,10 @@ def create_model(name: str, num_classes: int, **options: Any) -> Any:
     return model
 
 
+def takes_backbone_weights(name: str) -> bool:
+    return "pretrained" in _options_of(name)
+
+
 def _options_of(name: str) -> dict[str, Any]:
     parameters = signature(_MODELS[name]).parameters.values()
     return {each.name: each.annotation for each in parameters if each.kind is each.KEYWORD_ONLY}

@@ -88,7 +88,10 @@ def _read_file(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         hint = "Pass a file of the backbone's weights, or a timm hub name such as 'resnet50.a1_in1k'."
         raise refusal("is a folder" if path.is_dir() else "no such file", hint)
-    how_to_save = "Download it again, or save the backbone's state_dict() with safetensors or torch.save."
+    how_to_save = (
+        "Download it again, or save the backbone's state_dict() with safetensors or torch.save. "
+        "A whole model of mmsegmentation goes through `surefoot import-weights` first."
+    )
     try:
         with path.open("rb") as file:
             is_safetensors = file.read(9)[8:] == b"{"  # a length, then JSON; cached files have no suffix

@@ -45,7 +45,7 @@ class PointTask:
         terminal: Terminal,
     ) -> None:
         start = None
-        if settings.pretrained and not stored_options and is_run(settings.pretrained):
+        if settings.pretrained and not stored_options and is_run(settings.pretrained, model_name):
             start = starting_run(settings.pretrained, model_name, terminal)
             settings = inherited(settings, start.header)
         choice = settings.photo_choice(model_name)

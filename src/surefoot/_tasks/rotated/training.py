@@ -46,7 +46,7 @@ class RotatedTask:
         terminal: Terminal,
     ) -> None:
         start = None
-        if settings.pretrained and not stored_options and is_run(settings.pretrained):
+        if settings.pretrained and not stored_options and is_run(settings.pretrained, model_name):
             start = starting_run(settings.pretrained, model_name, terminal)
             stored_options = start.header["options"]
             settings = replace(settings, **{name: stored_options[name] for name in _ARCHITECTURE})

@@ -50,7 +50,7 @@ class SegmentationTask:
         terminal: Terminal,
     ) -> None:
         start = None
-        if settings.pretrained and not stored_options and is_run(settings.pretrained):
+        if settings.pretrained and not stored_options and is_run(settings.pretrained, model_name):
             start = starting_run(settings.pretrained, model_name, terminal)
             mean, std = (tuple(start.header[name]) for name in ("mean", "std"))
             settings = replace(settings, mean=settings.mean or mean, std=settings.std or std)
