@@ -75,7 +75,7 @@ def scan():
     return {"inputs": {"points": [points]}, "data_samples": [sample]}
 
 
-# An untrained model is sure of nothing, so scores are not limited. Fewer proposals and pillars only save time.
+# An untrained model is sure of nothing, so scores are not limited. Fewer proposals and pillars save time.
 TWO_STAGES = {
     "backbone.init_cfg": None,
     "test_cfg.rcnn.score_thr": 0,

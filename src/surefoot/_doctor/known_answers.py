@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surefoot import ops
+from surefoot import nn, ops
+from surefoot.structures import SparseTensor
 
 # A square, one that covers half of it, and one far away.
 _BOXES = [[0, 0, 2, 2, 0], [1, 0, 2, 2, math.pi / 2], [9, 9, 2, 2, 1]]
@@ -38,6 +39,13 @@ def _cells_counts_and_sums(tensor: Callable[[Any], Tensor]) -> Tensor:
     return torch.stack([cells[:, 0], counts, voxels.sum((1, 2))])
 
 
+def _sums_of_neighbours(tensor: Callable[[Any], Tensor]) -> Tensor:
+    voxels = SparseTensor(tensor([[1], [2], [4]]), tensor([[0, 0, 0, -1], [0, 0, 0, 0], [1, 0, 0, 0]]).int())
+    layer = nn.SparseConv3d(1, 1).to(voxels.coords.device).requires_grad_(False)
+    layer.weight.fill_(1)
+    return layer(voxels).features
+
+
 KNOWN_ANSWERS = {
     "box_iou_rotated": KnownAnswer(
         lambda tensor: ops.box_iou_rotated(tensor(_BOXES[:1]), tensor(_BOXES)), [[1, 1 / 3, 0]]
@@ -63,6 +71,11 @@ KNOWN_ANSWERS = {
         lambda tensor: ops.scatter_pillars(tensor([[7]]), tensor([[1, 0, 0]]).int(), (2, 2)),
         [[[[0, 7], [0, 0]]]],
     ),
+    "segment_reduce": KnownAnswer(
+        lambda tensor: ops.segment_reduce(tensor([[1], [2], [4]]), tensor([0, 2, 2, 3]).long(), "sum"),
+        [[3], [0], [4]],
+    ),
+    "SparseConv3d": KnownAnswer(_sums_of_neighbours, [[3], [3], [4]]),
     "voxelize": KnownAnswer(_cells_counts_and_sums, [[1, 0], [1, 2], [1.5, 0.75]]),
 }
 

@@ -58,7 +58,7 @@ def _flips(size_x: int, size_y: int, size_z: int, device: torch.device) -> Tenso
     in which successive patterns differ least. Together these save a tenth of the products.
     """
     size = np.array([[size_x], [size_y], [size_z]])
-    distances = np.abs(np.indices(size[:, 0]).reshape(3, -1) - (size - 1) / 2).sum(0)
+    distances = np.abs(np.indices((size_x, size_y, size_z)).reshape(3, -1) - (size - 1) / 2).sum(0)
     bits = distances.argsort(kind="stable").argsort() * 31 // max(len(distances), 31)
     return torch.tensor((2 << bits) - 1, dtype=torch.int32, device=device)
 
