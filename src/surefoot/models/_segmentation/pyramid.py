@@ -1,5 +1,7 @@
 """Pyramid pooling (Zhao et al., 2017) that never builds the enlarged maps or their concatenation."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from surefoot.models._segmentation.layers import ConvNorm, averaging_matrix, poo
 from surefoot.ops import resize_bilinear
 
 GRIDS = (1, 2, 3, 6)
+_PARTS = math.lcm(*GRIDS)
 
 
 class PyramidPooling(nn.Module):
@@ -21,6 +24,8 @@ class PyramidPooling(nn.Module):
         align_corners: How the grids are enlarged.
         input_first: Whether the input's channels come before the pooled ones in the 3x3 weight.
     """
+
+    cell_edges: Tensor
 
     def __init__(
         self,
@@ -36,11 +41,15 @@ class PyramidPooling(nn.Module):
         self.branch_channels = branch_channels
         self.branches = nn.ModuleList(ConvNorm(in_channels, branch_channels, 1) for _ in GRIDS)
         self.merge = ConvNorm(in_channels + len(GRIDS) * branch_channels, out_channels, 3, relu=False)
+        cells = [
+            (cell * _PARTS // grid, (cell + 1) * _PARTS // grid) for grid in GRIDS for cell in range(grid)
+        ]
+        self.register_buffer("cell_edges", torch.tensor(cells).T.contiguous(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
         batch, _, height, width = x.shape
         input_weight, branch_weights = self._split_weight(x)
-        pooled = pool_separably(x, _averaging_matrix(height, x), _averaging_matrix(width, x))
+        pooled = pool_separably(x, self._averaging_matrix(height, x), self._averaging_matrix(width, x))
         products = []
         for level, (branch, weight) in enumerate(zip(self.branches, branch_weights, strict=True)):
             grid = slice(sum(GRIDS[:level]), sum(GRIDS[: level + 1]))
@@ -53,6 +62,11 @@ class PyramidPooling(nn.Module):
         merged = torch.baddbmm(merged.flatten(1, 2), footprints, torch.cat(products, dim=1))
         return self.merge.bn(merged.unflatten(1, (height, width)).permute(0, 3, 1, 2))
 
+    def _averaging_matrix(self, length: int, like: Tensor) -> Tensor:
+        """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
+        low, high = self.cell_edges * length
+        return averaging_matrix(length, low // _PARTS, (high + (_PARTS - 1)) // _PARTS, like)
+
     def _split_weight(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The 3x3 weight's share for the input and for each branch, as ``(out, 3, 3, in)``."""
         weight = self.merge.conv.weight.permute(0, 2, 3, 1)
@@ -62,14 +76,6 @@ class PyramidPooling(nn.Module):
         else:
             *branches, own = weight.split([*widths, x.shape[1]], dim=3)
         return own.contiguous(), branches
-
-
-def _averaging_matrix(length: int, like: Tensor) -> Tensor:
-    """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
-    edges = [(torch.arange(grid + 1, device=like.device) * length, grid) for grid in GRIDS]
-    starts = torch.cat([scaled[:-1] // grid for scaled, grid in edges])
-    stops = torch.cat([(scaled[1:] + (grid - 1)) // grid for scaled, grid in edges])
-    return averaging_matrix(length, starts, stops, like)
 
 
 def _footprints(height: int, width: int, like: Tensor, align_corners: bool) -> Tensor:
