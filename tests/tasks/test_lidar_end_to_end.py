@@ -1,6 +1,5 @@
 """PointPillars learns, and a trained one scores and predicts scans of any kind."""
 
-import json
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -16,6 +15,7 @@ from surefoot._tasks import jobs
 from tests.cli.program import contents, read_json, surefoot
 from tests.data.lidar.trees import npy, pcd, ply
 from tests.data.rotated.trees import write
+from tests.tasks.demos import evaluate, predict, scores
 from tests.tasks.lidar import as_plain_folder
 
 LEARNT = 30  # Car AP from above, at IoU 0.5. An untrained detector scores under 1.
@@ -36,20 +36,6 @@ def demo(tmp_path_factory):
 @pytest.fixture
 def scan(demo):
     return demo / "data/training/velodyne/000010.bin"
-
-
-def evaluate(demo, *words, data=None):
-    return surefoot(
-        "eval", demo / "run", "--data", data or demo / "data", "--json", "--device", "cpu", *words
-    )
-
-
-def scores(outcome):
-    return json.loads(outcome.succeeded().out)
-
-
-def predict(demo, out, *inputs):
-    return surefoot("predict", demo / "run", *inputs, "--out", out, "--device", "cpu")
 
 
 def boxes_in(path):

@@ -1,6 +1,5 @@
 """DeepViewAgg learns what only images show, and a trained one scores and labels clouds of any kind."""
 
-import json
 import shutil
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from surefoot._data.points.synthetic import generate_yards
 from surefoot._tasks import jobs
 from surefoot._tasks.annotating import class_colour
 from tests.cli.program import contents, read_json, surefoot, training, weights
+from tests.tasks.demos import evaluate, predict, scores
 
 
 @pytest.fixture(scope="module")
@@ -27,20 +27,6 @@ def demo(tmp_path_factory):
         patch.setitem(jobs.KINDS, "points", replace(kind, demo=plan))
         surefoot("demo", "points", "--out", folder, "--steps", 60, "--device", "cpu").succeeded()
     return folder
-
-
-def evaluate(demo, *words, data=None):
-    return surefoot(
-        "eval", demo / "run", "--data", data or demo / "data", "--json", "--device", "cpu", *words
-    )
-
-
-def scores(outcome):
-    return json.loads(outcome.succeeded().out)
-
-
-def predict(demo, out, *inputs):
-    return surefoot("predict", demo / "run", *inputs, "--out", out, "--device", "cpu")
 
 
 def test_a_short_demo_learns_and_shows_it(demo):

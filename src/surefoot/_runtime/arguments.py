@@ -33,6 +33,14 @@ def check_count(op: str, name: str, value: object, least: int, otherwise: str = 
         raise bad_argument(op, name, repr(value), f"a whole number of at least {least}{otherwise}")
 
 
+def check_sides(op: str, size: Sequence[int]) -> tuple[int, int]:
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise bad_argument(op, "size", repr(size), "(height, width)")
+    check_count(op, "size[0]", size[0], 1)
+    check_count(op, "size[1]", size[1], 1)
+    return int(size[0]), int(size[1])
+
+
 def check_devices(op: str, **tensors: torch.Tensor | None) -> None:
     """Require that the tensors share one device, of a kind that has kernels."""
     first, device = "", None

@@ -25,3 +25,11 @@ def empty_maps(like: torch.Tensor, height: int, width: int) -> torch.Tensor:
 
 def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def as_autocast_wants(tensor: torch.Tensor) -> torch.Tensor:
+    """Cast as the input of a convolution would be."""
+    kind = "cuda" if tensor.is_cuda else "cpu"
+    if torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor

@@ -17,17 +17,17 @@ from surefoot.models._pretrained import misfit_error, misfits
 _OPTIONAL = "auxiliary_heads."
 
 
-def is_run(pretrained: str, model: str) -> bool:
-    """Otherwise it names a backbone's weights."""
+def starting_run(pretrained: str | None, model: str, terminal: Terminal) -> Stored | None:
+    """None if `pretrained` names nothing, or a backbone's weights."""
+    if not pretrained:
+        return None
     path = user_path(pretrained)
-    return path.is_dir() or is_stored(path) or not takes_backbone_weights(model)
-
-
-def starting_run(pretrained: str, model: str, terminal: Terminal) -> Stored:
-    if not user_path(pretrained).exists():
+    if takes_backbone_weights(model) and not (path.is_dir() or is_stored(path)):
+        return None
+    if not path.exists():
         hint = f"{model} has no backbone to download: give the folder of one of its runs."
         raise InputError("does not exist", source=pretrained, argument="pretrained", hint=hint)
-    start = load_weights(user_path(pretrained), terminal.warn)
+    start = load_weights(path, terminal.warn)
     if (other := start.header["model"]) != model:
         hint = f"Train {other}, or start from a run of {model}."
         raise InputError(f"holds {other}, not {model}", source=pretrained, argument="pretrained", hint=hint)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument, check_count
+from surefoot._runtime.layout import as_autocast_wants
 from surefoot.errors import InputError
 from surefoot.ops._coords import triple
 from surefoot.ops._sparse_conv import OP, sparse_conv
@@ -58,10 +59,7 @@ class SparseConv3d(nn.Module):
         if not isinstance(voxels, SparseTensor):
             hint = "Make one with surefoot.structures.SparseTensor(features, coords)."
             raise bad_argument(OP, "the input", type(voxels).__name__, "a SparseTensor", hint)
-        features, levels = voxels.features, voxels._levels
-        kind = "cuda" if features.is_cuda else "cpu"
-        if torch.is_autocast_enabled(kind) and features.dtype != torch.float64:
-            features = features.to(torch.get_autocast_dtype(kind))
+        features, levels = as_autocast_wants(voxels.features), voxels._levels
         if self.transposed:
             levels = self._finer(levels)
         sites = levels[-1][0]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot.ops._segments.raw import malformed
 from surefoot.ops._visibility.arguments import checked_size
 
 _NAME = "ViewMapping"
@@ -159,10 +160,7 @@ class ViewMapping:
         _check_rows("image", self.image, self.num_images)
 
     def _check_indptr(self) -> None:
-        bad = self.indptr > self.num_views
-        bad[1:] |= self.counts < 0
-        bad[0] |= self.indptr[0] != 0
-        bad[-1] |= self.indptr[-1] != self.num_views
+        bad = malformed(self.indptr, self.num_views)
         _refuse("indptr", self.indptr, bad, f"part of a rise from 0 to the {self.num_views} views")
 
 

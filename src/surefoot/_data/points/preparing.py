@@ -49,8 +49,6 @@ class Preparation:
         return voxelize(cloud.points, attributes, labels, self.voxel_size, classes, scene.cloud)
 
     def views(self, scene: Scene, voxels: Voxels, device: torch.device) -> Views:
-        if not (scene.photos and len(voxels)):
-            return Views.none(len(voxels))
         masks = {lens: _changing_pixels(paths) for lens, paths in compared(scene.photos).items()}
         cameras = [camera_of(photo, scene, voxels.origin, masks.get(photo.lens)) for photo in scene.photos]
         return self.seen_by(cameras, voxels, device)

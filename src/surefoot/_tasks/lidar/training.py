@@ -42,9 +42,7 @@ class LidarTask:
         world: World,
         terminal: Terminal,
     ) -> None:
-        start = None
-        if settings.pretrained and not stored_options:
-            start = starting_run(settings.pretrained, model_name, terminal)
+        start = None if stored_options else starting_run(settings.pretrained, model_name, terminal)
         dataset, self._report = open_checked(open_and_check, data, format, terminal)
         if start:
             settings = _inherited(settings, start, dataset.classes)

@@ -14,7 +14,7 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
-from surefoot._tasks.fine_tuning import is_run, start_from, starting_run
+from surefoot._tasks.fine_tuning import start_from, starting_run
 from surefoot._tasks.points.caching import SceneCache
 from surefoot._tasks.points.evaluation import evaluate
 from surefoot._tasks.points.fitting import fitted, inherited, model_options, usual_image_size, with_length
@@ -44,9 +44,8 @@ class PointTask:
         world: World,
         terminal: Terminal,
     ) -> None:
-        start = None
-        if settings.pretrained and not stored_options and is_run(settings.pretrained, model_name):
-            start = starting_run(settings.pretrained, model_name, terminal)
+        start = None if stored_options else starting_run(settings.pretrained, model_name, terminal)
+        if start:
             settings = inherited(settings, start.header)
         choice = settings.photo_choice(model_name)
         dataset, report = open_checked(partial(open_and_check, choice=choice), data, format, terminal)

@@ -13,7 +13,7 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
-from surefoot._tasks.fine_tuning import is_run, start_from, starting_run
+from surefoot._tasks.fine_tuning import start_from, starting_run
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.rotated.crops import TrainingCrops
 from surefoot._tasks.rotated.evaluation import evaluate
@@ -45,9 +45,8 @@ class RotatedTask:
         world: World,
         terminal: Terminal,
     ) -> None:
-        start = None
-        if settings.pretrained and not stored_options and is_run(settings.pretrained, model_name):
-            start = starting_run(settings.pretrained, model_name, terminal)
+        start = None if stored_options else starting_run(settings.pretrained, model_name, terminal)
+        if start:
             stored_options = start.header["options"]
             settings = replace(settings, **{name: stored_options[name] for name in _ARCHITECTURE})
         self.dataset, report = open_checked(open_and_check, data, format, terminal)

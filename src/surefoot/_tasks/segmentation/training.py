@@ -15,7 +15,7 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks.checking import open_checked
 from surefoot._tasks.facts import data_fact, model_fact
-from surefoot._tasks.fine_tuning import is_run, start_from, starting_run
+from surefoot._tasks.fine_tuning import start_from, starting_run
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
@@ -49,9 +49,8 @@ class SegmentationTask:
         world: World,
         terminal: Terminal,
     ) -> None:
-        start = None
-        if settings.pretrained and not stored_options and is_run(settings.pretrained, model_name):
-            start = starting_run(settings.pretrained, model_name, terminal)
+        start = None if stored_options else starting_run(settings.pretrained, model_name, terminal)
+        if start:
             mean, std = (tuple(start.header[name]) for name in ("mean", "std"))
             settings = replace(settings, mean=settings.mean or mean, std=settings.std or std)
             stored_options = start.header["options"]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot import ops
+from surefoot._runtime.layout import as_autocast_wants
 from surefoot.compat._shared.boxes import constant
 from surefoot.compat._torchsparse import release
 from surefoot.compat._torchsparse.hashes import sphash
@@ -42,9 +43,7 @@ def conv3d(
         triple(_OP, "kernel_size", make_ntuple(kernel_size, 3)),
         triple(_OP, "stride", make_ntuple(stride, 3)),
     )
-    feats, kind = input.feats, input.feats.device.type
-    if torch.is_autocast_enabled(kind) and feats.dtype != torch.float64:
-        feats = feats.to(torch.get_autocast_dtype(kind))
+    feats = as_autocast_wants(input.feats)
     if size == UNIT and (step == UNIT or release.is_1_1()):
         result = derived(input, feats @ weight.to(feats.dtype))
     elif transposed and step != UNIT:

@@ -13,7 +13,7 @@ from surefoot._data.segmentation.labels import LabelMap, make_palette
 from surefoot._data.segmentation.layouts import ade20k, cityscapes
 from surefoot._engine.overrides import override
 from surefoot._tasks.pixels import IMAGENET_MEAN, IMAGENET_STD
-from surefoot._tasks.segmentation.settings import RECIPES
+from surefoot._tasks.segmentation.settings import LONGEST_IN_SHORT_SIDES, RECIPES
 from surefoot._tasks.segmentation.training import NAME
 from surefoot.compat._weights.checkpoint import Checkpoint
 from surefoot.compat._weights.config_text import look_up, require, steps_of
@@ -133,7 +133,7 @@ def _inference(config: Mapping[str, Any]) -> dict[str, Any]:
     chosen: dict[str, Any] = {"short_side": None, "window": (512, 512)}
     for step in steps_of(look_up(config, "test_pipeline")):
         match step.get("scale") or step.get("img_scale"):
-            case [int(long), int(short)] if long == 4 * short:
+            case [int(long), int(short)] if long == LONGEST_IN_SHORT_SIDES * short:
                 chosen["short_side"] = short
     match look_up(config, "model.test_cfg") or look_up(config, "test_cfg"):
         case {"mode": "slide", "crop_size": [int(height), int(width)], "stride": [int(stride), _]} if height:

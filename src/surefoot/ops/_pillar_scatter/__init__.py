@@ -7,7 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot._runtime.arguments import (
+    FLOATS,
+    bad_argument,
+    check_count,
+    check_devices,
+    check_sides,
+    check_tensor,
+)
 from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.faults import Fault
@@ -37,12 +44,9 @@ def scatter_pillars(features: Tensor, cells: Tensor, size: Sequence[int], batch_
     if cells.shape[1] not in (3, 4):
         allowed = "(V, 3) as (x, y, z), or (V, 4) as (cloud, x, y, z)"
         raise bad_argument(_OP, "cells", f"of shape {tuple(cells.shape)}", allowed)
-    if not isinstance(size, Sequence) or len(size) != 2:
-        raise bad_argument(_OP, "size", repr(size), "(height, width)")
-    check_count(_OP, "size[0]", size[0], 1)
-    check_count(_OP, "size[1]", size[1], 1)
+    height, width = check_sides(_OP, size)
     check_count(_OP, "batch_size", batch_size, 0)
-    return _Scatter.apply(features, cells, int(batch_size), int(size[0]), int(size[1])).permute(0, 3, 1, 2)
+    return _Scatter.apply(features, cells, int(batch_size), height, width).permute(0, 3, 1, 2)
 
 
 def _empty(features: Tensor, _cells: Tensor, *shape: int) -> tuple[Tensor, Tensor]:

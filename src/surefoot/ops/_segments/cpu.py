@@ -7,6 +7,7 @@ from torch import Tensor
 from surefoot._runtime.faults import record_fault
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot._runtime.pool import cpu_kernel, parallel_for
+from surefoot.ops._segments.raw import malformed
 
 _NANOSECONDS_A_VALUE = 1.0
 
@@ -15,7 +16,7 @@ def reduce(
     kind: str, values: Tensor, indptr: Tensor, anchors: Tensor | None, result: Tensor, record: Tensor | None
 ) -> None:
     if record is not None:
-        _check(indptr.numpy(), len(values), record)
+        record_fault(record, malformed(indptr.numpy(), len(values)), indptr.numpy())
     if not result.numel():
         return
     real, bounds = arithmetic_dtype(values), _harmless(indptr, len(values))
@@ -39,14 +40,6 @@ def spread(
         terms = _compared(kind, values, anchors, bounds)
         rows = terms.div_(rows) if kind == "exp" else rows.masked_fill_(terms == 0, 0)
     result.copy_(rows)
-
-
-def _check(indptr: np.ndarray, rows: int, record: Tensor) -> None:
-    bad = indptr > rows
-    bad[1:] |= indptr[1:] < indptr[:-1]
-    bad[0] |= indptr[0] != 0
-    bad[-1] |= indptr[-1] != rows
-    record_fault(record, bad, indptr)
 
 
 def _harmless(indptr: Tensor, rows: int) -> Tensor:

@@ -56,6 +56,15 @@ def spread_segments(
     return result
 
 
+def malformed(indptr: Any, rows: int) -> Any:
+    """Which entries of an array or a tensor break its rise from 0 to `rows`."""
+    bad = indptr > rows
+    bad[1:] |= indptr[1:] < indptr[:-1]
+    bad[0] |= indptr[0] != 0
+    bad[-1] |= indptr[-1] != rows
+    return bad
+
+
 def _explain(source: str, rows: int, segments: int, fault: Fault) -> InputError:
     if fault.position == 0:
         allowed = "0"

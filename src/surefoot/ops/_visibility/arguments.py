@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Real
 
-from surefoot._runtime.arguments import bad_argument, check_count
+from surefoot._runtime.arguments import bad_argument, check_sides
 
 # Each lens has its own number of intrinsics, by which the kernels tell them apart.
 LENSES = {
@@ -19,11 +19,7 @@ _MOST_PIXELS = 2**30
 
 
 def checked_size(source: str, size: Sequence[int]) -> tuple[int, int]:
-    if not isinstance(size, Sequence) or len(size) != 2:
-        raise bad_argument(source, "size", repr(size), "(height, width)")
-    check_count(source, "size[0]", size[0], 1)
-    check_count(source, "size[1]", size[1], 1)
-    height, width = int(size[0]), int(size[1])
+    height, width = check_sides(source, size)
     if height * width > _MOST_PIXELS:
         raise bad_argument(source, "size", (height, width), f"at most {_MOST_PIXELS:,} pixels")
     return height, width
