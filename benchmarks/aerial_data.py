@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 from surefoot import ops
-from surefoot._data.rotated.augment import random_crop
-from surefoot._data.rotated.classes import DOTA_CLASSES
-from surefoot._data.rotated.formats import open_dataset
-from surefoot._data.rotated.pictures import Pictures
-from surefoot._data.rotated.results import write_results
-from surefoot._data.rotated.sites import plan_sites
+from surefoot.data.rotated.augment import random_crop
+from surefoot.data.rotated.classes import DOTA_CLASSES
+from surefoot.data.rotated.formats import open_dataset
+from surefoot.data.rotated.pictures import Pictures
+from surefoot.data.rotated.results import write_results
+from surefoot.data.rotated.sites import plan_sites
 
 OBJECTS, DETECTIONS_AN_OBJECT, CLASSES, CROP, CROPS = 60, 4, DOTA_CLASSES[:15], 1024, 50
 

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from benchmarks.aerial_data import seconds
-from surefoot._data.lidar.augment import Augmentation, training_scene
-from surefoot._data.lidar.database import ObjectDatabase
-from surefoot._data.lidar.dataset import Frame
-from surefoot._data.lidar.formats import open_dataset
+from surefoot.data.lidar.augment import Augmentation, training_scene
+from surefoot.data.lidar.database import ObjectDatabase
+from surefoot.data.lidar.dataset import Frame
+from surefoot.data.lidar.formats import open_dataset
 
 AUGMENTATION = Augmentation((0, -39.68, -3, 69.12, 39.68, 1), paste=(15, 15, 15))
 SCENES = 200

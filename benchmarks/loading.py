@@ -9,12 +9,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import Table
-from surefoot._data.segmentation.check import check_dataset
-from surefoot._data.segmentation.formats import open_dataset
 from surefoot._engine.loader import Batches, Loader
 from surefoot._engine.world import World
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.settings import RECIPES
+from surefoot.data.segmentation.check import check_dataset
+from surefoot.data.segmentation.formats import open_dataset
 
 WARM_UP, TIMED = 100, 400
 

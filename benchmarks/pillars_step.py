@@ -21,9 +21,6 @@ from benchmarks.measure import Table, measure
 from benchmarks.peers import mmdetection3d
 from benchmarks.voxels import DEVICE, GRID, parsed_arguments
 from surefoot import create_model, deferred_checks
-from surefoot._data.lidar.augment import Augmentation, training_scene
-from surefoot._data.lidar.database import ObjectDatabase
-from surefoot._data.lidar.formats import open_dataset
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.precision import autocast
 from surefoot._engine.settings import TrainSettings
@@ -32,6 +29,9 @@ from surefoot._engine.task import Batch
 from surefoot._engine.world import World
 from surefoot._tasks.lidar.objective import LidarObjective
 from surefoot._tasks.padding import padded
+from surefoot.data.lidar.augment import Augmentation, training_scene
+from surefoot.data.lidar.database import ObjectDatabase
+from surefoot.data.lidar.formats import open_dataset
 from surefoot.models._pillars.anchors import KITTI_ANCHORS
 from surefoot.structures import Detections
 

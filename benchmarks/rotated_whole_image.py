@@ -17,12 +17,12 @@ import torch
 from benchmarks.measure import Table, measure
 from benchmarks.rotated_step import CLIP_NORM, DEVICE, as_if_pretrained, training
 from surefoot import list_models
-from surefoot._data.rotated.dataset import Sample
-from surefoot._data.rotated.formats import open_dataset
-from surefoot._data.rotated.pictures import Pictures
 from surefoot._engine.settings import TrainSettings
 from surefoot._engine.stepper import training_stream
 from surefoot._engine.task import Batch
+from surefoot.data.rotated.dataset import Sample
+from surefoot.data.rotated.formats import open_dataset
+from surefoot.data.rotated.pictures import Pictures
 from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, STRIDES
 
 HEIGHT, WIDTH = 5000, 8000

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.peers import mmsegmentation
-from surefoot._data.segmentation.dataset import SegmentationDataset
-from surefoot._data.segmentation.formats import open_dataset
-from surefoot._metrics.segmentation import segmentation_scores
 from surefoot._tasks.pixels import Normalizer
+from surefoot.data.segmentation.dataset import SegmentationDataset
+from surefoot.data.segmentation.formats import open_dataset
+from surefoot.metrics.segmentation import segmentation_scores
 
 STEPS, BATCH, CROP = 3000, 16, (352, 480)
 DEVICE = torch.device("cuda")

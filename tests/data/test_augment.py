@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot._data.segmentation.augment import PAD_COLOUR, random_crop
+from surefoot.data.segmentation.augment import PAD_COLOUR, random_crop
 
 IGNORE = 255
 

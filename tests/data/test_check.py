@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 from surefoot import InputError
 from surefoot._cli.check import check
-from surefoot._data.segmentation.check import check_dataset
-from surefoot._data.segmentation.formats import open_dataset
+from surefoot.data.segmentation.check import check_dataset
+from surefoot.data.segmentation.formats import open_dataset
 from tests.data.trees import exif, findings, first_row, flat, save, stripes
 
 
@@ -115,8 +115,8 @@ def test_ranks_at_once_read_the_dataset_once(tmp_path, cache):
     root = flat(tmp_path / "data", *[[0, 1]] * 9)
     script = (
         "import sys\n"
-        "from surefoot._data.segmentation.check import check_dataset\n"
-        "from surefoot._data.segmentation.formats import open_dataset\n"
+        "from surefoot.data.segmentation.check import check_dataset\n"
+        "from surefoot.data.segmentation.formats import open_dataset\n"
         "print(check_dataset(open_dataset(sys.argv[1])).cached, 'torch' in sys.modules)"
     )
     ranks = [subprocess.Popen([sys.executable, "-c", script, root], stdout=subprocess.PIPE) for _ in range(2)]

@@ -4,9 +4,9 @@ import pickle
 import numpy as np
 import pytest
 
-from surefoot._data.segmentation import decoded
-from surefoot._data.segmentation.dataset import SegmentationDataset
-from surefoot._data.segmentation.formats import open_dataset
+from surefoot.data.segmentation import decoded
+from surefoot.data.segmentation.dataset import SegmentationDataset
+from surefoot.data.segmentation.formats import open_dataset
 from tests.data.trees import flat, save, stripes
 
 

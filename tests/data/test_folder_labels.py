@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot._data.segmentation.check import check_dataset
-from surefoot._data.segmentation.formats import open_dataset
+from surefoot.data.segmentation.check import check_dataset
+from surefoot.data.segmentation.formats import open_dataset
 from tests.data.trees import findings, first_row, flat, paletted, stripes
 
 BLACK, GREY, RED, GREEN = (0, 0, 0), (128, 128, 128), (255, 0, 0), (0, 255, 0)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot._data.segmentation.check import check_dataset
-from surefoot._data.segmentation.formats import open_dataset
+from surefoot.data.segmentation.check import check_dataset
+from surefoot.data.segmentation.formats import open_dataset
 from tests.data import trees
 from tests.data.trees import findings, first_row, pair, save, stripes
 

@@ -14,22 +14,22 @@ import torch
 from PIL import Image
 from safetensors.torch import save, save_file
 
-from surefoot._data.catalogue import check_any
-from surefoot._data.classes import read_class_names
-from surefoot._data.clouds.files import read_points
-from surefoot._data.clouds.lzf import decompress
-from surefoot._data.images import read_image, verify_image
-from surefoot._data.lidar.box_files import read_boxes
-from surefoot._data.lidar.calibration import read_calibration
-from surefoot._data.lidar.kitti_objects import read_objects
-from surefoot._data.points.clouds import _label_file
-from surefoot._data.rotated.results import read_results
-from surefoot._data.segmentation.masks import read_mask
 from surefoot._engine.config_file import read_config
 from surefoot._engine.overrides import override, parse_assignments
 from surefoot._guard.replay import replay_call
 from surefoot._stored import load_json, load_tensors
 from surefoot.compat._weights.config_text import parse_config
+from surefoot.data._classes import read_class_names
+from surefoot.data._io.clouds.files import read_points
+from surefoot.data._io.clouds.lzf import decompress
+from surefoot.data._io.images import read_image, verify_image
+from surefoot.data.catalogue import check_any
+from surefoot.data.lidar.box_files import read_boxes
+from surefoot.data.lidar.calibration import read_calibration
+from surefoot.data.lidar.kitti_objects import read_objects
+from surefoot.data.points.clouds import _label_file
+from surefoot.data.rotated.results import read_results
+from surefoot.data.segmentation.masks import read_mask
 from surefoot.errors import InputError
 from tests.damage import check_parser
 from tests.data import trees

@@ -1,10 +1,10 @@
 import pytest
 
 from surefoot import InputError
-from surefoot._data.classes import read_class_names
-from surefoot._data.segmentation.class_list import read_class_list
-from surefoot._data.segmentation.formats import open_dataset
-from surefoot._data.text import read_lines
+from surefoot.data._classes import read_class_names
+from surefoot.data._io.text import read_lines
+from surefoot.data.segmentation.class_list import read_class_list
+from surefoot.data.segmentation.formats import open_dataset
 from tests.data import trees
 
 BLACK, RED = (0, 0, 0), (255, 0, 0)

@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image
 
-from surefoot._data.segmentation.check import check_dataset
-from surefoot._data.segmentation.formats import open_dataset
+from surefoot.data.segmentation.check import check_dataset
+from surefoot.data.segmentation.formats import open_dataset
 
 HEIGHT = 4
 

@@ -12,13 +12,13 @@ import pytest
 import torch
 from torch.distributed.run import main as torchrun_main
 
-from surefoot._data.segmentation.formats import open_dataset
 from surefoot._engine.loader import Batches
 from surefoot._engine.overrides import override
 from surefoot._engine.world import World
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.objective import SegmentationObjective
 from surefoot._tasks.segmentation.settings import RECIPES
+from surefoot.data.segmentation.formats import open_dataset
 from tests.cli.program import (
     assert_same_weights,
     die,

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from surefoot._metrics.cuboids import Found, cuboid_scores, match_frame
+from surefoot.metrics.cuboids import Found, cuboid_scores, match_frame
 
 
 def boxes(*centres):

@@ -9,10 +9,10 @@ import pytest
 import torch
 from shapely import Polygon, box
 
-from surefoot._data.lidar.kitti_objects import KittiObjects, read_objects
-from surefoot._metrics import kitti_overlaps
-from surefoot._metrics.kitti import kitti_curves
 from surefoot._tasks.lidar.kitti_scores import joined, score_objects
+from surefoot.data.lidar.kitti_objects import KittiObjects, read_objects
+from surefoot.metrics import kitti_overlaps
+from surefoot.metrics.kitti import kitti_curves
 
 CPU = torch.device("cpu")
 OFFICIAL_FILES = {"2d": "detection", "bev": "detection_ground", "3d": "detection_3d", "aos": "orientation"}

@@ -3,9 +3,9 @@ import pytest
 import shapely
 
 from surefoot import InputError
-from surefoot._data.rotated.polygons import untangle
-from surefoot._metrics.quadrilaterals import best_overlaps
-from surefoot._metrics.rotated import match_image, rotated_scores
+from surefoot.data.rotated.polygons import untangle
+from surefoot.metrics.quadrilaterals import best_overlaps
+from surefoot.metrics.rotated import match_image, rotated_scores
 
 SQUARE = np.array([[0.0, 0], [10, 0], [10, 10], [0, 10]])
 

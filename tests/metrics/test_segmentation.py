@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot._metrics.segmentation import segmentation_scores
+from surefoot.metrics.segmentation import segmentation_scores
 
 
 def test_matches_values_worked_out_on_paper():

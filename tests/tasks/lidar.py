@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from surefoot._data.lidar.formats import open_dataset
-from surefoot._data.lidar.synthetic import POINT_RANGE, generate_streets
+from surefoot.data.lidar.formats import open_dataset
+from surefoot.data.lidar.synthetic import POINT_RANGE, generate_streets
 from tests.cli.program import surefoot, training
 from tests.data.lidar.trees import plain_frame
 

@@ -10,11 +10,11 @@ import torch
 from PIL import Image
 
 import surefoot
-from surefoot._data.images import read_image
-from surefoot._data.points.clouds import read_cloud
-from surefoot._data.points.formats import open_and_check
-from surefoot._data.points.preparing import camera_of
 from surefoot._stored import load_tensors, save_tensors
+from surefoot.data._io.images import read_image
+from surefoot.data.points.clouds import read_cloud
+from surefoot.data.points.formats import open_and_check
+from surefoot.data.points.preparing import camera_of
 from tests.cli import program
 from tests.released.make import INPUTS
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from surefoot._data.lidar.camera import Camera
-from surefoot._metrics.cuboids import Found
 from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.lidar.drawing import LABEL_COLOUR, BirdsEye, draw_on_image
+from surefoot.data.lidar.camera import Camera
+from surefoot.metrics.cuboids import Found
 
 NO_POINTS = np.empty((0, 4), np.float32)
 FORWARD = np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])

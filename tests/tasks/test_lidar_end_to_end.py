@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from surefoot._data.lidar.inputs import find_frames
-from surefoot._data.lidar.kitti_objects import read_objects
-from surefoot._data.lidar.synthetic import generate_streets
 from surefoot._stored import load_json
 from surefoot._tasks import jobs
+from surefoot.data.lidar.inputs import find_frames
+from surefoot.data.lidar.kitti_objects import read_objects
+from surefoot.data.lidar.synthetic import generate_streets
 from tests.cli.program import contents, read_json, surefoot
 from tests.data.lidar.trees import npy, pcd, ply
 from tests.data.rotated.trees import write

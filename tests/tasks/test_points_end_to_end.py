@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 
-from surefoot._data.clouds.files import read_properties
-from surefoot._data.clouds.writing import write_ply
-from surefoot._data.images import read_image
-from surefoot._data.points.synthetic import generate_yards
 from surefoot._tasks import jobs
 from surefoot._tasks.annotating import class_colour
+from surefoot.data._io.clouds.files import read_properties
+from surefoot.data._io.clouds.writing import write_ply
+from surefoot.data._io.images import read_image
+from surefoot.data.points.synthetic import generate_yards
 from tests.cli.program import contents, read_json, surefoot, training, weights
 from tests.tasks.demos import evaluate, predict, scores
 

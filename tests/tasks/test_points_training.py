@@ -9,11 +9,6 @@ import numpy as np
 import pytest
 import torch
 
-from surefoot._data.images import read_image
-from surefoot._data.points.crops import Cropping
-from surefoot._data.points.formats import open_and_check
-from surefoot._data.points.preparing import Preparation
-from surefoot._data.points.voxels import Views
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks import jobs
@@ -21,6 +16,11 @@ from surefoot._tasks.points.caching import SceneCache
 from surefoot._tasks.points.objective import PointObjective
 from surefoot._tasks.points.samples import Augmentation, collate, make_sample
 from surefoot._tasks.points.scenes import TrainingScenes, _balanced
+from surefoot.data._io.images import read_image
+from surefoot.data.points.crops import Cropping
+from surefoot.data.points.formats import open_and_check
+from surefoot.data.points.preparing import Preparation
+from surefoot.data.points.voxels import Views
 from tests.cli.program import contents, read_json, saved_steps, surefoot
 from tests.data.points.fixtures import prepare
 from tests.tasks.points import ENCODER, SMALL, train_small, without_images

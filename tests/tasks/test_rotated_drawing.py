@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from surefoot._data.rotated.dataset import Sample
 from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.rotated.drawing import draw_boxes
 from surefoot._tasks.rotated.gallery import _view_corner
+from surefoot.data.rotated.dataset import Sample
 
 GREY = np.full((300, 400, 3), 100, np.uint8)
 SQUARE = np.array([[100.5, 100.5], [120.5, 100.5], [120.5, 120.5], [100.5, 120.5]])

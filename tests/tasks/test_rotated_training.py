@@ -11,11 +11,11 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from surefoot._data.rotated.formats import open_dataset
 from surefoot._engine.settings import TrainSettings
 from surefoot._tasks import jobs
 from surefoot._tasks.rotated import crops
 from surefoot._tasks.rotated.settings import RECIPES, RotatedSettings
+from surefoot.data.rotated.formats import open_dataset
 from tests.cli.program import assert_same_weights, history, read_json, surefoot, weights
 from tests.engine.test_ranks import on_two_ranks
 from tests.tasks.rotated import MODELS, SMALL, small_training, train_small

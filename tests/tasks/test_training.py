@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from surefoot._data.segmentation import decoded
 from surefoot._tasks.segmentation.settings import SegmentationSettings
+from surefoot.data.segmentation import decoded
 from tests.cli.program import assert_same_weights, history, read_json, saved_steps, surefoot, train, weights
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -11,11 +11,11 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from surefoot._cli.runs import Format
-from surefoot._data.findings import Finding, shorten
 from surefoot._engine.terminal import Terminal, printable
+from surefoot.data._report import Finding, shorten
 
 if TYPE_CHECKING:
-    from surefoot._data.report import DatasetReport
+    from surefoot.data._report import DatasetReport
 
 _FINDINGS_SHOWN = 20
 
@@ -26,7 +26,7 @@ def check(
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as one JSON object.")] = False,
 ) -> None:
     """Read every file of a dataset, and report its classes and its faults."""
-    from surefoot._data.catalogue import check_any
+    from surefoot.data.catalogue import check_any
 
     with Terminal().bar("Checking the dataset") as progress:
         report = check_any(data, format, progress)

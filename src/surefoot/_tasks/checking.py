@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from surefoot._data.findings import shorten
-from surefoot._data.report import DatasetReport
-from surefoot._data.scanning import Progress
 from surefoot._engine.terminal import Terminal
+from surefoot.data._io.cache import Progress
+from surefoot.data._report import DatasetReport, shorten
 
 Dataset = TypeVar("Dataset")
 Report = TypeVar("Report", bound=DatasetReport)

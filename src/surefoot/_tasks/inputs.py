@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from surefoot._data.images import list_images
+from surefoot.data._io.images import list_images
 from surefoot.errors import InputError
 
 

@@ -5,8 +5,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from surefoot._data.catalogue import task_and_format
-from surefoot._data.locate import UnknownLayoutError
 from surefoot._engine.memory import advising
 from surefoot._engine.overrides import override
 from surefoot._engine.resuming import changes_on_resume, require_same, run_record
@@ -22,6 +20,8 @@ from surefoot._tasks.lidar.kind import KIND as LIDAR
 from surefoot._tasks.points.kind import KIND as POINTS
 from surefoot._tasks.rotated.kind import KIND as ROTATED
 from surefoot._tasks.segmentation.kind import KIND as SEGMENTATION
+from surefoot.data._locate import UnknownLayoutError
+from surefoot.data.catalogue import task_and_format
 from surefoot.errors import InputError, _unknown_name
 
 KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED, LIDAR, POINTS)}

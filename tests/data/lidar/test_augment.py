@@ -6,13 +6,13 @@ import pytest
 from shapely import Polygon
 
 from surefoot import InputError
-from surefoot._data.images import read_image
-from surefoot._data.lidar.augment import Augmentation, Scene, training_scene, transform
-from surefoot._data.lidar.boxes import corners, footprints, points_of_boxes
-from surefoot._data.lidar.database import ObjectDatabase
-from surefoot._data.lidar.dataset import Frame
-from surefoot._data.lidar.formats import open_and_check, open_dataset
-from surefoot._data.lidar.synthetic import POINT_RANGE, generate_streets
+from surefoot.data._io.images import read_image
+from surefoot.data.lidar.augment import Augmentation, Scene, training_scene, transform
+from surefoot.data.lidar.boxes import corners, footprints, points_of_boxes
+from surefoot.data.lidar.database import ObjectDatabase
+from surefoot.data.lidar.dataset import Frame
+from surefoot.data.lidar.formats import open_and_check, open_dataset
+from surefoot.data.lidar.synthetic import POINT_RANGE, generate_streets
 from tests.data.lidar.trees import CAR_BOX, PLAIN_CAR, cloud, npy, plain_frame, write
 
 EVERYWHERE = (-99, -99, -99, 99, 99, 99)

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from surefoot._data.lidar.boxes import footprints, wrap
-from surefoot._data.lidar.calibration import read_calibration
-from surefoot._data.lidar.formats import open_dataset
-from surefoot._data.lidar.inputs import find_frames
-from surefoot._data.lidar.kitti_objects import read_objects
+from surefoot.data.lidar.boxes import footprints, wrap
+from surefoot.data.lidar.calibration import read_calibration
+from surefoot.data.lidar.formats import open_dataset
+from surefoot.data.lidar.inputs import find_frames
+from surefoot.data.lidar.kitti_objects import read_objects
 from tests.data.lidar.trees import CALIBRATION, CAR, CAR_BOX, write
 
 

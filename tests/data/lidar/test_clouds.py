@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot._data.clouds import files
-from surefoot._data.clouds.files import read_points, read_properties
-from surefoot._data.clouds.lzf import decompress
+from surefoot.data._io.clouds import files
+from surefoot.data._io.clouds.files import read_points, read_properties
+from surefoot.data._io.clouds.lzf import decompress
 from tests.data.lidar.trees import lzf_literals, npy, pcd, ply, write
 
 POINTS = np.random.default_rng(0).uniform([0, -30, -2, 0], [60, 30, 1, 1], (420, 4)).astype("f4")

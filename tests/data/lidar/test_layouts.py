@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot._data.catalogue import check_any
-from surefoot._data.lidar.formats import open_and_check, open_dataset
-from surefoot._data.lidar.inputs import find_frames
+from surefoot.data.catalogue import check_any
+from surefoot.data.lidar.formats import open_and_check, open_dataset
+from surefoot.data.lidar.inputs import find_frames
 from tests.data.lidar.trees import (
     CAR,
     CAR_BOX,

@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 
-from surefoot._data.lidar.formats import open_and_check
+from surefoot.data.lidar.formats import open_and_check
 from tests.data.rotated.trees import write
 from tests.data.trees import save
 

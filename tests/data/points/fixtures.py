@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 
-from surefoot._data.points.clouds import read_cloud
-from surefoot._data.points.preparing import Preparation, Prepared
-from surefoot._data.points.synthetic import generate_yards
+from surefoot.data.points.clouds import read_cloud
+from surefoot.data.points.preparing import Preparation, Prepared
+from surefoot.data.points.synthetic import generate_yards
 from tests.data.points import trees
 
 

@@ -7,13 +7,13 @@ import cv2
 import numpy as np
 import pytest
 
-from surefoot._data.images import read_image
-from surefoot._data.points import synthetic
-from surefoot._data.points.formats import open_and_check
-from surefoot._data.points.layouts.kitti360_cameras import read_camera
-from surefoot._data.points.matrices import KeyedFile, read_poses
-from surefoot._data.points.photos import PhotoChoice
-from surefoot._data.points.preparing import _changing_pixels, compared
+from surefoot.data._io.images import read_image
+from surefoot.data.points import synthetic
+from surefoot.data.points.formats import open_and_check
+from surefoot.data.points.layouts.kitti360_cameras import read_camera
+from surefoot.data.points.matrices import KeyedFile, read_poses
+from surefoot.data.points.photos import PhotoChoice
+from surefoot.data.points.preparing import _changing_pixels, compared
 from tests.data.points import trees
 from tests.data.points.fixtures import prepare
 

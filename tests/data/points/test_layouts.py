@@ -7,13 +7,13 @@ import pytest
 from PIL import Image
 
 from surefoot import InputError
-from surefoot._data.catalogue import check_any
-from surefoot._data.clouds.files import read_properties
-from surefoot._data.clouds.writing import write_ply
-from surefoot._data.points.formats import open_and_check
-from surefoot._data.points.inputs import find_inputs
-from surefoot._data.points.layouts import kitti360, semantickitti
-from surefoot._data.points.photos import PhotoChoice
+from surefoot.data._io.clouds.files import read_properties
+from surefoot.data._io.clouds.writing import write_ply
+from surefoot.data.catalogue import check_any
+from surefoot.data.points.formats import open_and_check
+from surefoot.data.points.inputs import find_inputs
+from surefoot.data.points.layouts import kitti360, semantickitti
+from surefoot.data.points.photos import PhotoChoice
 from tests.cli.program import surefoot
 from tests.data.points import trees
 

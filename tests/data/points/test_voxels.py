@@ -10,12 +10,12 @@ import pytest
 from safetensors import safe_open
 
 from surefoot import InputError
-from surefoot._data.points.crops import Cropping
-from surefoot._data.points.formats import open_and_check
-from surefoot._data.points.preparing import Preparation
-from surefoot._data.points.scenes import Lens, Photo
-from surefoot._data.points.store import Store
-from surefoot._data.points.voxels import voxelize
+from surefoot.data.points.crops import Cropping
+from surefoot.data.points.formats import open_and_check
+from surefoot.data.points.preparing import Preparation
+from surefoot.data.points.scenes import Lens, Photo
+from surefoot.data.points.store import Store
+from surefoot.data.points.voxels import voxelize
 from tests.data.points import trees
 from tests.data.points.fixtures import prepare
 
@@ -139,7 +139,7 @@ def test_no_change_leaves_a_stale_scene(stored, monkeypatch):
     for change in ({"voxel_size": 0.2}, {"max_range": 19}, {"attributes": ("colour",)}, {"table": table}):
         assert not replace(store, how=replace(store.how, **change)).entry(scene).is_ready()
     with monkeypatch.context() as patch:
-        patch.setattr("surefoot._data.points.store.VERSION", 2)
+        patch.setattr("surefoot.data.points.store.VERSION", 2)
         assert not store.entry(scene).is_ready()
     assert store.entry(scene).is_ready()
 

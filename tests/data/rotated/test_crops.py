@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from surefoot import InputError, ops
-from surefoot._data.images import PAD_COLOUR
-from surefoot._data.rotated import pictures
-from surefoot._data.rotated.augment import random_crop
-from surefoot._data.rotated.dataset import Sample
-from surefoot._data.rotated.formats import open_and_check
-from surefoot._data.rotated.sites import Site, plan_sites
-from surefoot._data.rotated.synthetic import generate_harbours
+from surefoot.data._io.images import PAD_COLOUR
+from surefoot.data.rotated import pictures
+from surefoot.data.rotated.augment import random_crop
+from surefoot.data.rotated.dataset import Sample
+from surefoot.data.rotated.formats import open_and_check
+from surefoot.data.rotated.sites import Site, plan_sites
+from surefoot.data.rotated.synthetic import generate_harbours
 from tests.cli.program import contents
 from tests.data.trees import save
 

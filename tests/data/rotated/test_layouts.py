@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot._data.catalogue import check_any
-from surefoot._data.rotated.formats import open_and_check, open_dataset
+from surefoot.data.catalogue import check_any
+from surefoot.data.rotated.formats import open_and_check, open_dataset
 from tests.data.rotated.trees import (
     SHIP,
     SHIP_CORNERS,

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from surefoot._data.rotated.formats import open_and_check
+from surefoot.data.rotated.formats import open_and_check
 from tests.data.trees import save
 
 SIZE = (50, 100)

@@ -7,10 +7,10 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
-from surefoot._data.lidar.boxes import footprints, within
-from surefoot._data.lidar.camera import Camera
-from surefoot._metrics.cuboids import Found
 from surefoot._tasks.annotating import class_colour, draw_lines, font, with_tags
+from surefoot.data.lidar.boxes import footprints, within
+from surefoot.data.lidar.camera import Camera
+from surefoot.metrics.cuboids import Found
 
 LABEL_COLOUR = (255, 255, 255)
 _BACKGROUND, _GRID, _GRID_TEXT = (14, 17, 23), (36, 42, 54), (130, 140, 156)

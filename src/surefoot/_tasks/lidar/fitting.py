@@ -7,11 +7,11 @@ from typing import Any, cast
 
 import numpy as np
 
-from surefoot._data.findings import first_few
-from surefoot._data.lidar.boxes import within
-from surefoot._data.lidar.check import LidarReport
-from surefoot._data.lidar.dataset import OTHER, Frame, all_boxes
 from surefoot._tasks.lidar.settings import LidarSettings, Range
+from surefoot.data._report import first_few
+from surefoot.data.lidar.boxes import within
+from surefoot.data.lidar.check import LidarReport
+from surefoot.data.lidar.dataset import OTHER, Frame, all_boxes
 from surefoot.errors import InputError
 from surefoot.models._pillars.anchors import KITTI_ANCHORS
 from surefoot.models._pillars.backbone import LARGEST_STRIDE, STRIDE

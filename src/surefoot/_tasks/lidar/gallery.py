@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from surefoot._data.images import read_image
-from surefoot._data.lidar.dataset import OTHER, Frame
 from surefoot._engine.task import Gallery
-from surefoot._metrics.cuboids import Found
 from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.lidar.drawing import LABEL_COLOUR, BirdsEye, draw_on_image
 from surefoot._tasks.lidar.inference import Inference
+from surefoot.data._io.images import read_image
+from surefoot.data.lidar.dataset import OTHER, Frame
+from surefoot.metrics.cuboids import Found
 
 _PICTURES = 6
 _SIDE = 800

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from surefoot._data.lidar.dataset import Frame
-from surefoot._data.lidar.kitti_objects import KittiObjects
 from surefoot._engine.precision import autocast
 from surefoot._engine.world import World
-from surefoot._metrics.cuboids import Found
 from surefoot._tasks.lidar.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
+from surefoot.data.lidar.dataset import Frame
+from surefoot.data.lidar.kitti_objects import KittiObjects
+from surefoot.metrics.cuboids import Found
 from surefoot.models import PointPillars
 
 

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefoot._data.classes import class_key
-from surefoot._data.findings import first_few
-from surefoot._data.lidar.kitti_objects import DONT_CARE, LABEL_FIELDS, KittiObjects, read_objects
-from surefoot._data.lidar.kitti_results import pair_files
 from surefoot._engine.scores import Scores
-from surefoot._metrics.kitti import BENCHMARK_CLASSES, DIFFICULTIES, ClassScores, Objects, kitti_scores
-from surefoot._metrics.kitti_curves import RECALLS
+from surefoot.data._classes import class_key
+from surefoot.data._report import first_few
+from surefoot.data.lidar.kitti_objects import DONT_CARE, LABEL_FIELDS, KittiObjects, read_objects
+from surefoot.data.lidar.kitti_results import pair_files
 from surefoot.errors import _unknown_name
+from surefoot.metrics.kitti import BENCHMARK_CLASSES, DIFFICULTIES, ClassScores, Objects, kitti_scores
+from surefoot.metrics.kitti_curves import RECALLS
 
 _MEASURES = {"3d": "3D", "bev": "BEV", "2d": "2D", "aos": "AOS"}
 _MODERATE = list(DIFFICULTIES).index("moderate")

@@ -6,15 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from surefoot._data.findings import first_few
-from surefoot._data.lidar.boxes import within
-from surefoot._data.lidar.dataset import Frame
-from surefoot._data.lidar.formats import open_and_check
-from surefoot._data.lidar.inputs import find_frames
 from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
-from surefoot._metrics.cuboids import Found
 from surefoot._stored import Stored
 from surefoot._tasks.arrays import as_points
 from surefoot._tasks.lidar.evaluation import Evaluation
@@ -23,6 +17,12 @@ from surefoot._tasks.lidar.results import ResultFolder
 from surefoot._tasks.lidar.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.trained import trained_model, trained_settings
+from surefoot.data._report import first_few
+from surefoot.data.lidar.boxes import within
+from surefoot.data.lidar.dataset import Frame
+from surefoot.data.lidar.formats import open_and_check
+from surefoot.data.lidar.inputs import find_frames
+from surefoot.metrics.cuboids import Found
 from surefoot.structures import Detections
 
 _ODD_INTENSITY = 10  # Times more or less than in training.

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot._data.folders import comparable
-from surefoot._data.images import read_image
-from surefoot._data.lidar.dataset import Frame
-from surefoot._data.lidar.kitti_objects import read_objects, write_objects
-from surefoot._metrics.cuboids import Found
 from surefoot._stored import save_json, writing
 from surefoot._tasks.lidar.drawing import BirdsEye, draw_on_image
 from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.pictures import write_picture
+from surefoot.data._io.folders import comparable
+from surefoot.data._io.images import read_image
+from surefoot.data.lidar.dataset import Frame
+from surefoot.data.lidar.kitti_objects import read_objects, write_objects
 from surefoot.errors import InputError
+from surefoot.metrics.cuboids import Found
 
 BIRDS_EYE = "birds_eye"
 _BIRDS_EYE_SIDE = 1280

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surefoot._data.lidar.augment import Augmentation, training_scene
-from surefoot._data.lidar.check import LidarReport
-from surefoot._data.lidar.database import ObjectDatabase
-from surefoot._data.lidar.dataset import Frame
 from surefoot._engine.task import Batch, Draw
 from surefoot._tasks.padding import padded
+from surefoot.data.lidar.augment import Augmentation, training_scene
+from surefoot.data.lidar.check import LidarReport
+from surefoot.data.lidar.database import ObjectDatabase
+from surefoot.data.lidar.dataset import Frame
 
 _POINT_ROWS, _BOX_ROWS = 1024, 16  # Lengths are multiples of these.
 _MOST_BOX_ROWS_UNNEEDED = 256

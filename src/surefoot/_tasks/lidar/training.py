@@ -6,9 +6,6 @@ from typing import Any
 
 import torch
 
-from surefoot._data.lidar.augment import Augmentation
-from surefoot._data.lidar.database import ObjectDatabase
-from surefoot._data.lidar.formats import open_and_check
 from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
@@ -24,6 +21,9 @@ from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.lidar.objective import LidarObjective
 from surefoot._tasks.lidar.scenes import TrainingScenes
 from surefoot._tasks.lidar.settings import LidarSettings
+from surefoot.data.lidar.augment import Augmentation
+from surefoot.data.lidar.database import ObjectDatabase
+from surefoot.data.lidar.formats import open_and_check
 from surefoot.models import create_model
 
 NAME = "lidar"

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from surefoot._data.points.clouds import read_cloud
-from surefoot._data.points.photos import PhotoChoice
-from surefoot._data.points.preparing import Preparation
-from surefoot._data.points.scenes import Scene
-from surefoot._data.points.store import Entry, Store
-from surefoot._data.points.voxels import Voxels
 from surefoot._engine.settings import TrainSettings
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks.prefetch import prefetch
+from surefoot.data.points.clouds import read_cloud
+from surefoot.data.points.photos import PhotoChoice
+from surefoot.data.points.preparing import Preparation
+from surefoot.data.points.scenes import Scene
+from surefoot.data.points.store import Entry, Store
+from surefoot.data.points.voxels import Voxels
 from surefoot.errors import InputError
 
 _MOST_THREADS = 4  # Each holds a cloud.

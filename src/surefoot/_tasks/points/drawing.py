@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
-from surefoot._data.images import read_image
-from surefoot._data.points.labels import Colour, LabelTable
-from surefoot._data.points.preparing import Prepared
 from surefoot._tasks.annotating import class_colour, font
+from surefoot.data._io.images import read_image
+from surefoot.data.points.labels import Colour, LabelTable
+from surefoot.data.points.preparing import Prepared
 
 NO_LABEL: Colour = (96, 100, 108)
 _BACKGROUND, _TEXT = (245, 246, 248), (30, 34, 42)

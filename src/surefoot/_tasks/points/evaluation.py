@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from surefoot._data.points.labels import UNLABELLED
-from surefoot._data.points.store import Entry
-from surefoot._data.scanning import Progress
 from surefoot._engine.scores import Scores
-from surefoot._metrics.segmentation import segmentation_scores
 from surefoot._tasks.points.inference import Inference, point_labels
+from surefoot.data._io.cache import Progress
+from surefoot.data.points.labels import UNLABELLED
+from surefoot.data.points.store import Entry
+from surefoot.metrics.segmentation import segmentation_scores
 
 
 def evaluate(

@@ -6,12 +6,12 @@ from dataclasses import replace
 from statistics import median_low
 from typing import Any
 
-from surefoot._data.findings import first_few
-from surefoot._data.points.check import PointReport
-from surefoot._data.points.clouds import ATTRIBUTE_WIDTHS
-from surefoot._data.points.dataset import PointDataset
 from surefoot._engine.overrides import override
 from surefoot._tasks.points.settings import WITH_IMAGES, PointSettings
+from surefoot.data._report import first_few
+from surefoot.data.points.check import PointReport
+from surefoot.data.points.clouds import ATTRIBUTE_WIDTHS
+from surefoot.data.points.dataset import PointDataset
 from surefoot.errors import InputError
 
 _ARCHITECTURE = ("stem_width", "widths", "depths", "decoder_widths", "view_widths", "backbone")

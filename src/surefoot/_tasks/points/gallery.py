@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surefoot._data.points.labels import LabelTable
-from surefoot._data.points.store import Entry
 from surefoot._engine.task import Gallery
 from surefoot._tasks.pictures import side_by_side
 from surefoot._tasks.points.drawing import NO_LABEL, Painter, palette
 from surefoot._tasks.points.inference import Inference
+from surefoot.data.points.labels import LabelTable
+from surefoot.data.points.store import Entry
 
 _PICTURES = 4
 _WIDTH = 720

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from surefoot._data.points.clouds import Cloud
-from surefoot._data.points.scenes import Lens, Photo, Scene
 from surefoot._runtime.arguments import bad_argument
 from surefoot._tasks.arrays import as_image, as_points
+from surefoot.data.points.clouds import Cloud
+from surefoot.data.points.scenes import Lens, Photo, Scene
 from surefoot.structures import Camera
 
 _NAME = "the cloud"

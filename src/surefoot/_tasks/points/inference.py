@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from surefoot._data.points.crops import Cropping
-from surefoot._data.points.labels import UNLABELLED
-from surefoot._data.points.preparing import Prepared
 from surefoot._engine.precision import autocast
 from surefoot._engine.world import World
 from surefoot._tasks.points.objective import PointObjective
 from surefoot._tasks.points.samples import Augmentation, Sample, collate, make_sample
 from surefoot._tasks.points.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
+from surefoot.data.points.crops import Cropping
+from surefoot.data.points.labels import UNLABELLED
+from surefoot.data.points.preparing import Prepared
 
 _VOXELS_A_BATCH, _PIXELS_A_BATCH = 300_000, 8_000_000
 _MOST_THREADS = 8

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-from surefoot._data.points.synthetic import generate_yards
 from surefoot._engine.memory import MemoryAdvice
 from surefoot._tasks.kind import Demo, TaskKind
 from surefoot._tasks.points.objective import PointObjective
@@ -10,6 +9,7 @@ from surefoot._tasks.points.predictor import PointPredictor
 from surefoot._tasks.points.results import PICTURES
 from surefoot._tasks.points.settings import RECIPES, WITH_IMAGES
 from surefoot._tasks.points.training import NAME, PointTask
+from surefoot.data.points.synthetic import generate_yards
 
 _SMALL_MODEL = {
     "stem_width": 16,

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from surefoot._data.points.labels import UNLABELLED
 from surefoot._engine.task import Batch
 from surefoot._engine.world import World
 from surefoot._tasks.pixels import Normalizer
+from surefoot.data.points.labels import UNLABELLED
 from surefoot.structures import SparseTensor, ViewMapping
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple, cast
 
-from surefoot._data.points.crops import Cropping, crops_in
-from surefoot._data.points.labels import LabelTable
-from surefoot._data.points.preparing import Preparation
 from surefoot._tasks.points.samples import Augmentation
 from surefoot._tasks.points.settings import PointSettings
+from surefoot.data.points.crops import Cropping, crops_in
+from surefoot.data.points.labels import LabelTable
+from surefoot.data.points.preparing import Preparation
 
 
 class Pipeline(NamedTuple):

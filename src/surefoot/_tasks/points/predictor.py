@@ -6,16 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot._data.classes import class_key
-from surefoot._data.findings import first_few
-from surefoot._data.points.clouds import read_cloud
-from surefoot._data.points.formats import open_and_check
-from surefoot._data.points.inputs import Input, find_inputs
-from surefoot._data.points.labels import LabelTable
-from surefoot._data.points.preparing import Prepared
-from surefoot._data.points.scan import with_chosen_photos
-from surefoot._data.points.scenes import Scene
-from surefoot._data.points.voxels import Voxels
 from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
@@ -29,6 +19,16 @@ from surefoot._tasks.points.results import FOLDERS, ResultFolder
 from surefoot._tasks.points.settings import InferenceSettings, PointSettings
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.trained import trained_model, trained_settings
+from surefoot.data._classes import class_key
+from surefoot.data._report import first_few
+from surefoot.data.points.clouds import read_cloud
+from surefoot.data.points.formats import open_and_check
+from surefoot.data.points.inputs import Input, find_inputs
+from surefoot.data.points.labels import LabelTable
+from surefoot.data.points.preparing import Prepared
+from surefoot.data.points.scan import with_chosen_photos
+from surefoot.data.points.scenes import Scene
+from surefoot.data.points.voxels import Voxels
 from surefoot.errors import InputError
 from surefoot.structures import Camera
 

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot._data.clouds.writing import write_ply
-from surefoot._data.points.formats import LAYOUTS
-from surefoot._data.points.inputs import Input
-from surefoot._data.points.labels import LabelTable
-from surefoot._data.points.layouts import plain
-from surefoot._data.points.preparing import Prepared
 from surefoot._files import atomic_path
 from surefoot._stored import writing
 from surefoot._tasks.pictures import write_picture
 from surefoot._tasks.points.drawing import NO_LABEL, Painter, palette, with_legend
 from surefoot._tasks.points.inference import point_labels
+from surefoot.data._io.clouds.writing import write_ply
+from surefoot.data.points.formats import LAYOUTS
+from surefoot.data.points.inputs import Input
+from surefoot.data.points.labels import LabelTable
+from surefoot.data.points.layouts import plain
+from surefoot.data.points.preparing import Prepared
 from surefoot.errors import InputError
 
 PICTURES, _COLOURED = "pictures", "coloured"

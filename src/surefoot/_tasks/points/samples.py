@@ -8,11 +8,11 @@ import cv2
 import numpy as np
 import torch
 
-from surefoot._data.points.crops import Cropping
-from surefoot._data.points.preparing import Prepared
-from surefoot._data.points.voxels import distinct_cells
 from surefoot._engine.task import Batch
 from surefoot._tasks.pixels import jitter_colours
+from surefoot.data.points.crops import Cropping
+from surefoot.data.points.preparing import Prepared
+from surefoot.data.points.voxels import distinct_cells
 
 _GROUND_PERCENTILE = 10
 _NOISE_VOXELS = 0.02  # 1 mm, at 5 cm.

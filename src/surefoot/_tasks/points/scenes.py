@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surefoot._data.points.crops import Cropping
-from surefoot._data.points.store import Entry
 from surefoot._engine.task import Batch, Draw
 from surefoot._tasks.points.samples import Augmentation, Sample, collate, make_sample
+from surefoot.data.points.crops import Cropping
+from surefoot.data.points.store import Entry
 
 _CYLINDERS_A_SCENE = 50  # 11,950 an epoch on KITTI-360.
 _VOXELS_A_CYLINDER = 100_000  # A scene far larger than its windows gets more.

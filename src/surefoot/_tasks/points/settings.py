@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from surefoot._data.points.clouds import ATTRIBUTE_WIDTHS
-from surefoot._data.points.photos import PhotoChoice
 from surefoot._engine.settings import Switch, TrainSettings, check_rising
+from surefoot.data.points.clouds import ATTRIBUTE_WIDTHS
+from surefoot.data.points.photos import PhotoChoice
 
 WITH_IMAGES = "deepviewagg"
 

@@ -6,8 +6,6 @@ from typing import Any, cast
 
 import torch
 
-from surefoot._data.points.formats import open_and_check
-from surefoot._data.points.store import Entry
 from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
@@ -24,6 +22,8 @@ from surefoot._tasks.points.objective import PointObjective
 from surefoot._tasks.points.pipeline import pipeline_of
 from surefoot._tasks.points.scenes import TrainingScenes
 from surefoot._tasks.points.settings import PointSettings
+from surefoot.data.points.formats import open_and_check
+from surefoot.data.points.store import Entry
 from surefoot.errors import InputError
 from surefoot.models import create_model
 

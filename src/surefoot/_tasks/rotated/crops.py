@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from surefoot._data.rotated.augment import random_crop
-from surefoot._data.rotated.dataset import Sample
-from surefoot._data.rotated.pictures import Pictures
-from surefoot._data.rotated.sites import plan_sites
 from surefoot._engine.task import Batch, Draw
 from surefoot._tasks.padding import padded
 from surefoot._tasks.pixels import jitter_colours
 from surefoot._tasks.rotated.settings import RotatedSettings
+from surefoot.data.rotated.augment import random_crop
+from surefoot.data.rotated.dataset import Sample
+from surefoot.data.rotated.pictures import Pictures
+from surefoot.data.rotated.sites import plan_sites
 
 # Padding costs next to nothing, while each new shape costs a CUDA graph.
 _MOST_ROWS_UNNEEDED = 1024

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from surefoot._data.rotated.dataset import RotatedDataset
-from surefoot._data.rotated.pictures import Pictures
 from surefoot._engine.scores import Scores
 from surefoot._engine.world import World
-from surefoot._metrics.rotated import match_image, rotated_scores
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.rotated.inference import Inference, outlines
+from surefoot.data.rotated.dataset import RotatedDataset
+from surefoot.data.rotated.pictures import Pictures
+from surefoot.metrics.rotated import match_image, rotated_scores
 
 
 def evaluate(

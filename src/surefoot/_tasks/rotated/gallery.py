@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surefoot._data.rotated.dataset import RotatedDataset, Sample
-from surefoot._data.rotated.pictures import Pictures
 from surefoot._engine.task import Gallery
 from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.pictures import side_by_side
 from surefoot._tasks.rotated.drawing import draw_boxes
 from surefoot._tasks.rotated.inference import Inference, outlines
+from surefoot.data.rotated.dataset import RotatedDataset, Sample
+from surefoot.data.rotated.pictures import Pictures
 
 _PICTURES = 6
 _PANEL_SIDES = (480, 800)

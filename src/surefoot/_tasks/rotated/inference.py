@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from surefoot import ops
-from surefoot._data.images import PAD_COLOUR
 from surefoot._engine.precision import autocast
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.rotated.merging import merge_tiles, select
 from surefoot._tasks.rotated.settings import InferenceSettings, whole_strides
 from surefoot._tasks.rotated.tiling import Tiling, plan_tiles
+from surefoot.data._io.images import PAD_COLOUR
 from surefoot.models import RotatedDetector
 from surefoot.structures import Detections
 

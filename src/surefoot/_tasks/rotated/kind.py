@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from surefoot._data.rotated.synthetic import generate_harbours
 from surefoot._engine.memory import MemoryAdvice
 from surefoot._tasks.kind import Demo, TaskKind
 from surefoot._tasks.rotated.objective import stored_objective
 from surefoot._tasks.rotated.predictor import RotatedPredictor
 from surefoot._tasks.rotated.settings import RECIPES
 from surefoot._tasks.rotated.training import NAME, RotatedTask
+from surefoot.data.rotated.synthetic import generate_harbours
 
 _SMALL_MODEL = {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 200, "samples": 64}
 _DEMO = Demo(

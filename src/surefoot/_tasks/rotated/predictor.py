@@ -5,9 +5,6 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from surefoot._data.images import read_image
-from surefoot._data.rotated.formats import open_dataset
-from surefoot._data.rotated.results import write_results
 from surefoot._engine.overrides import override
 from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
@@ -23,6 +20,9 @@ from surefoot._tasks.rotated.evaluation import evaluate
 from surefoot._tasks.rotated.inference import Inference, Outlines, outlines
 from surefoot._tasks.rotated.settings import InferenceSettings
 from surefoot._tasks.trained import trained_model, trained_settings
+from surefoot.data._io.images import read_image
+from surefoot.data.rotated.formats import open_dataset
+from surefoot.data.rotated.results import write_results
 from surefoot.structures import Detections
 
 _LONGEST_PICTURE = 8192

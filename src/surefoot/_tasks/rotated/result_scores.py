@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot._data.classes import class_key
-from surefoot._data.findings import first_few
-from surefoot._data.rotated.classes import classes_among
-from surefoot._data.rotated.ground_truth import GroundTruth
-from surefoot._data.rotated.polygons import untangle
-from surefoot._data.rotated.results import ClassResults, read_results
 from surefoot._engine.scores import Scores
 from surefoot._files import user_path
-from surefoot._metrics.rotated import match_image, rotated_scores
+from surefoot.data._classes import class_key
+from surefoot.data._report import first_few
+from surefoot.data.rotated.classes import classes_among
+from surefoot.data.rotated.ground_truth import GroundTruth
+from surefoot.data.rotated.polygons import untangle
+from surefoot.data.rotated.results import ClassResults, read_results
 from surefoot.errors import InputError
+from surefoot.metrics.rotated import match_image, rotated_scores
 
 _TILE = re.compile(r".+__[0-9.]+__[0-9]+___[0-9]+")
 

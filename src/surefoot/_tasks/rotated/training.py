@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from surefoot._data.rotated.formats import open_and_check
 from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
@@ -21,6 +20,7 @@ from surefoot._tasks.rotated.gallery import make_gallery
 from surefoot._tasks.rotated.inference import Inference
 from surefoot._tasks.rotated.objective import RotatedObjective
 from surefoot._tasks.rotated.settings import RotatedSettings
+from surefoot.data.rotated.formats import open_and_check
 from surefoot.models import create_model
 
 NAME = "rotated"

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from surefoot._data.segmentation.augment import random_crop
-from surefoot._data.segmentation.dataset import SegmentationDataset
-from surefoot._data.segmentation.decoded import DecodedCache
 from surefoot._engine.task import Batch, Draw
 from surefoot._tasks.pixels import jitter_colours
 from surefoot._tasks.segmentation.settings import SegmentationSettings
+from surefoot.data.segmentation.augment import random_crop
+from surefoot.data.segmentation.dataset import SegmentationDataset
+from surefoot.data.segmentation.decoded import DecodedCache
 
 
 class TrainingCrops:

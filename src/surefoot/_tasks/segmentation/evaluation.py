@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import torch
 
-from surefoot._data.segmentation.dataset import SegmentationDataset
 from surefoot._engine.scores import Scores
 from surefoot._engine.world import World
-from surefoot._metrics.segmentation import segmentation_scores
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.segmentation.crops import label_tensor
 from surefoot._tasks.segmentation.inference import PIXELS_A_BATCH, Inference
+from surefoot.data.segmentation.dataset import SegmentationDataset
+from surefoot.metrics.segmentation import segmentation_scores
 
 Pair = tuple[np.ndarray, np.ndarray]
 

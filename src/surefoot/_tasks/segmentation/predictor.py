@@ -6,10 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot._data.images import read_image
-from surefoot._data.segmentation.check import check_dataset
-from surefoot._data.segmentation.dataset import SegmentationDataset
-from surefoot._data.segmentation.formats import open_dataset
 from surefoot._engine.overrides import override
 from surefoot._engine.scores import Scores
 from surefoot._engine.terminal import Terminal
@@ -25,6 +21,10 @@ from surefoot._tasks.segmentation.evaluation import evaluate
 from surefoot._tasks.segmentation.inference import Inference
 from surefoot._tasks.segmentation.settings import InferenceSettings
 from surefoot._tasks.trained import trained_model, trained_settings
+from surefoot.data._io.images import read_image
+from surefoot.data.segmentation.check import check_dataset
+from surefoot.data.segmentation.dataset import SegmentationDataset
+from surefoot.data.segmentation.formats import open_dataset
 from surefoot.errors import InputError
 
 

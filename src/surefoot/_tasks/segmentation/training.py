@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from surefoot._data.segmentation.check import CheckReport
-from surefoot._data.segmentation.formats import open_and_check
 from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
@@ -23,6 +21,8 @@ from surefoot._tasks.segmentation.evaluation import evaluate
 from surefoot._tasks.segmentation.inference import MOST_PIXELS_WHOLE, Inference
 from surefoot._tasks.segmentation.objective import SegmentationObjective, choose_class_weights
 from surefoot._tasks.segmentation.settings import SegmentationSettings
+from surefoot.data.segmentation.check import CheckReport
+from surefoot.data.segmentation.formats import open_and_check
 from surefoot.models import create_model
 from surefoot.nn import SyncBatchNorm
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from surefoot._data.findings import first_few
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.terminal import Terminal
 from surefoot._stored import save_json, save_tensors
 from surefoot._tasks.facts import model_fact
 from surefoot.compat._weights import pillars, segmenters
 from surefoot.compat._weights.checkpoint import read_checkpoint
+from surefoot.data._report import first_few
 from surefoot.errors import InputError, _unknown_name
 from surefoot.models import list_models
 

@@ -9,8 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from surefoot._data.segmentation.labels import LabelMap, make_palette
-from surefoot._data.segmentation.layouts import ade20k, cityscapes
 from surefoot._engine.overrides import override
 from surefoot._tasks.pixels import IMAGENET_MEAN, IMAGENET_STD
 from surefoot._tasks.segmentation.settings import LONGEST_IN_SHORT_SIDES, RECIPES
@@ -19,6 +17,8 @@ from surefoot.compat._weights.checkpoint import Checkpoint
 from surefoot.compat._weights.config_text import look_up, require, steps_of
 from surefoot.compat._weights.fitting import class_names, fill, tensor_named
 from surefoot.compat._weights.mmseg_names import rename
+from surefoot.data.segmentation.labels import LabelMap, make_palette
+from surefoot.data.segmentation.layouts import ade20k, cityscapes
 from surefoot.models import create_model
 from surefoot.models._pretrained import misfits
 from surefoot.models._segmentation import icnet, pspnet

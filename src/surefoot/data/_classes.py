@@ -1,0 +1,112 @@
+"""Class names: when two are the same, and lists of them."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from pathlib import Path
+
+from surefoot.data._io.folders import comparable
+from surefoot.data._io.text import Line, read_lines
+from surefoot.errors import InputError
+
+MAX_CLASSES = 10_000
+UNLABELLED_NAMES = frozenset({"unlabelled", "unlabeled", "ignore", "ignored", "void", "__ignore__"})
+WORD = re.compile(r'[^\s,;:=|"]+')
+_UNFIT_FOR_FILE_NAMES = re.compile(r'[\s/\\:*?"<>|\x00-\x1f]+')
+_NUMBER_FIRST = re.compile(r"""(?P<number>[0-9]{1,5})(?:\.0*|\))?["']?[ ,;:=|]+(?P<name>.+)""")
+_NUMBER_LAST = re.compile(r"""(?P<name>.*[^ ,;:=|])[ ,;:=|]{1,9}["']?(?P<number>[0-9]{1,5})""")
+_COMMENT = re.compile(r"(?:^|\s)#(?![0-9a-fA-F]{6}\b).*")
+_HEADER_WORD = re.compile(
+    r"(?:class|label|mask|pixel)?_?(?:names?|id|idx|index|value)?|classes|colou?r|rgb|hex"
+)
+_HEADER_OF_NAMES = re.compile(r"(?:class|label)?_?names?|class(?:es)?")
+_NOT_A_CLASS = re.compile(r"sep|```\w*", re.IGNORECASE)  # from Excel, and from a web page
+_SEPARATORS = ' \t,;:=|"'
+_NOT_TEXT = re.compile(r"[\x00-\x1f\ud800-\udfff]")
+_PADDING = " \t,;\"'"
+
+
+def file_safe(name: str) -> str:
+    return _UNFIT_FOR_FILE_NAMES.sub("-", name.strip())
+
+
+@lru_cache(maxsize=MAX_CLASSES)
+def class_key(name: str) -> str:
+    """The same for "Storage tank", "storage_tank" and "storage-tank"."""
+    return comparable(file_safe(unicodedata.normalize("NFKC", name))).replace("_", "-").rstrip(".")
+
+
+def distinct_classes(names: Iterable[str], usual: Sequence[str]) -> tuple[str, ...]:
+    """Each class once, as first spelt: in the `usual` order if all are among those, and otherwise sorted."""
+    spellings: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        spellings.setdefault(class_key(name), name)
+    known = list(map(class_key, usual))
+    order = known if spellings.keys() <= set(known) else sorted(spellings)
+    return tuple(spellings[key] for key in order if key in spellings)
+
+
+def read_class_names(path: Path) -> tuple[str, ...]:
+    """One name a line. Either each has its number, before or after it, or they count from 0."""
+    lines = class_lines(path)
+    names = [" ".join(line.text.strip(_PADDING).split()) for line in lines]
+    for form in (_NUMBER_FIRST, _NUMBER_LAST):
+        matches = list(map(form.fullmatch, names))
+        numbered = [(int(one["number"]), one["name"].strip(_PADDING)) for one in matches if one]
+        # "zone 1" and "zone 2" are names, and so is "Boeing 737".
+        if form is _NUMBER_LAST and not _are_numbered_last(numbered):
+            continue
+        if len(numbered) == len(names):
+            return checked_names(in_number_order(numbered, path), path)
+        if len(numbered) > 1 and 2 * len(numbered) > len(names):
+            hint = "Give every class its number, or none; start a title with #."
+            raise lines[matches.index(None)].error("has no number, but other classes do", hint)
+    return checked_names(names, path)
+
+
+def class_lines(path: Path) -> list[Line]:
+    """The lines of a class list, without comments, a spreadsheet's empty rows, or the titles of columns."""
+    lines = [line._replace(text=_COMMENT.sub("", line.text).strip(_SEPARATORS)) for line in read_lines(path)]
+    lines = [line for line in lines if WORD.search(line.text) and not _NOT_A_CLASS.fullmatch(line.text)]
+    return lines[1:] if lines and _starts_with_a_header([line.text for line in lines]) else lines
+
+
+def _starts_with_a_header(texts: Sequence[str]) -> bool:
+    text, *rest = texts
+    words = WORD.findall(text.lower())
+    for channels in (["r", "g", "b"], ["red", "green", "blue"]):
+        if len(words) > 3 and words[-3:] == channels:
+            words = words[:-3]
+    # "mask", "label" and "id" are also things to find.
+    if len(WORD.findall(text)) == 1 and not (rest and all(map(str.isdecimal, rest))):
+        return _HEADER_OF_NAMES.fullmatch(words[0]) is not None
+    return all(_HEADER_WORD.fullmatch(word) for word in words)
+
+
+def _are_numbered_last(numbered: Sequence[tuple[int, str]]) -> bool:
+    names = {class_key(name) for _, name in numbered}
+    return len(names) == len(numbered) > 1 and min(numbered)[0] <= 1
+
+
+def in_number_order(numbered: Sequence[tuple[int, str]], source: Path) -> list[str]:
+    names = dict(numbered)
+    if missing := [number for number in range(len(numbered)) if number not in names]:
+        hint = "Number the classes from 0, without gaps or repeats."
+        raise InputError(f"has no class with the number {missing[0]}", source=source, hint=hint)
+    return [names[number] for number in range(len(numbered))]
+
+
+def checked_names(names: Sequence[str], source: Path) -> tuple[str, ...]:
+    if not 0 < len(names) <= MAX_CLASSES:
+        raise InputError(f"has {len(names):,} classes, but must have 1 to {MAX_CLASSES:,}", source=source)
+    first: dict[str, int] = {}
+    for number, name in enumerate(names):
+        if not name.strip():
+            raise InputError(f"class {number} has no name", source=source)
+        if _NOT_TEXT.search(name):  # which the escapes of JSON and YAML can give
+            raise InputError(f"the name of class {number}, {name[:40]!r}, is not plain text", source=source)
+        if (other := first.setdefault(class_key(name), number)) != number:
+            problem = f"classes {other} and {number} are both named {name!r}"
+            raise InputError(problem, source=source, hint="Give each class its own name.")
+    return tuple(names)

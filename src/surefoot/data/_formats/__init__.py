@@ -1,0 +1,1 @@
+"""One module a dataset format. Each registers itself."""

@@ -1,0 +1,104 @@
+"""The dataset formats, and opening a dataset in any of them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import import_module
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from surefoot._plugins import TASKS, import_all, load_plugins
+from surefoot.data._dataset import Dataset
+from surefoot.data._io.cache import Progress
+from surefoot.data._locate import locate
+from surefoot.errors import InputError, _unknown_name
+
+
+@dataclass(frozen=True)
+class Format:
+    """`register_format` says what the fields are."""
+
+    name: str
+    task: str
+    recognise: Callable[[Path], bool]
+    read: Callable[[Path], Dataset]
+    layout: str
+    folders: frozenset[str]
+    accept: Callable[[Path], bool]
+    priority: int
+
+
+_FORMATS: dict[str, Format] = {}
+
+
+def register_format(
+    name: str,
+    *,
+    task: str,
+    recognise: Callable[[Path], bool],
+    read: Callable[[Path], Dataset],
+    layout: str = "",
+    folders: Iterable[str] = (),
+    accept: Callable[[Path], bool] | None = None,
+    priority: int = 0,
+) -> None:
+    """Let `open_dataset` and the commands read one more kind of folder.
+
+    Args:
+        name: What `--format` calls it.
+        task: "segmentation", "rotated", "lidar" or "points".
+        recognise: Whether a folder is laid out so. It is asked of many folders, so it should read little.
+        read: Lists a folder's samples. Give them paths or functions, and they are read only when needed.
+        layout: What the folder holds, for the error about a folder that nothing recognises.
+        folders: Names of folders inside it. Given one of those, Surefoot looks upwards for the whole.
+        accept: A looser `recognise`, for when the user names this format.
+        priority: Higher ones are tried first. Surefoot's own are below 0.
+    """
+    if task not in TASKS:
+        raise _unknown_name("task", str(task), TASKS, "register_format")
+    names = frozenset(folder.lower() for folder in folders)
+    _FORMATS[name.lower()] = Format(
+        name.lower(), task, recognise, read, layout, names, accept or recognise, priority
+    )
+
+
+def formats(task: str | None = None) -> dict[str, Format]:
+    """In the order that they are tried."""
+    import_all("surefoot.data._formats")
+    load_plugins()
+    ordered = sorted(_FORMATS.values(), key=lambda format: (-format.priority, format.name))
+    return {format.name: format for format in ordered if task in (None, format.task)}
+
+
+def open_dataset(path: str | PathLike[str], format: str | None = None) -> Dataset:
+    """Open and check the dataset at, just above or just below `path`."""
+    dataset = checked(read_dataset(path, None, format))
+    assert dataset.report
+    dataset.report.raise_for_errors()
+    return dataset
+
+
+def read_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Dataset:
+    """Its samples, listed but not checked."""
+    known = formats(task)
+    root, name, notes = locate(Path(path), {name: _Layout(one) for name, one in known.items()}, format)
+    dataset = known[name].read(root)
+    if not isinstance(dataset, Dataset):
+        problem = f"its `read` returned {type(dataset).__name__}, not a surefoot.data.Dataset"
+        raise InputError(problem, source=f"the format {name!r}", hint="Return Dataset(splits, classes).")
+    dataset.task, dataset.format, dataset.root = known[name].task, name, dataset.root or root
+    dataset._findings = (*notes, *dataset._findings)
+    return dataset
+
+
+def checked(dataset: Dataset, progress: Progress | None = None, **options: Any) -> Dataset:
+    """As its task's own kind of dataset, with a `report`, which may hold errors."""
+    return import_module(f"surefoot.data._{dataset.task}").check(dataset, progress, **options)
+
+
+class _Layout:
+    def __init__(self, format: Format) -> None:
+        self.LAYOUT, self.FOLDER_NAMES, self._format = format.layout, format.folders, format
+
+    def recognise(self, root: Path, *, named: bool) -> bool:
+        return (self._format.accept if named else self._format.recognise)(root)

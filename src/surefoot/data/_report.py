@@ -1,0 +1,151 @@
+"""What a dataset check has to say, whatever the task."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, Protocol, Self
+
+import numpy as np
+
+from surefoot.errors import InputError
+
+Severity = Literal["error", "warning"]
+_ERRORS_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A problem with a file or folder. An error stops training; a warning is only shown."""
+
+    severity: Severity
+    file: Path
+    problem: str
+    hint: str | None = None
+
+    @classmethod
+    def of(cls, file: Path, error: InputError) -> Self:
+        return cls("error", file, error.problem, error.hint)
+
+    def __str__(self) -> str:
+        return str(InputError(self.problem, source=self.file, hint=self.hint))
+
+    def to_json(self) -> dict[str, str | None]:
+        return {"severity": self.severity, "file": str(self.file), "problem": self.problem, "hint": self.hint}
+
+
+def raise_for_errors(findings: Iterable[Finding], root: Path) -> None:
+    """Raise one `InputError` that names the first few files with errors, if there are any."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    if not errors:
+        return
+    if len(errors) == 1:
+        raise InputError(errors[0].problem, source=errors[0].file, hint=errors[0].hint)
+    named = errors[:_ERRORS_NAMED]
+    lines = [f"the dataset has {len(errors)} errors"]
+    lines += [f"{shorten(error.file, root)}: {error.problem}" for error in named]
+    if len(errors) > len(named):
+        lines.append(f"and {len(errors) - len(named)} more, which `surefoot check --json` lists")
+    hints = dict.fromkeys(error.hint for error in named if error.hint)
+    raise InputError("\n  ".join(lines), source=root, hint="\n  ".join(hints) or None)
+
+
+def shorten(path: Path, root: Path) -> Path:
+    return path.relative_to(root) if root in path.parents else path
+
+
+def first_few(items: Sequence[object], limit: int = 8) -> str:
+    shown = ", ".join(map(str, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetReport(ABC):
+    """What a dataset holds, and what is wrong with it. A task adds fields, which JSON must be able to hold.
+
+    Attributes:
+        cached: Whether every file was known from an earlier check.
+    """
+
+    format: str
+    root: Path
+    classes: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    cached: bool
+
+    @abstractmethod
+    def summary(self) -> str:
+        """The samples of each split, in a line."""
+
+    @abstractmethod
+    def class_columns(self) -> dict[str, list[str]]:
+        """By title, a cell for each class. One cell more is for what has no label."""
+
+    @property
+    def errors(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "error")
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "warning")
+
+    @property
+    def ok(self) -> bool:
+        return not self.errors
+
+    def raise_for_errors(self) -> None:
+        raise_for_errors(self.findings, self.root)
+
+    def to_json(self) -> dict[str, Any]:
+        content = {field.name: _with_lists(getattr(self, field.name)) for field in fields(self)}
+        findings = [finding.to_json() for finding in (*self.errors, *self.warnings)]
+        return {"ok": self.ok, **content, "root": str(self.root), "findings": findings}
+
+
+def shares(counts: tuple[int, ...]) -> list[str]:
+    """Cells for `class_columns`."""
+    total = sum(counts)
+    return [_percent(count / total) if count else "none" for count in counts]
+
+
+def _percent(share: float) -> str:
+    return f"{share:.2%}" if share >= 1e-4 else "<0.01%"
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return list(value) if isinstance(value, tuple) else value
+
+
+class _Dataset(Protocol):
+    @property
+    def root(self) -> Path: ...
+
+    @property
+    def classes(self) -> Sequence[str]: ...
+
+    @property
+    def findings(self) -> Sequence[Finding]: ...
+
+
+def count_columns(class_objects: Mapping[str, Sequence[int]]) -> dict[str, list[str]]:
+    """For a report's `class_columns`, from each split's counts."""
+    return {
+        f"{split} objects": [f"{count:,}" if count else "none" for count in counts]
+        for split, counts in class_objects.items()
+    }
+
+
+def absent_classes(
+    dataset: _Dataset, training: np.ndarray | None, *, sample: str, if_none: Severity = "error"
+) -> Iterator[Finding]:
+    """`training` counts each class's objects in that split, and `if_none` is how bad it is to have none."""
+    if training is None:
+        yield Finding("warning", dataset.root, "there is no training split, so it can only be evaluated on")
+    elif not training.any():
+        if all(finding.severity != "error" for finding in dataset.findings):  # which would be the cause
+            yield Finding(if_none, dataset.root, f"no training {sample} has an object")
+    elif absent := [name for name, count in zip(dataset.classes, training, strict=True) if not count]:
+        problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"
+        yield Finding("warning", dataset.root, f"{problem}: {first_few(absent)}", "They cannot be learnt.")

@@ -1,0 +1,117 @@
+"""The YAML file that names a YOLO dataset's classes and splits."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from surefoot.data._classes import checked_names, in_number_order
+from surefoot.data._io.folders import entries
+from surefoot.data._io.text import read_text
+from surefoot.data._report import Finding, first_few
+from surefoot.data._splits import SPLIT_NAMES
+from surefoot.errors import InputError
+
+MAX_BYTES = 2**20
+MAX_NESTING = 20
+
+_USUAL_NAMES = ("data", "dataset")
+_HAS_NAMES = re.compile(r"""^[ \t]*["']?names["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
+_NAMES_FORM = "Write 'names: [plane, ship]', or under 'names:' one indented line such as '0: plane' for each."
+
+
+class Description(NamedTuple):
+    """`sources` has each split's folders of images, or its lists. It is empty unless they can be used."""
+
+    classes: tuple[str, ...] | None
+    sources: dict[str, list[Path]]
+    findings: list[Finding]
+
+
+def read_description(root: Path) -> Description:
+    paths = [root / entry.name for entry in entries(root) if entry.name.lower().endswith((".yaml", ".yml"))]
+    usual = [path for path in paths if path.stem.lower() in _USUAL_NAMES]
+    texts = {path: text for path in usual or paths if _HAS_NAMES.search(text := read_text(path, MAX_BYTES))}
+    if not texts:
+        return Description(None, {}, [])
+    if len(texts) > 1:
+        problem = f"several files name its classes: {first_few([path.name for path in texts])}"
+        raise InputError(problem, source=root, hint="Name the one to use data.yaml, and no other.")
+    ((path, text),) = texts.items()
+    content = _parse(path, text)
+    return Description(_classes(content, path), *_sources(content, path))
+
+
+class _Loader(yaml.BaseLoader):
+    """Every value stays text, so a class named `no` or `010` keeps its name."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        mapping, seen = super().construct_mapping(node, deep), set()
+        for key, _ in node.value:
+            if key.value in seen:  # PyYAML would keep the last
+                raise yaml.MarkedYAMLError(
+                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
+                )
+            seen.add(key.value)
+        return mapping
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    text, depth = text.expandtabs(2), 0
+    try:
+        for event in yaml.parse(text, _Loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_NESTING:
+                break
+        else:
+            content = yaml.load(text, _Loader)
+            return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
+    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the scanner converts escapes unchecked
+        mark = getattr(error, "problem_mark", None)
+        problem = f"line {mark.line + 1}: " if mark else ""
+        problem += f"is not valid YAML ({getattr(error, 'problem', None) or 'a character is not allowed'})"
+        raise InputError(problem, source=path, hint=_NAMES_FORM) from None
+    raise InputError(f"is nested deeper than the limit of {MAX_NESTING}", source=path)
+
+
+def _classes(content: dict[str, Any], path: Path) -> tuple[str, ...]:
+    names, count = content.get("names"), content.get("nc")
+    if isinstance(names, dict) and all(re.fullmatch("[0-9]{1,5}", key) for key in names):
+        names = in_number_order([(int(key), name) for key, name in names.items()], path)
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise InputError("'names' is not a list of class names", source=path, hint=_NAMES_FORM)
+    if isinstance(count, str) and count.isdecimal() and count.lstrip("0") != str(len(names)):
+        hint = "Is a name or a comma missing? That would shift every later class."
+        raise InputError(f"'nc' is {count[:20]}, but 'names' has {len(names)}", source=path, hint=hint)
+    return checked_names(names, path)
+
+
+def _sources(content: dict[str, Any], path: Path) -> tuple[dict[str, list[Path]], list[Finding]]:
+    sources = {}
+    for key, split in SPLIT_NAMES.items():
+        if (stated := content.get(key, "")) in ("", "~", "null", []):
+            continue
+        found = [_inside(path.parent, one) for one in (stated if isinstance(stated, list) else [stated])]
+        if all(found):
+            sources[split] = list(filter(None, found))
+        elif split != "test":
+            problem = f"what {key!r} names is not in the dataset's folder, so folder names decide the splits"
+            return {}, [Finding("warning", path, problem)]
+    if len({source.is_file() for paths in sources.values() for source in paths}) > 1:
+        raise InputError(
+            "gives its splits as both folders and lists", source=path, hint="Use one or the other."
+        )
+    return sources if "train" in sources else {}, []
+
+
+def _inside(root: Path, stated: Any) -> Path | None:
+    """The longest tail of a path that exists under `root`: these files hold other machines' paths."""
+    if not isinstance(stated, str):
+        return None
+    parts = [part for part in re.split(r"[/\\]+", stated) if part not in ("", ".", "..")][-16:]
+    tails = (root.joinpath(*parts[start:]) for start in range(len(parts)))
+    found = next((tail for tail in tails if os.path.exists(tail)), None)  # noqa: PTH110 (takes any name)
+    # A bare `images` left of `val/images` is not that split.
+    return None if found == root / "images" and len(parts) > 1 and parts[-2].lower() in SPLIT_NAMES else found

@@ -1,0 +1,84 @@
+"""One precision curve of KITTI's evaluator, which matches afresh at each of 41 score thresholds."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.metrics.kitti_overlaps import Pairs
+
+RECALLS = 41
+
+
+class Contest(NamedTuple):
+    """One class at one difficulty, by one measure of overlap.
+
+    Attributes:
+        pairs: Those that may match. What does not count is still matched, and is then neither true nor false.
+        agreement: For each pair, how alike their orientations are, from 0 to 1.
+        frames: Of each object.
+        objects_count: For each object, whether it counts.
+        detections_count: The same for each detection.
+        excused: For each detection, whether it lies in a region that was left unlabelled.
+    """
+
+    pairs: Pairs
+    agreement: np.ndarray
+    frames: np.ndarray
+    objects_count: np.ndarray
+    scores: np.ndarray
+    detections_count: np.ndarray
+    excused: np.ndarray
+
+
+def curves(contest: Contest) -> tuple[np.ndarray, np.ndarray]:
+    """Precision and orientation similarity, at recalls 0, 1/40, ..., 1."""
+    pairs, frames = contest.pairs, contest.frames[contest.pairs.objects]
+    scores, counts = contest.scores[pairs.detections], contest.detections_count[pairs.detections]
+    true = counts & contest.objects_count[pairs.objects]
+
+    by_score = _match(pairs, frames, -scores, np.ones((len(scores), 1), bool))[:, 0]
+    thresholds = _thresholds(scores[by_score & true], int(contest.objects_count.sum()))
+    matched = _match(pairs, frames, -pairs.overlaps * counts, scores[:, None] >= thresholds)
+
+    liable = contest.detections_count & ~contest.excused
+    liable_scores = np.sort(contest.scores[liable])
+    reported = len(liable_scores) - np.searchsorted(liable_scores, thresholds)
+    found = matched[true].sum(0)
+    judged = np.maximum(found + reported - matched[liable[pairs.detections]].sum(0), 1)
+    return _envelope(found / judged), _envelope(contest.agreement[true] @ matched[true] / judged)
+
+
+def _match(pairs: Pairs, frames: np.ndarray, costs: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+    """Each object in turn takes its free detection of least cost, and of those the first.
+
+    `allowed` and the result are `(pairs, thresholds)`. All frames and thresholds take their turns together.
+    """
+    _, objects = np.unique(pairs.objects, return_inverse=True)
+    distinct, detections = np.unique(pairs.detections, return_inverse=True)
+    turns = objects - objects[np.searchsorted(frames, frames)]
+    order = np.lexsort((costs, objects, turns))
+    matched, taken = np.zeros_like(allowed), np.zeros((len(distinct), allowed.shape[1]), bool)
+    for rows in np.split(order, np.flatnonzero(np.diff(turns[order])) + 1):
+        free = allowed[rows] & ~taken[detections[rows]]
+        free_before = free.cumsum(0, dtype=np.int32) - free
+        matched[rows] = free & (free_before == free_before[np.searchsorted(objects[rows], objects[rows])])
+        taken[detections[rows]] |= matched[rows]
+    return matched
+
+
+def _thresholds(true_scores: np.ndarray, objects: int) -> np.ndarray:
+    """For each recall, the score that comes nearest to it. None is used twice, and the lowest always is."""
+    ranked = np.sort(true_scores)[::-1]
+    recalls = np.arange(1, len(ranked) + 1) / max(objects, 1)
+    chosen: list[int] = []
+    wanted, start = 0.0, 0
+    while start < len(ranked):
+        next_is_nearer = recalls[start + 1 :] - wanted < wanted - recalls[start:-1]
+        chosen.append(start + int(np.append(next_is_nearer, False).argmin()))
+        # Summed, not multiplied: the rounding decides ties, as it does in the official evaluator.
+        wanted, start = wanted + 1 / (RECALLS - 1), chosen[-1] + 1
+    return ranked[chosen]
+
+
+def _envelope(values: np.ndarray) -> np.ndarray:
+    return np.pad(np.maximum.accumulate(values[::-1])[::-1], (0, RECALLS - len(values)))
