@@ -42,14 +42,14 @@ class TwoGpus:
 
 @pytest.fixture
 def gpus(monkeypatch):
-    from surefoot._runtime.launch import Kernel
+    from surefoot._runtime import internals, launch
 
     gpus = TwoGpus()
-    gpus.kernel = Kernel(copy)
-    gpus.kernel.jit = gpus
-    monkeypatch.setattr(torch.cuda, "_exchange_device", gpus.exchange)
-    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", gpus.exchange)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", "stream of {}".format, raising=False)
+    gpus.kernel = launch.Kernel(copy)
+    gpus.kernel.jit, gpus.kernel.launches_directly = gpus, True
+    monkeypatch.setattr(launch, "exchange_device", gpus.exchange)
+    monkeypatch.setattr(launch, "restore_device", gpus.exchange)
+    monkeypatch.setattr(internals, "raw_stream", "stream of {}".format)
     return gpus
 
 

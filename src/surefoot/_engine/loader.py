@@ -16,6 +16,7 @@ from surefoot._engine.settings import TrainSettings
 from surefoot._engine.signals import STOP_SIGNALS
 from surefoot._engine.task import Batch, TrainingData
 from surefoot._engine.world import World
+from surefoot._runtime.internals import stop_workers
 from surefoot.errors import InputError
 
 _MOST_WORKERS = 16
@@ -99,14 +100,7 @@ class Loader:
         return {name: tensor.pin_memory() for name, tensor in batch.items()} if self._pinned else batch
 
     def close(self) -> None:
-        if not hasattr(self._iterator, "_shutdown_workers"):
-            return
-        try:
-            self._iterator._shutdown_workers()
-        finally:
-            # One that is stuck in a read ignores torch's SIGTERM, and Python would wait for it at exit.
-            for worker in self._iterator._workers:
-                worker.kill()
+        stop_workers(self._iterator)
 
 
 @lru_cache(maxsize=2)

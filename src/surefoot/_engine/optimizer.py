@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._engine.settings import TrainSettings
+from surefoot._runtime.internals import allow_uncaptured_steps, skip_steps_while
 
 
 def learning_rate(settings: TrainSettings, step: int, steps: int) -> float:
@@ -47,10 +48,9 @@ class Optimizer:
             self._inner = torch.optim.AdamW(groups, betas=betas, fused=True, capturable=self._on_gpu)
         else:
             self._inner = torch.optim.SGD(groups, momentum=settings.momentum, fused=True)
-        # The first steps run before capture on purpose.
-        vars(self._inner)["_warned_capturable_if_run_uncaptured"] = True
-        # Fused kernels skip their update while this is 1.
-        self._halted = vars(self._inner)["found_inf"] = torch.zeros((), dtype=torch.float32, device=device)
+        allow_uncaptured_steps(self._inner)  # The first steps run before capture on purpose.
+        self._halted = torch.zeros((), dtype=torch.float32, device=device)
+        skip_steps_while(self._inner, self._halted)
 
     @property
     def halted(self) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from surefoot._engine.inspector import Inspector, sample_at_fault
 from surefoot._engine.optimizer import Optimizer
@@ -17,6 +16,7 @@ from surefoot._engine.task import Objective
 from surefoot._engine.weights import MODEL_PREFIX
 from surefoot._engine.world import World
 from surefoot._runtime.checks import deferred_checks
+from surefoot._runtime.internals import tree_leaves
 from surefoot._stored import Stored, load_tensors
 from surefoot.errors import InputError
 

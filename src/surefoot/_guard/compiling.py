@@ -9,6 +9,7 @@ import torch
 
 from surefoot._guard.imports import when_imported
 from surefoot._guard.state import rank
+from surefoot._runtime.internals import COMPILER, compile_start_hook
 
 NOTICE = (
     "surefoot: this program uses torch.compile. The guard cannot see the operators that it fuses, so a bad "
@@ -19,7 +20,7 @@ NOTICE = (
 
 def watch(undo: ExitStack, *, eager: bool) -> None:
     prepare = _turn_off if eager else _tell_on_first_compile
-    undo.callback(when_imported("torch._dynamo", lambda: prepare(undo)))
+    undo.callback(when_imported(COMPILER, lambda: prepare(undo)))
 
 
 def _turn_off(undo: ExitStack) -> None:
@@ -28,15 +29,15 @@ def _turn_off(undo: ExitStack) -> None:
 
 def _tell_on_first_compile(undo: ExitStack) -> None:
     # Not a registered callback, because torch.compiler.reset() forgets those.
-    handler = sys.modules["torch._dynamo"].callback_handler
-    run_callbacks = handler.run_start_callbacks
+    handler, method = compile_start_hook()
+    run_callbacks = getattr(handler, method)
 
     def tell_and_run(*arguments: Any) -> None:
         _tell()
         run_callbacks(*arguments)
 
-    handler.run_start_callbacks = tell_and_run
-    undo.callback(delattr, handler, "run_start_callbacks")
+    setattr(handler, method, tell_and_run)
+    undo.callback(delattr, handler, method)
 
 
 @cache

@@ -11,29 +11,39 @@ from typing import Any
 
 import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
-from torch._ops import OpOverload
 
-from surefoot._guard.rules import has_kernel
+from surefoot._runtime.internals import (
+    OpOverload,
+    compilers_decomposition,
+    forget_dispatch,
+    has_kernel,
+    has_kernel_or_fallback,
+    is_functional,
+    is_transforming,
+    jit_trace,
+    tracing_mode,
+    tracing_mode_keys,
+)
 
 Kernel = Callable[..., Any]  # Takes the dispatch keys, then the operator's arguments.
 
 BACKENDS = ("CPU", "CUDA")
 _SELECT = "BackendSelect"
-_COMPOSITE = DispatchKey.CompositeImplicitAutograd
-_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
+_COMPOSITE = "CompositeImplicitAutograd"
+_TRACING_MODES = tracing_mode_keys()
 
 
 def kernels(operator: OpOverload, undo: ExitStack) -> dict[str, Kernel]:
     """What runs now at each key that the guard is to take over."""
     name = operator.name()
     found = {_SELECT: _current(operator, _SELECT)} if has_kernel(name, _SELECT) else {}
-    if has_kernel(name, _COMPOSITE.name):
+    if has_kernel(name, _COMPOSITE):
         # Inference mode skips autograd. A backend kernel would stop the compiler taking the operator apart.
         found.setdefault(_SELECT, partial(_past_selection, operator))
         for key in ("AutogradCPU", "AutogradCUDA"):
             found[key] = partial(_take_apart, operator, _current(operator, key))
-        undo.callback(operator._dispatch_cache.clear)
-    exists = partial(torch._C._dispatch_has_computed_kernel_for_dispatch_key, name)
+        undo.callback(forget_dispatch, operator)
+    exists = partial(has_kernel_or_fallback, name)
     return found or {key: _current(operator, key) for key in BACKENDS if exists(key)}
 
 
@@ -43,10 +53,10 @@ def has_values(args: tuple[Any, ...]) -> bool:
     return (
         all(type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ for tensor in tensors)
         and all((tensor.is_cpu or tensor.is_cuda) and not tensor.is_nested for tensor in tensors)
-        and not any(map(torch._is_functional_tensor, tensors))
-        and not torch._C._are_functorch_transforms_active()
-        and not any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
-        and torch._C._get_tracing_state() is None
+        and not any(map(is_functional, tensors))
+        and not is_transforming()
+        and not any(map(tracing_mode, _TRACING_MODES))
+        and jit_trace() is None
     )
 
 
@@ -62,7 +72,6 @@ def _take_apart(
     operator: OpOverload, native: Kernel, keys: DispatchKeySet, /, *args: Any, **kwargs: Any
 ) -> Any:
     """The compiler has its own form of some operators, which a kernel at this key would hide from it."""
-    is_compiling = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PythonDispatcher)
-    if is_compiling and _COMPOSITE in operator.py_kernels:
-        return operator.py_kernels[_COMPOSITE](*args, **kwargs)
+    if decomposition := compilers_decomposition(operator):
+        return decomposition(*args, **kwargs)
     return native(keys, *args, **kwargs)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torch._ops import OpOverload
+    from surefoot._runtime.internals import OpOverload
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import eval_frame
 
 from surefoot._guard import deferred as deferred_checks
 from surefoot._guard import dispatch, sites
@@ -20,6 +19,7 @@ from surefoot._guard.finding import Call
 from surefoot._guard.reporting import error_for
 from surefoot._guard.rules import Guarded, guarded
 from surefoot._guard.state import rank
+from surefoot._runtime.internals import never_compile, no_subclass_hooks, unregister, unseen_by_modes
 
 CAPTURE_NOTICE = (
     "surefoot: this program captures a CUDA graph, in which no check can wait for its result, so the graph "
@@ -44,7 +44,7 @@ def install(deferred: bool) -> Handle:
     with ExitStack() as undo, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library = torch.library.Library("aten", "IMPL")
-        undo.callback(library._destroy)
+        undo.callback(unregister, library)
         for entry in guarded().values():
             for key, run in dispatch.kernels(entry.operator, undo).items():
                 kernel = _checked(entry, run, deferred, early=key not in dispatch.BACKENDS)
@@ -62,15 +62,14 @@ def _checked(entry: Guarded, run: Callable[..., Any], deferred: bool, early: boo
             return run(keys, *args, **kwargs)
         _thread.inside = True
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with no_subclass_hooks(), unseen_by_modes():
                 call = check(entry, Call(entry.operator, args, kwargs))
             return run(keys, *call.args, **call.kwargs)
         finally:
             _thread.inside = False
 
     # Between two compiled graphs, torch.compile would try to compile this frame and those below it.
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(kernel.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    never_compile(kernel.__code__)
     return kernel
 
 

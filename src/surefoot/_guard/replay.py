@@ -16,6 +16,7 @@ from surefoot._guard import packing
 from surefoot._guard.checking import check
 from surefoot._guard.finding import Call
 from surefoot._guard.rules import guarded, values_that_matter
+from surefoot._runtime.internals import no_subclass_hooks, schema_of, unseen_by_modes
 from surefoot._stored import Stored, save_tensors
 from surefoot.errors import InputError
 
@@ -42,7 +43,7 @@ def save(path: Path, call: Call, report: Mapping[str, Any]) -> None:
         "torch": torch.__version__,
     }
     # The program's own modes and subclasses must not see this work.
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with no_subclass_hooks(), unseen_by_modes():
         descriptions, values = packing.store(tensors, values_that_matter(call), report["value"], _cap_bytes())
         save_tensors(path, "replay", {**header, "tensors": descriptions}, values)
 
@@ -99,7 +100,7 @@ def _spelt_out(call: Call, header: Mapping[str, Any]) -> str:
         f"{tensor['dtype']} {tensor['shape']} on {tensor['device']}{_KEPT[tensor['kept']]}"
         for tensor in header["tensors"]
     ]
-    names = (parameter.name for parameter in call.operator._schema.arguments)
+    names = (parameter.name for parameter in schema_of(call.operator).arguments)
     named = dict(zip(names, header["args"], strict=False)) | header["kwargs"]
     lines = [
         f"{name}: {packing.unpack(value, tensors, torch.device('cpu'))}" for name, value in named.items()

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from surefoot._guard import compiling, deferred, interception
 from surefoot._guard.settings import Settings
 from surefoot._guard.state import state
+from surefoot._runtime.internals import uncompiled
 
 
 class _Mode(NamedTuple):
@@ -85,9 +86,9 @@ def _install(mode: _Mode | None) -> None:
         _installed.callback(state.tracer.stop)
 
 
-def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
+def _step_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
     """An optimizer hook that runs between compiled graphs, or not at all if it would split a whole one."""
-    between_graphs = torch._disable_dynamo(hook)
+    between_graphs = uncompiled(hook)
 
     def run(optimizer: Optimizer, *arguments: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -98,7 +99,7 @@ def _uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@_uncompiled
+@_step_hook
 def _check_before_step(_: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     raise_pending()
     # Lightning and L-BFGS run the forward and backward passes inside the step.
@@ -118,6 +119,6 @@ def _checked(closure: Callable[..., Any]) -> Callable[..., Any]:
     return run_and_check
 
 
-@_uncompiled
+@_step_hook
 def _count_step(*_: object) -> None:
     state.steps += 1

@@ -9,17 +9,15 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
-import torch
-from torch.autograd.graph import _engine_run_backward
 from torch.nn import Module, functional
 
 from surefoot._guard.sources import Owner, full_name, is_guards, owner_of, short_name
 from surefoot._guard.state import rank, state
+from surefoot._runtime.internals import autograd_node, backward_roots, call_module, run_backward
 
-_MODULE_CALL = Module._call_impl.__code__
-_RUN_BACKWARD = _engine_run_backward.__code__
+_MODULE_CALL = call_module.__code__
+_RUN_BACKWARD = run_backward.__code__
 _THREAD_START = threading.Thread._bootstrap.__code__  # type: ignore[attr-defined]
-_autograd_node = torch._C._current_autograd_node
 
 Place = tuple[CodeType, int]  # A function, and the offset of an instruction in it.
 
@@ -108,7 +106,7 @@ class Mark(NamedTuple):
 
 def capture() -> Mark:
     """Mark the current call. In one of autograd's threads, the stack goes on at the call of `backward`."""
-    node = _autograd_node()
+    node = autograd_node()
     mark = Mark([], [], None if node is None else node.name(), state.steps)
     outermost = _extend(mark, sys._getframe().f_back)
     if node is not None and not _is_started_by_python(threading.get_ident(), outermost):
@@ -154,12 +152,12 @@ def _caller_of_backward() -> FrameType | None:
         if frame.f_code is _RUN_BACKWARD and _is_started_by_python(thread, [*_stack(frame)][-1].f_code)
     ]
     if len(waiting) > 1:
-        waiting = [frame for frame in waiting if _leads_to_current_node(frame.f_locals["t_outputs"])]
+        waiting = [frame for frame in waiting if _leads_to_current_node(backward_roots(frame))]
     return waiting[0] if waiting else None
 
 
 def _leads_to_current_node(outputs: Sequence[object]) -> bool:
-    current, seen = _autograd_node(), set()
+    current, seen = autograd_node(), set()
     nodes = [getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs]
     while nodes:
         node = nodes.pop()

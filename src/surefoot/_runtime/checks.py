@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from surefoot._runtime.faults import WORDS, Fault, decode
+from surefoot._runtime.internals import raw_stream
 from surefoot.errors import InputError
 
 Explain = Callable[[Fault], InputError]
@@ -96,7 +97,7 @@ class DeferredChecks:
         return Receipt(readings)
 
     def _take(self, device: torch.device, explain: Explain) -> torch.Tensor:
-        key = (device.index, torch._C._cuda_getCurrentRawStream(device.index)) if _is_gpu(device) else (-1, 0)
+        key = (device.index, raw_stream(device.index)) if _is_gpu(device) else (-1, 0)
         page = self._pages.get(key)
         if page is not None and page.room == 0:
             self._readings.append(_Reading(page, page.stream))

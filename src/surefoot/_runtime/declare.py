@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from surefoot._runtime.internals import count_modes, is_transforming, jit_trace
+
 # Raw operators have no gradient and trust their shapes, so the namespace is marked private.
 NAMESPACE = "_surefoot"
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -49,9 +51,9 @@ def _is_watched(first: torch.Tensor | list[torch.Tensor]) -> bool:
     return (
         type(tensor) is not torch.Tensor
         or tensor.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
+        or count_modes() > 0
+        or is_transforming()
+        or jit_trace() is not None
     )
 
 

@@ -4,12 +4,22 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 
+from surefoot._runtime.internals import (
+    CHECKED_TRITONS,
+    DirectLaunch,
+    direct_launcher,
+    exchange_device,
+    restore_device,
+)
+
 MAX_PROGRAMS = 2**31 - 1
-_NO_LAUNCH_HOOKS = (None, None, None)
+
+
+def is_checked(triton_version: str) -> bool:
+    return ".".join(triton_version.split(".")[:2]) in CHECKED_TRITONS
 
 
 class Kernel:
@@ -20,6 +30,9 @@ class Kernel:
     """
 
     fuses_multiply_add = True
+    # Going straight to the binary skips Triton's own lookup, most of a small call's cost. That call is
+    # private, and a change in it would hand kernels the wrong memory, so other Tritons get the public one.
+    launches_directly = is_checked(triton.__version__)
 
     def __init__(self, function: Callable[..., None]) -> None:
         annotations = inspect.get_annotations(function)
@@ -30,7 +43,7 @@ class Kernel:
             raise TypeError(f"{function.__name__} must take annotated pointers, then scalars, then constants")
         self.function = function
         self.jit = triton.jit(function, do_not_specialize=list(self.scalars))
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._direct: dict[tuple[Any, ...], DirectLaunch] = {}
 
     def launch(
         self, programs: int, *arguments: Any, warps: int = 4, registers: int | None = None, **constants: Any
@@ -63,25 +76,22 @@ class Kernel:
                 key.append((tensor.dtype, address % 16 == 0))
         variant = tuple(key)
 
-        previous = torch.cuda._exchange_device(device)
+        previous = exchange_device(device)
         try:
-            if (compiled := self._compiled.get(variant)) is None:
-                self._compiled[variant] = self.jit[(programs,)](
-                    *arguments,
-                    *constants,
-                    num_warps=limits[0],
-                    maxnreg=limits[1],
-                    enable_fp_fusion=self.fuses_multiply_add,
-                )
-            else:
-                # Going straight to the binary skips Triton's own lookup, most of a small call's cost.
-                stream = torch._C._cuda_getCurrentRawStream(device)
-                compiled.run(
-                    programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *_NO_LAUNCH_HOOKS,
-                    *addresses, *arguments[len(addresses) :], *constants,
-                )  # fmt: skip
+            if (direct := self._direct.get(variant)) is not None:
+                direct(programs, device, (*addresses, *arguments[len(addresses) :], *constants))
+                return
+            binary = self.jit[(programs,)](
+                *arguments,
+                *constants,
+                num_warps=limits[0],
+                maxnreg=limits[1],
+                enable_fp_fusion=self.fuses_multiply_add,
+            )
+            if self.launches_directly and binary is not None:  # Triton's interpreter makes none.
+                self._direct[variant] = direct_launcher(binary)
         finally:
-            torch.cuda._maybe_exchange_device(previous)
+            restore_device(previous)
 
 
 class UnfusedKernel(Kernel):

@@ -3,13 +3,13 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from surefoot._runtime.internals import AnyBatchNorm, UncheckedBatchNorm, child_slots
 from surefoot.errors import InputError
 from surefoot.nn._joined_batch import Statistics, normalize_joined
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(UncheckedBatchNorm):
     """Batch normalization over the joined batch of every rank in `process_group` (by default, all ranks).
 
     It has the arguments and state dict of `torch.nn.SyncBatchNorm`, runs on CPU and GPU, and takes any batch
@@ -40,10 +40,10 @@ class SyncBatchNorm(_BatchNorm):
         self.process_group = process_group
 
     def forward(self, input: Tensor) -> Tensor:
+        self._check_input(input)
         group = self._group_to_join()
         if group is None and self._torch_can_normalize(input):
             return super().forward(input)
-        self._check_input_dim(input)
         output, statistics = normalize_joined(input, self.weight, self.bias, self.eps, group)
         if self.training and self.track_running_stats:
             self._track(statistics)
@@ -60,18 +60,18 @@ class SyncBatchNorm(_BatchNorm):
         """
         replacements: dict[nn.Module, nn.Module] = {}
         for name, layer in module.named_modules():
-            if isinstance(layer, _BatchNorm):
+            if isinstance(layer, AnyBatchNorm):
                 replacements[layer] = cls._standing_in_for(layer, name, process_group)
         for parent in list(module.modules()):
-            # named_children() would skip the second name of a layer that is used twice.
-            for name, child in parent._modules.items():
+            children = child_slots(parent)
+            for name, child in children.items():
                 if child in replacements:
-                    parent._modules[name] = replacements[child]
+                    children[name] = replacements[child]
         return replacements.get(module, module)
 
     @classmethod
     def _standing_in_for(
-        cls, layer: _BatchNorm, name: str, process_group: "dist.ProcessGroup | None"
+        cls, layer: AnyBatchNorm, name: str, process_group: "dist.ProcessGroup | None"
     ) -> "SyncBatchNorm":
         children = dict(layer.named_children())
         if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
@@ -108,7 +108,7 @@ class SyncBatchNorm(_BatchNorm):
             return False  # torch would read the number of batches on the host
         return input.numel() > self.num_features
 
-    def _check_input_dim(self, input: Tensor) -> None:
+    def _check_input(self, input: Tensor) -> None:
         if not 2 <= input.dim() <= 5:
             raise InputError(
                 f"input of shape {tuple(input.shape)} is {input.dim()}D, but must be 2D to 5D",

@@ -2,9 +2,7 @@
 
 import multiprocessing
 import os
-import sys
 import threading
-import traceback
 from dataclasses import dataclass, field
 
 import torch
@@ -19,6 +17,7 @@ from surefoot._guard.rules import Guarded
 from surefoot._guard.state import state
 from surefoot._runtime.declare import kernels
 from surefoot._runtime.faults import PIECES, Fault
+from surefoot._runtime.internals import is_in_compilers_graphs, no_subclass_hooks, unseen_by_modes
 
 MOST_UNREAD = 1024  # A program with no optimizer has its records read after this many checks.
 MOST_HELD_BYTES = 128 << 20  # Of checked tensors, kept for the hint and the replay file.
@@ -68,17 +67,10 @@ def can_defer(constraint: Constraint) -> bool:
     if constraint.limit.low > constraint.limit.high:  # No value is harmless.
         return False
     if constraint.values.is_cuda:
-        return is_capturing() or not _is_compiler_warming_up()
+        # Before torch.compile captures a graph, it runs it in a pool of memory where nothing may be kept.
+        return is_capturing() or not is_in_compilers_graphs()
     # A graph does not replay what the CPU does, and the workers of a DataLoader never read their records.
     return not is_capturing() and not multiprocessing.current_process().daemon
-
-
-def _is_compiler_warming_up() -> bool:
-    """Before torch.compile captures a graph, it runs it in a pool of memory where nothing may be kept."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
-    return trees is not None and any(
-        frame.f_code.co_filename == trees.__file__ for frame, _ in traceback.walk_stack(sys._getframe())
-    )
 
 
 def screen(entry: Guarded, call: Call, constraint: Constraint) -> Tensor:
@@ -159,7 +151,7 @@ def raise_pending() -> None:
     """Raise the first fault that has not been raised yet, and forget the others, which may follow from it."""
     if not (_ledger.unread or _ledger.unread_replays) or is_capturing():
         return
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with no_subclass_hooks(), unseen_by_modes():
         with _ledger.lock:
             faults = _read_queued() + _read_captured()
         if faults:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot._runtime.faults import PIECES, WORDS, Fault, decode
+from surefoot._runtime.internals import raw_stream
 
 
 class Table:
@@ -32,7 +33,7 @@ class Table:
     def touch(self) -> None:
         if self._reader is None:
             return
-        handle = torch._C._cuda_getCurrentRawStream(self.device.index)
+        handle = raw_stream(self.device.index)
         if handle not in self._streams:
             self._streams[handle] = (torch.cuda.current_stream(self.device), torch.cuda.Event())
         stream, event = self._streams[handle]

@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 
 from surefoot._guard.finding import Call
 from surefoot._guard.rules.rule import Arguments, Rule
 from surefoot._guard.rules.table import RULES
-
-has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+from surefoot._runtime.internals import OpOverload, has_kernel, is_dispatched, schema_of
 
 
 class Guarded:
@@ -21,7 +19,7 @@ class Guarded:
     def __init__(self, operator: OpOverload, rule: Rule) -> None:
         self.operator, self.rule = operator, rule
         self.reads = rule.reads.split()
-        parameters = operator._schema.arguments
+        parameters = schema_of(operator).arguments
         self._names = [parameter.name for parameter in parameters]
         self._defaults = {parameter.name: parameter.default_value for parameter in parameters}
 
@@ -62,7 +60,7 @@ def _overloads(kernel: str) -> Iterator[OpOverload]:
     packet = getattr(torch.ops.aten, name)
     for overload in [named] if named else packet.overloads():
         full = f"aten::{name}.{overload}".removesuffix(".default")
-        if not torch._C._dispatch_has_kernel(full):  # Some exist only in TorchScript.
+        if not is_dispatched(full):  # Some exist only in TorchScript.
             continue
         if named or overload == "default" or has_kernel(full, "CPU") or has_kernel(full, "CUDA"):
             yield getattr(packet, overload)

@@ -3,6 +3,7 @@
 from surefoot._guard.constraints import Kind, Limit
 from surefoot._guard.rules.rule import INDICES, Arguments, Constraints, as_passed, holds, within
 from surefoot._guard.rules.segments import offsets
+from surefoot._runtime.internals import base_of
 
 
 def tokens(call: Arguments) -> Constraints:
@@ -23,7 +24,7 @@ def bags(call: Arguments) -> Constraints:
     if rows is None or ids.dim() != 1 or not holds(call.offsets, INDICES):
         return
     shapes = as_passed("input", ids)
-    whole = ids._base  # F.embedding_bag flattens a batch of equal bags, and drops its name for it.
+    whole = base_of(ids)  # F.embedding_bag flattens a batch of equal bags, and drops its name for it.
     if (
         whole is not None
         and whole.dim() == 2

@@ -17,6 +17,18 @@ from surefoot._guard.imports import when_imported
 from surefoot._guard.trace import libraries
 from surefoot._guard.trace.operators import is_foreign
 from surefoot._guard.trace.patches import around, replace
+from surefoot._runtime.internals import (
+    TRITON_BINDS_GRID,
+    TRITON_RUNS,
+    OpOverload,
+    OpOverloadPacket,
+    namespace_of,
+    packet_name,
+    schema_of,
+    triton_binary_name,
+    triton_function_name,
+    triton_only_compiles,
+)
 
 Watch = Callable[..., Any]  # ForeignCalls.run
 
@@ -46,12 +58,12 @@ class Hooks:
         self._stand_ins: dict[int, _Watched] = {}  # By the id of the function, which each keeps alive.
         around(undo, ExtensionFileLoader, "exec_module", self._load_module)
         around(undo, ctypes.CDLL, "__init__", self._load_library)
-        around(undo, torch._ops.OpOverloadPacket, "__call__", self._call_packet)
-        around(undo, torch._ops.OpOverload, "__call__", self._call_overload)
+        around(undo, OpOverloadPacket, "__call__", self._call_packet)
+        around(undo, OpOverload, "__call__", self._call_overload)
         around(undo, torch.cuda.CUDAGraph, "replay", self._replay_graph)
-        self._in_triton("runtime.jit", "JITFunction", "run", self._run_triton)
-        self._in_triton("runtime.interpreter", "InterpretedFunction", "run", self._run_triton)
-        self._in_triton("compiler.compiler", "CompiledKernel", "__getitem__", self._bind_triton)
+        for place in TRITON_RUNS:
+            self._in_triton(*place, self._run_triton)
+        self._in_triton(*TRITON_BINDS_GRID, self._bind_triton)
         self._adopt_loaded()
 
     def _adopt_loaded(self) -> None:
@@ -122,15 +134,15 @@ class Hooks:
 
     def _call_packet(self, call: Any, packet: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An operator that is registered for no particular device is gone before a mode sees it."""
-        namespace, _, name = packet._qualified_op_name.partition("::")
+        namespace, _, name = packet_name(packet).partition("::")
         if is_foreign(namespace):
             return self._watch(f"{namespace}.{name}", partial(call, packet), args, kwargs)
         return call(packet, *args, **kwargs)
 
     def _call_overload(self, call: Any, overload: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_foreign(overload._namespace):
+        if is_foreign(namespace_of(overload)):
             return self._watch(
-                overload._schema.name.replace("::", "."), partial(call, overload), args, kwargs
+                schema_of(overload).name.replace("::", "."), partial(call, overload), args, kwargs
             )
         return call(overload, *args, **kwargs)
 
@@ -139,15 +151,17 @@ class Hooks:
 
     def _in_triton(self, module: str, kind: str, method: str, handler: Callable[..., Any]) -> None:
         def patch() -> None:
-            around(self._undo, getattr(sys.modules[f"triton.{module}"], kind), method, handler)
+            around(self._undo, getattr(sys.modules[module], kind), method, handler)
 
-        self._undo.callback(when_imported(f"triton.{module}", patch))
+        self._undo.callback(when_imported(module, patch))
 
     def _run_triton(self, run: Any, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("warmup"):  # It only compiles.
+        if triton_only_compiles(kwargs):
             return run(kernel, *args, **kwargs)
-        return self._watch(f"Triton kernel {kernel.fn.__name__}", partial(run, kernel), args, kwargs)
+        return self._watch(
+            f"Triton kernel {triton_function_name(kernel)}", partial(run, kernel), args, kwargs
+        )
 
     def _bind_triton(self, bind: Any, kernel: Any, grid: Any) -> Callable[..., Any]:
-        launch = bind(kernel, grid)
-        return lambda *args, **kwargs: self._watch(f"Triton kernel {kernel.name}", launch, args, kwargs)
+        launch, label = bind(kernel, grid), f"Triton kernel {triton_binary_name(kernel)}"
+        return lambda *args, **kwargs: self._watch(label, launch, args, kwargs)

@@ -5,12 +5,14 @@ from functools import lru_cache
 
 import torch
 
+from surefoot._runtime.internals import is_stream_capturing, raw_stream, spin_gpu, storage_at
+
 in_use = torch.cuda.is_initialized  # False in a forked worker, which must leave the GPU alone.
 
 
 def is_capturing() -> bool:
     """Whether kernels are being recorded in a CUDA graph. Waiting would spoil the recording."""
-    return in_use() and torch._C._cuda_isCurrentStreamCapturing()
+    return in_use() and is_stream_capturing()
 
 
 def current() -> int | None:
@@ -18,7 +20,7 @@ def current() -> int | None:
 
 
 def wait_for_stream(device: int) -> None:
-    _current_stream(device, torch._C._cuda_getCurrentRawStream(device)).synchronize()
+    _current_stream(device, raw_stream(device)).synchronize()
 
 
 @lru_cache(maxsize=256)
@@ -29,7 +31,7 @@ def _current_stream(device: int, _handle: int) -> torch.cuda.Stream:
 
 def view_of_pinned(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
     """The same bytes as a tensor on the GPU, whose kernels reach pinned memory at the host's address."""
-    storage = torch._C._construct_storage_from_data_pointer(pinned.data_ptr(), device, pinned.nbytes)
+    storage = storage_at(pinned.data_ptr(), device, pinned.nbytes)
     return torch.empty(0, dtype=pinned.dtype, device=device).set_(storage).view(pinned.shape)
 
 
@@ -43,7 +45,7 @@ def wait_for_everything(devices: Iterable[int] = ()) -> None:
 def raise_refused_launch() -> None:
     """Waiting does not reveal a launch that CUDA refused. torch looks for one after each of its own."""
     if in_use():
-        torch.cuda._sleep(1)
+        spin_gpu(1)
 
 
 def lasting_fault(devices: Iterable[int] = ()) -> RuntimeError | None:

@@ -3,13 +3,10 @@
 import threading
 from types import FrameType
 
-import torch
-from torch.autograd.graph import _engine_run_backward
-
 from surefoot._guard.sites import Mark, capture
+from surefoot._runtime.internals import autograd_node, backward_pass, run_backward
 
-_RUN_BACKWARD = _engine_run_backward.__code__
-_autograd_node, _backward_pass = torch._C._current_autograd_node, torch._C._current_graph_task_id
+_RUN_BACKWARD = run_backward.__code__
 
 
 class Marks(threading.local):
@@ -18,8 +15,8 @@ class Marks(threading.local):
 
     def mark(self, caller: FrameType | None) -> Mark:
         """`caller` is the Python frame that called the operator. Autograd's own threads have none."""
-        if (caller is not None and caller.f_code is not _RUN_BACKWARD) or (node := _autograd_node()) is None:
+        if (caller is not None and caller.f_code is not _RUN_BACKWARD) or (node := autograd_node()) is None:
             return capture()
-        if self._pass != _backward_pass():
-            self._first, self._pass = capture(), _backward_pass()
+        if self._pass != backward_pass():
+            self._first, self._pass = capture(), backward_pass()
         return Mark(self._first.places, self._first.modules, node.name(), self._first.step)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surefoot._guard.trace import gpu
+from surefoot._runtime.internals import has_storage, no_subclass_hooks, unseen_by_modes
 
 Span = tuple[float, float]  # Both are NaN if any value is.
 
@@ -16,10 +17,6 @@ _DTYPES = {torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
 _DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _SLOTS, _SLOT_BYTES = 8, 16
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
-_has_storage = torch._C._has_storage
-
-unseen_by_modes = torch._C._DisableTorchDispatch
-no_subclass_hooks = torch._C.DisableTorchFunction
 
 
 @contextmanager
@@ -37,7 +34,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             if (
                 type(value).__torch_dispatch__ is _PLAIN_DISPATCH
                 and (value.is_cuda or value.is_cpu)
-                and _has_storage(value)
+                and has_storage(value)
                 and not value.is_nested
             ):
                 found.append(value)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from surefoot._runtime.internals import OpOverload, is_dispatched, schema_of, unhooked
+
 
 class Role(Enum):
     IGNORED = auto()  # Views and the like. History belongs to the storage, so they need none.
@@ -82,22 +84,22 @@ def pick(arguments: tuple[Argument, ...], args: tuple[Any, ...], kwargs: dict[st
 
 
 def kind_of(operator: Any) -> Kind:
-    if not isinstance(operator, torch._ops.OpOverload):  # Such as cond and flex_attention.
+    if not isinstance(operator, OpOverload):  # Such as cond and flex_attention.
         return Kind(operator.name(), Role.FOREIGN, operator)
-    namespace, _, name = operator._schema.name.partition("::")
+    namespace, _, name = schema_of(operator).name.partition("::")
     if is_foreign(namespace):
-        return Kind(f"{namespace}.{name}", Role.FOREIGN, operator._op)
-    if namespace in _SILENT_NAMESPACES or not torch._C._dispatch_has_kernel(operator.name()):  # Such as size.
-        return Kind(name, Role.IGNORED, operator._op)
+        return Kind(f"{namespace}.{name}", Role.FOREIGN, unhooked(operator))
+    if namespace in _SILENT_NAMESPACES or not is_dispatched(operator.name()):  # Such as size.
+        return Kind(name, Role.IGNORED, unhooked(operator))
     stem = name if name.endswith("__") else name.removesuffix("_")
-    is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    is_composite = operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     role = _role(namespace, stem, is_view=operator.is_view and not is_composite)
     if role is Role.COMPUTES and operator.is_view and stem != "lift_fresh":
         role = Role.MOVES
     ignores_self = name.endswith("_like") or name.startswith("new_") or stem == "lift_fresh"
     ignores_self |= stem in _OVERWRITES and (stem != name or stem == "fill")
     reads, writes, statistics, fillers = [], [], [], []
-    for position, argument in enumerate(operator._schema.arguments):
+    for position, argument in enumerate(schema_of(operator).arguments):
         place = (position, argument.name)
         if role is Role.MOVES and argument.name in _FILLERS:
             fillers.append(place)
@@ -113,7 +115,7 @@ def kind_of(operator: Any) -> Kind:
     return Kind(
         _USERS_NAMES.get(name, name if name.startswith("__") else name.lstrip("_")),
         role,
-        operator._op,
+        unhooked(operator),
         tuple(reads),
         tuple(writes),
         tuple(statistics),

@@ -1,7 +1,6 @@
 """The tracer: it installs the watches, and answers a report's questions."""
 
 import math
-import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,6 +18,7 @@ from surefoot._guard.trace.measuring import tensors_in, unobserved
 from surefoot._guard.trace.origins import Origin, makers, shown
 from surefoot._guard.trace.patches import around
 from surefoot._guard.trace.watcher import Watcher
+from surefoot._runtime.internals import COMPILER, compiled_call_hook
 
 
 class Tracer:
@@ -29,7 +29,7 @@ class Tracer:
         try:
             undo.callback(setattr, watcher.blame, "is_watching", False)
             compiling.watch(undo, eager=True)
-            undo.callback(when_imported("torch._dynamo", self._tell_when_compiled_code_runs))
+            undo.callback(when_imported(COMPILER, self._tell_when_compiled_code_runs))
             Hooks(undo, watcher.foreign.run)
             workers.follow(undo, watcher)
             undo.enter_context(watcher)
@@ -77,7 +77,7 @@ class Tracer:
                 self._watcher.recorder.notes.runs_eagerly()
             return choose(compiler)
 
-        around(self._undo, sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", tell)
+        around(self._undo, *compiled_call_hook(), tell)
 
 
 def _as_stored(tensor: Tensor, value: float | None) -> float | None:

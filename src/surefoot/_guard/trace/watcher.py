@@ -8,7 +8,6 @@ import threading
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefoot._guard.sites import Mark
 from surefoot._guard.trace import gpu
@@ -16,9 +15,10 @@ from surefoot._guard.trace.faults import Blame
 from surefoot._guard.trace.foreign import ForeignCalls
 from surefoot._guard.trace.history import How, Write, has_nan
 from surefoot._guard.trace.marks import Marks
-from surefoot._guard.trace.measuring import no_subclass_hooks, tensors_in, unobserved
+from surefoot._guard.trace.measuring import tensors_in, unobserved
 from surefoot._guard.trace.operators import Kind, Role, kind_of, pick
 from surefoot._guard.trace.recorder import Recorder
+from surefoot._runtime.internals import EagerMode, no_subclass_hooks
 
 _MOST_MEASURED_IN_A_LIST = 8
 _IGNORED, _FOREIGN, _COMPUTES, _MOVES = Role.IGNORED, Role.FOREIGN, Role.COMPUTES, Role.MOVES
@@ -28,19 +28,13 @@ class _Running(threading.local):
     args: tuple[Any, ...] = ()
 
 
-class Watcher(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Watcher(EagerMode):
     def __init__(self) -> None:
         super().__init__()
         self.recorder, self.blame, self.running = Recorder(), Blame(), _Running()
         self.foreign = ForeignCalls(self.recorder, self.blame)
         self._marks = Marks()
         self._kinds: dict[Any, Kind] = {}
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # The compiler is off while tracing, and shielding from it would import it.
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

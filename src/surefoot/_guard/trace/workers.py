@@ -6,7 +6,6 @@ from dataclasses import replace
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from surefoot._guard.state import state
@@ -14,15 +13,16 @@ from surefoot._guard.trace.history import Contents, Source, Write
 from surefoot._guard.trace.measuring import tensors_in
 from surefoot._guard.trace.patches import around
 from surefoot._guard.trace.watcher import Watcher
+from surefoot._runtime.internals import pop_mode, push_mode
 
 
 def follow(undo: ExitStack, watcher: Watcher) -> None:
     def run_watched(run: Any, thread: threading.Thread) -> None:
-        torch._C._push_on_torch_dispatch_stack(watcher)  # A mode belongs to one thread.
+        push_mode(watcher)  # A mode belongs to one thread.
         try:
             run(thread)
         finally:
-            torch._C._pop_torch_dispatch_stack(None)
+            pop_mode()
 
     def reduce_with_history(tensor: Tensor) -> tuple[Any, ...]:
         contents = watcher.recorder.history.of(tensor) if tensors_in([tensor]) else None

@@ -5,6 +5,7 @@ import torchvision  # noqa: F401 (It declares torch.ops.torchvision.)
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
+from surefoot._runtime.internals import torchvision_backward
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.compat._mmcv import roi_maximum
 from surefoot.compat._shared import roi_align_rotated
@@ -45,7 +46,7 @@ def roi_align_backward(
     if pool_mode == _MAXIMUM:
         gradient = roi_maximum.pool_backward(incoming, rois, argmax_y.to(real), argmax_x.to(real), shape)
     else:
-        gradient = torch.ops.torchvision._roi_align_backward(
+        gradient = torchvision_backward("roi_align")(
             incoming, rois, spatial_scale, aligned_height, aligned_width, *shape, sampling_ratio, aligned
         )
     grad_input.copy_(gradient)

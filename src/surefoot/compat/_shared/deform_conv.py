@@ -7,6 +7,7 @@ import torchvision  # noqa: F401 (It declares torch.ops.torchvision.)
 from torch import Tensor
 
 from surefoot._runtime.arguments import check_devices
+from surefoot._runtime.internals import torchvision_backward
 from surefoot._runtime.layout import arithmetic_dtype
 
 
@@ -99,9 +100,7 @@ def _gradients(
     """Those of the input, weight, offset, mask and bias."""
     operands = _operands(input, weight, offset, mask)
     incoming = incoming.detach().to(operands[0].dtype)
-    gradients = torch.ops.torchvision._deform_conv2d_backward(
-        incoming, *operands, *geometry, mask is not None
-    )
+    gradients = torchvision_backward("deform_conv2d")(incoming, *operands, *geometry, mask is not None)
     _flatten_before_the_map(gradients[2], operands[2], weight.shape[2:], geometry)
     return gradients
 
