@@ -40,8 +40,10 @@ def device(request):
 
 
 @pytest.fixture
-def forgets_added_models(monkeypatch):
-    from surefoot.models import _factory
+def forgets_added_models():
+    from surefoot.models._spec import _MODELS, list_models
 
-    monkeypatch.setattr(_factory, "_MODELS", dict(_factory._MODELS))
-    monkeypatch.setitem(_factory._TASKS, "segmentation", dict(_factory._TASKS["segmentation"]))
+    before = {name: _MODELS[name] for name in list_models()}
+    yield
+    _MODELS.clear()
+    _MODELS.update(before)

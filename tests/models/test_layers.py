@@ -12,9 +12,9 @@ from timm.models._efficientnet_blocks import InvertedResidual, SqueezeExcite
 from timm.models.resnet import Bottleneck
 from torch.testing import assert_close
 
+from surefoot.models._families.lraspp import SkipFusion
 from surefoot.models._segmentation.heads import ChannelDropout
 from surefoot.models._segmentation.layers import spatial_mean
-from surefoot.models._segmentation.lraspp import SkipFusion
 from surefoot.models._segmentation.mobilenet import LeanInvertedResidual
 from surefoot.models._segmentation.pyramid import GRIDS, PyramidPooling
 from surefoot.models._segmentation.resnet import LeanBottleneck

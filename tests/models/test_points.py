@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from surefoot import InputError, create_model, deferred_checks, list_models
-from surefoot.models._points.reading import read_views
+from surefoot.models._families.deepviewagg import read_views
 from surefoot.structures import SparseTensor, ViewMapping
 from tests.models.views import CLASSES, SIZE, batch, tiny
 

@@ -10,9 +10,9 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 
 from surefoot import ops
 from surefoot.models._detection.suppression import best_survivors, take
+from surefoot.models._families.rotated_rcnn import RotatedFasterRCNN
 from surefoot.models._rotated.anchors import Cells, anchor_shapes
 from surefoot.models._rotated.coders import MidpointCoder, TurnCoder, upright_around
-from surefoot.models._rotated.designs import RotatedFasterRCNN
 from surefoot.models._rotated.proposer import Proposer
 from surefoot.models._rotated.pyramid import STRIDES, FeaturePyramid
 from surefoot.models._rotated.sampling import class_crowds, draw

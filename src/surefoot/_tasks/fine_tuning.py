@@ -11,8 +11,8 @@ from surefoot._engine.weights import MODEL_PREFIX
 from surefoot._files import user_path
 from surefoot._stored import Stored, is_stored
 from surefoot.errors import InputError
-from surefoot.models._factory import takes_backbone_weights
 from surefoot.models._pretrained import misfit_error, misfits
+from surefoot.models._spec import model_spec
 
 _OPTIONAL = "auxiliary_heads."
 
@@ -22,7 +22,7 @@ def starting_run(pretrained: str | None, model: str, terminal: Terminal) -> Stor
     if not pretrained:
         return None
     path = user_path(pretrained)
-    if takes_backbone_weights(model) and not (path.is_dir() or is_stored(path)):
+    if "pretrained" in model_spec(model).options and not (path.is_dir() or is_stored(path)):
         return None
     if not path.exists():
         hint = f"{model} has no backbone to download: give the folder of one of its runs."

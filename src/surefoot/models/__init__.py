@@ -2,14 +2,21 @@
 
 # timm and torchvision are imported where they are used: they take seconds, and often do not match torch.
 
-from surefoot.models._factory import add_segmenter, create_model, list_models
-from surefoot.models._pillars.detector import PointPillars
-from surefoot.models._points.deepviewagg import DeepViewAgg
-from surefoot.models._points.unet import SparseUNet
-from surefoot.models._rotated.detector import RotatedDetector
-from surefoot.models._segmentation.segmenter import Segmenter, SegmenterOutput
+from surefoot.models._families.deepviewagg import DeepViewAgg
+from surefoot.models._families.pointpillars import PointPillars
+from surefoot.models._families.rotated_rcnn import RotatedDetector
+from surefoot.models._families.sparse_unet import SparseUNet
+from surefoot.models._segmenter import Segmenter, SegmenterOutput, add_segmenter
+from surefoot.models._spec import (
+    DatasetStatistics,
+    create_model,
+    list_models,
+    register_built_ins,
+    register_model,
+)
 
 __all__ = [
+    "DatasetStatistics",
     "DeepViewAgg",
     "PointPillars",
     "RotatedDetector",
@@ -19,4 +26,7 @@ __all__ = [
     "add_segmenter",
     "create_model",
     "list_models",
+    "register_model",
 ]
+
+register_built_ins()

@@ -20,8 +20,8 @@ from surefoot.compat._weights.mmseg_names import rename
 from surefoot.data.segmentation.labels import LabelMap, make_palette
 from surefoot.data.segmentation.layouts import ade20k, cityscapes
 from surefoot.models import create_model
+from surefoot.models._families import icnet, pspnet
 from surefoot.models._pretrained import misfits
-from surefoot.models._segmentation import icnet, pspnet
 
 _BACKBONES = {"icnet": icnet.BACKBONES, "pspnet": pspnet.BACKBONES}
 _DATASETS = {"ADE20KDataset": ade20k.LABEL_MAP, "CityscapesDataset": cityscapes.LABEL_MAP}

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from surefoot.models._segmentation.backbones import create_backbone
 from surefoot.models._segmentation.heads import Head
 from surefoot.models._segmentation.layers import ConvNorm, averaging_matrix, he_initialised, pool_separably
-from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
+from surefoot.models._spec import register_model
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
 
@@ -81,3 +82,13 @@ def _windows(length: int, stride: int, like: Tensor) -> Tensor:
     """The averaging matrix of windows 49 long, or of one window over all of a shorter axis."""
     starts = torch.arange(0, torch.sym_max(length - 48, 1), stride, device=like.device)
     return averaging_matrix(length, starts, starts + torch.sym_min(length, 49), like)
+
+
+register_model(
+    "lraspp",
+    LRASPP,
+    task="segmentation",
+    recipe={"epochs": 80, "lr": 4e-3, "model.auxiliary": True},
+    class_layers=CLASS_LAYERS,
+    cuda_graph=True,
+)

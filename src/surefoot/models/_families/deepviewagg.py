@@ -2,15 +2,19 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from typing import Annotated
 
 import torch
+import torch.nn.functional as F
+from annotated_types import Ge
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.errors import InputError
-from surefoot.models._points import unet
-from surefoot.models._points.reading import read_views
+from surefoot.models._families import sparse_unet as unet
 from surefoot.models._rotated.backbone import Backbone, create_backbone
+from surefoot.models._spec import Count, register_model
 from surefoot.nn import ViewPool
 from surefoot.ops._visibility.checked import checked_images
 from surefoot.structures import SparseTensor, ViewMapping
@@ -40,12 +44,12 @@ class DeepViewAgg(unet.VoxelLabeller):
         *,
         backbone: str | None = None,
         pretrained: str | PathLike | None = None,
-        view_widths: Sequence = (32, 32, 64, 128, 256),
-        in_channels: int = 1,
-        stem_width: int = unet.STEM_WIDTH,
-        widths: Sequence = unet.WIDTHS,
-        depths: Sequence = unet.DEPTHS,
-        decoder_widths: Sequence = unet.DECODER_WIDTHS,
+        view_widths: Sequence[Annotated[int, Ge(_GROUPS)]] = (32, 32, 64, 128, 256),
+        in_channels: Count = 1,
+        stem_width: Count = unet.STEM_WIDTH,
+        widths: Sequence[Count] = unet.WIDTHS,
+        depths: Sequence[Count] = unet.DEPTHS,
+        decoder_widths: Sequence[Count] = unet.DECODER_WIDTHS,
     ) -> None:
         pooled = unet.checked_counts(_NAME, "view_widths", view_widths)
         if any(width % _GROUPS for width in pooled):
@@ -118,3 +122,50 @@ def _check_takes_no_images(backbone: Backbone) -> None:
             problem, source=_NAME, argument="backbone", value=backbone.name, hint=hint
         ) from error
     backbone.train()
+
+
+def read_views(levels: Sequence[Tensor], image: Tensor, pixel: Tensor, size: Sequence[int]) -> list[Tensor]:
+    """`(V, C)` for each `(I, C, h, w)` level, as if it were resized bilinearly to the images' `size`.
+
+    `grid_sample` would need as many views in every image, and adds up its gradient in no fixed order.
+    """
+    tables = [maps.permute(0, 2, 3, 1).flatten(0, 2) for maps in levels]
+    if not len(image):
+        return [table[:0] for table in tables]  # Still joined to the encoder, which so gets a gradient.
+    real = arithmetic_dtype(levels[0])
+    cells, weights = _corners(levels, image, pixel.detach().to(real), size)
+    # Hundreds of views may share a coarse cell, so their gradients are summed in float32.
+    return [
+        F.embedding_bag(own_cells, table.to(real), mode="sum", per_sample_weights=own_weights).to(table.dtype)
+        for table, own_cells, own_weights in zip(tables, cells, weights, strict=True)
+    ]
+
+
+def _corners(
+    levels: Sequence[Tensor], image: Tensor, pixel: Tensor, size: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """The four cells around each view and their weights, as `(levels, V, 4)`."""
+    sides = _on_device([[[maps.shape[3], maps.shape[2]]] for maps in levels], pixel.device)
+    places = (pixel + 0.5) * sides / _on_device([size[1], size[0]], pixel.device) - 0.5
+    places = places.nan_to_num_(0).clamp_(min=0).minimum(sides - 1)
+    low = places.long()
+    beyond = places - low
+    x, y = torch.stack([low, (low + 1).minimum(sides - 1)], dim=3).unbind(2)
+    along_x, along_y = torch.stack([1 - beyond, beyond], dim=3).unbind(2)
+    rows = (image[:, None] * sides[..., 1:] + y) * sides[..., :1]
+    return (rows[..., None] + x[:, :, None]).flatten(2), (along_y[..., None] * along_x[:, :, None]).flatten(2)
+
+
+def _on_device(numbers: list, device: torch.device) -> Tensor:
+    """From pinned memory, so that the copy does not wait for the GPU."""
+    return torch.tensor(numbers, pin_memory=device.type == "cuda").to(device, non_blocking=True)
+
+
+register_model(
+    _NAME,
+    DeepViewAgg,
+    task="points",
+    class_layers=r"head\.",
+    architecture=(*unet.ARCHITECTURE, "view_widths", "backbone"),
+    uses_images=True,
+)

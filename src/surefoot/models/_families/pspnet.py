@@ -7,7 +7,8 @@ from torch import Tensor
 from surefoot.models._segmentation.backbones import create_backbone
 from surefoot.models._segmentation.heads import Head, conv_head
 from surefoot.models._segmentation.pyramid import PyramidPooling
-from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
+from surefoot.models._spec import register_model
 
 BACKBONES = ("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet50", "resnet101", "mobilenetv2_100")
 
@@ -38,3 +39,13 @@ class PSPNet(Segmenter):
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         *_, third, last = self.backbone(images)
         return last, [third]
+
+
+register_model(
+    "pspnet",
+    PSPNet,
+    task="segmentation",
+    recipe={"epochs": 60, "lr": 1e-3, "model.auxiliary": True},
+    class_layers=CLASS_LAYERS,
+    cuda_graph=True,
+)

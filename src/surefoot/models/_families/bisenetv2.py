@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from surefoot.models._segmentation.heads import conv_head, listed_head
 from surefoot.models._segmentation.layers import ConvNorm, SeparableConv, he_initialised, spatial_mean
-from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
+from surefoot.models._spec import register_model
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
 
@@ -118,3 +119,13 @@ def _detail_stage(in_channels: int, channels: int, depth: int) -> nn.Sequential:
 def _semantic_stage(in_channels: int, channels: int, depth: int) -> nn.Sequential:
     rest = (GatherExpand(channels, channels, halve=False) for _ in range(depth - 1))
     return nn.Sequential(GatherExpand(in_channels, channels, halve=True), *rest)
+
+
+register_model(
+    "bisenetv2",
+    BiSeNetV2,
+    task="segmentation",
+    recipe={"epochs": 120, "lr": 3e-3, "model.auxiliary": True},
+    class_layers=CLASS_LAYERS,
+    cuda_graph=True,
+)

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from surefoot.models._segmentation.heads import Head, listed_head
 from surefoot.models._segmentation.layers import ConvNorm, SeparableConv
 from surefoot.models._segmentation.pyramid import PyramidPooling
-from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
+from surefoot.models._spec import register_model
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
 
@@ -59,3 +60,13 @@ class InvertedResidual(nn.Module):
 def _stage(in_channels: int, channels: int, stride: int) -> nn.Sequential:
     first = InvertedResidual(in_channels, channels, stride)
     return nn.Sequential(first, InvertedResidual(channels, channels), InvertedResidual(channels, channels))
+
+
+register_model(
+    "fast_scnn",
+    FastSCNN,
+    task="segmentation",
+    recipe={"epochs": 250, "lr": 4e-3, "model.auxiliary": True},
+    class_layers=CLASS_LAYERS,
+    cuda_graph=True,
+)

@@ -1,12 +1,13 @@
-"""What both detectors are: a backbone, a pyramid, proposals and a box head."""
+"""Oriented R-CNN and Rotated Faster R-CNN, which differ mostly in how they propose boxes."""
 
 import math
 from collections.abc import Iterator
 from os import PathLike
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
+from annotated_types import Ge
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
@@ -15,9 +16,11 @@ from surefoot.models._detection.targets import checked_targets
 from surefoot.models._rotated.anchors import Cells
 from surefoot.models._rotated.backbone import create_backbone
 from surefoot.models._rotated.box_head import BoxHead, HeadDesign
+from surefoot.models._rotated.coders import MidpointCoder, TurnCoder
 from surefoot.models._rotated.proposer import Proposer, ProposerDesign
 from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, FeaturePyramid
 from surefoot.models._rotated.sampling import class_crowds
+from surefoot.models._spec import Count, register_model
 from surefoot.structures import Detections
 
 # The counts of proposals and samples are for an image of up to this area, and grow with a larger one.
@@ -53,11 +56,11 @@ class RotatedDetector(nn.Module):
         backbone: str | None = None,
         pretrained: str | PathLike | None = None,
         freeze: bool | None = None,
-        width: int = 256,
-        head_width: int = 1024,
-        anchor_size: int | float = 32,
-        proposals: int = 2000,
-        samples: int = 512,
+        width: Count = 256,
+        head_width: Count = 1024,
+        anchor_size: Annotated[float, Ge(1)] = 32,
+        proposals: Count = 2000,
+        samples: Annotated[int, Ge(4)] = 512,
     ) -> None:
         super().__init__()
         sizes = {
@@ -154,3 +157,33 @@ class RotatedDetector(nn.Module):
             raise bad_argument(
                 self._name, "images", f"of shape {tuple(images.shape)}", "at least 1 x 1 pixels"
             )
+
+
+class OrientedRCNN(RotatedDetector):
+    """Xie et al., 2021. Three upright anchors a cell propose rotated boxes by their midpoint offsets."""
+
+    _name = "oriented_rcnn"
+    _proposer_design = ProposerDesign((0.0,), MidpointCoder(), upright=True, nms_threshold=0.8, beta=1 / 9)
+    _head_design = HeadDesign(box_per_class=False, beta=1.0)
+
+
+class RotatedFasterRCNN(RotatedDetector):
+    """Faster R-CNN with rotated anchors: nine a cell, whose long sides point every 30 degrees."""
+
+    _name = "rotated_faster_rcnn"
+    _proposer_design = ProposerDesign(
+        (-math.pi / 6, 0.0, math.pi / 6), TurnCoder(), upright=False, nms_threshold=0.7, beta=0.0
+    )
+    _head_design = HeadDesign(box_per_class=True, beta=0.0)
+
+
+for _model in (OrientedRCNN, RotatedFasterRCNN):
+    register_model(
+        _model._name,
+        _model,
+        task="rotated",
+        class_layers=r"head\.(classify|regress)\.",
+        architecture=("width", "head_width", "anchor_size"),
+        inference_options=("proposals",),
+        cuda_graph=True,
+    )

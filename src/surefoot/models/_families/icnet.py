@@ -10,7 +10,8 @@ from surefoot.models._segmentation.backbones import create_backbone
 from surefoot.models._segmentation.heads import conv_head, listed_head
 from surefoot.models._segmentation.layers import ConvNorm
 from surefoot.models._segmentation.pyramid import PyramidPooling
-from surefoot.models._segmentation.segmenter import Segmenter
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
+from surefoot.models._spec import register_model
 from surefoot.ops import resize_bilinear
 
 BACKBONES = ("resnet18c", "resnet50c", "resnet101c", "resnet18", "resnet50", "resnet101")
@@ -69,3 +70,13 @@ class CascadeFusion(nn.Module):
 def _halve(x: Tensor) -> Tensor:
     """Bilinear scaling by exactly 0.5, which is the mean of each 2x2 block. A side of 1 stays 1."""
     return F.avg_pool2d(x, (min(2, x.shape[2]), min(2, x.shape[3])))
+
+
+register_model(
+    "icnet",
+    ICNet,
+    task="segmentation",
+    recipe={"epochs": 150, "lr": 2e-3, "model.auxiliary": True},
+    class_layers=CLASS_LAYERS,
+    cuda_graph=True,
+)

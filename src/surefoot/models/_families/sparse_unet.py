@@ -3,13 +3,58 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
-from surefoot.models._points.blocks import ConvNormReLU, Residual, UpStage, down_stage
+from surefoot.models._spec import Count, register_model
+from surefoot.nn import SparseConv3d, SyncBatchNorm
 from surefoot.structures import SparseTensor
 
 STEM_WIDTH, WIDTHS, DEPTHS, DECODER_WIDTHS = 128, (32, 64, 128, 256), (2, 3, 4, 6), (128, 128, 96, 96, 96)
+ARCHITECTURE = ("stem_width", "widths", "depths", "decoder_widths")
+
+
+class ConvNormReLU(nn.Module):
+    def __init__(
+        self, inputs: int, outputs: int, kernel_size: int = 3, stride: int = 1, transposed: bool = False
+    ) -> None:
+        super().__init__()
+        self.conv = SparseConv3d(inputs, outputs, kernel_size, stride, transposed=transposed)
+        self.norm = SyncBatchNorm(outputs)
+
+    def forward(self, voxels: SparseTensor, shortcut: Tensor | None = None) -> SparseTensor:
+        voxels = self.conv(voxels)
+        features = self.norm(voxels.features)
+        return voxels.with_features((features if shortcut is None else features + shortcut).relu_())
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.first, self.second = ConvNormReLU(inputs, outputs), ConvNormReLU(outputs, outputs)
+        self.shortcut: nn.Module = nn.Identity()
+        if inputs != outputs:
+            self.shortcut = nn.Sequential(nn.Linear(inputs, outputs, bias=False), SyncBatchNorm(outputs))
+
+    def forward(self, voxels: SparseTensor) -> SparseTensor:
+        return self.second(self.first(voxels), self.shortcut(voxels.features))
+
+
+def down_stage(inputs: int, outputs: int, depth: int) -> nn.Sequential:
+    blocks = (Residual(outputs if block else inputs, outputs) for block in range(depth))
+    return nn.Sequential(ConvNormReLU(inputs, inputs, 2, 2), *blocks)
+
+
+class UpStage(nn.Module):
+    def __init__(self, inputs: int, skipped: int, outputs: int) -> None:
+        super().__init__()
+        self.up = ConvNormReLU(inputs, outputs, 2, 2, transposed=True)
+        self.block = Residual(outputs + skipped, outputs)
+
+    def forward(self, voxels: SparseTensor, skipped: Tensor) -> SparseTensor:
+        voxels = self.up(voxels)
+        return self.block(voxels.with_features(torch.cat([voxels.features, skipped], dim=1)))
 
 
 class VoxelLabeller(nn.Module):
@@ -81,11 +126,11 @@ class SparseUNet(VoxelLabeller):
         self,
         num_classes: int,
         *,
-        in_channels: int = 1,
-        stem_width: int = STEM_WIDTH,
-        widths: Sequence = WIDTHS,
-        depths: Sequence = DEPTHS,
-        decoder_widths: Sequence = DECODER_WIDTHS,
+        in_channels: Count = 1,
+        stem_width: Count = STEM_WIDTH,
+        widths: Sequence[Count] = WIDTHS,
+        depths: Sequence[Count] = DEPTHS,
+        decoder_widths: Sequence[Count] = DECODER_WIDTHS,
     ) -> None:
         super().__init__(
             "sparse_unet", num_classes, in_channels, 0, stem_width, widths, depths, decoder_widths
@@ -104,3 +149,6 @@ def checked_counts(source: str, name: str, counts: Sequence[int], length: int | 
     for place, count in enumerate(counts):
         check_count(source, f"{name}[{place}]", count, 1)
     return [int(count) for count in counts]
+
+
+register_model("sparse_unet", SparseUNet, task="points", class_layers=r"head\.", architecture=ARCHITECTURE)

@@ -1,11 +1,14 @@
 """What every segmentation model offers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from surefoot.errors import InputError
+from surefoot.models._spec import register_model
+
+CLASS_LAYERS = r".*\.classifier\."
 
 
 class SegmenterOutput(NamedTuple):
@@ -68,3 +71,26 @@ class Segmenter(nn.Module):
     def _features(self, images: Tensor) -> tuple[Tensor | Sequence[Tensor], Sequence[Tensor]]:
         """The main head's input, and one for each auxiliary head."""
         raise NotImplementedError
+
+
+def add_segmenter(name: str, build: Callable[..., Segmenter]) -> None:
+    """`register_model` for a `Segmenter` whose steps never wait for the GPU.
+
+    Fine-tuning to other classes replaces its layers that are named ``classifier``.
+
+    Args:
+        name: Stored in its runs. Give it again before loading one.
+        build: Takes the number of classes, then by keyword whatever it keeps in `options`.
+
+    Example:
+        >>> class PerPixel(Segmenter):
+        ...     def __init__(self, num_classes):
+        ...         super().__init__(num_classes)
+        ...         self.layer = nn.Conv2d(3, num_classes, 1)
+        ...     def forward(self, images):
+        ...         return SegmenterOutput(self.layer(images), auxiliary=())
+        >>> add_segmenter("per_pixel", PerPixel)
+        >>> "per_pixel" in list_models("segmentation")
+        True
+    """
+    register_model(name, build, task="segmentation", class_layers=CLASS_LAYERS, cuda_graph=True)

@@ -1,19 +1,23 @@
-"""The whole detector, and the checks of what it is given."""
+"""PointPillars, and fitting its geometry to a dataset."""
 
 import math
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
+import numpy as np
 import torch
+from annotated_types import Ge, Gt, Le
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument, check_count, check_devices
 from surefoot.models._detection.arguments import check_limits, check_together
 from surefoot.models._detection.targets import checked_targets
-from surefoot.models._pillars.anchors import Anchors, checked_anchors
+from surefoot.models._pillars.anchors import KITTI_ANCHORS, Anchors, checked_anchors
 from surefoot.models._pillars.backbone import LARGEST_STRIDE, STAGES, STRIDE, Backbone
 from surefoot.models._pillars.encoder import PillarEncoder
 from surefoot.models._pillars.head import Head, Predictions
+from surefoot.models._spec import Count, DatasetStatistics, register_model
 from surefoot.ops._points_in_boxes.checked import checked_cuboids
 from surefoot.ops._voxels.clouds import checked_batch
 from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
@@ -21,6 +25,13 @@ from surefoot.structures import Detections
 
 _NAME = "pointpillars"
 _MOST_CELLS = 8192 * 8192
+_KITTI_RANGE, _KITTI_PILLAR = (0, -39.68, -3, 69.12, 39.68, 1), 0.16
+_KITTI_PILLARS, _OTHER_PILLARS, _LEAST_EVAL_PILLARS = 16_000, 64_000, 40_000
+_MOMENTUM = 0.01
+_PILLARS_ACROSS_AN_OBJECT = 3.75  # As across KITTI's narrowest anchor.
+_USUAL_CANVAS_SIDE = 512
+
+_Depth = Annotated[int, Ge(0)]
 
 
 class PointPillars(nn.Module):
@@ -49,16 +60,16 @@ class PointPillars(nn.Module):
         self,
         num_classes: int,
         *,
-        anchors: Sequence | None = None,
-        point_range: Sequence = (0, -39.68, -3, 69.12, 39.68, 1),
-        pillar_size: int | float = 0.16,
-        point_width: int = 4,
-        max_points: int = 32,
-        max_pillars: int = 16000,
-        max_eval_pillars: int = 40000,
-        width: int = 64,
-        depths: Sequence = (3, 5, 5),
-        momentum: int | float = 0.01,
+        anchors: Sequence[Sequence[float]] | None = None,
+        point_range: tuple[float, float, float, float, float, float] = _KITTI_RANGE,
+        pillar_size: Annotated[float, Gt(0)] = _KITTI_PILLAR,
+        point_width: Annotated[int, Ge(3)] = 4,
+        max_points: Count = 32,
+        max_pillars: Count = _KITTI_PILLARS,
+        max_eval_pillars: Count = _LEAST_EVAL_PILLARS,
+        width: Count = 64,
+        depths: tuple[_Depth, _Depth, _Depth] = (3, 5, 5),
+        momentum: Annotated[float, Gt(0), Le(1)] = _MOMENTUM,
     ) -> None:
         super().__init__()
         counts = {
@@ -152,3 +163,82 @@ def _pillar_grid(point_range: Sequence[float], side: float) -> Grid:
         hint = f"The canvas would be {columns:,.0f} x {rows:,.0f}. Is point_range in the same unit?"
         raise bad_argument(_NAME, "pillar_size", side, f"large enough for {_MOST_CELLS:,} pillars", hint)
     return checked_grid(_NAME, (side, side, bounds[5] - bounds[2]), bounds)
+
+
+def fit(
+    options: dict[str, Any], statistics: DatasetStatistics, *, fit_anchors: Literal["auto"] | bool = "auto"
+) -> dict[str, Any]:
+    """Fill in what `options` leave open: KITTI's usual values for KITTI, and else the data's own.
+
+    Args:
+        fit_anchors: Whether classes with KITTI's names get their mean box as an anchor too. By default they
+            do, except on KITTI and when fine-tuning a run of the same classes.
+    """
+    asked = {name: value for name, value in options.items() if value is not None}
+    inherited = statistics.inherited
+    own_range = _KITTI_RANGE if statistics.point_range is None else tuple(statistics.point_range)
+    is_kitti = own_range == _KITTI_RANGE
+    means = {name: _mean_box(statistics, label) for label, name in enumerate(statistics.classes)}
+
+    bounds = asked.get("point_range", own_range)
+    checked_range(_NAME, bounds)
+    narrowest = math.inf if is_kitti else min(min(mean[:2]) for mean in means.values())
+    pillar = asked.get("pillar_size") or inherited.get("pillar_size") or _pillar_size(bounds, narrowest)
+    if "point_range" not in asked and not is_kitti:
+        bounds = _whole_cells(bounds, pillar * LARGEST_STRIDE)
+    if small := [name for name, mean in means.items() if min(mean[:2]) < STRIDE * pillar]:
+        warnings.warn(
+            f"pillars of {pillar:g} m put anchors further apart than {', '.join(small)} is wide, so "
+            "many will be missed. Lower pillar_size, and narrow point_range if memory runs short.",
+            stacklevel=2,
+        )
+
+    if fit_anchors == "auto" and statistics.same_classes and "anchors" in inherited:
+        anchors = inherited["anchors"]  # The head's boxes are relative to them.
+    else:
+        usual = KITTI_ANCHORS if (is_kitti if fit_anchors == "auto" else not fit_anchors) else {}
+        anchors = [list(usual.get(name, mean)) for name, mean in means.items()]
+    max_pillars = asked.get("max_pillars", _KITTI_PILLARS if is_kitti else _OTHER_PILLARS)
+    return {
+        "anchors": anchors,
+        "point_range": bounds,
+        "pillar_size": pillar,
+        "max_pillars": max_pillars,
+        "max_eval_pillars": max(max_pillars, _LEAST_EVAL_PILLARS),
+        "momentum": _MOMENTUM,  # A fine-tuned run's may have been raised to suit its own length.
+    } | asked
+
+
+def _mean_box(statistics: DatasetStatistics, label: int) -> list[float]:
+    """The mean dx, dy, dz and z of a class, or of all boxes if it has none."""
+    own = statistics.labels == label
+    boxes = statistics.boxes[own] if own.any() else statistics.boxes
+    if not len(boxes):
+        return list(KITTI_ANCHORS["Car"][:4])
+    return [float(f"{value:.4g}") for value in boxes[:, [3, 4, 5, 2]].astype(np.float64).mean(0)]
+
+
+def _pillar_size(bounds: Sequence[float], narrowest: float) -> float:
+    """Fine enough for the narrowest class, unless that makes the canvas much larger than KITTI's."""
+    fine = min(_KITTI_PILLAR, narrowest / _PILLARS_ACROSS_AN_OBJECT)
+    coarse = math.sqrt((bounds[3] - bounds[0]) * (bounds[4] - bounds[1])) / _USUAL_CANVAS_SIDE
+    return float(f"{max(fine, coarse):.2g}")
+
+
+def _whole_cells(bounds: Sequence[float], cell: float) -> tuple[float, ...]:
+    """Widened to what the canvas would be padded to anyway."""
+    low, high = np.reshape(bounds, (2, 3))
+    spare = -(high - low) % cell * (1, 1, 0)
+    start = (low - spare / 2).round(2)
+    return tuple(np.concatenate([start, start + high - low + spare]).round(4).tolist())
+
+
+register_model(
+    _NAME,
+    PointPillars,
+    task="lidar",
+    fit=fit,
+    class_layers=r"head\.",
+    architecture=("max_points", "width", "depths"),
+    cuda_graph=True,
+)
