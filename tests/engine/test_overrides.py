@@ -1,11 +1,17 @@
 import json
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Optional
 
 import pytest
+from annotated_types import Ge, Gt, Le, MinLen
 
 from surefoot import InputError
-from surefoot._engine.overrides import override, parse_assignments
+from surefoot._engine.overrides import convert, override, parse_assignments
 
 
 @dataclass(frozen=True)
@@ -147,3 +153,106 @@ def test_the_dataclass_own_check_passes_through():
 def test_round_trip_through_json(original):
     other = Settings(steps=5, weights="other", milestones=(9,), class_weights=(2.0, 3.0))
     assert repr(override(other, json.loads(json.dumps(asdict(original))))) == repr(original)
+
+
+def test_bounds_may_be_annotated_and_fields_hidden():
+    @dataclass(frozen=True)
+    class Annotations:
+        decay: Annotated[Literal["auto"] | float, Gt(0), Le(1)] = "auto"
+        callback: "NeverImported" = field(default=print, metadata={"setting": False})  # noqa: F821
+
+    assert override(Annotations(), {"decay": "1"}) == Annotations(decay=1.0, callback=print)
+    assert override(Annotations(decay=1), {"decay": "Auto"}).decay == "auto"
+    with pytest.raises(InputError, match=r"finite number \(above 0 and at most 1\)"):
+        override(Annotations(), {"decay": 0})
+    with pytest.raises(InputError, match="unknown setting") as caught:
+        override(Annotations(), {"callback": len})
+    assert caught.value.allowed == "decay"
+
+
+def test_dotted_keys_and_nested_lists_split_by_the_shell():
+    words = ["--model.head-width=8", "model.anchors=[[1,", "2],", "[3,", "4]]", "lr=1"]
+    expected = {"model.head_width": "8", "model.anchors": "[[1, 2], [3, 4]]", "lr": "1"}
+    assert parse_assignments(words) == expected
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "expected"),
+    [
+        (Sequence[int], "512x1024", (512, 1024)),
+        (Sequence[int], ["1", "010"], (1, 10)),
+        (Sequence[int], 3, (3,)),
+        (list[float], "[1, 2e-1]", [1.0, 0.2]),
+        *[
+            (Sequence[Sequence[float]], value, ((1.0, 2.0), (3.0, 4.0)))
+            for value in ["[[1,2],[3,4]]", "((1, 2), (3, 4))", [["1", "2"], ["3", "4"]], [(1, 2), (3, 4)]]
+        ],
+        (Sequence[Sequence[int]], "[[1], []]", ((1,), ())),
+        (Sequence[tuple[int, int]], "1x2, 3x4", ((1, 2), (3, 4))),
+        (tuple[str, int], "[010, 010]", ("010", 10)),
+        (tuple[str, ...], "car (big), 'van', 010", ("car (big)", "van", "010")),
+        (Sequence[Literal["max", "box"]], "Max,box", ("max", "box")),
+        (Sequence[str], "('a', 'b')", ("a", "b")),
+        (Sequence[bool], "[yes, 0]", (True, False)),
+        (Sequence, "[1, a, [2.0, none]]", (1, "a", [2.0, None])),
+        (Sequence[int] | int, "3", 3),
+        (Sequence[int] | None, None, None),
+        (Optional[int], "null", None),  # noqa: UP045
+        (None, "none", None),
+        (int | float, "2.0", 2.0),
+        (float | int, "2", 2),
+        (bool | int, True, True),
+        (Literal[18, 50], "50", 50),
+        (str | PathLike[str] | None, Path("a/b"), "a/b"),
+        (Path, "010", "010"),
+        (str, "caf\udce9", "caf\udce9"),
+        (dict[str, float], "{a: 1, 'b c': 2}", {"a": 1.0, "b c": 2.0}),
+        (Mapping[int, Sequence[int]], {"1": ["2"]}, {1: (2,)}),
+        (dict, {"a": "1", "b": "x"}, {"a": 1, "b": "x"}),
+        (Annotated[Sequence[int], Ge(1)] | None, "1,2", (1, 2)),
+        *[(Any, *pair) for pair in [("010", 10), ("1e-3", 0.001), ("False", False), ("none", None)]],
+        *[
+            (Any, same, same)
+            for same in ["no", "nan", "512x1024", "a,b", "{x}", r"C:\new", "", (1, 2.0), print]
+        ],
+        (Any, "[[1,2.5],[a,true]]", [[1, 2.5], ["a", True]]),
+        (Any, ["1", ["x"]], [1, ["x"]]),
+        (Any, "{a:1}", {"a": 1}),
+    ],
+    ids=ascii,
+)
+def test_converts_to_what_a_constructor_asks_for(annotation, value, expected):
+    assert repr(convert("option", value, annotation)) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "words"),
+    [
+        (Sequence[Sequence[float]], "[1, 2]", "a list of lists of numbers.*\n.*brackets of its own"),
+        (Sequence[Sequence[float]], [1, 2], "brackets of its own"),
+        (Sequence[Sequence[float]], "[[1,2],[3,4]", "Write a list as"),
+        (Sequence[Sequence[float]], "[[0,5, 1,5]]", "inside a number"),
+        (Sequence[tuple[int, int]], "[[1, 2, 3]]", "lists of 2 whole numbers.*\n.*not 3"),
+        (Sequence[int], "1.5", "Round it"),
+        (Sequence[str], None, "a list of names"),
+        (Annotated[Sequence[int], Ge(1)], "1,0", "each at least 1"),
+        (Annotated[Sequence[int], MinLen(2)], "1", "a list"),
+        (Sequence[Annotated[float, Le(1)]], [2], "each at most 1"),
+        (Annotated[int | str, Ge(1)], "0", "at least 1"),
+        (dict[str, int], "a=1", "a dict"),
+        (Path, 3, "text"),
+        (Any, "[0,5, 2,0]", "inside a number"),
+        pytest.param(Any, "[" * 5000 + "]", "Write a list as", id="deep"),
+        (Settings, "x", "a Settings"),
+    ],
+    ids=ascii,
+)
+def test_convert_refuses_as_override_does(annotation, value, words):
+    with pytest.raises(InputError, match=words) as caught:
+        convert("model.option", value, annotation, "a.yaml")
+    assert str(caught.value).startswith(f"a.yaml: model.option must be {caught.value.allowed}")
+
+
+def test_splitting_words_does_not_wait_for_pydantic():
+    code = "import sys, surefoot._cli; sys.exit('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -1,40 +1,88 @@
-"""Changing a settings dataclass from typed words or file values. A field's type decides how each is read."""
+"""Converting typed words and file values to the types of settings, and of a model's options.
 
+pydantic validates. The readers here add the spellings that people type, and refuse doubtful ones.
+"""
+
+import ast
 import dataclasses
 import math
+import operator
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from surefoot.errors import InputError, _unknown_name
 
-if TYPE_CHECKING:
-    from _typeshed import DataclassInstance
+T = TypeVar("T", bound=Any)
 
-T = TypeVar("T", bound="DataclassInstance")
-
-_DIGITS = r"[0-9]+(?:_[0-9]+)*"
-_NUMBER = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?[0-9]{{1,4}})?")
+_NUMBER = re.compile(r"[+-]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][+-]?[0-9]{1,4})?")
 _COMMA_NUMBER = re.compile(r"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _DOTTED_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
-_INTEGER_LIMIT = 2**64
-_TRUTH = {
-    **dict.fromkeys(["true", "yes", "on", "1"], True),
-    **dict.fromkeys(["false", "no", "off", "0"], False),
-}
-_BOUND_WORDS = {"min": "at least", "above": "above", "max": "at most"}
-
-
-class _Mismatch(Exception):
-    """The value is not of the type tried. Its argument, if any, is a fix specific to the value."""
+_ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^][(){},:\s][^][(){},:]*""")
+_CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
+_BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_FIELD_BOUNDS = {"min": "ge", "above": "gt", "max": "le"}
+_ALIKE = {UnionType: Union, None: NoneType, object: Any, Mapping: dict, Path: str, PathLike: str}
+_NOUNS = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+_PLURALS = {int: "whole numbers", float: "numbers", str: "names", Any: "values"}
 
 
 def setting_name(key: str) -> str:
     """The field that a key means: `batch-size` and `--batch-size` are both `batch_size`."""
     return key.strip().lstrip("-").replace("-", "_")
+
+
+def parse_assignments(words: Sequence[str]) -> dict[str, object]:
+    """Split `key=value` words. Values stay text until their type is known."""
+    joined: list[str] = []
+    for word in words:  # The shell splits an unquoted `crop=[512, 1024]`.
+        if joined and "=" not in word and joined[-1].count("[") > joined[-1].count("]"):
+            word = f"{joined.pop()} {word}"
+        joined.append(word)
+    values: dict[str, object] = {}
+    for word in joined:
+        key, equals, value = word.partition("=")
+        name = setting_name(key)
+        if not equals or not name:
+            hint = "Write key=value with no spaces around the =, such as lr=1e-3."
+            raise InputError(f"{word!r} is not a setting", value=word, allowed="key=value", hint=hint)
+        if values.setdefault(name, value) != value:
+            problem = f"{name} is given twice, as {values[name]!r} and as {value!r}"
+            raise InputError(problem, argument=name, value=value, hint="Keep one of them.")
+    return values
+
+
+def override(settings: T, values: Mapping[str, object], source: str | None = None) -> T:
+    """Return a copy of `settings` with `values` converted to their fields' types and checked.
+
+    A field's metadata may bound its numbers ("min", "max", "above") or hide it (`"setting": False`).
+    """
+    fields = {one.name: one for one in dataclasses.fields(settings) if one.metadata.get("setting", one.init)}
+    changes: dict[str, Any] = {}
+    for key, value in values.items():
+        name = setting_name(key)
+        if name not in fields:
+            raise _unknown_name("setting", key, fields, source)
+        if name in changes:
+            raise InputError(f"{name} is given twice", source=source, argument=name, hint="Keep one of them.")
+        kind, metadata = fields[name].type, fields[name].metadata
+        if isinstance(kind, str):
+            kind = get_type_hints(type(settings), include_extras=True)[name]
+        bounds = {sign: metadata[word] for word, sign in _FIELD_BOUNDS.items() if word in metadata}
+        hint = f"Correct it, or leave it out to keep {getattr(settings, name)!r}."
+        changes[name] = _validate(name, value, kind, bounds, source, hint)
+    return dataclasses.replace(settings, **changes)
+
+
+def convert(name: str, value: object, annotation: Any, source: str | None = None) -> object:
+    """Convert text, YAML's lists of text, or a Python value. A `Sequence` gives a tuple, and a path text."""
+    return _validate(name, value, annotation, {}, source, "Correct it, or leave it out to keep its default.")
 
 
 def has_ambiguous_commas(numbers: str) -> bool:
@@ -45,206 +93,184 @@ def has_ambiguous_commas(numbers: str) -> bool:
     return bool(has_other_separators or re.search(r"[0-9],0[0-9]", numbers))
 
 
-def parse_assignments(words: Sequence[str]) -> dict[str, object]:
-    """Split `key=value` words. Values stay text until `override` knows their type."""
-    values: dict[str, object] = {}
-    for word in _rejoin_lists(words):
-        key, equals, value = word.partition("=")
-        name = setting_name(key)
-        if not equals or not name:
-            raise InputError(
-                f"{word!r} is not a setting",
-                value=word,
-                allowed="key=value",
-                hint="Write key=value with no spaces around the =, such as lr=1e-3.",
-            )
-        if values.setdefault(name, value) != value:
-            raise InputError(
-                f"{name} is given twice, as {values[name]!r} and as {value!r}",
-                argument=name,
-                value=value,
-                hint="Keep one of them.",
-            )
-    return values
+def _validate(name: str, value: object, kind: Any, bounds: dict, source: str | None, hint: str) -> object:
+    from pydantic import AfterValidator, TypeAdapter, ValidationError  # Too slow to import for `--help`.
+
+    bounded: Any = Annotated[_lenient(kind), AfterValidator(partial(_within, bounds))]
+    try:
+        return TypeAdapter(bounded).validate_python(value)
+    except ValidationError as error:
+        fixes = [str(each["ctx"]["error"]) for each in error.errors() if each["type"] == "value_error"]
+    allowed, hint = _describe(kind, bounds), next(filter(None, fixes), hint)
+    problem = f"{name} must be {allowed}, not {'empty or null' if value is None else reprlib.repr(value)}"
+    raise InputError(problem, source=source, argument=name, value=value, allowed=allowed, hint=hint)
 
 
-def override(settings: T, values: Mapping[str, object], source: str | None = None) -> T:
-    """Return a copy of `settings` with `values` converted to their fields' types and checked.
-
-    A field's metadata may bound its numbers with "min", "max" and "above". `source` is named in errors.
-    """
-    fields = {field.name: field for field in dataclasses.fields(settings) if field.init}
-    types = get_type_hints(type(settings))
-    changes: dict[str, Any] = {}
-    for key, value in values.items():
-        name = setting_name(key)
-        if name not in fields:
-            raise _unknown_name("setting", key, fields, source)
-        if name in changes:
-            raise InputError(f"{name} is given twice", source=source, argument=name, hint="Keep one of them.")
-        bounds = {word: fields[name].metadata[word] for word in _BOUND_WORDS if word in fields[name].metadata}
-        try:
-            changes[name] = _convert(value, types[name])
-            _check_bounds(changes[name], bounds)
-        except _Mismatch as mismatch:
-            allowed = _describe(types[name], bounds)
-            given = "empty or null" if value is None else reprlib.repr(value)
-            raise InputError(
-                f"{name} must be {allowed}, not {given}",
-                source=source,
-                argument=name,
-                value=value,
-                allowed=allowed,
-                hint=str(mismatch) or f"Correct it, or leave it out to keep {getattr(settings, name)!r}.",
-            ) from None
-    return dataclasses.replace(settings, **changes)
+def _parts(annotation: Any) -> tuple[Any, tuple[Any, ...]]:
+    """Its kind and its arguments. A list of any length has those of `tuple[item, ...]`."""
+    kind, arguments = get_origin(annotation) or annotation, get_args(annotation)
+    if kind in (list, Sequence) or (kind is tuple and not arguments):
+        return list if kind is list else tuple, (arguments[0] if arguments else Any, ...)
+    return _ALIKE.get(kind, kind), arguments
 
 
-def _rejoin_lists(words: Sequence[str]) -> list[str]:
-    """Undo the shell's splitting of an unquoted `crop=[512, 1024]`."""
-    joined: list[str] = []
-    for word in words:
-        if joined and "=" not in word and "=[" in joined[-1].rpartition("]")[2]:
-            joined[-1] += f" {word}"
-        else:
-            joined.append(word)
-    return joined
+def _kinds(*annotations: Any) -> list[Any]:
+    """Those that a value may have, through unions and notes."""
+    kinds = []
+    for kind, parts in (_parts(each) for each in annotations if each is not ...):
+        kinds += _kinds(*parts) if kind is Union else _kinds(parts[0]) if kind is Annotated else [kind]
+    return kinds
 
 
-def _alternatives(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+def _lenient(annotation: Any, *, nested: bool = False) -> Any:
+    """`annotation`, with a reader in front of each of its parts."""
+    from pydantic import AfterValidator, BeforeValidator, Field, InstanceOf
+
+    kind, parts = _parts(annotation)
+    if kind is Annotated:
+        notes = [AfterValidator(partial(_within, _bounds(x))) if _bounds(x) else x for x in parts[1:]]
+        return Annotated[_lenient(parts[0], nested=nested), *notes]
+    if kind is Union:
+        # Text goes last because it would match anything, and bool after numbers, which it overlaps.
+        order = {tuple: 1, list: 1, NoneType: 2, bool: 3, str: 4, Any: 5}
+        ranked = sorted(parts, key=lambda each: order.get(_kinds(each)[0], 0))
+        members = [_lenient(each, nested=nested) for each in ranked]
+        if int in parts and float in parts:  # 2 and 2.0 may mean different things.
+            members.insert(0, Annotated[Any, BeforeValidator(_int_or_float)])
+        return Annotated[Union[*members], Field(union_mode="left_to_right")]
+    if kind in (tuple, list):
+        items = [each if each is ... else _lenient(each, nested=True) for each in parts]
+        container = kind[items[0]] if kind is list else kind[*items]
+        return Annotated[container, BeforeValidator(partial(_items, parts, nested))]
+    if kind is dict:
+        return Annotated[kind[*map(_lenient, parts or (str, Any))], BeforeValidator(_unbracket)]
+    if kind is Literal:
+        return Annotated[annotation, BeforeValidator(partial(_choice, parts))]
+    return Annotated[kind, BeforeValidator(_READERS[kind])] if kind in _READERS else InstanceOf[kind]
 
 
-def _convert(value: object, annotation: Any) -> object:
-    fix = ""
-    # Text goes last because it would match anything, and bool after numbers because it would match 0 and 1.
-    last = {NoneType: 1, bool: 2, str: 3}
-    for kind in sorted(_alternatives(annotation), key=lambda kind: last.get(kind, 0)):
-        try:
-            return _convert_to(value, kind)
-        except _Mismatch as mismatch:
-            fix = fix or str(mismatch)
-    raise _Mismatch(fix)
+def _number(value: Any) -> Decimal:
+    if _COMMA_NUMBER.fullmatch(text := str(value).strip()):
+        raise ValueError("Write decimals with a point and thousands without a comma: 0.01, 10000.")
+    if not _NUMBER.fullmatch(text):
+        raise ValueError
+    if math.isinf(Decimal(text)):
+        raise ValueError("That number is too large.")
+    return Decimal(text)
 
 
-def _convert_to(value: object, kind: Any) -> object:
-    word = value.strip().lower() if isinstance(value, str) else None
-    if kind is int:
-        return _to_int(value)
-    if kind is float:
-        return _to_float(value)
-    if get_origin(kind) is tuple:
-        return _to_tuple(value, get_args(kind))
-    if get_origin(kind) is Literal:
-        for choice in get_args(kind):
-            if word is not None and word.replace("-", "_") == choice.lower().replace("-", "_"):
-                return choice
-    elif kind is NoneType:
-        if value is None or word in ("none", "null"):
-            return None
-    elif kind is bool:
-        if isinstance(value, int) and value in (0, 1):
-            return bool(value)
-        if word in _TRUTH:
-            return _TRUTH[word]
-    elif kind is str:
-        if isinstance(value, str):
-            return value
-    else:
-        raise TypeError(f"a setting cannot have the type {kind!r}")
-    raise _Mismatch
-
-
-def _to_decimal(value: object) -> Decimal:
-    if isinstance(value, str):
-        if _NUMBER.fullmatch(value.strip()):
-            return Decimal(value.strip())
-        if _COMMA_NUMBER.fullmatch(value.strip()):
-            raise _Mismatch("Write decimals with a point and thousands without a comma: 0.01, 10000.")
-    elif isinstance(value, int | float) and not isinstance(value, bool) and Decimal(value).is_finite():
-        return Decimal(value)
-    raise _Mismatch
-
-
-def _to_float(value: object) -> float:
-    number = float(_to_decimal(value))
-    if not math.isfinite(number):
-        raise _Mismatch("That number is too large.")
-    return number
-
-
-def _to_int(value: object) -> int:
+def _whole(value: object) -> int:
     if isinstance(value, str) and _DOTTED_THOUSANDS.fullmatch(value.strip()):
-        raise _Mismatch("The point could mark decimals or thousands. Write the number without it.")
-    number = _to_decimal(value)
-    if not -_INTEGER_LIMIT < number < _INTEGER_LIMIT:
-        raise _Mismatch("That number is too large.")
+        raise ValueError("The point could mark decimals or thousands. Write the number without it.")
+    if abs(number := _number(value)) >= 2**64:
+        raise ValueError("That number is too large.")
     if number != int(number):
-        raise _Mismatch(f"Round it to {math.floor(number)} or {math.ceil(number)}.")
+        raise ValueError(f"Round it to {math.floor(number)} or {math.ceil(number)}.")
     return int(number)
 
 
-def _to_tuple(value: object, kinds: tuple[Any, ...]) -> tuple[object, ...]:
-    any_length = kinds[-1] is Ellipsis
-    items: Sequence[object]
-    if isinstance(value, str):
-        items = _split_names(value) if str in kinds else _split_numbers(value, kinds)
-    else:
-        items = value if isinstance(value, list | tuple) else [value]
-    if any_length:
-        kinds = kinds[:1] * len(items)
-    elif len(items) == 1 and len(kinds) == 2:
-        items = [items[0], items[0]]
-    if len(items) != len(kinds):
-        raise _Mismatch(f"Give {len(kinds)} values, not {len(items)}.")
-    return tuple(_convert(item, kind) for item, kind in zip(items, kinds, strict=True))
+def _int_or_float(value: object) -> int | float:
+    return (float if re.search("[.eE]", str(value)) else int)(_number(value))
 
 
-def _split_names(text: str) -> list[str]:
-    names = [name for part in text.strip().strip("[]").split(",") if (name := part.strip(" \"'"))]
-    if not names or text.strip().lower() in ("none", "null"):
-        raise _Mismatch
-    return names
+def _choice(choices: Sequence[object], value: object) -> object:
+    spelt = {str(choice).lower().replace("-", "_"): choice for choice in choices}
+    is_word = isinstance(value, str) and value not in choices
+    return spelt.get(str(value).strip().lower().replace("-", "_"), value) if is_word else value
 
 
-def _split_numbers(text: str, kinds: tuple[Any, ...]) -> list[str]:
-    text = text.strip()
-    if not text:
-        raise _Mismatch
-    if has_ambiguous_commas(text) or (float in kinds and _COMMA_NUMBER.fullmatch(text)):
-        raise _Mismatch(
+def _plain(value: Any) -> object:
+    """With no type to go by, text is a number, true, false, none or a list if it looks like one."""
+    if isinstance(value := _unbracket(value), dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if not isinstance(value, str):
+        return value
+    return _int_or_float(value) if _NUMBER.fullmatch(value) else _CONSTANTS.get(value.lower(), value)
+
+
+_READERS: dict[Any, Any] = {
+    int: _whole,
+    float: _number,
+    bool: lambda value: value.strip() if isinstance(value, str) else value,
+    str: lambda value: fspath(value) if isinstance(value, PathLike) else value,
+    NoneType: lambda value: None if str(value).strip().lower() in ("none", "null") else value,
+    Any: _plain,
+}
+
+
+def _unbracket(value: Any) -> Any:
+    """Text in brackets or braces, as nested lists and dicts of text."""
+    if not (isinstance(value, str) and re.fullmatch(r"\[.*\]|\(.*\)|\{(.*:.*)?\}", value)):
+        return value
+    _refuse_commas(has_ambiguous_commas(value))
+    try:
+        return ast.literal_eval(_ITEM.sub(lambda item: repr(item[0].strip(" \"'")), value))
+    except (SyntaxError, ValueError, TypeError, MemoryError):
+        raise ValueError("Write a list as [[1, 2], [3, 4]], and a mapping as {a: 1, b: 2}.") from None
+
+
+def _refuse_commas(are_ambiguous: object) -> None:
+    if are_ambiguous:
+        raise ValueError(
             "A comma here could be inside a number or between two. "
             "Write decimals with a point, and lists in brackets: [0.5, 2]."
         )
-    if text[0] + text[-1] in ("[]", "()"):
-        text = text[1:-1]
-    text = " ".join(text.split()).removesuffix(",")
-    return re.split(r" ?[,;xX\N{MULTIPLICATION SIGN}] ?| ", text) if text else []
 
 
-def _check_bounds(value: object, bounds: Mapping[str, float]) -> None:
-    for number in value if isinstance(value, tuple) else (value,):
-        if isinstance(number, int | float) and not (
-            bounds.get("min", -math.inf) <= number <= bounds.get("max", math.inf)
-            and number > bounds.get("above", -math.inf)
-        ):
-            raise _Mismatch
+def _split(text: str, kinds: Sequence[Any]) -> list[Any]:
+    """The items of a typed list, which are of `kinds`."""
+    if {*kinds} == {str}:
+        bare = re.sub(r"^\(([^()]*)\)$", r"\1", text.strip("[]"))
+        return [name for part in bare.split(",") if (name := part.strip(" \"'"))]
+    _refuse_commas(has_ambiguous_commas(text) or (float in kinds and _COMMA_NUMBER.fullmatch(text)))
+    bare = " ".join((text[1:-1] if text[0] + text[-1] in ("[]", "()") else text).split()).removesuffix(",")
+    if bare and {*kinds} <= {int, float}:
+        return re.split(r" ?[,;xX\N{MULTIPLICATION SIGN}] ?| ", bare)
+    return _unbracket(f"[{bare}]")
 
 
-def _describe(annotation: Any, bounds: Mapping[str, float]) -> str:
-    limits = " and ".join(f"{_BOUND_WORDS[word]} {limit}" for word, limit in bounds.items())
-    phrases: list[str] = []
-    for kind in _alternatives(annotation):
-        if get_origin(kind) is Literal:
-            phrases.extend(map(repr, get_args(kind)))
-        elif get_origin(kind) is tuple:
-            kinds = get_args(kind)
-            count = "a list of" if kinds[-1] is Ellipsis else len(kinds)
-            noun = "names" if str in kinds else "numbers" if float in kinds else "whole numbers"
-            phrases.append(f"{count} {noun}" + (f" (each {limits})" if limits else ""))
-        elif kind in (int, float):
-            noun = "a whole number" if kind is int else "a finite number"
-            phrases.append(noun + (f" ({limits})" if limits else ""))
-        else:
-            phrases.append({bool: "true or false", str: "text", NoneType: "none"}[kind])
-    return " or ".join(phrases)
+def _items(parts: tuple[Any, ...], nested: bool, value: Any) -> Sequence[object]:
+    if str(value).strip(" ,\"'").lower() in ("", "none", "null"):
+        raise ValueError
+    items = _split(value.strip(), _kinds(*parts)) if isinstance(value, str) else value
+    items = items if isinstance(items, list | tuple) else [value]
+    if nested and len(items) == 1 and items is not value:
+        raise ValueError("Put each inner list in brackets of its own: [[1, 2], [3, 4]].")
+    if parts[-1] is ... or len(items) == len(parts):
+        return items
+    if (len(items), len(parts)) != (1, 2):
+        raise ValueError(f"Give {len(parts)} values, not {len(items)}.")
+    return [*items, *items]
+
+
+def _bounds(*notes: object) -> dict[str, Any]:
+    """From `annotated_types.Ge` and its kin."""
+    return {sign: getattr(x, sign) for x in notes for sign in _BOUNDS if getattr(x, sign, None) is not None}
+
+
+def _within(bounds: Mapping[str, Any], value: object) -> object:
+    """Unlike pydantic's, these bounds reach each number in a list, and pass over words such as "auto"."""
+    for item in value if isinstance(value, tuple | list) else ():
+        _within(bounds, item)
+    if isinstance(value, int | float) and not all(getattr(operator, x)(value, bounds[x]) for x in bounds):
+        raise ValueError
+    return value
+
+
+def _describe(annotation: Any, bounds: Mapping[str, Any], *, plural: bool = False) -> str:
+    kind, parts = _parts(annotation)
+    if kind is Annotated:
+        return _describe(parts[0], {**bounds, **_bounds(*parts[1:])}, plural=plural)
+    if kind in (Union, Literal):
+        describe = repr if kind is Literal else partial(_describe, bounds=bounds, plural=plural)
+        return " or ".join(dict.fromkeys(map(describe, parts)))
+    if kind in (tuple, list):
+        items = " and ".join(dict.fromkeys(_describe(x, bounds, plural=True) for x in parts if x is not ...))
+        items = items if ... in parts else f"{len(parts)} {items}"
+        return f"lists of {items}" if plural else f"a list of {items}" if ... in parts else items
+    nouns = {NoneType: "none", Any: "a value", **_NOUNS, **(_PLURALS if plural else {})}
+    noun = nouns.get(kind, f"a {getattr(kind, '__name__', kind)}")
+    limits = " and ".join(f"{_BOUNDS[sign]} {limit}" for sign, limit in bounds.items())
+    return f"{noun} ({'each ' * plural}{limits})" if limits and kind in (int, float) else noun
