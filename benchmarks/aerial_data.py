@@ -15,12 +15,10 @@ import numpy as np
 import torch
 
 from surefoot import ops
-from surefoot.data.rotated.augment import random_crop
-from surefoot.data.rotated.classes import DOTA_CLASSES
-from surefoot.data.rotated.formats import open_dataset
-from surefoot.data.rotated.pictures import Pictures
-from surefoot.data.rotated.results import write_results
-from surefoot.data.rotated.sites import plan_sites
+from surefoot.data import open_dataset
+from surefoot.data._rotated.annotations import DOTA_CLASSES
+from surefoot.data._rotated.results import write_results
+from surefoot.data.transforms._rotated import plan_sites, random_crop
 
 OBJECTS, DETECTIONS_AN_OBJECT, CLASSES, CROP, CROPS = 60, 4, DOTA_CLASSES[:15], 1024, 50
 
@@ -54,16 +52,23 @@ def seconds(function, *arguments, **options) -> float:
 
 def time_crops(root: Path, side: int) -> str:
     write_dataset(root, 1, side)
-    (sample,), pictures = open_dataset(root).split("train"), Pictures(root / "decoded")
-    decode = seconds(pictures.read, sample)
+    (sample,) = open_dataset(root)._cached(root / "decoded").split("train")
+    decode = seconds(sample.replace)
     sites, rng = plan_sites([sample], (CROP, CROP)), np.random.default_rng(0)
     out = np.empty((CROP, CROP, 3), np.uint8)
 
     def crop(count: int) -> None:
         for index in rng.integers(len(sites), size=count):
-            image = pictures.read(sample)
+            image = sample.image
             random_crop(
-                image, sites[index], rng, scale=(0.8, 1.25), flip=True, turn=True, rotate=0.5, out=out
+                image,
+                sites[index],
+                rng,
+                scale=(0.8, 1.25),
+                flip=True,
+                rotate90=True,
+                rotate_probability=0.5,
+                out=out,
             )
 
     crop(1)

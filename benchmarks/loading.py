@@ -13,8 +13,7 @@ from surefoot._engine.loader import Batches, Loader
 from surefoot._engine.world import World
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.settings import RECIPES
-from surefoot.data.segmentation.check import check_dataset
-from surefoot.data.segmentation.formats import open_dataset
+from surefoot.data import open_dataset
 
 WARM_UP, TIMED = 100, 400
 
@@ -35,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     dataset, world = open_dataset(parser.parse_args().data), World(torch.device("cuda", 0))
-    settings = RECIPES["fast_scnn"].for_dataset(dataset.format, check_dataset(dataset).median_size)
+    settings = RECIPES["fast_scnn"].for_dataset(dataset.defaults, dataset.report.median_size)
 
     table = Table("Source", "Cores", "Samples a second")
     with tempfile.TemporaryDirectory() as folder:

@@ -20,9 +20,8 @@ from surefoot import list_models
 from surefoot._engine.settings import TrainSettings
 from surefoot._engine.stepper import training_stream
 from surefoot._engine.task import Batch
-from surefoot.data.rotated.dataset import Sample
-from surefoot.data.rotated.formats import open_dataset
-from surefoot.data.rotated.pictures import Pictures
+from surefoot.data import open_dataset
+from surefoot.data._rotated.dataset import BoxSample
 from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, STRIDES
 
 HEIGHT, WIDTH = 5000, 8000
@@ -30,12 +29,12 @@ LEAST_OBJECTS, LEAST_PAIRS = 2000, 2**31
 RATE = 1e-4
 
 
-def mosaic(samples: Sequence[Sample]) -> Batch:
+def mosaic(samples: Sequence[BoxSample]) -> Batch:
     """Images side by side in rows. An object stays if its centre is inside."""
     canvas, boxes, labels = np.zeros((HEIGHT, WIDTH, 3), np.uint8), [], []
     top = left = bottom = 0
     for sample in cycle(samples):
-        pixels = Pictures().read(sample)[: HEIGHT - top, : WIDTH - left]
+        pixels = sample.image[: HEIGHT - top, : WIDTH - left]
         height, width = pixels.shape[:2]
         canvas[top : top + height, left : left + width] = pixels
         inside = (sample.boxes[:, :2] < (width, height)).all(1)

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from benchmarks.peers import mmsegmentation
 from surefoot._tasks.pixels import Normalizer
-from surefoot.data.segmentation.dataset import SegmentationDataset
-from surefoot.data.segmentation.formats import open_dataset
+from surefoot.data import open_dataset
+from surefoot.data._segmentation.dataset import SegmentationDataset
 from surefoot.metrics.segmentation import segmentation_scores
 
 STEPS, BATCH, CROP = 3000, 16, (352, 480)
@@ -25,7 +25,7 @@ DEVICE = torch.device("cuda")
 
 
 def load(dataset: SegmentationDataset, split: str) -> list[Tensor]:
-    pairs = map(dataset.load, dataset.split(split))
+    pairs = [(sample.image, sample.mask) for sample in dataset.split(split)]
     return [torch.from_numpy(np.stack(arrays)).to(DEVICE) for arrays in zip(*pairs, strict=True)]
 
 

@@ -7,7 +7,7 @@ from surefoot._version import __version__
 from surefoot.errors import InputError
 
 if TYPE_CHECKING:
-    from surefoot import compat, models, nn, ops, structures
+    from surefoot import compat, data, models, nn, ops, structures
     from surefoot._guard.block import guard
     from surefoot._runtime.checks import deferred_checks
     from surefoot._tasks.api import TrainedModel, load, train
@@ -19,6 +19,7 @@ __all__ = [
     "__version__",
     "compat",
     "create_model",
+    "data",
     "deferred_checks",
     "guard",
     "list_models",
@@ -31,7 +32,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `surefoot --help` does not wait for torch.
-_SUBMODULES = ("compat", "models", "nn", "ops", "structures")
+_SUBMODULES = ("compat", "data", "models", "nn", "ops", "structures")
 _HOMES = {
     "TrainedModel": "_tasks.api",
     "load": "_tasks.api",

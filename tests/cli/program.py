@@ -18,7 +18,7 @@ from surefoot._cli import main
 from surefoot._engine import trainer
 from surefoot._engine.report import write_report
 from surefoot._engine.run_folder import RunFolder
-from surefoot.data.segmentation.synthetic import generate_streets
+from surefoot.data._synthetic.segmentation import generate_streets
 from tests.processes import process_context
 
 PATIENCE_SECONDS = 300

@@ -91,7 +91,7 @@ def test_eval_names_a_bad_argument(words, phrase, run, streets):
 
 def test_eval_refuses_other_classes(run, streets, tmp_path):
     fewer = flat(tmp_path / "fewer", [0, 1], [0, 1], classes="a\nb")
-    surefoot("eval", run, "--data", fewer).failed("has 2 classes, but the model has")
+    surefoot("eval", run, "--data", fewer, "--split", "train").failed("has 2 classes, but the model has")
     swapped = shutil.copytree(streets, tmp_path / "swapped")
     first, second, *rest = (streets / "classes.txt").read_text().split()
     (swapped / "classes.txt").write_text("\n".join([second, first, *rest]))

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from surefoot.data.rotated.results import read_results, write_results
+from surefoot.data._rotated.results import read_results, write_results
 from tests.cli.program import surefoot
 from tests.data.rotated.trees import SHIP, SHIP_CORNERS, write
 

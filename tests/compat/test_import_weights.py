@@ -16,7 +16,7 @@ from surefoot._engine.run_folder import load_weights
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.trained import trained_model
 from surefoot.compat._weights.config_text import parse_config
-from surefoot.data.segmentation.formats import open_dataset
+from surefoot.data import open_dataset
 from tests.cli.program import contents, no_report, read_json, streets, surefoot, train, weights  # noqa: F401
 from tests.data.trees import ade20k
 from tests.models.pillars import RANGE, scene

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data.segmentation.augment import PAD_COLOUR, random_crop
+from surefoot.data.transforms._masks import PAD_COLOUR, random_crop
 
 IGNORE = 255
 
@@ -85,7 +85,9 @@ def test_every_pixel_is_written_whatever_the_sizes():
         shape, size = rng.choice([1, 2, 3, 8, 31, 64], (2, 2)).tolist()
         factor = float(np.exp(rng.uniform(-4, 3)))
         image, labels = np.full((*shape, 3), 200, np.uint8), np.ones(shape, np.uint8)
-        out_image, out_labels = crop(image, labels, seed, size, (factor, factor), True, max_class_share=0.7)
+        out_image, out_labels = crop(
+            image, labels, seed, size, (factor, factor), True, max_class_fraction=0.7
+        )
         assert (out_labels == 1).any() and np.isin(out_labels, [1, IGNORE]).all()
         assert (np.abs(out_image - np.where(out_labels[..., None] == 1, 200, PAD_COLOUR)) <= 1).all()
 
@@ -98,7 +100,7 @@ def test_windows_of_one_class_or_none_are_avoided(background):
 
     def uniform_crops(share):
         return sum(
-            (crop(image, labels, seed, max_class_share=share)[1] == background).all() for seed in range(60)
+            (crop(image, labels, seed, max_class_fraction=share)[1] == background).all() for seed in range(60)
         )
 
     assert uniform_crops(1.0) > 20
@@ -112,7 +114,7 @@ def test_read_only_maps_give_the_same_crop_without_being_copied(tmp_path):
     for name, array in zip(("image.npy", "labels.npy"), arrays, strict=True):
         np.save(tmp_path / name, array)
         maps.append(np.load(tmp_path / name, mmap_mode="r"))
-    options = {"scale": (0.2, 2), "flip": True, "max_class_share": 0.75}
+    options = {"scale": (0.2, 2), "flip": True, "max_class_fraction": 0.75}
     expected = [crop(*arrays, seed, **options) for seed in range(10)]
     tracemalloc.start()
     actual = [crop(*maps, seed, **options) for seed in range(10)]

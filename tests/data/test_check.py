@@ -10,9 +10,7 @@ from typer.testing import CliRunner
 
 from surefoot import InputError
 from surefoot._cli.check import check
-from surefoot.data.segmentation.check import check_dataset
-from surefoot.data.segmentation.formats import open_dataset
-from tests.data.trees import exif, findings, first_row, flat, save, stripes
+from tests.data.trees import exif, findings, first_row, flat, open_dataset, save, stripes
 
 
 @pytest.fixture
@@ -25,7 +23,7 @@ def run(root, **options):
     """The report, and how many samples were read for it."""
     calls = []
     options["progress"] = lambda done, total: calls.append(done)
-    return check_dataset(open_dataset(root, **options), **options), len(calls)
+    return open_dataset(root, **options).report, len(calls)
 
 
 def test_every_fault_is_reported_by_file(tmp_path):
@@ -83,7 +81,7 @@ def test_cache_rereads_only_what_changed(tmp_path, cache):
     assert (first.cached, reads, second.cached, rereads) == (False, 3, True, 0)
     assert first.to_json() | {"cached": True} == second.to_json()
     assert set(root.rglob("*")) == files
-    assert run(root, use_cache=False)[1] == 3
+    assert (run(root, only="train")[1], run(root, only="train")[1], run(root)[1]) == (3, 0, 0)
 
     mask = root / "masks/1.png"
     before = mask.stat()
@@ -115,9 +113,8 @@ def test_ranks_at_once_read_the_dataset_once(tmp_path, cache):
     root = flat(tmp_path / "data", *[[0, 1]] * 9)
     script = (
         "import sys\n"
-        "from surefoot.data.segmentation.check import check_dataset\n"
-        "from surefoot.data.segmentation.formats import open_dataset\n"
-        "print(check_dataset(open_dataset(sys.argv[1])).cached, 'torch' in sys.modules)"
+        "from surefoot.data import open_dataset\n"
+        "print(open_dataset(sys.argv[1]).report.cached, 'torch' in sys.modules)"
     )
     ranks = [subprocess.Popen([sys.executable, "-c", script, root], stdout=subprocess.PIPE) for _ in range(2)]
     assert sorted(rank.communicate()[0].strip() for rank in ranks) == [b"False False", b"True False"]

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data.segmentation.check import check_dataset
-from surefoot.data.segmentation.formats import open_dataset
-from tests.data.trees import findings, first_row, flat, paletted, stripes
+from tests.data.trees import findings, first_row, flat, open_dataset, paletted, stripes
 
 BLACK, GREY, RED, GREEN = (0, 0, 0), (128, 128, 128), (255, 0, 0), (0, 255, 0)
 COLOUR_TABLE = "void 0 0 0\nsky 128 128 128\ncar 255 0 0"
@@ -72,7 +70,7 @@ def test_jpeg_masks_are_refused_when_opening(tmp_path):
 def test_class_list_gives_the_meaning_and_the_check_agrees(tmp_path, classes, mask, labels):
     dataset = open_dataset(flat(tmp_path, mask, classes=classes))
     assert first_row(dataset) == labels
-    report = check_dataset(dataset)
+    report = dataset.report
     assert report.ok
     assert report.class_pixels["train"] == (4 * labels.count(0), 4 * labels.count(1))
 
@@ -83,7 +81,7 @@ def test_many_classes(tmp_path, count, dtype):
     masks = stripes([count - 1, 65535], np.uint16), [254, 255]
     dataset = open_dataset(flat(tmp_path, *masks, classes=names))
     assert dataset.ignore_index == np.iinfo(dtype).max
-    assert dataset.load(dataset.split("train")[0])[1].dtype == dtype
+    assert dataset.split("train")[0].mask.dtype == dtype
     assert (first_row(dataset), first_row(dataset, 1)) == ([count - 1, dataset.ignore_index], [254, 255])
 
 

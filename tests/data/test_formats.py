@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data.segmentation.check import check_dataset
-from surefoot.data.segmentation.formats import open_dataset
 from tests.data import trees
-from tests.data.trees import findings, first_row, pair, save, stripes
+from tests.data.trees import findings, first_row, open_dataset, pair, save, stripes
 
 
 def test_ade20k_150_is_the_last_class_and_0_is_ignored(tmp_path):
@@ -28,7 +26,7 @@ def test_ade20k_refuses_a_value_past_150_with_or_without_the_check(tmp_path, val
         first_row(dataset)
     assert (caught.value.value, caught.value.position, caught.value.allowed) == (value, (0, 2), "0..150")
     with pytest.raises(InputError, match=rf"ADE_train_00000001\.png: value {value} "):
-        check_dataset(dataset).raise_for_errors()
+        dataset.report.raise_for_errors()
 
 
 def test_ade20k_full_release_is_refused(tmp_path):
@@ -55,7 +53,7 @@ def test_cityscapes_reads_label_ids_and_has_no_test_split(tmp_path):
     assert dataset.mask_values == ids
     assert first_row(dataset) == [ids.index(value) if value in ids else 255 for value in range(34)]
     assert dataset.split("val")[0].name == "lindau_000000_000019"
-    assert check_dataset(dataset).findings == ()
+    assert dataset.report.findings == ()
     with pytest.raises(InputError, match="labelled splits are: train, val"):
         dataset.split("test")
 
@@ -74,11 +72,11 @@ def test_cityscapes_converted_to_train_ids_is_refused(tmp_path):
 
 def test_camvid_as_downloaded(tmp_path):
     dataset = open_dataset(trees.camvid(tmp_path))
-    assert check_dataset(dataset).images == {"train": 2, "val": 2, "test": 2}
+    assert dataset.report.images == {"train": 2, "val": 2, "test": 2}
     assert first_row(dataset, split="test") == [*range(11), 255]
     for path in tmp_path.glob("*.txt"):
         path.unlink()
-    assert open_dataset(tmp_path).splits == dataset.splits
+    assert trees.files(open_dataset(tmp_path)) == trees.files(dataset)
 
 
 def test_class_list_claims_the_camvid_layout_for_other_data(tmp_path):
@@ -113,7 +111,11 @@ def test_folder_given_too_high_or_too_low(tmp_path, build, inner_folders):
     assert {"train", "val"} <= expected.splits.keys()
     for path in (tmp_path, *(root / name for name in inner_folders)):
         dataset = open_dataset(path)
-        assert (dataset.root, dataset.format, dataset.splits) == (root, expected.format, expected.splits)
+        assert (dataset.root, dataset.format, trees.files(dataset)) == (
+            root,
+            expected.format,
+            trees.files(expected),
+        )
 
 
 def test_paths_that_are_not_one_dataset(tmp_path):
@@ -153,17 +155,17 @@ def test_flat_folder_holds_out_the_same_images_anywhere(tmp_path):
     assert first.isdisjoint(sample.name for sample in open_dataset(roots[0]).split("train"))
     assert any("2 of 20 images are held out" in text for text in findings(roots[0], "warning"))
     (roots[0] / "val.txt").write_text("7\n")
-    assert check_dataset(open_dataset(roots[0])).images == {"train": 19, "val": 1}
+    assert open_dataset(roots[0]).report.images == {"train": 19, "val": 1}
 
 
 def test_dataset_pickles_without_its_scan(tmp_path):
     dataset = open_dataset(trees.flat(tmp_path, [0, 4]))
-    copy = pickle.loads(pickle.dumps(dataset))
-    assert (first_row(copy), copy.scan, list(copy.splits)) == ([0, 1], None, ["train"])
+    copy = pickle.loads(content := pickle.dumps(dataset))
+    assert (first_row(copy), b"Facts" in content, list(copy.splits)) == ([0, 1], False, ["train"])
 
 
 def test_real_camvid(sample_data):
-    report = check_dataset(open_dataset(sample_data("camvid")))
+    report = open_dataset(sample_data("camvid")).report
     assert (report.findings, report.images, report.median_size) == (
         (),
         {"train": 367, "val": 101},
@@ -176,7 +178,5 @@ def test_real_ade20k(sample_data):
     dataset = open_dataset(sample_data("ade20k"))
     rows = (dataset.root / "objectInfo150.txt").read_text().splitlines()[1:]
     assert dataset.classes == tuple(row.split("\t")[4].split(",")[0].strip() for row in rows)
-    loaded = sum(
-        np.bincount(dataset.load(sample)[1].ravel(), minlength=256) for sample in dataset.split("val")
-    )
-    assert check_dataset(dataset).class_pixels["val"] == tuple(loaded[:150])
+    loaded = sum(np.bincount(sample.mask.ravel(), minlength=256) for sample in dataset.split("val"))
+    assert dataset.report.class_pixels["val"] == tuple(loaded[:150])

@@ -11,15 +11,17 @@ from surefoot import InputError
 from surefoot._engine import config_file
 from surefoot._tasks.pictures import write_picture
 from surefoot._tasks.segmentation import training
-from surefoot.data import classes, images, text
+from surefoot.data import _classes as classes
+from surefoot.data._formats import coco as coco_json
+from surefoot.data._formats import yolo as yolo_yaml
+from surefoot.data._io import images, text
 from surefoot.data._io.clouds import files, records
 from surefoot.data._report import raise_for_errors
+from surefoot.data._rotated.label_files import read_dota
+from surefoot.data._rotated.results import read_results
+from surefoot.data._synthetic.segmentation import generate_streets
 from surefoot.data.lidar.box_files import read_boxes
 from surefoot.data.lidar.kitti_objects import read_objects
-from surefoot.data.rotated.label_files import read_dota
-from surefoot.data.rotated.layouts import coco_json, yolo_yaml
-from surefoot.data.rotated.results import read_results
-from surefoot.data.segmentation.synthetic import generate_streets
 from tests.cli.program import train
 from tests.data.lidar.trees import npy
 from tests.data.rotated.trees import coco, write

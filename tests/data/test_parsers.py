@@ -23,13 +23,13 @@ from surefoot.data._classes import read_class_names
 from surefoot.data._io.clouds.files import read_points
 from surefoot.data._io.clouds.lzf import decompress
 from surefoot.data._io.images import read_image, verify_image
+from surefoot.data._io.masks import read_mask
+from surefoot.data._rotated.results import read_results
 from surefoot.data.catalogue import check_any
 from surefoot.data.lidar.box_files import read_boxes
 from surefoot.data.lidar.calibration import read_calibration
 from surefoot.data.lidar.kitti_objects import read_objects
 from surefoot.data.points.clouds import _label_file
-from surefoot.data.rotated.results import read_results
-from surefoot.data.segmentation.masks import read_mask
 from surefoot.errors import InputError
 from tests.damage import check_parser
 from tests.data import trees

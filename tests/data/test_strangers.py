@@ -7,11 +7,11 @@ from html.parser import HTMLParser
 
 import pytest
 
+from surefoot.data._synthetic.rotated import generate_harbours
+from surefoot.data._synthetic.segmentation import generate_streets
 from surefoot.data.catalogue import check_any
 from surefoot.data.lidar import synthetic as lidar_data
 from surefoot.data.points.synthetic import generate_yards
-from surefoot.data.rotated.synthetic import generate_harbours
-from surefoot.data.segmentation.synthetic import generate_streets
 from tests.cli.program import surefoot, train
 from tests.tasks import lidar, points, rotated
 

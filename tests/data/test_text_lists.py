@@ -2,10 +2,10 @@ import pytest
 
 from surefoot import InputError
 from surefoot.data._classes import read_class_names
+from surefoot.data._formats.folder import read_class_list
 from surefoot.data._io.text import read_lines
-from surefoot.data.segmentation.class_list import read_class_list
-from surefoot.data.segmentation.formats import open_dataset
 from tests.data import trees
+from tests.data.trees import open_dataset
 
 BLACK, RED = (0, 0, 0), (255, 0, 0)
 
@@ -108,7 +108,7 @@ def test_split_list_forms(tmp_path, line):
     (trees.camvid(tmp_path) / "train.txt").write_text("\n".join(map(line.format, ["train_1", "train_0"])))
     dataset = open_dataset(tmp_path)
     assert [sample.name for sample in dataset.split("train")] == ["train_1", "train_0"]
-    assert dataset.findings == ()
+    assert dataset.report.findings == ()
 
 
 @pytest.mark.parametrize(

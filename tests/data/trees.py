@@ -3,8 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from surefoot.data.segmentation.check import check_dataset
-from surefoot.data.segmentation.formats import open_dataset
+from surefoot.data._registry import checked, read_dataset
 
 HEIGHT = 4
 
@@ -74,10 +73,21 @@ def camvid(root):
     return root
 
 
+def open_dataset(path, format=None, **options):
+    """As for segmentation, with errors left in the report."""
+    return checked(read_dataset(path, "segmentation", format), **options)
+
+
+def files(dataset):
+    return {
+        split: [(one.name, one._image, one._mask) for one in part] for split, part in dataset.splits.items()
+    }
+
+
 def first_row(dataset, index=0, split="train"):
-    return dataset.load(dataset.split(split)[index])[1][0].tolist()
+    return dataset.split(split)[index].replace().mask[0].tolist()
 
 
 def findings(root, severity):
-    report = check_dataset(open_dataset(root))
+    report = open_dataset(root).report
     return [str(finding) for finding in report.findings if finding.severity == severity]

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from surefoot import InputError
 from surefoot._tasks import jobs
 from surefoot._tasks.segmentation.crops import TrainingCrops
-from surefoot.data.segmentation.synthetic import generate_streets
+from surefoot.data._synthetic.segmentation import generate_streets
 
 pytestmark = pytest.mark.gpu
 

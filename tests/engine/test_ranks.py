@@ -18,7 +18,7 @@ from surefoot._engine.world import World
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.objective import SegmentationObjective
 from surefoot._tasks.segmentation.settings import RECIPES
-from surefoot.data.segmentation.formats import open_dataset
+from surefoot.data import open_dataset
 from tests.cli.program import (
     assert_same_weights,
     die,

@@ -3,7 +3,7 @@ import pytest
 import shapely
 
 from surefoot import InputError
-from surefoot.data.rotated.polygons import untangle
+from surefoot.data._rotated.annotations import untangle
 from surefoot.metrics.quadrilaterals import best_overlaps
 from surefoot.metrics.rotated import match_image, rotated_scores
 

@@ -4,7 +4,7 @@ import pytest
 from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.rotated.drawing import draw_boxes
 from surefoot._tasks.rotated.gallery import _view_corner
-from surefoot.data.rotated.dataset import Sample
+from surefoot.data._rotated.dataset import BoxSample
 
 GREY = np.full((300, 400, 3), 100, np.uint8)
 SQUARE = np.array([[100.5, 100.5], [120.5, 100.5], [120.5, 120.5], [100.5, 120.5]])
@@ -45,5 +45,7 @@ def test_dotas_classes_have_different_colours():
 
 @pytest.mark.parametrize(("shift", "corner"), [((0, 0), [0, 0]), ((3000, 4850), [2610, 4000])])
 def test_the_report_shows_the_part_of_a_large_image_that_has_objects(shift, corner, tmp_path):
-    sample = Sample("large", tmp_path, (5000, 8000), SQUARE[None] + shift, np.array([0]), np.array([False]))
+    sample = BoxSample(
+        "large", tmp_path, (5000, 8000), SQUARE[None] + shift, np.array([0]), np.array([False])
+    )
     assert _view_corner(sample, 1000).tolist() == corner

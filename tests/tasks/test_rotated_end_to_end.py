@@ -12,7 +12,7 @@ from surefoot import ops
 from surefoot._stored import load_json
 from surefoot._tasks.rotated.kind import KIND
 from surefoot.data._io.images import read_image
-from surefoot.data.rotated.results import read_results
+from surefoot.data._rotated.results import read_results
 from tests.cli.program import contents, read_json, surefoot
 from tests.engine.test_ranks import on_two_ranks
 from tests.tasks.rotated import train_small

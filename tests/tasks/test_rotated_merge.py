@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from surefoot.data.rotated.results import read_results
+from surefoot.data._rotated.results import read_results
 from tests.cli.program import surefoot
 
 

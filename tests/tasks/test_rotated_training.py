@@ -15,7 +15,7 @@ from surefoot._engine.settings import TrainSettings
 from surefoot._tasks import jobs
 from surefoot._tasks.rotated import crops
 from surefoot._tasks.rotated.settings import RECIPES, RotatedSettings
-from surefoot.data.rotated.formats import open_dataset
+from surefoot.data import open_dataset
 from tests.cli.program import assert_same_weights, history, read_json, surefoot, weights
 from tests.engine.test_ranks import on_two_ranks
 from tests.tasks.rotated import MODELS, SMALL, small_training, train_small
@@ -38,7 +38,7 @@ def plain(harbours, tmp_path_factory):
 )
 def test_a_setting_changes_the_crops(change, harbours):
     def images(**settings):
-        data = crops.TrainingCrops(samples, replace(RECIPE, crop=(128, 128), **settings), None)
+        data = crops.TrainingCrops(samples, replace(RECIPE, crop=(128, 128), **settings))
         return data.batch([(index, np.random.default_rng(index)) for index in range(4)])["images"]
 
     samples = open_dataset(harbours).split("train")
@@ -48,7 +48,7 @@ def test_a_setting_changes_the_crops(change, harbours):
 
 def test_batches_share_a_shape_and_grow_rather_than_drop_an_object(harbours, monkeypatch):
     def labels(index):
-        data = crops.TrainingCrops(samples, replace(RECIPE, crop=(320, 320)), None)
+        data = crops.TrainingCrops(samples, replace(RECIPE, crop=(320, 320)))
         return data.batch([(index, np.random.default_rng(0))])["labels"][0]
 
     samples = open_dataset(harbours).split("train")

@@ -3,6 +3,7 @@
 import shutil
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -11,7 +12,6 @@ from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from surefoot._tasks.segmentation.settings import SegmentationSettings
-from surefoot.data.segmentation import decoded
 from tests.cli.program import assert_same_weights, history, read_json, saved_steps, surefoot, train, weights
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -70,7 +70,7 @@ def test_ohem_keeps_the_hard_pixels(streets, tmp_path):
 
 
 def test_the_decoded_cache_changes_nothing(streets, plain, tmp_path, monkeypatch):
-    monkeypatch.setitem(decoded.DecodedCache.__init__.__kwdefaults__, "reserve_bytes", 0)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=2**50))
     for state in ("cold", "warm"):
         train(streets, tmp_path / state, decoded_cache=tmp_path / "cache").succeeded()
         assert len(list(tmp_path.glob("cache/*/*"))) == 4

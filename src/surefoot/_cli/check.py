@@ -38,7 +38,7 @@ def check(
         raise typer.Exit(2)
 
 
-def _print_findings(console: Console, findings: Sequence[Finding], root: Path) -> None:
+def _print_findings(console: Console, findings: Sequence[Finding], root: Path | None) -> None:
     """Print the first findings, giving each hint once, under the last finding that it is for."""
     shown = findings[:_FINDINGS_SHOWN]
     last_with_hint = {finding.hint: index for index, finding in enumerate(shown)}

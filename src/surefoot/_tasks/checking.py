@@ -2,16 +2,22 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from surefoot._engine.terminal import Terminal
 from surefoot.data._io.cache import Progress
+from surefoot.data._registry import checked, read_dataset
 from surefoot.data._report import DatasetReport, shorten
 
 Dataset = TypeVar("Dataset")
 Report = TypeVar("Report", bound=DatasetReport)
 
 _WARNINGS_SHOWN = 5
+
+
+def open_and_check(task: str, data: Path, format: str | None, progress: Progress) -> tuple[Any, Any]:
+    dataset = checked(read_dataset(data, task, format), progress)
+    return dataset, dataset.report
 
 
 def open_checked(

@@ -97,7 +97,7 @@ def in_number_order(numbered: Sequence[tuple[int, str]], source: Path) -> list[s
     return [names[number] for number in range(len(numbered))]
 
 
-def checked_names(names: Sequence[str], source: Path) -> tuple[str, ...]:
+def checked_names(names: Sequence[str], source: Path | str) -> tuple[str, ...]:
     if not 0 < len(names) <= MAX_CLASSES:
         raise InputError(f"has {len(names):,} classes, but must have 1 to {MAX_CLASSES:,}", source=source)
     first: dict[str, int] = {}

@@ -1,28 +1,32 @@
 """Samples and datasets, whatever the task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from functools import partial
+from operator import getitem
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
+from PIL import Image
 
 from surefoot._files import user_path
 from surefoot.data._classes import class_key
 from surefoot.data._io.clouds.files import read_points
 from surefoot.data._io.images import read_image
+from surefoot.data._io.masks import read_mask
 from surefoot.data._report import DatasetReport, Finding, first_few
 from surefoot.data._splits import SPLIT_NAMES
 from surefoot.errors import InputError
 
-_FIELDS = ("image", "mask", "points", "boxes", "labels", "difficult", "views", "name")
+FIELDS = ("image", "mask", "points", "boxes", "labels", "difficult", "views", "name")
 
 
 class Sample:
     """One image or cloud, with its ground truth. What it does not have is None.
 
-    `image`, `mask` and `points` may each be given as an array, as the path of a file, or as a function of
-    no arguments. The last two are read each time that the attribute is.
+    `image`, `mask` and `points` may each be given as an array, a tensor or a PIL image, as the path of a
+    file, or as a function of no arguments. The last two are read each time that the attribute is.
 
     Attributes:
         image: `(H, W, 3)` uint8 RGB.
@@ -42,6 +46,15 @@ class Sample:
         ((1, 5), None)
     """
 
+    # For a task's subclass, which sets only what it has.
+    _image: Any = None
+    _mask: Any = None
+    _points: Any = None
+    boxes: Any = None
+    labels: Any = None
+    difficult: Any = None
+    views: Sequence[tuple[Any, Any]] = ()
+
     def __init__(
         self,
         image: Any = None,
@@ -55,39 +68,66 @@ class Sample:
         name: str = "",
     ) -> None:
         self._image, self._mask, self._points = image, mask, points
-        self.boxes, self.labels, self.difficult = map(_array, (boxes, labels, difficult))
-        self.views, self.name = views, name
+        self.boxes, self.labels, self.difficult = map(as_array, (boxes, labels, difficult))
+        self.views, self.name = views, "" if name is None else str(name)
 
     @property
     def image(self) -> Any:
-        return _read(self._image, read_image)
+        return _read(self._image, read_image, as_pixels)
 
     @property
     def mask(self) -> Any:
-        from surefoot.data.segmentation.masks import read_mask
-
-        return _read(self._mask, lambda path: read_mask(path).values)
+        return _read(self._mask, lambda path: read_mask(path).values, as_array)
 
     @property
     def points(self) -> Any:
-        return _read(self._points, read_points)
+        return _read(self._points, read_points, as_array)
 
     def replace(self, **changes: Any) -> "Sample":
-        """A copy in memory, with `changes` to its attributes. A transform returns this."""
-        return Sample(**{name: getattr(self, name) for name in _FIELDS if name not in changes}, **changes)
+        """A copy in memory, with `changes` to its attributes. A transform returns this.
+
+        Example:
+            >>> sample = Sample(np.zeros((48, 64, 3), np.uint8), np.zeros((48, 64), np.uint8))
+            >>> sample.replace(image=sample.image[:32], mask=sample.mask[:32]).mask.shape
+            (32, 64)
+        """
+        return Sample(**{name: getattr(self, name) for name in FIELDS if name not in changes}, **changes)
 
     def __repr__(self) -> str:
         return f"<Sample {self.name!r}>"
 
+    def _given(self) -> dict[str, Any]:
+        """The arguments that make an equal `Sample`. Nothing is read."""
+        given = {name: getattr(self, name) for name in FIELDS[3:]}
+        for name in FIELDS[:3]:
+            # A subclass may read it in its own way, as a dataset's samples map their masks.
+            is_plain = getattr(type(self), name) is getattr(Sample, name)
+            given[name] = getattr(self, f"_{name}") if is_plain else partial(getattr, self, name)
+        return given
 
-def _array(value: Any) -> Any:
-    return None if value is None else np.asarray(value)
+
+def as_array(value: Any) -> Any:
+    """None stays None."""
+    if hasattr(value, "detach"):  # a tensor, on any device
+        is_narrow = value.is_floating_point() and value.element_size() < 4
+        return (value.float() if is_narrow else value).numpy(force=True)
+    try:
+        return None if value is None else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        hint = "Give an array, or rows of numbers that are all of one length."
+        raise InputError(f"this {type(value).__name__} cannot be made an array: {error}", hint=hint) from None
 
 
-def _read(source: Any, read_file: Callable[[Path], np.ndarray]) -> Any:
-    if isinstance(source, str | PathLike):
-        return read_file(user_path(source))
-    return _array(source() if callable(source) else source)
+def as_pixels(image: Any) -> Any:
+    if isinstance(image, Image.Image):
+        is_deep = image.mode.startswith(("I", "F"))  # Pillow would clip these to 255.
+        return np.array(image if is_deep or image.mode == "RGB" else image.convert("RGB"))
+    return as_array(image)
+
+
+def _read(source: Any, read_file: Callable[[Path], np.ndarray], convert: Callable[[Any], Any]) -> Any:
+    value = source() if callable(source) else source
+    return read_file(user_path(value)) if isinstance(value, str | PathLike) else convert(value)
 
 
 class Dataset:
@@ -122,16 +162,25 @@ class Dataset:
     def __init__(
         self, splits: Mapping[str, Any], classes: Sequence[str], *, defaults: Mapping[str, Any] | None = None
     ) -> None:
-        self.splits = {SPLIT_NAMES.get(name.lower(), name): samples for name, samples in splits.items()}
-        self.classes = tuple(classes)
+        self.splits, self.classes = _as_splits(splits), _as_classes(classes)
         self.defaults = dict(defaults or {})
 
     def split(self, name: str) -> Sequence[Any]:
-        """The samples of one split. "trainval" joins two."""
+        """The samples of one split. "trainval" joins two.
+
+        Example:
+            >>> Dataset({"validation": [Sample(name="a")]}, ["road"]).split("val")[0]
+            <Sample 'a'>
+        """
+        first, *second = (self.splits[part] for part in self._parts(name))
+        return _joined(first, *second) if second else first
+
+    def _parts(self, name: str) -> tuple[str, ...]:
+        """The keys in `splits` that `name` stands for."""
         if name.lower() == "trainval" and "trainval" not in self.splits:
-            return _Joined(self.split("train"), self.split("val"))
-        if len(samples := self.splits.get(SPLIT_NAMES.get(name.lower(), name), ())):
-            return samples
+            return (*self._parts("train"), *self._parts("val"))
+        if len(self.splits.get(usual := SPLIT_NAMES.get(name.lower(), name), ())):
+            return (usual,)
         allowed = ", ".join(self.splits)
         hint = f"Its labelled splits are: {allowed}."
         problem = f"has no labelled split {name!r}"
@@ -144,6 +193,18 @@ class Dataset:
     @property
     def _source(self) -> Path | str:
         return self.root or "the dataset"
+
+    def _name(self, split: str, index: int) -> str:
+        """Of a checked dataset's sample, which is not fetched."""
+        return _name_in(self.split(split), index)
+
+    def _adopt(self, dataset: "Dataset") -> None:
+        """Take on what `dataset`, which this is checked from, knows of itself."""
+        self.format, self.root, self.defaults = dataset.format, dataset.root, dict(dataset.defaults)
+
+    def _cached(self, folder: Path, alone: bool = False) -> Self:
+        """The same dataset, keeping decoded files in `folder`. With `alone`, one process decodes each."""
+        return self
 
     def _with_classes(self, classes: Sequence[str]) -> Self:
         """The same dataset, with its labels numbered as a model's `classes` are."""
@@ -178,24 +239,66 @@ class Dataset:
         raise NotImplementedError
 
     def _conform(self, sample: Any, source: str) -> Any:
-        """Check a sample that `source`, such as a transform, made, and return it as this dataset's own are."""
+        """Check what `source`, such as a transform, made, and return it as this dataset's own samples are."""
         raise NotImplementedError
 
 
-class _Joined(Sequence[Any]):
-    """Two splits end to end, read only as they are indexed."""
+def _as_splits(splits: Any) -> dict[str, Any]:
+    hint = 'Give {"train": samples, "val": samples}, each a list or a torch Dataset.'
+    if not (isinstance(splits, Mapping) and all(isinstance(name, str) for name in splits)):
+        raise InputError("the splits must be a dict by name", argument="splits", hint=hint)
+    found: dict[str, Any] = {}
+    for name, samples in splits.items():
+        kind, usual = type(samples).__name__, SPLIT_NAMES.get(name.lower(), name)
+        if isinstance(samples, str | PathLike | Mapping) or not hasattr(samples, "__getitem__"):
+            raise InputError(f"the split {name!r} is a {kind}, not a sequence of samples", hint=hint)
+        if not hasattr(samples, "__len__"):
+            raise InputError(f"the split {name!r} is a {kind}, which has no len()", hint=hint)
+        if usual in found:
+            raise InputError(f"two splits are {usual!r}", argument="splits", hint="Keep one of them.")
+        found[usual] = samples
+    return found
 
-    def __init__(self, first: Sequence[Any], second: Sequence[Any]) -> None:
-        self._first = first
-        # KITTI's lists may name a frame twice.
-        shared = set(map(id, first)) if isinstance(first, tuple) and isinstance(second, tuple) else None
-        self._second = second if shared is None else [one for one in second if id(one) not in shared]
+
+def _as_classes(classes: Any) -> tuple[str, ...]:
+    is_ordered = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | Set)
+    names = list(classes) if is_ordered else [None]
+    if not all(isinstance(name, str) for name in names):
+        problem = f"classes is {repr(classes)[:60]}, but must be a list of names"
+        hint = 'Name them in the order of their labels, as in ["background", "road"].'
+        raise InputError(problem, argument="classes", hint=hint)
+    return tuple(map(str, names))
+
+
+class LazySplit(Sequence[Any]):
+    """Samples that are made as they are indexed, by `fetch`. A slice is lazy too."""
+
+    def __init__(self, fetch: Callable[[int], Any], name: Callable[[int], str], places: range) -> None:
+        self._fetch, self._name, self._places = fetch, name, places
 
     def __len__(self) -> int:
-        return len(self._first) + len(self._second)
+        return len(self._places)
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return [self[each] for each in range(len(self))[index]]
-        index = range(len(self))[index]
-        return self._first[index] if index < len(self._first) else self._second[index - len(self._first)]
+            return LazySplit(self._fetch, self._name, self._places[index])
+        return self._fetch(self._places[index])
+
+    def name(self, index: int) -> str:
+        return self._name(self._places[index])
+
+
+def _name_in(samples: Sequence[Any], index: int) -> str:
+    return samples.name(index) if isinstance(samples, LazySplit) else samples[index].name
+
+
+def _joined(first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        shared = set(map(id, first))  # KITTI's lists may name a frame twice.
+        return (*first, *(one for one in second if id(one) not in shared))
+    fetch, name = (partial(_in_either, function, first, second) for function in (getitem, _name_in))
+    return LazySplit(fetch, name, range(len(first) + len(second)))
+
+
+def _in_either(function: Callable[[Any, int], Any], first: Any, second: Any, index: int) -> Any:
+    return function(first, index) if index < len(first) else function(second, index - len(first))

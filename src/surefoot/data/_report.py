@@ -16,15 +16,15 @@ _ERRORS_NAMED = 5
 
 @dataclass(frozen=True)
 class Finding:
-    """A problem with a file or folder. An error stops training; a warning is only shown."""
+    """A problem with a file, a folder or a named sample. An error stops training; a warning is only shown."""
 
     severity: Severity
-    file: Path
+    file: Path | str
     problem: str
     hint: str | None = None
 
     @classmethod
-    def of(cls, file: Path, error: InputError) -> Self:
+    def of(cls, file: Path | str, error: InputError) -> Self:
         return cls("error", file, error.problem, error.hint)
 
     def __str__(self) -> str:
@@ -34,7 +34,7 @@ class Finding:
         return {"severity": self.severity, "file": str(self.file), "problem": self.problem, "hint": self.hint}
 
 
-def raise_for_errors(findings: Iterable[Finding], root: Path) -> None:
+def raise_for_errors(findings: Iterable[Finding], root: Path | None) -> None:
     """Raise one `InputError` that names the first few files with errors, if there are any."""
     errors = [finding for finding in findings if finding.severity == "error"]
     if not errors:
@@ -50,8 +50,8 @@ def raise_for_errors(findings: Iterable[Finding], root: Path) -> None:
     raise InputError("\n  ".join(lines), source=root, hint="\n  ".join(hints) or None)
 
 
-def shorten(path: Path, root: Path) -> Path:
-    return path.relative_to(root) if root in path.parents else path
+def shorten(path: Path | str, root: Path | None) -> Path | str:
+    return path.relative_to(root) if root and isinstance(path, Path) and root in path.parents else path
 
 
 def first_few(items: Sequence[object], limit: int = 8) -> str:
@@ -67,8 +67,8 @@ class DatasetReport(ABC):
         cached: Whether every file was known from an earlier check.
     """
 
-    format: str
-    root: Path
+    format: str | None
+    root: Path | None
     classes: tuple[str, ...]
     findings: tuple[Finding, ...]
     cached: bool
@@ -99,7 +99,7 @@ class DatasetReport(ABC):
     def to_json(self) -> dict[str, Any]:
         content = {field.name: _with_lists(getattr(self, field.name)) for field in fields(self)}
         findings = [finding.to_json() for finding in (*self.errors, *self.warnings)]
-        return {"ok": self.ok, **content, "root": str(self.root), "findings": findings}
+        return {"ok": self.ok, **content, "root": self.root and str(self.root), "findings": findings}
 
 
 def shares(counts: tuple[int, ...]) -> list[str]:
@@ -141,11 +141,15 @@ def absent_classes(
     dataset: _Dataset, training: np.ndarray | None, *, sample: str, if_none: Severity = "error"
 ) -> Iterator[Finding]:
     """`training` counts each class's objects in that split, and `if_none` is how bad it is to have none."""
+    source = dataset.root or "the dataset"
     if training is None:
-        yield Finding("warning", dataset.root, "there is no training split, so it can only be evaluated on")
+        yield Finding("warning", source, "there is no training split, so it can only be evaluated on")
     elif not training.any():
-        if all(finding.severity != "error" for finding in dataset.findings):  # which would be the cause
-            yield Finding(if_none, dataset.root, f"no training {sample} has an object")
+        if all(
+            finding.severity != "error"
+            for finding in getattr(dataset, "findings", None) or getattr(dataset, "_findings", ())
+        ):  # which would be the cause
+            yield Finding(if_none, source, f"no training {sample} has an object")
     elif absent := [name for name, count in zip(dataset.classes, training, strict=True) if not count]:
         problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"
-        yield Finding("warning", dataset.root, f"{problem}: {first_few(absent)}", "They cannot be learnt.")
+        yield Finding("warning", source, f"{problem}: {first_few(absent)}", "They cannot be learnt.")

@@ -10,21 +10,19 @@ import torch
 
 from surefoot import InputError, ops
 from surefoot.data._io.images import PAD_COLOUR
-from surefoot.data.rotated import pictures
-from surefoot.data.rotated.augment import random_crop
-from surefoot.data.rotated.dataset import Sample
-from surefoot.data.rotated.formats import open_and_check
-from surefoot.data.rotated.sites import Site, plan_sites
-from surefoot.data.rotated.synthetic import generate_harbours
+from surefoot.data._rotated.dataset import BoxSample, RotatedDataset
+from surefoot.data._synthetic.rotated import generate_harbours
+from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 from tests.cli.program import contents
+from tests.data.rotated.trees import open_and_check
 from tests.data.trees import save
 
-STILL = {"scale": (1, 1), "flip": False, "turn": False, "rotate": 0}
+STILL = {"scale": (1, 1), "flip": False, "rotate90": False, "rotate_probability": 0}
 
 
 def sample_of(boxes, size, image=Path()):
     polygons = ops.box_corners(torch.tensor(boxes, dtype=torch.float64).reshape(-1, 5)).numpy()
-    return Sample("a", image, size, polygons, np.arange(len(boxes)), np.zeros(len(boxes), bool))
+    return BoxSample("a", image, size, polygons, np.arange(len(boxes)), np.zeros(len(boxes), bool))
 
 
 def crop(image, sample, seed, size, members=(0,), **options):
@@ -49,7 +47,7 @@ def test_boxes_move_with_their_pixels(scale, rotate):
     sample = sample_of([[355, 115, 90, 30, 0]], (300, 500))
     for seed in range(25):
         out, (box,), _ = crop(
-            image, sample, seed, (200, 260), scale=scale, flip=True, turn=True, rotate=rotate
+            image, sample, seed, (200, 260), scale=scale, flip=True, rotate90=True, rotate_probability=rotate
         )
         centre, angle, area = red_patch(out)
         np.testing.assert_allclose(box[:2], centre, atol=0.15)
@@ -69,7 +67,7 @@ def test_flips_and_quarter_turns_copy_pixels_and_mirror_angles():
             box = (box[1], 32 - box[0], box[2] - np.pi / 2)
     seen = set()
     for seed in range(40):
-        out, (box,), _ = crop(image, sample, seed, (32, 32), flip=True, turn=True)
+        out, (box,), _ = crop(image, sample, seed, (32, 32), flip=True, rotate90=True)
         x, y, angle = views[out.tobytes()]
         np.testing.assert_allclose([*box[:4], np.sin(box[4] - angle)], [x, y, 9, 4, 0], atol=1e-5)
         seen.add(out.tobytes())
@@ -101,7 +99,9 @@ def test_a_small_empty_image_lands_whole_among_padding():
 def test_a_huge_image_is_read_only_under_the_crop():
     size = (25_000, 40_000)  # wider than OpenCV can warp
     image = np.broadcast_to(np.uint8(9), (*size, 3))
-    out, boxes, _ = crop(image, sample_of([[39_000, 24_000, 30, 10, 1]], size), 0, (64, 64), rotate=1)
+    out, boxes, _ = crop(
+        image, sample_of([[39_000, 24_000, 30, 10, 1]], size), 0, (64, 64), rotate_probability=1
+    )
     assert (out == 9).all() and len(boxes) == 1
 
 
@@ -121,14 +121,14 @@ def test_a_large_image_is_decoded_once_and_again_if_it_changes(tmp_path, monkeyp
     image = np.zeros((1100, 2000, 3), np.uint8)
     image[1000, 1900] = 1, 2, 3
     sample = sample_of([], (1100, 2000), save(tmp_path / "a.bmp", image))
-    source = pictures.Pictures(tmp_path / "decoded")
-    source.read(sample)
+    (sample,) = RotatedDataset({"train": (sample,)}, ["a"])._cached(tmp_path / "decoded").split("train")
+    assert np.array_equal(sample.image, image)
     with monkeypatch.context() as patch:
-        patch.delattr(pictures, "read_image")
-        assert np.array_equal(pickle.loads(pickle.dumps(source)).read(sample), image)
-    save(sample.image, image[:9])
+        patch.delattr("surefoot.data._rotated.dataset.read_image")
+        assert np.array_equal(pickle.loads(pickle.dumps(sample)).image, image)
+    save(tmp_path / "a.bmp", image[:9])
     with pytest.raises(InputError, match="changed its size"):
-        source.read(sample)
+        sample.replace()
 
 
 def test_generated_harbours_are_repeatable_and_clean(tmp_path):
@@ -138,7 +138,7 @@ def test_generated_harbours_are_repeatable_and_clean(tmp_path):
     dataset, report = open_and_check(tmp_path / "more")
     assert (report.findings, report.median_size) == ((), (96, 160))
     for sample in dataset.split("train"):
-        image, boxes = pictures.Pictures().read(sample), torch.from_numpy(sample.boxes)
+        image, boxes = sample.image, torch.from_numpy(sample.boxes)
         assert ops.box_iou_rotated(boxes, boxes).triu(1).sum() == 0
         x, y = sample.boxes[:, :2].astype(int).T
         assert (image[y, x, 0] > 145).all()  # every object is lighter than the ground

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data.rotated.formats import open_dataset
+from surefoot.data import open_dataset
 from tests.cli.program import surefoot
 from tests.data.rotated.trees import (
     SHIP,

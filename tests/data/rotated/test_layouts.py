@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
+from surefoot.data import open_dataset
 from surefoot.data.catalogue import check_any
-from surefoot.data.rotated.formats import open_and_check, open_dataset
 from tests.data.rotated.trees import (
     SHIP,
     SHIP_CORNERS,
@@ -13,6 +13,7 @@ from tests.data.rotated.trees import (
     coco,
     labelled,
     names,
+    open_and_check,
     picture,
     problems,
     write,
@@ -151,7 +152,7 @@ def test_coco_layouts(tmp_path, annotations, images):
     write(tmp_path / "notes.json", "[1]")
     assert (check_any(tmp_path).format, check_any(tmp_path).findings) == ("coco", ())
     (sample,) = open_dataset(tmp_path).split("val")
-    assert (sample.image.parent, sample.polygons.tolist()) == (
+    assert (sample._image.parent, sample.polygons.tolist()) == (
         tmp_path / images.format("val"),
         [SHIP_CORNERS],
     )
@@ -215,9 +216,9 @@ def test_masks_and_upright_coco_boxes_are_not_claimed(tmp_path):
 
 def test_labels_are_renumbered_for_a_model(tmp_path):
     dataset = open_dataset(labelled(tmp_path, f"{SHIP}\n{PLANE}"))
-    assert dataset.with_classes(["Ship", "car", "plane"]).split("train")[0].labels.tolist() == [0, 2]
+    assert dataset._with_classes(["Ship", "car", "plane"]).split("train")[0].labels.tolist() == [0, 2]
     with pytest.raises(InputError, match="model lacks: plane"):
-        dataset.with_classes(["ship"])
+        dataset._with_classes(["ship"])
 
 
 @pytest.mark.parametrize(

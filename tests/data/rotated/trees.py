@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from surefoot.data.rotated.formats import open_and_check
+from surefoot.data._registry import checked, read_dataset
 from tests.data.trees import save
 
 SIZE = (50, 100)
@@ -38,6 +38,11 @@ def coco(*boxes, file_name="a.png", **changes):
         "categories": [{"id": 3, "name": "ship"}],
     }
     return json.dumps(content | changes, indent=1)
+
+
+def open_and_check(root, format=None):
+    dataset = checked(read_dataset(root, "rotated", format))
+    return dataset, dataset.report
 
 
 def names(dataset):

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from surefoot._engine.task import Batch
-from surefoot._tasks.pixels import jitter_colours
 from surefoot.data.points.crops import Cropping
 from surefoot.data.points.preparing import Prepared
 from surefoot.data.points.voxels import distinct_cells
+from surefoot.data.transforms._basic import jitter_colours
 
 _GROUND_PERCENTILE = 10
 _NOISE_VOXELS = 0.02  # 1 mm, at 5 cm.

@@ -1,19 +1,16 @@
 """Training batches: random crops, as bytes, with their boxes padded to one of a few lengths."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
 
 from surefoot._engine.task import Batch, Draw
 from surefoot._tasks.padding import padded
-from surefoot._tasks.pixels import jitter_colours
 from surefoot._tasks.rotated.settings import RotatedSettings
-from surefoot.data.rotated.augment import random_crop
-from surefoot.data.rotated.dataset import Sample
-from surefoot.data.rotated.pictures import Pictures
-from surefoot.data.rotated.sites import plan_sites
+from surefoot.data._rotated.dataset import BoxSample
+from surefoot.data.transforms._basic import jitter_colours
+from surefoot.data.transforms._rotated import plan_sites, random_crop
 
 # Padding costs next to nothing, while each new shape costs a CUDA graph.
 _MOST_ROWS_UNNEEDED = 1024
@@ -22,9 +19,9 @@ _MOST_ROWS_UNNEEDED = 1024
 class TrainingCrops:
     """An epoch takes one crop of a small image, and as many of a large one as cover it."""
 
-    def __init__(self, samples: Sequence[Sample], settings: RotatedSettings, cache: Path | None) -> None:
+    def __init__(self, samples: Sequence[BoxSample], settings: RotatedSettings) -> None:
         assert settings.crop
-        self._settings, self._size, self._pictures = settings, settings.crop, Pictures(cache)
+        self._settings, self._size = settings, settings.crop
         height, width = (round(side / settings.factor) for side in settings.crop)
         self._sites = plan_sites(samples, window=(height, width))
         needed = min(max(len(sample.labels) for sample in samples), _MOST_ROWS_UNNEEDED)
@@ -50,13 +47,13 @@ class TrainingCrops:
     def _crop(self, index: int, rng: np.random.Generator, out: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         settings, site = self._settings, self._sites[index]
         objects = random_crop(
-            self._pictures.read(site.sample),
+            site.sample.image,
             site,
             rng,
             scale=(settings.scale[0] * settings.factor, settings.scale[1] * settings.factor),
             flip=settings.flip,
-            turn=settings.turn,
-            rotate=settings.rotate,
+            rotate90=settings.turn,
+            rotate_probability=settings.rotate,
             out=out,
         )
         jitter_colours(out, rng, settings.jitter)

@@ -6,8 +6,7 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.world import World
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.rotated.inference import Inference, outlines
-from surefoot.data.rotated.dataset import RotatedDataset
-from surefoot.data.rotated.pictures import Pictures
+from surefoot.data._rotated.dataset import RotatedDataset
 from surefoot.metrics.rotated import match_image, rotated_scores
 
 
@@ -20,7 +19,7 @@ def evaluate(
 ) -> Scores:
     """Each image is scored once and whole, by one of the ranks."""
     samples = world.share(dataset.split(split))
-    images = prefetch(Pictures(None).read, samples, min(world.cores, 4))
+    images = prefetch(lambda sample: sample.image, samples, min(world.cores, 4))
     matches = []
     for sample, image in zip(samples, images, strict=True):
         found = outlines(inference.detect(image))

@@ -9,8 +9,7 @@ from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.pictures import side_by_side
 from surefoot._tasks.rotated.drawing import draw_boxes
 from surefoot._tasks.rotated.inference import Inference, outlines
-from surefoot.data.rotated.dataset import RotatedDataset, Sample
-from surefoot.data.rotated.pictures import Pictures
+from surefoot.data._rotated.dataset import BoxSample, RotatedDataset
 
 _PICTURES = 6
 _PANEL_SIDES = (480, 800)
@@ -28,10 +27,10 @@ def make_gallery(inference: Inference, dataset: RotatedDataset, split: str) -> G
     )
 
 
-def _compare(inference: Inference, sample: Sample, classes: Sequence[str]) -> tuple[str, np.ndarray]:
+def _compare(inference: Inference, sample: BoxSample, classes: Sequence[str]) -> tuple[str, np.ndarray]:
     side = round(_LARGEST_VIEW / inference.settings.factor)
     left, top = corner = _view_corner(sample, side)
-    image = Pictures(None).read(sample)[top : top + side, left : left + side]
+    image = sample.image[top : top + side, left : left + side]
     truth = sample.polygons - corner
     shown = ((truth.max(1) > 0) & (truth.min(1) < side)).all(1)
     found = outlines(inference.detect(image)).from_score(inference.settings.min_drawn_score)
@@ -43,7 +42,7 @@ def _compare(inference: Inference, sample: Sample, classes: Sequence[str]) -> tu
     return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
 
 
-def _view_corner(sample: Sample, side: int) -> np.ndarray:
+def _view_corner(sample: BoxSample, side: int) -> np.ndarray:
     """The (x, y) of a square around the object that is most in the middle of the others."""
     centres = sample.boxes[:, :2] if len(sample.labels) else np.zeros((1, 2))
     middle = centres[np.abs(centres - np.median(centres, axis=0)).sum(1).argmin()]

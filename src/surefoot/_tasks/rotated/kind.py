@@ -8,7 +8,7 @@ from surefoot._tasks.rotated.objective import stored_objective
 from surefoot._tasks.rotated.predictor import RotatedPredictor
 from surefoot._tasks.rotated.settings import RECIPES
 from surefoot._tasks.rotated.training import NAME, RotatedTask
-from surefoot.data.rotated.synthetic import generate_harbours
+from surefoot.data._synthetic.rotated import generate_harbours
 
 _SMALL_MODEL = {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 200, "samples": 64}
 _DEMO = Demo(

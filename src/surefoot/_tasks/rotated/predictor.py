@@ -21,8 +21,9 @@ from surefoot._tasks.rotated.inference import Inference, Outlines, outlines
 from surefoot._tasks.rotated.settings import InferenceSettings
 from surefoot._tasks.trained import trained_model, trained_settings
 from surefoot.data._io.images import read_image
-from surefoot.data.rotated.formats import open_dataset
-from surefoot.data.rotated.results import write_results
+from surefoot.data._registry import read_dataset
+from surefoot.data._rotated import check
+from surefoot.data._rotated.results import write_results
 from surefoot.structures import Detections
 
 _LONGEST_PICTURE = 8192
@@ -46,10 +47,11 @@ class RotatedPredictor:
 
     def evaluate(self, data: Path, format: str | None, split: str) -> Scores:
         with self._terminal.bar("Checking the dataset") as progress:
-            dataset = self._world.main_first(lambda: open_dataset(data, format, progress))
+            dataset = self._world.main_first(lambda: check(read_dataset(data, "rotated", format), progress))
+        dataset.report.raise_for_errors()
         with self._terminal.bar("Scoring") as progress:
             return evaluate(
-                self._inference, dataset.with_classes(self._classes), split, self._world, progress
+                self._inference, dataset._with_classes(self._classes), split, self._world, progress
             )
 
     def predict(self, inputs: Sequence[Path], out: Path) -> int:

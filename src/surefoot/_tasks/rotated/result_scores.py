@@ -10,10 +10,8 @@ from surefoot._engine.scores import Scores
 from surefoot._files import user_path
 from surefoot.data._classes import class_key
 from surefoot.data._report import first_few
-from surefoot.data.rotated.classes import classes_among
-from surefoot.data.rotated.ground_truth import GroundTruth
-from surefoot.data.rotated.polygons import untangle
-from surefoot.data.rotated.results import ClassResults, read_results
+from surefoot.data._rotated.annotations import classes_among, untangle
+from surefoot.data._rotated.results import ClassResults, GroundTruth, read_results
 from surefoot.errors import InputError
 from surefoot.metrics.rotated import match_image, rotated_scores
 

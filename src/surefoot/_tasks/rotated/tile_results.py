@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from surefoot import ops
-from surefoot.data.rotated.results import ClassResults, read_results, write_results
+from surefoot.data._rotated.results import ClassResults, read_results, write_results
 from surefoot.errors import InputError
 
 _TILE_NAME = re.compile(r"(.+)__([0-9]{1,9}(?:\.[0-9]+)?)__([0-9]{1,9})___([0-9]{1,9})")

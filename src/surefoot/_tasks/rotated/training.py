@@ -1,6 +1,7 @@
 """Rotated detection as the trainer sees it."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
-from surefoot._tasks.checking import open_checked
+from surefoot._tasks.checking import open_and_check, open_checked
 from surefoot._tasks.facts import data_fact, model_fact
 from surefoot._tasks.fine_tuning import start_from, starting_run
 from surefoot._tasks.pixels import Normalizer
@@ -20,7 +21,6 @@ from surefoot._tasks.rotated.gallery import make_gallery
 from surefoot._tasks.rotated.inference import Inference
 from surefoot._tasks.rotated.objective import RotatedObjective
 from surefoot._tasks.rotated.settings import RotatedSettings
-from surefoot.data.rotated.formats import open_and_check
 from surefoot.models import create_model
 
 NAME = "rotated"
@@ -49,9 +49,10 @@ class RotatedTask:
         if start:
             stored_options = start.header["options"]
             settings = replace(settings, **{name: stored_options[name] for name in _ARCHITECTURE})
-        self.dataset, report = open_checked(open_and_check, data, format, terminal)
+        self.dataset, report = open_checked(partial(open_and_check, NAME), data, format, terminal)
         settings = settings.for_images(report.median_size, report.object_sides[-1])
-        self.data = TrainingCrops(self.dataset.split("train"), settings, settings.cache("decoded"))
+        source = self.dataset._cached(cache) if (cache := settings.cache("decoded")) else self.dataset
+        self.data = TrainingCrops(source.split("train"), settings)
         self.settings, self.world, self._model_name = settings.for_epoch_of(len(self.data)), world, model_name
         self._has_val = any(not sample.difficult.all() for sample in self.dataset.splits.get("val", ()))
         if not self._has_val:

@@ -7,11 +7,10 @@ import numpy as np
 import torch
 
 from surefoot._engine.task import Batch, Draw
-from surefoot._tasks.pixels import jitter_colours
 from surefoot._tasks.segmentation.settings import SegmentationSettings
-from surefoot.data.segmentation.augment import random_crop
-from surefoot.data.segmentation.dataset import SegmentationDataset
-from surefoot.data.segmentation.decoded import DecodedCache
+from surefoot.data._segmentation.dataset import SegmentationDataset
+from surefoot.data.transforms._basic import jitter_colours
+from surefoot.data.transforms._masks import random_crop
 
 
 class TrainingCrops:
@@ -23,15 +22,15 @@ class TrainingCrops:
         *,
         huge: bool = False,
     ) -> None:
+        self._dataset = dataset = dataset._cached(cache, alone=huge) if cache else dataset
         self._samples, self._ignore_index = dataset.split("train"), dataset.ignore_index
         self._settings = settings
-        self._source = DecodedCache(dataset, cache, alone=huge) if cache else dataset
 
     def __len__(self) -> int:
         return len(self._samples)
 
     def name(self, index: int) -> str:
-        return self._samples[index].name
+        return self._dataset._name("train", index)
 
     def batch(self, draws: Sequence[Draw]) -> Batch:
         """Images are `(N, H, W, 3)` and labels `(N, H, W)`."""
@@ -40,7 +39,8 @@ class TrainingCrops:
         images = np.empty((len(draws), *settings.crop, 3), np.uint8)
         labels = np.empty(images.shape[:3], np.min_scalar_type(self._ignore_index))
         for slot, (index, rng) in enumerate(draws):
-            image, mask = self._source.load(self._samples[index])
+            sample = self._samples[index].replace()
+            image, mask = sample.image, sample.mask
             factor = settings.resize_factor(*mask.shape)
             random_crop(
                 image,
@@ -50,7 +50,7 @@ class TrainingCrops:
                 scale=(settings.scale[0] * factor, settings.scale[1] * factor),
                 flip=settings.flip,
                 ignore_index=self._ignore_index,
-                max_class_share=settings.max_class_share,
+                max_class_fraction=settings.max_class_share,
                 out_image=images[slot],
                 out_labels=labels[slot],
             )

@@ -8,7 +8,7 @@ from surefoot._tasks.segmentation.predictor import SegmentationPredictor
 from surefoot._tasks.segmentation.replaying import stored_objective
 from surefoot._tasks.segmentation.settings import RECIPES
 from surefoot._tasks.segmentation.training import NAME, SegmentationTask
-from surefoot.data.segmentation.synthetic import generate_streets
+from surefoot.data._synthetic.segmentation import generate_streets
 
 _DEMO = Demo(
     generate=partial(generate_streets, train=240, val=24),

@@ -1,7 +1,6 @@
 """A trained segmenter, for `eval` and `predict`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +21,8 @@ from surefoot._tasks.segmentation.inference import Inference
 from surefoot._tasks.segmentation.settings import InferenceSettings
 from surefoot._tasks.trained import trained_model, trained_settings
 from surefoot.data._io.images import read_image
-from surefoot.data.segmentation.check import check_dataset
-from surefoot.data.segmentation.dataset import SegmentationDataset
-from surefoot.data.segmentation.formats import open_dataset
+from surefoot.data._registry import read_dataset
+from surefoot.data._segmentation import check
 from surefoot.errors import InputError
 
 
@@ -45,9 +43,10 @@ class SegmentationPredictor:
         self._inference = Inference(model, normalize, settings, world.device)
 
     def evaluate(self, data: Path, format: str | None, split: str) -> Scores:
-        dataset = open_dataset(data, format)
-        self._require_same_classes(dataset.classes, data)
-        self._world.from_main(lambda: self._check_split(dataset, split))
+        with self._terminal.bar("Checking the dataset") as progress:
+            listed = read_dataset(data, "segmentation", format)
+            dataset = self._world.main_first(lambda: check(listed, progress, only=split))
+        dataset._with_classes(self._classes).report.raise_for_errors()
         with self._terminal.bar("Scoring") as progress:
             return evaluate(self._inference, dataset, split, self._world, progress)
 
@@ -69,30 +68,12 @@ class SegmentationPredictor:
     def predict_array(self, sample: object) -> np.ndarray:
         return self._inference.labels(as_image(sample))
 
-    def _check_split(self, dataset: SegmentationDataset, split: str) -> None:
-        """An image without its mask, say, would otherwise be left out of the score unnoticed."""
-        alone = replace(dataset, splits={split: dataset.split(split)})
-        with self._terminal.bar("Checking the dataset") as progress:
-            # The cache holds whole datasets, and would be cut down to this split.
-            check_dataset(alone, use_cache=False, progress=progress).raise_for_errors()
-
     def _write(self, out: Path, name: str, image: np.ndarray, labels: np.ndarray) -> None:
         mask, picture = out / "masks" / f"{name}.png", out / "overlays" / f"{name}.jpg"
         for path in (mask, picture):
             path.parent.mkdir(parents=True, exist_ok=True)
         write_mask(mask, labels, self._mask_values, self._palette)
         write_picture(picture, overlay(image, labels, self._palette))
-
-    def _require_same_classes(self, classes: Sequence[str], data: Path) -> None:
-        hint = "Score a run on data with the classes that it was trained on, in the same order."
-        if len(classes) != len(self._classes):
-            problem = f"has {len(classes)} classes, but the model has {len(self._classes)}"
-            raise InputError(problem, source=data, hint=hint)
-        for index, (theirs, ours) in enumerate(zip(classes, self._classes, strict=True)):
-            if theirs.casefold() != ours.casefold():
-                raise InputError(
-                    f"class {index} is {theirs!r}, but the model's is {ours!r}", source=data, hint=hint
-                )
 
 
 def inference_settings(stored: Stored, overrides: Mapping[str, object]) -> InferenceSettings:

@@ -12,8 +12,6 @@ from surefoot.models import list_models
 _LARGEST_DEFAULT_CROP = 512
 _STRIDE = 32
 LONGEST_IN_SHORT_SIDES = 4
-_CROPS = {"ade20k": (512, 512), "cityscapes": (512, 1024)}
-_SHORT_SIDES = {"ade20k": 512}
 
 
 @dataclass(frozen=True)
@@ -74,12 +72,12 @@ class SegmentationSettings(InferenceSettings, TrainSettings):
     def normalisation(self) -> tuple[Sequence[float], Sequence[float]]:
         return self.mean or IMAGENET_MEAN, self.std or IMAGENET_STD
 
-    def for_dataset(self, format: str, median_size: tuple[int, int]) -> "SegmentationSettings":
+    def for_dataset(self, defaults: dict, median_size: tuple[int, int]) -> "SegmentationSettings":
         """Fill in what was left to the dataset."""
-        short_side = _SHORT_SIDES.get(format) if self.short_side == "auto" else self.short_side
+        short_side = defaults.get("short_side") if self.short_side == "auto" else self.short_side
         factor = replace(self, short_side=short_side).resize_factor(*median_size)
         height, width = (min(round(side * factor), _LARGEST_DEFAULT_CROP) for side in median_size)
-        crop = self.crop or _CROPS.get(format) or (_whole_strides(height), _whole_strides(width))
+        crop = self.crop or defaults.get("crop") or (_whole_strides(height), _whole_strides(width))
         # A network learns how its coarse and fine maps line up in the crop, and other sizes shift them.
         aligned = _STRIDE if crop[0] % _STRIDE == crop[1] % _STRIDE == 0 else 1
         multiple = aligned if self.size_multiple == "auto" else self.size_multiple

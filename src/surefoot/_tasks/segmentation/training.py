@@ -1,6 +1,7 @@
 """Segmentation as the trainer sees it."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,17 @@ from surefoot._engine.scores import Scores
 from surefoot._engine.task import Gallery
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
-from surefoot._tasks.checking import open_checked
+from surefoot._tasks.checking import open_and_check, open_checked
 from surefoot._tasks.facts import data_fact, model_fact
 from surefoot._tasks.fine_tuning import start_from, starting_run
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.segmentation.crops import TrainingCrops
 from surefoot._tasks.segmentation.drawing import comparison
-from surefoot._tasks.segmentation.evaluation import evaluate
+from surefoot._tasks.segmentation.evaluation import evaluate, load
 from surefoot._tasks.segmentation.inference import MOST_PIXELS_WHOLE, Inference
 from surefoot._tasks.segmentation.objective import SegmentationObjective, choose_class_weights
 from surefoot._tasks.segmentation.settings import SegmentationSettings
-from surefoot.data.segmentation.check import CheckReport
-from surefoot.data.segmentation.formats import open_and_check
+from surefoot.data._segmentation import SegmentationReport
 from surefoot.models import create_model
 from surefoot.nn import SyncBatchNorm
 
@@ -54,8 +54,8 @@ class SegmentationTask:
             mean, std = (tuple(start.header[name]) for name in ("mean", "std"))
             settings = replace(settings, mean=settings.mean or mean, std=settings.std or std)
             stored_options = start.header["options"]
-        self.dataset, report = open_checked(open_and_check, data, format, terminal)
-        settings = settings.for_dataset(self.dataset.format, report.median_size)
+        self.dataset, report = open_checked(partial(open_and_check, NAME), data, format, terminal)
+        settings = settings.for_dataset(self.dataset.defaults, report.median_size)
         self.data = TrainingCrops(
             self.dataset, settings, _decoded_cache(settings, report, world), huge=_is_huge(report.median_size)
         )
@@ -117,7 +117,7 @@ class SegmentationTask:
         samples, palette = self.dataset.split(split), self.dataset.palette
         pictures = []
         for index in np.unique(np.linspace(0, len(samples) - 1, _PICTURES).round().astype(int)):
-            image, truth = map(_part_shown, self.dataset.load(samples[index]))
+            image, truth = map(_part_shown, load(samples[index]))
             pictures.append(
                 (samples[index].name, comparison(image, truth, self._inference.labels(image), palette))
             )
@@ -137,7 +137,7 @@ def _part_shown(pixels: np.ndarray) -> np.ndarray:
     return pixels[top : top + _SIDE_SHOWN, left : left + _SIDE_SHOWN].copy()
 
 
-def _decoded_cache(settings: SegmentationSettings, report: CheckReport, world: World) -> Path | None:
+def _decoded_cache(settings: SegmentationSettings, report: SegmentationReport, world: World) -> Path | None:
     """Unasked, huge images are kept decoded, and a small dataset where decoding could hold a GPU up."""
     if _is_huge(report.median_size):
         return settings.cache("decoded")

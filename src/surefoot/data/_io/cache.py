@@ -56,7 +56,7 @@ class Scanner(Generic[Sample, Facts]):
 
     def __call__(
         self,
-        root: Path,
+        root: Path | None,
         samples: Iterable[Sample],
         *,
         use_cache: bool = True,
@@ -72,7 +72,7 @@ class Scanner(Generic[Sample, Facts]):
             facts = {one: old for one, old in earlier.facts.items() if stamps.get(one) == earlier.stamps[one]}
             cached = earlier.cached
         if len(facts) < len(stamps):
-            cache = self._cache_file(root) if use_cache else None
+            cache = self._cache_file(root) if use_cache and root else None
             with one_process_at_a_time(cache):
                 if cache:
                     facts |= self._load(cache, stamps)
@@ -154,6 +154,7 @@ class ArrayCache:
     Attributes:
         pixels: The type of a pixel in each array, such as `np.dtype((np.uint8, 3))`.
         meaning: Whatever, besides the files, decides the arrays.
+        alone: Other processes wait for one's copy, and do not fill the memory with their own.
         reserve_bytes: Nothing more is stored once the disk has less free, which leaves room for checkpoints.
     """
 
@@ -161,9 +162,11 @@ class ArrayCache:
     pixels: tuple[np.dtype, ...]
     meaning: str
     reserve_bytes: int = RESERVE_BYTES
+    alone: bool = False
 
     def load(self, files: Sequence[Path], decode: Callable[[], Arrays], *, alone: bool = False) -> Arrays:
         """With `alone`, other processes wait for this copy, and do not fill the memory with their own."""
+        alone = alone or self.alone
         # Named by path alone, so that a changed sample replaces its old copy.
         name = hashlib.sha256(os.fsencode("\n".join(map(str, files)))).hexdigest()
         path = self.folder / name[:2] / name[2:32]

@@ -1,7 +1,9 @@
 """Finding and reading pictures."""
 
+import os
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
+from surefoot._files import user_path
 from surefoot.data._io.folders import walk
 from surefoot.data._io.text import LFS_POINTER, lfs_error
 from surefoot.errors import InputError
@@ -16,10 +19,6 @@ from surefoot.errors import InputError
 IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 2**30
 PAD_COLOUR = (124, 116, 104)  # the ImageNet mean, which normalizes to zero
-
-# Pillow's own limit is below the size of aerial images, and it has no setting per call.
-if Image.MAX_IMAGE_PIXELS is not None:
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 _JPEG_END = b"\xff\xd9"
@@ -44,13 +43,54 @@ class ImageFacts(NamedTuple):
     orientation: int
 
 
+class _LiftedLimit:
+    """Lifts Pillow's pixel limit while any thread is inside. Aerial images pass it, and it is global."""
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+        self._usual: int | None = None
+
+    def __enter__(self) -> int | None:
+        with self._lock:
+            if not self._inside:
+                self._usual = Image.MAX_IMAGE_PIXELS
+            self._inside += 1
+            Image.MAX_IMAGE_PIXELS = self._usual and max(self._usual, MAX_PIXELS)
+            return self._usual
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            if self._inside == 1:
+                Image.MAX_IMAGE_PIXELS = self._usual
+            self._inside -= 1
+
+    def forget_other_threads(self) -> None:
+        if self._inside:
+            Image.MAX_IMAGE_PIXELS = self._usual
+        self._lock, self._inside = threading.Lock(), 0
+
+
+_pillow_limit = _LiftedLimit()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pillow_limit.forget_other_threads)
+
+
 def list_images(folder: Path, recursive: bool = False) -> list[Path]:
     """The pictures in `folder`, sorted."""
     return list(walk(Path(folder), IMAGE_SUFFIXES, recursive=recursive))
 
 
-def read_image(path: Path) -> np.ndarray:
-    """The upright picture as uint8 RGB of shape (H, W, 3). Alpha is dropped; 16 bits keep their high byte."""
+def read_image(path: str | os.PathLike[str]) -> np.ndarray:
+    """Read a JPEG, PNG, BMP, GIF, PPM, TIFF or WebP file as `(H, W, 3)` uint8 RGB, as training does.
+
+    An EXIF rotation is applied, alpha is dropped, and 16 bits keep their high byte.
+
+    Example:
+        >>> _ = Path("grey.pgm").write_text("P2 2 1 255 0 200")
+        >>> read_image("grey.pgm").tolist()
+        [[[0, 0, 0], [200, 200, 200]]]
+    """
+    path = user_path(path)
     with open_image(path) as opened:
         picture, pixels = opened.picture, None
         # OpenCV is a third faster on JPEG, but some versions pad a truncated file without a word.
@@ -86,11 +126,14 @@ def open_image(path: Path) -> Iterator[OpenImage]:
         raise InputError(f"cannot be read: {error.strerror}", source=path) from None
     start = b""
     try:
-        with file:
+        with file, ExitStack() as lifting:
             start = file.peek(len(LFS_POINTER))
+            usual_limit = lifting.enter_context(_pillow_limit)
             with Image.open(file, formats=_FORMATS) as picture:
                 if picture.width * picture.height > MAX_PIXELS:
                     raise Image.DecompressionBombError
+                if picture.width * picture.height <= (usual_limit or MAX_PIXELS):
+                    lifting.close()  # Pillow looks at its limit again as it decodes a TIFF.
                 yield OpenImage(picture, Path(path).read_bytes, _orientation(picture))
     except (InputError, MemoryError):
         raise

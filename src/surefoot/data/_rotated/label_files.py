@@ -1,0 +1,254 @@
+"""Folders of images beside label files with one object a line, as DOTA and YOLO both have."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from surefoot.data._io.folders import comparable, subfolders, walk
+from surefoot.data._io.images import IMAGE_SUFFIXES, list_images
+from surefoot.data._io.text import (
+    Line,
+    count_of,
+    is_comment,
+    is_number,
+    lines_of,
+    numbers,
+    read_objects_text,
+    split_fields,
+)
+from surefoot.data._locate import CLASS_LIST
+from surefoot.data._report import Finding, first_few, shorten
+from surefoot.data._rotated.annotations import Annotations, Entry
+from surefoot.data._splits import SPLIT_NAMES, find_lists, hold_out, listed_splits, split_folders
+from surefoot.errors import InputError
+
+_DOTA_FORM = "A line is 'x1 y1 x2 y2 x3 y3 x4 y4 class difficult', in pixels; difficult is 0, 1 or 2."
+_DOTA_HEADER = re.compile(r"""["']?(imagesource|gsd|acquisition dates?)["']?\s*:""", re.IGNORECASE)
+_DIFFICULT = {"0": False, "1": True, "2": True, "false": False, "true": True}
+_ZERO_DECIMALS = re.compile(r"[.,]0*$")
+_ERRORS_A_FILE = 10
+_LINES_JUDGED = 9
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
+UNSPLIT = ""
+DOTA_VERSIONS = {version: f"labeltxt-v{version}" for version in ("1.0", "1.5", "2.0")}
+DOTA_FOLDERS = ("labeltxt", *DOTA_VERSIONS.values(), "annfiles")
+_DOWNLOAD_PART = re.compile(r"part\d+")
+# DOTA ships axis-aligned boxes, in the same form, and other notes beside its rotated boxes.
+_OTHER_LABELS = re.compile(r"hbb|task2|reclabel|^meta$", re.IGNORECASE)
+_NOT_LABELS = frozenset({CLASS_LIST, "readme.txt", *(f"{name}.txt" for name in SPLIT_NAMES)})
+_FILES_JUDGED = 50
+_SAME_NAME = "Images and label files are matched by name."
+
+
+def read_dota(path: Path) -> Annotations:
+    found = Annotations(path)
+
+    def parse(line: Line, fields: list[str]) -> None:
+        if _DOTA_HEADER.match(line.text):
+            return
+        if len(fields) < 9:
+            raise line.error(f"has {count_of(fields)}, but needs 9 or 10", _DOTA_FORM)
+        corners = numbers(fields[:8], line, _DOTA_FORM)
+        *words, flag = fields[8:] if len(fields) > 9 else (fields[8], "0")
+        if len(fields) != 10 and not _is_name(words):
+            raise line.error(f"after the corners comes {' '.join(fields[8:12])!r}, not a class", _DOTA_FORM)
+        if (difficult := _DIFFICULT.get(_ZERO_DECIMALS.sub("", flag).lower())) is None:
+            raise line.error(f"difficult is {flag[:40]!r}", _DOTA_FORM)
+        found.add(f"line {line.number}", " ".join(words), corners, difficult)
+
+    return parse_lines(path, found, parse)
+
+
+def is_dota(path: Path) -> bool | None:
+    """Whether most of a file's first lines are DOTA's. None if it has none that can be read."""
+    try:
+        lines = lines_of(read_objects_text(path), path)
+        texts = list(islice((line.text for line in lines if not is_comment(line.text)), _LINES_JUDGED))
+    except InputError:
+        return None
+    votes = [_DOTA_HEADER.match(text) is not None or _names_a_class(split_fields(text, 9)) for text in texts]
+    return 2 * sum(votes) >= len(votes) if votes else None
+
+
+def _is_name(words: list[str]) -> bool:
+    """Such as "Boeing 737", but not a ninth corner value, a second flag, or the next line run on."""
+    numeric = [word for word in words if is_number(word)]
+    return not is_number(words[0]) and len(numeric) <= 1 and not _DIFFICULT.keys() & numeric
+
+
+def _names_a_class(fields: list[str]) -> bool:
+    return len(fields) > 8 and is_number(fields[0]) and not is_number(fields[8])
+
+
+def parse_lines(path: Path, found: Annotations, parse: Callable[[Line, list[str]], None]) -> Annotations:
+    try:
+        lines = list(lines_of(read_objects_text(path), path))
+    except InputError as error:
+        found.fail(error)
+        return found
+    for line in lines:
+        if is_comment(line.text) or not (fields := split_fields(line.text, 9)):
+            continue
+        try:
+            parse(line, fields)
+        except InputError as error:
+            if len(found.errors) == _ERRORS_A_FILE:
+                found.fail(line.error(f"is malformed too; after {_ERRORS_A_FILE} errors the rest is unread"))
+                break
+            found.fail(error)
+    return found
+
+
+class Part(NamedTuple):
+    split: str
+    images: list[Path]
+    labels: Path | None
+
+
+def find_parts(root: Path, labels_in: Callable[[Path], Path | None]) -> list[Part]:
+    """For `images` alone, `images/train` or `train/images`. `labels_in` finds a folder's folder of labels."""
+    if (images := _image_folders(root)) and (labels := labels_in(root)):
+        if not (splits := _splits(images[0])):
+            return [Part(UNSPLIT, images, labels)]
+        beside = _splits(labels)
+        return [Part(split, [folder], beside.get(split)) for split, folder in splits.items()]
+    parts = [Part(split, _image_folders(part), labels_in(part)) for split, part in _splits(root).items()]
+    return [part for part in parts if part.images]
+
+
+def label_files(folder: Path, is_label: Callable[[Path], bool | None]) -> Iterator[Path]:
+    """`is_label` decides for such as `test.txt`, which may be a list, or the labels of `test.jpg`."""
+    for path in walk(folder, (".txt",), recursive=True):
+        inner = path.relative_to(folder).parts
+        is_wanted = inner[-1].lower() not in _NOT_LABELS or is_label(path)
+        if is_wanted and not any(map(_OTHER_LABELS.search, inner[:-1])):
+            yield path
+
+
+def holds_dota(folder: Path) -> bool | None:
+    """Whether the labels in `folder` are DOTA's. None if it holds masks, or no label files."""
+    files = walk(folder, (".txt", *IMAGE_SUFFIXES), recursive=True)
+    first = list(islice((path for path in files if path.name.lower() not in _NOT_LABELS), _FILES_JUDGED))
+    texts = [path for path in first if path.suffix.lower() == ".txt"]
+    if 2 * len(texts) <= len(first):
+        return None
+    votes = list(islice((vote for vote in map(is_dota, texts) if vote is not None), 3))
+    return 2 * sum(votes) > len(votes)
+
+
+@dataclass
+class Pairing:
+    """Reads the label file of each image.
+
+    Attributes:
+        optional: Whether an image without a label file has no objects, and is not a mistake.
+    """
+
+    root: Path
+    read: Callable[[Path], Annotations]
+    optional: bool
+    splits: dict[str, list[Entry]] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    def add(self, part: Part) -> None:
+        images = _by_stem([path for folder in part.images for path in list_images(folder, recursive=True)])
+        files = label_files(part.labels, lambda path: comparable(path.stem) in images) if part.labels else ()
+        labels = _by_stem(list(files))
+        if not part.labels or not labels:
+            if images and part.split != "test":  # test labels are often withheld
+                problem = f"none of its {len(images)} images has a label file, so they are left out"
+                self.findings.append(Finding("warning", part.images[0], problem))
+            return
+        entries, bare = [], []
+        for stem, namesakes in images.items():
+            for name, image, label in self._match(namesakes, labels.pop(stem, []), part.images, part.labels):
+                if label or self.optional:
+                    entries.append(Entry(name, image, self.read(label) if label else Annotations(image)))
+                if not label:
+                    bare.append(image)
+        self._note_bare(bare, part.labels)
+        self.findings += [
+            Finding("warning", label, "has no image, so it is left out", _SAME_NAME)
+            for namesakes in labels.values()
+            for label in namesakes
+        ]
+        if entries:
+            self.splits.setdefault(part.split, []).extend(entries)
+
+    def _match(
+        self, images: list[Path], labels: list[Path], image_folders: list[Path], label_folder: Path
+    ) -> Iterator[tuple[str, Path, Path | None]]:
+        """Files that share a stem are told apart by the subfolders that they are in."""
+        if len(images) == 1 and len(labels) <= 1:
+            yield images[0].stem, images[0], next(iter(labels), None)
+            return
+        names = [_name_under(image_folders, image) for image in images]
+        by_name = {comparable(_name_under([label_folder], label)): label for label in labels}
+        keys = set(map(comparable, names))
+        if len(keys) == len(images) and len(by_name) == len(labels) and by_name.keys() <= keys:
+            yield from (
+                (name, image, by_name.get(comparable(name)))
+                for name, image in zip(names, images, strict=True)
+            )
+            return
+        first, *others = images if len(images) > 1 else labels
+        problem = f"has the same name as {shorten(others[0], self.root)}, so it is unclear which to use"
+        self.findings.append(Finding("error", first, problem, "Remove or rename one of them."))
+
+    def _note_bare(self, images: list[Path], labels: Path) -> None:
+        if not self.optional:
+            hint = f"Add one to {labels}, empty if there are no objects, or move the image away. {_SAME_NAME}"
+            self.findings += [Finding("error", image, "has no label file", hint) for image in images]
+        elif images:
+            names = first_few([image.name for image in images], 3)
+            problem = f"images without a label file are taken to have no objects: {names}"
+            self.findings.append(Finding("warning", labels, problem))
+
+
+def _splits(parent: Path) -> dict[str, Path]:
+    joint = subfolders(parent).get("trainval")
+    return ({"train": joint} if joint else {}) | split_folders(parent)
+
+
+def _image_folders(parent: Path) -> list[Path]:
+    found = subfolders(parent).items()
+    return [path for name, path in found if name in IMAGE_FOLDERS or _DOWNLOAD_PART.fullmatch(name)]
+
+
+def _by_stem(paths: list[Path]) -> dict[str, list[Path]]:
+    groups = defaultdict(list)
+    for path in paths:
+        groups[comparable(path.stem)].append(path)
+    return groups
+
+
+def _name_under(folders: list[Path], path: Path) -> str:
+    folder = next(folder for folder in folders if folder in path.parents)
+    return path.relative_to(folder).with_suffix("").as_posix()
+
+
+def settle_splits(
+    found: Mapping[str, Sequence[Entry]],
+    root: Path,
+    findings: list[Finding],
+    lists: Mapping[str, Sequence[Path]] | None = None,
+) -> dict[str, tuple[Entry, ...]]:
+    """The entries of each split. Adds to `findings`."""
+    if not any(found.values()):
+        causes = "".join(f"; {Path(finding.file).name}: {finding.problem}" for finding in findings[:3])
+        raise InputError(f"holds no labelled image{causes}", source=root)
+    if not lists and UNSPLIT in found:
+        lists = {split: [path] for split, path in find_lists(root).items()}
+    if lists:
+        by_image = {entry.image: entry for entry in chain.from_iterable(found.values())}
+        return listed_splits(by_image, lists, root, findings, "image")
+    if UNSPLIT not in found:
+        return {split: tuple(entries) for split, entries in found.items()}
+    hint = "To choose them yourself, use train and val folders, or list their names in val.txt."
+    splits, note = hold_out(found[UNSPLIT], root, noun="images", hint=hint)
+    findings.insert(0, note)
+    return splits

@@ -1,0 +1,1 @@
+"""Generated datasets, on which `surefoot demo` trains."""

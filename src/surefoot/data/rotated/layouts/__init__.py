@@ -1,1 +1,0 @@
-"""Where each format keeps its files."""

@@ -1,1 +1,0 @@
-"""Datasets of images with a class for every pixel."""

@@ -1,1 +1,0 @@
-"""One module per way of arranging images and masks, each with `recognise` and `read`."""

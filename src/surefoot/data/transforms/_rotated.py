@@ -1,0 +1,200 @@
+"""Random crops of an image with its rotated boxes, and dividing an epoch's crops among the images.
+
+One similarity (scale, mirror, rotation, shift) moves both, so boxes stay exact. Only the pixels under the
+crop are read: the cost follows the crop's size and the scale, never the size of the image.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+
+from surefoot.data._dataset import Sample
+from surefoot.data._io.images import PAD_COLOUR
+from surefoot.data._rotated.dataset import BoxSample, in_memory
+from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
+from surefoot.errors import InputError
+from surefoot.ops import box_iou_rotated
+
+_EMPTY_CELLS_A_CROP = 10
+_LEAST_VISIBLE = 0.5
+_UNIT_SQUARE = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
+
+
+@dataclass(frozen=True)
+class RandomRotatedCrop:
+    """A crop of a randomly scaled and rotated `(H, W, 3)` image and its `(N, 5)` boxes.
+
+    It shows one of the objects, and all of an image that fits. A box that it cuts is kept whole if at least
+    half of what the image shows of it is in the crop, and is dropped otherwise. Kept ones have `w >= h`.
+
+    Args:
+        size: The crop's (height, width).
+        scale: The range of the factor by which the image is enlarged.
+        flip: Mirror half of the crops.
+        rotate90: Rotate each by a random multiple of 90 degrees.
+        rotate_probability: That a crop is rotated by any angle.
+
+    Example:
+        >>> image = np.zeros((48, 64, 3), np.uint8)
+        >>> sample = surefoot.data.Sample(image, boxes=[[20, 20, 10, 6, 0.3]], labels=[0])
+        >>> crop = RandomRotatedCrop((32, 32), scale=(2, 2))(sample, np.random.default_rng(0))
+        >>> crop.image.shape, crop.boxes[:, 2:4].round().tolist()
+        ((32, 32, 3), [[20.0, 12.0]])
+    """
+
+    size: tuple[int, int]
+    _: KW_ONLY
+    scale: tuple[float, float] = (1.0, 1.0)
+    flip: bool = True
+    rotate90: bool = False
+    rotate_probability: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_size("RandomRotatedCrop", self.size)
+        check_scale("RandomRotatedCrop", self.scale)
+        check_fraction("RandomRotatedCrop", "rotate_probability", self.rotate_probability)
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        sample = read_sample(sample, "RandomRotatedCrop", "image", "boxes", "labels")
+        whole = in_memory(sample, sample.name or "RandomRotatedCrop")
+        every, out = np.arange(len(whole.labels)), np.empty((*self.size, 3), np.uint8)
+        options = {name: value for name, value in vars(self).items() if name != "size"}
+        boxes, rows = random_crop(
+            whole.image, Site(whole._with(labels=every), every), rng, **options, out=out
+        )
+        return sample.replace(
+            image=out, boxes=boxes, labels=whole.labels[rows], difficult=whole.difficult[rows]
+        )
+
+
+class Site(NamedTuple):
+    """A crop here shows one of the objects whose rows are `members`. With none, it falls anywhere."""
+
+    sample: BoxSample
+    members: np.ndarray
+
+
+def plan_sites(samples: Sequence[BoxSample], window: tuple[float, float]) -> list[Site]:
+    """Divide each image into cells no larger than `window` (height, width).
+
+    A cell that holds the centre of an object gets a crop, as a tile would. Ten empty cells get one between
+    them, and every image gets at least one.
+    """
+    sites = []
+    for sample in samples:
+        size = np.array(sample.size)
+        grid = np.ceil(size / window).astype(np.int64)
+        row, column = np.clip(sample.polygons.mean(1)[:, ::-1] / size * grid, 0, grid - 1).astype(np.int64).T
+        cells = row * grid[1] + column
+        order = np.argsort(cells, kind="stable")
+        groups = np.split(order, np.flatnonzero(np.diff(cells[order])) + 1) if len(order) else []
+        empty = (math.prod(grid.tolist()) - len(groups) + _EMPTY_CELLS_A_CROP // 2) // _EMPTY_CELLS_A_CROP
+        sites += [Site(sample, members) for members in groups]
+        sites += [Site(sample, order[:0])] * max(empty, not groups)
+    return sites
+
+
+def random_crop(
+    image: np.ndarray,
+    site: Site,
+    rng: np.random.Generator,
+    *,
+    scale: tuple[float, float],
+    flip: bool,
+    rotate90: bool,
+    rotate_probability: float,
+    out: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Write a random view of `image` (uint8, HWC) into `out`, and return the `(N, 5)` boxes and labels in it.
+
+    The view shows one of the site's objects. `RandomRotatedCrop` describes the rest.
+    """
+    _check(scale, out)
+    sample, sides = site.sample, np.array(out.shape[1::-1])
+    linear = _random_linear(rng, scale, flip, rotate90, rotate_probability)
+    outline = _UNIT_SQUARE * sample.size[::-1] @ linear.T
+    focus = sample.polygons[rng.choice(site.members)] @ linear.T if len(site.members) else None
+    shift = -_random_origin(rng, sides, outline, focus)
+    _warp(image, linear, shift, out)
+
+    boxes = _move(sample.boxes, linear, shift)
+    frames = np.vstack([_frame(sides), _move(_frame(sample.size[::-1]), linear, shift)])
+    in_crop, in_image = (
+        box_iou_rotated(torch.from_numpy(boxes), torch.from_numpy(frames), mode="iof").numpy().T
+    )
+    kept = (in_crop > 0) & (in_crop >= _LEAST_VISIBLE * in_image)
+    return boxes[kept].astype(np.float32), sample.labels[kept]
+
+
+def _random_linear(
+    rng: np.random.Generator,
+    scale: tuple[float, float],
+    flip: bool,
+    rotate90: bool,
+    rotate_probability: float,
+) -> np.ndarray:
+    factor = rng.uniform(*scale)
+    mirror = -1 if flip and rng.random() < 0.5 else 1
+    cos, sin = ((1.0, 0.0), (0.0, 1.0), (-1.0, 0.0), (0.0, -1.0))[rng.integers(4) if rotate90 else 0]
+    if rng.random() < rotate_probability:
+        angle = rng.uniform(-math.pi, math.pi)
+        cos, sin = math.cos(angle), math.sin(angle)
+    return factor * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
+
+
+def _random_origin(
+    rng: np.random.Generator, sides: np.ndarray, outline: np.ndarray, focus: np.ndarray | None
+) -> np.ndarray:
+    """The crop's top left corner. It is in whole pixels, so that a crop at scale 1 is not blurred."""
+    low, high = np.sort([outline.min(0), outline.max(0) - sides], axis=0)
+    if focus is not None:
+        centre, reach = (focus.max(0) + focus.min(0)) / 2, np.minimum(np.ptp(focus, axis=0), sides) / 2
+        low, high = np.clip([centre + reach - sides, centre - reach], low, high)
+    return np.round(rng.uniform(low, np.maximum(low, high)))
+
+
+def _warp(image: np.ndarray, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> None:
+    factor = math.hypot(*linear[:, 0])
+    seen = (_UNIT_SQUARE * out.shape[1::-1] - shift) @ np.linalg.inv(linear).T
+    margin = 2 / min(factor, 1)
+    start, stop = np.clip([seen.min(0) - margin, seen.max(0) + margin], 0, image.shape[1::-1]).astype(int)
+    region = image[start[1] : stop[1], start[0] : stop[0]]
+    if not region.size:
+        out[...] = PAD_COLOUR
+        return
+    shift = shift + linear @ start
+    if factor < 0.5:  # bilinear sampling would skip pixels
+        reduced = np.ceil((stop - start) * factor).astype(int)
+        region = cv2.resize(region, reduced.tolist(), interpolation=cv2.INTER_AREA)
+        linear = linear * (stop - start) / reduced
+    # OpenCV puts whole coordinates at the centres of pixels, and we put them at the corners.
+    matrix = np.column_stack([linear, shift + linear.sum(1) / 2 - 0.5])
+    cv2.warpAffine(region, matrix, out.shape[1::-1], dst=out, borderValue=PAD_COLOUR)
+
+
+def _move(boxes: np.ndarray, linear: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """In float64, with angles in [-pi/2, pi/2)."""
+    boxes = boxes.astype(np.float64)
+    x, y = linear @ np.stack([np.cos(boxes[:, 4]), np.sin(boxes[:, 4])])
+    angles = (np.arctan2(y, x) + math.pi / 2) % math.pi - math.pi / 2
+    return np.column_stack(
+        [boxes[:, :2] @ linear.T + shift, boxes[:, 2:4] * math.hypot(*linear[:, 0]), angles]
+    )
+
+
+def _frame(sides: np.ndarray | tuple[int, int]) -> np.ndarray:
+    width, height = sides
+    return np.array([[width / 2, height / 2, width, height, 0]])
+
+
+def _check(scale: tuple[float, float], out: np.ndarray) -> None:
+    check_scale("random_crop", scale)
+    # Given any other output, OpenCV would quietly write to a new array.
+    if out.dtype != np.uint8 or out.shape[2:] != (3,):
+        problem = f"out is {out.dtype} of shape {out.shape}, but must be uint8 of shape (H, W, 3)"
+        raise InputError(problem, source="random_crop", argument="out")
