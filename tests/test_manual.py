@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from surefoot.data._registry import formats
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -27,6 +29,13 @@ def run_examples(name):
 
 def test_the_segmentation_examples_run():
     assert run_examples("operators.md")["confusion"].sum() == 2 * 512 * 1024
+
+
+def test_the_data_examples_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("surefoot.data._registry._FORMATS", formats())
+    names = run_examples("data.md")
+    assert (names["crop"].mask.shape, names["opened"].format) == ((32, 32), "npz")
 
 
 def test_the_box_examples_run():

@@ -1,6 +1,9 @@
 import io
 import struct
+import subprocess
+import sys
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -164,3 +167,25 @@ def test_a_16_bit_image_must_use_more_than_12_of_its_bits(tmp_path, suffix, chan
 def test_a_pgm_mask_is_not_stretched_by_its_greatest_value(tmp_path, content, expected):
     (tmp_path / "a.pgm").write_bytes(content)
     assert read_mask(tmp_path / "a.pgm").values.tolist() == [expected]
+
+
+def test_importing_leaves_pillows_limit_alone():
+    script = (
+        "from PIL import Image; limit = Image.MAX_IMAGE_PIXELS\n"
+        "from surefoot.data import read_image\n"
+        "assert Image.MAX_IMAGE_PIXELS == limit"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("limit", [10, 10**6, None])
+def test_pillows_limit_neither_stops_a_read_nor_is_changed_by_it(tmp_path, monkeypatch, limit):
+    paths = [save(tmp_path / f"a.{kind}", np.zeros((40, 40, 3), np.uint8)) for kind in ("png", "tif", "jpg")]
+    (tmp_path / "bad.png").write_bytes(b"<html>")
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+    with ThreadPoolExecutor(4) as pool:
+        assert {image.shape for image in pool.map(read_image, paths * 40)} == {(40, 40, 3)}
+    with pytest.raises(InputError, match="not a readable image"):
+        read_image(str(tmp_path / "bad.png"))
+    assert limit == Image.MAX_IMAGE_PIXELS

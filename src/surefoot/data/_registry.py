@@ -73,6 +73,10 @@ def register_format(
     """
     if task not in TASKS:
         raise _unknown_name("task", str(task), TASKS, "register_format")
+    for argument, function in (("recognise", recognise), ("read", read)):
+        if not callable(function):
+            problem = f"`{argument}` is {function!r}, but must be a function of a folder's path"
+            raise InputError(problem, source="register_format", argument=argument)
     names = frozenset(folder.lower() for folder in folders)
     _FORMATS[name.lower()] = Format(
         name.lower(), task, recognise, read, layout, names, accept or recognise, priority, refuse

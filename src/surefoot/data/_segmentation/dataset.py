@@ -111,23 +111,23 @@ class SegmentationDataset(Dataset):
     report: Any
 
     def __init__(self, sources: Mapping[str, UserSplit], label_map: LabelMap) -> None:
-        self._sources, self._label_map = sources, label_map
-        self._plain_labels = plain_label_map(label_map.classes)
-        super().__init__(self._splits(None), label_map.classes)
+        splits = {
+            split: LazySplit(partial(_fetch, source, label_map), source.name, range(len(source)))
+            for split, source in sources.items()
+        }
+        super().__init__(splits, label_map.classes)
+        self._label_map, self._plain_labels = label_map, plain_label_map(label_map.classes)
         self.palette, self.mask_values = label_map.palette, label_map.mask_values
         self.ignore_index = label_map.ignore_index
-
-    def _splits(self, cache: ArrayCache | None) -> dict[str, Any]:
-        return {
-            split: LazySplit(partial(_fetch, source, self._label_map, cache), source.name, range(len(source)))
-            for split, source in self._sources.items()
-        }
 
     def _cached(self, folder: Path, alone: bool = False) -> Self:
         pixels = (np.min_scalar_type(self.ignore_index), np.dtype((np.uint8, 3)))
         meaning = (CACHE_VERSION, self._label_map.by_colour, sorted(self._label_map.meanings.items()))
-        dataset = copy(self)
-        dataset.splits = self._splits(ArrayCache(Path(folder), pixels, repr(meaning), alone=alone))
+        cache, dataset = ArrayCache(Path(folder), pixels, repr(meaning), alone=alone), copy(self)
+        dataset.splits = {
+            split: LazySplit(partial(_fetch_cached, samples, cache), samples.name, range(len(samples)))
+            for split, samples in self.splits.items()
+        }
         return dataset
 
     def _conform(self, sample: Any, source: str) -> MaskSample:
@@ -137,8 +137,13 @@ class SegmentationDataset(Dataset):
         return MaskSample(MaskSample(given, self._plain_labels).replace(name=name), None)
 
 
-def _fetch(source: UserSplit, label_map: LabelMap, cache: ArrayCache | None, index: int) -> MaskSample:
-    return MaskSample(source.fetch(index), label_map, cache)
+def _fetch(source: UserSplit, label_map: LabelMap, index: int) -> MaskSample:
+    return MaskSample(source.fetch(index), label_map)
+
+
+def _fetch_cached(samples: LazySplit, cache: ArrayCache, index: int) -> MaskSample:
+    sample = samples[index]
+    return MaskSample(sample, sample._label_map, cache)
 
 
 def size_error(
