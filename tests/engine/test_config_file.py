@@ -43,14 +43,41 @@ FORMS = {
     "tight list": CLEAN.replace("512, ", "512,"),
     "hyphen": CLEAN.replace("batch_size", "batch-size"),
     "empty value": CLEAN.replace(" null", ""),
-    "latin-1 comment": b"# r\xe9glages\n" + CLEAN.encode(),
+    "cp1252": CLEAN.encode("cp1252"),
     "json": '{"lr": 1e-3, "batch_size": 16, "crop": [512, 1024], "name": "café", "weights": null}',
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_reads_like_the_clean_file(read, form):
+def test_each_form_reads_like_the_clean_file(read, form, recwarn):
     assert read(FORMS[form]) == EXPECTED
+    assert len(recwarn) == (form in ("cp1252", "utf-16-be"))
+
+
+def test_a_comment_in_another_encoding_is_harmless(read):
+    with pytest.warns(UserWarning, match="mes réglages.yaml: is not UTF-8"):
+        assert read("# 学习率\nlr: 1".encode("gbk")) == {"lr": "1"}
+
+
+def test_a_models_options_are_flattened_and_may_be_nested(read):
+    content = """
+        lr: 1
+        model.head-width: 010
+        model:
+          anchors: [[1,2], [3, 4]]
+          stages:
+            - [1, no]
+            - []
+          extra: {a: null}
+    """
+    assert read(content) == {
+        "lr": "1",
+        "model.head_width": "010",
+        "model.anchors": [["1", "2"], ["3", "4"]],
+        "model.stages": [["1", "no"], []],
+        "model.extra": {"a": None},
+    }
+    assert read("model:\n  # width: 8\n") == {}
 
 
 @pytest.mark.parametrize("content", ["", "\ufeff", "\n\n", "# lr: 1\n", "---\n", "{}"])
@@ -91,11 +118,18 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         ("lr: 1\noptimizer:\n  name: sgd", 3, "'optimizer' holds nested"),
         pytest.param("a: " + "[" * 100_000, 1, "nested", id="deep"),
         pytest.param(ALIAS_BOMB, 2, "nested", id="alias bomb"),
-        ("a: &a [*a]", 1, "refers to nothing"),
+        pytest.param(ALIAS_BOMB.replace("\n", ", ").join(["model: {", "}"]), 1, "too often", id="in model"),
+        ("a: &a [*a]", 1, "nested"),
+        ("model.a: &a [*a]", 1, "too often"),
+        ("lr: 1\nname: *.png", 2, "not valid YAML"),
+        ("name: *other", 1, "undefined alias"),
+        ("lr: 1\nlr: 2", 2, "given twice, first on line 1"),
+        ("model.a: 1\nmodel:\n  a: 2", 3, "'model.a' is already set on line 1"),
+        ("model:\n  a: [[0,5, 2,0]]", 2, "inside a number"),
         ("- lr\n- steps", 1, "key: value"),
         ("lr=0.1", 1, "key: value"),
         ("lr: 1\nsteps:2\nname: x", 2, "space after the colon"),
-        ("lr: 1\nname: 'open\nsteps: 2\n", 2, "invalid YAML"),
+        ("lr: 1\nname: 'open\nsteps: 2\n", 2, "not valid YAML"),
         ("[a]: 1", 1, "setting's name"),
         ("lr: 1\n---\nlr: 2", 3, "second YAML document"),
         ("lr: 1\nclass_weights: [0,5, 2,0]", 2, "inside a number"),
@@ -103,7 +137,6 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         (r'weights: "C:\new\table"', 1, "single quotes"),
         (r'weights: "C:\Users\me"', 1, "single quotes"),
         (r'name: "\UFFFFFFFF"', 1, "out of range"),
-        (b"lr: 1\nname: caf\xe9", 2, "Save the file as UTF-8"),
         (b"lr: 1\nname: \x00", 2, "0x00"),
     ],
 )
@@ -115,12 +148,12 @@ def test_refusal_names_file_line_and_cause(read, content, line, words):
 
 
 def test_huge_file_is_refused(read):
-    with pytest.raises(InputError, match="at most 256 KiB"):
+    with pytest.raises(InputError, match="limit of 256 KiB"):
         read(b"#" * (MAX_BYTES + 1))
 
 
 def test_missing_file_and_folder_are_refused(tmp_path):
     for path in (tmp_path / "absent.yaml", tmp_path):
-        with pytest.raises(InputError, match="cannot read") as caught:
+        with pytest.raises(InputError, match="cannot be read") as caught:
             read_config(path)
         assert caught.value.source == str(path)

@@ -10,7 +10,7 @@ from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.doctor import doctor
 from surefoot._cli.export import export
-from surefoot._cli.failures import exit_on_known_failures
+from surefoot._cli.failures import exit_on_known_failures, warning_of_encodings
 from surefoot._cli.importing import import_weights
 from surefoot._cli.merge import merge
 from surefoot._cli.paths import with_user_paths
@@ -50,5 +50,5 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with exit_on_known_failures():
+    with exit_on_known_failures(), warning_of_encodings():
         app(sys.argv[1:] if arguments is None else arguments, prog_name="surefoot")

@@ -12,9 +12,11 @@ from typing import NoReturn, TextIO
 
 from surefoot._engine.memory import causes, lack_of_memory
 from surefoot._engine.signals import STOP_SIGNALS, Interrupted, stopping_at_once
-from surefoot._engine.terminal import printable
+from surefoot._engine.terminal import Terminal, printable
+from surefoot.data._io.text import EncodingGuess, catching_guesses
 from surefoot.errors import InputError
 
+_ENCODING_WARNINGS = 5
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SHORT_WRITE = re.compile(r"\d+ requested and \d+ written")  # NumPy's, which has no errno.
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid|</torch_")  # The second names a block of shared memory.
@@ -40,6 +42,26 @@ def exit_on_known_failures() -> Iterator[None]:
         if not (explained := _explain(error)):
             raise
         _exit(f"error: {explained[0]}", explained[1])
+
+
+@contextmanager
+def warning_of_encodings() -> Iterator[None]:
+    """A line for each of the first files whose encoding was guessed, and at the end a count of the rest."""
+    terminal, process, guesses = Terminal(quiet=os.environ.get("RANK", "0") != "0"), os.getpid(), []
+
+    def report(guess: EncodingGuess) -> None:
+        guesses.append(guess)
+        if len(guesses) <= _ENCODING_WARNINGS and os.getpid() == process:  # Loader workers would repeat it.
+            terminal.warn(str(guess))
+
+    try:
+        with catching_guesses(report):
+            yield
+    finally:
+        if more := len(guesses[_ENCODING_WARNINGS:]):
+            terminal.warn(
+                f"the encoding of {more:,} more was guessed too. `surefoot check` lists a dataset's."
+            )
 
 
 def _explain(error: BaseException) -> tuple[str, int] | None:

@@ -19,6 +19,7 @@ from filelock import FileLock
 
 from surefoot._files import atomic_path, cache_folder
 from surefoot.data._io.folders import stamp
+from surefoot.data._io.text import guessed_files
 from surefoot.data._report import Finding
 
 Progress = Callable[[int, int], None]
@@ -116,10 +117,15 @@ class Scanner(Generic[Sample, Facts]):
         return {sample: self.facts(*row) for sample, row in found if row is not None}
 
     def _save(self, cache: Path, facts: dict[Sample, Facts], stamps: dict[Sample, str]) -> None:
-        rows = {self._key(sample, stamps[sample]): row for sample, row in facts.items()}
+        rows = {
+            self._key(sample, stamps[sample]): row for sample, row in facts.items() if self._is_sure(sample)
+        }
         body = json.dumps(rows, separators=(",", ":")).encode()
         with suppress(OSError), atomic_path(cache, durable=False) as scratch:
             scratch.write_bytes(_digest(body) + b"\n" + body)
+
+    def _is_sure(self, sample: Sample) -> bool:
+        return not guessed_files or guessed_files.isdisjoint(self.files(sample))
 
     def _key(self, sample: Sample, mark: str) -> str:
         return "\n".join([*map(str, self.files(sample)), mark])

@@ -1,12 +1,14 @@
 """Reading text lists as editors and spreadsheets save them."""
 
-import codecs
 import csv
+import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from surefoot.errors import InputError
 
@@ -16,16 +18,27 @@ MAX_LINE_LENGTH = 65536
 MAX_BOXES = 1_000_000
 LFS_POINTER = b"version https://git-lfs"
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_WIDE_ENCODINGS = ["utf_16", "utf_32", "utf_16_le", "utf_16_be"]
+_UNCERTAIN = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16", "utf_16_be": "UTF-16"}
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f]")
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8."
+
+guessed_files: set[Path] = set()  # Their facts are not cached, so that every check warns of them.
+
+
+class EncodingGuess(UserWarning):
+    """A file does not say what its encoding is, so it may have been misread."""
+
+    hint = "Letters beyond ASCII may be wrong. Save it as UTF-8."
+
+    def __init__(self, path: Path, problem: str) -> None:
+        super().__init__(path, problem)
+        self.path, self.problem = path, problem
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}. {self.hint}"
 
 
 class Line(NamedTuple):
@@ -68,8 +81,7 @@ def read_objects_text(path: Path) -> str:
     return text
 
 
-def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The text of `path` in any common encoding, with `\\n` line ends and no byte-order mark."""
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
             size = path.stat().st_size  # 0 for a pipe
@@ -77,13 +89,62 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", source=path) from None
     if content is None or len(content) > max_bytes:
-        raise InputError(f"is larger than the limit of {max_bytes >> 20:,} MiB for such a file", source=path)
+        limit = f"{max_bytes >> 20:,} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
+        raise InputError(f"is larger than the limit of {limit} for such a file", source=path)
     if content.startswith(LFS_POINTER):
         raise lfs_error(path)
+    return content
+
+
+def decode(content: bytes, path: Path) -> str:
+    """The one place where a user's bytes become text. It warns if the encoding had to be guessed."""
+    from charset_normalizer import from_bytes  # Too slow to import for `--help`.
+
+    # Judged by its looks, short UTF-8 can pass for UTF-16. With no sample to judge, the first encoding that
+    # fits wins. Only UTF-16 and UTF-32 are full of zeros, and only their byte order needs judging.
+    sample, encodings = (512, _WIDE_ENCODINGS) if content.count(0) > len(content) // 4 else (0, _ENCODINGS)
+    match = from_bytes(
+        content,
+        steps=1,
+        chunk_size=sample,
+        threshold=math.inf,
+        cp_isolation=encodings,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None:
+        raise InputError("is not text in a known encoding", source=path, hint=_SAVE_AS_TEXT)
+    if name := _UNCERTAIN.get(match.encoding):
+        guessed_files.add(path)
+        problem = f"is not UTF-8 and has no byte-order mark, so it was read as {name}"
+        warnings.warn(EncodingGuess(path, problem), stacklevel=1)
+    elif guessed_files:
+        guessed_files.discard(path)
+    return str(match)
+
+
+@contextmanager
+def catching_guesses(report: Callable[[EncodingGuess], object]) -> Iterator[None]:
+    """Give `report` each file's first `EncodingGuess`, from any thread, in place of Python's own display."""
+    show, seen = warnings.showwarning, dict[Path, EncodingGuess]()
+
+    def divert(message: Any, *details: Any, **options: Any) -> None:
+        if not isinstance(message, EncodingGuess):
+            show(message, *details, **options)
+        elif seen.setdefault(message.path, message) is message:
+            report(message)
+
+    # Not `catch_warnings`, which would also undo the filters that libraries set when the block imports them.
+    warnings.filterwarnings("always", category=EncodingGuess)
+    warnings.showwarning = divert
     try:
-        text = _INVISIBLE.sub("", _decode(content))
-    except UnicodeDecodeError:
-        raise InputError("is not text in a known encoding", source=path, hint=_SAVE_AS_TEXT) from None
+        yield
+    finally:
+        warnings.showwarning = show
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """The text of `path` in any common encoding, with `\\n` line ends and no byte-order mark."""
+    text = _INVISIBLE.sub("", decode(read_bytes(path, max_bytes), path))
     if _CONTROL.search(text):
         raise InputError("is not a text file", source=path, hint=_SAVE_AS_TEXT)
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
@@ -92,20 +153,6 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 def lfs_error(path: Path) -> InputError:
     return InputError("is a Git LFS pointer", source=path, hint="Run `git lfs pull`.")
-
-
-def _decode(content: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if content.startswith(mark):
-            return content.decode(encoding)
-    if content.count(0) > len(content) // 4:
-        # UTF-16 without a mark: Latin letters have a zero high byte.
-        little_endian = content[1::2].count(0) > content[::2].count(0)
-        return content.decode("utf-16-le" if little_endian else "utf-16-be")
-    try:
-        return content.decode("utf-8")
-    except UnicodeDecodeError:
-        return content.decode("cp1252")
 
 
 MAX_COORDINATE = 1e7
