@@ -14,7 +14,7 @@ from surefoot._tasks.segmentation import training
 from surefoot.data import _classes as classes
 from surefoot.data._formats import coco as coco_json
 from surefoot.data._formats import yolo as yolo_yaml
-from surefoot.data._io import images, text
+from surefoot.data._io import images, text, yaml_text
 from surefoot.data._io.clouds import files, records
 from surefoot.data._report import raise_for_errors
 from surefoot.data._rotated.label_files import read_dota
@@ -100,7 +100,7 @@ def test_the_manual_states_the_limits():
         "Classes": f"{classes.MAX_CLASSES:,}",
         "A COCO": f"{text.MAX_WHOLE_SPLIT_BYTES // GIB} GiB",
         "Any other text": f"{text.MAX_TEXT_BYTES >> 20} MiB",
-        "YOLO's": f"{yolo_yaml.MAX_BYTES >> 20} MiB, nested {yolo_yaml.MAX_NESTING} deep",
+        "YOLO's": f"{yolo_yaml.MAX_BYTES >> 20} MiB, nested {yaml_text.MAX_NESTING} deep",
         "A settings": f"{config_file.MAX_BYTES >> 10} KiB",
     }
     for subject, limit in limits.items():

@@ -41,6 +41,8 @@ from tests.data.rotated import trees as rotated
 from tests.engine.test_overrides import Settings
 from tests.guard.test_replay import saved
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*is not UTF-8")
+
 TIMES = int(os.environ.get("SUREFOOT_DAMAGE", 1))
 SETTINGS = "lr: 1e-3\ncrop: [512, 1024]\nname: &a café\nweights: *a\nscale:\n  - 0.5\n  - 2\namp: no\n"
 RUN = {"format": "surefoot-run", "version": 1, "task": "segmentation", "model": "fast_scnn", "options": {}}

@@ -14,12 +14,14 @@ BLACK, RED = (0, 0, 0), (255, 0, 0)
     "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 )
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-def test_lines_read_the_same_however_saved(tmp_path, encoding, line_end):
+def test_lines_read_the_same_however_saved(tmp_path, encoding, line_end, recwarn):
     path = tmp_path / "list.txt"
     path.write_bytes(line_end.join(["forêt \t", "", " \t", "\tred\xa0car"]).encode(encoding))
     assert [(line.number, line.text) for line in read_lines(path)] == [(1, "forêt"), (4, "red car")]
+    assert len(recwarn) == (encoding in ("utf-16-le", "utf-16-be", "cp1252"))
 
 
+@pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 def test_binary_file_is_not_taken_for_a_list(tmp_path):
     with pytest.raises(InputError, match=r"a\.png: is not"):
         read_lines(trees.save(tmp_path / "a.png", trees.stripes([0])))

@@ -1,6 +1,7 @@
 """`surefoot check`: read a whole dataset and say what is wrong with it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +13,7 @@ from rich.text import Text
 
 from surefoot._cli.runs import Format
 from surefoot._engine.terminal import Terminal, printable
+from surefoot.data._io.text import EncodingGuess, catching_guesses
 from surefoot.data._report import Finding, shorten
 
 if TYPE_CHECKING:
@@ -28,8 +30,11 @@ def check(
     """Read every file of a dataset, and report its classes and its faults."""
     from surefoot.data.catalogue import check_any
 
-    with Terminal().bar("Checking the dataset") as progress:
+    guesses: list[EncodingGuess] = []
+    with Terminal().bar("Checking the dataset") as progress, catching_guesses(guesses.append):
         report = check_any(data, format, progress)
+    guessed = [Finding("warning", each.path, each.problem, each.hint) for each in sorted(guesses, key=str)]
+    report = replace(report, findings=(*report.findings, *guessed))
     if json:
         print(dumps(report.to_json()))
     else:

@@ -21,7 +21,7 @@ from surefoot.errors import InputError, _unknown_name
 
 T = TypeVar("T", bound=Any)
 
-_NUMBER = re.compile(r"[+-]?(?:[0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)(?:[eE][+-]?[0-9]{1,4})?")
+_NUMBER = re.compile(r"[+-]?(?:[0-9][0-9_]*(?:\.[0-9_]*)?|\.[0-9][0-9_]*)(?:[eE][+-]?[0-9]{1,4})?")
 _COMMA_NUMBER = re.compile(r"[+-]?[0-9]+,[0-9]+(?:[eE][+-]?[0-9]+)?")
 _DOTTED_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 _ITEM = re.compile(r"""'[^']*'|"[^"]*"|[^][(){},:\s][^][(){},:]*""")
@@ -202,7 +202,7 @@ _READERS: dict[Any, Any] = {
 
 def _unbracket(value: Any) -> Any:
     """Text in brackets or braces, as nested lists and dicts of text."""
-    if not (isinstance(value, str) and re.fullmatch(r"\[.*\]|\(.*\)|\{(.*:.*)?\}", value)):
+    if not (isinstance(value, str) and re.fullmatch(r"\[.*\]|\(.*\)|\{([^:]*:.*)?\}", value)):
         return value
     _refuse_commas(has_ambiguous_commas(value))
     try:
@@ -232,7 +232,7 @@ def _split(text: str, kinds: Sequence[Any]) -> list[Any]:
 
 
 def _items(parts: tuple[Any, ...], nested: bool, value: Any) -> Sequence[object]:
-    if str(value).strip(" ,\"'").lower() in ("", "none", "null"):
+    if str(value).strip().strip(",\"'").lower() in ("", "none", "null"):
         raise ValueError
     items = _split(value.strip(), _kinds(*parts)) if isinstance(value, str) else value
     items = items if isinstance(items, list | tuple) else [value]

@@ -13,6 +13,7 @@ import yaml
 from surefoot.data._classes import MAX_CLASSES, checked_names, in_number_order, read_class_names
 from surefoot.data._io.folders import entries, find_file, first_folder
 from surefoot.data._io.text import Line, count_of, numbers, read_text
+from surefoot.data._io.yaml_text import TextLoader, naming_lines
 from surefoot.data._locate import CLASS_LIST
 from surefoot.data._registry import register_format
 from surefoot.data._report import Finding, first_few
@@ -33,7 +34,6 @@ _LAYOUT = "images/ and labels/ of oriented boxes, either flat or with splits, an
 _YOLO_FORM = "A line is 'class x1 y1 x2 y2 x3 y3 x4 y4': a number from 0, then shares of the image's sides."
 _FOLDERS = (*IMAGE_FOLDERS, "labels")
 MAX_BYTES = 2**20
-MAX_NESTING = 20
 _USUAL_NAMES = ("data", "dataset")
 _HAS_NAMES = re.compile(r"""^[ \t]*["']?names["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
 _NAMES_FORM = "Write 'names: [plane, ship]', or under 'names:' one indented line such as '0: plane' for each."
@@ -126,36 +126,10 @@ def read_description(root: Path) -> Description:
     return Description(_classes(content, path), *_sources(content, path))
 
 
-class _Loader(yaml.BaseLoader):
-    """Every value stays text, so a class named `no` or `010` keeps its name."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping, seen = super().construct_mapping(node, deep), set()
-        for key, _ in node.value:
-            if key.value in seen:  # PyYAML would keep the last
-                raise yaml.MarkedYAMLError(
-                    problem=f"{key.value!r} is given twice", problem_mark=key.start_mark
-                )
-            seen.add(key.value)
-        return mapping
-
-
 def _parse(path: Path, text: str) -> dict[str, Any]:
-    text, depth = text.expandtabs(2), 0
-    try:
-        for event in yaml.parse(text, _Loader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_NESTING:
-                break
-        else:
-            content = yaml.load(text, _Loader)
-            return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
-    except (yaml.YAMLError, ValueError, OverflowError) as error:  # the scanner converts escapes unchecked
-        mark = getattr(error, "problem_mark", None)
-        problem = f"line {mark.line + 1}: " if mark else ""
-        problem += f"is not valid YAML ({getattr(error, 'problem', None) or 'a character is not allowed'})"
-        raise InputError(problem, source=path, hint=_NAMES_FORM) from None
-    raise InputError(f"is nested deeper than the limit of {MAX_NESTING}", source=path)
+    with naming_lines(path, text := text.expandtabs(2), _NAMES_FORM):
+        content = yaml.load(text, TextLoader)
+    return {key.lower(): value for key, value in content.items()} if isinstance(content, dict) else {}
 
 
 def _classes(content: dict[str, Any], path: Path) -> tuple[str, ...]:
