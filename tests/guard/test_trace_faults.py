@@ -13,8 +13,9 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 
 import surefoot
+from surefoot._guard import libraries
+from surefoot._guard.disguises import explain
 from surefoot._guard.sites import capture
-from surefoot._guard.trace import explain, libraries
 from surefoot._guard.trace.history import Write
 from surefoot._guard.trace.notes import Notes
 from tests.cli.program import read_json

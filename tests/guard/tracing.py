@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import surefoot
-from surefoot._guard.trace import gpu
+from surefoot._guard import gpu
 
 SOURCE = Path(__file__).with_name("overrun.cu")
 ILLEGAL = "CUDA error: an illegal memory access was encountered\nCUDA kernel errors might be reported later"

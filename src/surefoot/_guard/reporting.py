@@ -78,9 +78,9 @@ def _finding_in(error: BaseException) -> Finding | None:
             allowed=error.allowed,
             hint=error.hint,
         )
-    from surefoot._guard import trace
+    from surefoot._guard.disguises import explain
 
-    return trace.explain(error)
+    return explain(error)
 
 
 def _describe(finding: Finding, site: Site, culprit: Tensor | None) -> Report:

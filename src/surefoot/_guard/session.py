@@ -79,9 +79,9 @@ def _install(mode: _Mode | None) -> None:
     if mode.eager or not mode.trace:  # The tracer runs compiled code eagerly, and says so itself.
         compiling.watch(_installed, eager=mode.eager)
     if mode.trace:
-        from surefoot._guard import trace
+        from surefoot._guard.trace.tracer import Tracer
 
-        state.tracer = trace.start()
+        state.tracer = Tracer()
         _installed.callback(setattr, state, "tracer", None)
         _installed.callback(state.tracer.stop)
 

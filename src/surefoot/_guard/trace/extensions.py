@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
+from surefoot._guard import libraries
 from surefoot._guard.imports import when_imported
-from surefoot._guard.trace import libraries
 from surefoot._guard.trace.operators import is_foreign
 from surefoot._guard.trace.patches import around, replace
 from surefoot._runtime.internals import (

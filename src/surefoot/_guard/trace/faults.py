@@ -6,10 +6,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from surefoot._guard import disguises, gpu
 from surefoot._guard.exceptions import GuardError
 from surefoot._guard.finding import Finding
 from surefoot._guard.reporting import error_for
-from surefoot._guard.trace import disguises, gpu
 from surefoot._guard.trace.history import Write
 from surefoot._guard.trace.notes import INT32_ELEMENTS
 

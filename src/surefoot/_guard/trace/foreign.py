@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from surefoot._guard import gpu
 from surefoot._guard.sites import Mark, capture
-from surefoot._guard.trace import gpu
 from surefoot._guard.trace.faults import Blame
 from surefoot._guard.trace.history import How, Write
 from surefoot._guard.trace.measuring import Span, tensors_in, unobserved

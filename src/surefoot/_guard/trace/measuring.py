@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot._guard.trace import gpu
+from surefoot._guard import gpu
 from surefoot._runtime.internals import has_storage, no_subclass_hooks, unseen_by_modes
 
 Span = tuple[float, float]  # Both are NaN if any value is.

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from surefoot._guard import gpu, libraries
 from surefoot._guard.state import rank
-from surefoot._guard.trace import gpu, libraries
 from surefoot._guard.trace.history import Source, Write
 from surefoot._guard.trace.origins import Origin
 

@@ -5,9 +5,10 @@ from math import inf
 
 from torch import AcceleratorError, Tensor
 
+from surefoot._guard import gpu
 from surefoot._guard.sites import Mark
 from surefoot._guard.state import state
-from surefoot._guard.trace import gpu, history
+from surefoot._guard.trace import history
 from surefoot._guard.trace.casts import sources_of_cast
 from surefoot._guard.trace.history import Contents, History, How, Source, Write, has_infinity, has_nan
 from surefoot._guard.trace.measuring import Span, fills_storage, measure, whole_storage

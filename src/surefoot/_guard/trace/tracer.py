@@ -22,6 +22,8 @@ from surefoot._runtime.internals import COMPILER, compiled_call_hook
 
 
 class Tracer:
+    """Traces this thread, its backward passes, and the threads and forks that start from now on."""
+
     def __init__(self) -> None:
         self._watcher = watcher = Watcher()
         self.history = watcher.recorder.history

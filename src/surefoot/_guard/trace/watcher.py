@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from surefoot._guard import gpu
 from surefoot._guard.sites import Mark
-from surefoot._guard.trace import gpu
 from surefoot._guard.trace.faults import Blame
 from surefoot._guard.trace.foreign import ForeignCalls
 from surefoot._guard.trace.history import How, Write, has_nan

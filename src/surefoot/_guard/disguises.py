@@ -2,9 +2,11 @@
 
 import re
 
+import torch
+
+from surefoot._guard import gpu, libraries
 from surefoot._guard.finding import Finding
 from surefoot._guard.state import state
-from surefoot._guard.trace import libraries
 
 # A cuBLAS or cuDNN handle, with its kernels and workspace, may need this much outside torch's pool.
 _LOW_MEMORY = 512 * 2**20
@@ -30,7 +32,6 @@ def explain(error: BaseException) -> Finding | None:
         from_library or _CUDA.search(message) or _NO_CODE.search(message) or "CUDA out of memory" in message
     ):
         return None
-    from surefoot._guard.trace import gpu
 
     said = headline(error)
     op = getattr(error, "_surefoot_op", "CUDA")
@@ -79,8 +80,6 @@ def _out_of_memory(op: str, said: str, memory: tuple[int, int, int] | None) -> F
 def _wrong_architecture(
     op: str, said: str, capability: tuple[int, int] | None, *, sure: bool = True
 ) -> Finding | None:
-    import torch
-
     if capability is None:
         return None
     if misfit := libraries.describe_misfit("torch", set(torch.cuda.get_arch_list()), capability):

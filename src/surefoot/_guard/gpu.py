@@ -1,4 +1,4 @@
-"""Everything that tracing asks of the GPU. None of it starts CUDA in a process that has not."""
+"""What tracing and reports ask of the GPU. None of it starts CUDA in a process that has not."""
 
 from collections.abc import Iterable
 from functools import lru_cache
