@@ -10,7 +10,7 @@ demo: .venv/.installed
 	$(BIN)/surefoot demo
 
 test: lint
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadfile
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

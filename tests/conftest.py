@@ -12,6 +12,14 @@ def pytest_configure(config):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `--dist=loadgroup` a file without groups stays on one worker, so its fixtures run once."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.nodeid.partition("::")[0]))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -19,9 +19,15 @@ from tests.ops.tester import runs
 from tests.ops.tester.compiler import compile_launch, in_bfloat16
 from tests.ops.tester.spec import assert_matches_reference, results
 
-every_op = pytest.mark.parametrize("op", SPECS)
+
+def case(op, *rest):
+    """Operators spread over the workers. The tests of each stay together, so its kernels compile once."""
+    return pytest.param(op, *rest, marks=pytest.mark.xdist_group(op))
+
+
+every_op = pytest.mark.parametrize("op", [case(op) for op in SPECS])
 every_sample = pytest.mark.parametrize(
-    ("op", "sample"), [(op, sample) for op, spec in SPECS.items() for sample in spec.samples]
+    ("op", "sample"), [case(op, sample) for op, spec in SPECS.items() for sample in spec.samples]
 )
 
 
