@@ -18,10 +18,6 @@ from surefoot._runtime.internals import (
 MAX_PROGRAMS = 2**31 - 1
 
 
-def is_checked(triton_version: str) -> bool:
-    return ".".join(triton_version.split(".")[:2]) in CHECKED_TRITONS
-
-
 class Kernel:
     """Decorates a Triton kernel whose parameters are pointers, then scalars, then `tl.constexpr`s.
 
@@ -30,9 +26,6 @@ class Kernel:
     """
 
     fuses_multiply_add = True
-    # Going straight to the binary skips Triton's own lookup, most of a small call's cost. That call is
-    # private, and a change in it would hand kernels the wrong memory, so other Tritons get the public one.
-    launches_directly = is_checked(triton.__version__)
 
     def __init__(self, function: Callable[..., None]) -> None:
         annotations = inspect.get_annotations(function)
@@ -43,6 +36,9 @@ class Kernel:
             raise TypeError(f"{function.__name__} must take annotated pointers, then scalars, then constants")
         self.function = function
         self.jit = triton.jit(function, do_not_specialize=list(self.scalars))
+        # Going straight to the binary skips Triton's own lookup, most of a small call's cost. That call is
+        # private, and a change in it would hand kernels the wrong memory, so other versions do without.
+        self.launches_directly = ".".join(triton.__version__.split(".")[:2]) in CHECKED_TRITONS
         self._direct: dict[tuple[Any, ...], DirectLaunch] = {}
 
     def launch(
