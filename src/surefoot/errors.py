@@ -21,6 +21,13 @@ class InputError(ValueError):
         position: Its index in a tensor or image, or its line in a text file.
         allowed: What would have been accepted.
         hint: The likely fix.
+
+    Example:
+        >>> try:
+        ...     ops.resize_cross_entropy(torch.zeros(1, 3, 1, 1), torch.tensor([[[0, 7]]]))
+        ... except surefoot.InputError as error:
+        ...     print(error.source, error.argument, error.value, error.position)
+        resize_cross_entropy target 7 (0, 0, 1)
     """
 
     def __init__(

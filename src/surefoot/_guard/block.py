@@ -28,6 +28,14 @@ class guard(ContextDecorator):
         trace: Also find the line that made the bad value, and pin real GPU faults on their call. It is slow.
         eager: Turn `torch.compile` off, so that the operators which it would fuse are checked too.
         report: A file for the fault as JSON. Its inputs are saved beside it, for `surefoot replay`.
+
+    Example:
+        >>> try:
+        ...     with surefoot.guard():
+        ...         nn.functional.cross_entropy(torch.zeros(2, 3), torch.tensor([0, 3]))
+        ... except surefoot.InputError as error:
+        ...     print(error.source, error.argument, error.value, error.position)
+        cross_entropy target 3 (1,)
     """
 
     def __init__(

@@ -135,6 +135,15 @@ def deferred_checks() -> Iterator[DeferredChecks]:
     A bad value is made harmless as always. Its `InputError` is raised by a later operator in the block, by
     the yielded object's `wait`, or at the latest when the block ends. CUDA graphs that hold Surefoot's
     operators are captured and replayed inside such a block.
+
+    Example:
+        >>> with surefoot.deferred_checks():
+        ...     loss = ops.resize_cross_entropy(torch.zeros(1, 3, 1, 1), torch.tensor([[[0, 7]]]))
+        ...     finite = loss.isfinite()
+        Traceback (most recent call last):
+        surefoot.errors.InputError: resize_cross_entropy: target... 7...
+        >>> finite  # The block ran to its end.
+        tensor(True)
     """
     outer = _thread.deferred
     checks = _thread.deferred = outer or DeferredChecks()

@@ -37,6 +37,12 @@ def install() -> None:
 
     Raises:
         InputError: One of the compiled originals is already loaded.
+
+    Example:
+        >>> surefoot.compat.install()
+        >>> import torchsparse.nn
+        >>> torchsparse.nn.Conv3d(4, 16, kernel_size=3).kernel.shape
+        torch.Size([27, 4, 16])
     """
     if _STAND_INS in sys.meta_path:
         return

@@ -8,7 +8,16 @@ from surefoot.ops import roi_align_rotated
 
 
 class RoIAlignRotated(nn.Module):
-    """Holds the settings of `ops.roi_align_rotated`. It has no parameters."""
+    """Holds the settings of `ops.roi_align_rotated`. It has no parameters.
+
+    From `(N, C, H, W)` maps, or a list of them, and `(K, 6)` boxes it gives `(K, C, height, width)`.
+
+    Example:
+        >>> pool = RoIAlignRotated(7, spatial_scale=[1 / 4, 1 / 8])
+        >>> pyramid = [torch.rand(1, 16, 32, 32), torch.rand(1, 16, 16, 16)]
+        >>> pool(pyramid, torch.tensor([[0, 64, 64, 40, 20, 0.3]])).shape
+        torch.Size([1, 16, 7, 7])
+    """
 
     def __init__(
         self,

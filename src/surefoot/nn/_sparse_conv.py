@@ -22,11 +22,21 @@ class SparseConv3d(nn.Module):
     A transposed convolution undoes the latest stride: it returns to the voxels that were there before, in
     their order, with the values of `conv_transpose3d`. The module follows autocast.
 
+    It takes a `SparseTensor` with `(N, in_channels)` features, and returns one with `(M, out_channels)`.
+
     Args:
         kernel_size: One for all axes, or one each for x, y and z. So is `stride`.
 
     Attributes:
         weight: `(volume, in_channels, out_channels)`, with x slowest and z fastest along the volume.
+
+    Example:
+        >>> coords = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 4, 4, 4]], dtype=torch.int32)
+        >>> voxels = surefoot.structures.SparseTensor(torch.rand(3, 4), coords)
+        >>> coarse = SparseConv3d(4, 16, kernel_size=2, stride=2)(voxels)
+        >>> fine = SparseConv3d(16, 8, kernel_size=2, stride=2, transposed=True)(coarse)
+        >>> coarse.features.shape, fine.features.shape
+        (torch.Size([2, 16]), torch.Size([3, 8]))
     """
 
     bias: Tensor | None

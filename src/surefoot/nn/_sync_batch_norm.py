@@ -18,6 +18,14 @@ class SyncBatchNorm(UncheckedBatchNorm):
 
     While training, every rank of the group must run the layer, forward and backward. In eval mode ranks
     never communicate.
+
+    Example:
+        >>> norm = SyncBatchNorm(1)
+        >>> norm(torch.tensor([[1.0], [3.0]])).detach()
+        tensor([[-1.0000],
+                [ 1.0000]])
+        >>> norm(torch.zeros(0, 1)).shape  # A rank may have no samples.
+        torch.Size([0, 1])
     """
 
     def __init__(
@@ -57,6 +65,11 @@ class SyncBatchNorm(UncheckedBatchNorm):
 
         The new layers hold the very same parameters and buffers, so an existing optimizer stays valid, and
         keep their mode. timm's `BatchNormAct2d` keeps its dropout and activation.
+
+        Example:
+            >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
+            >>> isinstance(SyncBatchNorm.convert_sync_batchnorm(model)[1], SyncBatchNorm)
+            True
         """
         replacements: dict[nn.Module, nn.Module] = {}
         for name, layer in module.named_modules():

@@ -28,10 +28,17 @@ class ViewPool(nn.Module):
     results side by side. That takes far fewer kernel launches than separate pools.
 
     Args:
-        in_channels: Of a view's image features.
-        out_channels: Of a point's pooled features: a multiple of `groups`.
+        in_channels: Of the views' image features, which are `(V, in_channels)`.
+        out_channels: Of the points' pooled features, `(N, out_channels)`: a multiple of `groups`.
         groups: How many sets of weights a level has.
         width: Of the network that scores the views.
+
+    Example:
+        >>> indptr, image = torch.tensor([0, 2, 2]), torch.tensor([0, 1])  # Two views, and none.
+        >>> mapping = surefoot.structures.ViewMapping(indptr, image, torch.zeros(2, 2), torch.rand(2, 8), 2)
+        >>> pooled = ViewPool(16, 32)(torch.rand(2, 16), mapping)
+        >>> pooled.shape, pooled[1].any()
+        (torch.Size([2, 32]), tensor(False))
     """
 
     def __init__(

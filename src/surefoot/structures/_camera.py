@@ -30,6 +30,12 @@ class Camera:
         size: The image's `(height, width)`.
         to_world: Camera to world: any `(3, 4)` or `(4, 4)` array, kept as `(4, 4)` float64 on the CPU.
         mask: `(height, width)` bool, false at pixels that never show the scene, such as the car's own body.
+
+    Example:
+        >>> camera = Camera.pinhole(100, 100, 32, 24, size=(48, 64), to_world=np.eye(4))
+        >>> pixels, distances, on_image = camera.project(torch.tensor([[1.0, 0, 10], [0, 0, -10]]))
+        >>> pixels[0].tolist(), on_image.tolist()
+        ([42.0, 24.0], [True, False])
     """
 
     lens: str

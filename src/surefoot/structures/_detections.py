@@ -12,6 +12,12 @@ class Detections(NamedTuple):
         boxes: `(B, K, 5)` rotated boxes or `(B, K, 7)` 3D ones, in float32.
         scores: `(B, K)`, from 0 to 1.
         labels: `(B, K)` int64 classes.
+
+    Example:
+        >>> boxes, scores = torch.zeros(2, 3, 5), torch.tensor([[0.9, 0.4, 0], [0.7, 0, 0]])
+        >>> batch = Detections(boxes, scores, labels=torch.tensor([[2, 0, -1], [1, -1, -1]]))
+        >>> [sample.labels.tolist() for sample in batch.per_sample()]
+        [[2, 0], [1]]
     """
 
     boxes: Tensor

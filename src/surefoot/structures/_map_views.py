@@ -40,7 +40,7 @@ def map_views(
     4. facing: the absolute cosine between the ray and the normal
     5. row: the pixel's, over the image's height
     6. density: the neighbourhood's points for each `voxel_size` squared of its disc
-    7. openness: the share of the neighbourhood that this image sees
+    7. openness: the fraction of the neighbourhood that this image sees
 
     Args:
         points: `(N, 3)` in the world. Far from the origin, use float64.
@@ -53,6 +53,13 @@ def map_views(
 
     Raises:
         InputError: A point is not finite.
+
+    Example:
+        >>> camera = Camera.pinhole(100, 100, 32, 24, size=(48, 64), to_world=np.eye(4))
+        >>> points = torch.tensor([[0.0, 0, 2], [0, 0, 10], [1, 0, 10]])  # The first hides the second.
+        >>> mapping = map_views(points, [camera])
+        >>> mapping.counts.tolist(), mapping.pixel.tolist()
+        ([1, 0, 1], [[32.0, 24.0], [42.0, 24.0]])
     """
     check_tensor(_NAME, "points", points, ("N", 3), FLOATS)
     check_devices(_NAME, points=points)

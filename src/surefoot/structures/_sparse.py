@@ -24,6 +24,12 @@ class SparseTensor:
 
     Raises:
         InputError: Two rows of `coords` are equal.
+
+    Example:
+        >>> coords = torch.tensor([[0, 0, 0, 0], [0, -3, 1, 2]], dtype=torch.int32)
+        >>> voxels = SparseTensor(torch.tensor([[-1.0], [2.0]]), coords)
+        >>> voxels.with_features(voxels.features.relu()).features.tolist(), voxels.stride
+        ([[0.0], [2.0]], (1, 1, 1))
     """
 
     features: Tensor

@@ -29,6 +29,14 @@ class ViewMapping:
         pixel: `(V, 2)` floats, `(x, y)` in that image. Whole numbers are the centres of pixels.
         features: `(V, 8)`, the viewing conditions that `map_views` describes.
         num_images: How many images there are, whether or not they see a point.
+
+    Example:
+        >>> indptr, image = torch.tensor([0, 2, 2, 3]), torch.tensor([0, 1, 1])
+        >>> mapping = ViewMapping(indptr, image, torch.zeros(3, 2), torch.zeros(3, 8), num_images=2)
+        >>> mapping.counts, mapping.point
+        (tensor([2, 0, 1]), tensor([0, 0, 2]))
+        >>> mapping.select_images(torch.tensor([0])).counts
+        tensor([1, 0, 0])
     """
 
     indptr: Tensor

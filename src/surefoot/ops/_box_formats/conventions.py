@@ -37,7 +37,7 @@ _CONVENTIONS = {
 
 
 def convert_boxes(boxes: Tensor, source: str, target: str) -> Tensor:
-    """Write `(..., 5)` boxes, or `(..., 4)` upright ones, in another convention.
+    """Write `(..., 5)` boxes, or `(..., 4)` axis-aligned ones, in another convention.
 
     The source's angles may lie anywhere; the result's lie in the target's range, if it has one.
 
@@ -45,7 +45,13 @@ def convert_boxes(boxes: Tensor, source: str, target: str) -> Tensor:
         boxes: `(cx, cy, w, h, angle)`, or `(x1, y1, x2, y2)` for `"xyxy"`.
         source: `"surefoot"`; mmrotate's `"oc"`, `"le90"` or `"le135"`; `"detectron2"`; `"torchvision"` (its
             `cxcywhr`); `"opencv"`, in [-90, 0); `"opencv-4.5.1"`, in (0, 90]; or `"xyxy"`.
-        target: One of the same. `"xyxy"` gives the smallest upright box around a rotated one.
+        target: One of the same. `"xyxy"` gives the smallest axis-aligned box around a rotated one.
+
+    Example:
+        >>> ops.convert_boxes(torch.tensor([[0.0, 0, 4, 2]]), "xyxy", "surefoot")
+        tensor([[2., 1., 4., 2., 0.]])
+        >>> ops.convert_boxes(torch.tensor([[2.0, 1, 4, 2, 90]]), "detectron2", "surefoot")
+        tensor([[ 2.0000,  1.0000,  4.0000,  2.0000, -1.5708]])
     """
     for argument, name in (("source", source), ("target", target)):
         if not isinstance(name, str) or name not in _CONVENTIONS:

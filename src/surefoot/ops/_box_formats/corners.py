@@ -11,6 +11,10 @@ def box_corners(boxes: Tensor) -> Tensor:
     """The corners of `(..., 5)` boxes as `(..., 4, 2)`, or of `(..., 7)` boxes as `(..., 8, 3)`.
 
     Along the box's own axes they go `(-, -), (+, -), (+, +), (-, +)`. In 3D the bottom four come first.
+
+    Example:
+        >>> ops.box_corners(torch.tensor([10.0, 20, 4, 2, 0])).tolist()
+        [[8.0, 19.0], [12.0, 19.0], [12.0, 21.0], [8.0, 21.0]]
     """
     check_last_axis("box_corners", "boxes", boxes, (5, 7), "(..., 5) in 2D or (..., 7) in 3D")
     axes = boxes.shape[-1] // 2

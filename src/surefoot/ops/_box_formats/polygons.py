@@ -21,6 +21,10 @@ def polygons_to_boxes(polygons: Tensor) -> Tensor:
 
     Args:
         polygons: `(..., K, 2)` vertices, or `(..., 8)` quadrilaterals as `x1, y1, ..., x4, y4`.
+
+    Example:
+        >>> ops.polygons_to_boxes(torch.tensor([[0.0, 0, 4, 0, 4, 2, 0, 2]]))
+        tensor([[2., 1., 4., 2., 0.]])
     """
     check_last_axis("polygons_to_boxes", "polygons", polygons, (2, 8), _SHAPES)
     if polygons.shape[-1] == 8:

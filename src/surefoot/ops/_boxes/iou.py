@@ -27,12 +27,27 @@ def box_iou_rotated(a: Tensor, b: Tensor, *, aligned: bool = False, mode: str = 
 
     Raises:
         InputError: A box is not finite or has a negative side.
+
+    Example:
+        >>> a = torch.tensor([[0.0, 0, 4, 2, 0]])
+        >>> b = torch.tensor([[0.0, 0, 4, 2, torch.pi / 2], [9, 9, 4, 2, 0]])
+        >>> ops.box_iou_rotated(a, b)
+        tensor([[0.3333, 0.0000]])
     """
     return _overlap(a, b, 5, aligned, mode)
 
 
 def box_iou_3d(a: Tensor, b: Tensor, *, aligned: bool = False, mode: str = "iou") -> Tensor:
-    """`box_iou_rotated` for the volumes of boxes `(x, y, z, dx, dy, dz, yaw)`, with `z` at the centre."""
+    """`box_iou_rotated` for the volumes of boxes `(x, y, z, dx, dy, dz, yaw)`, with `z` at the centre.
+
+    It takes `(M, 7)` and `(N, 7)` boxes, and returns `(M, N)`, or `(M,)` if aligned.
+
+    Example:
+        >>> car = torch.tensor([[0.0, 0, 0, 4, 2, 2, 0]])
+        >>> raised = torch.tensor([[0.0, 0, 1, 4, 2, 2, 0]])
+        >>> ops.box_iou_3d(car, raised)
+        tensor([[0.3333]])
+    """
     return _overlap(a, b, 7, aligned, mode)
 
 

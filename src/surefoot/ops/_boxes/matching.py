@@ -29,6 +29,12 @@ class Matches(NamedTuple):
         target_anchor: `(M,)` the first anchor that gives it.
         claimed_by: `(N,)` the target of which this is a best anchor, ties included, or -1. Of several such
             targets, the one that it overlaps most. A target that overlaps nothing claims nothing.
+
+    Example:
+        >>> targets = torch.tensor([[0.0, 0, 4, 2, 0]])
+        >>> matches = ops.match_rotated(targets, torch.tensor([[1.0, 0, 4, 2, 0], [3, 0, 4, 2, 0]]))
+        >>> torch.where(matches.anchor_iou > 0.5, matches.anchor_target, -1)  # Assign by a threshold.
+        tensor([ 0, -1])
     """
 
     anchor_iou: Tensor
@@ -48,6 +54,13 @@ def match_rotated(targets: Tensor, anchors: Tensor) -> Matches:
 
     Raises:
         InputError: A box is not finite or has a negative side.
+
+    Example:
+        >>> targets = torch.tensor([[0.0, 0, 4, 2, 0], [10, 0, 4, 2, 0]])
+        >>> anchors = torch.tensor([[1.0, 0, 4, 2, 0], [5, 0, 4, 2, 0], [10, 0, 4, 2, 0]])
+        >>> matches = ops.match_rotated(targets, anchors)
+        >>> matches.anchor_iou, matches.claimed_by
+        (tensor([0.6000, 0.0000, 1.0000]), tensor([ 0, -1,  1]))
     """
     batch = targets.shape[:1] if getattr(targets, "ndim", 2) == 3 else ()
     own_anchors = batch if getattr(anchors, "ndim", 2) == 3 else ()

@@ -38,6 +38,14 @@ def nms_rotated(
 
     Raises:
         InputError: A box is not finite or has a negative side, or a score is NaN.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 4, 2, 0], [0, 0, 4, 2, 0.1], [9, 9, 4, 2, 0]])
+        >>> scores = torch.tensor([0.8, 0.9, 0.7])
+        >>> ops.nms_rotated(boxes, scores, 0.5)
+        tensor([1, 2])
+        >>> ops.nms_rotated(boxes, scores, 0.5, groups=torch.tensor([0, 1, 1]))
+        tensor([1, 0, 2])
     """
     return _suppress(5, boxes, scores, iou_threshold, groups, max_kept)
 
@@ -50,7 +58,13 @@ def nms_upright(
     groups: Tensor | None = None,
     max_kept: int | None = None,
 ) -> Tensor:
-    """`nms_rotated` for `(N, 4)` boxes `(x1, y1, x2, y2)`."""
+    """`nms_rotated` for `(N, 4)` axis-aligned boxes `(x1, y1, x2, y2)`.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 20, 30, 30]])
+        >>> ops.nms_upright(boxes, torch.tensor([0.9, 0.8, 0.7]), 0.5)
+        tensor([0, 2])
+    """
     return _suppress(4, boxes, scores, iou_threshold, groups, max_kept)
 
 
@@ -62,7 +76,13 @@ def nms_bev(
     groups: Tensor | None = None,
     max_kept: int | None = None,
 ) -> Tensor:
-    """`nms_rotated` for `(N, 7)` boxes `(x, y, z, dx, dy, dz, yaw)`, seen from above."""
+    """`nms_rotated` for `(N, 7)` boxes `(x, y, z, dx, dy, dz, yaw)`, seen from above.
+
+    Example:
+        >>> stacked = torch.tensor([[0.0, 0, 0, 4, 2, 2, 0], [0, 0, 5, 4, 2, 2, 0]])
+        >>> ops.nms_bev(stacked, torch.tensor([0.6, 0.9]), 0.5)
+        tensor([1])
+    """
     return _suppress(7, boxes, scores, iou_threshold, groups, max_kept)
 
 

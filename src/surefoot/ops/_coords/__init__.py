@@ -25,14 +25,21 @@ _LARGEST = 2**31 - 1
 
 
 class Downsampled(NamedTuple):
-    """Cells `(M, 4)` in int32, in order of first appearance, and the int64 `(N,)` cell of each given row."""
+    """Cells `(M, 4)` in int32, in order of first appearance, and the int64 `(N,)` cell of each given row.
+
+    Example:
+        >>> coords = torch.tensor([[0, 2, 0, 0], [0, 3, 1, 1]], dtype=torch.int32)
+        >>> coarse = ops.downsample_coords(coords, 2)
+        >>> coarse.coords[coarse.parents].tolist()  # Each row's own cell.
+        [[0, 1, 0, 0], [0, 1, 0, 0]]
+    """
 
     coords: Tensor
     parents: Tensor
 
 
 def coord_lookup(queries: Tensor, coords: Tensor) -> Tensor:
-    """The int64 row of `coords` that equals each query, or -1. It is exact for all int32 values.
+    """`(Q,)` int64: the row of `coords` that equals each query, or -1. It is exact for all int32 values.
 
     Args:
         queries: `(Q, 4)` int32, as `(batch, x, y, z)`.
@@ -40,6 +47,12 @@ def coord_lookup(queries: Tensor, coords: Tensor) -> Tensor:
 
     Raises:
         InputError: Two rows of `coords` are equal.
+
+    Example:
+        >>> coords = torch.tensor([[0, 1, 2, 3], [0, -4, 5, 6]], dtype=torch.int32)
+        >>> queries = torch.tensor([[0, -4, 5, 6], [1, 1, 2, 3]], dtype=torch.int32)
+        >>> ops.coord_lookup(queries, coords)
+        tensor([ 1, -1])
     """
     check_coords("coord_lookup", "queries", queries, most=None)
     check_coords("coord_lookup", "coords", coords)
@@ -53,6 +66,12 @@ def downsample_coords(coords: Tensor, stride: int | Sequence[int]) -> Downsample
     Args:
         coords: `(N, 4)` int32, as `(batch, x, y, z)`. Rows may repeat: a stride of 1 merges just those.
         stride: One for all axes, or one each for x, y and z.
+
+    Example:
+        >>> coords = torch.tensor([[0, 2, 0, 0], [0, -1, 0, 0], [0, 3, 1, 1]], dtype=torch.int32)
+        >>> cells, parents = ops.downsample_coords(coords, 2)
+        >>> cells.tolist(), parents.tolist()
+        ([[0, 1, 0, 0], [0, -1, 0, 0]], [0, 1, 0])
     """
     check_coords("downsample_coords", "coords", coords)
     check_devices("downsample_coords", coords=coords)

@@ -25,6 +25,12 @@ class Neighbourhoods(NamedTuple):
         shape: `(N, 3)`: linearity `(s1 - s2) / s1`, planarity `(s2 - s3) / s1` and scattering `s3 / s1`.
             They are zeros where all members coincide.
         normal: `(N, 3)`, the unit axis of `s3`, with `z >= 0`.
+
+    Example:
+        >>> ground = torch.rand(100, 3) * torch.tensor([1.0, 1, 0])
+        >>> around = ops.neighbourhood_features(ground, neighbours=8)
+        >>> around.members.shape, around.normal[0, 2]
+        (torch.Size([100, 9]), tensor(1.))
     """
 
     members: Tensor
@@ -45,6 +51,11 @@ def neighbourhood_features(points: Tensor, neighbours: int = 50) -> Neighbourhoo
 
     Raises:
         InputError: A point is not finite.
+
+    Example:
+        >>> wire = torch.linspace(0, 1, 20)[:, None] * torch.tensor([1.0, 0, 0])
+        >>> ops.neighbourhood_features(wire, neighbours=4).shape[0]  # Linear, not planar or scattered.
+        tensor([1., 0., 0.])
     """
     check_tensor(_OP, "points", points, ("N", 3), FLOATS)
     check_devices(_OP, points=points)

@@ -37,6 +37,12 @@ def scatter_pillars(features: Tensor, cells: Tensor, size: Sequence[int], batch_
 
     Raises:
         InputError: A pillar is off the canvas, or in the same place as an earlier one.
+
+    Example:
+        >>> cells = torch.tensor([[2, 0, 0], [0, 1, 0]], dtype=torch.int32)
+        >>> ops.scatter_pillars(torch.tensor([[5.0], [7.0]]), cells, (2, 3))
+        tensor([[[[0., 0., 5.],
+                  [7., 0., 0.]]]])
     """
     check_tensor(_OP, "features", features, ("V", "C"), FLOATS)
     check_tensor(_OP, "cells", cells, (features.shape[0], "3 or 4"), (torch.int32, torch.int64))

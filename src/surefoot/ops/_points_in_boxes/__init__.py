@@ -27,6 +27,11 @@ def points_in_boxes(points: Tensor, boxes: Tensor) -> Tensor:
 
     Raises:
         InputError: A box is not finite or has a negative side.
+
+    Example:
+        >>> points = torch.tensor([[1.5, 0, 0], [0, 1.5, 0]])
+        >>> ops.points_in_boxes(points, torch.tensor([[0.0, 0, 0, 4, 2, 2, 0]])).tolist()
+        [[True], [False]]
     """
     _check_arguments("points_in_boxes", points, boxes)
     return _points_in_boxes(points, boxes)
@@ -36,6 +41,11 @@ def first_box_of_points(points: Tensor, boxes: Tensor) -> Tensor:
     """For each point, the lowest index of a box that holds it, or -1, as `(P,)` int64.
 
     It takes the arguments of `points_in_boxes`, and builds no matrix.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 2, 2, 0], [1, 0, 4, 2, 0]])
+        >>> ops.first_box_of_points(torch.tensor([[0.0, 0], [2, 0], [9, 9]]), boxes)
+        tensor([ 0,  1, -1])
     """
     _check_arguments("first_box_of_points", points, boxes)
     return _first_box_of_points(points, boxes)

@@ -18,6 +18,10 @@ def resize_bilinear(features: Tensor, size: Sequence[int], align_corners: bool =
     Unlike that, it keeps the dtype under autocast, and its gradient is summed in float32 without atomics:
     accurate in half precision, the same on every run, and fast for large enlargements. Maps that already
     have the size are returned as they are.
+
+    Example:
+        >>> ops.resize_bilinear(torch.tensor([[[[0.0, 4.0]]]]), (1, 4))
+        tensor([[[[0., 1., 3., 4.]]]])
     """
     check_maps("resize_bilinear", "features", features)
     if torch.compiler.is_exporting():  # An exported graph runs where Surefoot is not installed.

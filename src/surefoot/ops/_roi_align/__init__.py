@@ -43,6 +43,13 @@ def roi_align_rotated(
 
     Returns:
         `(K, C, height, width)`, in the dtype and memory format of the first map.
+
+    Example:
+        >>> columns = torch.arange(8.0).expand(1, 1, 8, 8)
+        >>> rois = torch.tensor([[0, 4, 4, 4, 2, 0], [0, 4, 4, 4, 2, torch.pi]])
+        >>> ops.roi_align_rotated(columns, rois, (1, 2), spatial_scale=1.0, sampling_ratio=2)[:, 0, 0]
+        tensor([[2.5000, 4.5000],
+                [4.5000, 2.5000]])
     """
     pyramid = check_tensors(features, rois, levels)
     sampling = check_sampling(

@@ -16,6 +16,11 @@ def resize_argmax(logits: Tensor, size: Sequence[int], *, align_corners: bool = 
     """The best class at each pixel of `(N, C, h, w)` logits resized bilinearly to `size = (H, W)`.
 
     Returns `(N, H, W)` int64 labels. Equal logits go to the lower class.
+
+    Example:
+        >>> logits = torch.tensor([[[[3.0, 0]], [[0, 3]]]])  # Class 0 on the left, and 1 on the right.
+        >>> ops.resize_argmax(logits, (1, 4))
+        tensor([[[0, 0, 1, 1]]])
     """
     check_maps("resize_argmax", "logits", logits)
     return _resize_argmax(logits.detach(), *check_size("resize_argmax", size), bool(align_corners))
@@ -24,12 +29,18 @@ def resize_argmax(logits: Tensor, size: Sequence[int], *, align_corners: bool = 
 def resize_confusion_matrix(
     logits: Tensor, target: Tensor, *, ignore_index: int = 255, align_corners: bool = False
 ) -> Tensor:
-    """Count the pixels of `target` by true class (rows) and by the class `resize_argmax` gives (columns).
+    """Count the pixels of `target` by ground truth (rows) and by the class `resize_argmax` gives (columns).
 
-    Returns a `(C, C)` int64 matrix.
+    It takes `(N, C, h, w)` logits and `(N, H, W)` labels, and returns a `(C, C)` int64 matrix.
 
     Raises:
         InputError: A label is neither a class nor `ignore_index`.
+
+    Example:
+        >>> logits = torch.tensor([[[[3.0, 0]], [[0, 3]]]])  # Class 0 on the left, and 1 on the right.
+        >>> ops.resize_confusion_matrix(logits, torch.tensor([[[0, 1, 1, 255]]]))
+        tensor([[1, 0],
+                [1, 1]])
     """
     check_logits_and_target("resize_confusion_matrix", logits, target, ignore_index)
     return _resize_confusion_matrix(logits.detach(), target, int(ignore_index), bool(align_corners))

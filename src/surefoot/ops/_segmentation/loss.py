@@ -19,8 +19,13 @@ class LossStats(NamedTuple):
 
     Attributes:
         loss: The weighted mean over the pixels that count.
-        accuracy: The share of labelled pixels whose highest logit is their label, from 0 to 1.
+        accuracy: The fraction of labelled pixels whose highest logit is their label, from 0 to 1.
         weight: The mean's denominator, with which the losses of several batches or ranks combine exactly.
+
+    Example:
+        >>> target = torch.tensor([[[0, 1, 255, 255]]])
+        >>> ops.resize_cross_entropy_with_stats(torch.zeros(1, 2, 1, 2), target)
+        LossStats(loss=tensor(0.6931), accuracy=tensor(0.5000), weight=tensor(2.))
     """
 
     loss: Tensor
@@ -55,6 +60,13 @@ def resize_cross_entropy(
 
     Raises:
         InputError: A label is neither a class nor `ignore_index`.
+
+    Example:
+        >>> logits = torch.zeros(2, 4, 8, 8, requires_grad=True)
+        >>> loss = ops.resize_cross_entropy(logits, torch.randint(4, (2, 64, 64)))
+        >>> loss.backward()
+        >>> round(loss.item(), 3), logits.grad.shape  # A guess among four classes costs log(4).
+        (1.386, torch.Size([2, 4, 8, 8]))
     """
     return resize_cross_entropy_with_stats(
         logits,
@@ -77,7 +89,15 @@ def resize_cross_entropy_with_stats(
     ohem_threshold: float | None = None,
     ohem_min_kept: int = 0,
 ) -> LossStats:
-    """`resize_cross_entropy`, with the pixel accuracy from the same pass."""
+    """`resize_cross_entropy`, with the pixel accuracy from the same pass.
+
+    It takes `(N, C, h, w)` logits and `(N, H, W)` labels, and returns three scalars.
+
+    Example:
+        >>> logits = torch.tensor([[[[3.0, 0]], [[0, 3]]]])  # Class 0 on the left, and 1 on the right.
+        >>> ops.resize_cross_entropy_with_stats(logits, torch.tensor([[[0, 1, 1, 1]]])).accuracy
+        tensor(0.7500)
+    """
     check_logits_and_target(_OP, logits, target, ignore_index)
     if weight is not None:
         check_tensor(_OP, "weight", weight, (logits.shape[1],), FLOATS)

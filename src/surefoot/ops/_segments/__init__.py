@@ -27,6 +27,10 @@ def segment_reduce(values: Tensor, indptr: Tensor, reduce: str) -> Tensor:
 
     Raises:
         InputError: `indptr` is malformed.
+
+    Example:
+        >>> ops.segment_reduce(torch.tensor([1.0, 3, 10]), torch.tensor([0, 2, 2, 3]), "mean")
+        tensor([ 2.,  0., 10.])
     """
     rows = _checked_rows("segment_reduce", values, indptr)
     if reduce not in _REDUCTIONS:
@@ -37,7 +41,11 @@ def segment_reduce(values: Tensor, indptr: Tensor, reduce: str) -> Tensor:
 def segment_softmax(values: Tensor, indptr: Tensor) -> Tensor:
     """The softmax of each `values[indptr[i] : indptr[i + 1]]` along its rows, in the shape of `values`.
 
-    Its arguments and errors are those of `segment_reduce`.
+    It takes `(V, ...)` values and an `(S + 1,)` `indptr`, and checks them as `segment_reduce` does.
+
+    Example:
+        >>> ops.segment_softmax(torch.tensor([1.0, 1, 10]), torch.tensor([0, 2, 3]))
+        tensor([0.5000, 0.5000, 1.0000])
     """
     return _Softmax.apply(_checked_rows("segment_softmax", values, indptr), indptr).view(values.shape)
 

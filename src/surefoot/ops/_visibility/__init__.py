@@ -45,6 +45,12 @@ def visible_points(
 
     Raises:
         InputError: A camera is not finite.
+
+    Example:
+        >>> points = torch.tensor([[0.0, 0, 5], [0, 0, 2]])  # The second hides the first.
+        >>> intrinsics = torch.tensor([[10.0, 10, 1, 1]])
+        >>> ops.visible_points(points, torch.eye(4)[None], intrinsics, (3, 3)).tolist()
+        [[[-1, -1, -1], [-1, 1, -1], [-1, -1, -1]]]
     """
     check_tensor(_OP, "points", points, ("N", 3), FLOATS)
     check_tensor(_OP, "to_world", to_world, ("M", "3 or 4", 4), FLOATS)

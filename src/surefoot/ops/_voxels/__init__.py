@@ -28,6 +28,12 @@ class Voxels(NamedTuple):
         voxels: `(V, max_points, C)` points in the order given, then zeros.
         cells: `(V, 3)` int32 `(x, y, z)`, or for a batch `(V, 4)` `(cloud, x, y, z)`.
         counts: `(V,)` int32, how many of a voxel's slots hold points.
+
+    Example:
+        >>> points = torch.tensor([[0.25, 0.5, 0.5], [0.75, 0.5, 0.5]])
+        >>> found = ops.voxelize(points, 1.0, (0, 0, 0, 4, 4, 4), max_points=5)
+        >>> found.voxels.sum(1) / found.counts[:, None]  # Each voxel's mean point.
+        tensor([[0.5000, 0.5000, 0.5000]])
     """
 
     voxels: Tensor
@@ -43,6 +49,11 @@ class DynamicVoxels(NamedTuple):
             and `(B, P)` for a padded batch. For a list it runs through the clouds in turn.
         cells: As in `Voxels`.
         counts: `(V,)` int32, how many points a voxel holds.
+
+    Example:
+        >>> points = torch.tensor([[2.5, 0.5, 0.5], [0.5, 1.5, 0.5], [2.1, 0.2, 0.3], [9, 9, 9]])
+        >>> ops.voxelize(points, 1.0, (0, 0, 0, 4, 4, 4)).point_voxels
+        tensor([ 0,  1,  0, -1])
     """
 
     point_voxels: Tensor
@@ -76,6 +87,12 @@ def voxelize(
         max_points: A voxel keeps this many of its first points. With None it keeps all, and the result is
             `DynamicVoxels`.
         max_voxels: Each cloud keeps this many of its first voxels. With None it keeps all.
+
+    Example:
+        >>> points = torch.tensor([[2.5, 0.5, 0.5], [0.5, 1.5, 0.5], [2.1, 0.2, 0.3], [9, 9, 9]])
+        >>> voxels, cells, counts = ops.voxelize(points, 1.0, (0, 0, 0, 4, 4, 4), max_points=5)
+        >>> voxels.shape, cells.tolist(), counts.tolist()
+        (torch.Size([2, 5, 3]), [[2, 0, 0], [0, 1, 0]], [2, 1])
     """
     alone = False
     if not isinstance(points, Sequence) and getattr(points, "ndim", 2) != 3:
