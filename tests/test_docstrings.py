@@ -21,6 +21,7 @@ import torch
 import surefoot
 from surefoot import ops
 from surefoot.data import _registry
+from surefoot.models import _spec
 
 # A name that two packages publish runs in the scope of the first.
 PACKAGES = (
@@ -84,8 +85,7 @@ def failures(path):
 def registers_nothing():
     surefoot.list_models()  # The built-in ones register on first use, and must stay.
     _registry.formats()
-    models = import_module(f"surefoot.models.{'_spec' if find_spec('surefoot.models._spec') else '_factory'}")
-    with patch.dict(models._MODELS), patch.dict(_registry._FORMATS):
+    with patch.dict(_spec._MODELS), patch.dict(_registry._FORMATS):
         yield
 
 

@@ -129,6 +129,8 @@ def test_the_binary_is_compiled_as_asked(kernel, driver):
         False,
     )
     assert binary.source.constants == {(1,): None, (5,): 7, (6,): 64}
+    # It is used again for other scalars, so it must not assume that 16 divides them.
+    assert [place for place, assumed in binary.source.attrs.items() if assumed] == [(0,), (2,)]
 
 
 def test_a_binary_is_used_again_only_for_its_own_variant(kernel, driver):
