@@ -30,7 +30,7 @@ from benchmarks.pillars_step import sampled_batch, time_peer
 from benchmarks.voxels import DEVICE
 from surefoot import create_model
 from surefoot.compat._mmcv import extension as adapters
-from surefoot.data.lidar.synthetic import generate_streets
+from surefoot.data._synthetic.lidar import generate_streets
 
 Kernels = Mapping[str, Callable[..., Any]]
 

@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 from benchmarks.aerial_data import seconds
-from surefoot.data.lidar.augment import Augmentation, training_scene
-from surefoot.data.lidar.database import ObjectDatabase
-from surefoot.data.lidar.dataset import Frame
-from surefoot.data.lidar.formats import open_dataset
+from surefoot.data import open_dataset
+from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
+from surefoot.data._lidar.dataset import Frame
 
 AUGMENTATION = Augmentation((0, -39.68, -3, 69.12, 39.68, 1), paste=(15, 15, 15))
 SCENES = 200
@@ -25,8 +24,8 @@ SCENES = 200
 
 def link_frames(frames: tuple[Frame, ...], root: Path, count: int) -> None:
     for number, frame in enumerate(islice(cycle(frames), count)):
-        texts = [frame.cloud.parents[1] / folder / f"{frame.name}.txt" for folder in ("calib", "label_2")]
-        for source in filter(None, [frame.cloud, frame.image, *texts]):
+        texts = [frame.source.parents[1] / folder / f"{frame.name}.txt" for folder in ("calib", "label_2")]
+        for source in filter(None, [frame.source, frame.image_file, *texts]):
             link = root / "training" / source.parent.name / f"{number:06d}{source.suffix}"
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(source)
@@ -56,11 +55,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SUREFOOT_CACHE"] = folder
         dataset = open_dataset(arguments.data, "kitti")
-        frames = dataset.with_classes(dataset.choose_classes()).split("trainval")
+        frames = dataset._with_classes(dataset.choose_classes()).split("trainval")
         database = ObjectDatabase.build(frames, None)
         for scans in ("velodyne_reduced", "velodyne"):
-            moved = [replace(one, cloud=one.cloud.parents[1] / scans / one.cloud.name) for one in frames]
-            if present := [frame for frame in moved if frame.cloud.exists()]:
+            moved = [replace(one, source=one.source.parents[1] / scans / one.source.name) for one in frames]
+            if present := [frame for frame in moved if frame.source.exists()]:
                 print(f"{scans}: {time_scenes(present, database)}", flush=True)
         for count in arguments.frames:
             link_frames(frames, Path(folder, str(count)), count)

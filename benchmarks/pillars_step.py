@@ -29,9 +29,8 @@ from surefoot._engine.task import Batch
 from surefoot._engine.world import World
 from surefoot._tasks.lidar.objective import LidarObjective
 from surefoot._tasks.padding import padded
-from surefoot.data.lidar.augment import Augmentation, training_scene
-from surefoot.data.lidar.database import ObjectDatabase
-from surefoot.data.lidar.formats import open_dataset
+from surefoot.data import open_dataset
+from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
 from surefoot.models._pillars.anchors import KITTI_ANCHORS
 from surefoot.structures import Detections
 
@@ -43,7 +42,7 @@ LEAST_SPEEDUP = 2
 
 def sampled_batch(kitti: Path) -> Batch:
     """With objects pasted in, as both train."""
-    frames = open_dataset(kitti).with_classes(tuple(KITTI_ANCHORS)).split("train")[:100]
+    frames = open_dataset(kitti)._with_classes(tuple(KITTI_ANCHORS)).split("train")[:100]
     how, database = Augmentation(GRID[1], paste=(15, 15, 15)), ObjectDatabase.build(frames, None)
     scenes = [training_scene(frame, np.random.default_rng(0), how, database) for frame in frames[:FRAMES]]
     points, boxes, labels = zip(*scenes, strict=True)

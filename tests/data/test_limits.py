@@ -14,21 +14,20 @@ from surefoot._tasks.segmentation import training
 from surefoot.data import _classes as classes
 from surefoot.data._formats import coco as coco_json
 from surefoot.data._formats import yolo as yolo_yaml
-from surefoot.data._io import images, text, yaml_text
-from surefoot.data._io.clouds import files, records
+from surefoot.data._formats.clouds import read_boxes
+from surefoot.data._io import clouds, images, ply_pcd, text, yaml_text
+from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._report import raise_for_errors
 from surefoot.data._rotated.label_files import read_dota
 from surefoot.data._rotated.results import read_results
 from surefoot.data._synthetic.segmentation import generate_streets
-from surefoot.data.lidar.box_files import read_boxes
-from surefoot.data.lidar.kitti_objects import read_objects
 from tests.cli.program import train
 from tests.data.lidar.trees import npy
 from tests.data.rotated.trees import coco, write
 from tests.data.test_images import png
 
 GIB = 2**30
-POINTS = str(records.MAX_POINTS + 1).encode()
+POINTS = str(ply_pcd.MAX_POINTS + 1).encode()
 LINES = b"1\n" * (text.MAX_BOXES + 1)
 
 
@@ -43,13 +42,13 @@ def description(path):
 # How the file starts, its size if it goes on (as a hole, which takes no disk), and what reads it.
 PAST = {
     "wide.png": (png(40_000, 27_000, 8), 3 * GIB, images.read_image),
-    "scan.bin": (b"", files.MAX_CLOUD_BYTES + 16, files.read_points),
-    "scan.ply": (b"ply\nformat ascii 1.0\nelement vertex %b\nend_header\n" % POINTS, 0, files.read_points),
-    "scan.pcd": (b"FIELDS x\nSIZE 4\nTYPE F\nPOINTS %b\nDATA binary\n" % POINTS, 0, files.read_points),
+    "scan.bin": (b"", clouds.MAX_CLOUD_BYTES + 16, clouds.read_points),
+    "scan.ply": (b"ply\nformat ascii 1.0\nelement vertex %b\nend_header\n" % POINTS, 0, clouds.read_points),
+    "scan.pcd": (b"FIELDS x\nSIZE 4\nTYPE F\nPOINTS %b\nDATA binary\n" % POINTS, 0, clouds.read_points),
     "scan.npy": (
         npy(np.ones((1, 3))).replace(b"(1, 3), }        ", b"(%b, 3), }" % POINTS),
         0,
-        files.read_points,
+        clouds.read_points,
     ),
     "dota.txt": (LINES, 0, dota),
     "kitti.txt": (LINES, 0, read_objects),
@@ -95,7 +94,7 @@ def test_the_manual_states_the_limits():
     rows = (Path(__file__).parents[2] / "docs/files.md").read_text().splitlines()
     limits = {
         "Pixels": f"{images.MAX_PIXELS:,}",
-        "Points": f"{records.MAX_POINTS:,}, in {files.MAX_CLOUD_BYTES // GIB} GiB",
+        "Points": f"{ply_pcd.MAX_POINTS:,}, in {clouds.MAX_CLOUD_BYTES // GIB} GiB",
         "Boxes": f"{text.MAX_BOXES:,}",
         "Classes": f"{classes.MAX_CLASSES:,}",
         "A COCO": f"{text.MAX_WHOLE_SPLIT_BYTES // GIB} GiB",

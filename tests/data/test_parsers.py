@@ -20,16 +20,14 @@ from surefoot._guard.replay import replay_call
 from surefoot._stored import load_json, load_tensors
 from surefoot.compat._weights.config_text import parse_config
 from surefoot.data._classes import read_class_names
-from surefoot.data._io.clouds.files import read_points
-from surefoot.data._io.clouds.lzf import decompress
+from surefoot.data._formats.clouds import read_boxes
+from surefoot.data._io.clouds import read_point_labels, read_points
 from surefoot.data._io.images import read_image, verify_image
+from surefoot.data._io.lzf import decompress
 from surefoot.data._io.masks import read_mask
+from surefoot.data._lidar.camera import read_calibration
+from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._rotated.results import read_results
-from surefoot.data.catalogue import check_any
-from surefoot.data.lidar.box_files import read_boxes
-from surefoot.data.lidar.calibration import read_calibration
-from surefoot.data.lidar.kitti_objects import read_objects
-from surefoot.data.points.clouds import _label_file
 from surefoot.errors import InputError
 from tests.damage import check_parser
 from tests.data import trees
@@ -38,6 +36,7 @@ from tests.data.lidar.test_clouds import FORMS as CLOUDS
 from tests.data.lidar.test_clouds import POINTS
 from tests.data.points.test_text_files import READERS as POINT_FILES
 from tests.data.rotated import trees as rotated
+from tests.data.trees import check_any
 from tests.engine.test_overrides import Settings
 from tests.guard.test_replay import saved
 
@@ -103,8 +102,8 @@ FILES = {
     "names.txt": ("ship 0\nsmall car 1\n", read_class_names),
     **{f"points_{kind}.txt": (text, read) for kind, (read, text, _) in POINT_FILES.items()},
     **{name: (write(POINTS[:24]), cloud) for name, write in CLOUDS.items()},
-    "labels.npy": (lidar.npy(np.arange(9)), _label_file),
-    "scan.label": (np.arange(48, 57, dtype="<u4").tobytes(), _label_file),
+    "labels.npy": (lidar.npy(np.arange(9)), read_point_labels),
+    "scan.label": (np.arange(48, 57, dtype="<u4").tobytes(), read_point_labels),
     "image.jpg": (picture("JPEG", exif=trees.exif(6)), image),
     "image.png": (picture("PNG", exif=trees.exif(6)), image),
     "image.tif": (picture("TIFF"), image),

@@ -7,12 +7,12 @@ from html.parser import HTMLParser
 
 import pytest
 
+from surefoot.data._synthetic import lidar as lidar_data
+from surefoot.data._synthetic.points import generate_yards
 from surefoot.data._synthetic.rotated import generate_harbours
 from surefoot.data._synthetic.segmentation import generate_streets
-from surefoot.data.catalogue import check_any
-from surefoot.data.lidar import synthetic as lidar_data
-from surefoot.data.points.synthetic import generate_yards
 from tests.cli.program import surefoot, train
+from tests.data.trees import check_any
 from tests.tasks import lidar, points, rotated
 
 # The generator, the training command, and a folder to predict on.

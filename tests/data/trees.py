@@ -91,3 +91,8 @@ def first_row(dataset, index=0, split="train"):
 def findings(root, severity):
     report = open_dataset(root).report
     return [str(finding) for finding in report.findings if finding.severity == severity]
+
+
+def check_any(root, format=None):
+    """What `surefoot check` reports."""
+    return checked(read_dataset(root, None, format)).report

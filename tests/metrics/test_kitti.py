@@ -10,7 +10,7 @@ import torch
 from shapely import Polygon, box
 
 from surefoot._tasks.lidar.kitti_scores import joined, score_objects
-from surefoot.data.lidar.kitti_objects import KittiObjects, read_objects
+from surefoot.data._lidar.kitti_files import KittiObjects, read_objects
 from surefoot.metrics import kitti_overlaps
 from surefoot.metrics.kitti import kitti_curves
 

@@ -23,9 +23,9 @@ from surefoot._stored import load_tensors, save_tensors
 from surefoot._tasks.jobs import KINDS
 from surefoot._tasks.pixels import Normalizer
 from surefoot._tasks.trained import trained_model
-from surefoot.data._io.clouds.files import read_points
+from surefoot.data._io.clouds import read_points
 from surefoot.data._io.images import read_image
-from surefoot.data.points.clouds import read_cloud
+from surefoot.data._points.clouds import read_cloud
 
 PERIOD = 61
 INPUTS = {

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from surefoot.data.lidar.formats import open_dataset
-from surefoot.data.lidar.synthetic import POINT_RANGE, generate_streets
+from surefoot.data import open_dataset
+from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
 from tests.cli.program import surefoot, training
 from tests.data.lidar.trees import plain_frame
 
@@ -29,7 +29,7 @@ def as_plain_folder(kitti, root, shift=(0, 0, 0)):
                 " ".join([*map(str, box), dataset.classes[one]])
                 for box, one in zip(boxes, frame.labels, strict=True)
             ]
-            plain_frame(root / split, frame.name, "\n".join(lines), frame.points() + np.pad(shift, (0, 1)))
+            plain_frame(root / split, frame.name, "\n".join(lines), frame.points + np.pad(shift, (0, 1)))
     return root
 
 

@@ -11,11 +11,9 @@ from PIL import Image
 
 import surefoot
 from surefoot._stored import load_tensors, save_tensors
-from surefoot.data._io.images import read_image
-from surefoot.data.points.clouds import read_cloud
-from surefoot.data.points.formats import open_and_check
-from surefoot.data.points.preparing import camera_of
+from surefoot.data._points.clouds import read_cloud
 from tests.cli import program
+from tests.data.points.fixtures import checked
 from tests.released.make import INPUTS
 
 
@@ -55,10 +53,10 @@ def test_detections_have_no_batch_axis(stored, task, width, device):
 
 def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
     model, data = surefoot.load(stored / "points/run", device="cpu"), stored / "points/data"
-    (scene,) = open_and_check(data, None, lambda *_: None, model._predictor._choice)[0].split("val")
-    model.predict_files(scene.cloud, out=tmp_path)
-    views = [(camera_of(photo, scene, np.zeros(3)), read_image(photo.path)) for photo in scene.photos]
-    points = read_cloud(scene.cloud).points
+    (scene,) = checked(data, choice=model._predictor._choice).split("val")
+    model.predict_files(scene.source, out=tmp_path)
+    views = list(scene.views)
+    points = read_cloud(scene.source).points
     labels = model.predict(points, views)
     assert (labels == np.load(min(tmp_path.rglob("*.npy")))).mean() > 0.999
     assert (labels != model.predict(points, None)).any()

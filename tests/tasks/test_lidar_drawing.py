@@ -3,7 +3,7 @@ import pytest
 
 from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.lidar.drawing import LABEL_COLOUR, BirdsEye, draw_on_image
-from surefoot.data.lidar.camera import Camera
+from surefoot.data._lidar.camera import Camera
 from surefoot.metrics.cuboids import Found
 
 NO_POINTS = np.empty((0, 4), np.float32)

@@ -9,9 +9,9 @@ import pytest
 
 from surefoot._stored import load_json
 from surefoot._tasks import jobs
-from surefoot.data.lidar.inputs import find_frames
-from surefoot.data.lidar.kitti_objects import read_objects
-from surefoot.data.lidar.synthetic import generate_streets
+from surefoot.data._lidar.inputs import find_frames
+from surefoot.data._lidar.kitti_files import read_objects
+from surefoot.data._synthetic.lidar import generate_streets
 from tests.cli.program import contents, read_json, surefoot
 from tests.data.lidar.trees import npy, pcd, ply
 from tests.data.rotated.trees import write
@@ -90,7 +90,7 @@ def test_json_and_result_files_hold_the_same_boxes(demo, scan):
 
 
 def test_every_format_and_name_gives_the_same_boxes(demo, scan, tmp_path):
-    points = find_frames([scan])[0].points()
+    points = find_frames([scan])[0].points
     files = {
         "a.bin": points.tobytes(),
         "a.npy": npy(points),
@@ -120,7 +120,7 @@ def test_every_format_and_name_gives_the_same_boxes(demo, scan, tmp_path):
     ids=["intensity", "millimetres", "no points"],
 )
 def test_a_scan_unlike_the_training_data_is_warned_of(factors, warning, demo, scan, tmp_path):
-    write(tmp_path / "odd.npy", npy(find_frames([scan])[0].points() * factors))
+    write(tmp_path / "odd.npy", npy(find_frames([scan])[0].points * factors))
     assert warning in predict(demo, tmp_path / "out", tmp_path / "odd.npy").succeeded().err
     assert (tmp_path / "out/birds_eye/odd.png").exists()
 
@@ -135,7 +135,7 @@ def test_results_replace_results_but_never_labels_or_calibration(demo, scan, tmp
 
 
 def test_mistakes_are_named(demo, scan, tmp_path):
-    write(tmp_path / "wide.bin", np.pad(find_frames([scan])[0].points()[:2000], ((0, 0), (0, 1))).tobytes())
+    write(tmp_path / "wide.bin", np.pad(find_frames([scan])[0].points[:2000], ((0, 0), (0, 1))).tobytes())
     predict(demo, tmp_path / "out", tmp_path / "wide.bin").failed("wide.bin")
     predict(demo, tmp_path / "wide.bin", scan).failed("wide.bin", "cannot be written")
     predict(demo, tmp_path / "out", demo / "data/training/image_2").failed("holds no point cloud")

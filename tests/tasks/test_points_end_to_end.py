@@ -9,10 +9,10 @@ import pytest
 
 from surefoot._tasks import jobs
 from surefoot._tasks.annotating import class_colour
-from surefoot.data._io.clouds.files import read_properties
-from surefoot.data._io.clouds.writing import write_ply
+from surefoot.data._io.clouds import read_properties
 from surefoot.data._io.images import read_image
-from surefoot.data.points.synthetic import generate_yards
+from surefoot.data._io.ply_pcd import write_ply
+from surefoot.data._synthetic.points import generate_yards
 from tests.cli.program import contents, read_json, surefoot, training, weights
 from tests.tasks.demos import evaluate, predict, scores
 

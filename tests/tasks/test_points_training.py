@@ -17,12 +17,11 @@ from surefoot._tasks.points.objective import PointObjective
 from surefoot._tasks.points.samples import Augmentation, collate, make_sample
 from surefoot._tasks.points.scenes import TrainingScenes, _balanced
 from surefoot.data._io.images import read_image
-from surefoot.data.points.crops import Cropping
-from surefoot.data.points.formats import open_and_check
-from surefoot.data.points.preparing import Preparation
-from surefoot.data.points.voxels import Views
+from surefoot.data._points.crops import Cropping
+from surefoot.data._points.store import Preparation
+from surefoot.data._points.voxels import Views
 from tests.cli.program import contents, read_json, saved_steps, surefoot
-from tests.data.points.fixtures import prepare
+from tests.data.points.fixtures import checked, prepare
 from tests.tasks.points import ENCODER, SMALL, train_small, without_images
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -30,13 +29,13 @@ MOVED = Augmentation(3.1416, (0.8, 1.2), flip=True, colour_jitter=0)
 
 
 def entries(root, folder, world=None):
-    dataset = open_and_check(root)[0]
+    dataset = checked(root)
     how, world = Preparation(0.3, (), 20, dataset.table), world or World(torch.device("cpu"))
     return SceneCache(how, None, str(folder), world, Terminal(quiet=True)).entries(dataset.split("train"))
 
 
 def test_a_batch_keeps_each_voxel_with_its_label_and_its_pixels(yards):
-    dataset = open_and_check(yards)[0]
+    dataset = checked(yards)
     scenes = [prepare(scene, dataset.table) for scene in dataset.split("train")]
     rng, cropping = np.random.default_rng(0), Cropping((64, 64), 1, 5)
     samples = [make_sample(one, np.arange(len(one.voxels)), cropping, MOVED, rng) for one in scenes]

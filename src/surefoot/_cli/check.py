@@ -28,11 +28,12 @@ def check(
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as one JSON object.")] = False,
 ) -> None:
     """Read every file of a dataset, and report its classes and its faults."""
-    from surefoot.data.catalogue import check_any
+    from surefoot.data._registry import checked, read_dataset
 
     guesses: list[EncodingGuess] = []
     with Terminal().bar("Checking the dataset") as progress, catching_guesses(guesses.append):
-        report = check_any(data, format, progress)
+        report = checked(read_dataset(data, None, format), progress).report
+    assert report
     guessed = [Finding("warning", each.path, each.problem, each.hint) for each in sorted(guesses, key=str)]
     report = replace(report, findings=(*report.findings, *guessed))
     if json:

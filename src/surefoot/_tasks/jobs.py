@@ -21,7 +21,7 @@ from surefoot._tasks.points.kind import KIND as POINTS
 from surefoot._tasks.rotated.kind import KIND as ROTATED
 from surefoot._tasks.segmentation.kind import KIND as SEGMENTATION
 from surefoot.data._locate import UnknownLayoutError
-from surefoot.data.catalogue import task_and_format
+from surefoot.data._registry import find_dataset, formats
 from surefoot.errors import InputError, _unknown_name
 
 KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED, LIDAR, POINTS)}
@@ -95,7 +95,8 @@ def naming_other_tasks(data: Path, format: str | None) -> Iterator[None]:
         yield
     except UnknownLayoutError as error:
         with suppress(InputError):
-            task, found = task_and_format(data, format)
+            found = find_dataset(data, None, format).format
+            task = formats()[found].task
             error.problem = f"is laid out as {found!r}, which is for {', '.join(KINDS[task].recipes)}"
             error.hint = f"Choose the model to suit the data, or give other data. {error.hint}"
         raise

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from surefoot.data import transforms
     from surefoot.data._dataset import Dataset, Sample
+    from surefoot.data._io.clouds import read_points
     from surefoot.data._io.images import read_image
     from surefoot.data._registry import open_dataset, register_format
 
-__all__ = ["Dataset", "Sample", "open_dataset", "read_image", "register_format", "transforms"]
+__all__ = ["Dataset", "Sample", "open_dataset", "read_image", "read_points", "register_format", "transforms"]
 
 # Loaded on first use, so that `surefoot --help` does not wait for OpenCV, nor `surefoot check` for torch.
 _HOMES = {
@@ -17,6 +18,7 @@ _HOMES = {
     "Sample": "_dataset",
     "open_dataset": "_registry",
     "read_image": "_io.images",
+    "read_points": "_io.clouds",
     "register_format": "_registry",
 }
 

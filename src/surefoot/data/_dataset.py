@@ -12,21 +12,22 @@ from PIL import Image
 
 from surefoot._files import user_path
 from surefoot.data._classes import class_key
-from surefoot.data._io.clouds.files import read_points
+from surefoot.data._io.clouds import read_point_labels, read_points
 from surefoot.data._io.images import read_image
 from surefoot.data._io.masks import read_mask
 from surefoot.data._report import DatasetReport, Finding, first_few
 from surefoot.data._splits import SPLIT_NAMES
 from surefoot.errors import InputError
 
-FIELDS = ("image", "mask", "points", "boxes", "labels", "difficult", "views", "name")
+FIELDS = ("image", "mask", "points", "labels", "boxes", "difficult", "views", "name")
 
 
 class Sample:
     """One image or cloud, with its ground truth. What it does not have is None.
 
     `image`, `mask` and `points` may each be given as an array, a tensor or a PIL image, as the path of a
-    file, or as a function of no arguments. The last two are read each time that the attribute is.
+    file, or as a function of no arguments. The last two are read each time that the attribute is. So are
+    a cloud's `labels`, from a `.npy` or `.label` file.
 
     Attributes:
         image: `(H, W, 3)` uint8 RGB.
@@ -50,8 +51,8 @@ class Sample:
     _image: Any = None
     _mask: Any = None
     _points: Any = None
+    _labels: Any = None
     boxes: Any = None
-    labels: Any = None
     difficult: Any = None
     views: Sequence[tuple[Any, Any]] = ()
 
@@ -68,7 +69,7 @@ class Sample:
         name: str = "",
     ) -> None:
         self._image, self._mask, self._points = image, mask, points
-        self.boxes, self.labels, self.difficult = map(as_array, (boxes, labels, difficult))
+        self.boxes, self.labels, self.difficult = as_array(boxes), labels, as_array(difficult)
         self.views, self.name = views, "" if name is None else str(name)
 
     @property
@@ -83,6 +84,14 @@ class Sample:
     def points(self) -> Any:
         return _read(self._points, read_points, as_array)
 
+    @property
+    def labels(self) -> Any:
+        return _read(self._labels, read_point_labels, as_array)
+
+    @labels.setter
+    def labels(self, value: Any) -> None:
+        self._labels = value if callable(value) or isinstance(value, str | PathLike) else as_array(value)
+
     def replace(self, **changes: Any) -> "Sample":
         """A copy in memory, with `changes` to its attributes. A transform returns this.
 
@@ -91,6 +100,8 @@ class Sample:
             >>> sample.replace(image=sample.image[:32], mask=sample.mask[:32]).mask.shape
             (32, 64)
         """
+        if self._points is not None:  # A cloud's image is seldom wanted, and slow to decode.
+            changes = {"image": self._image} | changes
         return Sample(**{name: getattr(self, name) for name in FIELDS if name not in changes}, **changes)
 
     def __repr__(self) -> str:
@@ -98,8 +109,8 @@ class Sample:
 
     def _given(self) -> dict[str, Any]:
         """The arguments that make an equal `Sample`. Nothing is read."""
-        given = {name: getattr(self, name) for name in FIELDS[3:]}
-        for name in FIELDS[:3]:
+        given = {name: getattr(self, name) for name in FIELDS[4:]}
+        for name in FIELDS[:4]:
             # A subclass may read it in its own way, as a dataset's samples map their masks.
             is_plain = getattr(type(self), name) is getattr(Sample, name)
             given[name] = getattr(self, f"_{name}") if is_plain else partial(getattr, self, name)

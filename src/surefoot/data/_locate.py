@@ -16,18 +16,15 @@ _SEARCH_WIDTH = 100
 
 
 class Layout(Protocol):
-    """A format's module.
+    """What is used here of a registered format."""
 
-    Attributes:
-        LAYOUT: What its folder holds, for people to read.
-        FOLDER_NAMES: Of folders inside it, in lower case, from which to look upwards for its root.
-    """
+    @property
+    def layout(self) -> str: ...
 
-    LAYOUT: str
-    FOLDER_NAMES: frozenset[str]
+    @property
+    def folders(self) -> frozenset[str]: ...
 
-    def recognise(self, root: Path, *, named: bool) -> bool:
-        """Whether `root` is laid out so. `named` means that the user asked for this format."""
+    def fits(self, root: Path, *, named: bool) -> bool: ...
 
 
 class Located(NamedTuple):
@@ -53,7 +50,7 @@ def locate(path: Path | str, layouts: Mapping[str, Layout], format: str | None =
         raise InputError(f"holds several datasets: {names}", source=given, hint="Give the folder of one.")
     if not found:
         content = first_few([entry.name + "/" * entry.is_dir() for entry in entries(given)]) or "nothing"
-        known = [f"{name}: {layout.LAYOUT}" for name, layout in layouts.items()]
+        known = [f"{name}: {layout.layout}" for name, layout in layouts.items()]
         problem = f"is not laid out as {format or 'a known dataset'}; it holds {content}"
         raise UnknownLayoutError(problem, source=given, hint="\n    ".join(["The known layouts are", *known]))
     root, format = found[0]
@@ -77,7 +74,7 @@ def _existing_folder(path: Path | str) -> Path:
 class _Finder:
     def __init__(self, layouts: Mapping[str, Layout], *, named: bool) -> None:
         self._layouts, self._named = layouts, named
-        self._inner_folders = set(SPLIT_NAMES).union(*(layout.FOLDER_NAMES for layout in layouts.values()))
+        self._inner_folders = set(SPLIT_NAMES).union(*(layout.folders for layout in layouts.values()))
 
     def at_or_above(self, given: Path) -> list[tuple[Path, str]]:
         folder = given
@@ -103,7 +100,7 @@ class _Finder:
         return found
 
     def _format_of(self, root: Path) -> str | None:
-        names = (name for name, layout in self._layouts.items() if layout.recognise(root, named=self._named))
+        names = (name for name, layout in self._layouts.items() if layout.fits(root, named=self._named))
         try:
             return next(names, None)
         except InputError:  # a folder that cannot be listed is not the one we are looking for

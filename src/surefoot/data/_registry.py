@@ -30,6 +30,10 @@ class Format:
     priority: int
     refuse: Callable[[Path], None] | None
 
+    def fits(self, root: Path, *, named: bool) -> bool:
+        """`named` means that the user asked for this format."""
+        return (self.accept if named else self.recognise)(root)
+
 
 _FORMATS: dict[str, Format] = {}
 
@@ -121,7 +125,7 @@ def find_dataset(path: str | PathLike[str], task: str | None, format: str | None
     """Its root and its format, which is among those of `task` if that is given."""
     known = formats(task)
     try:
-        return locate(Path(path), {name: _Layout(one) for name, one in known.items()}, format)
+        return locate(Path(path), known, format)
     except UnknownLayoutError:
         for one in known.values():
             if one.refuse:
@@ -131,26 +135,24 @@ def find_dataset(path: str | PathLike[str], task: str | None, format: str | None
 
 def read_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Dataset:
     """Its samples, listed but not checked."""
-    known = formats(task)
     root, name, notes = find_dataset(path, task, format)
-    dataset = known[name].read(root)
+    dataset = read_format(formats(task)[name], root)
+    dataset._findings = (*notes, *dataset._findings)
+    return dataset
+
+
+def read_format(format: Format, root: Path) -> Dataset:
+    dataset = format.read(root)
     if not isinstance(dataset, Dataset):
         problem = f"its `read` returned {type(dataset).__name__}, not a surefoot.data.Dataset"
-        raise InputError(problem, source=f"the format {name!r}", hint="Return Dataset(splits, classes).")
+        raise InputError(
+            problem, source=f"the format {format.name!r}", hint="Return Dataset(splits, classes)."
+        )
     dataset = copy(dataset)  # `read` may give the same one again.
-    dataset.task, dataset.format, dataset.root = known[name].task, name, dataset.root or root
-    dataset._findings = (*notes, *dataset._findings)
+    dataset.task, dataset.format, dataset.root = format.task, format.name, dataset.root or root
     return dataset
 
 
 def checked(dataset: Dataset, progress: Progress | None = None, **options: Any) -> Dataset:
     """As its task's own kind of dataset, with a `report`, which may hold errors."""
     return import_module(f"surefoot.data._{dataset.task}").check(dataset, progress, **options)
-
-
-class _Layout:
-    def __init__(self, format: Format) -> None:
-        self.LAYOUT, self.FOLDER_NAMES, self._format = format.layout, format.folders, format
-
-    def recognise(self, root: Path, *, named: bool) -> bool:
-        return (self._format.accept if named else self._format.recognise)(root)

@@ -6,17 +6,15 @@ import pytest
 from shapely import Polygon
 
 from surefoot import InputError
-from surefoot.data._io.images import read_image
-from surefoot.data.lidar.augment import Augmentation, Scene, training_scene, transform
-from surefoot.data.lidar.boxes import corners, footprints, points_of_boxes
-from surefoot.data.lidar.database import ObjectDatabase
-from surefoot.data.lidar.dataset import Frame
-from surefoot.data.lidar.formats import open_and_check, open_dataset
-from surefoot.data.lidar.synthetic import POINT_RANGE, generate_streets
-from tests.data.lidar.trees import CAR_BOX, PLAIN_CAR, cloud, npy, plain_frame, write
+from surefoot.data import open_dataset
+from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, Scene, training_scene, transform
+from surefoot.data._lidar.boxes import corners, footprints, points_of_boxes
+from surefoot.data._lidar.dataset import Frame
+from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
+from tests.data.lidar.trees import CAR_BOX, PLAIN_CAR, checked, cloud, npy, plain_frame, write
 
 EVERYWHERE = (-99, -99, -99, 99, 99, 99)
-STILL = {"flip": False, "rotate": 0, "scale": (1, 1)}
+STILL = {"flip": False, "max_rotation": 0, "scale": (1, 1)}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +38,9 @@ def database(frames):
 def reads(monkeypatch):
     """The names of the frames whose points are read."""
     names, points = [], Frame.points
-    monkeypatch.setattr(Frame, "points", lambda frame: names.append(frame.name) or points(frame))
+    monkeypatch.setattr(
+        Frame, "points", property(lambda frame: names.append(frame.name) or points.fget(frame))
+    )
     return names
 
 
@@ -49,12 +49,12 @@ def rng(seed=0):
 
 
 def test_generated_streets_pass_the_check_and_lie_in_their_range(streets, frames):
-    _, report = open_and_check(streets)
+    report = checked(streets).report
     assert (report.findings, report.frames) == ((), {"train": 8, "val": 2})
     assert report.classes == ("Car", "Pedestrian", "Cyclist")
     for frame in frames:
         assert ((corners(frame.boxes) > POINT_RANGE[:3]) & (corners(frame.boxes) < POINT_RANGE[3:])).all()
-    image, frame = read_image(frames[0].image), frames[0]
+    image, frame = frames[0].image, frames[0]
     for x, y in frame.camera.project(frame.boxes).astype(int):
         assert (image[y, x] != image[y, 0]).any()
 
@@ -104,7 +104,7 @@ def test_boxes_that_are_not_learnt_still_block_pasting(tmp_path):
     plain_frame(tmp_path, "a")
     plain_frame(tmp_path, "b", PLAIN_CAR.replace("Car", "Van"))
     plain_frame(tmp_path, "c", points=cloud(0))
-    frames = open_dataset(tmp_path).with_classes(["Car"]).split("train")
+    frames = open_dataset(tmp_path)._with_classes(["Car"]).split("train")
     database, how = ObjectDatabase.build(frames, None), Augmentation(EVERYWHERE, (5,))
     assert [len(training_scene(frame, rng(), how, database).boxes) for frame in frames] == [1, 0, 0]
 
@@ -125,7 +125,7 @@ def test_the_database_is_built_once_among_rivals_and_for_any_classes(
 ):
     with ThreadPoolExecutor(3) as pool:
         built = list(pool.map(lambda _: ObjectDatabase.build(frames, tmp_path), range(3)))
-    cyclists = ObjectDatabase.build(open_dataset(streets).with_classes(["Cyclist"]).split("train"), tmp_path)
+    cyclists = ObjectDatabase.build(open_dataset(streets)._with_classes(["Cyclist"]).split("train"), tmp_path)
     assert reads == [frame.name for frame in frames]
     for one in (*built, cyclists):
         np.testing.assert_array_equal(one.points, database.points)

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from surefoot.data.lidar.boxes import footprints, wrap
-from surefoot.data.lidar.calibration import read_calibration
-from surefoot.data.lidar.formats import open_dataset
-from surefoot.data.lidar.inputs import find_frames
-from surefoot.data.lidar.kitti_objects import read_objects
+from surefoot.data import open_dataset
+from surefoot.data._lidar.boxes import footprints, wrap
+from surefoot.data._lidar.camera import read_calibration
+from surefoot.data._lidar.inputs import find_frames
+from surefoot.data._lidar.kitti_files import read_objects
 from tests.data.lidar.trees import CALIBRATION, CAR, CAR_BOX, write
 
 
@@ -68,4 +68,4 @@ def test_real_labels_come_back_from_the_lidar_frame(sample_data):
 def test_a_real_full_scan_is_cropped_to_its_reduced_one(sample_data):
     folder = sample_data("kitti") / "training"
     (frame,) = find_frames([folder / "velodyne/000010.bin"])
-    assert frame.points().tobytes() == (folder / "velodyne_reduced/000010.bin").read_bytes()
+    assert frame.points.tobytes() == (folder / "velodyne_reduced/000010.bin").read_bytes()

@@ -4,18 +4,19 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data.catalogue import check_any
-from surefoot.data.lidar.formats import open_and_check, open_dataset
+from surefoot.data import open_dataset
 from tests.data.lidar.trees import (
     CALIBRATION,
     CAR,
     PLAIN_CAR,
+    checked,
     cloud,
     kitti_frame,
     plain_frame,
     problems,
     write,
 )
+from tests.data.trees import check_any
 
 
 def test_every_fault_is_named_with_its_file(tmp_path):
@@ -71,7 +72,7 @@ def test_odd_scans_get_a_warning(tmp_path, points, warning):
     plain_frame(plain_frame(tmp_path), "b", "", points)
     (found,) = problems(tmp_path, "warning")
     assert warning in found
-    assert len(open_dataset(tmp_path).split("train")[1].points()) == 40
+    assert len(open_dataset(tmp_path).split("train")[1].points) == 40
 
 
 def test_boxes_in_another_frame_of_reference_are_an_error(tmp_path):
@@ -92,9 +93,9 @@ def test_the_report_describes_the_training_frames(tmp_path):
 
 def test_a_second_check_reads_only_what_changed(tmp_path):
     kitti_frame(tmp_path)
-    assert [open_and_check(tmp_path)[1].cached for _ in range(2)] == [False, True]
+    assert [checked(tmp_path).report.cached for _ in range(2)] == [False, True]
     write(tmp_path / "calib/000000.txt", CALIBRATION.replace("-1.0", "-5.0"))
-    assert open_and_check(tmp_path)[1].empty_boxes == {"train": 1}
+    assert checked(tmp_path).report.empty_boxes == {"train": 1}
 
 
 def test_the_real_sample(sample_data):

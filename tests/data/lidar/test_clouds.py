@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data._io.clouds import files
-from surefoot.data._io.clouds.files import read_points, read_properties
-from surefoot.data._io.clouds.lzf import decompress
+from surefoot.data._io.clouds import read_points, read_properties
+from surefoot.data._io.lzf import decompress
 from tests.data.lidar.trees import lzf_literals, npy, pcd, ply, write
 
 POINTS = np.random.default_rng(0).uniform([0, -30, -2, 0], [60, 30, 1, 1], (420, 4)).astype("f4")
@@ -174,6 +173,6 @@ def test_a_bad_file_is_named_with_the_cause(tmp_path, name):
 
 
 def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_CLOUD_BYTES", 100)
+    monkeypatch.setattr("surefoot.data._io.clouds.MAX_CLOUD_BYTES", 100)
     with pytest.raises(InputError, match="larger than the limit"):
         read_points(write(tmp_path / "a.bin", POINTS.tobytes()))

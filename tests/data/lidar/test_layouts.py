@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data.catalogue import check_any
-from surefoot.data.lidar.formats import open_and_check, open_dataset
-from surefoot.data.lidar.inputs import find_frames
+from surefoot.data import open_dataset
+from surefoot.data._lidar.inputs import find_frames
 from tests.data.lidar.trees import (
     CAR,
     CAR_BOX,
     DONT_CARE,
     PLAIN_CAR,
+    checked,
     cloud,
     kitti_frame,
     pcd,
@@ -21,6 +21,7 @@ from tests.data.lidar.trees import (
     write,
 )
 from tests.data.rotated.trees import names
+from tests.data.trees import check_any
 
 BEHIND = cloud(centre=(-10, 0, 0))
 
@@ -37,14 +38,15 @@ def download(root):
 
 @pytest.mark.parametrize("given", ["..", ".", "training", "training/velodyne", "testing", "ImageSets"])
 def test_kitti_as_downloaded_from_any_folder_near_it(tmp_path, given):
-    dataset, report = open_and_check(download(tmp_path / "données KITTI") / given)
+    dataset = checked(download(tmp_path / "données KITTI") / given)
+    report = dataset.report
     assert (report.format, report.ok, report.unlabelled_frames) == ("kitti", True, 2)
     assert names(dataset) == {"train": ["000001"], "val": ["000000"]}
     (frame,) = dataset.split("val")
     assert (dataset.classes, frame.objects.names) == (("Car",), ("DontCare", "Car"))
     assert (frame.camera.size, frame.box_points.tolist()) == ((360, 1200), [40])
     np.testing.assert_allclose(frame.boxes, [CAR_BOX])
-    np.testing.assert_array_equal(frame.points(), cloud())
+    np.testing.assert_array_equal(frame.points, cloud())
 
 
 def test_kitti_with_each_archive_in_its_own_folder(tmp_path):
@@ -52,14 +54,14 @@ def test_kitti_with_each_archive_in_its_own_folder(tmp_path):
     for folder in list(made.iterdir()):
         shutil.move(folder, tmp_path / f"kitti/data_object_{folder.name}/training/{folder.name}")
     (frame,) = open_dataset(tmp_path / "kitti").split("train")
-    assert frame.camera.size == find_frames([frame.cloud])[0].camera.size == (360, 1200)
+    assert frame.camera.size == find_frames([frame.source])[0].camera.size == (360, 1200)
 
 
 def test_a_reduced_scan_is_preferred_frame_by_frame(tmp_path):
     for name, scans in [("0", "velodyne"), ("1", "velodyne"), ("1", "velodyne_reduced")]:
         kitti_frame(tmp_path, name, scans=scans)
     frames = open_dataset(tmp_path).split("train")
-    assert [frame.cloud.parent.name for frame in frames] == ["velodyne", "velodyne_reduced"]
+    assert [frame.source.parent.name for frame in frames] == ["velodyne", "velodyne_reduced"]
     write(tmp_path / "velodyne/1.bin", np.pad(cloud(), [(0, 0), (0, 1)]).tobytes())
     (warning,) = problems(tmp_path, "warning")
     assert warning.startswith("1.bin: has the wrong width")
@@ -68,7 +70,8 @@ def test_a_reduced_scan_is_preferred_frame_by_frame(tmp_path):
 def test_kitti_without_lists_or_images(tmp_path):
     for number in range(10):
         kitti_frame(tmp_path / "training", f"{number:06d}", image=None)
-    dataset, report = open_and_check(tmp_path)
+    dataset = checked(tmp_path)
+    report = dataset.report
     assert report.frames == {"train": 9, "val": 1}
     assert dataset.split("val")[0].camera.size == (375, 1242)
     held_out, no_images = (finding.problem for finding in report.warnings)
@@ -113,7 +116,7 @@ def test_a_flat_folder_of_mixed_files(tmp_path, clouds, boxes):
     dataset = open_dataset(tmp_path)
     assert names(dataset) == {"train": ["a", "c"], "val": ["b"]}
     for frame in dataset.split("trainval"):
-        np.testing.assert_array_equal(frame.points(), points)
+        np.testing.assert_array_equal(frame.points, points)
 
 
 def test_sequences_may_share_names_and_images_do_not_make_it_yolo(tmp_path):
@@ -128,7 +131,7 @@ def test_labels_for_each_point_are_not_taken_for_boxes(tmp_path):
     write(tmp_path / "velodyne/0.bin", cloud().tobytes())
     write(tmp_path / "labels/0.label", bytes(160))
     with pytest.raises(InputError, match="is not laid out as"):
-        open_dataset(tmp_path)
+        checked(tmp_path)
 
 
 def test_classes_are_named_ordered_and_chosen(tmp_path):
@@ -136,13 +139,13 @@ def test_classes_are_named_ordered_and_chosen(tmp_path):
     dataset = open_dataset(tmp_path)
     assert (dataset.classes, dataset.choose_classes()) == (("Car", "Cyclist", "Van"), ("Car", "Cyclist"))
     assert dataset.choose_classes(["VAN"]) == ("Van",)
-    chosen = dataset.with_classes(["cyclist", "Pedestrian"])
+    chosen = dataset._with_classes(["cyclist", "Pedestrian"])
     assert chosen.split("train")[0].labels.tolist() == [-1, 0, -1]
-    assert chosen.with_classes(["Pedestrian", "Cyclist"]).split("train")[0].labels.tolist() == [-1, 1, -1]
+    assert chosen._with_classes(["Pedestrian", "Cyclist"]).split("train")[0].labels.tolist() == [-1, 1, -1]
     with pytest.raises(InputError, match="Did you mean 'Car'"):
         dataset.choose_classes(["cars"])
     with pytest.raises(InputError, match="has none of the model's classes"):
-        dataset.with_classes(["cone"])
+        dataset._with_classes(["cone"])
 
 
 def test_a_class_list_names_numbers_and_refuses_others(tmp_path):
@@ -158,7 +161,7 @@ def test_a_class_list_names_numbers_and_refuses_others(tmp_path):
 def test_scans_to_predict_on_come_with_their_cameras(tmp_path, given):
     frame, *others = find_frames([download(tmp_path) / given])
     assert len(others) == (0 if given.endswith(".bin") else 1)
-    assert (frame.camera.size, frame.image) == ((360, 1200), tmp_path / "testing/image_2/000000.png")
+    assert (frame.camera.size, frame.image_file) == ((360, 1200), tmp_path / "testing/image_2/000000.png")
 
 
 def test_other_scans_to_predict_on(tmp_path):

@@ -5,7 +5,8 @@ import struct
 
 import numpy as np
 
-from surefoot.data.lidar.formats import open_and_check
+from surefoot.data._lidar import check
+from surefoot.data._registry import read_dataset
 from tests.data.rotated.trees import write
 from tests.data.trees import save
 
@@ -76,7 +77,11 @@ def plain_frame(root, name="a", labels=PLAIN_CAR, points=None, clouds="points", 
     return root
 
 
+def checked(root):
+    return check(read_dataset(root, "lidar", None))
+
+
 def problems(root, severity):
-    findings = open_and_check(root)[1].findings
+    findings = checked(root).report.findings
     found = [f"{one.file.name}: {one.problem}" for one in findings if one.severity == severity]
     return [text for text in found if "there are no splits" not in text]

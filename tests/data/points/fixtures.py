@@ -5,15 +5,20 @@ import shutil
 import pytest
 import torch
 
-from surefoot.data.points.clouds import read_cloud
-from surefoot.data.points.preparing import Preparation, Prepared
-from surefoot.data.points.synthetic import generate_yards
+from surefoot.data._points import check
+from surefoot.data._points.store import Preparation, Prepared
+from surefoot.data._registry import read_dataset
+from surefoot.data._synthetic.points import generate_yards
 from tests.data.points import trees
+
+
+def checked(root, **options):
+    return check(read_dataset(root, "points", None), **options)
 
 
 def prepare(scene, table=None, voxel_size=0.15, max_range=20.0):
     how = Preparation(voxel_size, (), max_range, table)
-    voxels = how.voxels(scene, read_cloud(scene.cloud))
+    voxels = how.voxels(scene, scene.cloud())
     return Prepared(scene, voxels, how.views(scene, voxels, torch.device("cpu")))
 
 

@@ -7,15 +7,14 @@ import cv2
 import numpy as np
 import pytest
 
+from surefoot.data._formats.kitti360 import read_camera
+from surefoot.data._io.calibration import KeyedFile, read_poses
 from surefoot.data._io.images import read_image
-from surefoot.data.points import synthetic
-from surefoot.data.points.formats import open_and_check
-from surefoot.data.points.layouts.kitti360_cameras import read_camera
-from surefoot.data.points.matrices import KeyedFile, read_poses
-from surefoot.data.points.photos import PhotoChoice
-from surefoot.data.points.preparing import _changing_pixels, compared
+from surefoot.data._points.photos import PhotoChoice
+from surefoot.data._points.store import _changing_pixels, compared
+from surefoot.data._synthetic import points as synthetic
 from tests.data.points import trees
-from tests.data.points.fixtures import prepare
+from tests.data.points.fixtures import checked, prepare
 
 
 def agreement(scene, table, ids):
@@ -29,12 +28,13 @@ def agreement(scene, table, ids):
         assert own.sum() > 50
         colours = cv2.blur(read_image(photo.path), (2, 1))[tuple(views.pixels[own].T[::-1])] + 1.0
         found = np.square((colours / colours.sum(1, keepdims=True))[:, None] - hues).sum(2).argmin(1)
-        shares.append((table.labels(ids[found], scene.cloud) == voxels.labels[owners[own]]).mean())
+        shares.append((table.labels(ids[found], scene.source) == voxels.labels[owners[own]]).mean())
     return shares
 
 
 def first_scene(root, **choice):
-    dataset, report = open_and_check(root, choice=PhotoChoice(**choice))
+    dataset = checked(root, choice=PhotoChoice(**choice))
+    report = dataset.report
     report.raise_for_errors()
     return dataset.split("train")[0], dataset.table
 
@@ -66,7 +66,7 @@ def test_a_plain_folder_with_all_three_lenses(yards):
     [({}, [[0, 5], [0, 5], [0, 7]]), ({"frame_reach": 2, "frame_step": 2}, [[0], [5, 7], [5, 7]])],
 )
 def test_a_scan_has_its_own_image_and_spaced_neighbours(sequences, choice, frames):
-    scenes = open_and_check(sequences, choice=PhotoChoice(**choice))[0].split("train")
+    scenes = checked(sequences, choice=PhotoChoice(**choice)).split("train")
     assert [[photo.frame for photo in scene.photos] for scene in scenes] == frames
 
 

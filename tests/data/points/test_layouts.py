@@ -7,21 +7,21 @@ import pytest
 from PIL import Image
 
 from surefoot import InputError
-from surefoot.data._io.clouds.files import read_properties
-from surefoot.data._io.clouds.writing import write_ply
-from surefoot.data.catalogue import check_any
-from surefoot.data.points.formats import open_and_check
-from surefoot.data.points.inputs import find_inputs
-from surefoot.data.points.layouts import kitti360, semantickitti
-from surefoot.data.points.photos import PhotoChoice
+from surefoot.data._formats import kitti360, semantickitti
+from surefoot.data._io.clouds import read_properties
+from surefoot.data._io.ply_pcd import write_ply
+from surefoot.data._points.inputs import find_inputs
+from surefoot.data._points.photos import PhotoChoice
 from tests.cli.program import surefoot
 from tests.data.points import trees
+from tests.data.points.fixtures import checked
+from tests.data.trees import check_any
 
 SEQUENCE = "dataset/sequences/00"
 
 
 def names(root):
-    return {split: [scene.name for scene in part] for split, part in open_and_check(root)[0].splits.items()}
+    return {split: [scene.name for scene in part] for split, part in checked(root).splits.items()}
 
 
 def said(root):
@@ -59,7 +59,7 @@ def test_kitti360_without_windows_cannot_be_trained_on_but_its_scans_can_be_labe
     root = sample_data("kitti360")
     surefoot("check", root).failed("is KITTI-360 without its 3D windows")
     found = find_inputs([root / "data_3d_raw"], PhotoChoice(), skip=[], warn=print)
-    assert [one.scene.cloud.stem for one in found] == ["0000003000", "0000003005"]
+    assert [one.scene.source.stem for one in found] == ["0000003000", "0000003005"]
 
 
 def test_the_label_tables():
@@ -86,7 +86,7 @@ def test_semantickitti_needs_no_images_and_takes_the_odometry_poses(sequences, c
     shutil.rmtree(root / "dataset/poses")
     with pytest.raises(InputError, match=r"has no poses\.txt"):
         check_any(root)
-    assert open_and_check(root, choice=None)[1].ok
+    assert checked(root, choice=None).report.ok
     shutil.rmtree(root / SEQUENCE / "image_2")
     assert check_any(root).ok
 
@@ -133,7 +133,7 @@ def test_a_resized_image_and_an_unknown_camera(windows, copy_of):
     Image.new("RGB", (48, 20)).save(next(root.glob(f"data_2d_raw/{trees.DRIVE}/image_00/*/0000000005.png")))
     assert "is 48 x 20 pixels, but its calibration is for 96 x 40" in said(root)
     with pytest.raises(InputError, match="has no camera 4"):
-        open_and_check(root, choice=PhotoChoice(cameras=(4,)))
+        checked(root, choice=PhotoChoice(cameras=(4,)))
 
 
 def test_a_plain_folder_with_lists_label_files_and_litter(yards, tmp_path):
@@ -183,6 +183,7 @@ def test_a_class_called_unlabelled_is_not_learnt(tmp_path):
         tmp_path / "clouds/a.ply", dict.fromkeys("xyz", np.arange(4.0)) | {"label": np.uint8([0, 1, 2, 2])}
     )
     (tmp_path / "classes.txt").write_text("Unlabeled\nwall\nfloor\n")
-    dataset, report = open_and_check(tmp_path)
+    dataset = checked(tmp_path)
+    report = dataset.report
     assert (dataset.classes, dataset.table.values) == (("wall", "floor"), ((1,), (2,)))
     assert report.class_points == {"train": (1, 2, 1)}

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
+from surefoot.data._formats.kitti360 import _listed_windows
+from surefoot.data._formats.labelled_clouds import read_cameras
+from surefoot.data._io.calibration import KeyedFile, read_poses
 from surefoot.data._splits import FileIndex
-from surefoot.data.points.layouts.camera_files import read_cameras
-from surefoot.data.points.layouts.kitti360 import _listed_windows
-from surefoot.data.points.matrices import KeyedFile, read_poses
 
 POSE = "0.6 -0.8 0 1.5 0.8 0.6 0 -2e-3 0 0 1 30"
 MATRIX = [[0.6, -0.8, 0, 1.5], [0.8, 0.6, 0, -0.002], [0, 0, 1, 30], [0, 0, 0, 1]]

@@ -10,14 +10,12 @@ import pytest
 from safetensors import safe_open
 
 from surefoot import InputError
-from surefoot.data.points.crops import Cropping
-from surefoot.data.points.formats import open_and_check
-from surefoot.data.points.preparing import Preparation
-from surefoot.data.points.scenes import Lens, Photo
-from surefoot.data.points.store import Store
-from surefoot.data.points.voxels import voxelize
+from surefoot.data._points.crops import Cropping
+from surefoot.data._points.photos import Lens, Photo
+from surefoot.data._points.store import Preparation, Store
+from surefoot.data._points.voxels import voxelize
 from tests.data.points import trees
-from tests.data.points.fixtures import prepare
+from tests.data.points.fixtures import checked, prepare
 
 
 def voxels_of(points, labels=None, size=0.5):
@@ -104,7 +102,7 @@ def test_a_glimpse_is_dropped_and_unseen_voxels_are_favoured(ramps):
 
 @pytest.fixture
 def stored(yards, copy_of, tmp_path):
-    dataset = open_and_check(copy_of(yards))[0]
+    dataset = checked(copy_of(yards))
     scene, store = (
         dataset.split("val")[0],
         Store(tmp_path / "cache", Preparation(0.15, (), 20, dataset.table), ""),
@@ -139,13 +137,13 @@ def test_no_change_leaves_a_stale_scene(stored, monkeypatch):
     for change in ({"voxel_size": 0.2}, {"max_range": 19}, {"attributes": ("colour",)}, {"table": table}):
         assert not replace(store, how=replace(store.how, **change)).entry(scene).is_ready()
     with monkeypatch.context() as patch:
-        patch.setattr("surefoot.data.points.store.VERSION", 2)
+        patch.setattr("surefoot.data._points.store.VERSION", 2)
         assert not store.entry(scene).is_ready()
     assert store.entry(scene).is_ready()
 
-    before = scene.cloud.stat()
-    scene.cloud.write_bytes(scene.cloud.read_bytes()[:-1] + b"\5")
-    os.utime(scene.cloud, ns=(before.st_atime_ns, before.st_mtime_ns))
+    before = scene.source.stat()
+    scene.source.write_bytes(scene.source.read_bytes()[:-1] + b"\5")
+    os.utime(scene.source, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert not store.entry(scene).is_ready()
 
 

@@ -5,7 +5,6 @@ import pytest
 
 from surefoot import InputError
 from surefoot.data import open_dataset
-from surefoot.data.catalogue import check_any
 from tests.data.rotated.trees import (
     SHIP,
     SHIP_CORNERS,
@@ -18,7 +17,7 @@ from tests.data.rotated.trees import (
     problems,
     write,
 )
-from tests.data.trees import exif, flat
+from tests.data.trees import check_any, exif, flat
 
 BOTH = {"train": ["a"], "val": ["b"]}
 PLANE = SHIP.replace("ship", "plane")

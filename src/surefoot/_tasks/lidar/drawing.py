@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from surefoot._tasks.annotating import class_colour, draw_lines, font, with_tags
-from surefoot.data.lidar.boxes import footprints, within
-from surefoot.data.lidar.camera import Camera
+from surefoot.data._lidar.boxes import footprints, within
+from surefoot.data._lidar.camera import Camera
 from surefoot.metrics.cuboids import Found
 
 LABEL_COLOUR = (255, 255, 255)

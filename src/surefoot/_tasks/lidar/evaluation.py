@@ -9,8 +9,8 @@ from surefoot._engine.scores import Scores
 from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.lidar.kitti_scores import objects_counted, score_objects, warn_of_few_objects
 from surefoot.data._io.cache import Progress
+from surefoot.data._lidar.dataset import OTHER, Frame, LidarDataset
 from surefoot.data._report import first_few
-from surefoot.data.lidar.dataset import OTHER, Frame, LidarDataset
 from surefoot.errors import InputError
 from surefoot.metrics.average_precision import Matches
 from surefoot.metrics.cuboids import Found, cuboid_scores, match_frame

@@ -8,16 +8,15 @@ from typing import Any, cast
 import numpy as np
 
 from surefoot._tasks.lidar.settings import LidarSettings, Range
+from surefoot.data._lidar.boxes import within
+from surefoot.data._lidar.checking import LidarReport
+from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes
 from surefoot.data._report import first_few
-from surefoot.data.lidar.boxes import within
-from surefoot.data.lidar.check import LidarReport
-from surefoot.data.lidar.dataset import OTHER, Frame, all_boxes
 from surefoot.errors import InputError
 from surefoot.models._pillars.anchors import KITTI_ANCHORS
 from surefoot.models._pillars.backbone import LARGEST_STRIDE, STRIDE
 
-_KITTI_RANGE: Range = (0, -39.68, -3, 69.12, 39.68, 1)
-_KITTI_PILLAR, _KITTI_GROUND = 0.16, -1.73
+_KITTI_PILLAR = 0.16
 _KITTI_PILLARS, _OTHER_PILLARS, _LEAST_EVAL_PILLARS = 16_000, 64_000, 40_000
 _PILLARS_ACROSS_AN_OBJECT = 3.75  # As across KITTI's narrowest anchor.
 _USUAL_CANVAS_SIDE = 512
@@ -30,18 +29,21 @@ _EPOCHS, _LEAST_FRAMES = 80, 24_000
 class Fitter:
     """`frames` are those to train on, with labels numbered as `classes` are."""
 
-    def __init__(self, frames: Sequence[Frame], classes: tuple[str, ...], report: LidarReport) -> None:
+    def __init__(
+        self, frames: Sequence[Frame], classes: tuple[str, ...], report: LidarReport, defaults: dict[str, Any]
+    ) -> None:
         self._frames, self._classes, self._report = len(frames), classes, report
         boxes, labels, box_points = all_boxes(frames)
         learnable = (labels != OTHER) & (box_points > 0)
         self._boxes, self._labels = boxes[learnable].astype(np.float64), labels[learnable]
-        self._is_kitti = report.format == "kitti" and self._lies_as_kitti_does()
+        self._is_kitti = "point_range" in defaults
+        self._defaults = defaults
 
     def settings(self, asked: LidarSettings, warn: Callable[[str], None]) -> LidarSettings:
         if len(asked.paste) not in (1, len(self._classes)):
             hint = f"Give one for all classes, or one for each of {first_few(self._classes)}."
             raise InputError(f"paste has {len(asked.paste)} counts", argument="paste", hint=hint)
-        bounds = asked.point_range or (_KITTI_RANGE if self._is_kitti else self._extent())
+        bounds = asked.point_range or (self._defaults["point_range"] if self._is_kitti else self._extent())
         pillar = asked.pillar_size or self._pillar_size(bounds)
         if not (asked.point_range or self._is_kitti):
             bounds = _whole_cells(bounds, pillar * LARGEST_STRIDE)
@@ -79,11 +81,6 @@ class Fitter:
         names = ("point_range", "pillar_size", "max_points", "max_pillars", "width", "depths")
         asked = {name: getattr(settings, name) for name in names}
         return {**derived, **asked, "max_eval_pillars": max(settings.max_pillars, _LEAST_EVAL_PILLARS)}
-
-    def _lies_as_kitti_does(self) -> bool:
-        """Other sensors' data is often converted to KITTI's layout."""
-        ground = np.median(self._boxes[:, 2] - self._boxes[:, 5] / 2) if len(self._boxes) else _KITTI_GROUND
-        return bool(abs(ground - _KITTI_GROUND) < 1) and self._share_in(_KITTI_RANGE) >= _LEAST_SHARE_IN_RANGE
 
     def _anchor(self, label: int) -> list[float]:
         """The mean dx, dy, dz and z of a class, or of all boxes if it has none."""

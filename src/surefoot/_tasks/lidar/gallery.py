@@ -9,8 +9,7 @@ from surefoot._engine.task import Gallery
 from surefoot._tasks.annotating import class_colour
 from surefoot._tasks.lidar.drawing import LABEL_COLOUR, BirdsEye, draw_on_image
 from surefoot._tasks.lidar.inference import Inference
-from surefoot.data._io.images import read_image
-from surefoot.data.lidar.dataset import OTHER, Frame
+from surefoot.data._lidar.dataset import OTHER, Frame
 from surefoot.metrics.cuboids import Found
 
 _PICTURES = 6
@@ -37,8 +36,8 @@ def make_gallery(inference: Inference, frames: Sequence[Frame], split: str) -> G
 def _picture(inference: Inference, frame: Frame, points: np.ndarray, found: Found) -> np.ndarray:
     view = BirdsEye(inference.model.point_range, _SIDE)
     above = view.draw(points, found, inference.classes, frame.boxes[frame.labels != OTHER])
-    if not (frame.camera and frame.image):
+    if not (frame.camera and frame.image_file):
         return above
-    image = draw_on_image(read_image(frame.image), frame.camera, found, inference.classes)
+    image = draw_on_image(frame.image, frame.camera, found, inference.classes)
     size = above.shape[1], max(1, round(len(image) * above.shape[1] / image.shape[1]))
     return np.concatenate([cv2.resize(image, size, interpolation=cv2.INTER_AREA), above])

@@ -1,6 +1,7 @@
 """Running a detector on a scan."""
 
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -9,8 +10,8 @@ from surefoot._engine.precision import autocast
 from surefoot._engine.world import World
 from surefoot._tasks.lidar.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
-from surefoot.data.lidar.dataset import Frame
-from surefoot.data.lidar.kitti_objects import KittiObjects
+from surefoot.data._lidar.dataset import Frame
+from surefoot.data._lidar.kitti_files import KittiObjects
 from surefoot.metrics.cuboids import Found
 from surefoot.models import PointPillars
 
@@ -40,7 +41,7 @@ class Inference:
 
     def detect_all(self, frames: Sequence[Frame]) -> Iterator[tuple[Frame, np.ndarray, Found]]:
         """Each frame with its points and its objects, reading ahead."""
-        for frame, points in zip(frames, prefetch(Frame.points, frames, self.threads), strict=True):
+        for frame, points in zip(frames, prefetch(attrgetter("points"), frames, self.threads), strict=True):
             yield frame, points, self.detect(points)
 
     def kitti_results(self, frame: Frame, found: Found) -> KittiObjects:

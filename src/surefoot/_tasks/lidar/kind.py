@@ -9,7 +9,7 @@ from surefoot._tasks.lidar.predictor import LidarPredictor
 from surefoot._tasks.lidar.results import BIRDS_EYE
 from surefoot._tasks.lidar.settings import RECIPES
 from surefoot._tasks.lidar.training import NAME, LidarTask
-from surefoot.data.lidar.synthetic import POINT_RANGE, generate_streets
+from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
 
 _SMALL_MODEL = {"point_range": POINT_RANGE, "pillar_size": 0.2, "width": 16, "depths": (2, 2, 1)}
 _DEMO = Demo(

@@ -11,9 +11,8 @@ import torch
 
 from surefoot._engine.scores import Scores
 from surefoot.data._classes import class_key
+from surefoot.data._lidar.kitti_files import DONT_CARE, LABEL_FIELDS, KittiObjects, pair_files, read_objects
 from surefoot.data._report import first_few
-from surefoot.data.lidar.kitti_objects import DONT_CARE, LABEL_FIELDS, KittiObjects, read_objects
-from surefoot.data.lidar.kitti_results import pair_files
 from surefoot.errors import _unknown_name
 from surefoot.metrics.kitti import BENCHMARK_CLASSES, DIFFICULTIES, ClassScores, Objects, kitti_scores
 from surefoot.metrics.kitti_curves import RECALLS

@@ -17,11 +17,12 @@ from surefoot._tasks.lidar.results import ResultFolder
 from surefoot._tasks.lidar.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.trained import trained_model, trained_settings
+from surefoot.data._lidar.boxes import within
+from surefoot.data._lidar.checking import check
+from surefoot.data._lidar.dataset import Frame
+from surefoot.data._lidar.inputs import find_frames
+from surefoot.data._registry import read_dataset
 from surefoot.data._report import first_few
-from surefoot.data.lidar.boxes import within
-from surefoot.data.lidar.dataset import Frame
-from surefoot.data.lidar.formats import open_and_check
-from surefoot.data.lidar.inputs import find_frames
 from surefoot.metrics.cuboids import Found
 from surefoot.structures import Detections
 
@@ -42,10 +43,11 @@ class LidarPredictor:
 
     def evaluate(self, data: Path, format: str | None, split: str) -> Scores:
         with self._terminal.bar("Checking the dataset") as progress:
-            dataset, report = self._world.main_first(lambda: open_and_check(data, format, progress))
+            dataset = self._world.main_first(lambda: check(read_dataset(data, "lidar", format), progress))
+        report = dataset.report
         report.raise_for_errors()
         self._warn_of_intensity(report.max_intensity)
-        dataset = dataset.with_classes(self._inference.classes)
+        dataset = dataset._with_classes(self._inference.classes)
         evaluation = Evaluation(self._inference, dataset, split, self._terminal.warn)
         with self._terminal.bar("Scoring") as progress:
             return evaluation.scores(progress)
@@ -67,12 +69,12 @@ class LidarPredictor:
                 progress(len(seen), len(own))
         intensities, in_range = zip(*self._world.join_shares(seen), strict=True)
         self._warn_of_intensity(max(intensities))
-        if empty := [frame.cloud.name for frame, some in zip(frames, in_range, strict=True) if not some]:
+        if empty := [frame.source.name for frame, some in zip(frames, in_range, strict=True) if not some]:
             listed = ", ".join(f"{bound:g}" for bound in bounds)
             self._terminal.warn(
                 f"no point is within the model's range of [{listed}] in {first_few(empty, 3)}"
             )
-        if bare := [frame.cloud.name for frame in frames if not frame.camera]:
+        if bare := [frame.source.name for frame in frames if not frame.camera]:
             self._terminal.say(
                 f"The boxes of {first_few(bare, 3)} are in {out / 'detections'}. "
                 "KITTI's result files need a calib folder beside a velodyne folder."

@@ -1,6 +1,5 @@
 """The files that `predict` writes for a scan."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,10 +9,8 @@ from surefoot._stored import save_json, writing
 from surefoot._tasks.lidar.drawing import BirdsEye, draw_on_image
 from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.pictures import write_picture
-from surefoot.data._io.folders import comparable
-from surefoot.data._io.images import read_image
-from surefoot.data.lidar.dataset import Frame
-from surefoot.data.lidar.kitti_objects import read_objects, write_objects
+from surefoot.data._lidar.dataset import Frame
+from surefoot.data._lidar.kitti_files import read_objects, write_objects
 from surefoot.errors import InputError
 from surefoot.metrics.cuboids import Found
 
@@ -24,13 +21,17 @@ _BIRDS_EYE_SIDE = 1280
 class ResultFolder:
     def __init__(self, out: Path, frames: Sequence[Frame], inference: Inference) -> None:
         self._out, self._inference = out, inference
-        self._names = dict(zip(frames, _distinct_names([frame.cloud for frame in frames]), strict=True))
+        self._frames = frames
         self._view = BirdsEye(inference.model.point_range, _BIRDS_EYE_SIDE)
 
     def refuse_other_files(self) -> None:
         """Labels and calibration have the same names as results, so a slip in --out would destroy them."""
-        for frame, name in self._names.items():
-            if frame.camera and (path := self._out / f"{name}.txt").is_file() and not _holds_results(path):
+        for frame in self._frames:
+            if (
+                frame.camera
+                and (path := self._out / f"{frame.name}.txt").is_file()
+                and not _holds_results(path)
+            ):
                 raise InputError(
                     "is not a result file, and would be replaced", source=path, hint="Use another --out."
                 )
@@ -44,30 +45,20 @@ class ResultFolder:
         ]
         drawn = found.from_score(inference.settings.min_drawn_score)
         with writing(self._out, "detections"):
-            record = {"cloud": str(frame.cloud), "objects": objects}
+            record = {"cloud": str(frame.source), "objects": objects}
             save_json(self._path("detections", frame, ".json"), "detections", record)
             if frame.camera:
                 write_objects(self._path("", frame, ".txt"), inference.kitti_results(frame, found))
             if inference.settings.pictures:
                 write_picture(self._path(BIRDS_EYE, frame, ".png"), self._view.draw(points, drawn, classes))
-                if frame.camera and frame.image:
-                    picture = draw_on_image(read_image(frame.image), frame.camera, drawn, classes)
+                if frame.camera and frame.image_file:
+                    picture = draw_on_image(frame.image, frame.camera, drawn, classes)
                     write_picture(self._path("camera", frame, ".jpg"), picture)
 
     def _path(self, folder: str, frame: Frame, suffix: str) -> Path:
-        path = self._out / folder / (self._names[frame] + suffix)
+        path = self._out / folder / (frame.name + suffix)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
-
-
-def _distinct_names(clouds: Sequence[Path]) -> list[str]:
-    """Stems, unless it takes folders, or even extensions, to tell the clouds apart."""
-    common = os.path.commonpath([cloud.parent for cloud in clouds])
-    whole = [cloud.relative_to(common) for cloud in clouds]
-    for names in ([path.stem for path in whole], [path.with_suffix("").as_posix() for path in whole]):
-        if len(set(map(comparable, names))) == len(clouds):
-            return names
-    return [path.as_posix() for path in whole]
 
 
 def _holds_results(path: Path) -> bool:

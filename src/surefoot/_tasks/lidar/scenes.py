@@ -7,10 +7,9 @@ import numpy as np
 
 from surefoot._engine.task import Batch, Draw
 from surefoot._tasks.padding import padded
-from surefoot.data.lidar.augment import Augmentation, training_scene
-from surefoot.data.lidar.check import LidarReport
-from surefoot.data.lidar.database import ObjectDatabase
-from surefoot.data.lidar.dataset import Frame
+from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
+from surefoot.data._lidar.checking import LidarReport
+from surefoot.data._lidar.dataset import Frame
 
 _POINT_ROWS, _BOX_ROWS = 1024, 16  # Lengths are multiples of these.
 _MOST_BOX_ROWS_UNNEEDED = 256

@@ -21,9 +21,9 @@ from surefoot._tasks.lidar.inference import Inference
 from surefoot._tasks.lidar.objective import LidarObjective
 from surefoot._tasks.lidar.scenes import TrainingScenes
 from surefoot._tasks.lidar.settings import LidarSettings
-from surefoot.data.lidar.augment import Augmentation
-from surefoot.data.lidar.database import ObjectDatabase
-from surefoot.data.lidar.formats import open_and_check
+from surefoot.data._lidar.augment import Augmentation, ObjectDatabase
+from surefoot.data._lidar.checking import check
+from surefoot.data._registry import read_dataset
 from surefoot.models import create_model
 
 NAME = "lidar"
@@ -43,12 +43,12 @@ class LidarTask:
         terminal: Terminal,
     ) -> None:
         start = None if stored_options else starting_run(settings.pretrained, model_name, terminal)
-        dataset, self._report = open_checked(open_and_check, data, format, terminal)
+        dataset, self._report = open_checked(_open_and_check, data, format, terminal)
         if start:
             settings = _inherited(settings, start, dataset.classes)
-        self.dataset = dataset = dataset.with_classes(dataset.choose_classes(settings.classes))
+        self.dataset = dataset = dataset._with_classes(dataset.choose_classes(settings.classes))
         self._frames = dataset.split(settings.train_split)
-        fitter = Fitter(self._frames, dataset.classes, self._report)
+        fitter = Fitter(self._frames, dataset.classes, self._report, dataset.defaults)
         self.settings, self.world, self._model_name = (
             fitter.settings(settings, terminal.warn),
             world,
@@ -122,3 +122,8 @@ def _inherited(settings: LidarSettings, start: Stored, present: tuple[str, ...])
         width=options["width"],
         depths=tuple(options["depths"]),
     )
+
+
+def _open_and_check(data: Path, format: str | None, progress: Any) -> tuple[Any, Any]:
+    dataset = check(read_dataset(data, "lidar", format), progress)
+    return dataset, dataset.report

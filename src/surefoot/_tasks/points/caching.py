@@ -9,12 +9,10 @@ from surefoot._engine.settings import TrainSettings
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks.prefetch import prefetch
-from surefoot.data.points.clouds import read_cloud
-from surefoot.data.points.photos import PhotoChoice
-from surefoot.data.points.preparing import Preparation
-from surefoot.data.points.scenes import Scene
-from surefoot.data.points.store import Entry, Store
-from surefoot.data.points.voxels import Voxels
+from surefoot.data._points.dataset import Scene
+from surefoot.data._points.photos import PhotoChoice
+from surefoot.data._points.store import Entry, Preparation, Store
+from surefoot.data._points.voxels import Voxels
 from surefoot.errors import InputError
 
 _MOST_THREADS = 4  # Each holds a cloud.
@@ -71,9 +69,7 @@ class SceneCache:
                     entry.write(voxels, self._store.how.views(entry.scene, voxels, self._world.device))
 
     def _voxels(self, entry: Entry) -> Voxels | None:
-        return (
-            None if entry.is_ready() else self._store.how.voxels(entry.scene, read_cloud(entry.scene.cloud))
-        )
+        return None if entry.is_ready() else self._store.how.voxels(entry.scene, entry.scene.cloud())
 
 
 def _is_writable(folder: Path) -> bool:

@@ -7,9 +7,8 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from surefoot._tasks.annotating import class_colour, font
-from surefoot.data._io.images import read_image
-from surefoot.data.points.labels import Colour, LabelTable
-from surefoot.data.points.preparing import Prepared
+from surefoot.data._points.clouds import Colour, LabelTable
+from surefoot.data._points.store import Prepared
 
 NO_LABEL: Colour = (96, 100, 108)
 _BACKGROUND, _TEXT = (245, 246, 248), (30, 34, 42)
@@ -66,7 +65,7 @@ class Painter:
         scene, _, views = self._prepared
         best = int(np.bincount(views.images).argmax())
         own = np.flatnonzero(views.images == best)
-        image = read_image(scene.photos[best].path)
+        image = scene.photos[best].read()
         zoom = self._width / max(image.shape[1], len(image) / _TALLEST)
         shape = max(1, round(len(image) * zoom)), max(1, round(image.shape[1] * zoom))
         image = cv2.resize(image, shape[::-1], interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_LINEAR)

@@ -8,8 +8,8 @@ import torch
 from surefoot._engine.scores import Scores
 from surefoot._tasks.points.inference import Inference, point_labels
 from surefoot.data._io.cache import Progress
-from surefoot.data.points.labels import UNLABELLED
-from surefoot.data.points.store import Entry
+from surefoot.data._points.clouds import UNLABELLED
+from surefoot.data._points.store import Entry
 from surefoot.metrics.segmentation import segmentation_scores
 
 

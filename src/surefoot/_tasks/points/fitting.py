@@ -8,29 +8,28 @@ from typing import Any
 
 from surefoot._engine.overrides import override
 from surefoot._tasks.points.settings import WITH_IMAGES, PointSettings
+from surefoot.data._points.checking import PointReport
+from surefoot.data._points.clouds import ATTRIBUTE_WIDTHS
+from surefoot.data._points.dataset import PointDataset
 from surefoot.data._report import first_few
-from surefoot.data.points.check import PointReport
-from surefoot.data.points.clouds import ATTRIBUTE_WIDTHS
-from surefoot.data.points.dataset import PointDataset
 from surefoot.errors import InputError
 
 _ARCHITECTURE = ("stem_width", "widths", "depths", "decoder_widths", "view_widths", "backbone")
 _RADIUS_VOXELS = 120  # 6 m, at 5 cm.
 _MOST_POINTS_WHOLE = 150_000
-_RANGE_OF_A_SCAN, _RANGE = 50.0, 20.0
+_RANGE = 20.0
 _BACKBONE_RATE_PRETRAINED, _BACKBONE_RATE = 0.1, 0.5
 _LARGEST_CROP, _CROP_MULTIPLE = 384, 32
 _EPOCHS_OF_CYLINDERS, _EPOCHS_OF_SCANS, _LEAST_SAMPLES = 60, 30, 8000
 
 
 def fitted(asked: PointSettings, model: str, dataset: PointDataset, report: PointReport) -> PointSettings:
-    is_scans = dataset.format == "semantickitti"
-    whole = is_scans or (dataset.format != "kitti360" and report.median_points <= _MOST_POINTS_WHOLE)
+    radius = dataset.defaults.get("radius", "auto")
+    whole = radius is None or (radius != "cylinder" and report.median_points <= _MOST_POINTS_WHOLE)
     usual: dict[str, Any] = {
         "radius": None if whole else round(_RADIUS_VOXELS * asked.voxel_size, 6),
-        "max_range": _RANGE_OF_A_SCAN if is_scans else _RANGE,
-        # KITTI-360's colours were taken from its images, and the published recipe leaves them out.
-        "colour": "colour" in report.attributes and dataset.format != "kitti360",
+        "max_range": dataset.defaults.get("max_range", _RANGE),
+        "colour": "colour" in report.attributes and dataset.defaults.get("colour", True),
         "intensity": "intensity" in report.attributes,
         "backbone_lr_scale": _BACKBONE_RATE_PRETRAINED if asked.pretrained else _BACKBONE_RATE,
     }

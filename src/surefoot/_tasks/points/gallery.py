@@ -8,8 +8,8 @@ from surefoot._engine.task import Gallery
 from surefoot._tasks.pictures import side_by_side
 from surefoot._tasks.points.drawing import NO_LABEL, Painter, palette
 from surefoot._tasks.points.inference import Inference
-from surefoot.data.points.labels import LabelTable
-from surefoot.data.points.store import Entry
+from surefoot.data._points.clouds import LabelTable
+from surefoot.data._points.store import Entry
 
 _PICTURES = 4
 _WIDTH = 720

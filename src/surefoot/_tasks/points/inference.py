@@ -14,9 +14,9 @@ from surefoot._tasks.points.objective import PointObjective
 from surefoot._tasks.points.samples import Augmentation, Sample, collate, make_sample
 from surefoot._tasks.points.settings import InferenceSettings
 from surefoot._tasks.prefetch import prefetch
-from surefoot.data.points.crops import Cropping
-from surefoot.data.points.labels import UNLABELLED
-from surefoot.data.points.preparing import Prepared
+from surefoot.data._points.clouds import UNLABELLED
+from surefoot.data._points.crops import Cropping
+from surefoot.data._points.store import Prepared
 
 _VOXELS_A_BATCH, _PIXELS_A_BATCH = 300_000, 8_000_000
 _MOST_THREADS = 8

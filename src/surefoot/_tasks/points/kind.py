@@ -9,7 +9,7 @@ from surefoot._tasks.points.predictor import PointPredictor
 from surefoot._tasks.points.results import PICTURES
 from surefoot._tasks.points.settings import RECIPES, WITH_IMAGES
 from surefoot._tasks.points.training import NAME, PointTask
-from surefoot.data.points.synthetic import generate_yards
+from surefoot.data._synthetic.points import generate_yards
 
 _SMALL_MODEL = {
     "stem_width": 16,

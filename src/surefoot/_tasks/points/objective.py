@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from surefoot._engine.task import Batch
 from surefoot._engine.world import World
 from surefoot._tasks.pixels import Normalizer
-from surefoot.data.points.labels import UNLABELLED
+from surefoot.data._points.clouds import UNLABELLED
 from surefoot.structures import SparseTensor, ViewMapping
 
 

@@ -5,9 +5,9 @@ from typing import NamedTuple, cast
 
 from surefoot._tasks.points.samples import Augmentation
 from surefoot._tasks.points.settings import PointSettings
-from surefoot.data.points.crops import Cropping, crops_in
-from surefoot.data.points.labels import LabelTable
-from surefoot.data.points.preparing import Preparation
+from surefoot.data._points.clouds import LabelTable
+from surefoot.data._points.crops import Cropping, crops_in
+from surefoot.data._points.store import Preparation
 
 
 class Pipeline(NamedTuple):

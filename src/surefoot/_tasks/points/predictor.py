@@ -12,7 +12,6 @@ from surefoot._engine.world import World
 from surefoot._stored import Stored
 from surefoot._tasks.points.caching import SceneCache
 from surefoot._tasks.points.evaluation import evaluate
-from surefoot._tasks.points.in_memory import counted_from, scene_in_memory
 from surefoot._tasks.points.inference import Inference, point_labels
 from surefoot._tasks.points.pipeline import pipeline_of
 from surefoot._tasks.points.results import FOLDERS, ResultFolder
@@ -20,15 +19,14 @@ from surefoot._tasks.points.settings import InferenceSettings, PointSettings
 from surefoot._tasks.prefetch import prefetch
 from surefoot._tasks.trained import trained_model, trained_settings
 from surefoot.data._classes import class_key
+from surefoot.data._points import check
+from surefoot.data._points.clouds import LabelTable
+from surefoot.data._points.dataset import Scene, scene_in_memory
+from surefoot.data._points.inputs import Input, find_inputs, read_input
+from surefoot.data._points.store import Prepared
+from surefoot.data._points.voxels import Voxels
+from surefoot.data._registry import read_dataset
 from surefoot.data._report import first_few
-from surefoot.data.points.clouds import read_cloud
-from surefoot.data.points.formats import open_and_check
-from surefoot.data.points.inputs import Input, find_inputs
-from surefoot.data.points.labels import LabelTable
-from surefoot.data.points.preparing import Prepared
-from surefoot.data.points.scan import with_chosen_photos
-from surefoot.data.points.scenes import Scene
-from surefoot.data.points.voxels import Voxels
 from surefoot.errors import InputError
 from surefoot.structures import Camera
 
@@ -58,7 +56,10 @@ class PointPredictor:
     def evaluate(self, data: Path, format: str | None, split: str) -> Scores:
         world, terminal, classes = self._world, self._terminal, self._table.classes
         with terminal.bar("Checking the dataset") as progress:
-            dataset, report = world.main_first(lambda: open_and_check(data, format, progress, self._choice))
+            dataset = world.main_first(
+                lambda: check(read_dataset(data, "points", format), progress, choice=self._choice)
+            )
+        report = dataset.report
         report.raise_for_errors()
         if list(map(class_key, dataset.classes)) != list(map(class_key, classes)):
             problem = (
@@ -100,8 +101,7 @@ class PointPredictor:
             raise InputError("this model takes no images", source="predict", argument="views")
         scene, cloud = scene_in_memory(sample, views, self._preparation.attributes)
         voxels = self._preparation.voxels(scene, cloud)
-        cameras = [counted_from(voxels.origin, camera) for camera, _ in views]
-        prepared = Prepared(scene, voxels, self._preparation.seen_by(cameras, voxels, self._world.device))
+        prepared = Prepared(scene, voxels, self._preparation.views(scene, voxels, self._world.device))
         self._warn_of_unseen([] if len(prepared.views.images) else [scene.name])
         return point_labels(prepared, self._inference.voxel_labels(prepared))
 
@@ -113,9 +113,7 @@ class PointPredictor:
             yield given, points, prepared, self._inference.voxel_labels(prepared)
 
     def _read(self, given: Input) -> tuple[Scene, np.ndarray, Voxels]:
-        scene, cloud = given.scene, read_cloud(given.scene.cloud)
-        if self._choice:
-            scene = with_chosen_photos(scene, cloud.points, self._choice)
+        scene, cloud = read_input(given.scene, self._choice)
         return scene, cloud.points, self._preparation.voxels(scene, cloud)
 
     def _warn_of_unseen(self, names: Sequence[str]) -> None:

@@ -10,12 +10,11 @@ from surefoot._stored import writing
 from surefoot._tasks.pictures import write_picture
 from surefoot._tasks.points.drawing import NO_LABEL, Painter, palette, with_legend
 from surefoot._tasks.points.inference import point_labels
-from surefoot.data._io.clouds.writing import write_ply
-from surefoot.data.points.formats import LAYOUTS
-from surefoot.data.points.inputs import Input
-from surefoot.data.points.labels import LabelTable
-from surefoot.data.points.layouts import plain
-from surefoot.data.points.preparing import Prepared
+from surefoot.data._io.ply_pcd import write_ply
+from surefoot.data._points.clouds import LabelTable
+from surefoot.data._points.dataset import result_file
+from surefoot.data._points.inputs import Input
+from surefoot.data._points.store import Prepared
 from surefoot.errors import InputError
 
 PICTURES, _COLOURED = "pictures", "coloured"
@@ -32,7 +31,7 @@ class ResultFolder:
         self._colours = np.array([*palette(table), NO_LABEL], np.uint8)
 
     def refuse_to_replace(self, inputs: Sequence[Input]) -> None:
-        given = {one.scene.cloud.resolve() for one in inputs}
+        given = {one.scene.source.resolve() for one in inputs}
         for one in inputs:
             for path in (self._label_file(one)[0], self._path(_COLOURED, one, ".ply")):
                 if path.resolve() in given:
@@ -60,8 +59,7 @@ class ResultFolder:
                 write_picture(path, with_legend(picture, voxel_labels, self._table))
 
     def _label_file(self, given: Input) -> tuple[Path, type[np.integer]]:
-        layout = LAYOUTS[self._format] if given.format == self._format else plain
-        return layout.result_file(self._out, given.scene)
+        return result_file(self._format if given.format == self._format else None, self._out, given.scene)
 
     def _path(self, folder: str, given: Input, suffix: str) -> Path:
         return self._out / folder / (given.scene.name + suffix)

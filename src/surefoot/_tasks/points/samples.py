@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from surefoot._engine.task import Batch
-from surefoot.data.points.crops import Cropping
-from surefoot.data.points.preparing import Prepared
-from surefoot.data.points.voxels import distinct_cells
+from surefoot.data._points.crops import Cropping
+from surefoot.data._points.store import Prepared
+from surefoot.data._points.voxels import distinct_cells
 from surefoot.data.transforms._basic import jitter_colours
 
 _GROUND_PERCENTILE = 10

@@ -6,8 +6,8 @@ import numpy as np
 
 from surefoot._engine.task import Batch, Draw
 from surefoot._tasks.points.samples import Augmentation, Sample, collate, make_sample
-from surefoot.data.points.crops import Cropping
-from surefoot.data.points.store import Entry
+from surefoot.data._points.crops import Cropping
+from surefoot.data._points.store import Entry
 
 _CYLINDERS_A_SCENE = 50  # 11,950 an epoch on KITTI-360.
 _VOXELS_A_CYLINDER = 100_000  # A scene far larger than its windows gets more.

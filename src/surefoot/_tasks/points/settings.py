@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from surefoot._engine.settings import Switch, TrainSettings, check_rising
-from surefoot.data.points.clouds import ATTRIBUTE_WIDTHS
-from surefoot.data.points.photos import PhotoChoice
+from surefoot.data._points.clouds import ATTRIBUTE_WIDTHS
+from surefoot.data._points.photos import PhotoChoice
 
 WITH_IMAGES = "deepviewagg"
 

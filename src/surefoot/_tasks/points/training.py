@@ -22,8 +22,9 @@ from surefoot._tasks.points.objective import PointObjective
 from surefoot._tasks.points.pipeline import pipeline_of
 from surefoot._tasks.points.scenes import TrainingScenes
 from surefoot._tasks.points.settings import PointSettings
-from surefoot.data.points.formats import open_and_check
-from surefoot.data.points.store import Entry
+from surefoot.data._points.checking import check
+from surefoot.data._points.store import Entry
+from surefoot.data._registry import read_dataset
 from surefoot.errors import InputError
 from surefoot.models import create_model
 
@@ -48,7 +49,7 @@ class PointTask:
         if start:
             settings = inherited(settings, start.header)
         choice = settings.photo_choice(model_name)
-        dataset, report = open_checked(partial(open_and_check, choice=choice), data, format, terminal)
+        dataset, report = open_checked(partial(_open_and_check, choice=choice), data, format, terminal)
         self.dataset, self.world, self._model_name = dataset, world, model_name
         self._settings = settings = fitted(settings, model_name, dataset, report)
         self._image_size = usual_image_size(dataset) if choice else None
@@ -124,3 +125,8 @@ class PointTask:
 
     def gallery(self) -> Gallery:
         return make_gallery(self._inference, self._entries[self._scored], self.dataset.table, self._scored)
+
+
+def _open_and_check(data: Path, format: str | None, progress: Any, choice: Any) -> tuple[Any, Any]:
+    dataset = check(read_dataset(data, "points", format), progress, choice=choice)
+    return dataset, dataset.report

@@ -75,7 +75,8 @@ class BoxSample(Sample):
 
     def _with(self, **attributes: Any) -> Self:
         sample = copy(self)
-        vars(sample).update(attributes)
+        for name, value in attributes.items():
+            setattr(sample, name, value)
         return sample
 
 

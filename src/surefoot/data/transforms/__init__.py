@@ -5,6 +5,14 @@
 
 from surefoot.data.transforms._basic import ColorJitter, Compose
 from surefoot.data.transforms._masks import RandomScaledCrop
+from surefoot.data.transforms._points import GroundTruthSampling, RandomFlipRotateScale
 from surefoot.data.transforms._rotated import RandomRotatedCrop
 
-__all__ = ["ColorJitter", "Compose", "RandomRotatedCrop", "RandomScaledCrop"]
+__all__ = [
+    "ColorJitter",
+    "Compose",
+    "GroundTruthSampling",
+    "RandomFlipRotateScale",
+    "RandomRotatedCrop",
+    "RandomScaledCrop",
+]

@@ -1,0 +1,172 @@
+"""KITTI's object set as it is downloaded, and any dataset laid out like it."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.data._io.clouds import CLOUD_SUFFIXES
+from surefoot.data._io.folders import subfolders
+from surefoot.data._io.images import IMAGE_SUFFIXES
+from surefoot.data._io.text import read_text
+from surefoot.data._lidar.boxes import within
+from surefoot.data._lidar.camera import Camera, read_calibration
+from surefoot.data._lidar.dataset import Files, LidarDataset, all_boxes
+from surefoot.data._lidar.kitti_files import DONT_CARE, KITTI_CLASSES, read_objects
+from surefoot.data._lidar.listing import Labelled, Listing
+from surefoot.data._registry import register_format
+from surefoot.data._report import Finding, first_few
+from surefoot.data._splits import LIST_FOLDERS, SPLIT_NAMES, split_folders
+from surefoot.errors import InputError
+
+SCAN_FOLDERS = ("velodyne", "velodyne_reduced")
+
+# Each archive's name, for those who unpack it into a folder of its own.
+_ARCHIVE = "data_object_"
+_POINT_RANGE = (0, -39.68, -3, 69.12, 39.68, 1)
+_GROUND = -1.73
+_LEAST_FRACTION_IN_RANGE = 0.9
+
+Folders = dict[str, Path]
+
+
+class SplitFiles(NamedTuple):
+    """Those of one split, each by its name. A full scan is passed over if it has a reduced one."""
+
+    clouds: dict[str, Path]
+    calibrations: dict[str, Path]
+    images: dict[str, Path]
+    passed_over: dict[str, Path]
+
+
+class _Kitti(LidarDataset):
+    _misplaced_hint = (
+        "Check that calib/ belongs to these scans. Labels are in the camera's frame, and in its view."
+    )
+
+    def _measured_defaults(self) -> dict[str, Any]:
+        """KITTI's range, unless this is another sensor's data, which is often converted to its layout."""
+        boxes, labels, box_points = all_boxes(self.splits.get("train", ()))
+        learnt = [self.classes.index(name) for name in self.choose_classes()]
+        boxes = boxes[np.isin(labels, learnt) & (box_points > 0)].astype(np.float64)
+        lies_so = not len(boxes) or (
+            abs(np.median(boxes[:, 2] - boxes[:, 5] / 2) - _GROUND) < 1
+            and within(boxes, _POINT_RANGE).mean() >= _LEAST_FRACTION_IN_RANGE
+        )
+        return {"point_range": _POINT_RANGE} if lies_so else {}
+
+
+def recognise(root: Path, *, named: bool = False) -> bool:
+    for folders in find_splits(root).values():
+        has_scans = bool(folders.keys() & SCAN_FOLDERS)
+        if "label_2" in folders or (has_scans and (named or "calib" in folders)):
+            return True
+    return False
+
+
+def find_splits(root: Path) -> dict[str, Folders]:
+    """The folders of each split, by lower-case name."""
+    inner = subfolders(root)
+    if inner.keys() & {*SCAN_FOLDERS, "label_2"}:
+        return {} if root.name.lower() in SPLIT_NAMES else {"train": inner}  # a split's root is above it
+    splits: dict[str, Folders] = {}
+    for parent in [*(path for name, path in inner.items() if name.startswith(_ARCHIVE)), root]:
+        for split, folder in split_folders(parent).items():
+            splits.setdefault(split, {}).update(subfolders(folder))
+    return splits
+
+
+def folders_beside(scans: Path) -> Folders:
+    """The folders of the split whose scans are in `scans`."""
+    for root in scans.parents[1:3][::-1]:
+        try:
+            splits = find_splits(root)
+        except InputError:  # a folder that cannot be listed is not the root
+            continue
+        if found := next((folders for folders in splits.values() if scans in folders.values()), None):
+            return found
+    return subfolders(scans.parent)
+
+
+def find_files(folders: Folders, listing: Listing) -> SplitFiles:
+    """A reduced scan is preferred: it holds the points that are used, and is a sixth of the size."""
+    full, reduced = (listing.files(folders.get(name), CLOUD_SUFFIXES) for name in SCAN_FOLDERS)
+    return SplitFiles(
+        dict(sorted((full | reduced).items())),
+        listing.files(folders.get("calib"), (".txt",)),
+        listing.files(folders.get("image_2"), IMAGE_SUFFIXES),
+        {key: path for key, path in full.items() if key in reduced},
+    )
+
+
+def read(root: Path) -> LidarDataset:
+    listing, splits = Listing(root), find_splits(root)
+    for split, folders in splits.items():
+        if split == "test" and len(splits) > 1 and not Listing(root).files(folders.get("label_2"), (".txt",)):
+            listing.unlabelled = list(find_files(folders, Listing(root)).clouds.values())
+        else:
+            _require_folders(folders, root)
+            listing.splits[split] = _entries(folders, listing)
+    # ImageSets/test.txt numbers the frames of testing/, and the same numbers are in training/.
+    listing.settle_splits(("train", "val"))
+    dataset = listing.dataset(_Kitti, partial(_labelled, listing, {}))
+    scored = tuple(name for name in KITTI_CLASSES[:3] if name in dataset.classes)
+    is_kitti = scored and set(dataset.classes) <= set(KITTI_CLASSES)
+    dataset.defaults["classes"] = scored if is_kitti else dataset.classes
+    return dataset
+
+
+def _labelled(listing: Listing, cameras: dict[str, Camera], files: Files) -> Labelled | None:
+    """`cameras` are by the text of their files, which a day's frames share."""
+
+    def read_camera(path: Path) -> Camera:
+        text = read_text(path)
+        return cameras.get(text) or cameras.setdefault(text, read_calibration(path))
+
+    if not files.calibration:
+        return None
+    camera = listing.attempt(read_camera, files.calibration)
+    objects = listing.attempt(read_objects, files.labels)
+    if camera is None or objects is None:
+        return None
+    solid = objects.select(np.array([name != DONT_CARE for name in objects.names], bool))
+    return Labelled(camera.to_boxes(solid), solid.names, solid.lines, camera, objects)
+
+
+def _require_folders(folders: Folders, root: Path) -> None:
+    present = folders.keys() | ({"velodyne"} if "velodyne_reduced" in folders else set())
+    if missing := [name for name in ("velodyne", "label_2", "calib") if name not in present]:
+        archives = " and ".join(f"{_ARCHIVE}{name}.zip" for name in missing)
+        where = next(iter(folders.values())).parent if folders else root
+        problem = f"has no {' or '.join(missing)} folder"
+        raise InputError(problem, source=where, hint=f"For KITTI, unpack {archives} in {root}.")
+
+
+def _entries(folders: Folders, listing: Listing) -> tuple[Files, ...]:
+    clouds, calibrations, images, passed_over = find_files(folders, listing)
+    labels = listing.files(folders["label_2"], (".txt",), of=clouds)
+    entries = []
+    for key in listing.pair(clouds, labels):
+        if key not in calibrations:
+            hint = f"Add {clouds[key].stem}.txt to {folders['calib']}."
+            listing.findings.append(Finding("error", clouds[key], "has no calibration file", hint))
+        others = calibrations.get(key), images.get(key), passed_over.get(key)
+        entries.append(Files(clouds[key].stem, clouds[key], labels[key], *others))
+    if bare := [entry.name for entry in entries if not entry.image]:
+        problem = f"frames have no image in image_2, so the camera's view is estimated: {first_few(bare, 3)}"
+        hint = "That is enough to train on. 2D scores can differ slightly, and no boxes are drawn on images."
+        listing.findings.append(Finding("warning", folders["label_2"].parent, problem, hint))
+    return tuple(entries)
+
+
+register_format(
+    "kitti",
+    task="lidar",
+    recognise=recognise,
+    accept=partial(recognise, named=True),
+    read=read,
+    layout="training/ with velodyne/, label_2/ and calib/",
+    folders=(*SCAN_FOLDERS, "label_2", "calib", "image_2", *LIST_FOLDERS),
+    priority=-20,
+)

@@ -1,0 +1,218 @@
+"""KITTI-360's accumulated windows, in the folders of its first release or of the current one.
+
+Cameras 0 and 1 are perspective, and 2 and 3 fisheyes.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from surefoot.data._clouds import folder_at, numbered_files
+from surefoot.data._io.calibration import KeyedFile, Lens, read_poses
+from surefoot.data._io.folders import find_file, subfolders, walk
+from surefoot.data._io.images import IMAGE_SUFFIXES
+from surefoot.data._points.clouds import published_classes
+from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._points.photos import Photo
+from surefoot.data._registry import register_format
+from surefoot.data._report import Finding, first_few
+from surefoot.data._splits import hold_out, listed_names
+from surefoot.errors import InputError
+
+TABLE = published_classes(
+    {
+        "road": ((7,), (128, 64, 128)),
+        "sidewalk": ((8,), (244, 35, 232)),
+        "building": ((11, 34), (70, 70, 70)),
+        "wall": ((12,), (102, 102, 156)),
+        "fence": ((13, 35), (190, 153, 153)),
+        "pole": ((17, 37), (153, 153, 153)),
+        "traffic light": ((19,), (250, 170, 30)),
+        "traffic sign": ((20,), (220, 220, 0)),
+        "vegetation": ((21,), (107, 142, 35)),
+        "terrain": ((22,), (152, 251, 152)),
+        "person": ((24,), (220, 20, 60)),
+        "car": ((26,), (0, 0, 142)),
+        "truck": ((27,), (0, 0, 70)),
+        "motorcycle": ((32,), (0, 0, 230)),
+        "bicycle": ((33,), (119, 11, 32)),
+    },
+    (*range(45), -1),
+)
+
+_WINDOWS = "data_3d_semantics"
+_TEST_DRIVES = ("0008", "0018")
+_DRIVE = re.compile(r"\w*drive_([0-9]{4})_sync")
+_LISTED = re.compile(r"drive_([0-9]{4})_sync[/\\]+(?:static[/\\]+)?([^/\\]+?)(?:\.ply)?$")
+_LIST = "2013_05_28_drive_{}.txt"
+_IMAGE_FOLDERS = {0: "data_rect", 1: "data_rect", 2: "data_rgb", 3: "data_rgb"}
+_FISHEYE_KEYS = ("gamma1", "gamma2", "u0", "v0", "xi", "k1", "k2")
+_AS_DOWNLOADED = "Use the calibration folder as KITTI-360 publishes it."
+
+
+def recognise(root: Path) -> bool:
+    folders = subfolders(root).keys()
+    return _WINDOWS in folders or {"calibration", "data_poses"} <= folders
+
+
+class _Kitti360(PointDataset):
+    root: Path
+
+    def __init__(self, root: Path) -> None:
+        windows, unlabelled, findings = dict[str, Scene](), list[Scene](), list[Finding]()
+        for number, drive, part in _drives(root):
+            static = folder_at(drive, "static")
+            for path in walk(static, (".ply",), recursive=False) if static else ():
+                scene = Scene(f"{number}_{path.stem}", path)
+                if part.startswith("test") or (part == _WINDOWS and number in _TEST_DRIVES):
+                    unlabelled.append(scene)
+                elif windows.setdefault(scene.name.lower(), scene) is not scene:
+                    problem = f"is also in {windows[scene.name.lower()].cloud.parent}"
+                    raise InputError(problem, source=path, hint="Keep one release of the windows.")
+        if not windows and not unlabelled:
+            hint = (
+                f"Download the accumulated point clouds, which unpack as {_WINDOWS}/train/DRIVE/static/*.ply."
+            )
+            findings.append(Finding("error", root, "is KITTI-360 without its 3D windows", hint))
+        splits = _divide(root, windows, unlabelled, findings) if windows else {}
+        super().__init__(splits, TABLE)
+        self.defaults = {
+            "radius": "cylinder",
+            "colour": False,  # Its colours were taken from its images, and the published recipe has none.
+        }
+        self.root, self.unlabelled, self._findings = root, unlabelled, tuple(findings)
+
+    def with_photos(
+        self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: list[Finding]
+    ) -> list[Scene]:
+        drives = dict.fromkeys(scene.source.parents[1].name for scene in scenes)
+        photos = {drive: _drive_photos(self.root, drive, cameras or (0,), findings) for drive in drives}
+        return [replace(scene, photos=photos[scene.source.parents[1].name]) for scene in scenes]
+
+    @staticmethod
+    def result_file(folder: Path, scene: Scene) -> tuple[Path, type[np.integer]]:
+        """Where the benchmark wants a window's labels, and their type."""
+        return folder / "predictions" / f"{scene.name}.npy", np.uint8
+
+
+def _drives(root: Path) -> Iterator[tuple[str, Path, str]]:
+    """Each drive's number and folder, and the name of the folder that it is in."""
+    if top := folder_at(root, _WINDOWS):
+        for part, parent in {_WINDOWS: top, **subfolders(top)}.items():
+            for name, drive in subfolders(parent).items():
+                if match := _DRIVE.fullmatch(name):
+                    yield match[1], drive, part
+
+
+def _divide(
+    root: Path, windows: dict[str, Scene], unlabelled: list[Scene], findings: list[Finding]
+) -> dict[str, tuple[Scene, ...]]:
+    """The splits. Adds to `unlabelled` and `findings`."""
+    splits, rest = dict[str, tuple[Scene, ...]](), dict(windows)
+    folders = list(filter(None, (folder_at(root, _WINDOWS, "train"), folder_at(root, _WINDOWS), root)))
+    for split in ("val", "train"):
+        if path := next(filter(None, (find_file(one, _LIST.format(split)) for one in folders)), None):
+            names = _listed_windows(path)
+            if missing := [name for name in names if name not in windows]:
+                problem = f"{len(missing):,} listed windows are not there: {first_few(missing, 3)}"
+                findings.append(Finding("warning", path, problem))
+            if shared := [name for name in names if name in windows and rest.pop(name, None) is None]:
+                findings.append(Finding("warning", path, f"also in val: {first_few(shared, 3)}"))
+            splits[split] = tuple(windows[name] for name in names if name in windows)
+    if not splits:
+        hint = (
+            f"The official ones are {_LIST.format('train')} and {_LIST.format('val')}, in {_WINDOWS}/train."
+        )
+        splits, note = hold_out(list(rest.values()), root, noun="windows", hint=hint)
+        findings.append(note)
+    elif "train" not in splits:
+        splits["train"] = tuple(rest.values())
+    elif rest:
+        unlabelled += rest.values()
+        problem = f"windows in no list are left out: {first_few(list(rest), 3)}"
+        findings.append(Finding("warning", root, problem))
+    return splits
+
+
+def _listed_windows(path: Path) -> list[str]:
+    """By drive and name, since the lists of one release do not have the other's folders."""
+    names = []
+    for line in listed_names(path):
+        if not (match := _LISTED.search(line.text.lower())):
+            raise line.error(
+                f"{line.text[:60]!r} is not a window", "Each line ends in DRIVE/static/NAME.ply."
+            )
+        names.append(f"{match[1]}_{match[2]}")
+    return list(dict.fromkeys(names))
+
+
+def _drive_photos(root: Path, drive: str, cameras: Sequence[int], findings: list[Finding]) -> list[Photo]:
+    """The images that have a pose, in the order of their frames. The car has none while it stands still."""
+    photos, poses = [], None
+    for camera in dict.fromkeys(cameras):
+        if camera not in _IMAGE_FOLDERS:
+            hint = "0 and 1 are its perspective cameras, and 2 and 3 its fisheyes."
+            raise InputError(f"KITTI-360 has no camera {camera}", argument="cameras", hint=hint)
+        place = ("data_2d_raw", drive, f"image_{camera:02d}", _IMAGE_FOLDERS[camera])
+        if not (images := numbered_files(folder_at(root, *place), IMAGE_SUFFIXES)):
+            findings.append(Finding("warning", root.joinpath(*place), "has no images"))
+            continue
+        poses = poses or _car_poses(root, drive)
+        lens, to_car = read_camera(root, camera)
+        posed = [Photo(path, lens, poses[at] @ to_car, at) for at, path in images.items() if at in poses]
+        if not posed:
+            findings.append(Finding("warning", root.joinpath(*place), "none of its images has a pose"))
+        photos += posed
+    return sorted(photos, key=lambda photo: photo.frame or 0)
+
+
+def read_camera(root: Path, camera: int) -> tuple[Lens, np.ndarray]:
+    """The lens, and the pose on the car of the camera that its images were rectified to."""
+    to_car = _calibration(root, "calib_cam_to_pose.txt").pose(f"image_{camera:02d}")
+    if _IMAGE_FOLDERS[camera] == "data_rect":
+        file = _calibration(root, "perspective.txt")
+        # The projection's last column is the baseline, which `to_car` holds already.
+        lens = file.projection(f"P_rect_{camera:02d}")[0]
+        width, height = file.values(f"S_rect_{camera:02d}", 2)
+        to_car = to_car @ np.linalg.inv(file.rotation(f"R_rect_{camera:02d}"))
+    else:
+        file = _calibration(root, f"image_{camera:02d}.yaml")
+        width, height, *values = (
+            file.values(key, 1)[0] for key in ("image_width", "image_height", *_FISHEYE_KEYS)
+        )
+        if min(values[:2]) <= 0 or values[4] < 0:
+            raise file.line("gamma1").error("gamma1, gamma2 and xi must be positive", _AS_DOWNLOADED)
+        lens = Lens("fisheye", tuple(values))
+    return lens._replace(size=(round(height), round(width))), to_car
+
+
+def _car_poses(root: Path, drive: str) -> dict[int, np.ndarray]:
+    folder = folder_at(root, "data_poses", drive)
+    if folder and (path := find_file(folder, "poses.txt")):
+        return read_poses(path, numbered=True)
+    if folder and (path := find_file(folder, "cam0_to_world.txt")):
+        to_camera = np.linalg.inv(read_camera(root, 0)[1])
+        return {frame: pose @ to_camera for frame, pose in read_poses(path, numbered=True).items()}
+    hint = "Download the vehicle poses, or train sparse_unet, which needs no images."
+    raise InputError("has no poses.txt or cam0_to_world.txt", source=root / "data_poses" / drive, hint=hint)
+
+
+def _calibration(root: Path, name: str) -> KeyedFile:
+    folder = folder_at(root, "calibration")
+    if not (folder and (path := find_file(folder, name))):
+        raise InputError("is missing", source=root / "calibration" / name, hint=_AS_DOWNLOADED)
+    return KeyedFile(path, _AS_DOWNLOADED)
+
+
+register_format(
+    "kitti360",
+    task="points",
+    recognise=recognise,
+    read=_Kitti360,
+    layout="data_3d_semantics/ (PLY windows) and, for images, calibration/, data_poses/ and data_2d_raw/",
+    folders=("data_3d_semantics", "data_2d_raw", "data_3d_raw", "data_poses", "calibration"),
+    priority=-10,
+)

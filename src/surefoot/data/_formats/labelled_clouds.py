@@ -1,0 +1,156 @@
+"""A plain folder of labelled clouds, each with an optional file of cameras: an image a line."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from surefoot.data._classes import read_class_names
+from surefoot.data._clouds import CLOUD_FOLDERS, folder_at, named_files
+from surefoot.data._io.calibration import Lens, as_pose, data_lines
+from surefoot.data._io.clouds import CLOUD_SUFFIXES
+from surefoot.data._io.folders import comparable, find_file, first_folder, walk
+from surefoot.data._io.images import list_images
+from surefoot.data._io.text import Line, numbers, split_fields
+from surefoot.data._locate import CLASS_LIST
+from surefoot.data._points.clouds import label_names, numbered_classes
+from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._points.photos import Photo
+from surefoot.data._registry import register_format
+from surefoot.data._report import Finding, first_few
+from surefoot.data._splits import FileIndex, find_lists, hold_out, listed_splits, split_folders
+from surefoot.errors import InputError
+
+_LENS_VALUES = {"pinhole": 4, "fisheye": 7, "equirectangular": 0}
+_MARKS = " \t,;|\"'"
+_MODEL = re.compile(rf"(?<=[{_MARKS}])({'|'.join(_LENS_VALUES)})(?=[{_MARKS}])", re.IGNORECASE | re.ASCII)
+_FORM = (
+    "Each line is IMAGE, then 'pinhole FX FY CX CY', 'fisheye FX FY CX CY XI K1 K2' or 'equirectangular', "
+    "then the 3 x 4 camera-to-world matrix by rows."
+)
+
+
+def recognise(root: Path, *, named: bool = False) -> bool:
+    clouds, labels = first_folder(root, CLOUD_FOLDERS), folder_at(root, "labels")
+    if not (clouds and any(walk(clouds, CLOUD_SUFFIXES, recursive=True))):
+        return False
+    if named or folder_at(root, "cameras"):
+        return True
+    has_boxes = any(any(walk(one, (".txt",), recursive=True)) for one in (labels, clouds) if one)
+    return find_file(root, CLASS_LIST) is not None and not has_boxes
+
+
+class _LabelledClouds(PointDataset):
+    root: Path
+
+    def __init__(self, root: Path) -> None:
+        names, folder = find_file(root, CLASS_LIST), first_folder(root, CLOUD_FOLDERS)
+        assert folder
+        table = numbered_classes(read_class_names(names) if names else ())
+        labels = named_files(folder_at(root, "labels"), (".npy", ".label"))
+        scenes = [
+            Scene(path.relative_to(folder).with_suffix("").as_posix(), path, labels.get(key))
+            for key, path in named_files(folder, CLOUD_SUFFIXES).items()
+        ]
+        findings: list[Finding] = []
+        splits = _splits(root, folder, scenes, findings) if names else {}
+        if not names:
+            hint = "List the class names in it, one a line, for the labels 0, 1, 2 and so on."
+            findings.append(Finding("error", root / CLASS_LIST, "is missing", hint))
+        if (test := splits.get("test")) and not (
+            test[0].label_file or label_names(test[0].cloud().properties)
+        ):
+            del splits["test"]
+        super().__init__(splits, table)
+        used = {scene for part in splits.values() for scene in part}
+        self.root, self._findings = root, tuple(findings)
+        self.unlabelled = [scene for scene in scenes if scene not in used]
+
+    def with_photos(
+        self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: list[Finding]
+    ) -> list[Scene]:
+        if cameras:
+            hint = "Leave it out: every image in a cameras file is used."
+            raise InputError("a plain folder has no numbered cameras", argument="cameras", hint=hint)
+        files, folder = (
+            named_files(folder_at(self.root, "cameras"), (".txt",)),
+            folder_at(self.root, "images"),
+        )
+        images = FileIndex(list_images(folder, recursive=True) if folder and files else ())
+        posed = []
+        for scene in scenes:
+            path = files.get(comparable(scene.name))
+            try:
+                posed.append(replace(scene, photos=read_cameras(path, images, scene.name) if path else ()))
+            except InputError as error:
+                findings.append(Finding.of(path or self.root, error))
+                posed.append(scene)
+        return posed
+
+
+def _splits(
+    root: Path, clouds: Path, scenes: list[Scene], findings: list[Finding]
+) -> dict[str, tuple[Scene, ...]]:
+    if folders := split_folders(clouds):
+        if outside := [
+            one.name for one in scenes if not any(map(one.source.is_relative_to, folders.values()))
+        ]:
+            findings.append(
+                Finding("warning", clouds, f"clouds in no split are left out: {first_few(outside, 3)}")
+            )
+        return {
+            split: tuple(scene for scene in scenes if scene.source.is_relative_to(folder))
+            for split, folder in folders.items()
+        }
+    if lists := {split: [path] for split, path in find_lists(root).items()}:
+        return listed_splits({scene.source: scene for scene in scenes}, lists, root, findings, "cloud")
+    hint = "To choose them yourself, list their names in train.txt and val.txt."
+    splits, note = hold_out(scenes, root, noun="clouds", hint=hint)
+    findings.append(note)
+    return splits
+
+
+def read_cameras(path: Path, images: FileIndex, cloud_name: str) -> list[Photo]:
+    """An image is looked for in the cloud's own folder of images first."""
+    photos: dict[Path, Photo] = {}
+    for line in data_lines(path):
+        if not (models := list(_MODEL.finditer(line.text))):
+            raise line.error(f"{line.text[:60]!r} names no kind of camera", _FORM)
+        name, model = line.text[: models[-1].start()].strip(_MARKS), models[-1][0].lower()
+        count = _LENS_VALUES[model]
+        fields = split_fields(line.text[models[-1].end() :].strip(_MARKS), count + 12)
+        if len(fields) - count not in (12, 16):
+            raise line.error(f"has {len(fields)} numbers, but {model} needs {count} and a pose's 12", _FORM)
+        values = numbers(fields, line, _FORM)
+        if (count and min(values[:2]) <= 0) or (model == "fisheye" and values[4] < 0):
+            raise line.error("the focal lengths must be positive, and xi not negative", _FORM)
+        image = _image(line, name, images, cloud_name)
+        if image in photos:
+            raise line.error(f"{name!r} is on an earlier line too", "Keep one of them.")
+        photos[image] = Photo(image, Lens(model, tuple(values[:count])), as_pose(values[count:], line))
+    return list(photos.values())
+
+
+def _image(line: Line, name: str, images: FileIndex, cloud_name: str) -> Path:
+    own = images.find(f"{cloud_name}/{name}")
+    # With folders in the name, a match of the last part alone would be another cloud's image.
+    folders = [part.casefold() for part in re.split(r"[/\\]+", name)[-2:-1] if part != "."]
+    found = [path for path in own if not folders or path.parent.name.casefold() in (*folders, "images")]
+    if len(found) != 1:
+        problem = f"{name[:100]!r} names {'several images' if found else 'no image'}"
+        raise line.error(problem, "Give its path inside the images folder.")
+    return found[0]
+
+
+register_format(
+    "labelled-clouds",
+    task="points",
+    recognise=recognise,
+    accept=partial(recognise, named=True),
+    read=_LabelledClouds,
+    layout="classes.txt, clouds/ (.ply, .pcd, .npy with a label a point) "
+    "and, for images, cameras/ and images/",
+    folders=(*CLOUD_FOLDERS, "cameras", "images", "labels"),
+    priority=-12,
+)

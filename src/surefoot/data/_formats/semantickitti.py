@@ -1,0 +1,147 @@
+"""SemanticKITTI: the odometry scans with their labels and, if they were downloaded, the colour images."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from surefoot.data._clouds import folder_at, is_digits, numbered_files
+from surefoot.data._io.calibration import KeyedFile, read_poses
+from surefoot.data._io.folders import find_file, subfolders
+from surefoot.data._io.images import IMAGE_SUFFIXES
+from surefoot.data._points.clouds import published_classes
+from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._points.photos import Photo
+from surefoot.data._registry import register_format
+from surefoot.data._report import Finding, first_few
+from surefoot.errors import InputError
+
+TABLE = published_classes(
+    {
+        "car": ((10, 252), (100, 150, 245)),
+        "bicycle": ((11,), (100, 230, 245)),
+        "motorcycle": ((15,), (30, 60, 150)),
+        "truck": ((18, 258), (80, 30, 180)),
+        "other-vehicle": ((20, 13, 16, 256, 257, 259), (0, 0, 255)),
+        "person": ((30, 254), (255, 30, 30)),
+        "bicyclist": ((31, 253), (255, 40, 200)),
+        "motorcyclist": ((32, 255), (150, 30, 90)),
+        "road": ((40, 60), (255, 0, 255)),
+        "parking": ((44,), (255, 150, 255)),
+        "sidewalk": ((48,), (75, 0, 75)),
+        "other-ground": ((49,), (175, 0, 75)),
+        "building": ((50,), (255, 200, 0)),
+        "fence": ((51,), (255, 120, 50)),
+        "vegetation": ((70,), (0, 175, 0)),
+        "trunk": ((71,), (135, 60, 0)),
+        "terrain": ((72,), (150, 240, 80)),
+        "pole": ((80,), (255, 240, 150)),
+        "traffic-sign": ((81,), (255, 0, 0)),
+    },
+    (0, 1, 52, 99),
+)
+
+_VALIDATION, _FIRST_TEST = 8, 11
+_CALIBRATION = (
+    "It needs P2 and Tr. The calib.txt that comes with the images has no Tr: "
+    "unpack the odometry calibration files over it."
+)
+
+
+def recognise(root: Path) -> bool:
+    return any(subfolders(folder).keys() & {"velodyne", "labels"} for folder in _sequences(root))
+
+
+class _SemanticKitti(PointDataset):
+    root: Path
+
+    def __init__(self, root: Path) -> None:
+        splits, unlabelled, findings = dict[str, tuple[Scene, ...]](), list[Scene](), list[Finding]()
+        for folder in _sequences(root):
+            scans = numbered_files(folder_at(folder, "velodyne"), (".bin",))
+            labels = numbered_files(folder_at(folder, "labels"), (".label",))
+            scenes = [
+                Scene(f"{folder.name}/{path.stem}", path, labels.get(frame), frame=frame)
+                for frame, path in scans.items()
+            ]
+            number = int(folder.name)
+            split = "val" if number == _VALIDATION else "train" if number < _FIRST_TEST else "test"
+            splits[split] = (*splits.get(split, ()), *(one for one in scenes if one.label_file))
+            unlabelled += (bare := [scene for scene in scenes if not scene.label_file])
+            if bare and (labels or split != "test"):
+                problem = f"scans with no label file are left out: {first_few([one.name for one in bare], 3)}"
+                findings.append(Finding("warning", folder, problem))
+            if spare := [path.name for frame, path in labels.items() if frame not in scans]:
+                problem = f"label files with no scan are left out: {first_few(spare, 3)}"
+                hint = "The scans are the velodyne download of KITTI's odometry benchmark."
+                findings.append(Finding("warning", folder, problem, hint))
+        super().__init__(splits, TABLE)
+        self.root, self.unlabelled, self._findings = root, unlabelled, tuple(findings)
+        self.defaults = {"radius": None, "max_range": 50.0}
+
+    def with_photos(
+        self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: list[Finding]
+    ) -> list[Scene]:
+        if unknown := set(cameras or ()) - {2, 3}:
+            hint = "2 is the left one, and 3 the right."
+            raise InputError(
+                f"SemanticKITTI has no colour camera {min(unknown)}", argument="cameras", hint=hint
+            )
+        by_sequence = groupby(scenes, lambda scene: scene.source.parents[1])
+        return [
+            one for folder, own in by_sequence for one in _posed(folder, list(own), cameras or (2,), findings)
+        ]
+
+    @staticmethod
+    def result_file(folder: Path, scene: Scene) -> tuple[Path, type[np.integer]]:
+        """Where the benchmark wants a scan's labels, and their type."""
+        sequence, frame = scene.name.split("/")
+        return folder / "sequences" / sequence / "predictions" / f"{frame}.label", np.uint32
+
+
+def _sequences(root: Path) -> list[Path]:
+    parent = folder_at(root, "sequences")
+    return [folder for name, folder in subfolders(parent).items() if is_digits(name)] if parent else []
+
+
+def _posed(folder: Path, scenes: list[Scene], cameras: Sequence[int], findings: list[Finding]) -> list[Scene]:
+    images = {one: numbered_files(folder_at(folder, f"image_{one}"), IMAGE_SUFFIXES) for one in cameras}
+    if bare := [f"image_{camera}" for camera, files in images.items() if not files]:
+        findings.append(Finding("warning", folder, f"has no images in {' or '.join(bare)}"))
+    if not any(images.values()):
+        return scenes
+    calibration = KeyedFile(find_file(folder, "calib.txt") or folder / "calib.txt", _CALIBRATION)
+    from_scan = calibration.pose("Tr")
+    poses = _poses(folder, max(scene.frame or 0 for scene in scenes))
+    photos = []
+    for camera, files in images.items():
+        lens, offset = calibration.projection(f"P{camera}")
+        photos += [Photo(path, lens, poses[at] @ offset, at) for at, path in files.items() if at in poses]
+    photos.sort(key=lambda photo: photo.frame or 0)
+    return [replace(scene, photos=photos, pose=poses[scene.frame or 0] @ from_scan) for scene in scenes]
+
+
+def _poses(folder: Path, last_frame: int) -> dict[int, np.ndarray]:
+    """SemanticKITTI's own, or else the odometry benchmark's. Both are of camera 0."""
+    odometry = folder_at(folder.parents[1], "poses")
+    path = find_file(folder, "poses.txt") or (find_file(odometry, f"{folder.name}.txt") if odometry else None)
+    if not path:
+        raise InputError("has no poses.txt", source=folder, hint="It comes with SemanticKITTI's labels.")
+    poses = read_poses(path, numbered=False)
+    if last_frame not in poses:
+        hint = "Line N, from 0, is for frame N. Keep the lines of any frames that were removed."
+        raise InputError(f"has {len(poses):,} poses, too few for frame {last_frame}", source=path, hint=hint)
+    return poses
+
+
+register_format(
+    "semantickitti",
+    task="points",
+    recognise=recognise,
+    read=_SemanticKitti,
+    layout="sequences/NN/ with velodyne/, labels/ and, for images, image_2/, calib.txt and poses.txt",
+    folders=("sequences", *(f"{number:02d}" for number in range(22))),
+    priority=-11,
+)

@@ -1,1 +1,0 @@
-"""Point-cloud files, whatever the task."""

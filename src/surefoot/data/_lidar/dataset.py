@@ -1,0 +1,209 @@
+"""Frames, which are scans with 3D boxes, and datasets of them."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from surefoot.data._classes import class_key
+from surefoot.data._clouds import (
+    CloudDataset,
+    checked_labels,
+    checked_points,
+    labels_of,
+    loaded,
+    require_finite,
+    unexpected,
+)
+from surefoot.data._dataset import Sample
+from surefoot.data._io.clouds import read_points
+from surefoot.data._io.images import read_image
+from surefoot.data._lidar.boxes import points_of_boxes
+from surefoot.data._lidar.camera import Camera
+from surefoot.data._lidar.kitti_files import KittiObjects
+from surefoot.data._samples import as_sample, naming
+from surefoot.errors import InputError, _unknown_name
+
+OTHER = -1
+GREATEST_YAW = 4 * np.pi
+
+_BOX = "A box is (x, y, z, dx, dy, dz, yaw): the centre and the sides in metres, and the yaw in radians."
+
+
+class Files(NamedTuple):
+    """Those of a frame. The last three are for KITTI's layout, where a reduced scan is the `cloud`."""
+
+    name: str
+    cloud: Path
+    labels: Path
+    calibration: Path | None = None
+    image: Path | None = None
+    full_scan: Path | None = None
+
+
+class Facts(NamedTuple):
+    """What the check finds in a scan.
+
+    Attributes:
+        stored: How many points it has.
+        finite: How many of those are finite.
+        used: How many of those the camera sees, if there is one.
+        extent: The least and the greatest x, y and z of the used points, but for strays. Empty without any.
+    """
+
+    stored: int
+    finite: int
+    used: int
+    extent: list[float]
+    max_intensity: float
+    box_points: list[int]
+    image_size: list[int]
+    full_scan_problem: str | None
+
+
+@dataclass(eq=False, repr=False)
+class Frame(Sample):
+    """A scan and its objects.
+
+    Attributes:
+        source: What messages call it. Unless it has `read`, this is the file of its points.
+        camera: In KITTI's layout, where only what it sees is labelled.
+        objects: In KITTI's layout, the label file as it is, for scoring.
+        boxes: `(N, 7)` float32.
+        labels: `(N,)` int64. `OTHER` marks an object of a class that is not being learnt.
+        box_points: `(N,)`: how many points each box holds.
+        files: Those that a format read it from, and `lines` the line and the class as written of each box.
+        read: For a user's sample, gives its `(P, 4)` points. `digest` is of those and its boxes.
+    """
+
+    name: str
+    source: Path
+    camera: Camera | None = None
+    image_file: Path | None = None
+    objects: KittiObjects | None = None
+    boxes: np.ndarray = field(default_factory=partial(np.empty, (0, 7), np.float32))
+    labels: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
+    box_points: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
+    files: Files | None = None
+    lines: Sequence[tuple[int, str]] = ()
+    read: Callable[[], np.ndarray] | None = None
+    digest: str = ""
+    facts: Facts | None = None
+
+    @property
+    def points(self) -> np.ndarray:
+        """`(P, 4)` float32: the points that are finite and, if there is a camera, in its view."""
+        return self.in_view(finite(self.read() if self.read else read_points(self.source)))
+
+    @property
+    def image(self) -> np.ndarray | None:
+        return read_image(self.image_file) if self.image_file else None
+
+    def replace(self, **changes: Any) -> Sample:
+        own = {"image": self.image_file, "boxes": self.boxes.copy(), "labels": self.labels.copy()}
+        return super().replace(**own | changes)
+
+    def in_view(self, points: np.ndarray) -> np.ndarray:
+        return points.compress(self.camera.sees(points), axis=0) if self.camera else points
+
+    def sized(self, image_size: Sequence[int]) -> "Frame":
+        """With the true size of its image, if it has one."""
+        if not (self.camera and image_size):
+            return self
+        return replace(self, camera=replace(self.camera, size=(image_size[0], image_size[1])))
+
+
+class LidarDataset(CloudDataset):
+    """Its splits are tuples of frames. A frame with an error is left out."""
+
+    task = "lidar"
+    _class_rule = "shared"
+    _misplaced_hint = "Boxes must be in the frame and the unit of the cloud, with z at the centre."
+
+    def choose_classes(self, names: Sequence[str] | None = None) -> tuple[str, ...]:
+        """`names` as the dataset spells them. By default those of its `defaults`, or else all."""
+        names = names or self.defaults.get("classes") or self.classes
+        spellings = {class_key(name): name for name in self.classes}
+        if unknown := [name for name in names if class_key(name) not in spellings]:
+            raise _unknown_name("class", unknown[0], self.classes, str(self._source))
+        return tuple(dict.fromkeys(spellings[class_key(name)] for name in names))
+
+    def _measured_defaults(self) -> dict[str, Any]:
+        """Those that a format can tell only once the scans have been read."""
+        return {}
+
+    def _renumbered(self, numbers: np.ndarray, classes: tuple[str, ...]) -> Self:
+        new = copy(self)
+        new.classes = classes
+        new.defaults = self.defaults | ({"classes": classes} if "classes" in self.defaults else {})
+        new.splits = {
+            split: tuple(replace(frame, labels=numbers[frame.labels]) for frame in frames)
+            for split, frames in self.splits.items()
+        }
+        return new
+
+    def _conform(self, sample: Any, source: str) -> Frame:
+        with naming(source):
+            made = as_sample(sample, ("points", "boxes", "labels"))
+            points, (boxes, labels) = points_of(made), objects_of(made, self.classes)
+            require_finite(points)
+        counts = np.array([len(rows) for rows in points_of_boxes(points, boxes)], np.int64)
+        return Frame(made.name, Path(source), boxes=boxes, labels=labels, box_points=counts, read=points.view)
+
+
+def points_of(sample: Sample) -> np.ndarray:
+    """A user's, checked, as a new `(P, 4)` float32 array."""
+    if isinstance(found := loaded(sample._points), Path):
+        return read_points(found)
+    given = checked_points(found, (3, 4), "x, y, z and perhaps intensity")
+    points = np.zeros((len(given), 4), np.float32)
+    with np.errstate(all="ignore"):
+        points[:, : given.shape[1]] = given
+    return points
+
+
+def objects_of(sample: Sample, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """A user's boxes and labels, checked, as new arrays of a frame's types."""
+    boxes, labels = boxes_of(sample.boxes), labels_of(sample)
+    if sample.difficult is not None and sample.difficult.any():
+        hint = "Label a box -1, and it is neither learnt nor scored."
+        raise InputError("3D boxes cannot be marked as difficult", argument="difficult", hint=hint)
+    if labels is None and not len(boxes):
+        labels = np.empty(0)
+    return boxes, checked_labels(labels, len(boxes), "box", classes)
+
+
+def boxes_of(given: np.ndarray | None) -> np.ndarray:
+    if given is not None and given.shape[:1] == (0,):
+        given = np.empty((0, 7))
+    if given is None or given.shape[1:] != (7,) or given.dtype.kind not in "fiu":
+        raise unexpected("boxes", given, "numbers of shape (N, 7)", f"{_BOX} Give [] if there are none.")
+    with np.errstate(all="ignore"):
+        boxes = given.astype(np.float32, order="C")
+    rules = {
+        "it must be finite": np.isfinite(boxes).all(1),
+        "every side must be above zero": (boxes[:, 3:6] > 0).all(1),
+        "its yaw must be in radians": np.abs(boxes[:, 6]) <= GREATEST_YAW,
+    }
+    for rule, good in rules.items():
+        if not good.all():
+            row = int(good.argmin())
+            problem = f"box {row} is ({', '.join(f'{value:g}' for value in boxes[row])}), but {rule}"
+            raise InputError(problem, argument="boxes", position=(row,), hint=_BOX)
+    return boxes
+
+
+def all_boxes(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `boxes`, `labels` and `box_points` of the frames, end to end."""
+    parts = [(one.boxes, one.labels, one.box_points) for one in (Frame("", Path()), *frames)]
+    boxes, labels, box_points = map(np.concatenate, zip(*parts, strict=True))
+    return boxes, labels, box_points
+
+
+def finite(points: np.ndarray) -> np.ndarray:
+    good = np.isfinite(points)
+    return points if good.all() else points.compress(good.all(1), axis=0)

@@ -1,0 +1,148 @@
+"""A scene as voxels, in an order that makes any upright cylinder of it cheap to read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.data._points.clouds import UNLABELLED
+from surefoot.errors import InputError
+
+_COLUMN_VOXELS = 16  # The side of the upright columns by which voxels are sorted.
+_CENTRE_VOXELS = 6  # The side of the cells that each offer one centre a class.
+MOST_VOXELS_A_SIDE = 2**20
+
+
+class Views(NamedTuple):
+    """A `ViewMapping`, in small types: voxel `n` has the views from `starts[n]` to `starts[n + 1]`."""
+
+    starts: np.ndarray
+    images: np.ndarray
+    pixels: np.ndarray
+    features: np.ndarray
+
+    @classmethod
+    def none(cls, voxels: int) -> "Views":
+        views = np.empty(0, np.int32), np.empty((0, 2), np.int32), np.empty((0, 8), np.float16)
+        return cls(np.zeros(voxels + 1, np.int32), *views)
+
+    def of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The views of some voxels: the place in `rows` that each is of, and its own row."""
+        first = self.starts[rows].astype(np.int64)
+        counts = self.starts[rows + 1] - first
+        return np.repeat(np.arange(len(rows)), counts), _ranges(first, counts)
+
+
+@dataclass(frozen=True)
+class Voxels:
+    """Every field is an array, so that it can be memory-mapped.
+
+    Attributes:
+        size: A voxel's side.
+        origin: In float64, where `points` count from. It is below all of them.
+        points: The mean of each voxel's points, and `attributes` of theirs.
+        labels: Its commonest label, not counting points that have none.
+        of_points: The voxel of each point of the file, or -1 if it is not finite.
+        point_labels: The label of each point of the file.
+        columns: The numbers of the columns that hold voxels, rising, and `column_starts` their first rows.
+        centres: Rows of voxels spread evenly over each class, whose own begin at `centre_starts`.
+    """
+
+    size: np.ndarray
+    origin: np.ndarray
+    points: np.ndarray
+    attributes: np.ndarray
+    labels: np.ndarray
+    of_points: np.ndarray
+    point_labels: np.ndarray
+    columns: np.ndarray
+    column_starts: np.ndarray
+    centres: np.ndarray
+    centre_starts: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.points)
+
+    def cylinder(self, centre: np.ndarray, radius: float) -> np.ndarray:
+        """The rows within `radius` of the vertical through `(x, y)`. Only nearby columns are read."""
+        side = self.size.item() * _COLUMN_VOXELS
+        reach = radius + self.size.item()  # A mean may round into the next column.
+        ends = np.floor(np.stack([centre - reach, centre + reach]) / side)
+        low, high = ends.clip(0, MOST_VOXELS_A_SIDE // _COLUMN_VOXELS).astype(np.int64)
+        strips = np.arange(low[0], high[0] + 1) * MOST_VOXELS_A_SIDE
+        first, last = self.column_starts[
+            np.searchsorted(self.columns, [strips + low[1], strips + high[1] + 1])
+        ]
+        rows = _ranges(first, last - first)
+        return rows[np.square(self.points[rows, :2] - centre).sum(1) <= radius**2]
+
+    def grid(self, spacing: float) -> np.ndarray:
+        """`(K, 2)`: the nodes of a square grid that are the nearest to some voxel."""
+        nodes = np.rint(self.points[:, :2] / spacing).astype(np.int64)
+        return nodes[np.unique(_keys(nodes), return_index=True)[1]] * spacing
+
+
+def voxelize(
+    points: np.ndarray, attributes: np.ndarray, labels: np.ndarray, size: float, classes: int, source: Path
+) -> Voxels:
+    finite = np.flatnonzero(np.isfinite(points).all(1))
+    places = points[finite].astype(np.float64)
+    origin = places.min(0) if len(places) else np.zeros(3)
+    places -= origin
+    if not (extent := places.max(initial=0)) < size * MOST_VOXELS_A_SIDE:
+        problem = f"is {extent:.3g} across, past the limit of {MOST_VOXELS_A_SIDE:,} voxels of {size:g}"
+        hint = "Use metres, remove stray points, or raise voxel_size."
+        raise InputError(problem, source=source, argument="voxel_size", hint=hint)
+    cells = (places / size).astype(np.int64)
+    columns, inner = np.divmod(cells[:, :2], _COLUMN_VOXELS)
+    keys = _keys(np.column_stack([columns, cells[:, 2], inner]))
+    _, first, owners, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    means = np.empty((len(first), 3 + attributes.shape[1]), np.float32)
+    for index, values in enumerate([*places.T, *attributes[finite].T]):
+        means[:, index] = np.bincount(owners, values, len(first)) / counts
+    of_points = np.full(len(points), -1, np.int32)
+    of_points[finite] = owners
+    voxel_labels = _commonest(owners, labels[finite], len(first), classes)
+    numbers, starts = np.unique(columns[first] @ [MOST_VOXELS_A_SIDE, 1], return_index=True)
+    return Voxels(
+        np.array([size]),
+        origin,
+        means[:, :3].copy(),
+        means[:, 3:].copy(),
+        voxel_labels,
+        of_points,
+        labels,
+        numbers,
+        np.append(starts, len(first)),
+        *_centres(cells[first], voxel_labels, classes),
+    )
+
+
+def distinct_cells(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first row in each cell, and for each row the place of its cell among those."""
+    return np.unique(_keys(cells - cells.min(0, initial=0)), return_index=True, return_inverse=True)[1:]
+
+
+def _keys(cells: np.ndarray) -> np.ndarray:
+    """Whole numbers that sort as the rows do, which must not be negative."""
+    return np.ravel_multi_index(tuple(cells.T), tuple(cells.max(0, initial=0) + 1))
+
+
+def _commonest(owners: np.ndarray, labels: np.ndarray, voxels: int, classes: int) -> np.ndarray:
+    known = labels != UNLABELLED
+    pairs, counts = np.unique(owners[known] * classes + labels[known], return_counts=True)
+    best = np.full(voxels, -1)
+    np.maximum.at(best, pairs // max(classes, 1), counts * classes + pairs % max(classes, 1))
+    return np.where(best < 0, UNLABELLED, best % max(classes, 1)).astype(np.int16)
+
+
+def _centres(cells: np.ndarray, labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.flatnonzero(labels != UNLABELLED)
+    coarse = distinct_cells(cells[rows] // _CENTRE_VOXELS)[1]
+    rows = rows[distinct_cells(np.column_stack([labels[rows], coarse]))[0]]
+    return rows.astype(np.int32), np.searchsorted(labels[rows], np.arange(classes + 1))
+
+
+def _ranges(first: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())

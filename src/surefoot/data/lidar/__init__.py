@@ -1,1 +1,0 @@
-"""Datasets of LiDAR scans with 3D boxes."""

@@ -1,1 +1,0 @@
-"""The ways in which LiDAR datasets are laid out on disk."""

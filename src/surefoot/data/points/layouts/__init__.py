@@ -1,1 +1,0 @@
-"""One module a format. Each finds the clouds, their splits and their cameras."""
