@@ -260,7 +260,7 @@ def _as_splits(splits: Any) -> dict[str, Any]:
         raise InputError("the splits must be a dict by name", argument="splits", hint=hint)
     found: dict[str, Any] = {}
     for name, samples in splits.items():
-        kind, usual = type(samples).__name__, SPLIT_NAMES.get(name.lower(), name)
+        kind, usual = type(samples).__name__, SPLIT_NAMES.get(name.lower()) or name
         if isinstance(samples, str | PathLike | Mapping) or not hasattr(samples, "__getitem__"):
             raise InputError(f"the split {name!r} is a {kind}, not a sequence of samples", hint=hint)
         if not hasattr(samples, "__len__"):

@@ -13,6 +13,7 @@ import numpy as np
 from surefoot._files import user_path
 from surefoot.data._classes import checked_names
 from surefoot.data._dataset import FIELDS, Dataset, Sample, as_array, as_pixels
+from surefoot.data._io.images import ImageFacts, verify_image
 from surefoot.errors import InputError
 
 Source = Path | Callable[[], Any] | np.ndarray
@@ -52,6 +53,16 @@ class UserSplit:
             self._names[index] = sample.name
         sample.name = self.name(index)
         return sample
+
+
+class OwnSplit(UserSplit):
+    """A built-in format's samples, which are already as `fetch` would make them."""
+
+    def name(self, index: int) -> str:
+        return self._items[index].name
+
+    def fetch(self, index: int) -> Sample:
+        return self._items[index]
 
 
 def user_splits(dataset: Dataset, needs: tuple[str, ...]) -> dict[str, UserSplit]:
@@ -132,3 +143,8 @@ def as_image(image: np.ndarray) -> np.ndarray:
         hint = "Give one RGB or grey image; image[..., :3] drops alpha."
         raise InputError(problem, allowed=allowed, hint=hint)
     return np.ascontiguousarray(pixels) if pixels.shape[2] == 3 else np.repeat(pixels, 3, axis=2)
+
+
+def image_facts(image: Path | np.ndarray) -> ImageFacts:
+    """Raise where reading it would."""
+    return verify_image(image) if isinstance(image, Path) else ImageFacts(as_image(image).shape[:2], 1)

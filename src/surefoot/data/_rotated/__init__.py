@@ -27,7 +27,7 @@ from surefoot.data._rotated.annotations import (
     unusable,
 )
 from surefoot.data._rotated.dataset import NEEDS, NOT_RANDOM, BoxSample, RotatedDataset
-from surefoot.data._samples import UserSplit, as_image, resolved, user_splits
+from surefoot.data._samples import UserSplit, image_facts, resolved, user_splits
 from surefoot.errors import InputError
 
 _RARE_FRACTION = 0.05
@@ -183,7 +183,7 @@ class _Assembler:
         image = resolved(sample._image, as_pixels)
         if source.is_fixed and isinstance(image, Path):
             return Entry(sample.name, image, found)
-        size, orientation = verify_image(image) if isinstance(image, Path) else (as_image(image).shape[:2], 1)
+        size, orientation = image_facts(image)
         again = partial(_image_again, source, index, objects)
         self.in_memory[again] = _Facts(*size, orientation)
         return Entry(sample.name, again, found)

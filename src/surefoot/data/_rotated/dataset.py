@@ -47,7 +47,7 @@ class BoxSample(Sample):
         self.polygons, self.labels, self.difficult = polygons, labels, difficult
 
     @cached_property
-    def boxes(self) -> np.ndarray:  # type: ignore[override]
+    def boxes(self) -> np.ndarray:
         """`(N, 5)` float32: the smallest rectangle around each polygon, with `w >= h`."""
         import torch  # `surefoot check` does without it
 

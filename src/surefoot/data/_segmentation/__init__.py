@@ -1,6 +1,6 @@
 """Datasets with a class for every pixel: finding everything wrong with one before training starts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from statistics import median_low
@@ -9,7 +9,7 @@ from surefoot.data._dataset import Dataset
 from surefoot.data._io.cache import Progress
 from surefoot.data._io.masks import unpack_colour
 from surefoot.data._report import DatasetReport, Finding, first_few, shares, shorten
-from surefoot.data._samples import UserSplit, user_splits
+from surefoot.data._samples import OwnSplit, UserSplit, user_splits
 from surefoot.data._segmentation.dataset import NEEDS, MaskFiles, SegmentationDataset, size_error
 from surefoot.data._segmentation.labels import UNLABELLED, LabelMap, describe_values, plain_label_map
 from surefoot.data._segmentation.scan import SampleFacts, Scan, Survey, Where
@@ -48,8 +48,9 @@ def check(dataset: Dataset, progress: Progress | None = None, only: str | None =
     if isinstance(dataset, SegmentationDataset):
         return dataset
     labels = dataset.labels if isinstance(dataset, MaskFiles) else None
+    sources: Mapping[str, UserSplit]
     if labels:
-        sources = {split: UserSplit(split, samples, NEEDS) for split, samples in dataset.splits.items()}
+        sources = {split: OwnSplit(split, samples, NEEDS) for split, samples in dataset.splits.items()}
     else:
         sources, labels = user_splits(dataset, NEEDS), plain_label_map(dataset.classes)
         if len(dataset.classes) < 2:

@@ -67,7 +67,8 @@ class MaskSample(Sample):
 
     def replace(self, **changes: Any) -> Sample:
         mask, image = self._both()
-        return Sample(**{"image": image, "mask": mask, "name": self.name} | changes)
+        sample = Sample(image, mask, name=self.name)
+        return sample.replace(**changes) if changes else sample
 
     def _both(self) -> tuple[np.ndarray, ...]:
         return self._cache.load((self._image, self._mask), self._decode) if self._cache else self._decode()

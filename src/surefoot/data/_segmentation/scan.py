@@ -14,10 +14,10 @@ from PIL import Image
 
 from surefoot.data._dataset import as_array, as_pixels
 from surefoot.data._io import cache as scanning
-from surefoot.data._io.images import ImageFacts, open_image, verify_image
+from surefoot.data._io.images import open_image
 from surefoot.data._io.masks import read_mask
 from surefoot.data._report import Finding
-from surefoot.data._samples import UserSplit, as_image, resolved
+from surefoot.data._samples import UserSplit, image_facts, resolved
 from surefoot.data._segmentation.labels import as_mask
 from surefoot.errors import InputError
 
@@ -98,9 +98,7 @@ class Survey:
 def _read(sample: Where, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
     failures = []
     try:
-        image = (
-            verify_image(pixels) if isinstance(pixels, Path) else ImageFacts(as_image(pixels).shape[:2], 1)
-        )
+        image = image_facts(pixels)
     except InputError as error:
         failures.append(Finding.of(sample.image, error))
     try:
