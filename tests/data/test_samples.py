@@ -207,10 +207,11 @@ def test_a_random_image_and_mask_are_fetched_together_and_only_when_indexed(tmp_
     assert (sample.replace().name, train.fetches, list(tmp_path.iterdir())) == ("train[1]", 4, [])
 
 
-def test_only_one_split_is_fetched():
+@pytest.mark.parametrize("task", ["segmentation", "rotated"])
+def test_only_one_split_is_fetched(task):
     train = Made(rolled)
-    dataset = checked({"train": train, "val": [(IMAGE, MASK)]}, only="validation")
-    assert (train.fetches, dataset.report.images, dataset.report.findings) == (0, {"val": 1}, ())
+    dataset = checked({"train": train, "val": [BOXES | {"mask": MASK}]}, task, only="validation")
+    assert (train.fetches, dataset.report.images, dataset.report.errors) == (0, {"val": 1}, ())
 
 
 @pytest.mark.parametrize("change", [{"boxes": [[3, 3, 4, 2, 0.3]]}, {"labels": [0]}, {"image": IMAGE[:5]}])

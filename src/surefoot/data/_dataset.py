@@ -305,8 +305,7 @@ def _name_in(samples: Sequence[Any], index: int) -> str:
 
 def _joined(first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
     if isinstance(first, tuple) and isinstance(second, tuple):
-        shared = set(map(id, first))  # KITTI's lists may name a frame twice.
-        return (*first, *(one for one in second if id(one) not in shared))
+        return first + second
     fetch, name = (partial(_in_either, function, first, second) for function in (getitem, _name_in))
     return LazySplit(fetch, name, range(len(first) + len(second)))
 

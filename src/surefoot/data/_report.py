@@ -119,14 +119,11 @@ def _with_lists(value: Any) -> Any:
 
 
 class _Dataset(Protocol):
-    @property
-    def root(self) -> Path: ...
+    classes: tuple[str, ...]
+    _findings: tuple[Finding, ...]
 
     @property
-    def classes(self) -> Sequence[str]: ...
-
-    @property
-    def findings(self) -> Sequence[Finding]: ...
+    def _source(self) -> Path | str: ...
 
 
 def count_columns(class_objects: Mapping[str, Sequence[int]]) -> dict[str, list[str]]:
@@ -141,14 +138,11 @@ def absent_classes(
     dataset: _Dataset, training: np.ndarray | None, *, sample: str, if_none: Severity = "error"
 ) -> Iterator[Finding]:
     """`training` counts each class's objects in that split, and `if_none` is how bad it is to have none."""
-    source = dataset.root or "the dataset"
+    source = dataset._source
     if training is None:
         yield Finding("warning", source, "there is no training split, so it can only be evaluated on")
     elif not training.any():
-        if all(
-            finding.severity != "error"
-            for finding in getattr(dataset, "findings", None) or getattr(dataset, "_findings", ())
-        ):  # which would be the cause
+        if all(finding.severity != "error" for finding in dataset._findings):  # which would be the cause
             yield Finding(if_none, source, f"no training {sample} has an object")
     elif absent := [name for name, count in zip(dataset.classes, training, strict=True) if not count]:
         problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"

@@ -65,13 +65,13 @@ class OwnSplit(UserSplit):
         return self._items[index]
 
 
-def user_splits(dataset: Dataset, needs: tuple[str, ...]) -> dict[str, UserSplit]:
+def user_splits(dataset: Dataset, needs: tuple[str, ...], only: str | None = None) -> dict[str, UserSplit]:
     """Those that are not empty. `needs` are the attributes that each sample must have."""
     checked_names(dataset.classes, dataset._source)
     splits = {name: UserSplit(name, items, needs) for name, items in dataset.splits.items() if len(items)}
     if not splits:
         raise InputError("holds no samples", source=dataset._source)
-    return splits
+    return {name: splits[name] for name in dataset._parts(only)} if only else splits
 
 
 def as_sample(item: Any, needs: tuple[str, ...]) -> Sample:

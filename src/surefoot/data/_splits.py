@@ -46,14 +46,6 @@ def split_folders(parent: Path) -> dict[str, Path]:
     return splits
 
 
-def choose_split(splits: Mapping[str, tuple[Named, ...]], name: str, root: Path) -> tuple[Named, ...]:
-    if samples := splits.get(SPLIT_NAMES.get(name.lower(), name)):
-        return samples
-    allowed = ", ".join(splits)
-    hint = f"Its labelled splits are: {allowed}."
-    raise InputError(f"has no labelled split {name!r}", source=root, value=name, allowed=allowed, hint=hint)
-
-
 def hold_out(
     samples: Sequence[Named], root: Path, *, noun: str, hint: str
 ) -> tuple[dict[str, tuple[Named, ...]], Finding]:

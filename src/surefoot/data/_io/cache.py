@@ -1,4 +1,4 @@
-"""Reading every sample of a dataset once, in parallel, and remembering what was in it."""
+"""Reading a dataset's files only once: caches of what the check found in them, and of their arrays."""
 
 import hashlib
 import json
@@ -60,20 +60,19 @@ class Scanner(Generic[Sample, Facts]):
         root: Path | None,
         samples: Iterable[Sample],
         *,
-        use_cache: bool = True,
         progress: Progress | None = None,
         earlier: Scan[Sample, Facts] | None = None,
     ) -> Scan[Sample, Facts]:
-        """Read only the samples that changed since `earlier` or the cached scan."""
+        """Read only the samples that changed since `earlier` or the scan cached for `root`."""
         stamps = {sample: stamp(*self.files(sample)) for sample in samples}
         facts: dict[Sample, Facts] = {}
         failures: list[Finding] = []
         cached = True
-        if earlier and (use_cache or not earlier.cached):
+        if earlier:
             facts = {one: old for one, old in earlier.facts.items() if stamps.get(one) == earlier.stamps[one]}
             cached = earlier.cached
         if len(facts) < len(stamps):
-            cache = self._cache_file(root) if use_cache and root else None
+            cache = self._cache_file(root) if root else None
             with one_process_at_a_time(cache):
                 if cache:
                     facts |= self._load(cache, stamps)
@@ -148,7 +147,7 @@ def _digest(content: bytes) -> bytes:
 
 Arrays = tuple[np.ndarray, ...]
 
-RESERVE_BYTES = 4 * 2**30
+_RESERVE_BYTES = 4 * 2**30  # Nothing is stored once the disk has less free: checkpoints need the room.
 # A file is this header (signature, height, width), then each array.
 _HEADER = struct.Struct("<32sQQ")
 
@@ -161,26 +160,22 @@ class ArrayCache:
         pixels: The type of a pixel in each array, such as `np.dtype((np.uint8, 3))`.
         meaning: Whatever, besides the files, decides the arrays.
         alone: Other processes wait for one's copy, and do not fill the memory with their own.
-        reserve_bytes: Nothing more is stored once the disk has less free, which leaves room for checkpoints.
     """
 
     folder: Path
     pixels: tuple[np.dtype, ...]
     meaning: str
-    reserve_bytes: int = RESERVE_BYTES
     alone: bool = False
 
-    def load(self, files: Sequence[Path], decode: Callable[[], Arrays], *, alone: bool = False) -> Arrays:
-        """With `alone`, other processes wait for this copy, and do not fill the memory with their own."""
-        alone = alone or self.alone
+    def load(self, files: Sequence[Path], decode: Callable[[], Arrays]) -> Arrays:
         # Named by path alone, so that a changed sample replaces its old copy.
         name = hashlib.sha256(os.fsencode("\n".join(map(str, files)))).hexdigest()
         path = self.folder / name[:2] / name[2:32]
         signature = hashlib.sha256(f"{self.meaning}\n{stamp(*files)}".encode()).digest()
         if stored := self._map(path, signature):
             return stored
-        with one_process_at_a_time(path if alone else None):
-            if alone and (stored := self._map(path, signature)):
+        with one_process_at_a_time(path if self.alone else None):
+            if self.alone and (stored := self._map(path, signature)):
                 return stored
             arrays = decode()
             with suppress(OSError):
@@ -207,7 +202,7 @@ class ArrayCache:
 
     def _store(self, path: Path, signature: bytes, arrays: Arrays) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(path.parent).free < self.reserve_bytes + sum(array.nbytes for array in arrays):
+        if shutil.disk_usage(path.parent).free < _RESERVE_BYTES + sum(array.nbytes for array in arrays):
             return
         # "x": workers on two machines can have one process id, and so one scratch name.
         with atomic_path(path, durable=False) as scratch, scratch.open("xb") as file:

@@ -78,9 +78,11 @@ class ObjectDatabase:
         if folder is None:
             points = _cut_out(frames, progress)
         else:
-            cache = ArrayCache(folder, (np.dtype(np.float32),), f"objects v{_VERSION} {_digest(frames)}")
+            cache = ArrayCache(
+                folder, (np.dtype(np.float32),), f"objects v{_VERSION} {_digest(frames)}", alone=True
+            )
             clouds = [frame.source for frame in frames]
-            (points,) = cache.load(clouds, lambda: (_cut_out(frames, progress),), alone=True)
+            (points,) = cache.load(clouds, lambda: (_cut_out(frames, progress),))
         usable = (labels >= 0) & (counts >= max(1, min_points))
         choices = {int(one): np.flatnonzero(usable & (labels == one)) for one in np.unique(labels[usable])}
         return cls(points, np.concatenate([[0], np.cumsum(counts)]), boxes, choices)

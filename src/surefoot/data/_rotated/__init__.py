@@ -68,14 +68,17 @@ class RotatedReport(DatasetReport):
         return count_columns(self.class_objects)
 
 
-def check(dataset: Dataset, progress: Progress | None = None) -> RotatedDataset:
-    """Verify every image, and hold its objects against it. `progress` counts the images."""
+def check(dataset: Dataset, progress: Progress | None = None, *, only: str | None = None) -> RotatedDataset:
+    """Verify every image, and hold its objects against it. Of a user's splits, `only` that one is kept."""
     if isinstance(dataset, RotatedDataset):
         return dataset
     if len(dataset.classes) > MAX_CLASSES:
         raise InputError(f"has more than the limit of {MAX_CLASSES:,} classes", source=dataset._source)
     assembler = _Assembler(dataset.classes)
-    listed = dataset.splits if isinstance(dataset, Listing) else assembler.list_samples(dataset, progress)
+    if isinstance(dataset, Listing):
+        listed = dataset.splits
+    else:
+        listed = assembler.list_samples(user_splits(dataset, NEEDS, only), dataset.classes, progress)
     entries = list(chain.from_iterable(listed.values()))
     files = (entry.image for entry in entries if isinstance(entry.image, Path))
     scan = _scan_images(dataset.root, files, progress=progress)
@@ -160,14 +163,15 @@ class _Assembler:
         self._numbers = {class_key(name): number for number, name in enumerate(classes)}
         self._class_hint = f"The listed classes are {first_few(classes, 20)}."
 
-    def list_samples(self, dataset: Dataset, progress: Progress | None) -> dict[str, list[Entry]]:
+    def list_samples(
+        self, sources: dict[str, UserSplit], classes: tuple[str, ...], progress: Progress | None
+    ) -> dict[str, list[Entry]]:
         """A user's samples, as if from label files. Their images are not kept."""
-        sources = user_splits(dataset, NEEDS)
         listed: dict[str, list[Entry]] = {split: [] for split in sources}
         places = [(split, index) for split, source in sources.items() for index in range(len(source))]
         for done, (split, index) in enumerate(places, start=1):
             try:
-                listed[split].append(self._entry(sources[split], index, dataset.classes))
+                listed[split].append(self._entry(sources[split], index, classes))
             except InputError as error:
                 self.findings.append(Finding.of(error.source or sources[split].name(index), error))
             if progress:

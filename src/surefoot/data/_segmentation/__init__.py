@@ -43,7 +43,9 @@ class SegmentationReport(DatasetReport):
         }
 
 
-def check(dataset: Dataset, progress: Progress | None = None, only: str | None = None) -> SegmentationDataset:
+def check(
+    dataset: Dataset, progress: Progress | None = None, *, only: str | None = None
+) -> SegmentationDataset:
     """Read every mask and verify every image. With `only`, the result has just that split."""
     if isinstance(dataset, SegmentationDataset):
         return dataset
