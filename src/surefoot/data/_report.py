@@ -6,8 +6,6 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
-import numpy as np
-
 from surefoot.errors import InputError
 
 Severity = Literal["error", "warning"]
@@ -135,9 +133,9 @@ def count_columns(class_objects: Mapping[str, Sequence[int]]) -> dict[str, list[
 
 
 def absent_classes(
-    dataset: _Dataset, training: np.ndarray | None, *, sample: str, if_none: Severity = "error"
+    dataset: _Dataset, training: Any, *, sample: str, if_none: Severity = "error"
 ) -> Iterator[Finding]:
-    """`training` counts each class's objects in that split, and `if_none` is how bad it is to have none."""
+    """`training` is an array of each class's objects there, or None. `if_none` is how bad it is to have none."""
     source = dataset._source
     if training is None:
         yield Finding("warning", source, "there is no training split, so it can only be evaluated on")
