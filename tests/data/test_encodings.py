@@ -9,6 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import surefoot
+from surefoot.data import read_points
 from surefoot.data._io.text import decode, read_text
 from tests.cli import program
 from tests.released.surface import RUNS
@@ -62,6 +63,19 @@ def test_every_check_lists_the_guessed_files_until_they_are_mended(rotated, name
     for file, text in zip(files, texts, strict=True):
         file.write_text(text, "utf-8")
     assert guessed() == []
+
+
+def test_a_check_that_cannot_go_on_still_warns(rotated):
+    (rotated / "classes.txt").write_text("Типы\n0 car\n1 bus\n", "cp1251")
+    program.surefoot("check", rotated).failed("classes.txt: is not UTF-8", "has no number")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_clouds_comments_may_be_in_any_encoding(tmp_path):
+    properties = "".join(f"property float {axis}\n" for axis in "xyz")
+    text = f"ply\nformat ascii 1.0\ncomment 点群、\nelement vertex 1\n{properties}end_header\n1 2 3\n"
+    (tmp_path / "a.ply").write_text(text, "shift_jis")
+    assert read_points(tmp_path / "a.ply")[:, :3].tolist() == [[1, 2, 3]]
 
 
 def test_a_command_names_the_first_guessed_files_and_counts_the_rest(tmp_path):

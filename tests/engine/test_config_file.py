@@ -123,6 +123,7 @@ ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n
         ("model.a: &a [*a]", 1, "too often"),
         ("lr: 1\nname: *.png", 2, "not valid YAML"),
         ("name: *other", 1, "undefined alias"),
+        ("model:\n\ta: 1\n  b: 2", 3, "not tabs"),
         ("lr: 1\nlr: 2", 2, "given twice, first on line 1"),
         ("model.a: 1\nmodel:\n  a: 2", 3, "'model.a' is already set on line 1"),
         ("model:\n  a: [[0,5, 2,0]]", 2, "inside a number"),

@@ -1,5 +1,6 @@
 """`surefoot check`: read a whole dataset and say what is wrong with it."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from json import dumps
@@ -15,6 +16,7 @@ from surefoot._cli.runs import Format
 from surefoot._engine.terminal import Terminal, printable
 from surefoot.data._io.text import EncodingGuess, catching_guesses
 from surefoot.data._report import Finding, shorten
+from surefoot.errors import InputError
 
 if TYPE_CHECKING:
     from surefoot.data._report import DatasetReport
@@ -31,8 +33,13 @@ def check(
     from surefoot.data._registry import checked, read_dataset
 
     guesses: list[EncodingGuess] = []
-    with Terminal().bar("Checking the dataset") as progress, catching_guesses(guesses.append):
-        report = checked(read_dataset(data, None, format), progress).report
+    try:
+        with Terminal().bar("Checking the dataset") as progress, catching_guesses(guesses.append):
+            report = checked(read_dataset(data, None, format), progress).report
+    except InputError:
+        for guess in guesses:  # It may be the cause, and no report will list it.
+            warnings.warn(guess, stacklevel=1)
+        raise
     assert report
     guessed = [Finding("warning", each.path, each.problem, each.hint) for each in sorted(guesses, key=str)]
     report = replace(report, findings=(*report.findings, *guessed))

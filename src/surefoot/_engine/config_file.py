@@ -25,10 +25,11 @@ def read_config(path: str | PathLike[str]) -> dict[str, object]:
     path = Path(path)
     text = re.sub(r"\r\n?", "\n", decode(read_bytes(path, MAX_BYTES), path)).removesuffix("\x1a")
     text = re.sub(r"(?m)^```\w* *$", "", text)  # a code fence, copied along from a web page
+    hint = "Indent with spaces, not tabs." if "\n\t" in text and "\n " in text else _FORM
     text = _QUOTED_OR_ODD_SPACE.sub(lambda match: match[1] or " ", text)
     settings: dict[str, object] = {}
     lines: dict[str, int] = {}
-    with naming_lines(path, text, _FORM):
+    with naming_lines(path, text, hint):
         documents = [node for node in yaml.compose_all(text, TextLoader) if node.tag != NULL]
         if len(documents) > 1:
             raise refusal(documents[1], "a second YAML document starts here", "Remove the '---' above.")

@@ -1,6 +1,6 @@
 """PLY and PCD files: a header of text, then one record a point, as text or as bytes."""
 
-import codecs
+import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot._files import atomic_path
-from surefoot.data._io.text import Line
+from surefoot.data._io.text import Line, decode
 from surefoot.errors import InputError
 
 Properties = dict[str, np.ndarray]
@@ -21,6 +21,7 @@ _MAX_VALUES = 4096
 CUT_SHORT = "The file is cut short or damaged. Copy or export it again."
 
 _MAX_HEADER_BYTES = 2**20
+_COMMENT = re.compile(rb"(?im)^(\xef\xbb\xbf)?[ \t]*(#|comment|obj_info).*")
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _WHOLE_SIZES = {"char": 1, "short": 2, "int": 4, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
 _PLY_TYPES = {
@@ -49,15 +50,12 @@ class _Column(NamedTuple):
 
 def _split_header(content: bytes, last: str, path: Path) -> tuple[list[Line], memoryview]:
     """The lines up to the one that starts with the word `last`, and what follows it."""
-    lines, number = [], 0
-    start = len(codecs.BOM_UTF8) if content.startswith(codecs.BOM_UTF8) else 0
-    while start < min(len(content), _MAX_HEADER_BYTES):
-        end = content.find(b"\n", start, _MAX_HEADER_BYTES) + 1 or _MAX_HEADER_BYTES
-        text, start, number = content[start:end].decode(errors="replace").strip(), end, number + 1
-        if text:
-            lines.append(Line(path, number, text))
-            if text.split()[0].lower() == last.lower():
-                return lines, memoryview(content)[end:]
+    ending = re.compile(rb"(?im)^[ \t]*%b(?!\S).*\n?" % last.encode())
+    if found := ending.search(content, 0, _MAX_HEADER_BYTES):
+        # Comments may be in any encoding.
+        header = decode(_COMMENT.sub(b"", content[: found.end()]), path).split("\n")
+        lines = [Line(path, number, text.strip()) for number, text in enumerate(header, 1) if text.strip()]
+        return lines, memoryview(content)[found.end() :]
     problem = f"is not a {path.suffix[1:].upper()} file: no line of its header starts with {last!r}"
     hint = "Its lines must end in LF or CRLF." if b"\r" in content and b"\n" not in content else None
     raise InputError(problem if content else "is empty", source=path, hint=hint)
@@ -103,7 +101,7 @@ def _text_records(
     """`last` is the end of the header, and `skip` lines lie between it and the points."""
     width = sum(column.values for column in columns)
     # Programs that follow the locale write decimal commas.
-    texts = bytes(body).rstrip(b"\0\x1a").replace(b",", b".").decode("latin-1").split("\n")
+    texts = decode(bytes(body).rstrip(b"\0\x1a").replace(b",", b"."), last.path).split("\n")
 
     def lines() -> Iterator[tuple[int, str]]:
         filled = (pair for pair in enumerate(texts, last.number + 1) if pair[1].strip())
