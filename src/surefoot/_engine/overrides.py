@@ -146,7 +146,9 @@ def _lenient(annotation: Any, *, nested: bool = False) -> Any:
         return Annotated[kind[*map(_lenient, parts or (str, Any))], BeforeValidator(_unbracket)]
     if kind is Literal:
         return Annotated[annotation, BeforeValidator(partial(_choice, parts))]
-    return Annotated[kind, BeforeValidator(_READERS[kind])] if kind in _READERS else InstanceOf[kind]
+    if kind in _READERS:
+        return Annotated[kind, BeforeValidator(_READERS[kind])]
+    return InstanceOf[kind]  # type: ignore[misc, valid-type]
 
 
 def _number(value: Any) -> Decimal:
