@@ -23,8 +23,8 @@ from surefoot.data._classes import read_class_names
 from surefoot.data._formats.clouds import read_boxes
 from surefoot.data._io.clouds import read_point_labels, read_points
 from surefoot.data._io.images import read_image, verify_image
-from surefoot.data._io.lzf import decompress
 from surefoot.data._io.masks import read_mask
+from surefoot.data._io.ply_pcd import decompress
 from surefoot.data._lidar.camera import read_calibration
 from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._rotated.results import read_results
@@ -172,7 +172,7 @@ def test_key_and_value_words():
 
 def test_lzf():
     def unpack(packed):
-        if (content := decompress(np.frombuffer(packed, np.uint8), 1200)) is None:
+        if (content := decompress(packed, 1200)) is None:
             raise InputError("refused")
         assert len(content) == 1200
 

@@ -1,6 +1,7 @@
 """What the two tasks on point clouds share: pairing their files, and taking users' samples."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from surefoot.data._io.cache import Progress
 from surefoot.data._io.clouds import read_point_labels
 from surefoot.data._io.folders import comparable, first_folder, walk
 from surefoot.data._locate import UnknownLayoutError, locate
-from surefoot.data._registry import Format, formats
+from surefoot.data._registry import Format
 from surefoot.data._report import Finding, first_few
 from surefoot.data._samples import UserSplit, naming, resolved, user_splits
 from surefoot.errors import InputError
@@ -100,7 +101,7 @@ class CloudDataset(Dataset):
                     findings.append(Finding.of(error.source or given.name, error))
                 if progress:
                     progress(next(done), total)
-            if kept or (split == "train" and isinstance(other, CloudDataset)):
+            if kept or isinstance(other, CloudDataset) or (len(samples) and split != "test"):
                 splits[split] = tuple(kept)
         self.splits, self._findings, self.unlabelled = splits, tuple(findings), unlabelled
 
@@ -210,24 +211,14 @@ def digest_of(*parts: Any) -> str:
     return digest.hexdigest()
 
 
-@dataclass(frozen=True)
-class Listed:
-    """A sample of a plugin's dataset, to predict on. `source` is its file, or else where it is listed."""
-
-    given: Given
-    name: str
-    source: Path
-
-
-def dataset_around(path: Path, task: str) -> tuple[Path, Format] | None:
+def dataset_around(path: Path, known: Mapping[str, Format]) -> tuple[Path, Format] | None:
     """The root and the format of the dataset that `path` is in, or is just above."""
-    known = formats(task)
     for folder in [path, *path.parents[:_DEEPEST_CLOUD]]:
         for format in known.values():
             with suppress(InputError, OSError):  # A folder that cannot be listed.
                 if folder.is_dir() and format.recognise(folder):
                     return folder, format
-    if path.is_dir():
+    if known and path.is_dir():
         with suppress(UnknownLayoutError):
             root, name, _ = locate(path, known)
             if root.is_relative_to(path.resolve()):
@@ -235,25 +226,31 @@ def dataset_around(path: Path, task: str) -> tuple[Path, Format] | None:
     return None
 
 
-def samples_under(path: Path, dataset: Dataset, root: Path) -> list[Listed]:
-    """Those that `path` holds or is, with names that are distinct and fit for files."""
-    found = list(_listed(dataset.splits, root))
-    if len({comparable(one.name) for one in found}) < len(found):
-        found = [Listed(one.given, f"{one.given.split}/{one.name}", one.source) for one in found]
-    if len({comparable(one.name) for one in found}) < len(found):
-        found = [Listed(one.given, f"{one.name}[{one.given.index}]", one.source) for one in found]
-    return [one for one in found if root.is_relative_to(path) or one.source.is_relative_to(path)]
+def listed_samples(dataset: Dataset, root: Path) -> list[tuple[str, Path, Given]]:
+    """A plugin's, to predict on: a distinct name that is fit for a file, its source, and the sample."""
+    names, sources, samples = [], [], []
+    for split, items in dataset.splits.items():
+        fetched = UserSplit(split, items, ("points",))
+        for index in range(len(fetched)):
+            sample = fetched.fetch(index)
+            parts = [file_safe(part) for part in sample.name.split("/") if part.strip(". ")]
+            names.append("/".join(parts) or f"{split}[{index}]")
+            sources.append(_file_of(sample) or root / split / names[-1])
+            samples.append(Given(fetched, split, index))
+    for form in ("{0}", "{1.split}/{0}", "{1.split}/{0}[{1.index}]"):
+        distinct = list(map(form.format, names, samples))
+        if len(set(map(comparable, distinct))) == len(names):
+            break
+    return list(zip(distinct, sources, samples, strict=True))
 
 
-def _listed(splits: Mapping[str, Any], root: Path) -> Iterator[Listed]:
-    for split, items in splits.items():
-        samples = UserSplit(split, items, ("points",))
-        for index in range(len(samples)):
-            given = Given(samples, split, index)
-            with given.open() as sample:
-                parts = [file_safe(part) for part in given.name.split("/") if part.strip(". ")]
-                name = "/".join(parts) or f"{split}[{index}]"
-                yield Listed(given, name, _file_of(sample) or root / split / name)
+def by_path(samples: list[Any], root: Path) -> dict[Path, list[Any]]:
+    """Those that each file is, or each folder holds, by their `source`."""
+    found = defaultdict(list)
+    for sample in samples:
+        for path in (sample.source, *sample.source.parents):
+            found[path].append(sample)
+    return found | dict.fromkeys((root, *root.parents), samples)
 
 
 def _file_of(sample: Sample) -> Path | None:

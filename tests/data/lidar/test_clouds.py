@@ -5,7 +5,7 @@ import pytest
 
 from surefoot import InputError
 from surefoot.data._io.clouds import read_points, read_properties
-from surefoot.data._io.lzf import decompress
+from surefoot.data._io.ply_pcd import decompress
 from tests.data.lidar.trees import lzf_literals, npy, pcd, ply, write
 
 POINTS = np.random.default_rng(0).uniform([0, -30, -2, 0], [60, 30, 1, 1], (420, 4)).astype("f4")
@@ -76,15 +76,26 @@ def test_padding_in_a_pcd_is_skipped(tmp_path, encoding, body):
     assert read_points(path).tolist() == [[1, 2, 3, 9], [4, 5, 6, 300]]
 
 
+def test_a_compressed_field_of_several_values_keeps_them_with_their_point(tmp_path):
+    header = (
+        "FIELDS x y z normal\nSIZE 4 4 4 4\nTYPE F F F F\nCOUNT 1 1 1 2\nPOINTS 2\nDATA binary_compressed\n"
+    )
+    body = lzf_literals(struct.pack("<10f", 1, 4, 2, 5, 3, 6, 10, 11, 20, 21))
+    assert read_properties(write(tmp_path / "a.pcd", header.encode() + body))["normal"].tolist() == [
+        [10, 11],
+        [20, 21],
+    ]
+
+
 def test_lzf_unpacks_what_liblzf_packed():
     packed = bytes.fromhex("040000c03f00e0ff03e17c070100c0e0ff03e17d07014040e0ff03e17907014040")
-    content = decompress(np.frombuffer(packed, np.uint8), 1200)
-    assert content.view("<f4").tolist() == [1.5] * 100 + [-2] * 100 + [3] * 100
+    content = decompress(packed, 1200)
+    assert np.frombuffer(content, "<f4").tolist() == [1.5] * 100 + [-2] * 100 + [3] * 100
 
 
 @pytest.mark.parametrize("packed", [b"\x20\x00", b"\x05ab", b"\x00a\xe0", b"\x00a\xe0\xff\x00", b"\x00a"])
 def test_lzf_refuses_to_leave_its_buffers(packed):
-    assert decompress(np.frombuffer(packed, np.uint8), 3) is None
+    assert decompress(packed, 3) is None
 
 
 @pytest.mark.parametrize("count", [420, 419], ids=["size fits four", "size does not"])

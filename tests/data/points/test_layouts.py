@@ -46,6 +46,13 @@ def test_kitti360_as_it_was_first_published(windows, copy_of):
     assert check_any(top.parent).unlabelled_clouds == 1
 
 
+def test_kitti360_in_both_releases_at_once(windows, copy_of):
+    top = copy_of(windows) / "data_3d_semantics"
+    shutil.copytree(top / "train" / trees.DRIVE, top / trees.DRIVE)
+    with pytest.raises(InputError, match=r"is also in .*static"):
+        check_any(top.parent)
+
+
 def test_kitti360_in_part_or_without_its_lists(windows, copy_of):
     root = copy_of(windows)
     next(root.rglob("0000000000_*.ply")).unlink()

@@ -70,7 +70,7 @@ class _Kitti360(PointDataset):
                 if part.startswith("test") or (part == _WINDOWS and number in _TEST_DRIVES):
                     unlabelled.append(scene)
                 elif windows.setdefault(scene.name.lower(), scene) is not scene:
-                    problem = f"is also in {windows[scene.name.lower()].cloud.parent}"
+                    problem = f"is also in {windows[scene.name.lower()].source.parent}"
                     raise InputError(problem, source=path, hint="Keep one release of the windows.")
         if not windows and not unlabelled:
             hint = (

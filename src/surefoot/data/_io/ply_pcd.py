@@ -35,6 +35,7 @@ _MAX_ELEMENTS = 2**40
 _PLY_NAMES = {"u1": "uchar", "i2": "short", "i4": "int", "f4": "float", "f8": "double"}
 _PCD_TYPES = frozenset({"f4", "f8", *(f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8))})
 _SIZES = struct.Struct("<II")  # compressed, then not
+_GREATEST_RATIO = 88  # In LZF, three bytes can stand for 264.
 _Header = dict[str, Line]
 
 
@@ -270,8 +271,6 @@ def _point_count(header: _Header) -> int:
 
 def _compressed(body: memoryview, columns: list[_Column], count: int, path: Path) -> Properties:
     """All the values of one field come before those of the next."""
-    from surefoot.data._io.lzf import decompress  # loads Numba
-
     if not count:
         return _binary_records(body, columns, 0, path)
     packed, size = _SIZES.unpack_from(body) if len(body) >= _SIZES.size else (0, 0)
@@ -279,11 +278,24 @@ def _compressed(body: memoryview, columns: list[_Column], count: int, path: Path
         columns = [column for column in columns if column.name != "_"]  # some writers leave padding out
     content = None
     if size and size == count * sum(column.size for column in columns):
-        content = decompress(np.frombuffer(body[_SIZES.size :][:packed], np.uint8), size)
+        content = decompress(bytes(body[_SIZES.size :][:packed]), size)
     if content is None:
         raise InputError(
             f"does not unpack to the {count:,} points of its header", source=path, hint=CUT_SHORT
         )
-    parts = np.split(content, np.cumsum([count * column.size for column in columns])[:-1])
+    parts = np.split(
+        np.frombuffer(content, np.uint8), np.cumsum([count * column.size for column in columns])[:-1]
+    )
     arrays = [part.view(one.dtype).reshape(count, -1) for part, one in zip(parts, columns, strict=True)]
     return _named(columns, arrays)
+
+
+def decompress(packed: bytes, size: int) -> bytes | None:
+    """The `size` bytes that `packed` stands for in LZF, or None if it stands for anything else."""
+    import lzf
+
+    try:
+        content = lzf.decompress(packed, size) if size <= _GREATEST_RATIO * len(packed) else None
+    except ValueError:
+        return None
+    return content if content is not None and len(content) == size else None

@@ -79,7 +79,8 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     in_files = [frame for frame in listed if frame.files]
     scan = _SCANNER(own.root, in_files, progress=progress)
     own._findings += scan.failures
-    findings, frames = [], {}
+    findings: list[Finding] = []
+    frames = {}
     for frame in listed:
         if facts := scan.facts.get(frame) if frame.files else frame.facts:
             findings += _boxes_without_points(frame, facts, own.classes)
@@ -96,8 +97,9 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
 
 def _is_own(sample: object, classes: Sequence[str]) -> bool:
     """A frame, even of another dataset, keeps its camera, by which KITTI's rules score it."""
-    is_listed = isinstance(sample, Frame) and (sample.files or sample.facts)
-    return bool(is_listed and sample.labels.max(initial=-1) < len(classes))
+    if not (isinstance(sample, Frame) and (sample.files or sample.facts)):
+        return False
+    return bool((sample.labels < len(classes)).all())
 
 
 def _adopt(given: Given, classes: Sequence[str]) -> Frame | None:

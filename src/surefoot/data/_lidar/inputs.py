@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from surefoot._files import user_path
-from surefoot.data._clouds import CLOUD_FOLDERS, Given, Listed, dataset_around, samples_under
+from surefoot.data._clouds import CLOUD_FOLDERS, Given, by_path, dataset_around, listed_samples
 from surefoot.data._formats import clouds as plain
 from surefoot.data._formats import kitti
 from surefoot.data._io.clouds import CLOUD_SUFFIXES, require_cloud
@@ -17,7 +17,7 @@ from surefoot.data._io.images import verify_image
 from surefoot.data._lidar.camera import read_calibration
 from surefoot.data._lidar.dataset import Frame, points_of
 from surefoot.data._lidar.listing import Listing
-from surefoot.data._registry import read_format
+from surefoot.data._registry import Format, formats, read_format
 from surefoot.errors import InputError
 
 
@@ -27,21 +27,21 @@ def find_frames(paths: Iterable[Path]) -> list[Frame]:
     One in KITTI's layout gets its camera and image.
     """
     clouds: dict[Path, None] = {}
-    listed: dict[tuple[Path, str], Listed] = {}
-    beside, read = cache(_files_beside), cache(read_format)
+    listed: dict[Frame, None] = {}
+    beside, read = cache(_files_beside), cache(_read)
+    # These two are searched without their `read`, which needs labels.
+    known = {name: one for name, one in formats("lidar").items() if one.read not in (kitti.read, plain.read)}
     for path in paths:
         given = Path(os.path.normpath(user_path(path).absolute()))
         if not given.exists():
             raise InputError("does not exist", source=given)
-        # The two formats below are searched without their `read`, which needs labels.
-        root, format = dataset_around(given, "lidar") or (given, None)
-        is_read = format and format.read not in (kitti.read, plain.read)
-        if is_read and (samples := samples_under(given, read(format, root), root)):
-            listed |= {(one.source, one.name): one for one in samples}
+        root, format = dataset_around(given, known) or (given, None)
+        if format and (samples := read(format, root).get(given)):
+            listed |= dict.fromkeys(samples)
         else:
             clouds |= dict.fromkeys(_clouds(given))
     frames = [_frame(*pair, beside) for pair in zip(_distinct_names(list(clouds)), clouds, strict=True)]
-    frames += [Frame(one.name, one.source, read=partial(_read_points, one.given)) for one in listed.values()]
+    frames += listed
     named: dict[str, Frame] = {}
     for frame in frames if listed else ():
         if (other := named.setdefault(comparable(frame.name), frame)) is not frame:
@@ -52,6 +52,11 @@ def find_frames(paths: Iterable[Path]) -> list[Frame]:
     return frames
 
 
+def _read(format: Format, root: Path) -> dict[Path, list[Frame]]:
+    samples = listed_samples(read_format(format, root), root)
+    return by_path([Frame(name, at, read=partial(_read_points, given)) for name, at, given in samples], root)
+
+
 def _read_points(given: Given) -> np.ndarray:
     with given.open() as sample:
         return points_of(sample)
@@ -59,7 +64,7 @@ def _read_points(given: Given) -> np.ndarray:
 
 def _distinct_names(clouds: Sequence[Path]) -> list[str]:
     """Stems, unless it takes folders, or even extensions, to tell the clouds apart."""
-    common = os.path.commonpath([cloud.parent for cloud in clouds] or [""])
+    common = os.path.commonpath([cloud.parent for cloud in clouds] or [Path()])
     whole = [cloud.relative_to(common) for cloud in clouds]
     for names in ([path.stem for path in whole], [path.with_suffix("").as_posix() for path in whole]):
         if len(set(map(comparable, names))) == len(clouds):

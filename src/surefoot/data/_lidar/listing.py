@@ -124,7 +124,7 @@ class Listing:
 
     def _excuse_unlisted(self) -> None:
         """The lists decide what is needed, and name any listed scan that has no labels."""
-        bare = [finding.file for finding in self.findings if finding.problem == _NO_LABELS]
+        bare = [Path(finding.file) for finding in self.findings if finding.problem == _NO_LABELS]
         if bare:
             self.findings = [finding for finding in self.findings if finding.problem != _NO_LABELS]
             problem = f"scans with no label file are left out: {first_few([path.name for path in bare], 3)}"

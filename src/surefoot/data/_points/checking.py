@@ -179,8 +179,8 @@ def _choose_photos(
         scene.photos = sound = []
         for photo in photos:
             try:
-                if image := scan.facts.get(photo.path) if photo.has_file else ImageFacts(photo.lens.size, 1):
-                    sound.append(sized(photo, image))
+                if photo.path in scan.facts or not photo.has_file:
+                    sound.append(sized(photo, scan.facts.get(photo.path)))
             except InputError as error:
                 unfit[photo.path] = Finding.of(photo.path, error)
     findings += [*scan.failures, *unfit.values()]

@@ -51,8 +51,8 @@ class Scene(Sample):
         """`(P, 3)`, then intensity and colour where it has them. Some points may not be finite."""
         return self.cloud().rows()
 
-    @property
-    def labels(self) -> np.ndarray | None:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def labels(self) -> np.ndarray | None:
         return self.labels_of(self.cloud(), self.table).astype(np.int64) if self.table else None
 
     @property

@@ -11,14 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot._files import user_path
-from surefoot.data._clouds import Given, dataset_around, samples_under
-from surefoot.data._dataset import Dataset
+from surefoot.data._clouds import Given, by_path, dataset_around, listed_samples
 from surefoot.data._io.clouds import CLOUD_SUFFIXES, require_cloud
 from surefoot.data._io.folders import comparable, walk
 from surefoot.data._points.clouds import Cloud, bounds_of, cloud_of, numbered_classes
 from surefoot.data._points.dataset import PointDataset, Scene
 from surefoot.data._points.photos import PhotoChoice, sized
-from surefoot.data._registry import read_format
+from surefoot.data._registry import Format, formats, read_format
 from surefoot.data._report import Finding, raise_for_errors
 from surefoot.errors import InputError
 
@@ -34,15 +33,19 @@ def find_inputs(
     paths: Iterable[Path], choice: PhotoChoice | None, *, skip: Sequence[Path], warn: Callable[[str], None]
 ) -> list[Input]:
     """Clouds, and those in folders. Folders in `skip` hold results, and are not searched."""
-    read = cache(read_format)
+    read = cache(_read)
     named: dict[str, Input] = {}
     for path in paths:
         given, findings = Path(os.path.normpath(user_path(path).absolute())), list[Finding]()
         if not given.exists():
             raise InputError("does not exist", source=path, hint="Give point clouds, or folders of them.")
-        root, format = dataset_around(given, "points") or (given, None)
-        scenes = _scenes_in(read(format, root), root, given, choice, findings) if format else []
-        name = format.name if format and scenes else None
+        root, format = dataset_around(given, formats("points")) or (given, None)
+        scenes, name = [], None
+        if format:
+            dataset, scenes_at = read(format, root)
+            if scenes := scenes_at.get(given, []):
+                name = format.name
+                scenes = dataset.with_photos(scenes, choice.cameras, findings) if choice else scenes
         raise_for_errors(findings, given)
         for finding in findings:
             warn(str(finding))
@@ -65,20 +68,17 @@ def read_input(scene: Scene, choice: PhotoChoice | None) -> tuple[Scene, Cloud]:
     return scene, cloud
 
 
-def _scenes_in(
-    dataset: Dataset, root: Path, path: Path, choice: PhotoChoice | None, findings: list[Finding]
-) -> list[Scene]:
-    """Those of the dataset's that `path` holds or is."""
+def _read(format: Format, root: Path) -> tuple[PointDataset, dict[Path, list[Scene]]]:
+    """The dataset, and all its scenes `by_path`."""
+    dataset = read_format(format, root)
     if isinstance(dataset, PointDataset):
         listed = dict.fromkeys(chain(*dataset.splits.values(), dataset.unlabelled))
-        scenes = sorted((one for one in listed if one.source.is_relative_to(path)), key=lambda one: one.name)
-    else:
-        scenes = [
-            Scene(one.name, one.source, read=partial(_read_cloud, one.given), given=one.given)
-            for one in samples_under(path, dataset, root)
-        ]
-        dataset = PointDataset({}, numbered_classes(dataset.classes))
-    return dataset.with_photos(scenes, choice.cameras, findings) if choice and scenes else scenes
+        return dataset, by_path(sorted(listed, key=lambda scene: scene.name), root)
+    scenes = [
+        Scene(name, source, read=partial(_read_cloud, given), given=given)
+        for name, source, given in listed_samples(dataset, root)
+    ]
+    return PointDataset({}, numbered_classes(dataset.classes)), by_path(scenes, root)
 
 
 def _read_cloud(given: Given) -> Cloud:

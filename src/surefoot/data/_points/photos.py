@@ -39,7 +39,7 @@ class Photo(NamedTuple):
     lens: Lens
     pose: np.ndarray
     frame: int | None = None
-    view: Callable[[], tuple["Camera", Any]] | None = None
+    view: Callable[[], tuple[Any, ...]] | None = None
     has_file: bool = True
     digest: str = ""
 
@@ -107,8 +107,10 @@ def _frame(photo: Photo) -> int:
 
 
 def sized(photo: Photo, facts: ImageFacts | None = None) -> Photo:
-    """With the size of its image, which must suit its calibration. Without `facts`, a file is read."""
-    facts = facts or (verify_image(photo.path) if photo.has_file else ImageFacts(photo.read().shape[:2], 1))
+    """With the size of its image, which must suit its calibration. Without `facts`, its file is read."""
+    if not photo.has_file and photo.lens.size:  # Its size was held against its camera's as it was fetched.
+        facts = ImageFacts(photo.lens.size, 1)
+    facts = facts or verify_image(photo.path)
     (height, width), lens = facts.size, photo.lens
     if lens.size and lens.size != (height, width):
         problem = f"is {width} x {height} pixels, but its calibration is for {lens.size[1]} x {lens.size[0]}"

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 import numpy as np
 
@@ -96,7 +97,7 @@ class GroundTruthSampling:
         assert own.report
         own.report.raise_for_errors()
         self.classes = own.choose_classes(classes)
-        each = (counts,) * len(self.classes) if isinstance(counts, Integral) else counts
+        each: Any = (counts,) * len(self.classes) if isinstance(counts, Integral) else counts
         if not (_holds(each, Integral, len(self.classes)) and min(each, default=0) >= 0):
             raise _bad_argument(name, "counts", counts, f"a count, or one for each of {self.classes}")
         self.counts, self._known = tuple(each), own.classes
@@ -114,6 +115,6 @@ class GroundTruthSampling:
         return f"GroundTruthSampling({dict(zip(self.classes, self.counts, strict=True))})"
 
 
-def _holds(value: object, kind: type, count: int) -> bool:
+def _holds(value: Any, kind: type, count: int) -> bool:
     is_sized = isinstance(value, tuple | list) and len(value) == count
     return is_sized and all(isinstance(one, kind) for one in value)
