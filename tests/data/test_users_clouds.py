@@ -142,12 +142,14 @@ def test_arrays_paths_and_functions_give_the_same_sample(task, tmp_path):
         np.testing.assert_equal((one.points, one.labels), (good["points"], good["labels"]))
 
 
-def test_intensity_and_colour_are_known_by_the_width():
+def test_intensity_and_colour_are_known_by_the_width(tmp_path):
     rows = np.column_stack([cloud(), np.full((40, 3), 51)])
     for columns, attributes in [(range(7), ("intensity", "colour")), ([0, 1, 2, 4, 5, 6], ("colour",))]:
-        dataset = checked("points", [WALL | {"points": rows[:, columns]}])
+        np.save(path := tmp_path / "a.npy", rows[:, columns])
+        dataset = checked("points", [WALL | {"points": rows[:, columns]}, WALL | {"points": path}])
         assert dataset.report.attributes == attributes
-        np.testing.assert_allclose(dataset.split("train")[0].points, rows[:, columns], rtol=1e-6)
+        for scene in dataset.split("train"):
+            np.testing.assert_allclose(scene.points, rows[:, columns], rtol=1e-6)
 
 
 BAD = [

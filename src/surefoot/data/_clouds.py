@@ -1,8 +1,8 @@
-"""What the two tasks on point clouds share: pairing their files, and taking users' samples."""
+"""What the two tasks on point clouds share: taking users' samples, and finding a plugin's to predict on."""
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +18,7 @@ from surefoot.data._classes import file_safe
 from surefoot.data._dataset import Dataset, Sample, as_array
 from surefoot.data._io.cache import Progress
 from surefoot.data._io.clouds import read_point_labels
-from surefoot.data._io.folders import comparable, first_folder, walk
+from surefoot.data._io.folders import comparable
 from surefoot.data._locate import UnknownLayoutError, locate
 from surefoot.data._registry import Format
 from surefoot.data._report import Finding, first_few
@@ -114,54 +114,6 @@ def loaded(source: Any, convert: Callable[[Any], Any] = as_array) -> Any:
 def labels_of(sample: Sample) -> np.ndarray | None:
     labels = loaded(sample._labels)
     return read_point_labels(labels) if isinstance(labels, Path) else labels
-
-
-def folder_at(root: Path | None, *names: str) -> Path | None:
-    """`root/a/b`, in any letter case, if there is one."""
-    for name in names:
-        root = first_folder(root, [name.lower()]) if root else None
-    return root
-
-
-def named_files(
-    folder: Path | None,
-    suffixes: tuple[str, ...],
-    findings: list[Finding] | None = None,
-    *,
-    nested: bool = True,
-    skip: Container[str] = (),
-    unless: Container[str] = (),
-) -> dict[str, Path]:
-    """By the path under `folder`, without its suffix. Two of one name are an error, raised if no `findings`.
-
-    Args:
-        skip: Lower-case file names to leave out, `unless` their key is in that.
-    """
-    found: dict[str, Path] = {}
-    depth = len(folder.parts) if folder else 0
-    for path in walk(folder, suffixes, recursive=nested) if folder else ():
-        key = comparable("/".join([*path.parts[depth:-1], path.stem]))
-        if (key in unless or path.name.lower() not in skip) and found.setdefault(key, path) is not path:
-            problem = f"has the same name as {found[key].name}, so it is unclear which to use"
-            error = InputError(problem, source=path, hint="Remove or rename one of them.")
-            if findings is None:
-                raise error
-            findings.append(Finding.of(path, error))
-    return found
-
-
-def numbered_files(folder: Path | None, suffixes: tuple[str, ...]) -> dict[int, Path]:
-    """Those that are named by their frame's number."""
-    found: dict[int, Path] = {}
-    for path in walk(folder, suffixes, recursive=False) if folder else ():
-        if is_digits(path.stem) and found.setdefault(int(path.stem), path) is not path:
-            problem = f"is the same frame as {found[int(path.stem)].name}, so it is unclear which to use"
-            raise InputError(problem, source=path, hint="Remove one of them.")
-    return dict(sorted(found.items()))
-
-
-def is_digits(name: str) -> bool:
-    return name.isascii() and name.isdigit()
 
 
 def nothing_labelled(noun: str, root: Path | str, findings: Sequence[Finding]) -> InputError:

@@ -10,9 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot.data._clouds import folder_at, numbered_files
 from surefoot.data._io.calibration import KeyedFile, Lens, read_poses
-from surefoot.data._io.folders import find_file, subfolders, walk
+from surefoot.data._io.folders import find_file, folder_at, numbered_files, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._points.clouds import published_classes
 from surefoot.data._points.dataset import PointDataset, Scene

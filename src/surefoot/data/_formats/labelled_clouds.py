@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 
 from surefoot.data._classes import read_class_names
-from surefoot.data._clouds import CLOUD_FOLDERS, folder_at, named_files
+from surefoot.data._clouds import CLOUD_FOLDERS
 from surefoot.data._io.calibration import Lens, as_pose, data_lines
 from surefoot.data._io.clouds import CLOUD_SUFFIXES
-from surefoot.data._io.folders import comparable, find_file, first_folder, walk
+from surefoot.data._io.folders import comparable, find_file, first_folder, folder_at, named_files, walk
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import Line, numbers, split_fields
 from surefoot.data._locate import CLASS_LIST

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot.data._clouds import folder_at, is_digits, numbered_files
 from surefoot.data._io.calibration import KeyedFile, read_poses
-from surefoot.data._io.folders import find_file, subfolders
+from surefoot.data._io.folders import find_file, folder_at, is_digits, numbered_files, subfolders
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._points.clouds import published_classes
 from surefoot.data._points.dataset import PointDataset, Scene

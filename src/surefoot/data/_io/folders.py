@@ -2,9 +2,10 @@
 
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
+from surefoot.data._report import Finding
 from surefoot.errors import InputError
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir"})
@@ -48,6 +49,54 @@ def walk(
                 yield from walk(folder / entry.name, suffixes, recursive=True, above=above | {real})
         elif entry.name.lower().endswith(suffixes):
             yield folder / entry.name
+
+
+def folder_at(root: Path | None, *names: str) -> Path | None:
+    """`root/a/b`, in any letter case, if there is one."""
+    for name in names:
+        root = first_folder(root, [name.lower()]) if root else None
+    return root
+
+
+def named_files(
+    folder: Path | None,
+    suffixes: tuple[str, ...],
+    findings: list[Finding] | None = None,
+    *,
+    nested: bool = True,
+    skip: Container[str] = (),
+    unless: Container[str] = (),
+) -> dict[str, Path]:
+    """By the path under `folder`, without its suffix. Two of one name are an error, raised if no `findings`.
+
+    Args:
+        skip: Lower-case file names to leave out, `unless` their key is in that.
+    """
+    found: dict[str, Path] = {}
+    depth = len(folder.parts) if folder else 0
+    for path in walk(folder, suffixes, recursive=nested) if folder else ():
+        key = comparable("/".join([*path.parts[depth:-1], path.stem]))
+        if (key in unless or path.name.lower() not in skip) and found.setdefault(key, path) is not path:
+            problem = f"has the same name as {found[key].name}, so it is unclear which to use"
+            error = InputError(problem, source=path, hint="Remove or rename one of them.")
+            if findings is None:
+                raise error
+            findings.append(Finding.of(path, error))
+    return found
+
+
+def numbered_files(folder: Path | None, suffixes: tuple[str, ...]) -> dict[int, Path]:
+    """Those that are named by their frame's number."""
+    found: dict[int, Path] = {}
+    for path in walk(folder, suffixes, recursive=False) if folder else ():
+        if is_digits(path.stem) and found.setdefault(int(path.stem), path) is not path:
+            problem = f"is the same frame as {found[int(path.stem)].name}, so it is unclear which to use"
+            raise InputError(problem, source=path, hint="Remove one of them.")
+    return dict(sorted(found.items()))
+
+
+def is_digits(name: str) -> bool:
+    return name.isascii() and name.isdigit()
 
 
 def comparable(name: str) -> str:

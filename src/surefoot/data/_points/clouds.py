@@ -73,7 +73,10 @@ def read_cloud(path: Path) -> Cloud:
 def cloud_of(source: Any, attributes: Sequence[str] | None = None) -> Cloud:
     """From a user's points. Without `attributes`, their width says which they have."""
     if isinstance(rows := loaded(source), Path):
-        return read_cloud(rows)
+        cloud = read_cloud(rows)
+        if "column4" not in cloud.properties:
+            return cloud
+        rows = np.column_stack(list(cloud.properties.values()))  # A saved array means what the array does.
     if attributes is None:
         checked_points(rows, tuple(_BY_WIDTH), "x, y, z, perhaps intensity, and perhaps red, green, blue")
         attributes = _BY_WIDTH[rows.shape[1]]
