@@ -58,9 +58,8 @@ class _LabelledClouds(PointDataset):
         if not names:
             hint = "List the class names in it, one a line, for the labels 0, 1, 2 and so on."
             findings.append(Finding("error", root / CLASS_LIST, "is missing", hint))
-        if (test := splits.get("test")) and not (
-            test[0].label_file or label_names(test[0].cloud().properties)
-        ):
+        test = splits.get("test")
+        if test and not (test[0].label_file or label_names(test[0].cloud().properties)):
             del splits["test"]
         super().__init__(splits, table)
         used = {scene for part in splits.values() for scene in part}
@@ -73,10 +72,8 @@ class _LabelledClouds(PointDataset):
         if cameras:
             hint = "Leave it out: every image in a cameras file is used."
             raise InputError("a plain folder has no numbered cameras", argument="cameras", hint=hint)
-        files, folder = (
-            named_files(folder_at(self.root, "cameras"), (".txt",)),
-            folder_at(self.root, "images"),
-        )
+        files = named_files(folder_at(self.root, "cameras"), (".txt",))
+        folder = folder_at(self.root, "images")
         images = FileIndex(list_images(folder, recursive=True) if folder and files else ())
         posed = []
         for scene in scenes:

@@ -15,13 +15,13 @@ from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
 ATTRIBUTE_WIDTHS = {"intensity": 1, "colour": 3}
+UNLABELLED = -1
+Colour = tuple[int, int, int]
 
 _LABELS = ("semantic", "semanticid", "label", "labels", "class", "classification")
 _COLOURS = (("red", "green", "blue"), ("r", "g", "b"))
 _COLUMNS = {"intensity": ("intensity",), "colour": _COLOURS[0]}
 _BY_WIDTH = {3: (), 4: ("intensity",), 6: ("colour",), 7: ("intensity", "colour")}
-UNLABELLED = -1
-Colour = tuple[int, int, int]
 _USUAL_VOID = 255
 
 

@@ -29,8 +29,9 @@ from surefoot.data._points.voxels import Views, Voxels, voxelize
 from surefoot.errors import InputError
 from surefoot.structures import map_views
 
-_IMAGES_COMPARED = 5
 VERSION = 1  # Raise it whenever a scene would be prepared differently.
+
+_IMAGES_COMPARED = 5
 _TYPES = {"F16": "<f2", "F32": "<f4", "F64": "<f8", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 _LENGTH_BYTES = 8
 _FILES_KEPT_OPEN = 64
