@@ -116,11 +116,6 @@ def labels_of(sample: Sample) -> np.ndarray | None:
     return read_point_labels(labels) if isinstance(labels, Path) else labels
 
 
-def nothing_labelled(noun: str, root: Path | str, findings: Sequence[Finding]) -> InputError:
-    causes = "".join(f"; {Path(finding.file).name}: {finding.problem}" for finding in findings[:3])
-    return InputError(f"holds no labelled {noun}{causes}", source=root)
-
-
 def checked_points(points: np.ndarray | None, widths: Sequence[int], columns: str) -> np.ndarray:
     if points is None or points.ndim != 2 or points.shape[1] not in widths or points.dtype.kind not in "fiu":
         allowed = f"numbers of shape (N, {' or '.join(map(str, widths))}): {columns}"

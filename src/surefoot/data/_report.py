@@ -48,6 +48,11 @@ def raise_for_errors(findings: Iterable[Finding], root: Path | None) -> None:
     raise InputError("\n  ".join(lines), source=root, hint="\n  ".join(hints) or None)
 
 
+def nothing_labelled(noun: str, root: Path | str, findings: Sequence[Finding]) -> InputError:
+    causes = "".join(f"; {Path(finding.file).name}: {finding.problem}" for finding in findings[:3])
+    return InputError(f"holds no labelled {noun}{causes}", source=root)
+
+
 def shorten(path: Path | str, root: Path | None) -> Path | str:
     return path.relative_to(root) if root and isinstance(path, Path) and root in path.parents else path
 
@@ -135,7 +140,7 @@ def count_columns(class_objects: Mapping[str, Sequence[int]]) -> dict[str, list[
 def absent_classes(
     dataset: _Dataset, training: Any, *, sample: str, if_none: Severity = "error"
 ) -> Iterator[Finding]:
-    """`training` is an array of each class's objects there, or None. `if_none` is how bad it is to have none."""
+    """`training` is that split's array of counts, or None. `if_none` is how bad it is to have no object."""
     source = dataset._source
     if training is None:
         yield Finding("warning", source, "there is no training split, so it can only be evaluated on")

@@ -13,7 +13,9 @@ import numpy as np
 from surefoot._files import user_path
 from surefoot.data._classes import checked_names
 from surefoot.data._dataset import FIELDS, Dataset, Sample, as_array, as_pixels
+from surefoot.data._io.cache import Scanner
 from surefoot.data._io.images import ImageFacts, verify_image
+from surefoot.data._report import Finding
 from surefoot.errors import InputError
 
 Source = Path | Callable[[], Any] | np.ndarray
@@ -148,3 +150,15 @@ def as_image(image: np.ndarray) -> np.ndarray:
 def image_facts(image: Path | np.ndarray) -> ImageFacts:
     """Raise where reading it would."""
     return verify_image(image) if isinstance(image, Path) else ImageFacts(as_image(image).shape[:2], 1)
+
+
+def _facts_or_error(image: Path) -> ImageFacts | list[Finding]:
+    try:
+        return verify_image(image)
+    except InputError as error:
+        return [Finding.of(image, error)]
+
+
+scan_images = Scanner[Path, ImageFacts](
+    "images.v3", lambda image: [image], _facts_or_error, lambda size, turn: ImageFacts(tuple(size), turn)
+)

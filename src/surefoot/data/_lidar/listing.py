@@ -9,13 +9,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from surefoot.data._classes import MAX_CLASSES, class_key, distinct_classes, read_class_names
-from surefoot.data._clouds import nothing_labelled
 from surefoot.data._io.folders import find_file, is_digits, named_files
 from surefoot.data._lidar.camera import Camera
 from surefoot.data._lidar.dataset import OTHER, Files, Frame, LidarDataset
 from surefoot.data._lidar.kitti_files import KITTI_CLASSES, KittiObjects
 from surefoot.data._locate import CLASS_LIST
-from surefoot.data._report import Finding, first_few
+from surefoot.data._report import Finding, first_few, nothing_labelled
 from surefoot.data._splits import SPLIT_NAMES, find_lists, hold_out, listed_splits
 from surefoot.errors import InputError
 

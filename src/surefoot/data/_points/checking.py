@@ -10,10 +10,9 @@ from statistics import median_low
 
 import numpy as np
 
-from surefoot.data._clouds import Given, checked_labels, digest_of, labels_of, nothing_labelled
+from surefoot.data._clouds import Given, checked_labels, digest_of, labels_of
 from surefoot.data._dataset import Dataset, Sample
 from surefoot.data._io.cache import Progress, Scanner
-from surefoot.data._io.images import ImageFacts, verify_image
 from surefoot.data._points.clouds import (
     ATTRIBUTE_WIDTHS,
     UNLABELLED,
@@ -27,7 +26,15 @@ from surefoot.data._points.clouds import (
 )
 from surefoot.data._points.dataset import PointDataset, Scene
 from surefoot.data._points.photos import PhotoChoice, sized
-from surefoot.data._report import DatasetReport, Finding, first_few, raise_for_errors, shares
+from surefoot.data._report import (
+    DatasetReport,
+    Finding,
+    first_few,
+    nothing_labelled,
+    raise_for_errors,
+    shares,
+)
+from surefoot.data._samples import scan_images
 from surefoot.data._splits import SPLIT_NAMES
 from surefoot.errors import InputError
 
@@ -171,9 +178,7 @@ def _choose_photos(
     """Leave each scene just its chosen photos, sound and of known size. Returns whether none was read."""
     chosen = {scene: choice.of(scene.photos, scene.frame, own.bounds) for scene, own in facts.items()}
     paths = dict.fromkeys(photo.path for own in chosen.values() for photo in own if photo.has_file)
-    scan = Scanner("points-images-2", lambda path: [path], _image_facts, ImageFacts)(
-        root, paths, progress=progress
-    )
+    scan = scan_images(root, paths, progress=progress)
     unfit = {}
     for scene, photos in chosen.items():
         scene.photos = sound = []
@@ -185,13 +190,6 @@ def _choose_photos(
                 unfit[photo.path] = Finding.of(photo.path, error)
     findings += [*scan.failures, *unfit.values()]
     return scan.cached
-
-
-def _image_facts(path: Path) -> ImageFacts | list[Finding]:
-    try:
-        return verify_image(path)
-    except InputError as error:
-        return [Finding.of(path, error)]
 
 
 def _report(

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from surefoot.data._classes import MAX_CLASSES, class_key
 from surefoot.data._dataset import Dataset, as_pixels
-from surefoot.data._io.cache import Progress, Scanner
-from surefoot.data._io.images import verify_image
+from surefoot.data._io.cache import Progress
+from surefoot.data._io.images import ImageFacts
 from surefoot.data._report import DatasetReport, Finding, Severity, absent_classes, count_columns, first_few
 from surefoot.data._rotated.annotations import (
     Annotations,
@@ -27,7 +27,7 @@ from surefoot.data._rotated.annotations import (
     unusable,
 )
 from surefoot.data._rotated.dataset import NEEDS, NOT_RANDOM, BoxSample, RotatedDataset
-from surefoot.data._samples import UserSplit, image_facts, resolved, user_splits
+from surefoot.data._samples import UserSplit, image_facts, resolved, scan_images, user_splits
 from surefoot.errors import InputError
 
 _RARE_FRACTION = 0.05
@@ -81,8 +81,8 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
         listed = assembler.list_samples(user_splits(dataset, NEEDS, only), dataset.classes, progress)
     entries = list(chain.from_iterable(listed.values()))
     files = (entry.image for entry in entries if isinstance(entry.image, Path))
-    scan = _scan_images(dataset.root, files, progress=progress)
-    facts: dict[Any, _Facts] = assembler.in_memory | scan.facts
+    scan = scan_images(dataset.root, files, progress=progress)
+    facts: dict[Any, ImageFacts] = assembler.in_memory | scan.facts
     splits = {
         split: tuple(assembler.sample(one, facts[one.image]) for one in part if one.image in facts)
         for split, part in listed.items()
@@ -139,27 +139,10 @@ def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, np.ndarray]) ->
             yield Finding("warning", image, problem)
 
 
-class _Facts(NamedTuple):
-    height: int
-    width: int
-    orientation: int
-
-
-def _verify(image: Path) -> _Facts | list[Finding]:
-    try:
-        size, orientation = verify_image(image)
-    except InputError as error:
-        return [Finding.of(image, error)]
-    return _Facts(*size, orientation)
-
-
-_scan_images = Scanner("images.v2", lambda image: (image,), _verify, _Facts)
-
-
 class _Assembler:
     def __init__(self, classes: tuple[str, ...]) -> None:
         self.findings: list[Finding] = []
-        self.in_memory: dict[Any, _Facts] = {}
+        self.in_memory: dict[Any, ImageFacts] = {}
         self._numbers = {class_key(name): number for number, name in enumerate(classes)}
         self._class_hint = f"The listed classes are {first_few(classes, 20)}."
 
@@ -187,26 +170,25 @@ class _Assembler:
         image = resolved(sample._image, as_pixels)
         if source.is_fixed and isinstance(image, Path):
             return Entry(sample.name, image, found)
-        size, orientation = image_facts(image)
         again = partial(_image_again, source, index, objects)
-        self.in_memory[again] = _Facts(*size, orientation)
+        self.in_memory[again] = image_facts(image)
         return Entry(sample.name, again, found)
 
-    def sample(self, entry: Entry, facts: _Facts) -> BoxSample:
-        found, sides = entry.annotations, np.array([facts.width, facts.height])
+    def sample(self, entry: Entry, facts: ImageFacts) -> BoxSample:
+        found, sides = entry.annotations, np.array(facts.size[::-1])
         self.findings += _misfits(entry, facts)
         polygons, crossed = untangle(found.polygons() * (sides if found.normalised else 1))
         labels = np.array([self._numbers.get(class_key(name), -1) for name in found.names], np.int64)
-        flat, outside = unusable(polygons, (facts.height, facts.width))
+        flat, outside = unusable(polygons, facts.size)
 
         self._note("error", found, labels < 0, "is of a class that is not listed", self._class_hint)
         self._note("warning", found, flat, "is degenerate (it has no area), so it is left out")
-        problem = f"is outside the {facts.width}x{facts.height} image, so it is left out"
+        problem = f"is outside the {sides[0]}x{sides[1]} image, so it is left out"
         self._note("warning", found, outside, problem, "Was the image resized after it was labelled?")
         self._note("warning", found, crossed & ~flat, "has edges that cross, so its corners are put in order")
         kept = (labels >= 0) & ~flat & ~outside
         objects = polygons[kept], labels[kept], np.array(found.difficult, bool)[kept]
-        return BoxSample(entry.name, entry.image, (facts.height, facts.width), *objects)
+        return BoxSample(entry.name, entry.image, facts.size, *objects)
 
     def _note(
         self, severity: Severity, found: Annotations, which: np.ndarray, fault: str, hint: str | None = None
@@ -227,12 +209,12 @@ def _image_again(source: UserSplit, index: int, objects: tuple[np.ndarray, ...])
     return resolved(sample._image, as_pixels)
 
 
-def _misfits(entry: Entry, facts: _Facts) -> Iterator[Finding]:
+def _misfits(entry: Entry, facts: ImageFacts) -> Iterator[Finding]:
     """Signs that the boxes were not drawn on this picture's pixels."""
     found = entry.annotations
-    height, width = found.stated_size or (facts.height, facts.width)
-    if (height, width) != (facts.height, facts.width):
-        problem = f"is {facts.width}x{facts.height}, but {Path(found.path).name} says {width}x{height}"
+    height, width = found.stated_size or facts.size
+    if (height, width) != facts.size:
+        problem = f"is {facts.size[1]}x{facts.size[0]}, but {Path(found.path).name} says {width}x{height}"
         hint = "Its boxes would not fit. Was it resized, or does it have an EXIF rotation?"
         yield Finding("error", entry.image, problem, hint)
     elif facts.orientation != 1:

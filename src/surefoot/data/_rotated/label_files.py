@@ -21,7 +21,7 @@ from surefoot.data._io.text import (
     split_fields,
 )
 from surefoot.data._locate import CLASS_LIST
-from surefoot.data._report import Finding, first_few, shorten
+from surefoot.data._report import Finding, first_few, nothing_labelled, shorten
 from surefoot.data._rotated.annotations import Annotations, Entry
 from surefoot.data._splits import SPLIT_NAMES, find_lists, hold_out, listed_splits, split_folders
 from surefoot.errors import InputError
@@ -239,8 +239,7 @@ def settle_splits(
 ) -> dict[str, tuple[Entry, ...]]:
     """The entries of each split. Adds to `findings`."""
     if not any(found.values()):
-        causes = "".join(f"; {Path(finding.file).name}: {finding.problem}" for finding in findings[:3])
-        raise InputError(f"holds no labelled image{causes}", source=root)
+        raise nothing_labelled("image", root, findings)
     if not lists and UNSPLIT in found:
         lists = {split: [path] for split, path in find_lists(root).items()}
     if lists:
