@@ -10,10 +10,11 @@ import torch
 
 from benchmarks.measure import Table
 from surefoot._engine.loader import Batches, Loader
+from surefoot._engine.setup import Request, set_up
+from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
-from surefoot._tasks.segmentation.crops import TrainingCrops
-from surefoot._tasks.segmentation.settings import RECIPES
-from surefoot.data import open_dataset
+from surefoot._tasks.segmentation import Segmentation
+from surefoot.models._spec import model_spec
 
 WARM_UP, TIMED = 100, 400
 
@@ -33,13 +34,14 @@ def samples_a_second(batches: Batches, world: World) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    dataset, world = open_dataset(parser.parse_args().data), World(torch.device("cuda", 0))
-    settings = RECIPES["fast_scnn"].for_dataset(dataset.defaults, dataset.report.median_size)
+    data, world = parser.parse_args().data, World(torch.device("cuda", 0))
 
     table = Table("Source", "Cores", "Samples a second")
     with tempfile.TemporaryDirectory() as folder:
-        for source, cache in (("The dataset's files", None), ("decoded_cache", Path(folder))):
-            speed = samples_a_second(Batches(TrainingCrops(dataset, settings, cache), settings, world), world)
+        for source, cache in (("The dataset's files", None), ("decoded_cache", folder)):
+            request = Request(Segmentation, model_spec("fast_scnn"), data, None, {"decoded_cache": cache})
+            training = set_up(request, None, world, Terminal(quiet=True))
+            speed = samples_a_second(Batches(training.data, training.task.settings, world), world)
             table.add(source, str(world.cores), f"{speed:,.0f}")
 
 

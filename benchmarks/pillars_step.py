@@ -8,8 +8,6 @@ time ends when its boxes are on the host.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -19,18 +17,13 @@ from torch import Tensor, nn
 
 from benchmarks.measure import Table, measure
 from benchmarks.peers import mmdetection3d
+from benchmarks.trainer import autocast, training
 from benchmarks.voxels import DEVICE, GRID, parsed_arguments
 from surefoot import create_model, deferred_checks
-from surefoot._engine.optimizer import Optimizer
-from surefoot._engine.precision import autocast
-from surefoot._engine.settings import TrainSettings
-from surefoot._engine.stepper import Stepper, training_stream
-from surefoot._engine.task import Batch
-from surefoot._engine.world import World
-from surefoot._tasks.lidar.objective import LidarObjective
-from surefoot._tasks.padding import padded
-from surefoot.data import open_dataset
+from surefoot._engine.loader import Batch, padded
+from surefoot._engine.stepper import training_stream
 from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
+from surefoot.data._registry import open_dataset
 from surefoot.models._pillars.anchors import KITTI_ANCHORS
 from surefoot.structures import Detections
 
@@ -57,26 +50,15 @@ def unpadded(batch: Batch) -> list[Tensor]:
     return [cloud[cloud.isfinite().all(1)] for cloud in batch["points"]]
 
 
-@contextmanager
-def training(model: nn.Module, batch: Batch, precision: str) -> Iterator[Callable[[float], Tensor]]:
-    """The step that `surefoot train` takes, as a function of the rate."""
-    settings = TrainSettings(weight_decay=WEIGHT_DECAY, clip_norm=CLIP_NORM, precision=precision)
-    optimizer = Optimizer(model.train(), settings, lambda _: 1.0)
-    with (
-        deferred_checks(),
-        closing(Stepper(model, LidarObjective(), optimizer, settings, World(DEVICE))) as step,
-    ):
-        yield partial(step, batch)
-
-
 def time_ours(model: nn.Module, batch: Batch, precision: str) -> list[float]:
     """Training, at a rate of 0 to keep the weights; a frame; and a padded frame as a CUDA graph."""
-    with training(model, batch, precision) as step:
+    settings = {"weight_decay": WEIGHT_DECAY, "clip_norm": CLIP_NORM, "precision": precision}
+    with training("lidar", model, batch, **settings) as step:
         trained = measure(partial(step, 0.0), warm_up=4)
     cloud, slots = unpadded(batch)[0][None], batch["points"][:1].clone()
 
     def detect(points: Tensor) -> Detections:
-        with autocast(precision, DEVICE):
+        with autocast(precision):
             return model(points)
 
     def fetch(found: Detections) -> int:

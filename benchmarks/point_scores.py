@@ -4,9 +4,9 @@ import argparse
 import time
 from pathlib import Path
 
+import surefoot
 from benchmarks.measure import Table
 from surefoot._engine.overrides import parse_assignments
-from surefoot._tasks import jobs
 
 MODELS = ("sparse_unet", "deepviewagg")
 LEAST_ACCURACY = 90
@@ -41,11 +41,10 @@ def main() -> None:
     rows = []
     for model in [word for word in arguments.words if word in MODELS] or MODELS:
         run, started = arguments.out / model, time.perf_counter()
-        held_out = jobs.train(model, data, run, settings, device=device, overwrite=True).summary
-        seconds = time.perf_counter() - started
-        with jobs.open_predictor(run, {}, device) as predictor:
-            fitted = predictor.evaluate(data, None, "train").summary
-            predictor.predict([data], arguments.out / f"{model}-predictions")
+        held_out = surefoot.train(model, data, run, device=device, overwrite=True, **settings)
+        seconds, trained = time.perf_counter() - started, surefoot.load(run, device=device)
+        fitted = trained.evaluate(data, "train")
+        trained.predict_files(data, out=arguments.out / f"{model}-predictions")
         rows.append((model, seconds, held_out["point_accuracy"], held_out["miou"], fitted["point_accuracy"]))
 
     columns = ("Model", "Training seconds", "Accuracy on 08", "mIoU on 08", "Accuracy on the training scans")

@@ -8,8 +8,7 @@ seconds, and then both run with those weights. Both freeze the first stage. Batc
 
 import argparse
 import math
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,15 +20,11 @@ from torch import Tensor, nn
 from benchmarks.measure import Table, measure
 from benchmarks.peers import mmrotate
 from benchmarks.peers.mmcv import DEFAULT_BUILD, Mmcv
+from benchmarks.trainer import autocast, training
 from surefoot import create_model, deferred_checks, ops
-from surefoot._engine.optimizer import Optimizer
-from surefoot._engine.precision import autocast
-from surefoot._engine.settings import TrainSettings
-from surefoot._engine.stepper import Stepper, training_stream
-from surefoot._engine.task import Batch
-from surefoot._engine.world import World
-from surefoot._tasks.pixels import Normalizer
-from surefoot._tasks.rotated.objective import RotatedObjective
+from surefoot._engine.loader import Batch
+from surefoot._engine.stepper import training_stream
+from surefoot._tasks.inputs import Normalizer
 
 DEVICE = torch.device("cuda", 0)
 SIDE, OBJECTS, CLASSES = 1024, 500, 15
@@ -66,17 +61,8 @@ def as_if_pretrained(name: str, classes: int) -> nn.Module:
     return model.to(DEVICE, memory_format=torch.channels_last)
 
 
-@contextmanager
-def training(model: nn.Module, batch: Batch, settings: TrainSettings) -> Iterator[Step]:
-    """The step that `surefoot train` takes, as a function of the rate. Use it in a `training_stream`."""
-    optimizer = Optimizer(model.train(), settings, lambda _: 1.0)
-    stepper = Stepper(model, RotatedObjective(DEVICE), optimizer, settings, World(DEVICE))
-    with deferred_checks(), closing(stepper):
-        yield partial(stepper, batch)
-
-
 def learn(model: nn.Module, batch: Batch) -> None:
-    with training(model, batch, TrainSettings(clip_norm=CLIP_NORM)) as step:
+    with training("rotated", model, batch, clip_norm=CLIP_NORM) as step:
         losses = [step(LEARNING_RATE * min(1, (done + 1) / 20))[0].item() for done in range(LEARNING_STEPS)]
     print(f"Loss {losses[0]:.2f} at first and {losses[-1]:.2f} after {LEARNING_STEPS} steps")
     assert math.isfinite(losses[-1])
@@ -84,13 +70,13 @@ def learn(model: nn.Module, batch: Batch) -> None:
 
 def time_ours(model: nn.Module, batch: Batch, precision: str) -> tuple[float, float]:
     """Training, at a rate of 0 to keep the weights, and inference."""
-    settings = TrainSettings(optimizer="sgd", clip_norm=CLIP_NORM, precision=precision, **SGD)
-    with training(model, batch, settings) as step:
+    settings = {"optimizer": "sgd", "clip_norm": CLIP_NORM, "precision": precision, **SGD}
+    with training("rotated", model, batch, **settings) as step:
         trained = measure(partial(step, 0.0), warm_up=4)
     images = Normalizer(DEVICE)(batch["images"])
 
     def detect() -> list[int]:
-        with autocast(precision, DEVICE), deferred_checks():
+        with autocast(precision), deferred_checks():
             return [len(found.scores) for found in model(images).per_sample()]
 
     model.eval()

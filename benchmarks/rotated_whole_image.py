@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from benchmarks.measure import Table, measure
-from benchmarks.rotated_step import CLIP_NORM, DEVICE, as_if_pretrained, training
+from benchmarks.rotated_step import CLIP_NORM, DEVICE, as_if_pretrained
+from benchmarks.trainer import training
 from surefoot import list_models
-from surefoot._engine.settings import TrainSettings
+from surefoot._engine.loader import Batch
 from surefoot._engine.stepper import training_stream
-from surefoot._engine.task import Batch
 from surefoot.data import open_dataset
 from surefoot.data._rotated.dataset import BoxSample
 from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, STRIDES
@@ -56,7 +56,7 @@ def cell_count() -> int:
 
 def add_row(table: Table, name: str, classes: int, batch: Batch) -> None:
     model, losses = as_if_pretrained(name, classes), []
-    with training_stream(DEVICE), training(model, batch, TrainSettings(clip_norm=CLIP_NORM)) as step:
+    with training_stream(DEVICE), training("rotated", model, batch, clip_norm=CLIP_NORM) as step:
         cost = measure(lambda: losses.append(step(RATE)[0].item()), warm_up=4)
     objects, anchors = batch["labels"].numel(), cell_count() * len(model.proposer.shapes)
     table.add(

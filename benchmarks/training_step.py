@@ -5,7 +5,6 @@ The batch is 16 x 512 x 512 with 150 classes, and is already on the GPU.
 
 import argparse
 from collections.abc import Callable
-from contextlib import closing
 
 import torch
 from torch import Tensor, nn
@@ -13,32 +12,23 @@ from torch import Tensor, nn
 from benchmarks.loss import stock_loss
 from benchmarks.measure import Cost, Table, measure
 from benchmarks.peers import mmsegmentation
-from surefoot import create_model, deferred_checks
-from surefoot._engine.optimizer import Optimizer
-from surefoot._engine.stepper import Stepper, training_stream
-from surefoot._engine.world import World
-from surefoot._tasks.pixels import Normalizer
-from surefoot._tasks.segmentation.objective import SegmentationObjective
-from surefoot._tasks.segmentation.settings import SegmentationSettings
+from benchmarks.trainer import training
+from surefoot import create_model
+from surefoot._engine.stepper import training_stream
+from surefoot._tasks.inputs import Normalizer
 
 LEAST_SPEEDUPS = {"fast_scnn": 12, "bisenetv2": 8, "icnet": 6, "lraspp": 2.5, "pspnet": 2.5}
 CLASSES, RATE = 150, 0.01
 DEVICE = torch.device("cuda", 0)
 
 
-def surefoot_stepper(name: str) -> Stepper:
-    """The step that `surefoot train` takes."""
-    settings, world = SegmentationSettings(optimizer="sgd", weight_decay=5e-4), World(DEVICE)
-    model = create_model(name, CLASSES).to(DEVICE, memory_format=torch.channels_last)
-    objective = SegmentationObjective(model, settings, world, 255, None)
-    return Stepper(model, objective, Optimizer(model, settings, lambda _: 1.0), settings, world)
-
-
 def surefoot_step(name: str, images: Tensor, labels: Tensor) -> Cost:
-    with training_stream(DEVICE), deferred_checks(), closing(surefoot_stepper(name)) as stepper:
-        batch = {"images": images, "labels": labels}
-        cost = measure(lambda: stepper(batch, RATE), warm_up=4)
-        assert stepper(batch, RATE).isfinite().all()
+    model = create_model(name, CLASSES).to(DEVICE, memory_format=torch.channels_last)
+    settings = {"optimizer": "sgd", "weight_decay": 5e-4, "class_weights": None, "ohem_threshold": None}
+    batch = {"images": images, "labels": labels}
+    with training_stream(DEVICE), training("segmentation", model, batch, **settings) as step:
+        cost = measure(lambda: step(RATE), warm_up=4)
+        assert step(RATE).isfinite().all()
     return cost
 
 

@@ -1,10 +1,7 @@
-"""Train on data of your own. Whatever form it has, write it as images/, masks/ and classes.txt."""
-
-from pathlib import Path
+"""Train on arrays of your own, with no files."""
 
 import cv2
 import numpy as np
-from PIL import Image
 
 import surefoot
 
@@ -17,20 +14,13 @@ def sample(seed: int) -> tuple[np.ndarray, np.ndarray]:
     return (colours[mask] + rng.integers(40, size=(64, 64, 3))).astype(np.uint8), mask
 
 
-def write_dataset(folder: Path) -> None:
-    for split, seeds in {"train": range(32), "val": range(32, 36)}.items():
-        for seed in seeds:
-            for kind, pixels in zip(("images", "masks"), sample(seed), strict=True):
-                (folder / kind / split).mkdir(parents=True, exist_ok=True)
-                Image.fromarray(pixels).save(folder / kind / split / f"{seed}.png")
-    (folder / "classes.txt").write_text("grass\nball\n")
-
+BALLS = surefoot.data.Dataset(
+    {"train": [sample(seed) for seed in range(32)], "val": [sample(seed) for seed in range(32, 36)]},
+    classes=["grass", "ball"],
+)
 
 if __name__ == "__main__":
-    out = Path("runs/examples")
-    write_dataset(out / "balls")
-    surefoot.train("fast_scnn", out / "balls", out / "fast_scnn", steps=40, batch_size=4, overwrite=True)
-
+    surefoot.train("fast_scnn", BALLS, "runs/examples/fast_scnn", steps=40, batch_size=4, overwrite=True)
     image, truth = sample(seed=99)
-    labels = surefoot.load(out / "fast_scnn").predict(image)
+    labels = surefoot.load("runs/examples/fast_scnn").predict(image)
     print(f"{(labels == truth).mean():.0%} of a new image's pixels are right")

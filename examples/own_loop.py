@@ -1,4 +1,4 @@
-"""Surefoot's operators in a plain PyTorch loop: fit rotated boxes by their IoU, then drop the doubles."""
+"""Surefoot's operators in a plain PyTorch loop: fit rotated boxes by their IoU, then drop the duplicates."""
 
 import torch
 

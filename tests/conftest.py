@@ -8,6 +8,7 @@ SAMPLES = Path(os.environ.get("SUREFOOT_SAMPLES", Path(__file__).parents[2] / "s
 
 
 def pytest_configure(config):
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # It would ask the network when it is imported.
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 

@@ -15,10 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.peers import mmsegmentation
-from surefoot._tasks.pixels import Normalizer
-from surefoot.data import open_dataset
+from surefoot._tasks.inputs import Normalizer
+from surefoot.data._registry import open_dataset
 from surefoot.data._segmentation.dataset import SegmentationDataset
-from surefoot.metrics.segmentation import segmentation_scores
+from surefoot.metrics._iou import segmentation_scores
 
 STEPS, BATCH, CROP = 3000, 16, (352, 480)
 DEVICE = torch.device("cuda")
@@ -78,7 +78,7 @@ def miou(model: torch.nn.Module, dataset: SegmentationDataset, size: tuple[int, 
         logits = F.interpolate(model.eval()(inputs, mode="tensor"), truth.shape, mode="bilinear")
         pairs = truth.long() * classes + logits[0].argmax(0)
         confusion += pairs[truth != 255].bincount(minlength=classes**2)
-    return segmentation_scores(confusion.view(classes, classes).cpu().numpy(), dataset.classes)[0]["miou"]
+    return segmentation_scores(confusion.view(classes, classes).cpu().numpy(), dataset.classes)["miou"]
 
 
 if __name__ == "__main__":

@@ -7,15 +7,18 @@ from surefoot._version import __version__
 from surefoot.errors import InputError
 
 if TYPE_CHECKING:
-    from surefoot import compat, data, models, nn, ops, structures
+    from surefoot import compat, data, metrics, models, nn, ops, structures
+    from surefoot._engine.callbacks import Callback, TrainingState
     from surefoot._guard.block import guard
     from surefoot._runtime.checks import deferred_checks
     from surefoot._tasks.api import TrainedModel, load, train
     from surefoot.models import create_model, list_models
 
 __all__ = [
+    "Callback",
     "InputError",
     "TrainedModel",
+    "TrainingState",
     "__version__",
     "compat",
     "create_model",
@@ -24,6 +27,7 @@ __all__ = [
     "guard",
     "list_models",
     "load",
+    "metrics",
     "models",
     "nn",
     "ops",
@@ -32,8 +36,10 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `surefoot --help` does not wait for torch.
-_SUBMODULES = ("compat", "data", "models", "nn", "ops", "structures")
+_SUBMODULES = ("compat", "data", "metrics", "models", "nn", "ops", "structures")
 _HOMES = {
+    "Callback": "_engine.callbacks",
+    "TrainingState": "_engine.callbacks",
     "TrainedModel": "_tasks.api",
     "load": "_tasks.api",
     "train": "_tasks.api",

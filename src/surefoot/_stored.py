@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
@@ -30,11 +31,11 @@ class _Format(NamedTuple):
 _DESCRIPTION = ("task", "model", "options", "classes", "settings")
 _TYPES = {"task": str, "model": str, "options": dict, "classes": list, "settings": dict, "step": int}
 _FORMATS = {
-    "run": _Format(1, (*_DESCRIPTION, "samples")),
-    "checkpoint": _Format(1, (*_DESCRIPTION, "step", "seconds")),
-    "model": _Format(1, _DESCRIPTION),
+    "run": _Format(2, (*_DESCRIPTION, "samples")),
+    "checkpoint": _Format(2, (*_DESCRIPTION, "step", "seconds")),
+    "model": _Format(2, _DESCRIPTION),
     "scores": _Format(1),
-    "batch": _Format(1, (*_DESCRIPTION, "step", "samples", "error")),
+    "batch": _Format(2, (*_DESCRIPTION, "step", "samples", "error")),
     "detections": _Format(1, ("objects",), "surefoot predict"),
     "onnx": _Format(1, writer="surefoot export"),
     "replay": _Format(1, ("operator", "args", "kwargs", "tensors", "report"), "surefoot run"),
@@ -70,7 +71,9 @@ class Stored(NamedTuple):
 
 
 def save_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    plain = {key: value.detach().cpu().contiguous() for key, value in tensors.items()}
+    # Copies, since safetensors refuses tied weights.
+    layout = torch.contiguous_format
+    plain = {key: value.detach().to("cpu", memory_format=layout, copy=True) for key, value in tensors.items()}
     # Not `save_file`: it goes through a private temporary file, which a kill would leave behind for good.
     content = save(plain, {_HEADER_KEY: json.dumps(stamped(kind, header))})
     with writing(path, kind), atomic_path(path) as scratch:
@@ -164,7 +167,15 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
         names = value if key == "classes" and isinstance(value, list) else ()
         if not isinstance(value, _TYPES.get(key, object)) or not all(isinstance(name, str) for name in names):
             raise DamagedFileError(f"is damaged: its {key!r} is {value!r:.60}", source=path)
+    if header["version"] == 1 and "settings" in _FORMATS[kind].required:
+        _migrate_settings(header["settings"])
     return header
+
+
+def _migrate_settings(settings: dict[str, Any]) -> None:
+    """Version 1's names are read as aliases. Only this one differs: it did nothing without `pretrained`."""
+    if "pretrained_lr_scale" in settings and not settings.get("pretrained"):
+        settings["pretrained_lr_scale"] = "auto"
 
 
 @contextmanager

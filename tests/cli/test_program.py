@@ -5,14 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from surefoot import __version__
-from surefoot._tasks import jobs
+from surefoot.data._synthetic.segmentation import generate_streets
 from tests.cli.program import read_json, surefoot, surefoot_process, train, training
+from tests.tasks.parts import shorten_demo
 
 
 def imported_by(*words):
@@ -39,9 +39,7 @@ def test_version():
 
 
 def test_a_short_demo_learns_and_leaves_an_earlier_one_alone(tmp_path, monkeypatch):
-    kind = jobs.KINDS["segmentation"]
-    fewer = replace(kind.demo, generate=partial(kind.demo.generate, train=48, val=6))
-    monkeypatch.setitem(jobs.KINDS, "segmentation", replace(kind, demo=fewer))
+    shorten_demo(monkeypatch, "segmentation", partial(generate_streets, train=48, val=6))
     (tmp_path / "run").mkdir()
     outcome = surefoot("demo", "--out", tmp_path, "--steps", 50, "--device", "cpu").succeeded()
     assert not list((tmp_path / "run").iterdir())

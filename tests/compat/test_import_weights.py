@@ -12,9 +12,9 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.peers import mmdetection3d, mmsegmentation
+from surefoot import load
 from surefoot._engine.run_folder import load_weights
-from surefoot._tasks.pixels import Normalizer
-from surefoot._tasks.trained import trained_model
+from surefoot._tasks.inputs import Normalizer
 from surefoot.compat._weights.config_text import parse_config
 from surefoot.data import open_dataset
 from tests.cli.program import contents, no_report, read_json, streets, surefoot, train, weights  # noqa: F401
@@ -89,7 +89,7 @@ def test_a_segmenter_gives_the_same_logits_for_the_same_picture(name, backbone, 
     inputs = peer.data_preprocessor({"inputs": list(pictures.flip(3).permute(0, 3, 1, 2))})["inputs"]
     randomise(peer, inputs)
     stored = imported(name, save(tmp_path / "a.pth", peer, config, classes=tuple("abcde")))
-    model = trained_model(stored, CPU)
+    model = load(stored.path, device=CPU).module
     with torch.no_grad():
         found = model(Normalizer(CPU, stored.header["mean"], stored.header["std"])(pictures[:1])).logits
         assert_close(found, peer_logits(peer.eval(), inputs[:1])[0], atol=1e-4, rtol=0)
@@ -161,7 +161,7 @@ def test_pointpillars_finds_the_same_boxes_and_is_fine_tuned(classes, mmcv, scan
     stored = imported(
         "pointpillars", save(tmp_path / "a.pth", peer, Config({"model": config}), classes=classes)
     )
-    assert_same_detections(trained_model(stored, CPU), peer, batch)
+    assert_same_detections(load(stored.path, device=CPU).module, peer, batch)
     if len(classes) == 3:
         return
     assert '"Car"' in surefoot("eval", run, "--data", scans, "--json").succeeded().out

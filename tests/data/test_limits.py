@@ -9,8 +9,8 @@ from PIL import Image
 
 from surefoot import InputError
 from surefoot._engine import config_file
-from surefoot._tasks.pictures import write_picture
-from surefoot._tasks.segmentation import training
+from surefoot._tasks import segmentation
+from surefoot._tasks.drawing import write_picture
 from surefoot.data import _classes as classes
 from surefoot.data._formats import coco as coco_json
 from surefoot.data._formats import yolo as yolo_yaml
@@ -107,11 +107,11 @@ def test_the_manual_states_the_limits():
 
 
 def test_a_segmenter_decodes_huge_images_once_and_reports_their_middle(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "MOST_PIXELS_WHOLE", 1000)
-    monkeypatch.setattr(training, "_SIDE_SHOWN", 64)
+    monkeypatch.setattr(segmentation, "MOST_PIXELS_WHOLE", 1000)
+    monkeypatch.setattr(segmentation, "_SIDE_SHOWN", 64)
     monkeypatch.setenv("SUREFOOT_CACHE", str(tmp_path / "cache"))
     shown = []
-    monkeypatch.setattr(training, "comparison", lambda image, *_: shown.append(image) or image)
+    monkeypatch.setattr(segmentation, "comparison", lambda image, *_: shown.append(image) or image)
     generate_streets(tmp_path / "data", train=1, val=1)
     train(tmp_path / "data", tmp_path / "run", steps=1).succeeded()
     assert [path.stat().st_size // (128 * 192) for path in tmp_path.glob("cache/decoded/*/*[!k]")] == [4]

@@ -8,19 +8,19 @@ import torch
 
 from surefoot import InputError
 from surefoot._stored import load_tensors
-from surefoot._tasks.segmentation.objective import SegmentationObjective
+from surefoot._tasks.segmentation import Segmentation
 from tests.cli.program import assert_same_weights, saved_steps, train
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
 PLAN = {"steps": 5, "checkpoint_every": 2}
-sound_loss = SegmentationObjective.loss
+sound_loss = Segmentation.loss
 
 
 def spoil_step(monkeypatch, number, spoilt_loss):
     steps = count(1)
     monkeypatch.setattr(
-        SegmentationObjective,
+        Segmentation,
         "loss",
         lambda *arguments: (spoilt_loss if next(steps) == number else sound_loss)(*arguments),
     )

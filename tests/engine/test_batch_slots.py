@@ -1,7 +1,7 @@
 import torch
 from torch.utils.data import DataLoader
 
-from surefoot._engine.batch_slots import BatchSlots, Parked
+from surefoot._engine.loader import BatchSlots, Parked
 
 
 class Numbered:

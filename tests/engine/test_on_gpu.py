@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import surefoot
 from surefoot import InputError
-from surefoot._tasks import jobs
-from surefoot._tasks.segmentation.crops import TrainingCrops
+from surefoot._tasks.segmentation import SegmentationData
 from surefoot.data._synthetic.segmentation import generate_streets
 
 pytestmark = pytest.mark.gpu
@@ -38,7 +38,9 @@ def losses(run):
 
 
 def train(streets, run, resume=False, **settings):
-    jobs.train("fast_scnn", streets, run, {**SHORT, "log_every": 1, **settings}, device="cuda", resume=resume)
+    surefoot.train(
+        "fast_scnn", streets, run, **{**SHORT, "log_every": 1, **settings}, device="cuda", resume=resume
+    )
     return losses(run)
 
 
@@ -61,19 +63,19 @@ def test_a_graph_and_a_resume_train_as_eager_steps_do(streets, tmp_path, optimiz
 
 
 def test_batches_of_several_shapes_train_as_eager_steps_do(streets, tmp_path, monkeypatch):
-    batch = TrainingCrops.batch
+    batch = SegmentationData.batch
 
     def one_of_three_sizes(self, draws):
         return batch(self, draws[: 2 + draws[0][0] % 3])
 
-    monkeypatch.setattr(TrainingCrops, "batch", one_of_three_sizes)
+    monkeypatch.setattr(SegmentationData, "batch", one_of_three_sizes)
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
         eager = train(streets, tmp_path / "eager", lr=1e-3, cuda_graph=False)
         assert train(streets, tmp_path / "graphs", lr=1e-3) == pytest.approx(eager, rel=1e-4)
 
 
 def test_a_bad_label_in_a_graph_stops_at_its_own_step(streets, tmp_path, monkeypatch):
-    made, batch = [], TrainingCrops.batch
+    made, batch = [], SegmentationData.batch
 
     def spoiled(self, draws):
         made.append(batch(self, draws))
@@ -81,7 +83,7 @@ def test_a_bad_label_in_a_graph_stops_at_its_own_step(streets, tmp_path, monkeyp
             made[-1]["labels"][2, 5, 6] = 77
         return made[-1]
 
-    monkeypatch.setattr(TrainingCrops, "batch", spoiled)
+    monkeypatch.setattr(SegmentationData, "batch", spoiled)
     with pytest.raises(InputError, match=r"(?s)target\[2, 5, 6\] is 77.*step 7"):
         train(streets, tmp_path, checkpoint_every=4)
     assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-00000004.safetensors"]

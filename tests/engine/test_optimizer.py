@@ -2,20 +2,20 @@ import pytest
 import torch
 
 from surefoot._engine.optimizer import Optimizer
-from surefoot._engine.settings import TrainSettings
+from surefoot._engine.settings import Settings
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw"])
 def test_no_update_follows_a_step_that_is_not_finite(name, device):
     model = torch.nn.Linear(3, 1, device=device)
-    optimizer = Optimizer(model, TrainSettings(optimizer=name), lambda _: 1.0)
+    optimizer = Optimizer(model, Settings(optimizer=name))
     optimizer.set_rate(0.1)
 
     def moves(value):
         before = model.weight.detach().clone()
         loss = model(torch.full((3,), value, device=device)).sum()
-        loss.backward()
-        optimizer.step(loss)
+        optimizer.backward(loss)
+        optimizer.step()
         return not torch.equal(model.weight, before), optimizer.halted
 
     assert [moves(value) for value in (1.0, torch.nan, 1.0)] == [(True, False), (False, True), (False, True)]

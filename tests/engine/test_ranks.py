@@ -13,12 +13,7 @@ import torch
 from torch.distributed.run import main as torchrun_main
 
 from surefoot._engine.loader import Batches
-from surefoot._engine.overrides import override
-from surefoot._engine.world import World
-from surefoot._tasks.segmentation.crops import TrainingCrops
-from surefoot._tasks.segmentation.objective import SegmentationObjective
-from surefoot._tasks.segmentation.settings import RECIPES
-from surefoot.data import open_dataset
+from surefoot._tasks.segmentation import Segmentation
 from tests.cli.program import (
     assert_same_weights,
     die,
@@ -31,6 +26,7 @@ from tests.cli.program import (
     training,
     weights,
 )
+from tests.tasks.parts import training_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -86,8 +82,8 @@ def two_ranks(streets, tmp_path_factory):
 
 
 def test_two_ranks_match_one_process_on_the_joined_batch(streets, two_ranks, tmp_path):
-    settings = override(RECIPES["fast_scnn"], SGD)
-    batches = Batches(TrainingCrops(open_dataset(streets), settings), settings, World(torch.device("cpu")))
+    alone = training_of("fast_scnn", streets, **SGD)
+    batches = Batches(alone.data, alone.task.settings, alone.task.world)
     first, second = (int((half == 255).sum()) for half in batches.load(0)["labels"].chunk(2))
     assert abs(first - second) > 200
 
@@ -143,13 +139,13 @@ def test_a_dead_rank_ends_the_other(streets, tmp_path):
 
 
 def spoil_labels():
-    sound_loss = SegmentationObjective.loss
+    sound_loss = Segmentation.loss
 
     def loss(objective, network, batch):
         batch["labels"][0, 0, 0] = 200
         return sound_loss(objective, network, batch)
 
-    SegmentationObjective.loss = loss
+    Segmentation.loss = loss
 
 
 def test_a_bad_step_on_one_rank_is_saved_by_none(streets, tmp_path):

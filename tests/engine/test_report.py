@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from surefoot._engine.report import write_report
-from surefoot._engine.scores import Scores
+from surefoot.metrics import Scores
 
 
 class Page(HTMLParser):

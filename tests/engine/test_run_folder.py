@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from surefoot._engine.inference import Evaluation
 from surefoot._stored import load_tensors
-from surefoot._tasks.segmentation.training import SegmentationTask
 from tests.cli.program import (
     assert_same_weights,
     contents,
@@ -124,7 +124,7 @@ def test_a_stopped_extension_does_not_pass_for_finished(streets, run, monkeypatc
     def interrupt(_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(SegmentationTask, "validate", interrupt)
+    monkeypatch.setattr(Evaluation, "scores", interrupt)
     train(streets, run, "--resume", steps=9, eval_every=5).failed(code=130)
     outcome = surefoot("eval", run, "--data", streets).succeeded()
     assert "has not finished; using its checkpoint from step 5" in outcome.err
@@ -145,12 +145,12 @@ def test_training_does_not_start_over_when_every_checkpoint_is_damaged(streets, 
 
 
 def test_newer_formats_are_refused(streets, run):
-    newer = "has format version 2, but this release reads up to 1"
+    newer = "has format version 99, but this release reads up to 2"
     for name in ("model.safetensors", NEWEST):
-        rewrite(run / name, lambda header, _: header.update(version=2))
+        rewrite(run / name, lambda header, _: header.update(version=99))
     surefoot("eval", run, "--data", streets).failed("model.safetensors", newer, "Upgrade")
     train(streets, run, "--resume", **PLAN).failed(NEWEST, newer)
-    (run / "run.json").write_text(json.dumps(read_json(run / "run.json") | {"version": 2}))
+    (run / "run.json").write_text(json.dumps(read_json(run / "run.json") | {"version": 99}))
     train(streets, run, "--resume", **PLAN).failed("run.json", newer)
 
 

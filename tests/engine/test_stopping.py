@@ -12,9 +12,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from surefoot._engine import journal, trainer
+from surefoot._engine.inference import Evaluation
 from surefoot._engine.report import write_report
 from surefoot._tasks import jobs
-from surefoot._tasks.segmentation.training import SegmentationTask
+from surefoot._tasks.segmentation import Segmentation
 from tests.cli.program import (
     assert_same_weights,
     before_call,
@@ -73,9 +74,9 @@ KILLS = {
     "before the first checkpoint": (partial(in_step, 3, die), []),
     "in a step": (partial(in_step, 5, die), [3]),
     "in a checkpoint": (partial(die_halfway_through, "checkpoint-00000006"), [3]),
-    "in an evaluation": (partial(before_call, SegmentationTask, "validate", 1, die), [3, 6]),
+    "in an evaluation": (partial(before_call, Evaluation, "scores", 1, die), [3, 6]),
     "in the model file": (partial(die_halfway_through, "model.safetensors"), [6, 9]),
-    "in the last evaluation": (partial(before_call, SegmentationTask, "validate", 2, die), [6, 9]),
+    "in the last evaluation": (partial(before_call, Evaluation, "scores", 2, die), [6, 9]),
 }
 
 
@@ -112,7 +113,7 @@ STOPS = {
     "at start-up": (partial(before_call, jobs.RunFolder, "clear", 1, terminate), "SIGTERM.\n", []),
     "in a save": (partial(before_call, jobs.RunFolder, "save_checkpoint", 2, terminate), "Step 6 is", [3, 6]),
     "in an evaluation": (
-        partial(before_call, SegmentationTask, "validate", 1, terminate),
+        partial(before_call, Evaluation, "scores", 1, terminate),
         "Step 6 is",
         [3, 6],
     ),
@@ -184,7 +185,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(streets, unbroken, tmp_path):
 
 def test_a_disk_that_fills_at_the_report_keeps_the_model(streets, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "write_report", write_report)
-    fill = partial(before_call, SegmentationTask, "gallery", 1, partial(limit_files_to, 10_000))
+    fill = partial(before_call, Segmentation, "draw", 1, partial(limit_files_to, 10_000))
     surefoot_process(training(streets, tmp_path, **PLAN), fill).failed("report.html: cannot be written")
     assert_same_weights(tmp_path, unbroken)
 

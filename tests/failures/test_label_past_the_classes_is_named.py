@@ -8,7 +8,7 @@ from PIL import Image
 
 from surefoot import list_models
 from surefoot._engine import trainer
-from surefoot._tasks.segmentation.objective import SegmentationObjective
+from surefoot._tasks.segmentation import Segmentation
 from tests.cli.program import read_json, saved_steps, train
 from tests.data.trees import ade20k
 
@@ -43,13 +43,13 @@ def paint(path, where, value):
 
 @pytest.mark.parametrize("model", list_models("segmentation"))
 def test_label_150_trains_as_the_last_class(model, data, tmp_path, monkeypatch):
-    seen, loss = set(), SegmentationObjective.loss
+    seen, loss = set(), Segmentation.loss
 
     def watched_loss(objective, network, batch):
         seen.update(batch["labels"].unique().tolist())
         return loss(objective, network, batch)
 
-    monkeypatch.setattr(SegmentationObjective, "loss", watched_loss)
+    monkeypatch.setattr(Segmentation, "loss", watched_loss)
     monkeypatch.setattr(trainer, "write_report", lambda *_, **__: None)
     monkeypatch.setattr(trainer.Trainer, "_write_checkpoint", lambda _: None)  # It outlasts the step.
     run = tmp_path / "run"

@@ -9,10 +9,9 @@ import pytest
 import torch
 from shapely import Polygon, box
 
-from surefoot._tasks.lidar.kitti_scores import joined, score_objects
 from surefoot.data._lidar.kitti_files import KittiObjects, read_objects
-from surefoot.metrics import kitti_overlaps
-from surefoot.metrics.kitti import kitti_curves
+from surefoot.metrics import KittiAP, _kitti_curves
+from surefoot.metrics._kitti import joined, kitti_curves
 
 CPU = torch.device("cpu")
 OFFICIAL_FILES = {"2d": "detection", "bev": "detection_ground", "3d": "detection_3d", "aos": "orientation"}
@@ -45,6 +44,13 @@ def objects(things):
     return KittiObjects(
         tuple(one.name for one in things), np.reshape([one[1:] for one in things], (-1, 15)) * 1.0
     )
+
+
+def score_objects(labels, results, classes, device):
+    metric = KittiAP(classes, device=device)
+    for pair in zip(labels, results, strict=True):
+        metric._add_objects(*pair)
+    return metric.compute()
 
 
 def curves_of(labels, results, classes, device=CPU):
@@ -165,7 +171,7 @@ def curves_by_loops(frames, name, level):
 
 @pytest.mark.parametrize("measure", ["2d", "bev", "3d"])
 def test_crowded_frames_score_as_the_rules_say(measure, device, monkeypatch):
-    monkeypatch.setattr(kitti_overlaps, "_PAIRS_AT_ONCE", 500)
+    monkeypatch.setattr(_kitti_curves, "_PAIRS_AT_ONCE", 500)
     rng = np.random.default_rng(0)
     scenes, frames = [crowd(rng) for _ in range(90)], []
     for labels, results in scenes:

@@ -1,11 +1,13 @@
+from dataclasses import astuple
+
 import numpy as np
 import pytest
 import shapely
 
 from surefoot import InputError
 from surefoot.data._rotated.annotations import untangle
-from surefoot.metrics.quadrilaterals import best_overlaps
-from surefoot.metrics.rotated import match_image, rotated_scores
+from surefoot.metrics import DotaAP
+from surefoot.metrics._quadrilaterals import best_overlaps
 
 SQUARE = np.array([[0.0, 0], [10, 0], [10, 10], [0, 10]])
 
@@ -14,12 +16,24 @@ def squares(*lefts):
     return SQUARE + np.array([[[left, 0]] for left in lefts]).reshape(-1, 1, 2)
 
 
+def rotated_scores(images, classes):
+    metric = DotaAP(classes)
+    for fields in images:
+        metric._add_polygons(*fields)
+    return astuple(metric.compute())
+
+
 def image(found, true, difficult=(), label=0):
     """Squares, by their left edges. `found` has (left, score) pairs."""
     lefts, scores = np.array(found, float).reshape(-1, 2).T
     hard = np.isin(true, difficult)
-    return match_image(
-        squares(*lefts), scores, np.full(len(found), label), squares(*true), np.full(len(true), label), hard
+    return (
+        squares(*lefts),
+        scores,
+        np.full(len(found), label),
+        squares(*true),
+        np.full(len(true), label),
+        hard,
     )
 
 
@@ -47,7 +61,7 @@ def test_equal_overlaps_go_to_the_first_and_no_area_overlaps_nothing():
 
 
 def test_scores_worked_by_hand():
-    # In order of score: true, false, a double, on a difficult object, true with IoU 8/12. Four objects count.
+    # By score: true, false, a duplicate, on a difficult object, true with IoU 8/12. Four objects count.
     first = image([(0, 0.9), (1, 0.7), (40, 0.6)], [0, 20, 40], difficult=[40])
     second = image([(22, 0.5), (90, 0.8)], [20, 60])
     summary, per_class = rotated_scores([first, second, image([], [])], ["ship", "absent"])
@@ -63,7 +77,7 @@ def test_scores_worked_by_hand():
 
 def test_iou_must_exceed_the_threshold():
     labels = np.zeros(1, int)
-    half = match_image(SQUARE[None] * (1, 0.5), np.ones(1), labels, SQUARE[None], labels, labels > 0)
+    half = (SQUARE[None] * (1, 0.5), np.ones(1), labels, SQUARE[None], labels, labels > 0)
     assert rotated_scores([half], ["a"])[0]["map"] == 0
 
 

@@ -5,7 +5,8 @@ import math
 import numpy as np
 from rich.console import Console
 
-from surefoot._engine.scores import Scores
+from surefoot._engine.scores import score_table
+from surefoot.metrics import Scores
 
 SCORES = Scores(
     {"miou": 48.25, "pixel_accuracy": 90.0},
@@ -15,22 +16,21 @@ SCORES = Scores(
 
 def printed_lines(scores):
     output = io.StringIO()
-    Console(file=output, width=100, force_terminal=False).print(scores.table())
+    Console(file=output, width=100, force_terminal=False).print(score_table(scores))
     return [" ".join(line.split()) for line in output.getvalue().splitlines()]
 
 
-def test_round_trip_through_json_keeps_the_headline():
+def test_json_starts_with_the_headline():
     data = json.loads(json.dumps(SCORES.to_json()))
     assert list(data) == ["miou", "pixel_accuracy", "per_class"]
-    assert Scores.from_json(data) == SCORES
-    assert Scores.from_json(data).headline == ("miou", 48.25)
+    assert data["per_class"] == SCORES.per_class == SCORES["per_class"]
+    assert SCORES.headline == ("miou", 48.25)
 
 
 def test_json_is_strict():
     scores = Scores({"miou": math.nan, "other": np.float32(1.5)}, {"road": {"iou": math.inf}})
     data = json.loads(json.dumps(scores.to_json(), allow_nan=False))
     assert data == {"miou": None, "other": 1.5, "per_class": {"road": {"iou": None}}}
-    assert math.isnan(Scores.from_json(data).headline[1])
 
 
 def test_table_has_readable_titles():

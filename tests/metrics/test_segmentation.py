@@ -1,13 +1,19 @@
+import pickle
+from dataclasses import astuple
+
 import numpy as np
 import pytest
+import torch
 
 from surefoot import InputError
-from surefoot.metrics.segmentation import segmentation_scores
+from surefoot.data import Sample
+from surefoot.metrics import MeanIoU
+from surefoot.metrics._iou import segmentation_scores
 
 
 def test_matches_values_worked_out_on_paper():
     confusion = np.array([[6, 2, 0, 0], [1, 2, 1, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
-    summary, per_class = segmentation_scores(confusion, ["road", "car", "only predicted", "absent"])
+    summary, per_class = astuple(segmentation_scores(confusion, ["road", "car", "only predicted", "absent"]))
     assert per_class == {
         "road": {"iou": pytest.approx(600 / 9), "accuracy": 75},
         "car": {"iou": pytest.approx(200 / 6), "accuracy": 50},
@@ -19,12 +25,12 @@ def test_matches_values_worked_out_on_paper():
 
 
 def test_huge_counts_do_not_overflow():
-    summary, _ = segmentation_scores(np.array([[3, 1], [1, 3]]) << 58, ["a", "b"])
+    summary, _ = astuple(segmentation_scores(np.array([[3, 1], [1, 3]]) << 58, ["a", "b"]))
     assert summary == {"miou": 60, "pixel_accuracy": 75, "mean_accuracy": 75}
 
 
 def test_repeated_names_stay_apart():
-    _, per_class = segmentation_scores(np.diag([1, 0, 1]), ["wall", "wall", "door"])
+    _, per_class = astuple(segmentation_scores(np.diag([1, 0, 1]), ["wall", "wall", "door"]))
     assert {name: row["iou"] for name, row in per_class.items()} == {
         "wall": 100,
         "wall (1)": None,
@@ -33,7 +39,7 @@ def test_repeated_names_stay_apart():
 
 
 def test_a_numbered_name_never_takes_another_class_name():
-    _, per_class = segmentation_scores(np.diag([1, 0, 1]), ["wall", "wall", "wall (1)"])
+    _, per_class = astuple(segmentation_scores(np.diag([1, 0, 1]), ["wall", "wall", "wall (1)"]))
     assert len(per_class) == 3 and per_class["wall (1)"]["iou"] == 100
 
 
@@ -42,6 +48,37 @@ def test_no_labelled_pixels_is_an_error():
         segmentation_scores(np.zeros((2, 2), dtype=np.int64), ["a", "b"])
 
 
-def test_matrix_must_fit_the_classes():
-    with pytest.raises(InputError, match="does not fit 2 classes"):
-        segmentation_scores(np.eye(3, dtype=np.int64), ["a", "b"])
+def test_logits_count_as_their_resized_labels_do_and_merge_across_processes(device):
+    torch.manual_seed(0)
+    logits, target = torch.randn(2, 3, 4, 5, device=device), torch.randint(-1, 3, (2, 8, 10))
+    labels = torch.nn.functional.interpolate(logits, (8, 10), mode="bilinear").argmax(1)
+    whole, first, second = MeanIoU(3), MeanIoU(3), MeanIoU(3)
+    whole.update(logits, target)
+    first.update(labels[0], Sample(mask=target[0]))
+    second.update(labels[1].cpu().numpy(), target[1].where(target[1] >= 0, 255))
+    assert whole.confusion_matrix.sum() == (target >= 0).sum()
+    assert first.merge(pickle.loads(pickle.dumps(second))).compute() == whole.compute()
+
+
+def test_255_is_a_class_where_there_are_that_many():
+    metric = MeanIoU(300)
+    metric.update([255, 0], [255, 255])
+    assert metric.compute()["per_class"]["255"]["accuracy"] == 50
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda metric: metric.update([0, 2], [0, 1]), "a label of the prediction is 2, but must be 0..1"),
+        (lambda metric: metric.update([0, 1], [0, 7]), "a label of the ground truth is 7"),
+        (lambda metric: metric.update([0, 1], [[0, 1]]), "in the ground truth's shape"),
+        (
+            lambda metric: metric.update(torch.zeros(1, 3, 2, 2), np.zeros((2, 2), int)),
+            r"logits \(N, 2, h, w\)",
+        ),
+        (lambda metric: metric.merge(MeanIoU(3)), "same kind and classes"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call(MeanIoU(2))

@@ -20,9 +20,8 @@ import torch
 import surefoot
 from surefoot._engine.run_folder import load_weights
 from surefoot._stored import load_tensors, save_tensors
-from surefoot._tasks.jobs import KINDS
-from surefoot._tasks.pixels import Normalizer
-from surefoot._tasks.trained import trained_model
+from surefoot._tasks.inputs import Normalizer
+from surefoot._tasks.jobs import TASKS
 from surefoot.data._io.clouds import read_points
 from surefoot.data._io.images import read_image
 from surefoot.data._points.clouds import read_cloud
@@ -42,7 +41,7 @@ def outcome(task, run, sample):
     if task == "segmentation":
         stored, cpu = load_weights(run, print), torch.device("cpu")
         images = Normalizer(cpu, stored.header["mean"], stored.header["std"])(torch.tensor(sample)[None])
-        return trained_model(stored, cpu)(images).logits.detach().numpy()
+        return surefoot.load(run, device=cpu).module(images).logits.detach().numpy()
     is_detector = task in ("rotated", "lidar")
     found = surefoot.load(run, device="cpu", **({"min_score": 0} if is_detector else {})).predict(sample)
     return found.scores[:5].numpy() if is_detector else found
@@ -60,7 +59,7 @@ def make_repeat(*paths):
 
 
 def make_run(task, folder):
-    demo, data, run = KINDS[task].demo, folder / "data", folder / "run"
+    demo, data, run = TASKS[task].demo(), folder / "data", folder / "run"
     demo.generate(data, train=2, val=1, **SMALLER.get(task, {}))
     train = partial(surefoot.train, demo.model, data, run, device="cpu", resume=True)
     train(**{**demo.settings, "batch_size": 2, "steps": 2, "workers": 0, "eval_every": 0})
@@ -82,7 +81,7 @@ def make_replays(folder, lidar):
     (folder / "fault.json").unlink()
     with tempfile.TemporaryDirectory() as run, suppress(surefoot.InputError):
         try:
-            settings = {**KINDS["lidar"].demo.settings, "lr": 1e30, "steps": 5, "workers": 0}
+            settings = {**TASKS["lidar"].demo().settings, "lr": 1e30, "steps": 5, "workers": 0}
             surefoot.train("pointpillars", lidar, run, device="cpu", **settings)
         finally:
             shutil.move(min(Path(run).glob("*batch*")), folder / "batch.safetensors")
@@ -99,7 +98,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         chdir(scratch),
     ):
-        for task in KINDS:
+        for task in TASKS:
             make_run(task, Path(task))
         make_replays(Path("replays"), Path("lidar/data"))
         archive.add(".", filter=anonymous)

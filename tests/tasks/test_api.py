@@ -53,10 +53,9 @@ def test_detections_have_no_batch_axis(stored, task, width, device):
 
 def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
     model, data = surefoot.load(stored / "points/run", device="cpu"), stored / "points/data"
-    (scene,) = checked(data, choice=model._predictor._choice).split("val")
+    (scene,) = checked(data, choice=model._task.choice).split("val")
     model.predict_files(scene.source, out=tmp_path)
-    views = list(scene.views)
-    points = read_cloud(scene.source).points
+    views, points = list(scene.views), read_cloud(scene.source).points
     labels = model.predict(points, views)
     assert (labels == np.load(min(tmp_path.rglob("*.npy")))).mean() > 0.999
     assert (labels != model.predict(points, None)).any()
@@ -105,7 +104,7 @@ def test_mistakes_are_named(stored, task, arguments, message):
             "no backbone",
         ),
         (lambda: surefoot.train("fast_scnn", "data", "new", pretrained="rnu"), "rnu: does not exist"),
-        (lambda: surefoot.train(torch.nn.ReLU(), "data", "new"), "model is ReLU.*\n.*add_segmenter"),
+        (lambda: surefoot.train(torch.nn.ReLU, "data", "new"), "model is the class ReLU.*\n.*register_model"),
         (lambda: surefoot.train("fast_scnn", "data", "run", overwrite="false"), "must be True or False"),
     ],
 )
@@ -138,7 +137,7 @@ def test_settings_may_be_numpy_or_torch_numbers(stored):
         "window": (np.int32(8), torch.tensor(16)),
         "overlap": np.float32(0.5),
     }
-    settings = surefoot.load(stored / "segmentation/run", **given)._predictor._inference._settings
+    settings = surefoot.load(stored / "segmentation/run", **given)._task.settings
     assert (settings.short_side, settings.window, settings.overlap) == (32, (8, 16), 0.5)
 
 
@@ -151,7 +150,7 @@ def rewritten(run, folder, change):
 
 def test_a_setting_newer_than_the_run_keeps_its_default(stored, tmp_path):
     run = rewritten(stored / "lidar/run", tmp_path, lambda header: header["settings"].pop("nms_iou"))
-    assert surefoot.load(run, device="cpu")._predictor._inference.settings.nms_iou == 0.01
+    assert surefoot.load(run, device="cpu")._task.settings.nms_threshold == 0.01
 
 
 def test_a_missing_key_of_the_task_is_named(stored, tmp_path):

@@ -3,8 +3,7 @@ import pytest
 from PIL import Image
 
 from surefoot import InputError
-from surefoot._tasks.pictures import write_picture
-from surefoot._tasks.segmentation.drawing import comparison, overlay, write_mask
+from surefoot._tasks.drawing import comparison, overlay, write_mask, write_picture
 
 PALETTE = [(200, 0, 0), (0, 200, 0), (0, 0, 200)]
 LABELS = np.array([[0, 1, 2], [2, 2, 0]], dtype=np.uint8)

@@ -4,15 +4,13 @@ import re
 import resource
 import shutil
 from contextlib import contextmanager
-from dataclasses import fields
-from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from surefoot._tasks.jobs import KINDS
+from surefoot._tasks.jobs import TASKS as TYPES
 from tests.cli.program import contents, saved_steps, surefoot, training
 from tests.tasks import lidar, points, rotated
 
@@ -55,7 +53,7 @@ def full_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=TYPES)
 def stopped(request, tmp_path_factory):
     """A run that had the memory to train for a step, but not to be scored."""
     fixture, command, _ = TASKS[request.param]
@@ -66,18 +64,18 @@ def stopped(request, tmp_path_factory):
 
 
 def predict(stopped, out):
-    inputs = stopped.data / KINDS[stopped.task].demo.inputs
+    inputs = stopped.data / TYPES[stopped.task].demo().inputs
     return surefoot("predict", stopped.run, inputs, "--out", out, "--device", "cpu")
 
 
-@pytest.mark.parametrize("task", KINDS)
+@pytest.mark.parametrize("task", TYPES)
 def test_advice_names_settings_that_exist(task):
-    settings = import_module(f"surefoot._tasks.{task}.settings")
-    accepting = (next(iter(settings.RECIPES.values())), settings.InferenceSettings)
-    for advice, accepted in zip(KINDS[task].memory, accepting, strict=True):
+    kind = TYPES[task]
+    accepting = (kind.settings_type().to_json(), kind.settings_type.marked("inference"))
+    for advice, accepted in zip((kind.training_advice, kind.inference_advice), accepting, strict=True):
         named = set(re.findall(r"(\w+)=", advice))
         assert named
-        assert named <= {field.name for field in fields(accepted)}
+        assert named <= accepted.keys()
 
 
 def test_out_of_memory_in_validation_keeps_the_model(stopped):
@@ -92,7 +90,7 @@ def test_out_of_memory_in_a_step_keeps_the_checkpoint(stopped, tmp_path, monkeyp
     run = shutil.copytree(stopped.run, tmp_path / "run")
     exhaust_memory(monkeypatch, training=True)
     outcome = surefoot(*TASKS[stopped.task][1](stopped.data, run, "--resume"))
-    outcome.failed("out of memory", KINDS[stopped.task].memory.training, "--resume", code=1)
+    outcome.failed("out of memory", TYPES[stopped.task].training_advice, "--resume", code=1)
     assert saved_steps(run) == [1]
 
 

@@ -1,14 +1,19 @@
 """Whole-image and sliding-window inference, against the plainest way to write each."""
 
+from dataclasses import asdict
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-from surefoot._tasks.pixels import IMAGENET_MEAN, IMAGENET_STD, Normalizer
-from surefoot._tasks.segmentation import inference
-from surefoot._tasks.segmentation.settings import InferenceSettings
+from surefoot._tasks import segmentation
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD
+from surefoot._tasks.segmentation import SegmentationSettings
+from surefoot.data import Sample
+from surefoot.metrics import MeanIoU
 from surefoot.models import Segmenter
+from tests.tasks.parts import task_around
 
 CPU = torch.device("cpu")
 CLASSES = 5
@@ -54,18 +59,18 @@ def reference(model, image, settings, scaled_size):
 
 
 def sliding(window, overlap=1 / 3, **more):
-    return InferenceSettings(inference="sliding", window=window, overlap=overlap, **more)
+    return SegmentationSettings(inference="sliding", window=window, overlap=overlap, **more)
 
 
 @pytest.mark.parametrize("align_corners", [False, True])
 @pytest.mark.parametrize(
     ("size", "settings", "scaled_size"),
     [
-        ((37, 53), InferenceSettings(), None),
-        ((37, 64), InferenceSettings(size_multiple=32), (64, 64)),
-        ((40, 60), InferenceSettings(short_side=20), (20, 30)),
-        ((60, 40), InferenceSettings(short_side=50), (75, 50)),
-        ((10, 200), InferenceSettings(short_side=20), (4, 80)),
+        ((37, 53), SegmentationSettings(), None),
+        ((37, 64), SegmentationSettings(size_multiple=32), (64, 64)),
+        ((40, 60), SegmentationSettings(short_side=20), (20, 30)),
+        ((60, 40), SegmentationSettings(short_side=50), (75, 50)),
+        ((10, 200), SegmentationSettings(short_side=20), (4, 80)),
         ((37, 53), sliding((16, 24)), None),
         ((32, 48), sliding((16, 24), 0), None),
         ((33, 49), sliding((16, 24), 0), None),
@@ -78,26 +83,28 @@ def sliding(window, overlap=1 / 3, **more):
     ],
 )
 def test_labels_and_scores_match_a_full_canvas(size, settings, scaled_size, align_corners, monkeypatch):
-    monkeypatch.setattr(inference, "PIXELS_A_BATCH", 2 * 16 * 24)  # A row of windows takes several batches.
+    monkeypatch.setattr(
+        segmentation, "PIXELS_A_BATCH", 2 * 16 * 24
+    )  # A row of windows takes several batches.
     rng, model = np.random.default_rng(0), Coarse(align_corners).eval()
     images = rng.integers(0, 256, (2, *size, 3), np.uint8)
     truth = rng.choice(np.array([*range(CLASSES), 255], np.uint8), (2, *size))
-    runner = inference.Inference(model, Normalizer(CPU), settings, CPU)
+    runner = task_around(model, "segmentation", CLASSES, **asdict(settings))
 
-    predicted = np.stack([runner.labels(image) for image in images])
+    predicted = np.stack([runner.predict(Sample(image)) for image in images])
     logits = torch.stack([reference(model, image, settings, scaled_size or size) for image in images])
     chosen = logits.gather(1, torch.from_numpy(predicted).long()[:, None])[:, 0]
     torch.testing.assert_close(chosen, logits.amax(1), rtol=0, atol=1e-5)
 
-    matrix, expected = torch.zeros(CLASSES, CLASSES, dtype=torch.int64), np.zeros((CLASSES, CLASSES), int)
-    runner.add_confusion(matrix, torch.from_numpy(images), torch.from_numpy(truth), 255)
+    metric, expected = MeanIoU(CLASSES, align_corners=align_corners), np.zeros((CLASSES, CLASSES), int)
+    assert sum(runner.score(metric, map(Sample, images, truth))) == 2
     np.add.at(expected, (truth[truth != 255], predicted[truth != 255]), 1)
-    assert matrix.tolist() == expected.tolist()
+    assert metric.confusion_matrix.tolist() == expected.tolist()
 
 
 def test_an_image_too_large_to_take_whole_is_slid_over(monkeypatch):
-    monkeypatch.setattr(inference, "MOST_PIXELS_WHOLE", 1000)
+    monkeypatch.setattr(segmentation, "MOST_PIXELS_WHOLE", 1000)
     model, image = Coarse(False).eval(), np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
-    whole = InferenceSettings(window=(16, 24), size_multiple=32)
-    labels = inference.Inference(model, Normalizer(CPU), whole, CPU).labels(image)
+    whole = SegmentationSettings(window=(16, 24), size_multiple=32)
+    labels = task_around(model, "segmentation", CLASSES, **asdict(whole)).predict(Sample(image))
     assert (labels == reference(model, image, sliding((16, 24)), (37, 53)).argmax(0).numpy()).all()

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from surefoot._tasks.annotating import class_colour
-from surefoot._tasks.lidar.drawing import LABEL_COLOUR, BirdsEye, draw_on_image
+from surefoot._tasks.drawing import class_colour
+from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
 from surefoot.data._lidar.camera import Camera
-from surefoot.metrics.cuboids import Found
+from surefoot.structures import Detections
 
 NO_POINTS = np.empty((0, 4), np.float32)
 FORWARD = np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
@@ -13,7 +13,7 @@ GREY = np.full((300, 400, 3), 100, np.uint8)
 
 
 def found(*boxes):
-    return Found(
+    return Detections(
         np.reshape(boxes, (-1, 7)).astype(np.float32), np.ones(len(boxes)), np.zeros(len(boxes), int)
     )
 

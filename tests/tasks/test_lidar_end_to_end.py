@@ -1,14 +1,12 @@
 """PointPillars learns, and a trained one scores and predicts scans of any kind."""
 
 import shutil
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
 from surefoot._stored import load_json
-from surefoot._tasks import jobs
 from surefoot.data._lidar.inputs import find_frames
 from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._synthetic.lidar import generate_streets
@@ -17,6 +15,7 @@ from tests.data.lidar.trees import npy, pcd, ply
 from tests.data.rotated.trees import write
 from tests.tasks.demos import evaluate, predict, scores
 from tests.tasks.lidar import as_plain_folder
+from tests.tasks.parts import shorten_demo
 
 LEARNT = 30  # Car AP from above, at IoU 0.5. An untrained detector scores under 1.
 
@@ -24,11 +23,16 @@ LEARNT = 30  # Car AP from above, at IoU 0.5. An untrained detector scores under
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     """The demo, cut down to cars, fewer frames and larger pillars."""
-    folder, kind = tmp_path_factory.mktemp("demo"), jobs.KINDS["lidar"]
-    settings = {**kind.demo.settings, "classes": "Car", "pillar_size": 0.4, "eval_every": 0}
-    plan = replace(kind.demo, generate=partial(generate_streets, train=10, val=4), settings=settings)
+    folder = tmp_path_factory.mktemp("demo")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(jobs.KINDS, "lidar", replace(kind, demo=plan))
+        shorten_demo(
+            patch,
+            "lidar",
+            partial(generate_streets, train=10, val=4),
+            classes="Car",
+            pillar_size=0.4,
+            eval_every=0,
+        )
         surefoot("demo", "lidar", "--out", folder, "--steps", 120, "--device", "cpu").succeeded()
     return folder
 

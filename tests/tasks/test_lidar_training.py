@@ -9,51 +9,48 @@ import numpy as np
 import pytest
 import torch
 
-from surefoot._engine.overrides import override
-from surefoot._engine.settings import TrainSettings
-from surefoot._engine.terminal import Terminal
-from surefoot._engine.world import World
-from surefoot._tasks import jobs
-from surefoot._tasks.lidar.settings import RECIPES, LidarSettings
-from surefoot._tasks.lidar.training import LidarTask
-from surefoot._tasks.padding import padded
+from surefoot import train
+from surefoot._engine.loader import padded
+from surefoot._engine.settings import Settings
+from surefoot._tasks.lidar import LidarSettings
+from surefoot.data import open_dataset
 from surefoot.models._pillars.anchors import KITTI_ANCHORS
 from tests.cli.program import assert_same_weights, history, read_json, surefoot, weights
 from tests.engine.test_ranks import on_two_ranks
 from tests.tasks.lidar import SMALL, as_plain_folder, small_training, train_small
+from tests.tasks.parts import training_of
 
 pytestmark = pytest.mark.usefixtures("no_report")
 CPU = torch.device("cpu")
 
 
-def task_for(data, device=CPU, **settings):
-    settings = override(RECIPES["pointpillars"], settings)
-    return LidarTask("pointpillars", data, None, settings, None, World(device), Terminal())
+def set_up(data, device=CPU, **settings):
+    return training_of("pointpillars", data, device, **settings)
 
 
-def batch_of(task, seed=0):
-    return task.data.batch([(index, np.random.default_rng([seed, index])) for index in range(4)])
+def batch_of(training, seed=0):
+    return training.data.batch([(index, np.random.default_rng([seed, index])) for index in range(4)])
 
 
 @pytest.mark.parametrize(("classes", "names"), [("car", ["Car"]), ("none", ["Car", "Pedestrian", "Cyclist"])])
 def test_kitti_gets_the_published_model(classes, names, sample_data):
-    task = task_for(sample_data("kitti"), classes=classes)
-    assert list(task.dataset.classes) == names
-    assert task.model.options["anchors"] == [list(KITTI_ANCHORS[name]) for name in names]
-    assert task.model.point_range == pytest.approx((0, -39.68, -3, 69.12, 39.68, 1))
-    assert task.settings.pillar_size == 0.16
-    assert sum(value.numel() for value in task.model.parameters()) == pytest.approx(4.8e6, rel=0.01)
-    assert len({batch_of(task, seed)["points"].shape for seed in range(10)}) == 1
+    training = set_up(sample_data("kitti"), classes=classes)
+    assert list(training.task.classes) == names
+    assert training.task.model.options["anchors"] == [list(KITTI_ANCHORS[name]) for name in names]
+    assert training.task.model.point_range == pytest.approx((0, -39.68, -3, 69.12, 39.68, 1))
+    assert training.task.model.options["pillar_size"] == 0.16
+    assert sum(value.numel() for value in training.task.model.parameters()) == pytest.approx(4.8e6, rel=0.01)
+    assert len({batch_of(training, seed)["points"].shape for seed in range(10)}) == 1
 
 
 @pytest.mark.parametrize("shift", [(0, 0, 1.73), (100, 40, 250)])
 def test_a_plain_folder_gets_its_own_range_and_anchors_and_stays_in_them(shift, scans, tmp_path):
-    task = task_for(as_plain_folder(scans, tmp_path, shift), width=8, paste=0, rotate=0.1)
-    car = task.model.options["anchors"][task.dataset.classes.index("Car")]
+    training = set_up(as_plain_folder(scans, tmp_path, shift), width=8, paste=0, rotate=0.1)
+    car = training.task.model.options["anchors"][training.task.classes.index("Car")]
     assert car[:4] == pytest.approx((3.9, 1.6, 1.56, shift[2] - 0.95), abs=0.1)
-    objects = sum(len(frame.labels) for frame in task.dataset.split("train"))
+    objects = sum(len(frame.labels) for frame in open_dataset(tmp_path).split("train"))
     for seed in range(3):
-        batch = batch_of(task, seed)
+        batch = batch_of(training, seed)
         assert (batch["labels"] >= 0).sum() >= 0.9 * objects
         assert batch["points"][..., 0].isfinite().sum(1).min() > 2000
 
@@ -62,7 +59,7 @@ def test_a_plain_folder_gets_its_own_range_and_anchors_and_stays_in_them(shift, 
     "change", [{"paste": 0}, {"paste": "[0,9,0]"}, {"flip": False}, {"rotate": 0}, {"scale": 1}], ids=str
 )
 def test_a_setting_changes_the_scenes(change, scans):
-    usual, again, changed = (batch_of(task_for(scans, **SMALL, **each))["boxes"] for each in ({}, {}, change))
+    usual, again, changed = (batch_of(set_up(scans, **SMALL, **each))["boxes"] for each in ({}, {}, change))
     assert torch.equal(usual, again)
     assert not torch.equal(usual, changed)
 
@@ -73,9 +70,9 @@ def test_padding_grows_rather_than_drop_a_row():
 
 
 def test_a_small_dataset_gets_more_epochs_unless_they_are_given(scans):
-    assert task_for(scans, **SMALL).settings.total_steps(4) == 4000
-    task = task_for(scans, **SMALL, epochs=6, train_split="trainval")
-    assert task.settings.total_steps(len(task.data)) == 7
+    assert set_up(scans, **SMALL).task.settings.total_steps(4) == 4000
+    training = set_up(scans, **SMALL, epochs=6, train_split="trainval")
+    assert training.task.settings.total_steps(len(training.data)) == 7
 
 
 def test_resuming_ends_on_the_same_weights_whatever_the_workers_and_scoring(scans, tmp_path):
@@ -141,7 +138,7 @@ def test_mistaken_settings_are_named(settings, phrase, scans, tmp_path):
 
 
 def test_settings_that_lose_objects_are_warned_of(scans, capsys):
-    task_for(scans, **{**SMALL, "point_range": (0, 0, -3, 25.6, 12.8, 1)})
+    set_up(scans, **{**SMALL, "point_range": (0, 0, -3, 25.6, 12.8, 1)})
     warnings = capsys.readouterr().err
     assert "of the training objects lie outside point_range" in warnings
     assert "further apart than Pedestrian, Cyclist" in warnings
@@ -156,18 +153,18 @@ def test_a_divergence_is_stopped_and_can_be_replayed(scans, tmp_path):
 @pytest.mark.parametrize("metric", ["kitti", "iou"])
 def test_no_tensor_is_made_on_the_default_device(metric, scans, device):
     """mmdetection3d's PointPillars made tensors on GPU 0, whichever held the model."""
-    task = task_for(scans, device, **SMALL, min_score=0, metric=metric)
-    batch = {name: value.to(device) for name, value in batch_of(task).items()}
+    training = set_up(scans, device, **SMALL, min_score=0, metric=metric)
+    batch = {name: value.to(device) for name, value in batch_of(training).items()}
     with torch.device("meta"):
-        task.objective.loss(task.model, batch)["loss"].backward()
-        task.model.eval()
-        assert task.validate().headline[1] >= 0
-    assert {value.grad.device.type for value in task.model.parameters()} == {device.type}
+        training.task.loss(training.task.model, batch)["loss"].backward()
+        training.task.model.eval()
+        assert training.validation.scores().headline[1] >= 0
+    assert {value.grad.device.type for value in training.task.model.parameters()} == {device.type}
 
 
 def test_the_manual_lists_every_setting_of_its_own():
     manual = (Path(__file__).parents[2] / "docs/lidar.md").read_text()
-    own = {field.name for field in fields(LidarSettings)} - {field.name for field in fields(TrainSettings)}
+    own = {field.name for field in fields(LidarSettings)} - {field.name for field in fields(Settings)}
     assert [name for name in own if f"`{name}`" not in manual] == []
 
 
@@ -176,7 +173,7 @@ def test_a_graph_trains_as_eager_steps_do_and_the_gpu_predicts(scans, tmp_path):
     plan = {**SMALL, "steps": 8, "log_every": 1, "workers": 2, "optimizer": "sgd", "lr": 1e-3}
     losses = {}
     for graph in (False, True):
-        jobs.train("pointpillars", scans, tmp_path / str(graph), {**plan, "cuda_graph": graph}, device="cuda")
+        train("pointpillars", scans, tmp_path / str(graph), **plan, cuda_graph=graph, device="cuda")
         losses[graph] = [row["train/loss"] for row in history(tmp_path / str(graph)) if "train/loss" in row]
     assert losses[True] == pytest.approx(losses[False], rel=0.05)
     words = [scans / "training", "--out", tmp_path / "out", "min_score=0", "--device", "cuda"]

@@ -1,30 +1,34 @@
 """DeepViewAgg learns what only images show, and a trained one scores and labels clouds of any kind."""
 
 import shutil
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pytest
 
-from surefoot._tasks import jobs
-from surefoot._tasks.annotating import class_colour
+from surefoot._tasks.drawing import class_colour
 from surefoot.data._io.clouds import read_properties
 from surefoot.data._io.images import read_image
 from surefoot.data._io.ply_pcd import write_ply
 from surefoot.data._synthetic.points import generate_yards
 from tests.cli.program import contents, read_json, surefoot, training, weights
 from tests.tasks.demos import evaluate, predict, scores
+from tests.tasks.parts import shorten_demo
 
 
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     """The demo, cut down to fewer yards and larger voxels."""
-    folder, kind = tmp_path_factory.mktemp("demo"), jobs.KINDS["points"]
-    settings = {**kind.demo.settings, "voxel_size": 0.4, "batch_size": 1, "eval_every": 0}
-    plan = replace(kind.demo, generate=partial(generate_yards, train=6, val=2), settings=settings)
+    folder = tmp_path_factory.mktemp("demo")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(jobs.KINDS, "points", replace(kind, demo=plan))
+        shorten_demo(
+            patch,
+            "points",
+            partial(generate_yards, train=6, val=2),
+            voxel_size=0.4,
+            batch_size=1,
+            eval_every=0,
+        )
         surefoot("demo", "points", "--out", folder, "--steps", 60, "--device", "cpu").succeeded()
     return folder
 

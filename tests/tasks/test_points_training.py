@@ -9,19 +9,28 @@ import numpy as np
 import pytest
 import torch
 
+from surefoot import train
+from surefoot._engine.settings import Settings
 from surefoot._engine.terminal import Terminal
+from surefoot._engine.user_code import Source
 from surefoot._engine.world import World
-from surefoot._tasks import jobs
-from surefoot._tasks.points.caching import SceneCache
-from surefoot._tasks.points.objective import PointObjective
-from surefoot._tasks.points.samples import Augmentation, collate, make_sample
-from surefoot._tasks.points.scenes import TrainingScenes, _balanced
+from surefoot._tasks.points import PointSegmentation
+from surefoot._tasks.voxel_batches import (
+    Augmentation,
+    PointData,
+    SceneCache,
+    _balanced,
+    collate,
+    make_piece,
+)
+from surefoot.data import open_dataset
 from surefoot.data._io.images import read_image
 from surefoot.data._points.crops import Cropping
 from surefoot.data._points.store import Preparation
 from surefoot.data._points.voxels import Views
 from tests.cli.program import contents, read_json, saved_steps, surefoot
 from tests.data.points.fixtures import checked, prepare
+from tests.tasks.parts import task_around
 from tests.tasks.points import ENCODER, SMALL, train_small, without_images
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -31,14 +40,16 @@ MOVED = Augmentation(3.1416, (0.8, 1.2), flip=True, colour_jitter=0)
 def entries(root, folder, world=None):
     dataset = checked(root)
     how, world = Preparation(0.3, (), 20, dataset.table), world or World(torch.device("cpu"))
-    return SceneCache(how, None, str(folder), world, Terminal(quiet=True)).entries(dataset.split("train"))
+    return SceneCache(Settings(decoded_cache=str(folder)), world, Terminal(quiet=True)).entries(
+        dataset.split("train"), how, None
+    )
 
 
 def test_a_batch_keeps_each_voxel_with_its_label_and_its_pixels(yards):
     dataset = checked(yards)
     scenes = [prepare(scene, dataset.table) for scene in dataset.split("train")]
     rng, cropping = np.random.default_rng(0), Cropping((64, 64), 1, 5)
-    samples = [make_sample(one, np.arange(len(one.voxels)), cropping, MOVED, rng) for one in scenes]
+    samples = [make_piece(one, np.arange(len(one.voxels)), cropping, MOVED, rng) for one in scenes]
     batch = {name: value.numpy() for name, value in collate(samples).items()}
     assert len(np.unique(batch["coords"], axis=0)) == len(batch["coords"]) == len(batch["view_starts"]) - 1
     assert len(batch["images"]) == 15
@@ -70,7 +81,13 @@ def test_classes_are_drawn_equally_and_scenes_by_their_centres():
 
 
 def test_a_cylinder_holds_the_class_that_it_was_drawn_for(windows, tmp_path):
-    data = TrainingScenes(entries(windows, tmp_path), 0.5, None, replace(MOVED, scale=(1, 1)))
+    data = PointData(
+        Source(open_dataset(windows), "train"),
+        entries(windows, tmp_path),
+        0.5,
+        None,
+        replace(MOVED, scale=(1, 1)),
+    )
     for index, label in enumerate(data._classes):
         batch = data.batch([(index, np.random.default_rng(index))])
         assert np.ptp(batch["coords"][:, 1:3].numpy(), axis=0).max() <= 4
@@ -131,7 +148,9 @@ def test_ranks_weigh_voxels_equally():
     def loss(world):
         labels = torch.tensor([[0, 0, 0], [-1, -1, 2]][world.rank])
         batch = {"features": torch.eye(3), "coords": torch.eye(3, 4, dtype=torch.int32), "labels": labels}
-        return PointObjective(world).loss(lambda voxels: voxels.features, batch)["loss"].item()
+        return (
+            task_around(None, "points", 3, world).loss(lambda voxels: voxels.features, batch)["loss"].item()
+        )
 
     joined = torch.nn.functional.cross_entropy(torch.eye(3)[[0, 1, 2, 2]], torch.tensor([0, 0, 0, 2]))
     assert np.mean(on_two_ranks(loss)) == pytest.approx(joined.item())
@@ -141,7 +160,7 @@ def test_ranks_weigh_voxels_equally():
 def test_samples_and_batches_with_no_image_train(yards, copy_of, tmp_path, device, batch_size, monkeypatch):
     data, loss, images = (
         without_images(copy_of(yards), "train/0000", "train/0002", "val/0001"),
-        PointObjective.loss,
+        PointSegmentation.loss,
         [],
     )
 
@@ -149,7 +168,7 @@ def test_samples_and_batches_with_no_image_train(yards, copy_of, tmp_path, devic
         images.append(len(batch["images"]))
         return loss(self, network, batch)
 
-    monkeypatch.setattr(PointObjective, "loss", counted)
+    monkeypatch.setattr(PointSegmentation, "loss", counted)
     settings = {
         **SMALL,
         **ENCODER,
@@ -157,12 +176,12 @@ def test_samples_and_batches_with_no_image_train(yards, copy_of, tmp_path, devic
         "batch_size": batch_size,
         "workers": 2 * (device.type == "cuda"),
     }
-    scores = jobs.train("deepviewagg", data, tmp_path / "run", settings, device=device.type)
+    scores = train("deepviewagg", data, tmp_path / "run", **settings, device=device.type)
     assert sorted(map(bool, images)) == [batch_size > 1, batch_size > 1, True]
     assert saved_steps(tmp_path / "run") == [
         3
     ]  # The trainer saves no weights after a step that is not finite.
-    assert 0 < scores.summary["point_accuracy"] <= 100
+    assert 0 < scores["point_accuracy"] <= 100
 
 
 def test_a_batch_with_no_label_or_no_point_trains(tmp_path):

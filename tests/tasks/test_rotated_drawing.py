@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from surefoot._tasks.annotating import class_colour
-from surefoot._tasks.rotated.drawing import draw_boxes
-from surefoot._tasks.rotated.gallery import _view_corner
+from surefoot._tasks.drawing import class_colour, draw_boxes
+from surefoot._tasks.rotated import view_corner
 from surefoot.data._rotated.dataset import BoxSample
 
 GREY = np.full((300, 400, 3), 100, np.uint8)
@@ -48,4 +47,4 @@ def test_the_report_shows_the_part_of_a_large_image_that_has_objects(shift, corn
     sample = BoxSample(
         "large", tmp_path, (5000, 8000), SQUARE[None] + shift, np.array([0]), np.array([False])
     )
-    assert _view_corner(sample, 1000).tolist() == corner
+    assert view_corner(sample, 1000).tolist() == corner

@@ -10,12 +10,9 @@ import shapely
 import torch
 
 from surefoot import ops
-from surefoot._tasks.pixels import Normalizer
-from surefoot._tasks.rotated.inference import Inference
-from surefoot._tasks.rotated.merging import merge_tiles
-from surefoot._tasks.rotated.settings import InferenceSettings
-from surefoot._tasks.rotated.tiling import plan_tiles
+from surefoot._tasks.tiles import merge_tiles, plan_tiles
 from surefoot.structures import Detections
+from tests.tasks.parts import task_around
 
 HEIGHT, WIDTH = 2100, 2900
 TILING = plan_tiles(HEIGHT, WIDTH, 1024, 0.25)
@@ -121,7 +118,8 @@ def test_boxes_come_back_in_the_images_pixels(changes):
     truth[:, 2:4] *= 0.9
     truth = truth[truth[:, 3] > 40]
     cv2.fillPoly(image, list((ops.box_corners(truth) - 0.5).round().int().numpy()), (255, 255, 255))
-    cpu = torch.device("cpu")
-    found = Inference(find_white_shapes, Normalizer(cpu), InferenceSettings(**changes), cpu).detect(image)
+    detector = torch.nn.Module()
+    detector.forward = find_white_shapes
+    found = task_around(detector, "rotated", 1, **changes).predict((None, image))
     assert len(found.boxes) == len(truth) > 15
     assert ops.box_iou_rotated(truth, found.boxes).amax(1).min() > 0.85

@@ -2,8 +2,9 @@
 
 import json
 import shutil
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,17 +12,19 @@ import timm
 import torch
 from safetensors.torch import save_file
 
-from surefoot._engine.settings import TrainSettings
-from surefoot._tasks import jobs
-from surefoot._tasks.rotated import crops
-from surefoot._tasks.rotated.settings import RECIPES, RotatedSettings
+from surefoot import train
+from surefoot._engine.settings import Settings
+from surefoot._engine.user_code import Source
+from surefoot._tasks import rotated
+from surefoot._tasks.rotated import RotatedDetection, RotatedSettings
 from surefoot.data import open_dataset
+from surefoot.models._spec import model_spec
 from tests.cli.program import assert_same_weights, history, read_json, surefoot, weights
 from tests.engine.test_ranks import on_two_ranks
+from tests.tasks.parts import training_of
 from tests.tasks.rotated import MODELS, SMALL, small_training, train_small
 
 pytestmark = pytest.mark.usefixtures("no_report")
-RECIPE = RECIPES["oriented_rcnn"]
 
 
 @pytest.fixture(scope="module")
@@ -38,22 +41,22 @@ def plain(harbours, tmp_path_factory):
 )
 def test_a_setting_changes_the_crops(change, harbours):
     def images(**settings):
-        data = crops.TrainingCrops(samples, replace(RECIPE, crop=(128, 128), **settings))
+        data = training_of("oriented_rcnn", harbours, **SMALL | {"crop": 128}, **settings).data
         return data.batch([(index, np.random.default_rng(index)) for index in range(4)])["images"]
 
-    samples = open_dataset(harbours).split("train")
     assert torch.equal(images(), images())
     assert not torch.equal(images(), images(**change))
 
 
 def test_batches_share_a_shape_and_grow_rather_than_drop_an_object(harbours, monkeypatch):
     def labels(index):
-        data = crops.TrainingCrops(samples, replace(RECIPE, crop=(320, 320)))
+        data = rotated.RotatedData(Source(dataset, "train"), RotatedSettings(crop=(320, 320)))
         return data.batch([(index, np.random.default_rng(0))])["labels"][0]
 
-    samples = open_dataset(harbours).split("train")
+    dataset = open_dataset(harbours)
+    samples = dataset.split("train")
     assert len({len(labels(index)) for index in range(4)}) == 1
-    monkeypatch.setattr(crops, "_MOST_ROWS_UNNEEDED", 1)
+    monkeypatch.setattr(rotated, "_MOST_ROWS_UNNEEDED", 1)
     for index, sample in enumerate(samples):
         assert labels(index).tolist() == [*sample.labels, *[-1] * (len(labels(index)) - len(sample.labels))]
         assert len(labels(index)).bit_count() == 1
@@ -68,15 +71,21 @@ def test_batches_share_a_shape_and_grow_rather_than_drop_an_object(harbours, mon
     ],
 )
 def test_sizes_follow_the_dataset(size, long_objects, crop, resize):
-    settings = RECIPE.for_images(size, long_objects)
+    report = SimpleNamespace(median_size=size, object_sides=[long_objects])
+    source = SimpleNamespace(dataset=SimpleNamespace(report=report))
+    settings = RotatedDetection.fit(model_spec("oriented_rcnn"), RotatedSettings(), source).settings
     assert (settings.crop, settings.resize) == (crop, resize)
 
 
-def test_a_small_dataset_gets_more_epochs_unless_they_are_given():
-    assert RECIPE.for_epoch_of(50).total_steps(50) == 4500
-    assert RECIPE.for_epoch_of(10_000).epochs == 72
-    assert replace(RECIPE, pretrained="resnet50").for_epoch_of(10_000).epochs == 24
-    assert replace(RECIPE, epochs=2).for_epoch_of(50).total_steps(50) == 25
+def test_a_small_dataset_gets_more_epochs_unless_they_are_given(harbours, plain, monkeypatch):
+    def settings(crops, **given):
+        monkeypatch.setattr(rotated.RotatedData, "__len__", lambda _: crops)
+        return training_of("oriented_rcnn", harbours, **SMALL, **given).task.settings
+
+    assert settings(50).total_steps(50) == 4500
+    assert settings(10_000).epochs == 72
+    assert settings(10_000, pretrained=str(plain)).epochs == 24
+    assert settings(50, epochs=2).total_steps(50) == 25
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -149,7 +158,7 @@ def test_pretrained_weights_are_needed_only_at_the_start(harbours, tmp_path):
 
 def test_the_manual_lists_every_setting_of_its_own():
     manual = (Path(__file__).parents[2] / "docs/rotated.md").read_text()
-    own = {field.name for field in fields(RotatedSettings)} - {field.name for field in fields(TrainSettings)}
+    own = {field.name for field in fields(RotatedSettings)} - {field.name for field in fields(Settings)}
     assert [name for name in own if f"`{name}`" not in manual] == []
 
 
@@ -175,7 +184,7 @@ def test_a_graph_trains_as_eager_steps_do_and_the_gpu_predicts(model, harbours, 
     }
     losses = {}
     for graph in (False, True):
-        jobs.train(model, harbours, tmp_path / str(graph), {**plan, "cuda_graph": graph}, device="cuda")
+        train(model, harbours, tmp_path / str(graph), **plan, cuda_graph=graph, device="cuda")
         losses[graph] = [row["train/loss"] for row in history(tmp_path / str(graph)) if "train/loss" in row]
     assert losses[True] == pytest.approx(losses[False], rel=0.1)
     words = [harbours / "val/images", "--out", tmp_path / "out", "tile=96", "precision=auto", "min_score=0"]

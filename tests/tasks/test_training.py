@@ -1,7 +1,6 @@
 """Each setting of `surefoot train` has the effect that the manual gives it."""
 
 import shutil
-from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from surefoot._tasks.segmentation.settings import SegmentationSettings
+from surefoot._tasks.segmentation import SegmentationSettings
 from tests.cli.program import assert_same_weights, history, read_json, saved_steps, surefoot, train, weights
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -139,4 +138,4 @@ def test_tensorboard_reads_the_history(plain):
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
-    assert [field.name for field in fields(SegmentationSettings) if f"| `{field.name}` |" not in manual] == []
+    assert [name for name in SegmentationSettings().to_json() if f"| `{name}` |" not in manual] == []

@@ -9,19 +9,19 @@ from surefoot._cli import score
 from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.doctor import doctor
-from surefoot._cli.export import export
 from surefoot._cli.failures import exit_on_known_failures, warning_of_encodings
 from surefoot._cli.importing import import_weights
 from surefoot._cli.merge import merge
 from surefoot._cli.paths import with_user_paths
 from surefoot._cli.replay import replay
 from surefoot._cli.run import PARSING, run
-from surefoot._cli.runs import evaluate, predict, train
+from surefoot._cli.runs import evaluate, export, models, predict, train
 from surefoot._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(with_user_paths(demo))
 app.command()(with_user_paths(check))
+app.command()(models)
 app.command()(with_user_paths(train))
 app.command("eval")(with_user_paths(evaluate))
 app.command()(with_user_paths(predict))

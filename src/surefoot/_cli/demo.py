@@ -18,24 +18,26 @@ def demo(
     steps: Annotated[int | None, Option(help="The default takes about two minutes on two cores.")] = None,
 ) -> None:
     """Generate a small dataset, train a model on it, score it and draw its predictions."""
+    from surefoot._engine.inference import predict_files
     from surefoot._engine.world import choose_device
     from surefoot._tasks import jobs
+    from surefoot.models._spec import model_spec
 
-    plan = jobs.kind_named(task).demo
+    plan = jobs.task_named(task).demo()
     settings = {**plan.settings, "steps": plan.steps[choose_device(device).type] if steps is None else steps}
-    jobs.check_settings(plan.model, settings)
+    jobs.check_settings(spec := model_spec(plan.model), settings)
     out = _unused_folder(out or Path("surefoot-demo"))
     data, run, predictions = (out / name for name in _FOLDERS)
     print(f"Generating a dataset in {data}", flush=True)
     plan.generate(data)
 
-    if scores := jobs.train(plan.model, data, run, settings, device=device):
+    if scores := jobs.train(spec, data, run, settings, device=device):
         print_scores(scores)
-    with jobs.open_predictor(run, {}, device) as predictor:
-        predictor.predict([data / plan.inputs], predictions)
+    with jobs.opened(run, {}, device) as trained:
+        predict_files(trained, [data / plan.inputs], predictions)
     print(f"Open {run / 'report.html'}, and see the pictures in {predictions / plan.pictures}.")
     print(f"To train on your own data: surefoot train {plan.model} --data FOLDER --out run")
-    if others := [name for name in jobs.KINDS if name != task]:
+    if others := [name for name in jobs.TASKS if name != task]:
         print(f"For another task: surefoot demo {' | '.join(others)}")
 
 

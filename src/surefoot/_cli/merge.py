@@ -16,7 +16,7 @@ def merge(
     """Merge the DOTA results of images that were cut into tiles beforehand."""
     if not 0 <= iou <= 1:
         raise BadParameter(f"{iou} is not from 0 to 1", param_hint="--iou")
-    from surefoot._tasks.rotated.tile_results import merge_results
+    from surefoot._tasks.result_files import merge_results
 
     before, after = merge_results(results, out, iou)
     print(printable(f"Kept {after:,} of {before:,} detections, in {out}."))

@@ -22,7 +22,7 @@ def replay(
 
     chosen, stored = choose_device(device), load_tensors(file, "replay", "batch")
     if stored.kind == "batch":
-        from surefoot._tasks.replaying import replay_batch
+        from surefoot._tasks.replay import replay_batch
 
         facts, fault, otherwise = replay_batch(stored, chosen)
     else:

@@ -1,4 +1,4 @@
-"""`surefoot train`, `eval` and `predict`."""
+"""`surefoot train`, `eval`, `predict`, `export` and `models`."""
 
 import os
 from json import dumps
@@ -13,15 +13,12 @@ from surefoot._engine.terminal import printable
 from surefoot._files import user_path
 
 if TYPE_CHECKING:
-    from surefoot._engine.scores import Scores
+    from surefoot.metrics import Scores
 
-_MODELS = (
-    "Segmentation: fast_scnn, bisenetv2, icnet, lraspp, pspnet. "
-    "Rotated boxes: oriented_rcnn, rotated_faster_rcnn. LiDAR boxes: pointpillars. "
-    "Point labels: sparse_unet, deepviewagg."
-)
+_MODELS = "Such as fast_scnn, oriented_rcnn, pointpillars or sparse_unet. `surefoot models` lists them all."
+
 Data = Annotated[Path, Option(help="The dataset's folder.")]
-Run = Annotated[Path, Argument(help="A run's folder, or its model.safetensors.")]
+Run = Annotated[Path, Argument(help="A run's folder, or a file of its weights.")]
 Format = Annotated[str | None, Option(help="The dataset's format, if its layout is not recognised.")]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")]
 Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
@@ -50,14 +47,21 @@ def train(
     assigned, from_file = parse_assignments(words), read_config(config) if config else {}
 
     from surefoot._tasks import jobs
+    from surefoot.models._spec import model_spec
 
-    if config:
-        jobs.check_settings(model, from_file, source=config)
+    spec = model_spec(model)
+    from_file, assigned = jobs.check_settings(spec, from_file, config), jobs.check_settings(spec, assigned)
     if "epochs" in assigned:
         from_file.pop("steps", None)  # It would outrank them.
-    overrides = {**from_file, **assigned}
     scores = jobs.train(
-        model, data, out, overrides, format=format, device=device, resume=resume, overwrite=overwrite
+        spec,
+        data,
+        out,
+        from_file | assigned,
+        format=format,
+        device=device,
+        resume=resume,
+        overwrite=overwrite,
     )
     if scores:
         print_scores(scores)
@@ -75,10 +79,10 @@ def evaluate(
 ) -> None:
     """Score a run on a labelled split."""
     overrides = parse_assignments(settings or ())
-    from surefoot._tasks.jobs import naming_other_tasks, open_predictor
+    from surefoot._tasks import jobs
 
-    with open_predictor(run, overrides, device) as predictor, naming_other_tasks(data, format):
-        scores = predictor.evaluate(data, format, split)
+    with jobs.opened(run, overrides, device) as task:
+        scores = jobs.evaluate(task, data, format, split)
     print_scores(scores, json=json)
 
 
@@ -94,25 +98,52 @@ def predict(
     if not paths:
         raise typer.BadParameter("give at least one image or folder", param_hint="INPUTS")
     overrides = parse_assignments(words)
-    from surefoot._tasks.jobs import open_predictor
+    from surefoot._engine.inference import predict_files
+    from surefoot._tasks import jobs
 
-    with open_predictor(run, overrides, device) as predictor:
-        count = predictor.predict(paths, out)
-    _say(f"Wrote the results for {count} {predictor.noun}{'s' * (count != 1)} to {out}.")
+    with jobs.opened(run, overrides, device) as task:
+        count = predict_files(task, paths, out)
+    _say(f"Wrote the results for {count} {task.noun}{'s' * (count != 1)} to {out}.")
+
+
+def export(
+    run: Run, out: Annotated[Path, Option(help="The file, ending in .onnx.")], settings: Assignments = None
+) -> None:
+    """Write a segmenter to ONNX: RGB bytes of any size go in, and masks come out."""
+    overrides = parse_assignments(settings or ())
+
+    from surefoot._engine.world import World, choose_device
+    from surefoot._tasks import jobs
+
+    task = jobs.load_task(run, overrides, World(choose_device("cpu")))
+    _say(f"Wrote {out}: {task.export(out)}.")
+
+
+def models() -> None:
+    """List the models of each task, those of installed plugins included."""
+    from surefoot._plugins import TASKS
+    from surefoot.models import list_models
+
+    for task in TASKS:
+        _say(f"{task}: {', '.join(list_models(task))}")
 
 
 def _is_assignment(word: str) -> bool:
     key, equals, _ = word.partition("=")
-    return bool(equals) and setting_name(key).isidentifier() and not Path(word).exists()
+    return (
+        bool(equals) and setting_name(key).removeprefix("model.").isidentifier() and not Path(word).exists()
+    )
 
 
 def print_scores(scores: "Scores", *, json: bool = False) -> None:
     from rich.console import Console
 
+    from surefoot._engine.scores import score_table
+
     if json:
         _say(dumps(scores.to_json()))
     else:
-        Console(quiet=not _is_main_rank()).print(scores.table())
+        Console(quiet=not _is_main_rank()).print(score_table(scores))
 
 
 def _say(line: str) -> None:

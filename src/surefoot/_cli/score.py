@@ -29,9 +29,9 @@ def dota(
     json: Json = False,
 ) -> None:
     """Score Task1_CLASS.txt files against DOTA labels: mAP (11-point and all-point) and AP50:95."""
-    from surefoot._tasks.rotated.result_scores import score_results
+    from surefoot._tasks.result_files import score_dota
 
-    scores = score_results(labels, results, images, count_difficult=count_difficult, warn=Terminal().warn)
+    scores = score_dota(labels, results, images, count_difficult=count_difficult, warn=Terminal().warn)
     print_scores(scores, json=json)
 
 
@@ -52,8 +52,8 @@ def kitti(
 ) -> None:
     """Score KITTI result files: 3D, bird's-eye and 2D AP, and orientation, at 40 and at 11 recalls."""
     from surefoot._engine.world import choose_device
-    from surefoot._tasks.lidar.kitti_scores import score_files
+    from surefoot._tasks.result_files import score_kitti
 
     names = [name.strip() for name in classes.split(",") if name.strip()]
-    scores = score_files(labels, results, frames, names, choose_device(device), Terminal().warn)
+    scores = score_kitti(labels, results, frames, names, choose_device(device), Terminal().warn)
     print_scores(scores, json=json)

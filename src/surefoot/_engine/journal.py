@@ -1,15 +1,20 @@
 """A run's history, and its copies in TensorBoard and on the terminal."""
 
+import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog  # type: ignore[import-untyped]
+from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
+from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore[import-untyped]
 
-from surefoot._engine.events import EventFile
-from surefoot._engine.scores import Scores, format_score, metric_title
+from surefoot._engine.scores import format_score, metric_title
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
+from surefoot.metrics import Scores
 
 Row = dict[str, float]
 
@@ -51,10 +56,9 @@ class Journal:
     def close_window(self, done: int) -> None:
         """Log the mean of the steps since the last call. All ranks call it together."""
         names = list(self._window[0])
-        table = torch.tensor(
-            [[values[name] for name in names] for values in self._window], dtype=torch.float64
-        )
-        means = dict(zip(names, (self._world.sum(table.mean(0)) / self._world.size).tolist(), strict=True))
+        rows = [[values.get(name, math.nan) for name in names] for values in self._window]
+        table = torch.tensor(rows, dtype=torch.float64)
+        means = dict(zip(names, (self._world.sum(table.nanmean(0)) / self._world.size).tolist(), strict=True))
         now = time.perf_counter()
         means["samples_per_second"] = len(self._window) * self._batch_size / (now - self._window_opened)
         self._window, self._window_opened = [], now
@@ -76,6 +80,11 @@ class Journal:
     def has_scores(self, done: int) -> bool:
         return any(key.startswith("val/") for row in self._rows_at(done) for key in row)
 
+    def validations_since_best(self, name: str) -> int:
+        """Of equal scores, the first is the best."""
+        values = [row[f"val/{name}"] for row in self.history if f"val/{name}" in row]
+        return len(values) - 1 - values.index(max(values))
+
     def skip_time(self, seconds: float) -> None:
         """Leave a pause for saving or scoring out of the training speed."""
         self._window_opened += seconds
@@ -90,3 +99,34 @@ class Journal:
     def _send(self, row: Row) -> None:
         if self._events:
             self._events.add(int(row["step"]), {tag: value for tag, value in row.items() if tag != "step"})
+
+
+class EventFile:
+    """TensorBoard's scalars from `first_step` on. If they cannot be written, training goes on without.
+
+    torch's writer works in a thread, which a full disk ends with a traceback.
+    """
+
+    def __init__(self, folder: Path, first_step: int, warn: Callable[[str], None]) -> None:
+        # TensorBoard reads files in the order of their names.
+        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.surefoot"
+        self._warn, self._failed = warn, False
+        self._append(Event(file_version="brain.Event:2"))
+        # This hides what a killed run logged after its last checkpoint.
+        self._append(Event(step=first_step, session_log=SessionLog(status=SessionLog.START)))
+
+    def add(self, step: int, scalars: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
+        self._append(Event(step=step, summary=Summary(value=values)))
+
+    def _append(self, event: Event) -> None:
+        if self._failed:
+            return
+        event.wall_time = time.time()
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("ab") as file:
+                RecordWriter(file).write(event.SerializeToString())
+        except OSError as error:
+            self._failed = True
+            self._warn(f"{self._path} cannot be written ({error.strerror}); going on without TensorBoard")

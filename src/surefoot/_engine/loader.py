@@ -1,32 +1,63 @@
 """Training batches. Each is a function of the seed and its step alone, which is what makes resuming exact."""
 
+import mmap
 import signal
 import sys
 import time
 import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from surefoot._engine.batch_slots import BatchSlots, Parked
-from surefoot._engine.settings import TrainSettings
+from surefoot._engine.settings import Settings
 from surefoot._engine.signals import STOP_SIGNALS
-from surefoot._engine.task import Batch, TrainingData
 from surefoot._engine.world import World
 from surefoot._runtime.internals import stop_workers
 from surefoot.errors import InputError
+
+Batch = dict[str, torch.Tensor]
+Draw = tuple[int, np.random.Generator]
 
 _MOST_WORKERS = 16
 _BATCHES_AHEAD = 2  # For each worker; torch's default.
 
 
-class Batches(Dataset[Batch | InputError]):
-    """This rank's share of each step's batch, from an endless chain of shuffled epochs."""
+class TrainingData(ABC):
+    """An epoch's samples. It runs in loader workers, so it must pickle."""
 
-    def __init__(self, data: TrainingData, settings: TrainSettings, world: World) -> None:
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def name(self, index: int) -> str:
+        """How a sample is named in errors."""
+
+    @abstractmethod
+    def batch(self, draws: Sequence[Draw]) -> Batch:
+        """Transform and collate samples, taking each one's randomness from its own generator alone."""
+
+
+def padded(parts: Sequence[np.ndarray], least_rows: int, fill: float) -> torch.Tensor:
+    """`(len(parts), rows, ...)`. `least_rows` doubles until every part fits, as each shape costs a graph."""
+    rows = max(least_rows, 1)
+    while rows < max(map(len, parts)):
+        rows *= 2
+    stack = np.full((len(parts), rows, *parts[0].shape[1:]), fill, parts[0].dtype)
+    for slot, part in zip(stack, parts, strict=True):
+        slot[: len(part)] = part
+    return torch.from_numpy(stack)
+
+
+class Batches(Dataset[Batch | InputError]):
+    """This rank's share of each batch, from an endless chain of shuffled epochs."""
+
+    def __init__(self, data: TrainingData, settings: Settings, world: World) -> None:
         if settings.batch_size % world.size:
             raise InputError(
                 f"batch_size {settings.batch_size} cannot be shared equally among {world.size} ranks",
@@ -85,9 +116,15 @@ class Loader:
                 num_workers=workers,
                 multiprocessing_context=None if self._slots is None else "fork",
                 worker_init_fn=_start_worker,
+                generator=torch.Generator(),  # Or it would draw from the global one.
             )
-            cv2.setNumThreads(0)  # Its thread pool does not survive a fork, and workers are parallel already.
-            self._iterator: Any = iter(loader)
+            threads = cv2.getNumThreads()
+            if workers:
+                cv2.setNumThreads(0)  # Its thread pool does not survive a fork.
+            try:
+                self._iterator: Any = iter(loader)
+            finally:
+                cv2.setNumThreads(threads)
 
     def next(self) -> Batch:
         started = time.perf_counter()
@@ -109,7 +146,67 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 
 
 def _start_worker(_index: int) -> None:
-    cv2.setNumThreads(0)
+    cv2.setNumThreads(0)  # The workers are parallel already.
     # Ctrl-C and schedulers signal every process. The trainer saves, and then stops its workers itself.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+# torch maps fresh shared memory for every tensor that a worker sends, and its page faults cost more than a
+# small model's step. So batches go through slots that are mapped once.
+_ALIGNMENT = 64
+_HEADROOM = 2  # Point clouds vary in size. Pages that no batch reaches cost nothing.
+
+
+class _Place(NamedTuple):
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+class Parked(NamedTuple):
+    """Where a batch's tensors lie in the slots."""
+
+    places: dict[str, _Place]
+
+
+class BatchSlots(Dataset[Parked | Batch | InputError]):
+    """`batches`, parked in a ring that forked workers share. One too large for a slot is passed on as is.
+
+    A slot is written again `count` steps later, so fewer than that may be asked for ahead.
+    """
+
+    def __init__(self, batches: Dataset[Batch | InputError], example: Batch, count: int) -> None:
+        self._batches, self._count, self._slot_bytes = batches, count, _HEADROOM * _bytes_of(example)
+        self._memory = mmap.mmap(-1, max(count * self._slot_bytes, 1))
+
+    def __getitem__(self, step: int) -> Parked | Batch | InputError:
+        batch = self._batches[step]
+        if isinstance(batch, InputError) or _bytes_of(batch) > self._slot_bytes:
+            return batch
+        offset, places = step % self._count * self._slot_bytes, {}
+        for name, tensor in batch.items():
+            array = tensor.numpy()
+            places[name] = _Place(offset, array.shape, array.dtype)
+            self._view(places[name])[...] = array
+            offset += _aligned(array.nbytes)
+        return Parked(places)
+
+    def collect(self, parked: Parked, *, pinned: bool) -> Batch:
+        batch = {}
+        for name, place in parked.places.items():
+            view = self._view(place)
+            batch[name] = torch.empty_like(torch.from_numpy(view), pin_memory=pinned)
+            batch[name].numpy()[...] = view  # torch would copy on all cores, which the workers need.
+        return batch
+
+    def _view(self, place: _Place) -> np.ndarray:
+        return np.ndarray(place.shape, place.dtype, self._memory, place.offset)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _bytes_of(batch: Batch) -> int:
+    return sum(_aligned(tensor.nbytes) for tensor in batch.values())

@@ -13,8 +13,9 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from surefoot._engine.scores import Scores, format_score, metric_title
+from surefoot._engine.scores import class_metrics, format_score, metric_title
 from surefoot._files import atomic_path
+from surefoot.metrics import Scores
 
 _MAX_CURVE_POINTS = 400
 _MAX_MARKED_POINTS = 25
@@ -52,7 +53,9 @@ def write_report(
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters.update(metric_title=metric_title, score=format_score, bar_length=_bar_length)
+    environment.filters.update(
+        metric_title=metric_title, score=format_score, bar_length=_bar_length, class_metrics=class_metrics
+    )
     template = resources.files("surefoot._engine").joinpath("report.html.jinja").read_text(encoding="utf-8")
     page = environment.from_string(template).render(
         title=title,

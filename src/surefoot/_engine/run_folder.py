@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from surefoot._files import PARTIAL_SUFFIX
 from surefoot._stored import DamagedFileError, Stored, load_json, load_tensors, save_tensors
 from surefoot.errors import InputError
+
+MODEL_PREFIX, OPTIMIZER_PREFIX, AVERAGE_PREFIX = "model/", "optimizer/", "ema/"
 
 _CHECKPOINTS_KEPT = 2
 _STEP = "[0-9]" * 8
@@ -22,6 +24,7 @@ class RunFolder:
         self.path = path
         self.record = path / "run.json"
         self.model = path / "model.safetensors"
+        self.best = path / "best.safetensors"
         self.scores = path / "scores.json"
         self.report = path / "report.html"
         self.tensorboard = path / "tensorboard"
@@ -88,9 +91,21 @@ class RunFolder:
             raise damage
         return None
 
+    def best_score(self) -> tuple[float, int] | None:
+        """The headline score and the step of the best weights so far."""
+        if not self.best.exists():
+            return None
+        try:
+            header = load_tensors(self.best, "model").header
+        except DamagedFileError:
+            return None
+        if "score" not in header:
+            raise InputError("was not written by this run", source=self.best, hint="Move it, then resume.")
+        return header["score"], header["step"]
+
     def _results(self) -> list[Path]:
         batches = self.path.glob(f"batch-{_STEP}-rank[0-9]*.safetensors")
-        return [*self.checkpoints(), *batches, *([self.model] if self.model.exists() else [])]
+        return [*self.checkpoints(), *batches, *filter(Path.exists, (self.model, self.best))]
 
     def _extras(self) -> list[Path]:
         events = self.tensorboard.glob("events.out.tfevents.*.surefoot")
@@ -149,3 +164,19 @@ def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
         return checkpoint
     problem = "holds no model or checkpoint" if run.exists() else "does not exist"
     raise InputError(problem, source=run, hint=_GIVE_RUN)
+
+
+def weights_in(stored: Stored, *, averaged: bool = False) -> dict[str, Tensor]:
+    """Those of a model file, a checkpoint or a stopped batch. `averaged` prefers a checkpoint's EMA."""
+    if stored.kind == "model":
+        return stored.tensors
+    return stored.under(MODEL_PREFIX) | (stored.under(AVERAGE_PREFIX) if averaged else {})
+
+
+def restore_weights(model: nn.Module, stored: Stored, *, averaged: bool = False) -> None:
+    weights = weights_in(stored, averaged=averaged)
+    wanted = {key: value.shape for key, value in model.state_dict().items()}
+    if misfits := wanted.items() ^ {key: value.shape for key, value in weights.items()}.items():
+        problem = f"does not fit {stored.header['model']}: {min(misfits)[0]} is missing, extra or misshapen"
+        raise InputError(problem, source=stored.path)
+    model.load_state_dict(weights)

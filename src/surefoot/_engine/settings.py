@@ -1,51 +1,141 @@
-"""The settings that every task shares."""
+"""The settings that every task shares, and the names that settings and a model's options go by."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal, Self
 
+import torch
+
+from surefoot._engine.overrides import convert, override, setting_name
 from surefoot._files import cache_folder, user_path
-from surefoot.errors import InputError
+from surefoot.errors import InputError, _unknown_name
+from surefoot.models._spec import ModelSpec
 
 Switch = Literal["auto"] | bool
+OPTION = "model."
 
 # Changing these on resume leaves the result as it would have been.
 HARMLESS_TO_CHANGE = frozenset(
-    {"checkpoint_every", "eval_every", "log_every", "workers", "cuda_graph", "decoded_cache"}
+    {"checkpoint_every", "eval_every", "log_every", "workers", "cuda_graph", "decoded_cache", "patience"}
 )
 
 
-@dataclass(frozen=True)
-class TrainSettings:
-    """docs/training.md says what each means."""
+def setting(default: Any, **metadata: Any) -> Any:
+    """A field. Besides the bounds "min", "max" and "above", it may have these marks:
 
-    steps: int | None = field(default=None, metadata={"min": 1})
-    epochs: float = field(default=100.0, metadata={"above": 0})
-    batch_size: int = field(default=16, metadata={"min": 1})
-    seed: int = field(default=0, metadata={"min": 0, "max": 2**63 - 1})
+    inference: `eval` and `predict` may change it.
+    fitted: Its default leaves it to the dataset in training, and to the run afterwards.
+    """
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """docs/training.md says what each means. `model` holds the options that were asked of the model."""
+
+    # Released names, and the settings that they mean.
+    ALIASES: ClassVar[Mapping[str, str]] = {
+        "pretrained_lr_scale": "backbone_lr_scale",
+        "min_score": "score_threshold",
+        "nms_iou": "nms_threshold",
+        "min_drawn_score": "draw_threshold",
+        "jitter": "colour_jitter",
+    }
+    # Options that any model of the task accepts at this value, even if it has no use for them.
+    NEUTRAL_OPTIONS: ClassVar[Mapping[str, object]] = {}
+    # The defaults when the user's own transform does the augmenting.
+    NO_AUGMENTATION: ClassVar[Mapping[str, object]] = {}
+
+    steps: int | None = setting(None, min=1)
+    epochs: Literal["auto"] | float = setting("auto", above=0)
+    batch_size: int = setting(16, min=1)
+    accumulate: int = setting(1, min=1)
+    seed: int = setting(0, min=0, max=2**63 - 1)
+    train_split: Literal["train", "trainval"] = "train"
+    patience: int | None = setting(None, min=1)
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    lr: float = field(default=1e-3, metadata={"above": 0})
-    weight_decay: float = field(default=0.05, metadata={"min": 0})
-    momentum: float = field(default=0.9, metadata={"min": 0, "max": 0.9999})
+    lr: float = setting(1e-3, above=0)
+    weight_decay: float = setting(0.05, min=0)
+    momentum: float = setting(0.9, min=0, max=0.9999)
     schedule: Literal["cosine", "poly", "constant"] = "cosine"
-    warmup: float = field(default=0.05, metadata={"min": 0, "max": 1})
-    clip_norm: float | None = field(default=None, metadata={"above": 0})
+    warmup: float = setting(0.05, min=0, max=1)
+    clip_norm: float | None = setting(None, above=0)
+    ema: float | None = setting(None, above=0, max=0.999999)
 
-    precision: Literal["auto", "bf16", "float32"] = "auto"
+    pretrained: str | None = None
+    backbone_lr_scale: Literal["auto"] | float = setting("auto", min=0)
+    model: Mapping[str, Any] = field(default_factory=dict, metadata={"setting": False})
+
+    precision: Literal["auto", "bf16", "float16", "float32"] = setting("auto", inference=True)
     cuda_graph: Switch = "auto"
     cudnn_benchmark: bool = False
-    workers: int | None = field(default=None, metadata={"min": 0})
+    workers: int | None = setting(None, min=0)
     decoded_cache: str | None = "auto"
+    checkpoint_every: int = setting(1000, min=1)
+    eval_every: int | None = setting(None, min=0)
+    log_every: int = setting(20, min=1)
 
-    checkpoint_every: int = field(default=1000, metadata={"min": 1})
-    eval_every: int | None = field(default=None, metadata={"min": 0})
-    log_every: int = field(default=20, metadata={"min": 1})
+    def __post_init__(self) -> None:
+        if (ends := getattr(self, "scale", None)) and ends[0] > ends[1]:
+            raise InputError(f"scale is {ends}, but its smaller end must come first", argument="scale")
+
+    @classmethod
+    def marked(cls, mark: str) -> dict[str, Any]:
+        """The settings with that mark, and their defaults."""
+        return {one.name: one.default for one in fields(cls) if one.metadata.get(mark)}
+
+    @classmethod
+    def named(cls, spec: ModelSpec, values: Mapping[str, object], source: Any = None) -> dict[str, Any]:
+        """`values` under their one true name: a setting's own, or "model.KEY" for an option."""
+        own = {one.name for one in fields(cls)} - {"model"}
+        options = (spec.options.keys() | cls.NEUTRAL_OPTIONS.keys()) - {"pretrained"}
+        found: dict[str, Any] = {}
+        for key, value in values.items():
+            name = setting_name(key)
+            if cls.ALIASES.get(name) in own:
+                name = cls.ALIASES[name]
+            elif name == f"{OPTION}pretrained":
+                name = "pretrained"
+            elif name not in own:
+                if (option := name.removeprefix(OPTION)) not in options:
+                    if option != name:
+                        raise _unknown_name(f"option of {spec.name}", option, options, source)
+                    raise _unknown_name("setting", key, own | options, source)
+                name = OPTION + option
+            if name in found:
+                hint = "Keep one of them."
+                raise InputError(f"{name} is given twice", source=source, argument=name, hint=hint)
+            found[name] = value
+        return found
+
+    def changed(self, spec: ModelSpec, values: Mapping[str, object], source: Any = None) -> Self:
+        """A copy with `values`, which may be text, converted and checked. `source` is named in errors."""
+        own, options, source = {}, dict(self.model), source and str(source)
+        for name, value in self.named(spec, values, source).items():
+            if (option := name.removeprefix(OPTION)) == name:
+                own[name] = value
+            elif option in spec.options:
+                options[option] = convert(option, value, spec.options[option].annotation | None, source)
+            else:  # Building the model refuses any other value, and names the models that take it.
+                value = convert(option, value, Any, source)
+                options[option] = None if value == self.NEUTRAL_OPTIONS[option] else value
+        asked = {option: value for option, value in options.items() if value is not None}
+        return replace(override(self, own, source), model=asked)
+
+    def to_json(self) -> dict[str, Any]:
+        own = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "model"}
+        return own | {OPTION + option: value for option, value in self.model.items()}
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.batch_size * self.accumulate
 
     def total_steps(self, samples: int) -> int:
         """`steps`, or else `epochs` passes over the training samples."""
-        return self.steps or math.ceil(self.epochs * samples / self.batch_size)
+        return self.steps or math.ceil(float(self.epochs) * samples / self.samples_per_step)
 
     def cache(self, name: str) -> Path | None:
         """The folder that `decoded_cache` names. For "auto", it is `name` in Surefoot's cache."""
@@ -53,7 +143,15 @@ class TrainSettings:
             return cache_folder() / name
         return user_path(self.decoded_cache) if self.decoded_cache else None
 
+    def arithmetic(self, device: torch.device, *, training: bool) -> str:
+        """`precision`, with "auto" decided. Weights that were trained in bf16 may overflow float16."""
+        if self.precision != "auto":
+            return self.precision
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0):
+            return "bf16"
+        return "float16" if training and device.type == "cuda" else "float32"
 
-def check_rising(name: str, ends: tuple[float, float]) -> None:
-    if ends[0] > ends[1]:
-        raise InputError(f"{name} is {ends}, but its smaller end must come first", argument=name)
+    def autocast(self, device: torch.device, *, training: bool = False) -> torch.autocast:
+        name = self.arithmetic(device, training=training)
+        dtype = torch.float16 if name == "float16" else torch.bfloat16
+        return torch.autocast(device.type, dtype, enabled=name != "float32")

@@ -1,8 +1,10 @@
-"""One training step: forward, backward and update, replayed as a CUDA graph where it can be."""
+"""One training step: replayed as a CUDA graph where it can be, and checked a little later."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from surefoot._engine.loader import Batch
 from surefoot._engine.optimizer import Optimizer
-from surefoot._engine.precision import autocast
-from surefoot._engine.settings import TrainSettings
-from surefoot._engine.task import Batch, Objective
+from surefoot._engine.task import Task
 from surefoot._engine.world import World
+from surefoot._runtime.checks import DeferredChecks, Receipt
 from surefoot.errors import InputError
 
 # Steps before capture, in which kernels compile, the optimizer makes its state and DDP settles its buckets.
@@ -29,7 +31,14 @@ _Shapes = tuple[torch.Size, ...]
 class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: Batch
-    values: Tensor
+    values: "Values"
+
+
+class Values(NamedTuple):
+    """What a batch gave to log. The next one may overwrite the numbers, which are on the device."""
+
+    names: tuple[str, ...]
+    numbers: Tensor
 
 
 @contextmanager
@@ -46,9 +55,9 @@ def training_stream(device: torch.device) -> Iterator[None]:
     torch.cuda.current_stream(device).wait_stream(stream)
 
 
-def seed_step(seed: int, step: int, device: torch.device) -> None:
+def seed_batch(seed: int, number: int, device: torch.device) -> None:
     """Alike on all ranks, so that dropout does not depend on how the batch is split."""
-    seed = int(np.random.SeedSequence([seed, 2, step]).generate_state(1)[0])
+    seed = int(np.random.SeedSequence([seed, 2, number]).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
@@ -57,40 +66,39 @@ def seed_step(seed: int, step: int, device: torch.device) -> None:
 class Stepper:
     """Call it inside `training_stream` and `deferred_checks`.
 
-    Attributes:
-        names: Of the values that a call returns: the objective's, then "gradient_norm".
+    Args:
+        may_have_unused: Some parameters may get no gradient, which DDP then has to look for.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        objective: Objective,
-        optimizer: Optimizer,
-        settings: TrainSettings,
-        world: World,
-    ) -> None:
-        self._network = model if world.size == 1 else _replicated(model, world)
-        self._objective, self._optimizer = objective, optimizer
-        self._precision, self._world, self._device = settings.precision, world, world.device
-        self.names: list[str] = []
-
-        capturable = world.device.type == "cuda" and objective.fixed_shapes
-        if settings.cuda_graph is True and not capturable:
+    def __init__(self, task: Task, optimizer: Optimizer, *, may_have_unused: bool = False) -> None:
+        settings, world = task.settings, task.world
+        self._task, self._optimizer, self._world, self._device = task, optimizer, world, world.device
+        # A graph would silently freeze whatever the user's code decides in Python.
+        declared = task.has_fixed_shapes and task.spec.cuda_graph and task.custom_loss is None
+        if settings.cuda_graph is True and not (world.device.type == "cuda" and task.has_fixed_shapes):
             raise InputError("cuda_graph=true needs a GPU and fixed shapes", hint="Leave it at auto.")
-        self.uses_graph = capturable and settings.cuda_graph is not False
+        wanted = declared if settings.cuda_graph == "auto" else settings.cuda_graph
+        self.uses_graph = wanted and world.device.type == "cuda"
+        # Graphs that add to the same gradients need them to stay where they are.
+        self._keeps_gradients = self.uses_graph and settings.accumulate > 1
+        if self._keeps_gradients:
+            optimizer.allocate_gradients()
+        self._network = task.model
+        if world.size > 1:
+            self._network = _replicated(task.model, world, may_have_unused and not self.uses_graph)
         self._eager_steps_left = _EAGER_STEPS_ALONE if world.size == 1 else _EAGER_STEPS_UNDER_DDP
-        self._graphs: dict[_Shapes, _Captured] = {}
+        self._graphs: dict[tuple[_Shapes, bool], _Captured] = {}
         self._shapes_run: set[_Shapes] = set()
 
-    def __call__(self, batch: Batch, rate: float) -> Tensor:
-        """Queue one step. The values are on the device, and the next call may overwrite them."""
-        self._optimizer.set_rate(rate)
-        captured = self._graph_for(batch) if self.uses_graph else None
+    def __call__(self, batch: Batch, rate: float, *, update: bool = True) -> Values:
+        """Queue one batch. Without `update`, its gradients are only added to those so far."""
+        if update:
+            self._optimizer.set_rate(rate)
+        captured = self._graph_for(batch, update) if self.uses_graph else None
         if captured is None:
-            self._eager_steps_left -= 1
-            return self._step(
-                {key: value.to(self._device, non_blocking=True) for key, value in batch.items()}
-            )
+            self._eager_steps_left -= update
+            on_device = {key: value.to(self._device, non_blocking=True) for key, value in batch.items()}
+            return self._step(on_device, update)
         for key, value in batch.items():
             captured.inputs[key].copy_(value, non_blocking=True)
         captured.graph.replay()
@@ -100,26 +108,29 @@ class Stepper:
         """Free the graphs. NCCL cannot shut down while one holds its kernels."""
         self._graphs.clear()
 
-    def _graph_for(self, batch: Batch) -> _Captured | None:
+    def _graph_for(self, batch: Batch, update: bool) -> _Captured | None:
         shapes = tuple(value.shape for value in batch.values())
         # NCCL needs all ranks to capture and replay together, so each keeps to the shapes that it met first.
         if self._world.size > 1 and self._world.any(bool(self._shapes_run - {shapes})):
             return None
+        key = shapes, update
         if shapes not in self._shapes_run:  # It runs eagerly once, to compile kernels and fill caches.
             self._shapes_run.add(shapes)
-        elif shapes not in self._graphs and self._eager_steps_left <= 0 and len(self._graphs) < _MOST_GRAPHS:
-            self._graphs[shapes] = self._capture(batch)
-        return self._graphs.get(shapes)
+        elif key not in self._graphs and self._eager_steps_left <= 0 and len(self._graphs) < _MOST_GRAPHS:
+            self._graphs[key] = self._capture(batch, update)
+        return self._graphs.get(key)
 
-    def _step(self, batch: Batch) -> Tensor:
-        with autocast(self._precision, self._device):
-            values = self._objective.loss(self._network, batch)
-        values["loss"].backward()
-        values["gradient_norm"] = self._optimizer.step(values["loss"])
-        self.names = list(values)
-        return torch.stack([value.detach().float() for value in values.values()])
+    def _step(self, batch: Batch, update: bool) -> Values:
+        settings = self._task.settings
+        with nullcontext() if update or self._world.size == 1 else self._network.no_sync():
+            with settings.autocast(self._device, training=True):
+                values = self._task.loss(self._network, batch)
+            self._optimizer.backward(values["loss"], 1 / settings.accumulate)
+        if update:
+            values |= self._optimizer.step(keep_gradients=self._keeps_gradients)
+        return Values(tuple(values), torch.stack([value.detach().float() for value in values.values()]))
 
-    def _capture(self, batch: Batch) -> _Captured:
+    def _capture(self, batch: Batch, update: bool) -> _Captured:
         inputs = {key: torch.empty_like(value, device=self._device) for key, value in batch.items()}
         # Nothing made in a step outlives the next one's start, so the graphs can share their memory.
         pool = next((captured.graph.pool() for captured in self._graphs.values()), None)
@@ -127,12 +138,12 @@ class Stepper:
         gc.collect()  # Collecting an older graph during the capture would end it.
         # NCCL's watchdog thread goes on calling CUDA meanwhile.
         with torch.cuda.graph(graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
-            values = self._step(inputs)
+            values = self._step(inputs, update)
         return _Captured(graph, inputs, values)
 
 
-def _replicated(model: nn.Module, world: World) -> nn.Module:
-    network = DistributedDataParallel(model, gradient_as_bucket_view=True)
+def _replicated(model: nn.Module, world: World, find_unused: bool) -> nn.Module:
+    network = DistributedDataParallel(model, gradient_as_bucket_view=True, find_unused_parameters=find_unused)
     network.broadcast_buffers = False  # SyncBatchNorm keeps them equal.
     if world.device.type == "cpu":
         network.register_comm_hook(world, _mean_in_rank_order)
@@ -144,3 +155,65 @@ def _mean_in_rank_order(world: World, bucket: dist.GradBucket) -> torch.futures.
     parts = [torch.empty_like(bucket.buffer()) for _ in range(world.size)]
     gathering = dist.all_gather(parts, bucket.buffer(), async_op=True).get_future()
     return gathering.then(lambda done: (done.wait(), sum(parts[1:], parts[0]) / world.size)[1])
+
+
+_STEPS_IN_FLIGHT = 2
+
+
+class _Queued(NamedTuple):
+    number: int
+    batch: Batch
+    values: Values
+    receipt: Receipt
+    arrived: torch.cuda.Event | None
+
+
+class Inspector:
+    """Checks each batch's values a little after it was queued, so that the GPU never waits for the host.
+
+    Args:
+        blame: Given a faulty batch's number, the batch and what went wrong, returns the error to raise.
+    """
+
+    def __init__(self, checks: DeferredChecks, blame: Callable[[int, Batch, InputError], InputError]) -> None:
+        self._checks, self._blame = checks, blame
+        self._queue: deque[_Queued] = deque()
+
+    def add(self, number: int, batch: Batch, values: Values) -> None:
+        on_host = values._replace(numbers=values.numbers.to("cpu", non_blocking=True))
+        arrived = torch.cuda.current_stream().record_event() if values.numbers.is_cuda else None
+        self._queue.append(_Queued(number, batch, on_host, self._checks.flush(), arrived))
+
+    def passed(self, *, everything: bool) -> Iterator[tuple[int, dict[str, float]]]:
+        """The values of finished batches, in order. Raises at the first bad one."""
+        while self._queue and (
+            everything or not self._queue[0].arrived or len(self._queue) > _STEPS_IN_FLIGHT
+        ):
+            queued = self._queue.popleft()
+            try:
+                values = _inspect(queued)
+            except InputError as error:
+                raise self._blame(queued.number, queued.batch, error) from None
+            yield queued.number, values
+
+
+def _inspect(queued: _Queued) -> dict[str, float]:
+    queued.receipt.wait()
+    if queued.arrived:
+        queued.arrived.synchronize()
+    values = dict(zip(queued.values.names, queued.values.numbers.tolist(), strict=True))
+    for name in ("loss", "gradient_norm"):
+        if not math.isfinite(values.get(name, 0)):
+            raise InputError(
+                f"the {name.replace('_', ' ')} is not finite ({values[name]})",
+                argument=name,
+                value=values[name],
+                hint="Lower lr or set clip_norm; if the same samples do it again, look at them.",
+            )
+    return values
+
+
+def sample_at_fault(error: InputError, names: Sequence[str]) -> list[str]:
+    """A line that names it, if the bad value's position does. A lone index is a row, not a sample."""
+    position = error.position or ()
+    return [f"That is in {names[position[0]]}."] if len(position) > 1 and position[0] < len(names) else []

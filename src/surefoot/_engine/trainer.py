@@ -1,36 +1,41 @@
 """The training loop."""
 
 import json
+import math
 import signal
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from statistics import fmean
 from typing import Any
 
 import torch
 
-from surefoot._engine.inspector import Inspector, sample_at_fault
+from surefoot._engine.callbacks import Callbacks, TrainingState
 from surefoot._engine.journal import Journal, Row
-from surefoot._engine.loader import Batches, Loader
+from surefoot._engine.loader import Batch, Batches, Loader
 from surefoot._engine.memory import advising
-from surefoot._engine.optimizer import Optimizer, learning_rate
-from surefoot._engine.precision import uses_bf16
+from surefoot._engine.optimizer import MovingAverage, Optimizer, learning_rate
 from surefoot._engine.report import write_report
-from surefoot._engine.run_folder import RunFolder
-from surefoot._engine.scores import Scores
+from surefoot._engine.run_folder import (
+    AVERAGE_PREFIX,
+    MODEL_PREFIX,
+    OPTIMIZER_PREFIX,
+    RunFolder,
+    restore_weights,
+)
+from surefoot._engine.scores import format_score, metric_title
+from surefoot._engine.setup import Training, backbone_parameters, is_built_in
 from surefoot._engine.signals import Interrupted, noting_stop_signals, stopped_by, stopping_at_once
-from surefoot._engine.stepper import Stepper, seed_step, training_stream
-from surefoot._engine.task import Batch, Task
-from surefoot._engine.terminal import Terminal
-from surefoot._engine.weights import MODEL_PREFIX, OPTIMIZER_PREFIX, restore_weights
+from surefoot._engine.stepper import Inspector, Stepper, sample_at_fault, seed_batch, training_stream
 from surefoot._runtime.checks import deferred_checks
 from surefoot._stored import Stored, save_json, save_tensors, writing
 from surefoot._version import __version__
 from surefoot.errors import InputError
+from surefoot.metrics import Scores
 
-_EVALUATIONS = 5
-_LEAST_STEPS_BETWEEN_EVALUATIONS = 100
+_VALIDATIONS, _VALIDATIONS_WITH_PATIENCE = 5, 50
+_LEAST_STEPS_BETWEEN_VALIDATIONS = 100
 _SECONDS_BETWEEN_REPORTS = 120
 _STEPS_TO_JUDGE_LOADING = 300
 
@@ -38,29 +43,31 @@ _STEPS_TO_JUDGE_LOADING = 300
 class Trainer:
     """Trains a task to its last step, from the start or from a checkpoint. Every rank runs one.
 
-    Args:
-        scoring_advice: What to change if scoring runs out of memory.
+    A step is one update of the weights. It takes `accumulate` batches, which are numbered through the run.
     """
 
     def __init__(
-        self,
-        task: Task,
-        folder: RunFolder,
-        checkpoint: Stored | None,
-        terminal: Terminal,
-        scoring_advice: str,
+        self, training: Training, folder: RunFolder, checkpoint: Stored | None, callbacks: Callbacks
     ) -> None:
-        self._scoring_advice = scoring_advice
-        self._task, self._folder, self._terminal = task, folder, terminal
-        self._settings, self._world = task.settings, task.world
-        self._batches = Batches(task.data, task.settings, task.world)
-        self._optimizer = Optimizer(task.model, task.settings, task.lr_scale)
-        self._total = task.settings.total_steps(len(task.data))
+        self._training, self._task, self._folder, self._callbacks = training, training.task, folder, callbacks
+        self._model, self._settings = self._task.model, self._task.settings
+        self._world, self._terminal = self._task.world, self._task.terminal
+        settings = self._settings
+        if settings.patience and settings.eval_every == 0:
+            hint = "Set eval_every to the steps between validations, or leave it out."
+            raise InputError("patience counts validations, but eval_every=0 makes none", hint=hint)
+        self._batches = Batches(training.data, settings, self._world)
+        self._optimizer = Optimizer(self._model, settings, backbone_parameters(self._model))
+        self._average = MovingAverage(self._model, settings.ema) if settings.ema else None
+        self._total = settings.total_steps(len(training.data))
         self._done, self._earlier_seconds = 0, 0.0
         self._history: list[Row] = []
+        self._unlogged: list[dict[str, float]] = []
+        self._best: tuple[float, int] | None = None
         self._started = self._reported = time.perf_counter()
         if checkpoint:
             self._restore(checkpoint)
+        self._state = TrainingState(self._model, folder.path, self._total, self._done)
 
     def run(self, begin: Callable[[], None]) -> Scores | None:
         """The main rank calls `begin` once all settings have been accepted, before anything is written."""
@@ -68,102 +75,122 @@ class Trainer:
         self._terminal.say("\n".join(f"{name}: {fact}" for name, fact in self._facts().items()))
         with ExitStack() as stack:
             # Workers fork first, before this process has threads for logging and drawing.
-            loader = stack.enter_context(closing(Loader(self._batches, steps, settings.workers, world)))
+            numbers = range(steps.start * settings.accumulate, steps.stop * settings.accumulate)
+            loader = stack.enter_context(closing(Loader(self._batches, numbers, settings.workers, world)))
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = settings.cudnn_benchmark
             stack.enter_context(training_stream(world.device))
-            stepper = Stepper(
-                self._task.model.train(), self._task.objective, self._optimizer, settings, world
-            )
+            self._model.train().zero_grad()
+            stepper = Stepper(self._task, self._optimizer, may_have_unused=not is_built_in(self._model))
             stack.callback(stepper.close)
             world.from_main(begin)
+            self._best = world.from_main(self._folder.best_score)
             bar = stack.enter_context(self._terminal.bar("Training"))
-            journal = Journal(
-                self._history,
-                steps,
-                settings.batch_size,
-                self._folder.tensorboard,
-                world,
-                self._terminal,
-                bar,
-            )
-            signals = stack.enter_context(noting_stop_signals())
-            self._loop(steps, loader, stepper, journal, signals)
-            if world.is_main:
-                save_tensors(self._folder.model, "model", self._header(), self._task.model.state_dict())
-            return self._evaluate(journal, signals)
+            tensorboard, samples = self._folder.tensorboard, settings.samples_per_step
+            self._journal = Journal(self._history, steps, samples, tensorboard, world, self._terminal, bar)
+            self._signals = stack.enter_context(noting_stop_signals())
+            self._notify("on_start")
+            scores = self._loop(steps, loader, stepper)
+            return self._finish(scores)
 
-    def _loop(
-        self, steps: range, loader: Loader, stepper: Stepper, journal: Journal, signals: list[int]
-    ) -> None:
-        if self._evaluation_due() and not journal.has_scores(self._done):
-            self._evaluate(journal, signals)  # The checkpoint was saved just before it.
+    def _loop(self, steps: range, loader: Loader, stepper: Stepper) -> Scores | None:
+        """Returns the last step's scores, if it was they that ended the run."""
+        # The checkpoint was saved just before it was scored.
+        pending = self._validation_due() and not self._journal.has_scores(self._done)
+        if pending and (scores := self._validate_on_the_way()):
+            return scores
         with deferred_checks() as checks:
             inspector = Inspector(checks, self._blame)
             for step in steps:
-                batch = loader.next()
-                seed_step(self._settings.seed, step, self._world.device)
-                try:
-                    values = stepper(batch, learning_rate(self._settings, step, self._total))
-                except InputError as error:
-                    raise self._blame(step, batch, error) from None
-                inspector.add(step, batch, stepper.names, values)
-
-                done = self._done = step + 1
-                last = done == self._total
-                stopping = not last and self._world.any(bool(signals))
-                evaluating = self._evaluation_due()
+                self._step(step, loader, stepper, inspector)
+                done, last = self._done, self._done == self._total
+                interrupted = not last and self._world.any(bool(self._signals))
+                validating = self._validation_due()
                 # Scoring may outlast a scheduler's patience, or run out of memory, so it follows a save.
-                saving = last or stopping or evaluating or done % self._settings.checkpoint_every == 0
-                for passed, numbers in inspector.passed(everything=saving):
-                    self._log(journal, passed, numbers)
+                saving = last or interrupted or validating or done % self._settings.checkpoint_every == 0
+                self._log(inspector, everything=saving)
+                if stopping := self._asked_to_stop():
+                    self._log(inspector, everything=True)
 
                 paused = time.perf_counter()
-                if saving:
-                    self._save_checkpoint()
-                if stopping:
+                if saving or stopping:
+                    self._world.barrier()  # A rank whose step was bad never gets here.
+                    self._world.from_main(self._write_checkpoint)
+                if interrupted:
                     message = f"Stopped after step {done} and saved. Add --resume to go on."
-                    raise Interrupted(message, signals[0] if signals else signal.SIGTERM)
-                if evaluating:
-                    self._evaluate(journal, signals)
-                journal.skip_time(time.perf_counter() - paused)
+                    raise Interrupted(message, self._signals[0] if self._signals else signal.SIGTERM)
+                if stopping:
+                    return None
+                if validating and (scores := self._validate_on_the_way()):
+                    return scores
+                self._journal.skip_time(time.perf_counter() - paused)
                 if done - steps.start == _STEPS_TO_JUDGE_LOADING:
                     self._warn_of_slow_loading(loader)
+        return None
 
-    def _evaluation_due(self) -> bool:
-        """On the way, that is: the last step is always scored."""
-        every = self._settings.eval_every
-        if every is None:
-            every = max(-(-self._total // _EVALUATIONS), _LEAST_STEPS_BETWEEN_EVALUATIONS)
-        return every > 0 and 0 < self._done < self._total and self._done % every == 0
+    def _step(self, step: int, loader: Loader, stepper: Stepper, inspector: Inspector) -> None:
+        settings, rate = self._settings, learning_rate(self._settings, step, self._total)
+        numbers = range(step * settings.accumulate, (step + 1) * settings.accumulate)
+        for number in numbers:
+            if number != numbers[0]:
+                self._log(inspector, everything=False)  # Or it would hold all of the step's batches.
+            batch = loader.next()
+            seed_batch(settings.seed, number, self._world.device)
+            try:
+                values = stepper(batch, rate, update=number == numbers[-1])
+            except InputError as error:
+                raise self._blame(number, batch, error) from error.__cause__
+            inspector.add(number, batch, values)
+        self._done = step + 1
+        if self._average:
+            self._average.update(self._done)
 
-    def _log(self, journal: Journal, step: int, values: dict[str, float]) -> None:
-        done = step + 1
-        journal.add_step(done, {**values, "lr": learning_rate(self._settings, step, self._total)})
-        if done % self._settings.log_every == 0 or done == self._total:
-            journal.close_window(done)
+    def _log(self, inspector: Inspector, *, everything: bool) -> None:
+        for number, values in inspector.passed(everything=everything):
+            self._unlogged.append(values)
+            done, unfinished = divmod(number + 1, self._settings.accumulate)
+            if unfinished:
+                continue
+            means = {name: fmean(one[name] for one in self._unlogged if name in one) for name in values}
+            means["lr"], self._unlogged = learning_rate(self._settings, done - 1, self._total), []
+            self._journal.add_step(done, means)
+            if done % self._settings.log_every == 0 or done == self._total:
+                self._journal.close_window(done)
+            self._state.step, self._state.values = done, means
+            self._notify("on_step")
+
+    def _notify(self, hook: str) -> None:
+        if self._world.is_main:
+            self._callbacks.call(hook, self._state)
+
+    def _asked_to_stop(self) -> bool:
+        return bool(self._callbacks) and self._world.any(self._state.stopping)
 
     def _warn_of_slow_loading(self, loader: Loader) -> None:
-        share = loader.seconds_waited / (time.perf_counter() - self._started)
-        if share > 0.5:
+        fraction = loader.seconds_waited / (time.perf_counter() - self._started)
+        if fraction > 0.5:
             self._terminal.warn(
-                f"{share:.0%} of the time went on waiting for data. Raise workers, or keep large images "
+                f"{fraction:.0%} of the time went on waiting for data. Raise workers, or keep large images "
                 "decoded on a fast disk with decoded_cache=FOLDER."
             )
 
-    def _blame(self, step: int, batch: Batch, error: InputError) -> InputError:
-        """Save a faulty step's batch, and add its samples to the error."""
-        names = self._batches.names(step)
-        path = self._folder.stopped_batch(step + 1, self._world.rank)
-        header = {**self._header(), "step": step + 1, "samples": names, "error": str(error)}
+    # Checkpoints.
+
+    def _blame(self, number: int, batch: Batch, error: InputError) -> InputError:
+        """Save a faulty batch, and add its samples to the error."""
+        names, step = self._batches.names(number), number // self._settings.accumulate + 1
+        path = self._folder.stopped_batch(step, self._world.rank)
+        header = {**self._header(), "step": step, "batch": number, "samples": names, "error": str(error)}
         lines = [error.hint] if error.hint else []
+        diverged = error.argument in ("loss", "gradient_norm") and self._optimizer.halted
+        if diverged and self._settings.arithmetic(self._world.device, training=True) == "float16":
+            lines.append("float16 may have overflowed: try precision=float32.")
         lines += sample_at_fault(error, names)
-        lines.append(f"Training stopped at step {step + 1}, and saved no weights from it on.")
+        lines.append(f"Training stopped at step {step}, and saved no weights from it on.")
         lines.append(f"Its samples: {', '.join(dict.fromkeys(names))}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)  # Another machine may not have the folder.
-            diverged = error.argument in ("loss", "gradient_norm") and self._optimizer.halted
-            save_tensors(path, "batch", header, batch | self._weights() if diverged else batch)
+            save_tensors(path, "batch", header, batch | self._weights(MODEL_PREFIX) if diverged else batch)
             lines.append(f"The batch is in {path}, for `surefoot replay`.")
         except (InputError, OSError) as failure:
             lines.append(f"The batch could not be saved: {failure}")
@@ -171,70 +198,124 @@ class Trainer:
         return error
 
     def _header(self) -> dict[str, Any]:
-        return {**self._task.description(), "settings": asdict(self._settings), "step": self._done}
+        return {**self._training.description, "settings": self._settings.to_json(), "step": self._done}
 
-    def _weights(self) -> dict[str, torch.Tensor]:
-        return {MODEL_PREFIX + key: value.cpu() for key, value in self._task.model.state_dict().items()}
+    def _weights(self, prefix: str = "") -> dict[str, torch.Tensor]:
+        return {prefix + key: value.to("cpu", copy=True) for key, value in self._model.state_dict().items()}
 
-    def _save_checkpoint(self) -> None:
-        self._world.barrier()  # A rank whose step was bad never gets here.
-        self._world.from_main(self._write_checkpoint)
+    def _averaged(self) -> AbstractContextManager[None]:
+        return self._average.applied() if self._average else nullcontext()
 
     def _write_checkpoint(self) -> None:
-        tensors = self._weights()
+        tensors = self._weights(MODEL_PREFIX)
         tensors |= {OPTIMIZER_PREFIX + key: value.cpu() for key, value in self._optimizer.state().items()}
+        if self._average:
+            with self._average.applied():
+                tensors |= self._weights(AVERAGE_PREFIX)
         for key, value in tensors.items():
             if not value.isfinite().all():
+                number = self._done * self._settings.accumulate - 1
                 error = InputError(f"{key} is not finite", hint="Lower lr or set clip_norm.")
-                raise self._blame(self._done - 1, self._batches.load(self._done - 1), error)
+                raise self._blame(number, self._batches.load(number), error)
         tensors["history"] = torch.frombuffer(
             bytearray(json.dumps(self._history).encode()), dtype=torch.uint8
         )
-        self._folder.save_checkpoint(self._done, {**self._header(), "seconds": self._seconds()}, tensors)
+        header = {**self._header(), "seconds": self._seconds(), "callbacks": self._callbacks.state()}
+        self._folder.save_checkpoint(self._done, header, tensors)
 
     def _restore(self, checkpoint: Stored) -> None:
         self._done, self._earlier_seconds = checkpoint.header["step"], checkpoint.header["seconds"]
         if self._done > self._total:
             problem = f"is already at step {self._done}, past the {self._total} asked for"
             raise InputError(problem, source=self._folder.path, hint="Raise --steps, or leave it out.")
-        restore_weights(self._task.model, checkpoint)
+        restore_weights(self._model, checkpoint)
         self._optimizer.restore(checkpoint.under(OPTIMIZER_PREFIX))
+        if self._average:
+            self._average.restore(checkpoint.under(AVERAGE_PREFIX))
+        self._callbacks.restore(checkpoint.header.get("callbacks", ()))
         self._history = json.loads(checkpoint.tensors["history"].numpy().tobytes())
         self._terminal.say(f"Resuming after step {self._done}.")
 
-    def _evaluate(self, journal: Journal, signals: list[int]) -> Scores | None:
-        """It always follows a save, so a signal need not wait for its end."""
-        saved = f"Step {self._done} is saved, but not scored."
-        remark = f"{saved} Add --resume to go on."
-        with stopping_at_once(remark), advising(f"{saved} {self._scoring_advice} Then add --resume."):
-            if signals:
-                raise stopped_by(signals[0], remark)
-            return self._score(journal)
+    # Validation and results.
 
-    def _score(self, journal: Journal) -> Scores | None:
-        self._task.model.eval()
-        torch.backends.cudnn.benchmark = False  # Whole images come in many sizes, and each would be tuned.
-        scores = self._task.validate()
+    def _validation_due(self) -> bool:
+        """On the way, that is: the last step is always scored."""
+        every = self._settings.eval_every
+        if every is None:
+            count = _VALIDATIONS_WITH_PATIENCE if self._settings.patience else _VALIDATIONS
+            every = max(math.ceil(self._total / count), _LEAST_STEPS_BETWEEN_VALIDATIONS)
+        return every > 0 and 0 < self._done < self._total and self._done % every == 0
+
+    def _validate_on_the_way(self) -> Scores | None:
+        """Returns the scores if the run is to end on them."""
+        with self._averaged():
+            scores = self._validate(report=time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS)
+        self._model.train()
+        patience = self._settings.patience
+        if scores and patience and self._journal.validations_since_best(scores.headline[0]) >= patience:
+            self._terminal.say(
+                f"Stopping early: the last {patience} validation{'s' * (patience > 1)} gained nothing."
+            )
+            return scores
+        return scores if self._asked_to_stop() else None
+
+    def _finish(self, scores: Scores | None) -> Scores | None:
+        """The model is left with the weights that were saved, in evaluation mode."""
+        if self._average:
+            self._average.apply()
+        if self._world.is_main:
+            save_tensors(self._folder.model, "model", self._header(), self._model.state_dict())
         if scores:
-            journal.add_scores(self._done, scores)
-        due = self._done == self._total or time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS
-        self._world.from_main(lambda: self._write_results(scores) if due else None)
-        torch.backends.cudnn.benchmark = self._settings.cudnn_benchmark
-        self._task.model.train()
+            self._model.eval()
+            self._world.from_main(lambda: self._write_results(scores))
+        else:
+            scores = self._validate(report=True)
+        if scores and self._best and self._best[1] != self._done:
+            title, (score, step) = metric_title(scores.headline[0]), self._best
+            self._terminal.say(
+                f"The best val {title} was {format_score(score)}, at step {step}: {self._folder.best}"
+            )
+        self._notify("on_end")
         return scores
+
+    def _validate(self, *, report: bool) -> Scores | None:
+        """It always follows a save, so a signal need not wait for its end."""
+        saved, validation = f"Step {self._done} is saved, but not scored.", self._training.validation
+        remark = f"{saved} Add --resume to go on."
+        with stopping_at_once(remark), advising(f"{saved} {self._task.inference_advice} Then add --resume."):
+            if self._signals:
+                raise stopped_by(self._signals[0], remark)
+            self._model.eval()
+            torch.backends.cudnn.benchmark = (
+                False  # Whole images come in many sizes, and each would be tuned.
+            )
+            if scores := validation.scores() if validation else None:
+                self._journal.add_scores(self._done, scores)
+                self._keep_if_best(scores.headline[1])
+                self._state.scores = scores
+                self._notify("on_validation")
+            self._world.from_main(lambda: self._write_results(scores) if report else None)
+            torch.backends.cudnn.benchmark = self._settings.cudnn_benchmark
+        return scores
+
+    def _keep_if_best(self, score: float) -> None:
+        if self._best is None or score > self._best[0]:
+            header, weights = {**self._header(), "score": score}, self._model.state_dict()
+            self._world.from_main(lambda: save_tensors(self._folder.best, "model", header, weights))
+            self._best = score, self._done
 
     def _write_results(self, scores: Scores | None) -> None:
         if scores:
             save_json(self._folder.scores, "scores", {"step": self._done, "val": scores.to_json()})
-        gallery = self._task.gallery()
+        gallery = self._training.gallery()
         minutes, seconds = divmod(round(self._seconds()), 60)
         progress = {"Trained": f"{self._done:,} steps in {minutes} min {seconds} s", "Surefoot": __version__}
         with writing(self._folder.report):
             write_report(
                 self._folder.report,
-                title=f"{self._task.description()['model']}: {self._folder.path.resolve().name}",
+                title=f"{self._task.spec.name}: {self._folder.path.resolve().name}",
                 facts={**self._facts(), **progress},
-                settings=asdict(self._settings),
+                settings=self._settings.to_json(),
                 history=self._history,
                 scores=scores,
                 scores_title="Validation",
@@ -245,12 +326,13 @@ class Trainer:
         self._reported = time.perf_counter()
 
     def _facts(self) -> dict[str, str]:
-        precision = "bf16" if uses_bf16(self._settings.precision, self._world.device) else "float32"
-        epochs = self._total * self._settings.batch_size / len(self._task.data)
+        settings = self._settings
+        epochs = self._total * settings.samples_per_step / len(self._training.data)
+        size = f"{settings.accumulate} x " * (settings.accumulate > 1) + str(settings.batch_size)
         return {
-            **self._task.facts(),
-            "Plan": f"{self._total:,} steps of {self._settings.batch_size} ({epochs:,.1f} epochs)",
-            "Hardware": f"{self._world.hardware}, {precision}",
+            **self._training.facts,
+            "Plan": f"{self._total:,} steps of {size} ({epochs:,.1f} epochs)",
+            "Hardware": f"{self._world.hardware}, {settings.arithmetic(self._world.device, training=True)}",
         }
 
     def _seconds(self) -> float:

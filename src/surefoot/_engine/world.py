@@ -1,6 +1,7 @@
 """This process's device, and its place among the ranks that torchrun started."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from surefoot._engine.rendezvous import join_ranks
 from surefoot.errors import InputError
 
 T = TypeVar("T")
@@ -54,13 +54,8 @@ class World:
         return values
 
     def share(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's part of `items`."""
-        return items[self.rank :: self.size]
-
-    def join_shares(self, own: list[T]) -> list[T]:
-        """Every rank's results for its `share`, in the order of the items."""
-        ranks = self.gather(own)
-        return [ranks[index % self.size][index // self.size] for index in range(sum(map(len, ranks)))]
+        """This rank's part of `items`. The parts follow each other in rank order."""
+        return items[self.rank * len(items) // self.size : (self.rank + 1) * len(items) // self.size]
 
     def barrier(self) -> None:
         self.any(False)
@@ -95,7 +90,7 @@ def join_world(device_name: str | None) -> Iterator[World]:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             yield World(device)
             return
-        join_ranks("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        _join_ranks("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         yield World(device, dist.get_rank(), dist.get_world_size())
         # Not after an error: that would wait for ranks which are stuck in a collective.
         dist.destroy_process_group()
@@ -116,3 +111,35 @@ def choose_device(name: str | None) -> torch.device:
         hint = "Check CUDA_VISIBLE_DEVICES and --nproc-per-node." if present else "Use --device cpu."
         raise InputError(f"there is no cuda:{number}: torch sees {present} GPUs", value=name, hint=hint)
     return torch.device("cuda", number)
+
+
+_SECONDS_BETWEEN_POLLS = 0.01
+
+
+def _join_ranks(backend: str) -> None:
+    """torchrun's store outlives a restart, so each attempt needs keys of its own, or a new rank would dial
+    a dead one's address. Its restart count cannot name them: that may differ between machines."""
+    shared, rank, size = next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
+    store = dist.PrefixStore("surefoot", shared)
+    attempt = _announce_attempt(store, size - 1) if rank == 0 else _ask_for_attempt(store)
+    dist.init_process_group(backend, store=dist.PrefixStore(attempt, store), rank=rank, world_size=size)
+
+
+def _ask_for_attempt(store: dist.Store) -> str:
+    """The ticket is new, so only a living main rank can have answered it."""
+    attempt = store.get(f"answer/{store.add('tickets', 1)}").decode()
+    store.add(f"{attempt}/told", 1)
+    return attempt
+
+
+def _announce_attempt(store: dist.Store, others: int) -> str:
+    attempt, answered = f"attempt{store.add('attempts', 1)}", 0
+    deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()
+    while store.add(f"{attempt}/told", 0) < others:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError("timed out waiting for the other ranks to start")
+        while answered < store.add("tickets", 0):
+            answered += 1
+            store.set(f"answer/{answered}", attempt)
+        time.sleep(_SECONDS_BETWEEN_POLLS)
+    return attempt

@@ -215,6 +215,11 @@ def skip_steps_while(optimizer: torch.optim.Optimizer, flag: Tensor) -> None:
     vars(optimizer)["found_inf"] = flag
 
 
+def unscale_steps_by(optimizer: torch.optim.Optimizer, scale: Tensor) -> None:
+    """Make a fused optimizer divide the gradients by the float32 scalar `scale`."""
+    vars(optimizer)["grad_scale"] = scale
+
+
 def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
     """Drop the warning that a capturable optimizer steps outside a CUDA graph."""
     vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True

@@ -1,24 +1,26 @@
 """`surefoot.train` and `surefoot.load`: the commands, from Python."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
-from surefoot._engine.run_folder import load_weights
-from surefoot._engine.terminal import Terminal
+from surefoot._engine.inference import predict_files
+from surefoot._engine.setup import ModuleSpec
 from surefoot._engine.world import World, choose_device
 from surefoot._files import user_path
 from surefoot._runtime.arguments import bad_argument
 from surefoot._tasks import jobs
-from surefoot._tasks.points.predictor import PointPredictor
+from surefoot.data import Dataset
 from surefoot.errors import InputError
+from surefoot.models._spec import ModelSpec, model_spec
 from surefoot.structures import Camera
 
 Location = str | PathLike[str]
+Data = Location | Dataset | Mapping[str, Any]
 
 
 class TrainedModel:
@@ -28,36 +30,56 @@ class TrainedModel:
         name: The model's, such as "fast_scnn".
         task: "segmentation", "rotated", "lidar" or "points".
         classes: Their names. Labels are places in this.
+        module: The nn.Module with the run's weights, in evaluation mode. Its images are normalised.
+
+    Example:
+        >>> pairs = [(np.zeros((32, 48, 3), np.uint8), np.zeros((32, 48), np.uint8))] * 2
+        >>> surefoot.train(nn.Conv2d(3, 2, 1), {"train": pairs}, "run", classes=["road", "car"], steps=1)
+        >>> trained = surefoot.load("run", model=nn.Conv2d(3, 2, 1))
+        >>> trained.predict(pairs[0][0]).shape, list(trained.evaluate({"val": pairs})["per_class"])
+        ((32, 48), ['road', 'car'])
     """
 
-    def __init__(self, run: Location, *, device: object = None, **settings: object) -> None:
-        terminal, world = Terminal(), World(choose_device(_word(device)))
-        stored = load_weights(_path("load", "run", run), terminal.warn)
-        self.name: str = stored.header["model"]
-        self.task: str = stored.header["task"]
-        self.classes: tuple[str, ...] = tuple(stored.header["classes"])
-        kind = jobs.kind_named(self.task, stored.path)
-        self._predictor = kind.predictor(stored, _plain(settings), world, terminal)
+    def __init__(
+        self, run: Location, model: nn.Module | None = None, *, device: object = None, **settings: object
+    ) -> None:
+        if not isinstance(model, nn.Module | None):
+            raise bad_argument("load", "model", type(model).__name__, "the nn.Module that the run trained")
+        world = World(choose_device(_word(device)))
+        self._task = jobs.load_task(_path("load", "run", run), _plain(settings), world, model)
+        self.name: str = self._task.spec.name
+        self.task: str = self._task.name
+        self.classes: tuple[str, ...] = self._task.classes
+
+    @property
+    def module(self) -> nn.Module:
+        """The network itself, on this model's device."""
+        return self._task.model
 
     def predict(self, sample: Any, views: Iterable[tuple[Camera, Any]] | None = ()) -> Any:
-        """Run on one image, `(H, W, 3)` RGB bytes, or one cloud, a row a point.
+        """Run on one image, `(H, W, 3)` RGB bytes, or one cloud, a row a point. A list of them gives a list.
 
         Args:
-            sample: An array, a tensor or a PIL image.
-            views: For `deepviewagg`, each camera with its image, in the cloud's frame.
+            sample: An array, a tensor, a PIL image or a `Sample`.
+            views: For a point model that takes images, each camera with its image, in the cloud's frame.
 
         Returns:
             From a segmenter, an array with the label of each pixel or point. From a detector, `Detections`
             with no batch axis, on the CPU.
         """
+        task = self._task
         if not isinstance(views, Iterable | None):
             raise bad_argument("predict", "views", type(views).__name__, "a list of (camera, image) pairs")
         pairs = [] if views is None else list(views)
-        if isinstance(self._predictor, PointPredictor):
-            return self._predictor.predict_array(sample, pairs)
-        if pairs:
+        if pairs and not task.spec.uses_images:
             raise InputError(f"{self.name} takes no views", source="predict", argument="views")
-        return self._predictor.predict_array(sample)
+        if isinstance(sample, list):
+            if pairs:
+                hint = "Give a list of Sample(points=..., views=...)."
+                raise InputError("views are for one cloud, not a list", source="predict", hint=hint)
+            return [self.predict(each) for each in sample]
+        loaded = task.from_arrays(sample, pairs)
+        return task.result(loaded, task.predict(loaded))
 
     def predict_files(self, *inputs: Location, out: Location) -> int:
         """What `surefoot predict` does. Returns the number of images or clouds."""
@@ -65,33 +87,52 @@ class TrainedModel:
             raise InputError("give at least one file or folder", source="predict_files", argument="inputs")
         hint = "Spread a list out, as in predict_files(*paths, out=...). For an array, use predict."
         paths = [_path("predict_files", "an input", each, hint) for each in inputs]
-        return self._predictor.predict(paths, _path("predict_files", "out", out))
+        return predict_files(self._task, paths, _path("predict_files", "out", out))
 
-    def evaluate(self, data: Location, split: str = "val", *, format: str | None = None) -> dict[str, Any]:
-        """What `surefoot eval --json` prints."""
-        folder, format = _path("evaluate", "data", data), _word(format)
-        with jobs.naming_other_tasks(folder, format):
-            return self._predictor.evaluate(folder, format, str(split)).to_json()
+    def evaluate(self, data: Data, split: str = "val", *, format: str | None = None) -> dict[str, Any]:
+        """What `surefoot eval --json` prints. `data` is as for `train`, and needs no `classes`."""
+        given = _data("evaluate", data, self.classes, str(split))
+        return jobs.evaluate(self._task, given, _word(format), str(split)).to_json()
+
+    def export(self, out: Location) -> Path:
+        """What `surefoot export` does: write a segmenter as an ONNX file, and return its path.
+
+        The file maps `images`, uint8 `(N, H, W, 3)`, to `masks`, int64 `(N, H, W)`.
+        """
+        self._task.export(path := _path("export", "out", out))
+        return path
 
     def __repr__(self) -> str:
         return f"<TrainedModel {self.name}, {len(self.classes)} classes>"
 
 
-def load(run: Location, *, device: object = None, **settings: object) -> TrainedModel:
-    """Open a run's folder, its `model.safetensors` or a checkpoint.
+def load(
+    run: Location, model: nn.Module | None = None, *, device: object = None, **settings: object
+) -> TrainedModel:
+    """Open a run's folder, its `model.safetensors`, its `best.safetensors` or a checkpoint.
 
     Args:
+        model: For a run that was trained from an nn.Module, the same network. It is given the run's weights.
         device: The default is a GPU if there is one.
-        **settings: Those that `surefoot predict` takes, such as `min_score=0.3`.
+        **settings: Those that `surefoot predict` takes, such as `score_threshold=0.3`.
+
+    Example:
+        >>> pairs = [(np.zeros((32, 32, 3), np.uint8), np.zeros((32, 32), np.uint8))] * 2
+        >>> surefoot.train("fast_scnn", {"train": pairs}, "run", classes=["a", "b"], steps=1, batch_size=2)
+        >>> surefoot.load("run", short_side=64)
+        <TrainedModel fast_scnn, 2 classes>
     """
-    return TrainedModel(run, device=device, **settings)
+    return TrainedModel(run, model, device=device, **settings)
 
 
 def train(
-    model: str,
-    data: Location,
+    model: str | nn.Module,
+    data: Data,
     out: Location,
+    transform: Callable[..., Any] | None = None,
+    callbacks: Sequence[Any] = (),
     *,
+    task: str | None = None,
     format: str | None = None,
     device: object = None,
     resume: bool = False,
@@ -101,22 +142,77 @@ def train(
     """What `surefoot train` does. Returns the scores on `val`, or None if the data has no such split.
 
     Args:
-        **settings: Such as `steps=2000` or `crop=(512, 512)`.
+        model: A name, or an nn.Module, which is trained in place. For segmentation it maps normalised images
+            `(N, 3, H, W)` to logits `(N, classes, h, w)`.
+        data: A folder, a `data.Dataset`, or `{"train": samples, "val": samples}` with `classes=[...]`.
+            Samples are any sequence or torch Dataset of `data.Sample`, or of `(image, mask)` pairs.
+        transform: Augments training samples in place of the built-in augmentation: a function of
+            `(sample, rng)`, or a pipeline of albumentations or torchvision.
+        callbacks: Instances of `Callback`, or functions that are called after each step.
+        task: That of an nn.Module. The default is segmentation.
+        **settings: Such as `steps=2000`, `crop=(512, 512)` or a model's options. `loss` may be a function of
+            logits `(N, C, H, W)` and labels `(N, H, W)`, in which 255 marks unlabelled pixels.
+
+    Example:
+        >>> image = np.zeros((32, 32, 3), np.uint8)
+        >>> image[:16] = 255
+        >>> pairs = [(image, image[..., 0] > 0)] * 4
+        >>> data, net = {"train": pairs, "val": pairs}, nn.Conv2d(3, 2, 1)
+        >>> surefoot.train(net, data, "run", classes=["road", "sky"], steps=20, batch_size=2, lr=0.1)["miou"]
+        100.0
     """
-    if not isinstance(model, str):
-        hint = "surefoot.models.add_segmenter gives a name to a network of your own."
-        raise bad_argument("train", "model", type(model).__name__, "one of surefoot.list_models()", hint)
     for name, switch in {"resume": resume, "overwrite": overwrite}.items():
         if switch not in (True, False):  # The text "false" would count as true, and replace a run.
             raise bad_argument("train", name, repr(switch), "True or False")
+    loss = settings.pop("loss") if callable(settings.get("loss")) else None
+    classes = None if isinstance(data, str | PathLike | Dataset) else settings.pop("classes", None)
     scores = jobs.train(
-        *(model, _path("train", "data", data), _path("train", "out", out), _plain(settings)),
+        *(
+            _spec(model, task),
+            _data("train", data, classes, "train"),
+            _path("train", "out", out),
+            _plain(settings),
+        ),
         format=_word(format),
         device=_word(device),
         resume=resume,
         overwrite=overwrite,
+        transform=transform,
+        loss=loss,
+        callbacks=callbacks,
     )
     return scores.to_json() if scores else None
+
+
+def _spec(model: object, task: str | None) -> ModelSpec:
+    if isinstance(model, nn.Module):
+        return ModuleSpec.of(model, jobs.task_named(task or "segmentation").name)
+    if not isinstance(model, str):
+        given = f"the class {model.__name__}" if isinstance(model, type) else type(model).__name__
+        hint = "Build the network first, or give it a name with surefoot.models.register_model."
+        raise bad_argument("train", "model", given, "an nn.Module or one of surefoot.list_models()", hint)
+    spec = model_spec(model)
+    if task not in (None, spec.task):
+        raise bad_argument("train", "task", repr(task), f"{spec.task!r} for {model}, or left out")
+    return spec
+
+
+def _data(function: str, data: object, classes: Any, split: str) -> Path | Dataset:
+    """Samples with no splits are all of `split`."""
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(data, str | PathLike):
+        return user_path(data)
+    if not hasattr(data, "__getitem__"):
+        allowed = 'a path, a surefoot.data.Dataset, or {"train": samples, "val": samples}'
+        hint = "Give the samples themselves, such as a DataLoader's .dataset: Surefoot does the batching."
+        raise bad_argument(function, "data", type(data).__name__, allowed, hint)
+    if classes is None:
+        hint = 'Add classes=["road", "car", ...], in the order of the labels.'
+        raise InputError(
+            "samples need the names of their classes", source=function, argument="classes", hint=hint
+        )
+    return Dataset(data if isinstance(data, Mapping) else {split: data}, classes)
 
 
 def _path(function: str, name: str, value: object, hint: str | None = None) -> Path:

@@ -1,67 +1,103 @@
-"""Training, scoring and predicting from start to end, whatever the task."""
+"""Training, scoring and predicting from start to end, as the commands and the Python API do them."""
 
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
+from surefoot._engine.callbacks import Callbacks
+from surefoot._engine.inference import Evaluation
 from surefoot._engine.memory import advising
-from surefoot._engine.overrides import override
-from surefoot._engine.resuming import changes_on_resume, require_same, run_record
 from surefoot._engine.run_folder import RunFolder, load_weights
-from surefoot._engine.scores import Scores
-from surefoot._engine.settings import TrainSettings
+from surefoot._engine.settings import HARMLESS_TO_CHANGE, OPTION
+from surefoot._engine.setup import (
+    ModuleSpec,
+    Request,
+    Training,
+    open_checked,
+    recipe_of,
+    set_up,
+    trained_task,
+)
+from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.trainer import Trainer
-from surefoot._engine.world import join_world
-from surefoot._stored import save_json
-from surefoot._tasks.kind import Predictor, TaskKind
-from surefoot._tasks.lidar.kind import KIND as LIDAR
-from surefoot._tasks.points.kind import KIND as POINTS
-from surefoot._tasks.rotated.kind import KIND as ROTATED
-from surefoot._tasks.segmentation.kind import KIND as SEGMENTATION
+from surefoot._engine.world import World, join_world
+from surefoot._stored import Stored, save_json
+from surefoot._tasks.lidar import LidarDetection
+from surefoot._tasks.points import PointSegmentation
+from surefoot._tasks.rotated import RotatedDetection
+from surefoot._tasks.segmentation import Segmentation
+from surefoot.data import Dataset
 from surefoot.data._locate import UnknownLayoutError
 from surefoot.data._registry import find_dataset, formats
 from surefoot.errors import InputError, _unknown_name
+from surefoot.metrics import Scores
+from surefoot.models._spec import ModelSpec, list_models, model_spec
 
-KINDS = {kind.name: kind for kind in (SEGMENTATION, ROTATED, LIDAR, POINTS)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task for task in (Segmentation, RotatedDetection, LidarDetection, PointSegmentation)
+}
+
+
+def task_named(name: str, source: Path | None = None) -> type[Task]:
+    if name not in TASKS:
+        raise _unknown_name("task", name, TASKS, str(source) if source else None)
+    return TASKS[name]
+
+
+def check_settings(
+    spec: ModelSpec, values: Mapping[str, object], source: Path | None = None
+) -> dict[str, Any]:
+    """`values`, which have been found good, under their true names."""
+    recipe = recipe_of(TASKS[spec.task], spec)
+    recipe.changed(spec, values, source)
+    return recipe.named(spec, values, source)
 
 
 def train(
-    model: str,
-    data: Path,
+    spec: ModelSpec,
+    data: Path | Dataset,
     out: Path,
-    overrides: Mapping[str, object],
+    values: Mapping[str, object],
     *,
     format: str | None = None,
     device: str | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    transform: Any = None,
+    loss: Any = None,
+    callbacks: Sequence[Any] = (),
 ) -> Scores | None:
-    """Train `model`, and return its validation scores, if the data has such a split."""
-    kind = _kind_of(model)
-    check_settings(model, overrides)
+    """Train a model, and return its validation scores, if the data has such a split."""
+    task_type, values, listeners = TASKS[spec.task], check_settings(spec, values), Callbacks(callbacks)
+    request = Request(task_type, spec, _for_task(data, spec.task), format, values, transform, loss)
     folder = RunFolder(out)
     with (
-        advising(f"{kind.memory.training} Add --resume to keep what was saved."),
-        naming_other_tasks(data, format),
+        advising(f"{task_type.training_advice} Add --resume to keep what was saved."),
+        _naming_other_tasks(data, format),
         join_world(device) as world,
     ):
         terminal = Terminal(quiet=not world.is_main)
         try:
             earlier = world.from_main(lambda: folder.claim(resume=resume, overwrite=overwrite))
+            checkpoint = None
             if earlier:
-                require_same(out, "the model", earlier["model"], model)
-            checkpoint = world.from_main(lambda: folder.load_checkpoint(terminal.warn)) if earlier else None
-            settings = _settings(kind.recipes[model], earlier["settings"] if earlier else {}, overrides)
-            options = checkpoint.header["options"] if checkpoint else None
-            task = world.main_first(
-                lambda: kind.task(model, data, format, settings, options, world, terminal)
-            )
+                _require_same(out, "the model", earlier["model"], spec.name)
+                checkpoint = world.from_main(lambda: folder.load_checkpoint(terminal.warn))
+                stored = task_type.settings_type.named(spec, earlier["settings"], folder.record)
+                length = {"steps": None} if "epochs" in values else {}
+                request = replace(request, values={**stored, **length, **values})
+            training = set_up(request, checkpoint.header if checkpoint else None, world, terminal)
 
-            record = run_record(task)
-            changes = changes_on_resume(out, earlier, record) if checkpoint and earlier else []
-            trainer = Trainer(task, folder, checkpoint, terminal, kind.memory.inference)
+            record = _record(training)
+            changes = _changes(out, earlier, record, training.task) if checkpoint and earlier else []
+            trainer = Trainer(training, folder, checkpoint, listeners)
             if changes:
                 terminal.warn(f"changing {'; '.join(changes)}: this will not end as the unbroken run would")
             if resume and not checkpoint:
@@ -74,52 +110,88 @@ def train(
             folder.release()
 
 
-def check_settings(model: str, overrides: Mapping[str, object], source: Path | None = None) -> None:
-    override(_kind_of(model).recipes[model], overrides, str(source) if source else None)
+def load_task(run: Path, values: Mapping[str, object], world: World, module: nn.Module | None = None) -> Task:
+    terminal = Terminal(quiet=not world.is_main)
+    stored = load_weights(run, terminal.warn)
+    task_type = task_named(stored.header["task"], run)
+    return trained_task(task_type, spec_of(stored, module), stored, values, world, terminal)
 
 
 @contextmanager
-def open_predictor(run: Path, overrides: Mapping[str, object], device: str | None) -> Iterator[Predictor]:
+def opened(run: Path, values: Mapping[str, object], device: str | None) -> Iterator[Task]:
+    """A run's task for a command, on all ranks."""
     with join_world(device) as world:
-        terminal = Terminal(quiet=not world.is_main)
-        stored = load_weights(run, terminal.warn)
-        kind = kind_named(stored.header["task"], run)
-        with advising(kind.memory.inference):
-            yield kind.predictor(stored, overrides, world, terminal)
+        task = load_task(run, values, world)
+        with advising(task.inference_advice):
+            yield task
+
+
+def spec_of(stored: Stored, module: nn.Module | None = None) -> ModelSpec:
+    name, task = stored.header["model"], stored.header["task"]
+    if module is not None:
+        return ModuleSpec(name, lambda _: module, task)
+    if stored.header.get("user_code", {}).get("module"):
+        hint = (
+            f"In Python, build the same network and call surefoot.load(run, model={name}(...)). "
+            "The commands open the models that a plugin registers."
+        )
+        raise InputError(
+            f"was trained from an nn.Module, {name}, and holds no code", source=stored.path, hint=hint
+        )
+    try:
+        spec = model_spec(name)
+    except InputError as error:
+        error.source = error.source or str(stored.path)
+        raise
+    if spec.task != task:
+        raise InputError(f"is a run of the {task} task, but {name} is for {spec.task}", source=stored.path)
+    return spec
+
+
+def evaluate(task: Task, data: Path | Dataset, format: str | None, split: str) -> Scores:
+    options = {**task.check_options(task.spec, task.settings), "only": split}
+    with _naming_other_tasks(data, format):
+        dataset = open_checked(
+            type(task), _for_task(data, task.name), format, task.world, task.terminal, **options
+        )
+    evaluation = Evaluation(task, dataset._with_classes(task.classes), split)
+    with task.terminal.bar("Scoring") as progress:
+        return evaluation.scores(progress)
+
+
+def _for_task(data: Path | Dataset, task: str) -> Path | Dataset:
+    if isinstance(data, Path) or data.task == task:
+        return data
+    if data.task:
+        hint = f"Choose one of its models: {', '.join(list_models(data.task))}."
+        raise InputError(f"is for the {data.task} task, not for {task}", source=data._source, hint=hint)
+    data = copy(data)
+    data.task = task
+    return data
 
 
 @contextmanager
-def naming_other_tasks(data: Path, format: str | None) -> Iterator[None]:
+def _naming_other_tasks(data: Path | Dataset, format: str | None) -> Iterator[None]:
     """If the block does not recognise `data` and another task does, say which."""
     try:
         yield
     except UnknownLayoutError as error:
         with suppress(InputError):
-            found = find_dataset(data, None, format).format
-            task = formats()[found].task
-            error.problem = f"is laid out as {found!r}, which is for {', '.join(KINDS[task].recipes)}"
+            assert isinstance(data, Path)
+            found = formats()[find_dataset(data, None, format).format]
+            error.problem = (
+                f"is laid out as {found.name!r}, which is for {', '.join(list_models(found.task))}"
+            )
             error.hint = f"Choose the model to suit the data, or give other data. {error.hint}"
         raise
 
 
-def kind_named(name: str, source: Path | None = None) -> TaskKind:
-    if name not in KINDS:
-        raise _unknown_name("task", name, KINDS, str(source) if source else None)
-    return KINDS[name]
-
-
-def _kind_of(model: str) -> TaskKind:
-    kinds = {name: kind for kind in KINDS.values() for name in kind.recipes}
-    if model not in kinds:
-        raise _unknown_name("model", model, kinds)
-    return kinds[model]
-
-
-def _settings(
-    recipe: TrainSettings, stored: Mapping[str, Any], overrides: Mapping[str, object]
-) -> TrainSettings:
-    length = {"steps": None} if "epochs" in overrides else {}
-    return override(recipe, {**stored, **length, **overrides})
+def _record(training: Training) -> dict[str, Any]:
+    """The content of run.json, as it reads back."""
+    settings = training.task.settings.to_json()
+    return json.loads(
+        json.dumps({**training.description, "samples": len(training.data), "settings": settings})
+    )
 
 
 def _begin(folder: RunFolder, record: Mapping[str, Any], *, fresh: bool) -> None:
@@ -127,3 +199,36 @@ def _begin(folder: RunFolder, record: Mapping[str, Any], *, fresh: bool) -> None
     if fresh:
         folder.clear()
     save_json(folder.record, "run", record)
+
+
+def _changes(run: Path, before: Mapping[str, Any], now: Mapping[str, Any], task: Task) -> list[str]:
+    """What a resuming command changes that alters the result. What the checkpoint does not fit is refused."""
+    _require_same(run, "classes", before["classes"], now["classes"])
+    # An option that is newer than the run has its default.
+    _require_same(run, "options", {**now["options"], **before["options"]}, now["options"])
+    _require_same(run, "optimizer", before["settings"]["optimizer"], now["settings"]["optimizer"])
+    usual = {"transform": None, "loss": None}
+    old, new = (
+        {
+            **task.settings.named(task.spec, record["settings"]),
+            **{f"the {key}": record.get("user_code", usual)[key] for key in usual},
+            "training samples": record["samples"],
+        }
+        for record in (before, now)
+    )
+    return [
+        f"{name} from {old[name]} to {value}"
+        for name, value in new.items()
+        if old.get(name, value) != value and name not in HARMLESS_TO_CHANGE and not name.startswith(OPTION)
+        if (name, old[name]) != ("backbone_lr_scale", "auto")
+    ]
+
+
+def _require_same(run: Path, name: str, before: object, now: object) -> None:
+    if before != now:
+        texts = (json.dumps(value, ensure_ascii=False) for value in (before, now))
+        old, new = (text if len(text) <= 120 else f"{text[:117]}..." for text in texts)
+        hint = "Resume it as it was started, or start a new run with another --out."
+        raise InputError(
+            f"was started with {name} {old}, not {new}", source=run, argument=name, value=now, hint=hint
+        )

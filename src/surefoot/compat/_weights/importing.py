@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from surefoot._engine.run_folder import RunFolder
+from surefoot._engine.setup import model_fact
 from surefoot._engine.terminal import Terminal
 from surefoot._stored import save_json, save_tensors
-from surefoot._tasks.facts import model_fact
 from surefoot.compat._weights import pillars, segmenters
 from surefoot.compat._weights.checkpoint import read_checkpoint
 from surefoot.data._report import first_few
 from surefoot.errors import InputError, _unknown_name
-from surefoot.models import list_models
 
-_CONVERTERS = dict.fromkeys(list_models("segmentation"), segmenters.convert) | {
+_CONVERTERS = dict.fromkeys(("bisenetv2", "fast_scnn", "icnet", "lraspp", "pspnet"), segmenters.convert) | {
     "pointpillars": pillars.convert
 }
 

@@ -3,20 +3,19 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 from torch import nn
 
-from surefoot._engine.overrides import override
-from surefoot._tasks.lidar.settings import RECIPES
-from surefoot._tasks.lidar.training import NAME
+from surefoot._engine.setup import recipe_of
+from surefoot._tasks.lidar import LidarDetection
 from surefoot.compat._weights.checkpoint import Checkpoint
 from surefoot.compat._weights.config_text import look_up, require
 from surefoot.compat._weights.fitting import class_names, fill, tensor_named
 from surefoot.errors import InputError
 from surefoot.models import create_model
 from surefoot.models._pillars.anchors import KITTI_ANCHORS, YAWS
+from surefoot.models._spec import model_spec
 
 Value = TypeVar("Value")
 
@@ -41,8 +40,8 @@ _FIXED = {
 _KITTI_CLASSES = {1: ["Car"], 3: list(KITTI_ANCHORS)}
 # Our settings, with their names in its test_cfg and its usual values.
 _INFERENCE = {
-    "min_score": ("score_thr", 0.1),
-    "nms_iou": ("nms_thr", 0.01),
+    "score_threshold": ("score_thr", 0.1),
+    "nms_threshold": ("nms_thr", 0.01),
     "candidates": ("nms_pre", 100),
     "max_detections": ("max_num", 50),
 }
@@ -89,12 +88,14 @@ def convert(
     shared = ("point_range", "pillar_size", "max_points", "max_pillars", "width", "depths")
     chosen |= {name: network.options[name] for name in shared} | {"classes": classes}
     return {
-        "task": NAME,
+        "task": LidarDetection.name,
         "model": model,
         "options": network.options,
         "classes": classes,
         "max_intensity": 1.0,  # As in KITTI. It only decides whether scans of another scale get a warning.
-        "settings": asdict(override(RECIPES[model], chosen, str(checkpoint.path))),
+        "settings": recipe_of(LidarDetection, spec := model_spec(model))
+        .changed(spec, chosen, checkpoint.path)
+        .to_json(),
     }, network
 
 

@@ -1,7 +1,7 @@
 """An mmsegmentation checkpoint as one of our segmenters."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from surefoot._engine.overrides import override
-from surefoot._tasks.pixels import IMAGENET_MEAN, IMAGENET_STD
-from surefoot._tasks.segmentation.settings import LONGEST_IN_SHORT_SIDES, RECIPES
-from surefoot._tasks.segmentation.training import NAME
+from surefoot._engine.setup import recipe_of
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD
+from surefoot._tasks.segmentation import LONGEST_IN_SHORT_SIDES, Segmentation
 from surefoot.compat._weights.checkpoint import Checkpoint
 from surefoot.compat._weights.config_text import look_up, require, steps_of
 from surefoot.compat._weights.fitting import class_names, fill, tensor_named
@@ -22,6 +21,7 @@ from surefoot.data._segmentation.labels import LabelMap, make_palette
 from surefoot.models import create_model
 from surefoot.models._families import icnet, pspnet
 from surefoot.models._pretrained import misfits
+from surefoot.models._spec import model_spec
 
 _BACKBONES = {"icnet": icnet.BACKBONES, "pspnet": pspnet.BACKBONES}
 _DATASETS = {"ADE20KDataset": ade20k.LABEL_MAP, "CityscapesDataset": cityscapes.LABEL_MAP}
@@ -49,14 +49,14 @@ def convert(
 
     labels = _label_map(checkpoint, class_names(checkpoint, count, names), count, warn)
     mean, std, takes_rgb = _normalisation(config)
-    chosen = {"mean": mean, "std": std, **_inference(config)}
-    recipe = replace(RECIPES[model], backbone=backbone, auxiliary=auxiliary, size_multiple=1)
-    settings = override(recipe, chosen, str(checkpoint.path))
+    chosen = {"mean": mean, "std": std, "backbone": backbone, "auxiliary": auxiliary, "size_multiple": 1}
+    spec = model_spec(model)
+    settings: Any = recipe_of(Segmentation, spec).changed(spec, chosen | _inference(config), checkpoint.path)
     if not takes_rgb:
         _swap_red_and_blue(network)
-        settings = override(settings, {"mean": mean[::-1], "std": std[::-1]})
+        settings = settings.changed(spec, {"mean": mean[::-1], "std": std[::-1]})
     return {
-        "task": NAME,
+        "task": Segmentation.name,
         "model": model,
         "options": network.options,
         "classes": labels.classes,
@@ -65,7 +65,7 @@ def convert(
         "ignore_index": labels.ignore_index,
         "mean": settings.mean,
         "std": settings.std,
-        "settings": asdict(settings),
+        "settings": settings.to_json(),
     }, network
 
 

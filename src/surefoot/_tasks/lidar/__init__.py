@@ -1,1 +1,0 @@
-"""3D boxes from LiDAR scans."""

@@ -1,0 +1,392 @@
+"""Labelling each point of a cloud, by its shape and by the images that see it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import median_low
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from surefoot._engine.inference import prefetch
+from surefoot._engine.loader import Batch, TrainingData
+from surefoot._engine.settings import Settings, Switch, setting
+from surefoot._engine.task import Demo, Fit, Legend, Task, Writer
+from surefoot._engine.user_code import LabelLoss, Source, unexpected
+from surefoot._files import atomic_path
+from surefoot._tasks.drawing import side_by_side, write_picture
+from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_legend
+from surefoot._tasks.inputs import Normalizer
+from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
+from surefoot.data._io.ply_pcd import write_ply
+from surefoot.data._points.clouds import ATTRIBUTE_WIDTHS, UNLABELLED, LabelTable
+from surefoot.data._points.crops import Cropping, crops_in
+from surefoot.data._points.dataset import Scene, result_file, scene_in_memory
+from surefoot.data._points.inputs import Input, find_inputs, read_input
+from surefoot.data._points.photos import PhotoChoice
+from surefoot.data._points.store import Entry, Preparation, Prepared
+from surefoot.data._points.voxels import Views, Voxels
+from surefoot.data._report import first_few
+from surefoot.data._synthetic.points import generate_yards
+from surefoot.errors import InputError
+from surefoot.metrics import Metric
+from surefoot.metrics._iou import PointIoU
+from surefoot.models._spec import ModelSpec, list_models, model_spec
+from surefoot.structures import SparseTensor, ViewMapping
+
+_RADIUS_VOXELS = 120  # 6 m, at 5 cm.
+_MOST_POINTS_WHOLE = 150_000
+_RANGE = 20.0
+_LARGEST_CROP, _CROP_MULTIPLE = 384, 32
+_MOST_THREADS_CUTTING = 8
+_GALLERY_WIDTH, _PICTURE_WIDTH = 720, 1400
+_PICTURES, _COLOURED = "pictures", "coloured"
+
+
+@dataclass(frozen=True)
+class PointSettings(Settings):
+    """docs/points.md says what each means."""
+
+    ALIASES: ClassVar = {**Settings.ALIASES, "rotate": "max_rotation"}
+    NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "view_widths": None}
+    NO_AUGMENTATION: ClassVar = {"max_rotation": 0, "scale": (1, 1), "flip": False, "colour_jitter": 0}
+
+    batch_size: int = setting(4, min=1)
+    lr: float = setting(2e-3, above=0)
+    weight_decay: float = setting(0.01, min=0)
+    clip_norm: float | None = setting(10, above=0)
+    loss: Literal["ce"] = "ce"
+
+    voxel_size: float = setting(0.05, above=0)
+    intensity: Switch = setting("auto", fitted=True)
+    colour: Switch = setting("auto", fitted=True)
+    crop: tuple[int, int] | None = setting(None, min=32, max=8192, fitted=True)
+    image_scale: float = setting(1.0, above=0, max=1)
+
+    max_rotation: float = setting(3.1416, min=0, max=3.1416)
+    scale: tuple[float, float] = setting((0.8, 1.2), min=0.5, max=1.5)
+    flip: bool = True
+    colour_jitter: float = setting(0.2, min=0, max=1)
+
+    decoded_cache: str | None = setting("auto", inference=True)
+    radius: Literal["auto", "cylinder"] | float | None = setting("auto", above=0, inference=True, fitted=True)
+    grid: float = setting(1.0, min=0.1, max=1.4, inference=True)
+    votes: int = setting(1, min=1, max=1000, inference=True)
+    pictures: bool = setting(True, inference=True)
+    cameras: tuple[int, ...] | None = setting(None, min=0, inference=True)
+    frame_step: int = setting(PhotoChoice.frame_step, min=1, inference=True)
+    frame_reach: int = setting(PhotoChoice.frame_reach, min=0, inference=True)
+    max_range: Literal["auto"] | float = setting("auto", above=0, inference=True, fitted=True)
+    image_budget: float = setting(4.0, above=0, inference=True)
+
+    @property
+    def attributes(self) -> tuple[str, ...]:
+        return tuple(name for name in ATTRIBUTE_WIDTHS if getattr(self, name) is True)
+
+
+class Loaded(NamedTuple):
+    """`views` are None until the device has found them, and `points` are kept only to be written."""
+
+    scene: Scene
+    voxels: Voxels
+    views: Views | None = None
+    points: np.ndarray | None = None
+
+
+class Labelled(NamedTuple):
+    prepared: Prepared
+    voxel_labels: np.ndarray
+
+    @property
+    def point_labels(self) -> np.ndarray:
+        """For each point of the file. Those that are not finite have none."""
+        return np.append(self.voxel_labels, np.int16(UNLABELLED))[self.prepared.voxels.of_points]
+
+
+class PointSegmentation(Task):
+    name, noun, targets = "points", "cloud", "points"
+    settings_type = PointSettings
+    contract = (
+        "A point model takes a structures.SparseTensor whose features have `in_channels` columns (and, if it "
+        "uses images, those and a ViewMapping), and returns logits (voxels, classes)."
+    )
+    training_advice = "Lower --batch-size or radius=, and with images image_budget= or image_scale=."
+    inference_advice = "Lower radius=, and with images image_budget=."
+    backbone_lr_scales = (0.5, 0.1)
+    has_fixed_shapes = False
+    gallery_size = 4
+    most_threads = 2  # Each holds a cloud.
+
+    @classmethod
+    def demo(cls) -> Demo:
+        unet = {"stem_width": 16, "widths": (16, 32), "depths": (1, 1), "decoder_widths": (32, 16, 16)}
+        encoder = {"backbone": "test_resnet", "view_widths": (8, 8, 8, 8, 8)}
+        settings = {**unet, **encoder, "voxel_size": 0.2, "crop": (96, 96), "batch_size": 2, "lr": 0.01}
+        generate = partial(generate_yards, train=24, val=6)
+        return Demo(generate, "deepviewagg", settings, {"cpu": 160, "cuda": 600}, "clouds/val", _PICTURES)
+
+    @classmethod
+    def check_options(cls, spec: ModelSpec, settings: Any) -> dict[str, Any]:
+        choice = PhotoChoice(settings.cameras, settings.frame_step, settings.frame_reach)
+        return {"choice": choice if spec.uses_images else None}
+
+    @classmethod
+    def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
+        return {name: start["settings"][name] for name in ATTRIBUTE_WIDTHS}
+
+    @classmethod
+    def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
+        dataset, report = source.dataset, source.dataset.report
+        usual = {
+            "radius": None if report.median_points <= _MOST_POINTS_WHOLE else "cylinder",
+            "max_range": _RANGE,
+            **{name: name in report.attributes for name in ATTRIBUTE_WIDTHS},
+        }
+        settings = replace(
+            settings, **{key: one for key, one in usual.items() if getattr(settings, key) == "auto"}
+        )
+        if missing := [name for name in settings.attributes if name not in report.attributes]:
+            hint = f"All of them have: {first_few(report.attributes) or 'nothing but x, y and z'}."
+            raise InputError(
+                f"not every cloud has {missing[0]}", source=dataset.root, argument=missing[0], hint=hint
+            )
+        size = _usual_image_size(source) if spec.uses_images else None
+        if size and not settings.crop:
+            sides = (
+                math.ceil(side * settings.image_scale / _CROP_MULTIPLE) * _CROP_MULTIPLE for side in size
+            )
+            settings = replace(settings, crop=tuple(min(side, _LARGEST_CROP) for side in sides))
+        description = {"labels": dataset.table.to_json(), "data_format": dataset.format, "image_size": size}
+        # A voxel's input is a 1, its height, and its attributes.
+        channels = 2 + sum(ATTRIBUTE_WIDTHS[name] for name in settings.attributes)
+        return Fit(settings, description, {"in_channels": channels}, {"image_size": size})
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.settings.radius == "cylinder":
+            self.settings = replace(self.settings, radius=round(_RADIUS_VOXELS * self.settings.voxel_size, 6))
+        settings, image_size = self.settings, self.description["image_size"]
+        self.table = LabelTable.from_json(self.classes, self.description["labels"])
+        self.choice = self.check_options(self.spec, settings)["choice"]
+        self._preparation = Preparation(settings.voxel_size, settings.attributes, settings.max_range, None)
+        self._how = Augmentation(settings.max_rotation, settings.scale, settings.flip, settings.colour_jitter)
+        self._normalize, self._cropping = Normalizer(self.device), None
+        self._cache: SceneCache | None = None
+        if image_size:
+            most = crops_in(
+                settings.image_budget, [side * settings.image_scale for side in image_size], settings.crop
+            )
+            folder = None if settings.decoded_cache == "auto" else settings.cache("images")
+            self._cropping = Cropping(settings.crop, settings.image_scale, most, folder and folder / "images")
+
+    # Training.
+
+    def _entries(self, dataset: Any, split: str) -> list[Entry]:
+        if self._cache is None:
+            self._cache = SceneCache(self.settings, self.world, self.terminal)
+        return self._cache.entries(
+            dataset.split(split), replace(self._preparation, table=dataset.table), self.choice
+        )
+
+    def training_data(self, source: Source) -> TrainingData:
+        entries = self._entries(source.dataset, source.split)
+        if self._cropping and not any(len(entry.open().views.images) for entry in entries):
+            hint = (
+                "Poses go from the camera to the cloud's frame, with x right, y down and z forward. "
+                f"Points further than max_range, {self.settings.max_range:g} m, are not seen."
+            )
+            raise InputError("no camera sees any training point", source=source.dataset.root, hint=hint)
+        return PointData(source, entries, self.settings.radius, self._cropping, self._how)
+
+    def usual_length(self) -> tuple[int, int]:
+        return 60 if self.settings.radius else 30, 8000
+
+    def use_loss(self, loss: Callable[..., Tensor]) -> None:
+        shapes = "(voxels, C) and labels (voxels,)"
+        self.custom_loss = LabelLoss(loss, (8, len(self.classes)), shapes, UNLABELLED, self.device)
+
+    def _logits(self, network: nn.Module, batch: Batch) -> Tensor:
+        inputs: list[Any] = [SparseTensor(batch["features"], batch["coords"])]
+        if "images" in batch:
+            starts, images, pixels, features = (batch[f"view_{name}"] for name in Views._fields)
+            mapping = ViewMapping(starts, images, pixels, features, len(batch["images"]))
+            inputs += [self._normalize(batch["images"]), mapping]
+        logits, shape = network(*inputs), (len(batch["coords"]), len(self.classes))
+        if not (isinstance(logits, Tensor) and logits.shape == shape):
+            raise unexpected(self.spec.name, logits, f"{self.contract} Here that is {shape}.")
+        return logits.float()
+
+    def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        logits, labels = self._logits(network, batch), batch["labels"]
+        # DDP averages the ranks equally, but they hold different numbers of labelled voxels, perhaps none.
+        labelled = self.world.sum((labels != UNLABELLED).sum()).clamp(min=1) / self.world.size
+        if self.custom_loss:
+            loss = self.custom_loss(logits, labels)
+        else:
+            loss = (
+                nn.functional.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum")
+                / labelled
+            )
+        return {"loss": loss, "voxel_accuracy": 100 * torch.eq(logits.argmax(1), labels).sum() / labelled}
+
+    def facts(self, data: TrainingData) -> dict[str, str]:
+        settings, cropping = self.settings, self._cropping
+        shape = f"cylinders of radius {settings.radius:g} m" if settings.radius else "whole clouds"
+        images = (
+            f", with up to {cropping.most} crops of {cropping.size[1]} x {cropping.size[0]}"
+            if cropping
+            else ""
+        )
+        return {"Samples": f"{shape} in voxels of {settings.voxel_size:g} m{images}"}
+
+    # Predicting.
+
+    def preprocess(self, sample: Entry | Input) -> Loaded:
+        if isinstance(sample, Entry):
+            return Loaded(*sample.open())
+        scene, cloud = read_input(sample.scene, self.choice)
+        return Loaded(scene, self._preparation.voxels(scene, cloud), points=cloud.points)
+
+    def from_arrays(self, sample: object, views: Sequence[Any]) -> Loaded:
+        scene, cloud = scene_in_memory(sample, views, self._preparation.attributes)
+        scene = scene if self.choice else replace(scene, photos=())
+        return Loaded(scene, self._preparation.voxels(scene, cloud))
+
+    @torch.no_grad()
+    def predict(self, loaded: Loaded) -> Labelled:
+        """By the votes of overlapping cylinders. Votes after the first see the scene augmented."""
+        scene, voxels, settings, device = loaded.scene, loaded.voxels, self.settings, self.device
+        prepared = Prepared(scene, voxels, loaded.views or self._preparation.views(scene, voxels, device))
+        if not len(voxels):
+            return Labelled(prepared, np.empty(0, np.int16))
+        centres = voxels.grid(settings.radius * settings.grid) if settings.radius else np.zeros((1, 2))
+
+        def cut(number: int) -> Any:
+            vote, place = divmod(number, len(centres))
+            rows = (
+                voxels.cylinder(centres[place], settings.radius)
+                if settings.radius
+                else np.arange(len(voxels))
+            )
+            how = self._how if vote else None
+            return rows, make_piece(prepared, rows, self._cropping, how, np.random.default_rng(number))
+
+        threads = min(self.world.cores, _MOST_THREADS_CUTTING)
+        votes = torch.zeros(len(voxels), len(self.classes), device=device)
+        for group in in_batches(prefetch(cut, range(settings.votes * len(centres)), threads)):
+            batch = {name: value.to(device) for name, value in collate([one for _, one in group]).items()}
+            with settings.autocast(device):
+                probabilities = self._logits(self.model, batch).softmax(1)
+            # A piece at a time, since rows that repeat within a call would be added in any order.
+            parts = probabilities.split([len(one.cells) for _, one in group])
+            for (rows, piece), own in zip(group, parts, strict=True):
+                votes[torch.from_numpy(rows).to(device)] += own[torch.from_numpy(piece.merged).to(device)]
+        return Labelled(prepared, votes.argmax(1).short().cpu().numpy())
+
+    def result(self, loaded: Loaded, prediction: Labelled) -> np.ndarray:
+        self.warn_of_unseen([] if len(prediction.prepared.views.images) else [loaded.scene.name])
+        return prediction.point_labels
+
+    def warn_of_unseen(self, names: Sequence[str]) -> None:
+        if self.choice and names:
+            self.terminal.warn(
+                f"no image sees {first_few(names, 3)}, so the model goes by the points alone. "
+                "Cameras are found when a cloud lies in its dataset's folders, or are given as views."
+            )
+
+    # Scoring, drawing and files.
+
+    def samples(self, dataset: Any, split: str) -> Sequence[Entry]:
+        entries = self._entries(dataset, split)
+        if self.choice:
+            self.warn_of_unseen([entry.scene.name for entry in entries if not len(entry.open().views.images)])
+        return entries
+
+    def why_not_scored(self, dataset: Any, split: str) -> str | None:
+        has_labels = any(map(dataset.report.has_labels, dataset._parts(split)))
+        return None if has_labels else f"no point of {split} has a label"
+
+    def metric(self, dataset: Any, split: str) -> Metric:
+        return PointIoU(self.classes, ignore_index=UNLABELLED)
+
+    def score(self, metric: Metric, samples: Iterable[Loaded]) -> Iterator[int]:
+        for loaded in samples:
+            labels = self.predict(loaded).point_labels
+            metric.update(labels, np.where(labels == UNLABELLED, UNLABELLED, loaded.voxels.point_labels))
+            yield 1
+
+    def draw(self, loaded: Loaded) -> tuple[str, np.ndarray]:
+        prepared, predicted = self.predict(loaded)
+        painter = Painter(prepared, palette(self.table), _GALLERY_WIDTH)
+        return loaded.scene.name, side_by_side(painter.draw(loaded.voxels.labels), painter.draw(predicted))
+
+    def gallery_key(self, split: str) -> tuple[str, Legend]:
+        note = f"Clouds of the {split} split: the ground truth, and then the prediction."
+        return note, [*zip(self.classes, palette(self.table), strict=True), ("no label", NO_LABEL)]
+
+    def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
+        return _LabelWriter(self, inputs, out)
+
+
+class _LabelWriter(Writer):
+    """Labels with the values, and where it can be in the layout, of the dataset that was trained on."""
+
+    def __init__(self, task: PointSegmentation, inputs: Sequence[Path], out: Path) -> None:
+        skip = [out / name for name in (_PICTURES, _COLOURED, "predictions")]
+        self._task, self._out = task, out
+        self.samples = find_inputs(inputs, task.choice, skip=skip, warn=task.terminal.warn)
+        self._values = np.array([*(own[0] for own in task.table.values), task.table.ignored[0]], np.int32)
+        given = {one.scene.source.resolve() for one in self.samples}
+        for one in self.samples:
+            for path in (self._label_file(one)[0], out / _COLOURED / f"{one.scene.name}.ply"):
+                if path.resolve() in given:
+                    raise InputError(
+                        "is an input, and would be replaced", source=path, hint="Use another --out."
+                    )
+
+    def _label_file(self, given: Input) -> tuple[Path, type[np.integer]]:
+        trained_on = self._task.description["data_format"]
+        return result_file(trained_on if given.format == trained_on else None, self._out, given.scene)
+
+    def write(self, index: int, loaded: Loaded, prediction: Labelled) -> bool:
+        name, table, labels = loaded.scene.name, self._task.table, prediction.point_labels
+        (path, kind), values = self._label_file(self.samples[index]), self._values[labels]
+        with (
+            atomic_path(self.path(path.parent, path.name, ""), durable=False) as scratch,
+            scratch.open("wb") as file,
+        ):
+            if path.suffix == ".npy":
+                np.save(file, values.astype(kind))
+            else:
+                file.write(values.astype(kind).data)
+        if self._task.settings.pictures:
+            assert loaded.points is not None
+            colours = np.array([*palette(table), NO_LABEL], np.uint8)[labels]
+            columns = zip(
+                (*"xyz", "red", "green", "blue", "label"), [*loaded.points.T, *colours.T, values], strict=True
+            )
+            write_ply(self.path(self._out / _COLOURED, name, ".ply"), dict(columns))
+            picture = Painter(prediction.prepared, palette(table), _PICTURE_WIDTH).draw(
+                prediction.voxel_labels
+            )
+            picture = with_legend(picture, prediction.voxel_labels, table)
+            write_picture(self.path(self._out / _PICTURES, name, ".jpg"), picture)
+        return bool(len(prediction.prepared.views.images))
+
+    def finish(self, returned: list[Any]) -> None:
+        pairs = zip(self.samples, returned, strict=True)
+        self._task.warn_of_unseen([one.scene.name for one, is_seen in pairs if not is_seen])
+
+
+def _usual_image_size(source: Source) -> tuple[int, int]:
+    if not (
+        sizes := [photo.lens.size for scene in source.samples for photo in scene.photos if photo.lens.size]
+    ):
+        others = [name for name in list_models("points") if not model_spec(name).uses_images]
+        hint = f"Add the images and their cameras, or train a model that needs none: {', '.join(others)}."
+        raise InputError("no training cloud has an image", source=source.dataset.root, hint=hint)
+    return median_low(sizes)

@@ -1,0 +1,301 @@
+"""Detection of rotated boxes, in images of any size."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, ClassVar, Literal
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from surefoot import ops
+from surefoot._engine.loader import Batch, Draw, TrainingData, padded
+from surefoot._engine.settings import Settings, setting
+from surefoot._engine.task import Demo, Fit, Legend, Writer
+from surefoot._engine.user_code import Source
+from surefoot._stored import save_json
+from surefoot._tasks.detection import Detection, above, select
+from surefoot._tasks.drawing import draw_boxes, side_by_side, write_picture
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image, find_images
+from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
+from surefoot.data import Sample
+from surefoot.data._io.images import PAD_COLOUR
+from surefoot.data._rotated.dataset import BoxSample
+from surefoot.data._rotated.results import write_results
+from surefoot.data._synthetic.rotated import generate_harbours
+from surefoot.data.transforms._basic import jitter_colours
+from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
+from surefoot.metrics import DotaAP, Metric
+from surefoot.models._spec import ModelSpec
+from surefoot.structures import Detections
+
+_STRIDE = 32
+_LARGEST_DEFAULT_CROP = 1024
+_LONGEST_OBJECT = 512  # Half of a tile.
+_MOST_ROWS_UNNEEDED = 1024  # Padding costs next to nothing, while each new shape costs a CUDA graph.
+_PIXELS_A_BATCH = {"cuda": 2**22, "cpu": 2**20}
+_LEAST_SIDE = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
+_PANEL_SIDES = (480, 800)
+_LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects to specks.
+_LONGEST_PICTURE = 8192
+
+
+@dataclass(frozen=True)
+class RotatedSettings(Settings):
+    """docs/rotated.md says what each means."""
+
+    ALIASES: ClassVar = {**Settings.ALIASES, "turn": "rotate90", "rotate": "rotate_probability"}
+    NEUTRAL_OPTIONS: ClassVar = {"backbone": None}
+    NO_AUGMENTATION: ClassVar = {
+        "scale": (1, 1),
+        "flip": False,
+        "rotate90": False,
+        "rotate_probability": 0,
+        "colour_jitter": 0,
+    }
+
+    batch_size: int = setting(4, min=1)
+    lr: float = setting(4e-4, above=0)
+    warmup: float = setting(0.1, min=0, max=1)
+    clip_norm: float | None = setting(10, above=0)
+
+    crop: tuple[int, int] | None = setting(None, min=_STRIDE, fitted=True)
+    scale: tuple[float, float] = setting((0.8, 1.25), above=0)
+    flip: bool = True
+    rotate90: bool = True
+    rotate_probability: float = setting(0.5, min=0, max=1)
+    colour_jitter: float = setting(0.2, min=0, max=1)
+
+    resize: Literal["auto"] | float = setting("auto", min=0.01, max=8, inference=True, fitted=True)
+    tile: int | None = setting(1024, min=64, inference=True)
+    overlap: float = setting(0.25, min=0.05, max=0.75, inference=True)
+    score_threshold: float = setting(0.05, min=0, max=1, inference=True)
+    nms_threshold: float = setting(0.1, min=0, max=1, inference=True)
+    draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
+
+    @property
+    def factor(self) -> float:
+        """By how much the network sees images enlarged."""
+        return 1.0 if self.resize == "auto" else self.resize
+
+
+class RotatedData(TrainingData):
+    """An epoch takes one crop of a small image, and as many of a large one as cover it."""
+
+    def __init__(self, source: Source, settings: RotatedSettings) -> None:
+        assert settings.crop
+        self._source, self._settings, self._size = source, settings, settings.crop
+        height, width = (round(side / settings.factor) for side in settings.crop)
+        self._sites = plan_sites(source.samples, window=(height, width))
+        needed = min(max(len(sample.labels) for sample in source.samples), _MOST_ROWS_UNNEEDED)
+        self._least_rows = 1 << max(needed - 1, 0).bit_length()
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def name(self, index: int) -> str:
+        return self._sites[index].sample.name
+
+    def batch(self, draws: Sequence[Draw]) -> Batch:
+        """Images are `(N, H, W, 3)` bytes, boxes `(N, G, 5)` and labels `(N, G)`, with -1 for padding."""
+        images = np.empty((len(draws), *self._size, 3), np.uint8)
+        objects = [self._transform(*draw, out=image) for draw, image in zip(draws, images, strict=True)]
+        boxes, labels = zip(*objects, strict=True)
+        return {
+            "images": torch.from_numpy(images),
+            "boxes": padded(boxes, self._least_rows, 0).float(),
+            "labels": padded(labels, self._least_rows, -1),
+        }
+
+    def _transform(self, index: int, rng: np.random.Generator, out: np.ndarray) -> tuple[np.ndarray, ...]:
+        settings, site = self._settings, self._sites[index]
+        if self._source.transform:
+            sample = self._source.transformed(site.sample, rng, site.sample.name)
+            same_objects = len(sample.labels) == len(site.sample.labels)
+            site = Site(sample, site.members if same_objects else np.arange(len(sample.labels)))
+        with self._source.seeded(rng):
+            image = site.sample.image
+        objects = random_crop(
+            image,
+            site,
+            rng,
+            scale=(settings.scale[0] * settings.factor, settings.scale[1] * settings.factor),
+            flip=settings.flip,
+            rotate90=settings.rotate90,
+            rotate_probability=settings.rotate_probability,
+            out=out,
+        )
+        jitter_colours(out, rng, settings.colour_jitter)
+        return objects
+
+
+class RotatedDetection(Detection):
+    name, noun = "rotated", "image"
+    settings_type = RotatedSettings
+    box_width = 5
+    contract = (
+        "In training, a detector takes normalised images (N, 3, H, W), boxes (N, G, 5) and labels "
+        "(N, G) padded with -1, and returns a dict of losses. Otherwise it takes the images with the "
+        "keywords score_threshold and nms_threshold, and returns Detections."
+    )
+    training_advice = "Lower --batch-size or crop=."
+    inference_advice = "Lower tile= or resize=."
+    backbone_lr_scales = (1.0, 0.25)
+
+    @classmethod
+    def demo(cls) -> Demo:
+        small = {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 200, "samples": 64}
+        settings = {**small, "crop": (128, 128), "tile": 384, "lr": 3e-3}
+        generate = partial(generate_harbours, train=48, val=6, size=(256, 320))
+        return Demo(generate, "oriented_rcnn", settings, {"cpu": 600, "cuda": 2000}, "val/images", "overlays")
+
+    @classmethod
+    def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
+        report, resize = source.dataset.report, settings.resize
+        if resize == "auto":
+            resize = max(0.01, round(_LONGEST_OBJECT / max(report.object_sides[-1], _LONGEST_OBJECT), 2))
+        crop = tuple(min(_whole_strides(side * resize), _LARGEST_DEFAULT_CROP) for side in report.median_size)
+        statistics = {"image_size": report.median_size}
+        if spec.fit:
+            for name in ("boxes", "labels"):
+                statistics[name] = np.concatenate([getattr(sample, name) for sample in source.samples])
+        settings = replace(settings, resize=resize, crop=settings.crop or crop)
+        return Fit(settings, {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}, statistics=statistics)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
+
+    def training_data(self, source: Source) -> TrainingData:
+        source.use_cache(self.settings.cache("decoded"))
+        return RotatedData(source, self.settings)
+
+    def usual_length(self) -> tuple[int, int]:
+        return (24, 6000) if self.settings.pretrained else (72, 18000)
+
+    def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        return self.losses(network(self._normalize(batch["images"]), batch["boxes"], batch["labels"]))
+
+    def facts(self, data: TrainingData) -> dict[str, str]:
+        (height, width), factor = self.settings.crop, self.settings.factor
+        resized = "" if factor == 1 else f", from images resized by {factor:g}"
+        return {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resized}"}
+
+    def preprocess(self, sample: Sample) -> tuple[Any, np.ndarray]:
+        return sample, sample.image
+
+    def from_arrays(self, sample: object, views: Sequence[Any]) -> tuple[Any, np.ndarray]:
+        return None, as_image(sample)
+
+    @torch.no_grad()
+    def predict(self, loaded: tuple[Any, np.ndarray]) -> Detections:
+        """Best first, in the image's pixels and on the CPU."""
+        settings = self.settings
+        image = _resized(loaded[1], settings.factor)
+        tiling = plan_tiles(image.shape[0], image.shape[1], settings.tile, settings.overlap)
+        found = merge_tiles(list(self._detect_tiles(image, tiling)), tiling, settings.nms_threshold)
+        found.boxes[:, :4] /= settings.factor
+        return found
+
+    def _detect_tiles(self, image: np.ndarray, tiling: Tiling) -> Iterator[Detections]:
+        windows, (width, height) = tiling.windows, tiling.sides
+        at_once = max(1, _PIXELS_A_BATCH[self.device.type] // (width * height))
+        for first in range(0, len(windows), at_once):
+            group = windows[first : first + at_once]
+            # Padded as training crops are.
+            tiles = np.empty((len(group), _whole_strides(height), _whole_strides(width), 3), np.uint8)
+            tiles[:, height:] = tiles[:, :, width:] = PAD_COLOUR
+            for tile, (left, top, right, bottom) in zip(tiles, group, strict=True):
+                tile[:height, :width] = image[top:bottom, left:right]
+            for found in self.detect(self._normalize(torch.from_numpy(tiles).to(self.device))):
+                yield select(found, found.boxes[:, 2:4].amin(1) >= _LEAST_SIDE)
+
+    def why_not_scored(self, dataset: Any, split: str) -> str | None:
+        if all(sample.difficult.all() for sample in dataset.split(split)):
+            return f"no image of {split} has an object that is not marked difficult"
+        return None
+
+    def metric(self, dataset: Any, split: str) -> Metric:
+        return DotaAP(self.classes)
+
+    def draw(self, loaded: tuple[BoxSample, np.ndarray]) -> tuple[str, np.ndarray]:
+        sample, side = loaded[0], round(_LARGEST_VIEW / self.settings.factor)
+        left, top = corner = view_corner(sample, side)
+        image, truth = loaded[1][top : top + side, left : left + side], sample.polygons - corner
+        shown = ((truth.max(1) > 0) & (truth.min(1) < side)).all(1)
+        panel = int(np.clip(max(image.shape), *_PANEL_SIDES))
+        picture = side_by_side(
+            draw_boxes(image, truth[shown], sample.labels[shown], self.classes, long_side=panel),
+            self.picture(image, self.predict((None, image)), panel),
+        )
+        return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
+
+    def picture(self, image: np.ndarray, found: Detections, long_side: int) -> np.ndarray:
+        polygons, scores, labels = _outlines(above(found, self.settings.draw_threshold))
+        return draw_boxes(image, polygons, labels, self.classes, scores, long_side=long_side)
+
+    def gallery_key(self, split: str) -> tuple[str, Legend]:
+        note = f"Images of the {split} split: the ground truth, and the detections that score at least"
+        return f"{note} {self.settings.draw_threshold:g}.", self.legend
+
+    def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
+        return _BoxWriter(self, inputs, out)
+
+
+class _BoxWriter(Writer):
+    """`Task1_CLASS.txt`, `detections/NAME.json` and `overlays/NAME.jpg`."""
+
+    def __init__(self, task: RotatedDetection, inputs: Sequence[Path], out: Path) -> None:
+        self._task, self._out, self.samples = task, out, find_images(inputs, skip=[out / "overlays"])
+
+    def write(self, index: int, loaded: tuple[Any, np.ndarray], prediction: Detections) -> Any:
+        (sample, image), outlines = loaded, _outlines(prediction)
+        height, width = image.shape[:2]
+        picture = self._task.picture(image, prediction, min(max(height, width), _LONGEST_PICTURE))
+        write_picture(self.path(self._out / "overlays", sample.name, ".jpg"), picture)
+        boxes = prediction.boxes.double().numpy()
+        objects = self._task.objects(
+            prediction,
+            box=np.hstack([boxes[:, :4].round(2), boxes[:, 4:].round(5)]),
+            polygon=outlines[0].reshape(-1, 8).round(2),
+        )
+        record = {"image": str(sample.source), "width": width, "height": height, "objects": objects}
+        save_json(self.path(self._out / "detections", sample.name, ".json"), "detections", record)
+        return outlines
+
+    def finish(self, returned: list[Any]) -> None:
+        """DOTA knows an image by its file's name alone, so folders are kept only if they are needed."""
+        names = [sample.name for sample in self.samples]
+        short = [PurePosixPath(name).name for name in names]
+        keys = short if len(set(short)) == len(short) else names
+        write_results(self._out, self._task.classes, dict(zip(keys, returned, strict=True)))
+
+
+def _outlines(found: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """`(N, 4, 2)` polygons, scores and labels."""
+    return ops.box_corners(found.boxes.double()).numpy(), found.scores.numpy(), found.labels.numpy()
+
+
+def _whole_strides(side: float) -> int:
+    return math.ceil(side / _STRIDE) * _STRIDE
+
+
+def _resized(image: np.ndarray, factor: float) -> np.ndarray:
+    """By exactly `factor` along both axes, which keeps rectangles rectangles."""
+    if factor == 1:
+        return image
+    if (missing := int(1 / factor) + 1 - min(image.shape[:2])) > 0:  # It would shrink to nothing.
+        image = cv2.copyMakeBorder(image, 0, missing, 0, missing, cv2.BORDER_CONSTANT, value=PAD_COLOUR)
+    method = cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR
+    return cv2.resize(image, None, fx=factor, fy=factor, interpolation=method)
+
+
+def view_corner(sample: BoxSample, side: int) -> np.ndarray:
+    """The (x, y) of a square around the object that is most in the middle of the others."""
+    centres = sample.boxes[:, :2] if len(sample.labels) else np.zeros((1, 2))
+    middle = centres[np.abs(centres - np.median(centres, axis=0)).sum(1).argmin()]
+    return (middle - side / 2).clip(0, np.maximum(np.array(sample.size[::-1]) - side, 0)).astype(int)

@@ -1,0 +1,454 @@
+"""Semantic segmentation."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from pathlib import Path
+from statistics import median_low
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot import ops
+from surefoot._engine.loader import Batch, Draw, TrainingData
+from surefoot._engine.settings import Settings, setting
+from surefoot._engine.task import Demo, Fit, Legend, Task, Writer
+from surefoot._engine.user_code import LabelLoss, Source, unexpected
+from surefoot._tasks.drawing import comparison, overlay, write_mask, write_picture
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image, find_images
+from surefoot.data import Sample
+from surefoot.data._synthetic.segmentation import generate_streets
+from surefoot.data.transforms._basic import jitter_colours
+from surefoot.data.transforms._masks import random_crop
+from surefoot.errors import InputError
+from surefoot.metrics import MeanIoU, Metric
+from surefoot.models import SegmenterOutput
+from surefoot.models._spec import ModelSpec
+
+LONGEST_IN_SHORT_SIDES = 4
+PIXELS_A_BATCH = 2**21
+MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in memory, so it is slid over.
+
+_LARGEST_DEFAULT_CROP, _STRIDE = 512, 32
+_SAMPLES_MEASURED = 8
+_AUXILIARY_WEIGHT = 0.4
+_SIDE_SHOWN = 2048
+_MOST_BYTES_CACHED_UNASKED = 2 * 2**30
+
+
+@dataclass(frozen=True)
+class SegmentationSettings(Settings):
+    ALIASES: ClassVar = {**Settings.ALIASES, "max_class_share": "max_class_fraction"}
+    NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "auxiliary": True}
+    NO_AUGMENTATION: ClassVar = {"scale": (1, 1), "flip": False, "colour_jitter": 0}
+
+    lr: float = setting(2e-3, above=0)
+    weight_decay: float = setting(0.1, min=0)
+    warmup: float = setting(0.1, min=0, max=1)
+    mean: tuple[float, float, float] | None = None
+    std: tuple[float, float, float] | None = setting(None, above=0)
+
+    loss: Literal["ce"] = "ce"
+    class_weights: Literal["balanced"] | tuple[float, ...] | None = setting("balanced", min=0)
+    ohem_threshold: float | None = setting(0.7, above=0, max=1)
+    ohem_min_kept: int = setting(0, min=0)
+
+    crop: tuple[int, int] | None = setting(None, min=1, fitted=True)
+    scale: tuple[float, float] = setting((0.75, 1.75), above=0)
+    flip: bool = True
+    colour_jitter: float = setting(0.3, min=0, max=1)
+    max_class_fraction: float = setting(1.0, above=0, max=1)
+
+    short_side: Literal["auto"] | int | None = setting("auto", min=1, inference=True, fitted=True)
+    size_multiple: Literal["auto"] | int = setting("auto", min=1, inference=True, fitted=True)
+    inference: Literal["whole", "sliding"] = setting("whole", inference=True)
+    window: tuple[int, int] | None = setting(None, min=1, inference=True, fitted=True)
+    overlap: float = setting(1 / 3, min=0, max=0.9, inference=True)
+
+    def resize_factor(self, height: int, width: int) -> float:
+        """What brings the short side to `short_side`, keeping the long one within four times that."""
+        if not isinstance(self.short_side, int):
+            return 1.0
+        long_side = LONGEST_IN_SHORT_SIDES * self.short_side
+        return min(self.short_side / min(height, width), long_side / max(height, width))
+
+    @property
+    def size_unit(self) -> int:
+        """What the sides of the network's input are multiples of."""
+        return self.size_multiple if self.inference == "whole" and isinstance(self.size_multiple, int) else 1
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size at which the network sees an image."""
+        factor, unit = self.resize_factor(height, width), self.size_unit
+        tall, wide = (math.ceil(max(1, round(side * factor)) / unit) * unit for side in (height, width))
+        return tall, wide
+
+
+class SegmentationData(TrainingData):
+    """Random crops, as bytes, so that little crosses to the GPU."""
+
+    def __init__(self, source: Source, settings: SegmentationSettings) -> None:
+        self._source, self._settings = source, settings
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def name(self, index: int) -> str:
+        return self._source.name(index)
+
+    def batch(self, draws: Sequence[Draw]) -> Batch:
+        """Images are `(N, H, W, 3)` and labels `(N, H, W)`."""
+        settings, ignore_index = self._settings, self._source.dataset.ignore_index
+        assert settings.crop
+        images = np.empty((len(draws), *settings.crop, 3), np.uint8)
+        labels = np.empty(images.shape[:3], np.min_scalar_type(ignore_index))
+        for slot, (index, rng) in enumerate(draws):
+            sample = self._source.get(index, rng)
+            factor = settings.resize_factor(*sample.mask.shape)
+            random_crop(
+                sample.image,
+                sample.mask,
+                rng,
+                size=settings.crop,
+                scale=(settings.scale[0] * factor, settings.scale[1] * factor),
+                flip=settings.flip,
+                ignore_index=ignore_index,
+                max_class_fraction=settings.max_class_fraction,
+                out_image=images[slot],
+                out_labels=labels[slot],
+            )
+            jitter_colours(images[slot], rng, settings.colour_jitter)
+        return {"images": torch.from_numpy(images), "labels": _label_tensor(labels)}
+
+
+class Segmentation(Task):
+    name, noun, targets = "segmentation", "image", "masks"
+    settings_type = SegmentationSettings
+    contract = (
+        "A segmenter takes normalised images (N, 3, H, W) and returns logits (N, classes, h, w) of any size: "
+        'as a tensor, a SegmenterOutput, or under "out" or "logits".'
+    )
+    training_advice = "Lower --batch-size or crop=."
+    inference_advice = "Set inference=sliding, with a smaller window= if need be, or lower short_side=."
+    backbone_lr_scales = (1.0, 0.1)
+    most_threads = 8
+
+    @classmethod
+    def demo(cls) -> Demo:
+        settings = {"batch_size": 8, "lr": 8e-3, "scale": (0.9, 1.4)}
+        generate = partial(generate_streets, train=240, val=24)
+        return Demo(generate, "fast_scnn", settings, {"cpu": 500, "cuda": 2000}, "images/val", "overlays")
+
+    @classmethod
+    def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
+        return {"mean": settings.mean or start["mean"], "std": settings.std or start["std"]}
+
+    @classmethod
+    def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
+        dataset, size = source.dataset, source.dataset.report.median_size
+        settings = replace(settings, short_side=None) if settings.short_side == "auto" else settings
+        crop = settings.crop or _usual_crop(settings, source)
+        # A network learns how its coarse and fine maps line up in the crop, and other sizes shift them.
+        aligned = _STRIDE if crop[0] % _STRIDE == crop[1] % _STRIDE == 0 else 1
+        multiple = aligned if settings.size_multiple == "auto" else settings.size_multiple
+        pixels = np.sum([dataset.report.class_pixels[split] for split in source.splits], axis=0)
+        description = {
+            "palette": dataset.palette,
+            "mask_values": dataset.mask_values,
+            "ignore_index": dataset.ignore_index,
+            "mean": settings.mean or IMAGENET_MEAN,
+            "std": settings.std or IMAGENET_STD,
+            "class_weights": _class_weights(settings, pixels),
+        }
+        settings = replace(settings, crop=crop, window=settings.window or crop, size_multiple=multiple)
+        return Fit(settings, description, statistics={"image_size": size})
+
+    @classmethod
+    def refit(cls, fit: Fit, resumed: Mapping[str, Any]) -> Fit:
+        """A user's dataset may augment at random, and so count its classes differently each time."""
+        if (
+            resumed.get("class_weights")
+            and fit.settings.class_weights == resumed["settings"]["class_weights"]
+        ):
+            return fit._replace(description={**fit.description, "class_weights": resumed["class_weights"]})
+        return fit
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
+        self.align_corners = bool(getattr(self.model, "align_corners", False))
+        self._palette = [tuple(colour) for colour in self.description["palette"]]
+        self._ignore_index = self.description["ignore_index"]
+        self._head_weights: dict[int, Tensor] = {}
+
+    # Training.
+
+    def training_data(self, source: Source) -> TrainingData:
+        """Unasked, huge images are kept decoded, and a small dataset where decoding could hold a GPU up."""
+        report, huge = source.dataset.report, _is_huge(source.dataset.report.median_size)
+        pixels = sum(sum(report.class_pixels[one]) + report.ignored_pixels[one] for one in source.splits)
+        worthwhile = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED and self.device.type == "cuda"
+        if huge or worthwhile or self.settings.decoded_cache != "auto":
+            source.use_cache(self.settings.cache("decoded"), alone=huge)
+        return SegmentationData(source, self.settings)
+
+    def usual_length(self) -> tuple[int, int]:
+        return 100, 0
+
+    def use_loss(self, loss: Callable[..., Tensor]) -> None:
+        shape = (2, len(self.classes), 8, 8)
+        self.custom_loss = LabelLoss(
+            loss, shape, "(N, C, H, W) and labels (N, H, W)", self._ignore_index, self.device
+        )
+
+    def output(self, raw: Any, images: Tensor) -> SegmenterOutput:
+        """What the model returned, in any of the usual forms."""
+        logits, auxiliary = raw, ()
+        if isinstance(raw, SegmenterOutput):
+            logits, auxiliary = raw
+        elif isinstance(raw, Mapping):
+            logits = raw.get("out", raw.get("logits", raw))
+            auxiliary = (raw["aux"],) if raw.get("aux") is not None else ()
+        for each in (logits, *auxiliary):
+            fits = isinstance(each, Tensor) and each.is_floating_point() and each.ndim == 4
+            if not (fits and each.shape[:2] == (images.shape[0], len(self.classes))):
+                here = f"Here N is {len(images)}, with {len(self.classes)} classes, background included."
+                raise unexpected(self.spec.name, each, f"{self.contract} {here}")
+        return SegmenterOutput(logits, tuple(auxiliary))
+
+    def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        images, labels, settings = self.normalize(batch["images"]), batch["labels"], self.settings
+        output = self.output(network(images), images)
+        heads, scales = (output.logits, *output.auxiliary), self._scales(len(output.auxiliary))
+        if self.custom_loss:
+            size = labels.shape[1:]
+            resized = (ops.resize_bilinear(logits.float(), size, self.align_corners) for logits in heads)
+            return {
+                "loss": (torch.stack([self.custom_loss(each, labels) for each in resized]) * scales).sum()
+            }
+        stats = [
+            ops.resize_cross_entropy_with_stats(
+                logits,
+                labels,
+                ignore_index=self._ignore_index,
+                weight=self._class_weights,
+                align_corners=self.align_corners,
+                ohem_threshold=settings.ohem_threshold,
+                ohem_min_kept=settings.ohem_min_kept,
+            )
+            for logits in heads
+        ]
+        if self.world.size > 1:
+            # DDP averages the ranks equally, but they hold different numbers of labelled pixels.
+            own = torch.stack([head.weight for head in stats])
+            scales = scales * own * self.world.size / self.world.sum(own.clone()).clamp(min=1e-30)
+        loss = (torch.stack([head.loss for head in stats]) * scales).sum()
+        return {"loss": loss, "pixel_accuracy": 100 * stats[0].accuracy}
+
+    @cached_property
+    def _class_weights(self) -> Tensor | None:
+        """Version 1 did not store them, so its balanced ones come out equal in a replay."""
+        equal = np.ones(len(self.classes))
+        weights = self.description.get("class_weights") or _class_weights(self.settings, equal)
+        return None if weights is None else torch.tensor(weights, device=self.device)
+
+    def _scales(self, auxiliary: int) -> Tensor:
+        """Kept, since a CUDA graph cannot copy from the host."""
+        if auxiliary not in self._head_weights:
+            weights = getattr(self.model, "auxiliary_weights", None) or (_AUXILIARY_WEIGHT,) * auxiliary
+            if len(weights) != auxiliary:
+                problem = f"returned {auxiliary} auxiliary logits, but has {len(weights)} auxiliary_weights"
+                raise InputError(problem, source=self.spec.name)
+            self._head_weights[auxiliary] = torch.tensor([1.0, *weights], device=self.device)
+        return self._head_weights[auxiliary]
+
+    # Predicting.
+
+    def preprocess(self, sample: Sample) -> Sample:
+        return sample.replace()
+
+    def from_arrays(self, sample: object, views: Sequence[Any]) -> Sample:
+        return Sample(as_image(sample))
+
+    @torch.no_grad()
+    def predict(self, loaded: Sample) -> np.ndarray:
+        """The `(H, W)` classes of one image."""
+        image = np.require(loaded.image, requirements=["C", "W"])
+        labels = np.empty(image.shape[:2], np.min_scalar_type(len(self.classes)))
+        for rows, logits in self._logit_bands(torch.from_numpy(image)[None]):
+            best = ops.resize_argmax(logits, labels[rows].shape, align_corners=self.align_corners)
+            labels[rows] = best[0].cpu().numpy()
+        return labels
+
+    def _logit_bands(self, images: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Rows of `(N, H, W, 3)` bytes, with logits that give their classes once resized to them."""
+        settings, (height, width) = self.settings, images.shape[1:3]
+        if math.prod(settings.input_size(height, width)) > MOST_PIXELS_WHOLE:
+            settings = replace(settings, inference="sliding")
+        size = settings.input_size(height, width)
+        if settings.inference == "sliding" and size == (height, width):
+            yield from self._slide(
+                lambda rows: self.normalize(images[:, rows].to(self.device)), len(images), size
+            )
+            return
+        inputs = self.normalize(images.to(self.device))
+        if size != (height, width):
+            shrinks = size[0] < height or size[1] < width
+            inputs = F.interpolate(inputs, size, mode="bilinear", antialias=shrinks)
+        if settings.inference == "whole":
+            yield slice(None), self._logits(inputs)
+        else:
+            bands = self._slide(lambda rows: inputs[:, :, rows], len(images), size)
+            yield slice(None), torch.cat([band for _, band in bands], dim=2)
+
+    def _logits(self, inputs: Tensor) -> Tensor:
+        with self.settings.autocast(self.device):
+            return self.output(
+                self.model(inputs.contiguous(memory_format=torch.channels_last)), inputs
+            ).logits
+
+    def _slide(
+        self, input_rows: Callable[[slice], Tensor], images: int, size: tuple[int, int]
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The mean logits of overlapping windows. Only one row of windows is held at full resolution."""
+        (height, width), overlap = size, self.settings.overlap
+        tall, wide = min(self.settings.window[0], height), min(self.settings.window[1], width)
+        lefts = _window_starts(width, wide, overlap)
+        windows_a_batch = max(1, PIXELS_A_BATCH // (images * tall * wide))
+        sums = torch.zeros(images, len(self.classes), tall, width, device=self.device)
+        counts = sums.new_zeros(tall, width)
+        for top, next_top in pairwise([*_window_starts(height, tall, overlap), height]):
+            inputs = input_rows(slice(top, top + tall))
+            for first in range(0, len(lefts), windows_a_batch):
+                spans = [slice(left, left + wide) for left in lefts[first : first + windows_a_batch]]
+                logits = self._logits(torch.cat([inputs[..., span] for span in spans]))
+                for span, window in zip(spans, logits.float().split(images), strict=True):
+                    sums[..., span] += ops.resize_bilinear(window, (tall, wide), self.align_corners)
+                    counts[:, span] += 1
+            finished = next_top - top
+            yield slice(top, next_top), sums[:, :, :finished] / counts[:finished]
+            sums, counts = (F.pad(part[..., finished:, :], (0, 0, 0, finished)) for part in (sums, counts))
+
+    # Scoring, drawing and files.
+
+    def metric(self, dataset: Any, split: str) -> Metric:
+        return MeanIoU(self.classes, ignore_index=dataset.ignore_index, align_corners=self.align_corners)
+
+    @torch.no_grad()
+    def score(self, metric: Metric, samples: Iterable[Sample]) -> Iterator[int]:
+        """Images of one size go together, and no full-size logits are made."""
+        for group in _groups_of_one_size(samples):
+            labels = _label_tensor(np.stack([sample.mask for sample in group]))
+            for rows, logits in self._logit_bands(torch.from_numpy(np.stack([one.image for one in group]))):
+                metric.update(logits, labels[:, rows])
+            yield len(group)
+
+    def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
+        image, truth = _part_shown(loaded.image), _part_shown(loaded.mask)
+        return loaded.name, comparison(image, truth, self.predict(Sample(image)), self._palette)
+
+    def gallery_key(self, split: str) -> tuple[str, Legend]:
+        note = f"Images of the {split} split, each with its ground truth and the prediction."
+        return note, list(zip(self.classes, self._palette, strict=True))
+
+    def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
+        return _MaskWriter(inputs, out, self.description["mask_values"], self._palette)
+
+    def export(self, out: Path) -> str:
+        if self.settings.inference != "whole":
+            hint = "Add inference=whole, and cut large images up before giving them to the file."
+            raise InputError("the run uses sliding windows, which cannot be exported", hint=hint)
+        try:
+            from surefoot._tasks.onnx_export import export_segmenter
+        except ModuleNotFoundError as error:
+            raise InputError(f"exporting needs {error.name}", hint="Run: pip install onnxscript") from None
+        export_segmenter(self, out, LONGEST_IN_SHORT_SIDES)
+        return "uint8 images (batch, height, width, 3) to masks (batch, height, width)"
+
+
+class _MaskWriter(Writer):
+    """`masks/NAME.png` and `overlays/NAME.jpg`."""
+
+    def __init__(self, inputs: Sequence[Path], out: Path, mask_values: Sequence[int], palette: Any) -> None:
+        self.samples = find_images(inputs, skip=(out / "masks", out / "overlays"))
+        self._out, self._mask_values, self._palette = out, mask_values, palette
+        # A dataset has a `masks` folder too, and predictions must never replace its labels.
+        if (out / "masks").exists() and not (out / "overlays").exists():
+            hint = "They may be labels, so nothing was written. Choose another --out."
+            raise InputError("holds masks that `surefoot predict` did not write", source=out, hint=hint)
+
+    def write(self, index: int, loaded: Sample, prediction: np.ndarray) -> None:
+        picture = self.path(self._out / "overlays", loaded.name, ".jpg")
+        write_mask(
+            self.path(self._out / "masks", loaded.name, ".png"), prediction, self._mask_values, self._palette
+        )
+        write_picture(picture, overlay(loaded.image, prediction, self._palette))
+
+
+def _usual_crop(settings: SegmentationSettings, source: Source) -> tuple[int, int]:
+    """A typical image's size, within a limit. If the user's transform gives one size, it is that."""
+    size = source.dataset.report.median_size
+    if source.transform:
+        indices = np.linspace(0, len(source) - 1, _SAMPLES_MEASURED).astype(int).tolist()
+        sizes = [source.get(one, np.random.default_rng(seed)).mask.shape for seed, one in enumerate(indices)]
+        if set(sizes) == {sizes[0]} != {size} and settings.short_side is None:
+            return sizes[0]
+        size = tuple(map(median_low, zip(*sizes, strict=True)))
+    factor = settings.resize_factor(*size)
+    height, width = (min(round(side * factor), _LARGEST_DEFAULT_CROP) // _STRIDE for side in size)
+    return max(height, 1) * _STRIDE, max(width, 1) * _STRIDE
+
+
+def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[float] | None:
+    """`pixels` counts each class in the training masks."""
+    if settings.class_weights == "balanced":
+        # ENet's weighting: rare classes count more, but within a bound.
+        return (1 / np.log(1.1 + pixels / pixels.sum())).tolist()
+    if settings.class_weights is None:
+        return None
+    if len(settings.class_weights) != len(pixels):
+        raise InputError(
+            f"class_weights has {len(settings.class_weights)} values for {len(pixels)} classes",
+            argument="class_weights",
+            hint="Give one for each class in the order of `surefoot check`, or class_weights=balanced.",
+        )
+    return [float(weight) for weight in settings.class_weights]
+
+
+def _label_tensor(labels: np.ndarray) -> Tensor:
+    """torch can do little with uint16."""
+    return torch.from_numpy(labels if labels.dtype == np.uint8 else labels.astype(np.int32))
+
+
+def _groups_of_one_size(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
+    group: list[Sample] = []
+    for sample in samples:
+        too_many = (len(group) + 1) * sample.mask.size > PIXELS_A_BATCH
+        if group and (too_many or sample.mask.shape != group[0].mask.shape):
+            yield group
+            group = []
+        group.append(sample)
+    if group:
+        yield group
+
+
+def _window_starts(length: int, window: int, overlap: float) -> list[int]:
+    """Evenly strided, with the last pulled back to end at the edge."""
+    return [*range(0, length - window, max(1, round(window * (1 - overlap)))), length - window]
+
+
+def _is_huge(size: Sequence[int]) -> bool:
+    return size[0] * size[1] > MOST_PIXELS_WHOLE
+
+
+def _part_shown(pixels: np.ndarray) -> np.ndarray:
+    """The middle of a huge image, since three panels of all of it would not fit in memory."""
+    if not _is_huge(pixels.shape):
+        return pixels
+    top, left = (max(0, side - _SIDE_SHOWN) // 2 for side in pixels.shape[:2])
+    return pixels[top : top + _SIDE_SHOWN, left : left + _SIDE_SHOWN].copy()

@@ -1,0 +1,294 @@
+"""From scenes to a point model's input: voxelizing each once, then cutting, transforming and collating."""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+
+from surefoot._engine.inference import prefetch
+from surefoot._engine.loader import Batch, Draw, TrainingData
+from surefoot._engine.settings import Settings
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.user_code import Source
+from surefoot._engine.world import World
+from surefoot.data import Sample
+from surefoot.data._points.crops import Cropping
+from surefoot.data._points.dataset import Scene
+from surefoot.data._points.photos import PhotoChoice
+from surefoot.data._points.store import Entry, Preparation, Prepared, Store
+from surefoot.data._points.voxels import Voxels, distinct_cells
+from surefoot.data.transforms._basic import jitter_colours
+from surefoot.errors import InputError
+
+_MOST_THREADS = 4  # Each holds a cloud.
+
+
+class SceneCache:
+    """With no folder to keep them in, scenes go to a temporary one that lasts as long as this does."""
+
+    def __init__(self, settings: Settings, world: World, terminal: Terminal) -> None:
+        self._world, self._terminal, folder = world, terminal, settings.cache("voxels")
+        if folder and settings.decoded_cache == "auto" and not _is_writable(folder):
+            terminal.warn(f"{folder} cannot be written, so voxels are not kept: set decoded_cache=FOLDER")
+            folder = None
+        if not folder:
+            self._temporary = TemporaryDirectory(prefix="surefoot-voxels-")
+            folder = Path(self._temporary.name)
+        self._folder = folder
+
+    def entries(self, scenes: Sequence[Scene], how: Preparation, choice: PhotoChoice | None) -> list[Entry]:
+        """Prepare what is missing or stale. All ranks call this together."""
+        world, failure = self._world, None
+        entries = list(map(Store(self._folder, how, repr(choice)).entry, scenes))
+        try:
+            self._prepare(world.share(entries), how)
+        except InputError as error:
+            failure = error
+        if failure := next(filter(None, world.gather(failure)), None):
+            raise failure
+        if world.size > 1:
+            # Machines need not share a disk. Ranks start far apart, and skip what another has finished.
+            start = world.rank * len(entries) // world.size
+            self._prepare([*entries[start:], *entries[:start]], how)
+        return entries
+
+    def _prepare(self, entries: Sequence[Entry], how: Preparation) -> None:
+        if not (missing := [entry for entry in entries if not entry.is_ready()]):
+            return
+        title = "Mapping points to pixels" if any(one.scene.photos for one in missing) else "Making voxels"
+        if not self._terminal.draws_bars:
+            self._terminal.say(f"{title}: {len(missing):,} cloud{'s' * (len(missing) != 1)}.")
+
+        def voxelize(entry: Entry) -> Voxels | None:
+            return None if entry.is_ready() else how.voxels(entry.scene, entry.scene.cloud())
+
+        made = prefetch(voxelize, missing, min(self._world.cores, _MOST_THREADS))
+        with self._terminal.bar(title) as progress:
+            for done, (entry, voxels) in enumerate(zip(missing, made, strict=True)):
+                progress(done, len(missing), entry.scene.name)
+                if voxels is not None:
+                    entry.write(voxels, how.views(entry.scene, voxels, self._world.device))
+
+
+def _is_writable(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)
+
+
+_GROUND_PERCENTILE = 10
+_NOISE_VOXELS = 0.02  # 1 mm, at 5 cm.
+_MOST_SHIFT = 100
+_FEATURE_NOISE = 0.003
+_VOXELS_A_BATCH, _PIXELS_A_BATCH = 300_000, 8_000_000
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    max_rotation: float
+    scale: tuple[float, float]
+    flip: bool
+    colour_jitter: float
+
+
+class Piece(NamedTuple):
+    """`merged` is the voxel here of each row that was asked for, since rotating brings some together."""
+
+    cells: np.ndarray
+    features: np.ndarray
+    labels: np.ndarray
+    merged: np.ndarray
+    seen: dict[str, np.ndarray]
+
+
+def make_piece(
+    prepared: Prepared,
+    rows: np.ndarray,
+    cropping: Cropping | None,
+    how: Augmentation | None,
+    rng: np.random.Generator,
+    transform: Callable[[Sample], Sample] | None = None,
+) -> Piece:
+    voxels, size = prepared.voxels, prepared.voxels.size.item()
+    points, attributes, labels = (
+        voxels.points[rows].astype(np.float64),
+        voxels.attributes[rows],
+        voxels.labels[rows],
+    )
+    if transform:
+        points, attributes, labels = _transformed(
+            transform, points, attributes, labels, keep_rows=bool(cropping)
+        )
+    ground = np.percentile(points[:, 2], _GROUND_PERCENTILE) if len(points) else 0.0
+    if how and len(points):
+        points, ground = _moved(points - [*points[:, :2].mean(0), ground], size, how, rng), 0.0
+    shift = rng.uniform(0, _MOST_SHIFT, 3) if how else 0
+    cells = np.floor(points / size + shift).astype(np.int64)
+    kept, merged = distinct_cells(cells)
+    features = np.column_stack([np.ones(len(kept)), points[kept, 2] - ground, attributes[kept]])
+    seen = _seen(prepared, rows[kept], cropping, how, rng) if cropping else {}
+    return Piece(cells[kept], features.astype(np.float32), labels[kept], merged, seen)
+
+
+def _transformed(
+    transform: Callable[[Sample], Sample],
+    points: np.ndarray,
+    attributes: np.ndarray,
+    labels: np.ndarray,
+    *,
+    keep_rows: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The user's transform sees a row a voxel, with intensity and colour in a `Sample`'s units."""
+    split = attributes.shape[1] % 3  # Intensity has one column, and colour three.
+    rows = np.hstack([points, np.expm1(attributes[:, :split]), 255 * attributes[:, split:]])
+    result = transform(Sample(points=rows, labels=labels))
+    changed = result.points
+    if changed.shape[1] != rows.shape[1] or (keep_rows and len(changed) != len(rows)):
+        hint = "Keep the columns. With images, keep the rows and their order too: each has its own views."
+        raise InputError(
+            f"turned points {rows.shape} into {changed.shape}", source="the transform", hint=hint
+        )
+    intensity, colour = changed[:, 3 : 3 + split].clip(min=0), changed[:, 3 + split :]
+    return changed[:, :3], np.hstack([np.log1p(intensity), colour / 255]), result.labels
+
+
+def collate(samples: Sequence[Piece]) -> Batch:
+    """`coords` and `features` make a `SparseTensor`, and those that start with `view_` a `ViewMapping`."""
+    coords = [np.insert(sample.cells, 0, index, axis=1) for index, sample in enumerate(samples)]
+    arrays = {
+        "coords": np.concatenate(coords).astype(np.int32),
+        "features": np.concatenate([sample.features for sample in samples]),
+        "labels": np.concatenate([sample.labels for sample in samples]).astype(np.int64),
+    }
+    if samples[0].seen:
+        arrays |= {
+            name: np.concatenate([sample.seen[name] for sample in samples]) for name in samples[0].seen
+        }
+        arrays["view_starts"] = np.append(0, arrays.pop("view_counts").cumsum())
+        crops, views = ([len(one.seen[name]) for one in samples] for name in ("images", "view_images"))
+        arrays["view_images"] += np.repeat(np.cumsum(crops) - crops, views)
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def in_batches(pieces: Iterable[tuple[np.ndarray, Piece]]) -> Iterator[list[tuple[np.ndarray, Piece]]]:
+    """For inference: as many pieces at a time as fit a budget of voxels and of pixels."""
+    group: list[tuple[np.ndarray, Piece]] = []
+    load = np.zeros(2)
+    for rows, piece in pieces:
+        pixels = math.prod(piece.seen["images"].shape[:3]) if piece.seen else 0
+        own = np.array([len(rows) / _VOXELS_A_BATCH, pixels / _PIXELS_A_BATCH])
+        if group and (load + own).max() > 1:
+            yield group
+            group, load = [], np.zeros(2)
+        group.append((rows, piece))
+        load += own
+    yield group
+
+
+def _moved(points: np.ndarray, size: float, how: Augmentation, rng: np.random.Generator) -> np.ndarray:
+    yaw, stretch = rng.uniform(-how.max_rotation, how.max_rotation), rng.uniform(*how.scale, 3)
+    if how.flip and rng.random() < 0.5:
+        stretch[0] *= -1
+    x, y, z = (points + rng.normal(0, _NOISE_VOXELS * size, points.shape)).T
+    return (
+        np.column_stack([np.cos(yaw) * x - np.sin(yaw) * y, np.sin(yaw) * x + np.cos(yaw) * y, z]) * stretch
+    )
+
+
+def _seen(
+    prepared: Prepared,
+    rows: np.ndarray,
+    cropping: Cropping,
+    how: Augmentation | None,
+    rng: np.random.Generator,
+) -> dict[str, np.ndarray]:
+    views = prepared.views
+    owners, own = views.of(rows)
+    crops = cropping(prepared.scene.photos, owners, views.images[own], views.pixels[own], rng)
+    features = views.features[own[crops.views]].astype(np.float32)
+    if how:
+        features += _FEATURE_NOISE * rng.standard_normal(features.shape, np.float32)
+        flipped = how.flip & (rng.random(len(crops.images)) < 0.5)
+        for image, flip in zip(crops.images, flipped, strict=True):
+            jitter_colours(image, rng, how.colour_jitter)
+            if flip:
+                cv2.flip(image, 1, dst=image)
+        mirrored = flipped[crops.owners]
+        crops.pixels[mirrored, 0] = cropping.size[1] - 1 - crops.pixels[mirrored, 0]
+    return {
+        "images": crops.images,
+        "view_counts": np.bincount(owners[crops.views], minlength=len(rows)),
+        "view_images": crops.owners,
+        "view_pixels": crops.pixels,
+        "view_features": features,
+    }
+
+
+_CYLINDERS_A_SCENE = 50  # 11,950 an epoch on KITTI-360.
+_VOXELS_A_CYLINDER = 100_000  # A scene far larger than its windows gets more.
+
+
+class PointData(TrainingData):
+    """With no `radius`, a sample is a whole scene."""
+
+    def __init__(
+        self,
+        source: Source,
+        entries: Sequence[Entry],
+        radius: float | None,
+        cropping: Cropping | None,
+        how: Augmentation,
+    ) -> None:
+        self._entries, self._radius, self._cropping, self._how = entries, radius, cropping, how
+        self._source = source
+        self._scenes, self._classes = np.arange(len(entries)), np.empty(0, int)
+        if radius:
+            opened = (entry.open().voxels for entry in entries)
+            sizes, centres = zip(*((len(one), np.diff(one.centre_starts)) for one in opened), strict=True)
+            count = max(_CYLINDERS_A_SCENE * len(entries), sum(sizes) // _VOXELS_A_CYLINDER)
+            self._scenes, self._classes = _balanced(np.array(centres), count)
+
+    def __len__(self) -> int:
+        return len(self._scenes)
+
+    def name(self, index: int) -> str:
+        return self._entries[self._scenes[index]].scene.name
+
+    def batch(self, draws: Sequence[Draw]) -> Batch:
+        return collate([self._transform(index, rng) for index, rng in draws])
+
+    def _transform(self, index: int, rng: np.random.Generator) -> Piece:
+        prepared = self._entries[self._scenes[index]].open()
+        voxels = prepared.voxels
+        if self._radius:
+            label = self._classes[index]
+            centre = voxels.centres[rng.integers(*voxels.centre_starts[label : label + 2])]
+            rows = voxels.cylinder(voxels.points[centre, :2], self._radius)
+        else:
+            rows = np.arange(len(voxels))
+        source, name = self._source, prepared.scene.name
+        transform = partial(source.transformed, rng=rng, name=name) if source.transform else None
+        return make_piece(prepared, rows, self._cropping, self._how, rng, transform)
+
+
+def _balanced(centres: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The scene and the class of about `count` samples, from each scene's number of centres of each class.
+
+    Classes get equal shares, which scenes divide as they do its centres. Dealing them out, where drawing
+    would do, lets an error name a sample's scene.
+    """
+    present = np.flatnonzero(centres.sum(0))
+    each = -(-count // len(present))
+    marks = (np.arange(each) + 0.5) / each
+    scenes = [np.searchsorted(own.cumsum(), marks * own.sum()) for own in centres.T[present]]
+    return np.concatenate(scenes), np.repeat(present, each)

@@ -1,0 +1,140 @@
+"""Segmentation scores, from a confusion matrix."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot import ops
+from surefoot._runtime.arguments import bad_argument
+from surefoot.data import Sample
+from surefoot.errors import InputError
+from surefoot.metrics._metric import Metric, Scores, as_array
+
+
+class MeanIoU(Metric):
+    """Mean IoU and accuracy, of pixels or of points.
+
+    An undefined score is None and is left out of its mean: accuracy for a class with no ground truth, and
+    IoU if it was never predicted either. A repeated class name gets its index, as in "wall (7)".
+
+    Args:
+        classes: Their names, or how many there are.
+        ignore_index: The label of what is not scored: by default 255, unless that is a class. -1 never is.
+        align_corners: How logits are resized.
+
+    Example:
+        >>> metric = MeanIoU(["road", "car"])
+        >>> metric.update(np.array([[0, 1], [1, 1]]), np.array([[0, 0], [1, 255]]))
+        >>> metric.compute()["miou"]
+        50.0
+    """
+
+    _element = "pixel"
+
+    def __init__(
+        self, classes: Sequence[str] | int, *, ignore_index: int | None = None, align_corners: bool = False
+    ) -> None:
+        super().__init__(classes)
+        usual = 255 if len(self.classes) <= 255 else -1
+        self._ignore_index = usual if ignore_index is None else ignore_index
+        self._align_corners = align_corners
+
+    def reset(self) -> None:
+        """Forget the samples so far."""
+        self._matrix = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
+
+    @property
+    def confusion_matrix(self) -> np.ndarray:
+        """`(C, C)` counts. Rows are the ground truth, and columns the prediction."""
+        return self._matrix.numpy(force=True).copy()
+
+    def update(self, prediction: Any, sample: Any) -> None:
+        """Add labels of any shape, or `(N, C, h, w)` logits, which are resized as they are counted.
+
+        Args:
+            sample: A `Sample`, or the ground truth itself: shaped as the labels, or `(N, H, W)` for logits.
+        """
+        if isinstance(sample, Sample):
+            sample = sample.labels if (mask := sample.mask) is None else mask
+        if isinstance(prediction, Tensor) and prediction.is_floating_point():
+            counts = self._count_logits(prediction, torch.as_tensor(sample, device=prediction.device))
+        else:
+            counts = self._count_labels(as_array(prediction), as_array(sample))
+        self._matrix = self._matrix.to(counts.device) + counts
+
+    def merge(self, other: Self) -> Self:
+        """Add the samples of `other`. Returns this metric."""
+        super().merge(other)
+        self._matrix = self._matrix + other._matrix.to(self._matrix.device)
+        return self
+
+    def compute(self) -> Scores:
+        """The summary has "miou", "pixel_accuracy" and "mean_accuracy"; a class has "iou" and "accuracy"."""
+        return segmentation_scores(self.confusion_matrix, self.classes, self._element)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_matrix": self._matrix.cpu()}  # Another rank must not touch this one's GPU.
+
+    def _count_logits(self, logits: Tensor, target: Tensor) -> Tensor:
+        if logits.ndim != 4 or logits.shape[1] != len(self.classes):
+            allowed = f"whole-number labels, or logits (N, {len(self.classes)}, h, w)"
+            raise bad_argument(self._name, "prediction", f"floats of shape {tuple(logits.shape)}", allowed)
+        target = target[None] if target.ndim == 2 else target
+        if target.is_signed() and self._ignore_index != -1:
+            target = target.long().masked_fill(target == -1, self._ignore_index)
+        return ops.resize_confusion_matrix(
+            logits, target, ignore_index=self._ignore_index, align_corners=self._align_corners
+        )
+
+    def _count_labels(self, predicted: np.ndarray, target: np.ndarray) -> Tensor:
+        count = len(self.classes)
+        if predicted.shape != target.shape or not {predicted.dtype.kind, target.dtype.kind} <= set("iub"):
+            found = f"{predicted.dtype} {predicted.shape}, for ground truth of {target.dtype} {target.shape}"
+            raise bad_argument(self._name, "prediction", found, "whole numbers in the ground truth's shape")
+        scored = (target != self._ignore_index) & (target != -1)
+        rows, columns = target[scored].astype(np.int64), predicted[scored].astype(np.int64)
+        for name, labels in {"ground truth": rows, "prediction": columns}.items():
+            if len(odd := labels[(labels < 0) | (labels >= count)]):
+                raise bad_argument(self._name, f"a label of the {name}", odd[0], f"0..{count - 1}")
+        return torch.from_numpy(np.bincount(rows * count + columns, minlength=count**2).reshape(count, count))
+
+
+class PointIoU(MeanIoU):
+    _element = "point"
+
+
+def segmentation_scores(confusion: np.ndarray, classes: Sequence[str], element: str = "pixel") -> Scores:
+    correct = confusion.diagonal()
+    labelled = confusion.sum(axis=1)
+    if not labelled.any():
+        raise InputError(
+            f"there is nothing to score: no {element} has a label",
+            hint="Check that the split has masks, and that they hold more than the ignored value.",
+        )
+    iou = _percentages(correct, labelled + confusion.sum(axis=0) - correct)
+    accuracy = _percentages(correct, labelled)
+    summary = {
+        "miou": _mean_of_defined(iou),
+        f"{element}_accuracy": 100 * int(correct.sum()) / int(labelled.sum()),
+        "mean_accuracy": _mean_of_defined(accuracy),
+    }
+    per_class: dict[str, dict[str, float | None]] = {}
+    given_names = set(classes)
+    for index, name in enumerate(classes):
+        key = name
+        while key in per_class or (key != name and key in given_names):
+            key = f"{key} ({index})"
+        per_class[key] = {"iou": iou[index], "accuracy": accuracy[index]}
+    return Scores(summary, per_class)
+
+
+def _percentages(parts: np.ndarray, wholes: np.ndarray) -> list[float | None]:
+    pairs = zip(parts.tolist(), wholes.tolist(), strict=True)
+    return [100 * part / whole if whole else None for part, whole in pairs]
+
+
+def _mean_of_defined(values: Sequence[float | None]) -> float:
+    return float(np.mean([value for value in values if value is not None]))

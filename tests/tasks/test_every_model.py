@@ -1,0 +1,64 @@
+"""Every registered model takes a step, resumes exactly, is scored, predicts and is fine-tuned.
+
+A new model is tested here as soon as it is registered. To make that quick, give it a row in `SMALL`.
+"""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import surefoot
+from surefoot.data import open_dataset
+from surefoot.models._spec import model_spec
+from tests.cli.program import assert_same_weights, read_json, saved_steps, weights
+from tests.tasks import lidar, points, rotated
+
+pytestmark = pytest.mark.usefixtures("no_report")
+
+# For each task, the dataset's fixture, small samples, and what to predict on.
+TASKS = {
+    "segmentation": ("streets", {"crop": 32}, "images/val"),
+    "rotated": ("harbours", {"crop": 64, "score_threshold": 0}, "val/images"),
+    "lidar": ("scans", {"point_range": lidar.SMALL["point_range"], "score_threshold": 0}, "training"),
+    "points": ("yards", {"voxel_size": 0.4}, "clouds/val"),
+}
+SMALL = {
+    "pspnet": {"backbone": "mobilenetv2_100"},
+    "icnet": {"backbone": "resnet18c"},
+    "oriented_rcnn": rotated.SMALL,
+    "rotated_faster_rcnn": rotated.SMALL,
+    "pointpillars": lidar.SMALL,
+    "sparse_unet": points.SMALL,
+    "deepviewagg": points.SMALL | points.ENCODER,
+}
+PLAN = {"steps": 3, "batch_size": 2, "accumulate": 2, "ema": 0.9, "checkpoint_every": 2, "device": "cpu"}
+
+
+@pytest.mark.parametrize("name", surefoot.list_models())
+def test_a_model_works_from_its_first_step_to_its_predictions(name, request, tmp_path):
+    fixture, small, inputs = TASKS[model_spec(name).task]
+    data, run, resumed = request.getfixturevalue(fixture), tmp_path / "run", tmp_path / "resumed"
+    settings = PLAN | small | SMALL.get(name, {})
+    scores = surefoot.train(name, data, run, **settings)
+    assert saved_steps(run) == [2, 3]
+    assert all(value.isfinite().all() for value in weights(run).values())
+
+    shutil.copytree(run, resumed, ignore=shutil.ignore_patterns("model.*", "best.*", "checkpoint-*3.*"))
+    assert surefoot.train(name, data, resumed, resume=True, device="cpu") == scores
+    assert_same_weights(resumed, run)
+    assert read_json(resumed / "run.json") == read_json(run / "run.json")
+
+    trained = surefoot.load(run, device="cpu")
+    assert trained.evaluate(data) == scores
+    torch.testing.assert_close(dict(trained.module.state_dict()), weights(run), check_stride=False)
+    sample = open_dataset(data).split("val")[0]
+    (result,) = trained.predict([sample])
+    labels = np.asarray(getattr(result, "labels", result))
+    assert 0 <= labels.min() <= labels.max() < len(trained.classes)
+    assert trained.predict_files(data / inputs, out=tmp_path / "out") > 0
+
+    surefoot.train(name, data, tmp_path / "tuned", **PLAN | small | {"steps": 1, "lr": 1e-12}, pretrained=run)
+    tuned = surefoot.load(tmp_path / "tuned", device="cpu").module
+    torch.testing.assert_close(dict(tuned.named_parameters()), dict(trained.module.named_parameters()))
