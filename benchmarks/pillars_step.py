@@ -24,7 +24,7 @@ from surefoot._engine.loader import Batch, padded
 from surefoot._engine.stepper import training_stream
 from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
 from surefoot.data._registry import open_dataset
-from surefoot.models._pillars.anchors import KITTI_ANCHORS
+from surefoot.models.layers._anchors import KITTI_ANCHORS
 from surefoot.structures import Detections
 
 FRAMES, POINT_ROWS, BOX_ROWS = 6, 24576, 64

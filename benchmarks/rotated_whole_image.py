@@ -22,7 +22,7 @@ from surefoot._engine.loader import Batch
 from surefoot._engine.stepper import training_stream
 from surefoot.data import open_dataset
 from surefoot.data._rotated.dataset import BoxSample
-from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, STRIDES
+from surefoot.models.layers._backbones import STRIDES
 
 HEIGHT, WIDTH = 5000, 8000
 LEAST_OBJECTS, LEAST_PAIRS = 2000, 2**31
@@ -50,8 +50,10 @@ def mosaic(samples: Sequence[BoxSample]) -> Batch:
 
 
 def cell_count() -> int:
-    height, width = (side + -side % BACKBONE_STRIDES[-1] for side in (HEIGHT, WIDTH))
-    return sum(math.ceil(height / stride) * math.ceil(width / stride) for stride in STRIDES)
+    height, width = (side + -side % STRIDES[-1] for side in (HEIGHT, WIDTH))
+    return sum(
+        math.ceil(height / stride) * math.ceil(width / stride) for stride in (*STRIDES, 2 * STRIDES[-1])
+    )
 
 
 def add_row(table: Table, name: str, classes: int, batch: Batch) -> None:

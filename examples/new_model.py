@@ -4,7 +4,7 @@ from new_dataset import BALLS
 from torch import nn
 
 import surefoot
-from surefoot.models._segmentation.layers import ConvNorm
+from surefoot.models.layers import ConvNorm
 
 
 def tiny_net(num_classes: int, width: int = 16) -> nn.Module:

@@ -12,7 +12,7 @@ import surefoot
 from surefoot._tasks.onnx_export import _halve_with_same_padding
 from surefoot.data._io.images import read_image
 from surefoot.models import Segmenter, SegmenterOutput, add_segmenter
-from surefoot.models._segmentation.pyramid import PyramidPooling
+from surefoot.models.layers._necks import PyramidPooling
 from tests.cli import program
 
 onnxruntime = pytest.importorskip("onnxruntime")

@@ -5,7 +5,7 @@ import math
 import torch
 
 from surefoot import create_model
-from surefoot.models._pillars.anchors import KITTI_ANCHORS
+from surefoot.models.layers._anchors import KITTI_ANCHORS
 
 RANGE = (0, -5.12, -3, 12.8, 5.12, 1)
 

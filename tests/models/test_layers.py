@@ -13,11 +13,10 @@ from timm.models.resnet import Bottleneck
 from torch.testing import assert_close
 
 from surefoot.models._families.lraspp import SkipFusion
-from surefoot.models._segmentation.heads import ChannelDropout
-from surefoot.models._segmentation.layers import spatial_mean
-from surefoot.models._segmentation.mobilenet import LeanInvertedResidual
-from surefoot.models._segmentation.pyramid import GRIDS, PyramidPooling
-from surefoot.models._segmentation.resnet import LeanBottleneck
+from surefoot.models.layers._blocks import spatial_mean
+from surefoot.models.layers._dilated import LeanBottleneck, LeanInvertedResidual
+from surefoot.models.layers._heads import ChannelDropout
+from surefoot.models.layers._necks import GRIDS, PyramidPooling
 from surefoot.nn import SyncBatchNorm
 
 

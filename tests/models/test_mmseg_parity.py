@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from benchmarks.peers import mmsegmentation
 from surefoot.compat._weights.mmseg_names import rename
 from surefoot.models import create_model
-from surefoot.models._segmentation.heads import ChannelDropout
+from surefoot.models.layers._heads import ChannelDropout
 
 pytestmark = [
     pytest.mark.skipif(

@@ -7,7 +7,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from surefoot import InputError, create_model, deferred_checks, list_models, ops
-from surefoot.models._pillars import coder
+from surefoot.models.layers._coders import DeltaXYZWLHRCoder
 from tests.models.pillars import gradients, scene, tiny
 from tests.models.syncs import NoSyncs
 from tests.ranks import run_on_ranks
@@ -110,7 +110,8 @@ def test_torchs_own_sync_batch_norm_may_stand_in():
 
 def test_boxes_survive_encoding():
     boxes, anchors = scene(objects=200)[1], tiny().head.anchors.boxes(torch.arange(200) * 7)
-    decoded = coder.decode(anchors, coder.encode(anchors, boxes), coder.direction_bins(boxes))
+    coder = DeltaXYZWLHRCoder()
+    decoded = coder.decode(coder.encode(boxes, anchors), anchors, coder.direction_bins(boxes))
     boxes[..., 6] = (boxes[..., 6] + math.pi) % math.tau - math.pi
     assert_close(decoded, boxes)
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from benchmarks.peers import mmdetection3d
 from benchmarks.peers.mmcv_ext import extension
 from surefoot import create_model, ops
-from surefoot.models._pillars import coder
-from surefoot.models._pillars.assignment import assign
+from surefoot.models.layers._assigners import assign_3d
+from surefoot.models.layers._coders import DeltaXYZWLHRCoder
 from tests.models.pillars import RANGE, gradients, scene
 
 pytestmark = [
@@ -130,12 +130,12 @@ def test_every_anchor_of_kitti_gets_the_same_target(classes):
         sampling=False,
     )
 
-    found = assign(anchors, boxes, labels)
+    found = assign_3d(anchors, boxes, labels)
     assert torch.equal(found.positive, classified < classes) and torch.equal(found.counted, counted > 0)
     sample, row, _ = found.learns.nonzero().T
     index = found.nearby[found.learns]
     assert len(index) == found.positive.sum() > 100
-    assert_close(coder.encode(anchors.boxes(index), boxes[sample, row]), deltas[sample, index])
+    assert_close(DeltaXYZWLHRCoder().encode(boxes[sample, row], anchors.boxes(index)), deltas[sample, index])
 
 
 def test_a_real_scan(sample_data):
@@ -147,4 +147,4 @@ def test_a_real_scan(sample_data):
     with torch.no_grad():
         cells = torch.nn.functional.pad(expected[1], (1, 0))
         canvas = peer.middle_encoder(peer.voxel_encoder(voxels, counts, cells), cells, 1)
-        assert_close(ours.encoder(points[None], 16000), canvas, rtol=1e-4, atol=1e-4)
+        assert_close(ours.encoder(points[None]), canvas, rtol=1e-4, atol=1e-4)

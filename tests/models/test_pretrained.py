@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import timm
 import torch
-from safetensors.torch import save_file
-from timm.models import load_state_dict_from_hf
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError, RepositoryNotFoundError
+from safetensors.torch import load_file, save_file
 
 from surefoot import InputError
 from surefoot.models import create_model
@@ -17,6 +18,15 @@ from surefoot.models import create_model
 def classifier_weights(architecture):
     tensors = timm.create_model(architecture).state_dict()
     return {key: value + 1 for key, value in tensors.items()}
+
+
+def downloaded(repository):
+    try:
+        return hf_hub_download(repository, "model.safetensors")
+    except LocalEntryNotFoundError as error:  # What the client raises when it gets no answer.
+        pytest.skip(f"the hub is out of reach: {error!r}")
+    except (EntryNotFoundError, RepositoryNotFoundError) as error:
+        pytest.skip(f"this hub does not serve {repository}: {error!r}")
 
 
 def assert_backbone_holds(model, weights):
@@ -47,10 +57,7 @@ def test_a_wrapped_torch_checkpoint_without_batch_counters(tmp_path):
     ("name", "hub_name"), [("icnet", "timm/resnet18.a1_in1k"), ("pspnet", "resnet50.a1_in1k")]
 )
 def test_a_hub_name_chooses_and_fills_the_backbone(name, hub_name):
-    try:
-        weights = load_state_dict_from_hf("timm/" + hub_name.removeprefix("timm/"))
-    except Exception as error:
-        pytest.skip(f"the hub is out of reach: {error!r}")
+    weights = load_file(downloaded("timm/" + hub_name.removeprefix("timm/")))
     model = create_model(name, 3, pretrained=hub_name)
     assert model.options["backbone"] == hub_name.removeprefix("timm/").partition(".")[0]
     assert_backbone_holds(model, weights)

@@ -10,9 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from surefoot import InputError, create_model
-from surefoot.models._rotated.backbone import create_backbone
-from surefoot.models._rotated.freezing import FoldedConv, FrozenNorm, freeze_norms
-from surefoot.models._rotated.wiring import Wiring
+from surefoot.models.layers import create_backbone
+from surefoot.models.layers._freezing import FoldedConv, FrozenNorm, Wiring, freeze_norms
 from surefoot.nn import SyncBatchNorm
 
 FAMILIES = ["test_resnet", "test_efficientnet", "test_convnext", "test_byobnet", "test_vit"]
@@ -32,7 +31,7 @@ def saved_classifier(name, path):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("freeze", [False, True])
 def test_it_gives_four_maps_and_trains_only_what_they_use(name, freeze):
-    backbone = create_backbone(name, None, freeze)
+    backbone = create_backbone(name, freeze=freeze)
     maps = backbone(torch.randn(2, 3, 32, 96))
     assert [each.shape[1:] for each in maps] == [
         (channels, 32 // stride, 96 // stride)
@@ -58,12 +57,12 @@ def test_frozen_weights_give_the_classifiers_features_even_in_training(name, tmp
 
 def test_freezing_a_resnet_folds_every_norm_and_fixes_its_first_stage():
     with torch.inference_mode():
-        frozen = create_backbone("test_resnet", None, True)
+        frozen = create_backbone("test_resnet", freeze=True)
     assert all(type(layer) is FoldedConv for layer in frozen.modules() if isinstance(layer, nn.Conv2d))
     trained = {name: each for name, each in frozen.body.named_parameters() if each.requires_grad}
     assert {name.partition(".")[0] for name in trained} == {"layer2", "layer3", "layer4"}
     assert all(each.ndim == 4 for each in trained.values())
-    assert frozen.state_dict().keys() == create_backbone("test_resnet", None, False).state_dict().keys()
+    assert frozen.state_dict().keys() == create_backbone("test_resnet", freeze=False).state_dict().keys()
 
 
 def test_a_convolution_that_also_feeds_a_shortcut_is_not_folded():
@@ -85,18 +84,18 @@ def test_a_convolution_that_also_feeds_a_shortcut_is_not_folded():
 
 def test_a_resnets_file_needs_no_name_and_is_refused_under_another(tmp_path):
     weights = saved_classifier("resnet18", tmp_path / "weights").state_dict()
-    backbone = create_backbone(None, tmp_path / "weights", True)
+    backbone = create_backbone(None, tmp_path / "weights", freeze=True)
     assert backbone.name == "resnet18"
     assert all(torch.equal(tensor, weights[key]) for key, tensor in backbone.body.state_dict().items())
     with pytest.raises(InputError, match=r"(?s)do not fit test_resnet.*set backbone='resnet18'"):
-        create_backbone("test_resnet", tmp_path / "weights", True)
+        create_backbone("test_resnet", tmp_path / "weights", freeze=True)
 
 
 def test_weights_with_a_block_too_many_are_refused(tmp_path):
     weights = timm.create_model("test_resnet").state_dict() | {"layer2.7.conv1.weight": torch.zeros(1)}
     save_file(weights, tmp_path / "weights")
     with pytest.raises(InputError, match=r"'layer2\.7\.conv1\.weight' has no place"):
-        create_backbone("test_resnet", tmp_path / "weights", True)
+        create_backbone("test_resnet", tmp_path / "weights", freeze=True)
 
 
 @pytest.mark.parametrize(
@@ -111,3 +110,14 @@ def test_weights_with_a_block_too_many_are_refused(tmp_path):
 def test_a_backbone_that_cannot_serve_is_named(options, message):
     with pytest.raises(InputError, match=message):
         create_model("oriented_rcnn", 2, **options)
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet18c", "resnet50", "mobilenetv2_100", "tf_mobilenetv3_large_100", "mobilenetv3_large_100"]
+)
+def test_a_dilated_backbone_says_what_it_gives(name):
+    with torch.device("meta"):
+        backbone = create_backbone(name, dilated=True).eval()
+        shapes = [maps.shape[1:] for maps in backbone(torch.zeros(1, 3, 64, 96))]
+    described = zip(backbone.channels, backbone.strides, strict=True)
+    assert shapes == [(channels, 64 // stride, 96 // stride) for channels, stride in described]

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from benchmarks.peers import mmrotate
 from benchmarks.peers.mmcv_ext import extension
 from surefoot import create_model, ops
-from surefoot.models._rotated.coders import MidpointCoder, TurnCoder
+from surefoot.models.layers import DeltaXYWHACoder, MidpointOffsetCoder
 from tests.ops.specs.boxes import scattered
 
 pytestmark = [
@@ -154,11 +154,11 @@ def test_detections(pair, scene, monkeypatch):
 
 def test_the_midpoint_coder():
     mmrotate.load()
-    from mmrotate.models.task_modules import MidpointOffsetCoder
+    from mmrotate.models.task_modules import MidpointOffsetCoder as PeerCoder
     from mmrotate.structures import RotatedBoxes
 
     torch.manual_seed(0)
-    peer = MidpointOffsetCoder(target_stds=(1, 1, 1, 1, 0.5, 0.5), angle_version="le90", use_box_type=False)
+    peer = PeerCoder(target_stds=(1, 1, 1, 1, 0.5, 0.5), angle_version="le90", use_box_type=False)
     boxes, anchors, deltas = (
         scattered(500),
         scattered(500) * torch.tensor([1, 1, 1, 1, 0]),
@@ -168,11 +168,11 @@ def test_the_midpoint_coder():
     boxes[(2 * boxes[:, 4]).sin().abs() < 0.05, 4] = 0
     corners = ops.convert_boxes(anchors, "surefoot", "xyxy")
     expected = peer.encode(corners, RotatedBoxes(boxes))
-    assert_close(MidpointCoder().encode(boxes, anchors), expected, rtol=0, atol=1e-4)
-    assert_same_rectangles(MidpointCoder().decode(deltas, anchors), peer.decode(corners, deltas))
+    assert_close(MidpointOffsetCoder().encode(boxes, anchors), expected, rtol=0, atol=1e-4)
+    assert_same_rectangles(MidpointOffsetCoder().decode(deltas, anchors), peer.decode(corners, deltas))
 
 
-def test_the_turn_coder():
+def test_the_delta_coder():
     mmrotate.load()
     from mmrotate.models.task_modules import DeltaXYWHTRBBoxCoder
     from mmrotate.structures import RotatedBoxes
@@ -186,7 +186,7 @@ def test_the_turn_coder():
         use_box_type=False,
     )
     coder, boxes, references, deltas = (
-        TurnCoder(10, 5, 10),
+        DeltaXYWHACoder(10, 5, 10),
         scattered(500),
         scattered(500),
         math.pi * torch.randn(500, 5),

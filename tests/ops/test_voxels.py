@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from surefoot import InputError, deferred_checks, ops
-from surefoot.ops._voxels import padded_voxels, reference
+from surefoot.ops._voxels import reference
 from surefoot.ops._voxels.grid import checked_grid
 from tests.ops.specs.voxels import RANGE, SIZE, cloud, padded_batch
 
@@ -42,10 +42,10 @@ def check_range_ends(device):
 def check_padded_form(device):
     torch.manual_seed(0)
     points = padded_batch().to(device)
-    padded, rows = padded_voxels(points, checked_grid("test", SIZE, RANGE), 2, 30)
-    real = padded.counts > 0
+    padded = ops.voxelize_padded(points, SIZE, RANGE, 2, 30)
+    rows, real = padded.point_voxels, padded.counts > 0
     assert real.view(3, 30).sum(1).tolist()[1:] == [0, 30]
-    assert_equal([field[real] for field in padded], reference.voxelize(points.cpu(), SIZE, RANGE, 2, 30))
+    assert_equal([field[real] for field in padded[:3]], reference.voxelize(points.cpu(), SIZE, RANGE, 2, 30))
     assert (padded.cells[~real] == -1).all() and not padded.voxels[~real].any()
     assert rows[rows >= 0].bincount(minlength=90).tolist() == padded.counts.tolist()
     assert (padded.voxels[rows[rows >= 0]] == points[rows >= 0][:, None]).all(2).any(1).all()

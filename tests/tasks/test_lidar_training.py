@@ -14,7 +14,7 @@ from surefoot._engine.loader import padded
 from surefoot._engine.settings import Settings
 from surefoot._tasks.lidar import LidarSettings
 from surefoot.data import open_dataset
-from surefoot.models._pillars.anchors import KITTI_ANCHORS
+from surefoot.models.layers._anchors import KITTI_ANCHORS
 from tests.cli.program import assert_same_weights, history, read_json, surefoot, weights
 from tests.engine.test_ranks import on_two_ranks
 from tests.tasks.lidar import SMALL, as_plain_folder, small_training, train_small

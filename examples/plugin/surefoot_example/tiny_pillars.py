@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from surefoot.models.layers import Anchor3DHead, AnchorGenerator3D
 from torch import Tensor, nn
 
 from surefoot.models import DatasetStatistics, register_model
-from surefoot.models._pillars.encoder import PillarEncoder
-from surefoot.models._segmentation.layers import ConvNorm
+from surefoot.models.layers import Anchor3DHead, AnchorGenerator3D, ConvNorm, PillarEncoder
 from surefoot.structures import Detections
 
 

@@ -2,6 +2,7 @@
 
 # timm and torchvision are imported where they are used: they take seconds, and often do not match torch.
 
+from surefoot.models import layers
 from surefoot.models._families.deepviewagg import DeepViewAgg
 from surefoot.models._families.pointpillars import PointPillars
 from surefoot.models._families.rotated_rcnn import RotatedDetector
@@ -25,6 +26,7 @@ __all__ = [
     "SparseUNet",
     "add_segmenter",
     "create_model",
+    "layers",
     "list_models",
     "register_model",
 ]

@@ -17,6 +17,11 @@ class SegmenterOutput(NamedTuple):
     Attributes:
         logits: From the main head.
         auxiliary: From the auxiliary heads. Empty in evaluation mode.
+
+    Example:
+        >>> logits, auxiliary = create_model("fast_scnn", 5)(torch.randn(2, 3, 64, 64))
+        >>> logits.shape, [each.shape[2] for each in auxiliary]
+        (torch.Size([2, 5, 8, 8]), [2, 8])
     """
 
     logits: Tensor
@@ -31,6 +36,17 @@ class Segmenter(nn.Module):
         align_corners: How the logits are to be resized to the image.
         auxiliary_weights: The loss weight of each auxiliary head; the main head's is 1.
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
+
+    Example:
+        >>> class Coarse(Segmenter):
+        ...     def __init__(self, num_classes, *, stride=4):
+        ...         super().__init__(num_classes, stride=stride)
+        ...         self.classifier = nn.Conv2d(3, num_classes, stride, stride)
+        ...     def forward(self, images):
+        ...         return SegmenterOutput(self.classifier(images), auxiliary=())
+        >>> model = Coarse(5)
+        >>> model(torch.randn(2, 3, 32, 48)).logits.shape, model.options
+        (torch.Size([2, 5, 8, 12]), {'stride': 4})
     """
 
     align_corners: bool = False
@@ -83,14 +99,10 @@ def add_segmenter(name: str, build: Callable[..., Segmenter]) -> None:
         build: Takes the number of classes, then by keyword whatever it keeps in `options`.
 
     Example:
-        >>> class PerPixel(Segmenter):
-        ...     def __init__(self, num_classes):
-        ...         super().__init__(num_classes)
-        ...         self.layer = nn.Conv2d(3, num_classes, 1)
-        ...     def forward(self, images):
-        ...         return SegmenterOutput(self.layer(images), auxiliary=())
-        >>> add_segmenter("per_pixel", PerPixel)
-        >>> "per_pixel" in list_models("segmentation")
+        >>> def build(num_classes, *, auxiliary=False):
+        ...     return create_model("fast_scnn", num_classes, auxiliary=auxiliary)
+        >>> add_segmenter("bare_scnn", build)
+        >>> "bare_scnn" in list_models("segmentation")
         True
     """
     register_model(name, build, task="segmentation", class_layers=CLASS_LAYERS, cuda_graph=True)

@@ -18,7 +18,7 @@ from torch import nn
 from surefoot._plugins import GROUP, TASKS, import_all, load_plugins
 from surefoot._runtime.arguments import bad_argument
 from surefoot.errors import InputError, _unknown_name
-from surefoot.models._segmentation.depthwise import use_own_depthwise_kernel
+from surefoot.models.layers._blocks import use_own_depthwise_kernel
 
 Count = Annotated[int, Ge(1)]
 

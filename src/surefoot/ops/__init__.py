@@ -5,8 +5,9 @@ from surefoot.ops._box_formats.corners import box_corners
 from surefoot.ops._box_formats.polygons import polygons_to_boxes
 from surefoot.ops._boxes.iou import box_iou_3d, box_iou_rotated
 from surefoot.ops._boxes.matching import Matches, match_rotated
-from surefoot.ops._boxes.nms import nms_bev, nms_rotated, nms_upright
+from surefoot.ops._boxes.nms import nms_bev, nms_mask, nms_rotated, nms_upright
 from surefoot.ops._coords import Downsampled, coord_lookup, downsample_coords
+from surefoot.ops._depthwise import depthwise_conv
 from surefoot.ops._neighbourhoods import Neighbourhoods, neighbourhood_features
 from surefoot.ops._pillar_scatter import scatter_pillars
 from surefoot.ops._points_in_boxes import first_box_of_points, points_in_boxes
@@ -16,7 +17,7 @@ from surefoot.ops._segmentation.evaluation import resize_argmax, resize_confusio
 from surefoot.ops._segmentation.loss import LossStats, resize_cross_entropy, resize_cross_entropy_with_stats
 from surefoot.ops._segments import segment_reduce, segment_softmax
 from surefoot.ops._visibility import visible_points
-from surefoot.ops._voxels import DynamicVoxels, Voxels, voxelize
+from surefoot.ops._voxels import DynamicVoxels, PaddedVoxels, Voxels, voxelize, voxelize_padded
 
 __all__ = [
     "Downsampled",
@@ -24,17 +25,20 @@ __all__ = [
     "LossStats",
     "Matches",
     "Neighbourhoods",
+    "PaddedVoxels",
     "Voxels",
     "box_corners",
     "box_iou_3d",
     "box_iou_rotated",
     "convert_boxes",
     "coord_lookup",
+    "depthwise_conv",
     "downsample_coords",
     "first_box_of_points",
     "match_rotated",
     "neighbourhood_features",
     "nms_bev",
+    "nms_mask",
     "nms_rotated",
     "nms_upright",
     "points_in_boxes",
@@ -50,4 +54,5 @@ __all__ = [
     "segment_softmax",
     "visible_points",
     "voxelize",
+    "voxelize_padded",
 ]

@@ -5,7 +5,6 @@ import torch
 from surefoot import ops
 from surefoot.ops._boxes import reference
 from surefoot.ops._boxes.labels import checked_labels
-from surefoot.ops._boxes.nms import nms_mask
 from tests.ops.tester.spec import Call, OpSpec
 
 
@@ -173,13 +172,16 @@ SPECS = [
         other_variants=("batch", "batch, shared anchors"),
     ),
     OpSpec(
-        nms_mask,
+        ops.nms_mask,
         reference.nms_mask,
         samples={
             "typical": lambda: Call(scattered(12, 40.0), torch.rand(12), 0.2, groups=torch.arange(12) % 2),
             "no boxes": lambda: Call(scattered(0), torch.rand(0), 0.2),
         },
-        errors={"score": (lambda: Call(upright(2), torch.tensor([0, math.nan]), 0.5), r"scores\[1\] is nan")},
+        errors={
+            "score": (lambda: Call(upright(2), torch.tensor([0, math.nan]), 0.5), r"scores\[1\] is nan"),
+            "width": (lambda: Call(torch.ones(2, 6), torch.ones(2), 0.5), "must be 4, 5 or 7 wide"),
+        },
     ),
     OpSpec(
         checked_labels,

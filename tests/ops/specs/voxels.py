@@ -135,6 +135,21 @@ SPECS = [
         tolerances=dict.fromkeys((torch.float64, torch.float32, torch.float16, torch.bfloat16), 0.0),
     ),
     OpSpec(
+        ops.voxelize_padded,
+        reference.voxelize_padded,
+        samples={
+            "typical": lambda: voxelizing(padded_batch(), 2, 30),
+            "list": lambda: voxelizing(listed(), 3, 20),
+            "no points": lambda: voxelizing(cloud(2, 0), 2, 5),
+        },
+        errors={
+            "one cloud": (lambda: voxelizing(cloud(9), 2, 5), r"must have shape \(B, P, C\)"),
+            "no limit": (lambda: voxelizing(cloud(1, 9), 2, None), "max_voxels is None"),
+            "too many": (lambda: voxelizing(cloud(2, 9), 2, 2**30), "as many voxels in the batch"),
+        },
+        tolerances=dict.fromkeys((torch.float64, torch.float32, torch.float16, torch.bfloat16), 0.0),
+    ),
+    OpSpec(
         ops.scatter_pillars,
         scatter_reference.scatter_pillars,
         SCATTER_SAMPLES,

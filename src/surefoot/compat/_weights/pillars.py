@@ -14,8 +14,8 @@ from surefoot.compat._weights.config_text import look_up, require
 from surefoot.compat._weights.fitting import class_names, fill, tensor_named
 from surefoot.errors import InputError
 from surefoot.models import create_model
-from surefoot.models._pillars.anchors import KITTI_ANCHORS, YAWS
 from surefoot.models._spec import model_spec
+from surefoot.models.layers._anchors import KITTI_ANCHORS, YAWS
 
 Value = TypeVar("Value")
 

@@ -4,10 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmentation.heads import conv_head, listed_head
-from surefoot.models._segmentation.layers import ConvNorm, SeparableConv, he_initialised, spatial_mean
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
 from surefoot.models._spec import register_model
+from surefoot.models.layers import ConvNorm, FCNHead, SeparableConv
+from surefoot.models.layers._blocks import he_initialised, spatial_mean
+from surefoot.models.layers._heads import auxiliary_head
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
 
@@ -30,10 +31,12 @@ class BiSeNetV2(Segmenter):
         )
         self.context = ContextEmbedding(128)
         self.aggregation = GuidedAggregation(128)
-        self.head = conv_head(128, 1024, num_classes)
+        self.head = FCNHead(128, 1024, num_classes)
         if auxiliary:
             for in_channels, channels in ((16, 16), (32, 64), (64, 256), (128, 1024)):
-                self._add_auxiliary_head(listed_head(in_channels, channels, num_classes, depth=2), weight=1.0)
+                self._add_auxiliary_head(
+                    auxiliary_head(in_channels, channels, num_classes, depth=2), weight=1.0
+                )
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         semantic = [self.stem(images)]

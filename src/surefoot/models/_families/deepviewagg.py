@@ -13,8 +13,9 @@ from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, che
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.errors import InputError
 from surefoot.models._families import sparse_unet as unet
-from surefoot.models._rotated.backbone import Backbone, create_backbone
 from surefoot.models._spec import Count, register_model
+from surefoot.models.layers import create_backbone
+from surefoot.models.layers._backbones import PyramidBackbone
 from surefoot.nn import ViewPool
 from surefoot.ops._visibility.checked import checked_images
 from surefoot.structures import SparseTensor, ViewMapping
@@ -36,6 +37,16 @@ class DeepViewAgg(unet.VoxelLabeller):
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
+
+    Example:
+        >>> from surefoot.structures import Camera, SparseTensor, map_views
+        >>> small = {"stem_width": 8, "widths": [8], "depths": [1], "decoder_widths": [8, 8]}
+        >>> model = DeepViewAgg(5, backbone="test_resnet", view_widths=[8], **small)
+        >>> coords = torch.tensor([[0, 0, 0, 4], [0, 1, 0, 4]], dtype=torch.int32)
+        >>> camera = Camera.pinhole(32, 32, 32, 32, size=(64, 64), to_world=torch.eye(4))
+        >>> mapping = map_views(coords[:, 1:].float(), [camera])
+        >>> model(SparseTensor(torch.ones(2, 1), coords), torch.randn(1, 3, 64, 64), mapping).shape
+        torch.Size([2, 5])
     """
 
     def __init__(
@@ -57,7 +68,9 @@ class DeepViewAgg(unet.VoxelLabeller):
         super().__init__(
             _NAME, num_classes, in_channels, sum(pooled), stem_width, widths, depths, decoder_widths
         )
-        self.backbone = create_backbone(backbone, pretrained, freeze=False, default="resnet18")
+        self.backbone = create_backbone(
+            "resnet18" if backbone is None and pretrained is None else backbone, pretrained
+        )
         _check_takes_no_images(self.backbone)
         channels = self.backbone.body.feature_info.channels()
         if len(pooled) > len(channels):
@@ -110,7 +123,7 @@ def _checked_views(
     return (images if len(images) else images.new_zeros(_NO_IMAGES)), mapping
 
 
-def _check_takes_no_images(backbone: Backbone) -> None:
+def _check_takes_no_images(backbone: PyramidBackbone) -> None:
     """Or the first batch with no image would end a run, hours in."""
     try:
         with torch.no_grad():

@@ -2,11 +2,10 @@
 
 from torch import Tensor, nn
 
-from surefoot.models._segmentation.heads import Head, listed_head
-from surefoot.models._segmentation.layers import ConvNorm, SeparableConv
-from surefoot.models._segmentation.pyramid import PyramidPooling
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
 from surefoot.models._spec import register_model
+from surefoot.models.layers import ConvNorm, PyramidPooling, SeparableConv
+from surefoot.models.layers._heads import SegmentationHead, auxiliary_head
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
 
@@ -27,10 +26,10 @@ class FastSCNN(Segmenter):
         self.project_context = ConvNorm(128, 128, 1, relu=False)
         self.project_detail = ConvNorm(64, 128, 1, relu=False)
         body = nn.Sequential(SeparableConv(128, 128), SeparableConv(128, 128, relu=False))
-        self.head = Head(body, 128, num_classes)
+        self.head = SegmentationHead(body, 128, num_classes)
         if auxiliary:
             for channels in (128, 64):
-                self._add_auxiliary_head(listed_head(channels, 32, num_classes), weight=0.4)
+                self._add_auxiliary_head(auxiliary_head(channels, 32, num_classes), weight=0.4)
         for module in self.modules():
             if isinstance(module, SyncBatchNorm):
                 module.momentum = 0.01

@@ -1,17 +1,14 @@
 """ICNet (Zhao et al., 2018)."""
 
 from os import PathLike
-from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmentation.backbones import create_backbone
-from surefoot.models._segmentation.heads import conv_head, listed_head
-from surefoot.models._segmentation.layers import ConvNorm
-from surefoot.models._segmentation.pyramid import PyramidPooling
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
 from surefoot.models._spec import register_model
+from surefoot.models.layers import ConvNorm, FCNHead, PyramidPooling, create_backbone
+from surefoot.models.layers._heads import auxiliary_head
 from surefoot.ops import resize_bilinear
 
 BACKBONES = ("resnet18c", "resnet50c", "resnet101c", "resnet18", "resnet50", "resnet101")
@@ -28,10 +25,10 @@ class ICNet(Segmenter):
         pretrained: str | PathLike | None = None,
         auxiliary: bool = True,
     ) -> None:
-        backbone, resnet = create_backbone(backbone, pretrained, BACKBONES)
-        super().__init__(num_classes, backbone=backbone, auxiliary=auxiliary)
-        self.backbone: Any = resnet
-        cast(nn.MaxPool2d, resnet.maxpool).ceil_mode = True
+        resnet = create_backbone(backbone, pretrained, dilated=True, choices=BACKBONES)
+        super().__init__(num_classes, backbone=resnet.name, auxiliary=auxiliary)
+        self.backbone = resnet
+        resnet.maxpool.ceil_mode = True
         self.fine = nn.Sequential(
             ConvNorm(3, 32, 3, stride=2), ConvNorm(32, 32, 3, stride=2), ConvNorm(32, 64, 3, stride=2)
         )
@@ -40,10 +37,10 @@ class ICNet(Segmenter):
         self.project_coarse = ConvNorm(512, 256, 1)
         self.medium_fusion = CascadeFusion(256, 256)
         self.fine_fusion = CascadeFusion(128, 64)
-        self.head = conv_head(128, 128, num_classes, dropout=0)
+        self.head = FCNHead(128, 128, num_classes, dropout=0)
         if auxiliary:
             for _ in range(2):
-                self._add_auxiliary_head(listed_head(128, 128, num_classes), weight=0.4)
+                self._add_auxiliary_head(auxiliary_head(128, 128, num_classes), weight=0.4)
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         resnet = self.backbone

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmentation.backbones import create_backbone
-from surefoot.models._segmentation.heads import Head
-from surefoot.models._segmentation.layers import ConvNorm, averaging_matrix, he_initialised, pool_separably
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
 from surefoot.models._spec import register_model
+from surefoot.models.layers import ConvNorm, create_backbone
+from surefoot.models.layers._blocks import averaging_matrix, he_initialised, pool_separably
+from surefoot.models.layers._heads import SegmentationHead
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
 
@@ -30,10 +30,10 @@ class LRASPP(Segmenter):
         pretrained: str | PathLike | None = None,
         auxiliary: bool = True,
     ) -> None:
-        backbone, network = create_backbone(backbone, pretrained, BACKBONES)
-        super().__init__(num_classes, backbone=backbone, auxiliary=auxiliary)
+        network = create_backbone(backbone, pretrained, dilated=True, choices=BACKBONES)
+        super().__init__(num_classes, backbone=network.name, auxiliary=auxiliary)
         self.backbone = network
-        self.head = Head(Decoder(*network.channels), WIDTH, num_classes)
+        self.head = SegmentationHead(Decoder(*network.channels), WIDTH, num_classes)
         for module in self.head.modules():
             if isinstance(module, SyncBatchNorm):
                 module.eps = 1e-3

@@ -11,20 +11,21 @@ from annotated_types import Ge, Gt, Le
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument, check_count, check_devices
-from surefoot.models._detection.arguments import check_limits, check_together
-from surefoot.models._detection.targets import checked_targets
-from surefoot.models._pillars.anchors import KITTI_ANCHORS, Anchors, checked_anchors
-from surefoot.models._pillars.backbone import LARGEST_STRIDE, STAGES, STRIDE, Backbone
-from surefoot.models._pillars.encoder import PillarEncoder
-from surefoot.models._pillars.head import Head, Predictions
+from surefoot.errors import InputError
 from surefoot.models._spec import Count, DatasetStatistics, register_model
-from surefoot.ops._points_in_boxes.checked import checked_cuboids
+from surefoot.models.layers import Anchor3DHead, AnchorGenerator3D, PillarEncoder, SECONDBackbone
+from surefoot.models.layers._anchors import KITTI_ANCHORS, Anchor, checked_anchors
+from surefoot.models.layers._assigners import check_together
+from surefoot.models.layers._heads import Predictions
+from surefoot.models.layers._pillars import CANVAS_MULTIPLE, check_counts, pillar_grid
+from surefoot.models.layers._postprocessing import check_limits
 from surefoot.ops._voxels.clouds import checked_batch
-from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
+from surefoot.ops._voxels.grid import checked_range
 from surefoot.structures import Detections
 
 _NAME = "pointpillars"
-_MOST_CELLS = 8192 * 8192
+_STAGES, _STRIDE = 3, SECONDBackbone.stride
+_DEFAULT_ANCHORS = {1: [KITTI_ANCHORS["Car"]], 3: list(KITTI_ANCHORS.values())}
 _KITTI_RANGE, _KITTI_PILLAR = (0, -39.68, -3, 69.12, 39.68, 1), 0.16
 _KITTI_PILLARS, _OTHER_PILLARS, _LEAST_EVAL_PILLARS = 16_000, 64_000, 40_000
 _MOMENTUM = 0.01
@@ -54,6 +55,11 @@ class PointPillars(nn.Module):
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture.
+
+    Example:
+        >>> model = PointPillars(1, point_range=(0, -4, -3, 8, 4, 1), width=8, depths=(1, 1, 1)).eval()
+        >>> model([torch.rand(500, 4) * 4], max_detections=10).boxes.shape
+        torch.Size([1, 10, 7])
     """
 
     def __init__(
@@ -77,21 +83,23 @@ class PointPillars(nn.Module):
             "max_points": max_points,
             "max_pillars": max_pillars,
             "max_eval_pillars": max_eval_pillars,
-            "width": width,
         }
-        _check_options(counts, depths, momentum)
-        classes, grid = checked_anchors(_NAME, anchors, num_classes), _pillar_grid(point_range, pillar_size)
-        columns, rows = (side + -side % LARGEST_STRIDE for side in grid.shape[:2])
+        check_counts(_NAME, **counts, width=width)
+        _check_options(depths, momentum)
+        classes, grid = _checked_anchors(anchors, num_classes), pillar_grid(_NAME, point_range, pillar_size)
         self.num_classes, self.point_range = num_classes, (*grid.low, *grid.high)
-        self.encoder = PillarEncoder(grid, (rows, columns), point_width, max_points, width, momentum)
-        self.backbone = Backbone(width, depths, momentum)
-        placed = Anchors(classes, grid.low[:2], STRIDE * pillar_size, (columns // STRIDE, rows // STRIDE))
-        self.head = Head(self.backbone.channels, placed)
+        self.encoder = PillarEncoder(point_range, pillar_size, width, **counts, momentum=momentum)
+        widths = [width << stage for stage in range(_STAGES)]
+        self.backbone = SECONDBackbone(width, widths, depths, 2 * width, momentum=momentum)
+        size = [side // _STRIDE for side in self.encoder.size]
+        generator = AnchorGenerator3D(classes, grid.low[:2], _STRIDE * pillar_size, size)
+        self.head = Anchor3DHead(self.backbone.out_channels, generator)
         self.options: dict[str, Any] = {
             "anchors": [list(anchor) for anchor in classes],
             "point_range": list(self.point_range),
             "pillar_size": pillar_size,
             **counts,
+            "width": width,
             "depths": [int(depth) for depth in depths],
             "momentum": momentum,
         }
@@ -107,7 +115,7 @@ class PointPillars(nn.Module):
         max_detections: int | None = 50,
         candidates: int = 100,
     ) -> dict[str, Tensor] | Detections:
-        """Find the objects or, given the true ones, compute the losses.
+        """Find the objects or, given the ground truth, compute the losses.
 
         Args:
             points: `(B, P, point_width)` padded with NaN, or a list of `(P, point_width)` clouds.
@@ -127,42 +135,40 @@ class PointPillars(nn.Module):
         if boxes is None or labels is None:
             check_limits(_NAME, score_threshold, nms_threshold, max_detections)
             check_count(_NAME, "candidates", candidates, 1)
-            most = candidates * self.num_classes if max_detections is None else max_detections
             with torch.no_grad():
                 return self.head.detect(
-                    self._predict(points), candidates, score_threshold, nms_threshold, most
+                    self._predict(points),
+                    score_threshold=score_threshold,
+                    nms_threshold=nms_threshold,
+                    max_detections=max_detections,
+                    candidates=candidates,
                 )
-        boxes, labels = checked_targets(_NAME, boxes, labels, len(points), 7, self.num_classes)
-        check_devices(_NAME, points=points, boxes=boxes)
-        boxes = checked_cuboids(boxes, _NAME)
-        losses = self.head.losses(self._predict(points), boxes, labels)
-        return {"loss": torch.stack(list(losses.values())).sum(), **losses}
+        # Checked first: outside `deferred_checks`, a check after the network would wait for it.
+        targets = self.head._checked(_NAME, len(points), boxes, labels)
+        return self.head._losses(self._predict(points), *targets)
 
     def _predict(self, points: Tensor) -> Predictions:
-        max_pillars = self.options["max_pillars" if self.training else "max_eval_pillars"]
-        return self.head(self.backbone(self.encoder(points, max_pillars)))
+        return self.head(self.backbone(self.encoder(points)))
 
 
-def _check_options(counts: dict[str, int], depths: Sequence[int], momentum: float) -> None:
-    for option, value in counts.items():
-        check_count(_NAME, option, value, 3 if option == "point_width" else 1)
-    if len(depths) != STAGES:
-        raise bad_argument(_NAME, "depths", repr(depths), f"{STAGES} counts, such as (3, 5, 5)")
+def _check_options(depths: Sequence[int], momentum: float) -> None:
+    if len(depths) != _STAGES:
+        raise bad_argument(_NAME, "depths", repr(depths), f"{_STAGES} counts, such as (3, 5, 5)")
     for stage, depth in enumerate(depths):
         check_count(_NAME, f"depths[{stage}]", depth, 0)
     if not 0 < momentum <= 1:
         raise bad_argument(_NAME, "momentum", momentum, "above 0 and at most 1")
 
 
-def _pillar_grid(point_range: Sequence[float], side: float) -> Grid:
-    bounds = checked_range(_NAME, point_range)
-    if not 0 < side < math.inf:
-        raise bad_argument(_NAME, "pillar_size", side, "a length above 0")
-    columns, rows = ((bounds[axis + 3] - bounds[axis]) / side for axis in range(2))
-    if max(columns, 1) * max(rows, 1) > _MOST_CELLS:
-        hint = f"The canvas would be {columns:,.0f} x {rows:,.0f}. Is point_range in the same unit?"
-        raise bad_argument(_NAME, "pillar_size", side, f"large enough for {_MOST_CELLS:,} pillars", hint)
-    return checked_grid(_NAME, (side, side, bounds[5] - bounds[2]), bounds)
+def _checked_anchors(rows: Sequence[Sequence[float]] | None, num_classes: int) -> list[Anchor]:
+    hint = "Pass anchors=[(dx, dy, dz, z), ...]: each class's mean size, and the height of its centre."
+    if rows is None and num_classes not in _DEFAULT_ANCHORS:
+        problem = f"there are default anchors for 1 or 3 of KITTI's classes, but none for {num_classes}"
+        raise InputError(problem, source=_NAME, argument="anchors", hint=hint)
+    rows = _DEFAULT_ANCHORS[num_classes] if rows is None else rows
+    if len(rows) != num_classes:
+        raise bad_argument(_NAME, "anchors", f"{len(rows)} long", f"{num_classes} long, a row a class", hint)
+    return checked_anchors(_NAME, rows)
 
 
 def fit(
@@ -185,8 +191,8 @@ def fit(
     narrowest = math.inf if is_kitti else min(min(mean[:2]) for mean in means.values())
     pillar = asked.get("pillar_size") or inherited.get("pillar_size") or _pillar_size(bounds, narrowest)
     if "point_range" not in asked and not is_kitti:
-        bounds = _whole_cells(bounds, pillar * LARGEST_STRIDE)
-    if small := [name for name, mean in means.items() if min(mean[:2]) < STRIDE * pillar]:
+        bounds = _whole_cells(bounds, pillar * CANVAS_MULTIPLE)
+    if small := [name for name, mean in means.items() if min(mean[:2]) < _STRIDE * pillar]:
         warnings.warn(
             f"pillars of {pillar:g} m put anchors further apart than {', '.join(small)} is wide, so "
             "many will be missed. Lower pillar_size, and narrow point_range if memory runs short.",

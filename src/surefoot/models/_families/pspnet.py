@@ -4,11 +4,10 @@ from os import PathLike
 
 from torch import Tensor
 
-from surefoot.models._segmentation.backbones import create_backbone
-from surefoot.models._segmentation.heads import Head, conv_head
-from surefoot.models._segmentation.pyramid import PyramidPooling
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
 from surefoot.models._spec import register_model
+from surefoot.models.layers import FCNHead, PyramidPooling, create_backbone
+from surefoot.models.layers._heads import SegmentationHead
 
 BACKBONES = ("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet50", "resnet101", "mobilenetv2_100")
 
@@ -25,16 +24,16 @@ class PSPNet(Segmenter):
         auxiliary: bool = True,
         align_corners: bool = False,
     ) -> None:
-        backbone, network = create_backbone(backbone, pretrained, BACKBONES)
-        super().__init__(num_classes, backbone=backbone, auxiliary=auxiliary)
+        network = create_backbone(backbone, pretrained, dilated=True, choices=BACKBONES)
+        super().__init__(num_classes, backbone=network.name, auxiliary=auxiliary)
         if align_corners:  # Earlier runs do not store this option, and must still resume.
             self.align_corners = self.options["align_corners"] = True
         self.backbone = network
-        width = 128 if backbone.startswith("resnet18") else 512
+        width = 128 if network.name.startswith("resnet18") else 512
         pyramid = PyramidPooling(network.channels[-1], width, width, align_corners=align_corners)
-        self.head = Head(pyramid, width, num_classes)
+        self.head = SegmentationHead(pyramid, width, num_classes)
         if auxiliary:
-            self._add_auxiliary_head(conv_head(network.channels[-2], width // 2, num_classes), weight=0.4)
+            self._add_auxiliary_head(FCNHead(network.channels[-2], width // 2, num_classes), weight=0.4)
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         *_, third, last = self.backbone(images)

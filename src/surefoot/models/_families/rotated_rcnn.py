@@ -11,16 +11,18 @@ from annotated_types import Ge
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
-from surefoot.models._detection.arguments import check_limits, check_together
-from surefoot.models._detection.targets import checked_targets
-from surefoot.models._rotated.anchors import Cells
-from surefoot.models._rotated.backbone import create_backbone
-from surefoot.models._rotated.box_head import BoxHead, HeadDesign
-from surefoot.models._rotated.coders import MidpointCoder, TurnCoder
-from surefoot.models._rotated.proposer import Proposer, ProposerDesign
-from surefoot.models._rotated.pyramid import BACKBONE_STRIDES, FeaturePyramid
-from surefoot.models._rotated.sampling import class_crowds
 from surefoot.models._spec import Count, register_model
+from surefoot.models.layers import (
+    FPN,
+    AnchorGenerator,
+    DeltaXYWHACoder,
+    MidpointOffsetCoder,
+    RegionProposalNetwork,
+    create_backbone,
+)
+from surefoot.models.layers._assigners import check_together, checked_targets, with_total
+from surefoot.models.layers._postprocessing import check_limits
+from surefoot.models.layers._two_stage import RoIHead
 from surefoot.structures import Detections
 
 # The counts of proposals and samples are for an image of up to this area, and grow with a larger one.
@@ -43,11 +45,19 @@ class RotatedDetector(nn.Module):
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
+
+    Example:
+        >>> model = create_model("oriented_rcnn", 3, backbone="test_resnet", width=8, head_width=8)
+        >>> isinstance(model, RotatedDetector), model.options["anchor_size"]
+        (True, 32)
+        >>> model.eval()(torch.randn(1, 3, 40, 60), max_detections=10).boxes.shape
+        torch.Size([1, 10, 5])
     """
 
     _name: ClassVar[str]
-    _proposer_design: ClassVar[ProposerDesign]
-    _head_design: ClassVar[HeadDesign]
+    _anchor_angles: ClassVar[tuple[float, ...]]
+    _rpn_design: ClassVar[dict[str, Any]]
+    _head_design: ClassVar[dict[str, Any]]
 
     def __init__(
         self,
@@ -76,10 +86,11 @@ class RotatedDetector(nn.Module):
                 raise bad_argument(self._name, option, value, f"a number of at least {least}")
         freeze = pretrained is not None if freeze is None else freeze
         self.num_classes = num_classes
-        self.backbone = create_backbone(backbone, pretrained, freeze)
-        self.pyramid = FeaturePyramid(self.backbone.channels, width)
-        self.proposer = Proposer(width, anchor_size, self._proposer_design)
-        self.head = BoxHead(width, head_width, num_classes, self._head_design)
+        self.backbone = create_backbone(backbone, pretrained, freeze=freeze)
+        self.pyramid = FPN(self.backbone.channels, width, extra_level=True)
+        anchors = AnchorGenerator(anchor_size, angles=self._anchor_angles, stride=self.backbone.strides[0])
+        self.proposer = RegionProposalNetwork(width, num_classes, anchors, **self._rpn_design)
+        self.head = RoIHead(width, head_width, num_classes, self.backbone.strides, **self._head_design)
         self.options: dict[str, Any] = {"backbone": self.backbone.name, "freeze": freeze, **sizes}
 
     def backbone_parameters(self) -> Iterator[nn.Parameter]:
@@ -96,7 +107,7 @@ class RotatedDetector(nn.Module):
         nms_threshold: float = 0.1,
         max_detections: int | None = None,
     ) -> dict[str, Tensor] | Detections:
-        """Find the objects or, given the true ones, compute the losses.
+        """Find the objects or, given the ground truth, compute the losses.
 
         Args:
             images: `(B, 3, H, W)`.
@@ -119,33 +130,28 @@ class RotatedDetector(nn.Module):
         return self._losses(images, boxes, labels)
 
     def _losses(self, images: Tensor, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        scene, samples = self._scene(images), self._count("samples", images)
-        proposals = self.proposer(*scene, self._count("proposals", images))
+        levels, samples, rpn = self._levels(images), self._count("samples", images), self.proposer
+        grid = rpn._grid(levels)
+        proposals = rpn._propose(levels, *grid, self._count("proposals", images))
         # The head goes first, since it matches the boxes as they were given, and so names a bad one rightly.
-        head = self.head.losses(scene[0], proposals, boxes, labels, samples)
-        losses = (
-            self.proposer.losses(*scene, boxes, class_crowds(labels, self.num_classes), samples // 2) | head
-        )
-        return {"loss": torch.stack(list(losses.values())).sum(), **losses}
+        head = self.head.losses(levels, proposals, boxes, labels, samples)
+        return with_total(rpn._losses(levels, *grid, boxes, labels, samples // 2) | head)
 
     @torch.no_grad()
     def _detect(
-        self, images: Tensor, least_score: float, nms_threshold: float, most: int | None
+        self, images: Tensor, score_threshold: float, nms_threshold: float, most: int | None
     ) -> Detections:
-        scene, count = self._scene(images), self._count("proposals", images)
-        proposals = self.proposer(*scene, count)
+        levels, count = self._levels(images), self._count("proposals", images)
+        proposals = self.proposer(levels, count)
         return self.head.detect(
-            scene[0], proposals, least_score, nms_threshold, count if most is None else most
+            levels, proposals, score_threshold, nms_threshold, count if most is None else most
         )
 
-    def _scene(self, images: Tensor) -> tuple[list[Tensor], Cells, Tensor]:
-        """The pyramid's levels, their cells, and the anchors on those."""
-        below, right = (-side % BACKBONE_STRIDES[-1] for side in images.shape[2:])
+    def _levels(self, images: Tensor) -> list[Tensor]:
+        below, right = (-side % self.backbone.strides[-1] for side in images.shape[2:])
         if below or right:
             images = F.pad(images, (0, right, 0, below))
-        levels = self.pyramid(self.backbone(images.contiguous(memory_format=torch.channels_last)))
-        cells = Cells.of(levels)
-        return levels, cells, cells.anchors(self.proposer.shapes)
+        return self.pyramid(self.backbone(images.contiguous(memory_format=torch.channels_last)))
 
     def _count(self, option: str, images: Tensor) -> int:
         return self.options[option] * max(images.shape[2] * images.shape[3], _USUAL_AREA) // _USUAL_AREA
@@ -160,21 +166,26 @@ class RotatedDetector(nn.Module):
 
 
 class OrientedRCNN(RotatedDetector):
-    """Xie et al., 2021. Three upright anchors a cell propose rotated boxes by their midpoint offsets."""
+    """Xie et al., 2021. Three axis-aligned anchors a cell propose rotated boxes by their midpoint offsets."""
 
     _name = "oriented_rcnn"
-    _proposer_design = ProposerDesign((0.0,), MidpointCoder(), upright=True, nms_threshold=0.8, beta=1 / 9)
-    _head_design = HeadDesign(box_per_class=False, beta=1.0)
+    _anchor_angles = (0.0,)
+    _rpn_design: ClassVar = {
+        "coder": MidpointOffsetCoder(),
+        "axis_aligned": True,
+        "nms_threshold": 0.8,
+        "beta": 1 / 9,
+    }
+    _head_design: ClassVar = {"box_per_class": False, "beta": 1.0}
 
 
 class RotatedFasterRCNN(RotatedDetector):
     """Faster R-CNN with rotated anchors: nine a cell, whose long sides point every 30 degrees."""
 
     _name = "rotated_faster_rcnn"
-    _proposer_design = ProposerDesign(
-        (-math.pi / 6, 0.0, math.pi / 6), TurnCoder(), upright=False, nms_threshold=0.7, beta=0.0
-    )
-    _head_design = HeadDesign(box_per_class=True, beta=0.0)
+    _anchor_angles = (-math.pi / 6, 0.0, math.pi / 6)
+    _rpn_design: ClassVar = {"coder": DeltaXYWHACoder(), "nms_threshold": 0.7, "beta": 0.0}
+    _head_design: ClassVar = {"box_per_class": True, "beta": 0.0}
 
 
 for _model in (OrientedRCNN, RotatedFasterRCNN):

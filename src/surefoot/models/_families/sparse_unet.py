@@ -120,6 +120,12 @@ class SparseUNet(VoxelLabeller):
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture.
+
+    Example:
+        >>> model = SparseUNet(5, stem_width=8, widths=[8], depths=[1], decoder_widths=[8, 8])
+        >>> coords = torch.tensor([[0, 1, 1, 1], [0, 1, 1, 2], [0, 4, 2, 0]], dtype=torch.int32)
+        >>> model(surefoot.structures.SparseTensor(torch.ones(3, 1), coords)).shape
+        torch.Size([3, 5])
     """
 
     def __init__(

@@ -87,8 +87,20 @@ def nms_bev(
 
 
 def nms_mask(boxes: Tensor, scores: Tensor, iou_threshold: float, *, groups: Tensor | None = None) -> Tensor:
-    """Whether NMS keeps each of `(N, 4)`, `(N, 5)` or `(N, 7)` boxes. It does not wait for the GPU."""
-    _check(boxes.shape[-1] if boxes.shape[-1] in _OPS else 5, boxes, scores, iou_threshold, groups)
+    """Whether `nms_upright`, `nms_rotated` or `nms_bev` keeps each of `(N, 4)`, `(N, 5)` or `(N, 7)` boxes.
+
+    The result is `(N,)` booleans. So under `deferred_checks` it does not wait for the GPU, and can be
+    captured in a CUDA graph.
+
+    Example:
+        >>> boxes = torch.tensor([[0.0, 0, 10, 10], [1, 0, 11, 10], [20, 0, 30, 10]])
+        >>> nms_mask(boxes, torch.tensor([0.8, 0.9, 0.1]), 0.5)
+        tensor([False,  True,  True])
+    """
+    check_tensor("nms_mask", "boxes", boxes, ("N", "4, 5 or 7"), FLOATS)
+    if boxes.shape[1] not in _OPS:
+        raise bad_argument("nms_mask", "boxes", f"{boxes.shape[1]} wide", "4, 5 or 7 wide")
+    _check(boxes.shape[1], boxes, scores, iou_threshold, groups)
     return _nms_mask(boxes.detach(), scores.detach(), float(iou_threshold), groups)
 
 

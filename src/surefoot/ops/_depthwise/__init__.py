@@ -1,4 +1,4 @@
-"""Depthwise convolution for the models' own use.
+"""Depthwise convolution.
 
 cuDNN compiles a kernel for each new size of a channels-last depthwise convolution, and has none that is fast
 for dilated ones.
@@ -10,24 +10,41 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._resize import check_maps
 
 _OP = "depthwise_conv"
 
 
-def depthwise_conv(features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
+def depthwise_conv(
+    features: Tensor, weight: Tensor, stride: int = 1, padding: int = 0, dilation: int = 1
+) -> Tensor:
     """Convolve each channel of `(N, C, H, W)` with its own `(C, 1, K, K)` kernel.
 
-    The result is channels-last, in the dtype of `features` whatever that of `weight`.
+    It is `F.conv2d` with `groups=C` and no bias, for square kernels, strides, padding and dilation.
+
+    Returns:
+        Channels-last `(N, C, h, w)`, in the dtype of `features` whatever that of `weight`.
+
+    Example:
+        >>> depthwise_conv(torch.ones(1, 8, 6, 6), torch.ones(8, 1, 3, 3), stride=2, padding=1)[0, 0]
+        tensor([[4., 6., 6.],
+                [6., 9., 9.],
+                [6., 9., 9.]])
     """
     check_maps(_OP, "features", features)
-    check_tensor(_OP, "weight", weight, (features.shape[1], 1, weight.shape[-1], weight.shape[-1]), FLOATS)
+    side = weight.shape[-1] if isinstance(weight, Tensor) and weight.ndim == 4 else "K"
+    check_tensor(_OP, "weight", weight, (features.shape[1], 1, side, side), FLOATS)
+    if side == 0:
+        raise bad_argument(_OP, "weight", f"of shape {tuple(weight.shape)}", "at least 1 x 1")
+    check_count(_OP, "stride", stride, 1)
+    check_count(_OP, "padding", padding, 0)
+    check_count(_OP, "dilation", dilation, 1)
     check_devices(_OP, features=features, weight=weight)
     if min(features.shape[2:]) + 2 * padding <= dilation * (weight.shape[-1] - 1):
         raise bad_argument(_OP, "features", f"of shape {tuple(features.shape)}", "as large as the kernel")
-    return _DepthwiseConv.apply(_channels_last(features), weight, stride, padding, dilation)
+    return _DepthwiseConv.apply(_channels_last(features), weight, int(stride), int(padding), int(dilation))
 
 
 def _channels_last(maps: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, overload
 import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, check_count, check_tensor
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._voxels.clouds import MOST_POINTS, checked_batch
 from surefoot.ops._voxels.grid import Grid, checked_grid
@@ -59,6 +59,28 @@ class DynamicVoxels(NamedTuple):
     point_voxels: Tensor
     cells: Tensor
     counts: Tensor
+
+
+class PaddedVoxels(NamedTuple):
+    """`Voxels` with `V = B * max_voxels` rows. Those that a cloud does not need have cells of -1, and zeros.
+
+    Attributes:
+        voxels: `(V, max_points, C)`.
+        cells: `(V, 4)` int32 `(cloud, x, y, z)`.
+        counts: `(V,)` int32.
+        point_voxels: `(B, P)` int64: the row that holds each point, or -1 if it is dropped.
+
+    Example:
+        >>> points = torch.tensor([[[2.5, 0.5, 0.5], [9, 9, 9]]])
+        >>> padded = voxelize_padded(points, 1, (0, 0, 0, 4, 4, 4), max_points=8, max_voxels=2)
+        >>> padded.cells.tolist(), padded.point_voxels.tolist()
+        ([[0, 2, 0, 0], [-1, -1, -1, -1]], [[0, -1]])
+    """
+
+    voxels: Tensor
+    cells: Tensor
+    counts: Tensor
+    point_voxels: Tensor
 
 
 @overload
@@ -109,16 +131,29 @@ def voxelize(
     return DynamicVoxels(rows[0] if alone else rows, cells, counts)
 
 
-def padded_voxels(points: Tensor, grid: Grid, max_points: int, max_voxels: int) -> tuple[Voxels, Tensor]:
-    """`voxelize` for a `checked_batch`, in shapes that need no wait for the GPU.
+def voxelize_padded(
+    points: _Clouds, voxel_size: Any, point_range: Any, max_points: int, max_voxels: int
+) -> PaddedVoxels:
+    """`voxelize` with `max_voxels` rows for each cloud, so that it never waits for the GPU.
 
-    Each cloud gets `max_voxels` rows. Those that it does not need have cells of -1 and a count of 0.
+    Args:
+        points: `(B, P, C)` padded with NaN, or a list of `(P, C)` clouds, which is padded so.
 
-    Returns:
-        The voxels, and the `(B, P)` row of each point that is in them, or -1.
+    Example:
+        >>> points = torch.tensor([[[0.5, 0.5, 0.5], [0.6, 0.5, 0.5], [9, 9, 9]]])
+        >>> voxelize_padded(points, 1, (0, 0, 0, 4, 4, 4), max_points=8, max_voxels=3).counts.tolist()
+        [2, 0, 0]
     """
-    voxels, cells, counts, rows = _padded_voxels(points, *grid, max_points, max_voxels)
-    return Voxels(voxels, cells, counts), rows
+    op = "voxelize_padded"
+    batch = checked_batch(op, points)
+    grid = checked_grid(op, voxel_size, point_range, batch.shape[0])
+    check_count(op, "max_points", max_points, 1)
+    if not isinstance(max_voxels, torch.SymInt):
+        check_count(op, "max_voxels", max_voxels, 1)
+    if max(max_points, max_voxels * batch.shape[0]) > MOST_POINTS:
+        allowed = f"at most {MOST_POINTS:,} points a voxel, and as many voxels in the batch"
+        raise bad_argument(op, "(max_points, max_voxels)", (max_points, max_voxels), allowed)
+    return PaddedVoxels(*_padded_voxels(batch, *grid, max_points, max_voxels))
 
 
 def _limit(name: str, value: int | None, unlimited: int) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops._voxels.clouds import checked_batch
 from surefoot.ops._voxels.grid import Grid, checked_grid
 
 
@@ -40,6 +41,23 @@ def voxelize(
     if max_points is not None:
         return voxels, cells, counts
     return rows.view(points.shape[:-1]) if isinstance(points, Tensor) else rows, cells, counts
+
+
+def voxelize_padded(
+    points: Tensor | Sequence[Tensor], voxel_size: Any, point_range: Any, max_points: int, max_voxels: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    batch = checked_batch("voxelize_padded", points)
+    voxels = batch.new_zeros(len(batch), max_voxels, max_points, batch.shape[2])
+    cells = torch.full((len(batch), max_voxels, 4), -1, dtype=torch.int32)
+    counts = torch.zeros(len(batch), max_voxels, dtype=torch.int32)
+    rows = torch.full(batch.shape[:2], -1)
+    for index, cloud in enumerate(batch):
+        own_rows, own_cells, _ = voxelize(cloud, voxel_size, point_range, None, max_voxels)
+        for row, cell in enumerate(own_cells.tolist()):
+            kept = (own_rows == row).nonzero()[:max_points, 0]
+            voxels[index, row, : len(kept)], counts[index, row] = cloud[kept], len(kept)
+            cells[index, row], rows[index, kept] = torch.tensor([index, *cell]), index * max_voxels + row
+    return voxels.flatten(0, 1), cells.flatten(0, 1), counts.flatten(), rows
 
 
 def _cells(cloud: Tensor, grid: Grid) -> list[list[int] | None]:

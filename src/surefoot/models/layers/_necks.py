@@ -1,20 +1,73 @@
-"""Pyramid pooling (Zhao et al., 2017) that never builds the enlarged maps or their concatenation."""
+"""Necks, which mix a backbone's feature maps across scales."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmentation.layers import ConvNorm, averaging_matrix, pool_separably
+from surefoot._runtime.arguments import bad_argument
+from surefoot.models.layers._blocks import ConvNorm, averaging_matrix, glorot_initialised, pool_separably
 from surefoot.ops import resize_bilinear
 
 GRIDS = (1, 2, 3, 6)
 _PARTS = math.lcm(*GRIDS)
 
 
+class FPN(nn.Module):
+    """The feature pyramid network of Lin et al., 2017.
+
+    It takes a list of `(N, in_channels[i], h, w)` maps, each exactly half as large as the one before, and
+    gives channels-last `(N, out_channels, h, w)` ones.
+
+    Args:
+        extra_level: Add a coarser map, which is every other cell of the last.
+
+    Example:
+        >>> maps = [torch.randn(2, 8, 16, 24), torch.randn(2, 16, 8, 12)]
+        >>> [tuple(level.shape) for level in FPN([8, 16], 4, extra_level=True)(maps)]
+        [(2, 4, 16, 24), (2, 4, 8, 12), (2, 4, 4, 6)]
+    """
+
+    def __init__(self, in_channels: Sequence[int], out_channels: int, *, extra_level: bool = False) -> None:
+        super().__init__()
+        self.extra_level = extra_level
+        self.lateral = nn.ModuleList(
+            glorot_initialised(nn.Conv2d(each, out_channels, 1)) for each in in_channels
+        )
+        self.output = nn.ModuleList(
+            glorot_initialised(nn.Conv2d(out_channels, out_channels, 3, padding=1)) for _ in in_channels
+        )
+
+    def forward(self, stages: Sequence[Tensor]) -> list[Tensor]:
+        sizes = [(maps.shape[-2], maps.shape[-1]) for maps in stages]
+        if len(sizes) != len(self.lateral) or any(fine != (2 * h, 2 * w) for fine, (h, w) in pairwise(sizes)):
+            allowed = f"{len(self.lateral)} maps, each half as large as the one before"
+            hint = "Pad the images to a multiple of the largest stride."
+            raise bad_argument("FPN", "stages", f"of sizes {sizes}", allowed, hint)
+        merged, levels = None, []
+        for index in reversed(range(len(stages))):
+            lateral = self.lateral[index](stages[index])
+            merged = lateral if merged is None else _add_enlarged(lateral, merged)
+            levels.insert(0, self.output[index](merged).contiguous(memory_format=torch.channels_last))
+        return [*levels, F.max_pool2d(levels[-1], 1, 2)] if self.extra_level else levels
+
+
+def _add_enlarged(fine: Tensor, coarse: Tensor) -> Tensor:
+    """By broadcasting. `interpolate` would build the enlarged map, and under autocast in float32."""
+    batch, channels, height, width = coarse.shape
+    quads = fine.permute(0, 2, 3, 1).reshape(batch, height, 2, width, 2, channels)
+    total = quads + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]
+    return total.reshape(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
 class PyramidPooling(nn.Module):
-    """Pool to each grid, project, enlarge, concatenate with the input, then 3x3 convolution and batch norm.
+    """PSPNet's module (Zhao et al., 2017), from `(N, in_channels, H, W)` to `(N, out_channels, H, W)`.
+
+    It pools to grids of side 1, 2, 3 and 6, projects each to `branch_channels`, enlarges them, concatenates
+    them with the input, and applies a 3x3 convolution and batch norm, but no ReLU.
 
     Enlarging and convolving are both linear. So a pooled cell adds to the output its product with each of the
     nine taps, spread over the map by that cell's bilinear footprint shifted by the tap. That is one thin
@@ -23,6 +76,10 @@ class PyramidPooling(nn.Module):
     Args:
         align_corners: How the grids are enlarged.
         input_first: Whether the input's channels come before the pooled ones in the 3x3 weight.
+
+    Example:
+        >>> PyramidPooling(16, 4, 8)(torch.randn(2, 16, 9, 12)).shape
+        torch.Size([2, 8, 9, 12])
     """
 
     cell_edges: Tensor
@@ -68,7 +125,7 @@ class PyramidPooling(nn.Module):
         return averaging_matrix(length, low // _PARTS, (high + (_PARTS - 1)) // _PARTS, like)
 
     def _split_weight(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The 3x3 weight's share for the input and for each branch, as ``(out, 3, 3, in)``."""
+        """The 3x3 weight's part for the input and for each branch, as ``(out, 3, 3, in)``."""
         weight = self.merge.conv.weight.permute(0, 2, 3, 1)
         widths = [self.branch_channels] * len(GRIDS)
         if self.input_first:

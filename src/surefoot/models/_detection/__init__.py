@@ -1,1 +1,0 @@
-"""What detectors of every kind share. Shapes never depend on values, so nothing waits for the GPU."""

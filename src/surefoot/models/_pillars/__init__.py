@@ -1,1 +1,0 @@
-"""PointPillars, as mmdetection3d 1.4 defines it for KITTI."""

@@ -1,0 +1,214 @@
+"""timm's models as backbones: choosing one, filling it with pretrained weights, and freezing it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from os import PathLike
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import bad_argument
+from surefoot.errors import InputError, _unknown_name
+from surefoot.models._pretrained import hub_architecture, misfit_error, misfits, read_weights
+from surefoot.models.layers._freezing import Wiring, freeze_norms, parameters_behind
+from surefoot.nn import SyncBatchNorm
+
+STRIDES = (4, 8, 16, 32)
+
+# A file of weights for one of these needs no name. The first is the default.
+_RECOGNISED = ("resnet50", "resnet18", "resnet34", "resnet101", "resnet152")
+_DILATED = (
+    *("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet50", "resnet101"),
+    *("mobilenetv2_100", "tf_mobilenetv3_large_100", "mobilenetv3_large_100"),
+)
+# The layers that only classification uses, in timm's ResNets and MobileNets.
+_CLASSIFIER = ("fc.", "classifier.", "conv_head.", "bn2.")
+# How timm's transformers are told that images vary in size. Other models refuse these.
+_ANY_SIZE: tuple[dict[str, Any], ...] = (
+    {"dynamic_img_size": True, "dynamic_img_pad": True},
+    {"strict_img_size": False},
+)
+_TRIAL_IMAGE = (1, 3, 96, 128)
+
+
+@torch.inference_mode(False)  # The trial run needs autograd.
+def create_backbone(
+    name: str | None = None,
+    pretrained: str | PathLike | None = None,
+    *,
+    freeze: bool = False,
+    dilated: bool = False,
+    choices: Sequence[str] | None = None,
+) -> Any:
+    """A timm model, from `(N, 3, H, W)` images to a list of `(N, C, h, w)` feature maps, finest first.
+
+    It gives four maps, at strides 4 to 32, and needs sides of at least 32. Its norms are `SyncBatchNorm`s,
+    and only parameters that the maps depend on ask for a gradient.
+
+    Args:
+        name: One of `timm.list_models()`. By default the one that `pretrained` is for, or else ResNet-50.
+        pretrained: A timm hub name, or a file of weights with timm's tensor names.
+        freeze: Fix the batch norms, and the layers up to stride 4.
+        dilated: Stay at stride 8, as mmsegmentation's ResNets and MobileNets do. There are only those.
+        choices: The names to allow. The first is the default.
+
+    Returns:
+        A module in training mode, with the attributes `name`, and `channels` and `strides` for each map.
+
+    Raises:
+        InputError: The name is unknown, the model gives no feature maps, or the weights do not fit.
+
+    Example:
+        >>> backbone = create_backbone("test_resnet")
+        >>> backbone.channels, backbone.strides
+        ([32, 48, 192, 96], [4, 8, 16, 32])
+        >>> backbone(torch.randn(2, 3, 64, 96))[-1].shape
+        torch.Size([2, 96, 2, 3])
+    """
+    if freeze and dilated:
+        raise bad_argument("create_backbone", "freeze", freeze, "False for a dilated backbone")
+    candidates = choices or (_DILATED if dilated else _RECOGNISED)
+    published = None if pretrained is None else hub_architecture(pretrained)
+    for each, source in ((name, None), (published, str(pretrained))):
+        if each is not None and (choices or dilated) and each not in candidates:
+            raise _unknown_name("backbone", each, candidates, source)
+    for each in (name, published, *(choices or ())):
+        if each is not None:
+            _check_name(each, dilated)
+    if pretrained is None:
+        return _build(name or candidates[0], dilated, freeze)
+
+    weights = read_weights(pretrained)
+    name = name or published or _nearest(weights, candidates, dilated)[0]
+    backbone = _build(name, dilated, freeze)
+    body = backbone if dilated else backbone.body
+    own = body.state_dict()
+    kept = _without_classifier(weights, own, dilated)
+    if faults := misfits(kept, own):
+        nearest, fits = _nearest(weights, candidates, dilated)
+        if fits:
+            hint = f"They are for {nearest}: set backbone={nearest!r}, or leave backbone out."
+        elif choices or dilated:
+            names = ", ".join(candidates)
+            hint = f"Pass the complete weights of one of these, with timm's tensor names: {names}."
+        else:
+            hint = "Set backbone to the timm model that they are for, and keep timm's tensor names."
+        raise misfit_error(str(pretrained), name, faults, hint)
+    body.load_state_dict(own | kept)
+    return backbone
+
+
+class PyramidBackbone(nn.Module):
+    """Takes the stage nearest to each of `STRIDES`, and resizes it if it is not quite that."""
+
+    def __init__(self, name: str, body: Any) -> None:
+        super().__init__()
+        self.name, self.body, self.strides = name, body, list(STRIDES)
+        strides, channels = body.feature_info.reduction(), body.feature_info.channels()
+        self._stages = [*(_nearest_stage(strides, stride) for stride in STRIDES[:-1]), len(strides) - 1]
+        self._channels_last = getattr(body, "output_fmt", None) == "NHWC"
+        self.channels = [channels[stage] for stage in self._stages]
+        self.has_fine_stage = strides[self._stages[0]] <= STRIDES[0]
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        stages, results = self.levels(images), []
+        for stage, stride in zip(self._stages, STRIDES, strict=True):
+            maps = stages[stage]
+            size = (images.shape[2] // stride, images.shape[3] // stride)
+            results.append(maps if maps.shape[2:] == size else F.interpolate(maps, size, mode="bilinear"))
+        return results
+
+    def levels(self, images: Tensor) -> list[Tensor]:
+        """Every stage at its own size, as `(N, C, h, w)`."""
+        return [maps.permute(0, 3, 1, 2) if self._channels_last else maps for maps in self.body(images)]
+
+
+def _nearest_stage(strides: list[int], wanted: int) -> int:
+    """Of equals, the deepest."""
+    return min(reversed(range(len(strides))), key=lambda stage: abs(math.log2(strides[stage] / wanted)))
+
+
+def _check_name(name: str, dilated: bool) -> None:
+    import timm
+
+    if name in (known := _DILATED if dilated else timm.list_models()):
+        return
+    if dilated:
+        raise _unknown_name("backbone", name, known)
+    allowed = "a name in timm.list_models()"
+    if timm.is_model(name):
+        hint = "That names weights: pass it as pretrained."
+    else:
+        nearest = get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean {nearest[0]!r}? Choose {allowed}." if nearest else f"Choose {allowed}."
+    raise InputError(
+        f"unknown backbone {name!r}", argument="backbone", value=name, allowed=allowed, hint=hint
+    )
+
+
+def _build(name: str, dilated: bool, freeze: bool) -> Any:
+    if dilated:
+        return _body(name, dilated)
+    try:
+        backbone = PyramidBackbone(name, _body(name, dilated)).eval()
+        with torch.enable_grad():
+            wiring = Wiring(backbone, torch.zeros(_TRIAL_IMAGE))
+    except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+        hint = "Choose one that does, such as a ResNet, ConvNeXt, EfficientNet, Swin or ViT."
+        problem = f"timm's {name} gives no feature maps for images of any size ({error})"
+        raise InputError(problem, argument="backbone", value=name, hint=hint) from error
+
+    # DDP expects a gradient for every parameter that asks for one.
+    trained = parameters_behind(wiring.outputs)
+    if freeze and backbone.has_fine_stage:
+        trained -= parameters_behind(wiring.outputs[:1])
+    for parameter in backbone.parameters():
+        parameter.requires_grad_(parameter in trained)
+    if freeze:
+        freeze_norms(backbone, wiring.conv_before)
+    else:
+        SyncBatchNorm.convert_sync_batchnorm(backbone)
+    return backbone.train()
+
+
+def _body(name: str, dilated: bool) -> nn.Module:
+    """The module that holds timm's tensors."""
+    import timm
+
+    if dilated:
+        from surefoot.models.layers._dilated import DilatedMobileNet, DilatedResNet
+
+        return DilatedResNet(name) if name.startswith("resnet") else DilatedMobileNet(name)
+    for options in _ANY_SIZE:
+        with suppress(TypeError):
+            return timm.create_model(name, features_only=True, **options)
+    return timm.create_model(name, features_only=True)
+
+
+def _nearest(weights: Mapping[str, Tensor], candidates: Sequence[str], dilated: bool) -> tuple[str, bool]:
+    """The first candidate with the fewest misfits, and whether it has none."""
+    counts = {}
+    for name in candidates:
+        with torch.device("meta"):
+            own = _body(name, dilated).state_dict()
+        counts[name] = len(misfits(_without_classifier(weights, own, dilated), own))
+        if not counts[name]:
+            return name, True
+    return min(counts, key=counts.__getitem__), False
+
+
+def _without_classifier(
+    weights: Mapping[str, Tensor], own: Mapping[str, Tensor], dilated: bool
+) -> dict[str, Tensor]:
+    """A classifier's tensors under the names in `own`, less those of the parts that a backbone lacks."""
+    if dilated:
+        return {key: tensor for key, tensor in weights.items() if not key.startswith(_CLASSIFIER)}
+    # timm's feature extractors put `model.` before a name, or turn its first dot into an underscore.
+    plain = {key.removeprefix("model.").replace(".", "_"): key for key in own}
+    parts = tuple({key.removeprefix("model.").partition(".")[0] + "_" for key in own})
+    spelt = ((key.replace(".", "_"), key, tensor) for key, tensor in weights.items())
+    return {plain.get(flat, key): tensor for flat, key, tensor in spelt if f"{flat}_".startswith(parts)}

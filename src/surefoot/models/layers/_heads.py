@@ -1,0 +1,222 @@
+"""Dense heads, which predict at every cell of a map: classes for segmentation, or 3D boxes from anchors."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot.models.layers._anchors import YAWS, AnchorGenerator3D
+from surefoot.models.layers._assigners import assign_3d, checked_targets, with_total
+from surefoot.models.layers._blocks import ConvNorm, initialise_predictor
+from surefoot.models.layers._coders import DeltaXYZWLHRCoder
+from surefoot.models.layers._postprocessing import check_limits, multiclass_nms, take
+from surefoot.ops._points_in_boxes.checked import checked_cuboids
+from surefoot.structures import Detections
+
+_PRIOR = 0.01  # Every score starts here, so that the background does not swamp the first steps.
+_BOX_WEIGHT, _DIRECTION_WEIGHT = 2.0, 0.2
+_BOX_BETA = 1 / 9
+_CODER = DeltaXYZWLHRCoder()
+
+
+class ChannelDropout(nn.Module):
+    """In-place `nn.Dropout2d` that does not depend on how the batch is split among ranks.
+
+    Each rank draws the mask of the joined batch and keeps its own rows, so all ranks need the same seed and
+    the same batch size.
+    """
+
+    def __init__(self, probability: float) -> None:
+        super().__init__()
+        self.probability = probability
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training or self.probability == 0:
+            return x
+        distributed = dist.is_available() and dist.is_initialized()
+        rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        draws = torch.rand(ranks, *x.shape[:2], 1, 1, device=x.device)[rank]
+        return x.mul_((draws >= self.probability).to(x.dtype).div_(1 - self.probability))
+
+    def extra_repr(self) -> str:
+        return str(self.probability)
+
+
+class SegmentationHead(nn.Module):
+    """A body that ends in batch norm, then ReLU, channel dropout and a 1x1 classifier."""
+
+    def __init__(self, body: nn.Module, channels: int, num_classes: int, dropout: float = 0.1) -> None:
+        super().__init__()
+        self.body = body
+        self.dropout = ChannelDropout(dropout)
+        self.classifier = nn.Conv2d(channels, num_classes, 1)
+        initialise_predictor(self.classifier)
+
+    def forward(self, features: Tensor | Sequence[Tensor]) -> Tensor:
+        # Dropout commutes with ReLU. In this order both run in place and backward keeps one map, not two.
+        return self.classifier(self.dropout(self.body(features)).relu_())
+
+
+class FCNHead(SegmentationHead):
+    """From `(N, in_channels, h, w)` features to `(N, num_classes, h, w)` logits.
+
+    It has `depth` 3x3 `ConvNorm`s of `channels`, channel dropout and a 1x1 convolution named `classifier`.
+
+    Example:
+        >>> FCNHead(16, 8, num_classes=5)(torch.randn(2, 16, 6, 9)).shape
+        torch.Size([2, 5, 6, 9])
+    """
+
+    def __init__(
+        self, in_channels: int, channels: int, num_classes: int, *, depth: int = 1, dropout: float = 0.1
+    ) -> None:
+        check_count("FCNHead", "depth", depth, 1)
+        if not 0 <= dropout < 1:
+            raise bad_argument("FCNHead", "dropout", dropout, "at least 0 and below 1")
+        convs = (
+            ConvNorm(channels if i else in_channels, channels, 3, relu=i < depth - 1) for i in range(depth)
+        )
+        super().__init__(nn.Sequential(*convs), channels, num_classes, dropout)
+
+
+def auxiliary_head(in_channels: int, channels: int, num_classes: int, *, depth: int = 1) -> FCNHead:
+    """One of several auxiliary heads. mmsegmentation leaves their classifiers at torch's initialisation."""
+    head = FCNHead(in_channels, channels, num_classes, depth=depth)
+    head.classifier.reset_parameters()
+    return head
+
+
+class Predictions(NamedTuple):
+    """`(B, N, classes)` logits, `(B, N, 7)` deltas and `(B, N, 2)` logits, for all N anchors."""
+
+    classes: Tensor
+    deltas: Tensor
+    directions: Tensor
+
+
+class Anchor3DHead(nn.Module):
+    """The head of SECOND and PointPillars: for each anchor, class scores, box deltas and a direction.
+
+    Call it on a `(B, in_channels, *anchors.size)` map, and give the result to `losses` or `detect`. Under
+    `deferred_checks` none of them waits for the GPU.
+
+    Example:
+        >>> anchors = AnchorGenerator3D([(4, 2, 1.5, -1)], origin=(0, -4), cell_size=0.5, size=(16, 20))
+        >>> head = Anchor3DHead(8, anchors)
+        >>> predictions = head(torch.randn(1, 8, 16, 20))
+        >>> predictions.deltas.shape
+        torch.Size([1, 640, 7])
+        >>> head.detect(predictions, max_detections=10).boxes.shape
+        torch.Size([1, 10, 7])
+    """
+
+    def __init__(self, in_channels: int, anchors: AnchorGenerator3D) -> None:
+        super().__init__()
+        self.anchors, self.num_classes = anchors, len(anchors.classes)
+        self.classify = _predictor(
+            in_channels, anchors.per_cell * self.num_classes, -math.log(1 / _PRIOR - 1)
+        )
+        self.regress = _predictor(in_channels, anchors.per_cell * 7)
+        self.orient = _predictor(in_channels, anchors.per_cell * 2)
+
+    def forward(self, maps: Tensor) -> Predictions:
+        """`(B, N, classes)` `classes`, `(B, N, 7)` `deltas` and `(B, N, 2)` `directions`, for N anchors."""
+        check_tensor(
+            "Anchor3DHead", "maps", maps, ("B", self.classify.in_features, *self.anchors.size), FLOATS
+        )
+        # As one product, the network's largest map is read once, and gets one gradient instead of three.
+        layers = (self.classify, self.regress, self.orient)
+        weight, bias = torch.cat([each.weight for each in layers]), torch.cat([each.bias for each in layers])
+        joined = F.linear(maps.permute(0, 2, 3, 1), weight, bias)
+        parts = joined.split([each.out_features for each in layers], -1)
+        return Predictions(*(part.unflatten(-1, (self.anchors.per_cell, -1)).flatten(1, 3) for part in parts))
+
+    def losses(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        """The losses "class", "box", "direction" and their sum, "loss". In training, all ranks must call it.
+
+        Args:
+            boxes: `(B, G, 7)` ground truth, with `z` at the centre.
+            labels: `(B, G)` classes, with -1 in the rows that are padding.
+        """
+        return self._losses(
+            predictions, *self._checked("Anchor3DHead", len(predictions.classes), boxes, labels)
+        )
+
+    @torch.no_grad()
+    def detect(
+        self,
+        predictions: Predictions,
+        *,
+        score_threshold: float = 0.1,
+        nms_threshold: float = 0.01,
+        max_detections: int | None = 50,
+        candidates: int = 100,
+    ) -> Detections:
+        """Each of a sample's best `candidates` anchors offers its box to every class.
+
+        Args:
+            score_threshold: Detections score more than this.
+            nms_threshold: Detections of one class have no more IoU than this, seen from above.
+            max_detections: For a sample. None sets no limit.
+        """
+        check_limits("Anchor3DHead", score_threshold, nms_threshold, max_detections)
+        check_count("Anchor3DHead", "candidates", candidates, 1)
+        most = candidates * self.num_classes if max_detections is None else max_detections
+        best = predictions.classes.amax(-1).topk(min(candidates, len(self.anchors))).indices
+        logits, deltas, directions = (take(values, best).float() for values in predictions)
+        boxes = _CODER.decode(deltas, self.anchors.boxes(best), directions[..., 1] > directions[..., 0])
+        boxes, scores = boxes[:, :, None].expand(*logits.shape, 7).flatten(1, 2), logits.sigmoid().flatten(1)
+        labels = torch.arange(scores.shape[1], device=scores.device) % logits.shape[2]
+        # NaN stays valid, so that NMS names it and a diverged model does not pass for one that saw nothing.
+        return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=~(scores <= score_threshold))
+
+    def _checked(self, source: str, batch: int, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, labels = checked_targets(source, boxes, labels, batch, 7, self.num_classes)
+        check_devices(source, model=self.classify.weight, boxes=boxes)
+        return checked_cuboids(boxes, source), labels
+
+    def _losses(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        from torchvision.ops import sigmoid_focal_loss
+
+        nearby, learns, positive, counted = assign_3d(self.anchors, boxes, labels)
+        count = self.num_classes
+        own_class = torch.eye(count, device=boxes.device).repeat(1, len(YAWS)).view(-1, count)
+        wanted = (positive.unflatten(1, (-1, self.anchors.per_cell))[..., None] * own_class).flatten(1, 2)
+        focal = sigmoid_focal_loss(predictions.classes.float(), wanted, alpha=0.25, gamma=2)
+
+        deltas, directions = (
+            take(values, nearby.flatten(1)).float().unflatten(1, nearby.shape[1:])
+            for values in predictions[1:]
+        )
+        errors = deltas - _CODER.encode(boxes[:, :, None], self.anchors.boxes(nearby))
+        errors = errors.masked_fill(~learns[..., None], 0)
+        errors = torch.cat([errors[..., :6], errors[..., 6:].sin()], -1)
+        box = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=_BOX_BETA)
+        margins = directions[..., 1] - directions[..., 0]
+        direction = F.softplus(torch.where(_CODER.direction_bins(boxes)[..., None], -margins, margins))
+
+        divisor = self._mean_over_ranks(learns.sum((1, 2)).clamp_(min=1).sum().float()).clamp_(min=1)
+        losses = {
+            "class": (focal * counted[..., None]).sum() / divisor,
+            "box": _BOX_WEIGHT * box / divisor,
+            "direction": _DIRECTION_WEIGHT * (direction * learns).sum() / divisor,
+        }
+        return with_total(losses)
+
+    def _mean_over_ranks(self, count: Tensor) -> Tensor:
+        """With this divisor, the ranks' mean loss is that of their joined batch."""
+        if self.training and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            dist.all_reduce(count)
+            return count / dist.get_world_size()
+        return count
+
+
+def _predictor(channels: int, outputs: int, bias: float = 0.0) -> nn.Linear:
+    layer = nn.Linear(channels, outputs)
+    initialise_predictor(layer, bias=bias)
+    return layer

@@ -1,0 +1,222 @@
+"""From point clouds to bird's-eye feature maps: the pillar encoder, and SECOND's 2D network."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import bad_argument, check_count, check_devices
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.models.layers._blocks import Exact
+from surefoot.nn import SyncBatchNorm
+from surefoot.nn._joined_batch import Statistics
+from surefoot.ops import PaddedVoxels, scatter_pillars, voxelize_padded
+from surefoot.ops._voxels.clouds import checked_batch
+from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
+
+CANVAS_MULTIPLE = 8
+_MOST_CELLS = 8192 * 8192
+_NORM_EPSILON = 1e-3
+_SPARE_ROWS = 256  # Dropped points are pooled into these. In one row, their atomics would queue.
+
+
+class PillarEncoder(nn.Module):
+    """PointPillars' pillar feature network, from point clouds to a bird's-eye map.
+
+    The paper fills every pillar up to `max_points` with zeros, then runs a linear layer, batch norm, ReLU
+    and a maximum over all those slots, of which about nine in ten are empty. This gives the same numbers from
+    the real points alone: the norm's statistics follow from the inputs' moments, and empty slots are alike.
+
+    Args:
+        point_range: `(x_min, y_min, z_min, x_max, y_max, z_max)`. Points outside it are dropped.
+        pillar_size: A pillar's side.
+        out_channels: Of the map.
+        point_width: How many values a point has, starting with `x, y, z`.
+        max_points: A pillar keeps this many of its first points.
+        max_pillars: A cloud keeps this many of its first pillars in training.
+        max_eval_pillars: And this many in eval mode.
+        momentum: Of the batch norm's running statistics.
+
+    Attributes:
+        size: The map's `(height, width)`: the pillars along y, then along x, padded to multiples of 8.
+
+    Example:
+        >>> encoder = PillarEncoder((0, -8, -3, 20, 8, 1), pillar_size=0.5, out_channels=16)
+        >>> encoder([torch.rand(500, 4) * 8, torch.rand(300, 4) * 8]).shape
+        torch.Size([2, 16, 32, 40])
+    """
+
+    def __init__(
+        self,
+        point_range: Sequence[float],
+        pillar_size: float,
+        out_channels: int = 64,
+        *,
+        point_width: int = 4,
+        max_points: int = 32,
+        max_pillars: int = 16000,
+        max_eval_pillars: int = 40000,
+        momentum: float = 0.01,
+    ) -> None:
+        super().__init__()
+        check_counts(
+            "PillarEncoder",
+            out_channels=out_channels,
+            point_width=point_width,
+            max_points=max_points,
+            max_pillars=max_pillars,
+            max_eval_pillars=max_eval_pillars,
+        )
+        self.grid = grid = pillar_grid("PillarEncoder", point_range, pillar_size)
+        columns, rows = (side + -side % CANVAS_MULTIPLE for side in grid.shape[:2])
+        self.size, self.point_range, self.point_width = (rows, columns), (*grid.low, *grid.high), point_width
+        self.max_points, self.max_pillars, self.max_eval_pillars = max_points, max_pillars, max_eval_pillars
+        self.linear = nn.Linear(point_width + 6, out_channels, bias=False)
+        self.norm = SyncBatchNorm(out_channels, _NORM_EPSILON, momentum)
+        self.cell_size = Exact(grid.size)
+        self.first_centre = Exact([low + side / 2 for low, side in zip(grid.low, grid.size, strict=True)])
+
+    def forward(self, points: Tensor | Sequence[Tensor]) -> Tensor:
+        """From `(B, P, point_width)` points padded with NaN, or a list of `(P, point_width)` clouds.
+
+        Returns:
+            A channels-last `(B, out_channels, *size)` map.
+        """
+        points = checked_batch("PillarEncoder", points, self.point_width)
+        check_devices("PillarEncoder", model=self.linear.weight, points=points)
+        max_pillars = self.max_pillars if self.training else self.max_eval_pillars
+        device, weight = "cuda" if points.is_cuda else "cpu", self.linear.weight
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        points = points.to(arithmetic_dtype(weight))
+        most = max(min(max_pillars, points.shape[1], self.grid.cell_count), 1)
+        with torch.autocast(device, enabled=False):
+            pillars = voxelize_padded(points, self.grid.size, self.point_range, self.max_points, most)
+            inputs, rows = self._decorated(points, pillars), pillars.point_voxels
+            folded, bias = self._folded(inputs, pillars.counts)
+            pooled = self._pooled(F.linear(inputs.flatten(0, 1), folded), rows.flatten(), pillars.counts)
+            features = (pooled + bias).relu_().to(dtype)
+        return scatter_pillars(features, pillars.cells, self.size, len(points))
+
+    def _decorated(self, points: Tensor, pillars: PaddedVoxels) -> Tensor:
+        """A point's offsets from its pillar's centre and mean, and its other values. Zeros if dropped."""
+        rows = pillars.point_voxels
+        centres = pillars.cells[:, 1:] * self.cell_size() + self.first_centre()
+        means = pillars.voxels[..., :3].sum(1) / pillars.counts.clamp(min=1)[:, None]
+        origins = torch.stack([centres.to(means.dtype), means], 1)[rows.clamp(min=0)]
+        from_centre, from_mean = (points[..., None, :3] - origins).unbind(2)
+        # Where the paper has x, y and z, mmdetection3d's KITTI models repeat the offset from the centre.
+        inputs = torch.cat([from_centre, points[..., 3:], from_mean, from_centre], -1)
+        return inputs.masked_fill_(rows[..., None] < 0, 0)
+
+    def _folded(self, inputs: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and bias of the linear layer and its norm in one."""
+        norm, real = self.norm, inputs.dtype
+        if norm.training or norm.running_mean is None or norm.running_var is None:
+            mean, variance = self._batch_statistics(inputs, counts)
+        else:
+            mean, variance = norm.running_mean, norm.running_var
+        scale = norm.weight * (variance.to(real) + norm.eps).rsqrt()
+        return self.linear.weight * scale[:, None], norm.bias - mean.to(real) * scale
+
+    def _batch_statistics(self, inputs: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """Over every slot of all ranks' real pillars. Inputs have no gradient, so ranks meet only here."""
+        inputs, weight = inputs.double(), self.linear.weight.double()
+        slots = (counts > 0).sum(0, keepdim=True, dtype=torch.float64) * self.max_points
+        sums = torch.cat([slots, inputs.sum((0, 1)), (inputs.mT @ inputs).sum(0).flatten()])
+        # Unbound, since torch's convert_sync_batchnorm may have put its own class here.
+        if (group := SyncBatchNorm._group_to_join(self.norm)) is not None:
+            dist.all_reduce(sums, group=group)
+        total, width = sums[:1], inputs.shape[2]
+        divisor = total.clamp(min=1)
+        first, second = (sums[1:] / divisor).split([width, width * width])
+        covariance = second.view(width, width) - first[:, None] * first
+        mean, variance = weight @ first, (weight @ covariance * weight).sum(1).clamp(min=0)
+        if self.norm.training and self.norm.track_running_stats:
+            SyncBatchNorm._track(self.norm, Statistics(mean.detach(), variance.detach(), total, divisor))
+        return mean, variance
+
+    def _pooled(self, values: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+        """The maximum over each pillar's slots, of which an empty one holds zeros."""
+        spare = len(counts) + torch.arange(len(rows), device=rows.device) % _SPARE_ROWS
+        rows = torch.where(rows < 0, spare, rows)[:, None].expand_as(values)
+        full = F.pad(counts, (0, _SPARE_ROWS)) == self.max_points
+        floor = values.new_zeros(len(full), 1).masked_fill_(full[:, None], -math.inf)
+        return floor.expand(-1, values.shape[1]).scatter_reduce(0, rows, values, "amax")[: len(counts)]
+
+
+def check_counts(source: str, **counts: int) -> None:
+    for option, value in counts.items():
+        check_count(source, option, value, 3 if option == "point_width" else 1)
+
+
+def pillar_grid(source: str, point_range: Sequence[float], side: float) -> Grid:
+    bounds = checked_range(source, point_range)
+    if not 0 < side < math.inf:
+        raise bad_argument(source, "pillar_size", side, "a length above 0")
+    columns, rows = ((bounds[axis + 3] - bounds[axis]) / side for axis in range(2))
+    if max(columns, 1) * max(rows, 1) > _MOST_CELLS:
+        hint = f"The canvas would be {columns:,.0f} x {rows:,.0f}. Is point_range in the same unit?"
+        raise bad_argument(source, "pillar_size", side, f"large enough for {_MOST_CELLS:,} pillars", hint)
+    return checked_grid(source, (side, side, bounds[5] - bounds[2]), bounds)
+
+
+class SECONDBackbone(nn.Module):
+    """SECOND's 2D backbone and neck: stages that each halve the map, enlarged to the first's size and joined.
+
+    From `(B, in_channels, H, W)`, with sides that every stage can halve, to `(B, out_channels, H/2, W/2)`.
+
+    Args:
+        widths: Each stage's channels.
+        depths: How many convolutions follow the strided one in each stage.
+        neck_width: The channels that each stage adds to `out_channels`.
+        momentum: Of the batch norms' running statistics.
+
+    Example:
+        >>> backbone = SECONDBackbone(8, widths=(8, 16), depths=(1, 1), neck_width=12)
+        >>> backbone.out_channels, backbone.stride, backbone(torch.randn(2, 8, 32, 40)).shape
+        (24, 2, torch.Size([2, 24, 16, 20]))
+    """
+
+    stride = 2
+
+    def __init__(
+        self,
+        in_channels: int,
+        widths: Sequence[int] = (64, 128, 256),
+        depths: Sequence[int] = (3, 5, 5),
+        neck_width: int = 128,
+        *,
+        momentum: float = 0.01,
+    ) -> None:
+        super().__init__()
+        if not widths or len(depths) != len(widths):
+            raise bad_argument("SECONDBackbone", "depths", repr(depths), f"a count for each of {widths}")
+
+        def block(conv: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
+            nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+            return [conv, SyncBatchNorm(conv.out_channels, _NORM_EPSILON, momentum), nn.ReLU(inplace=True)]
+
+        self.stages = nn.ModuleList()
+        self.enlargers = nn.ModuleList()  # The neck, under the name that checkpoints hold.
+        for stage, (channels, depth) in enumerate(zip(widths, depths, strict=True)):
+            layers = block(nn.Conv2d(in_channels, channels, 3, 2, 1, bias=False))
+            for _ in range(depth):
+                layers += block(nn.Conv2d(channels, channels, 3, 1, 1, bias=False))
+            self.stages.append(nn.Sequential(*layers))
+            upsample = nn.ConvTranspose2d(channels, neck_width, 1 << stage, 1 << stage, bias=False)
+            self.enlargers.append(nn.Sequential(*block(upsample)))
+            in_channels = channels
+        self.out_channels = neck_width * len(widths)
+
+    def forward(self, maps: Tensor) -> Tensor:
+        multiple, upsampled = 2 ** len(self.stages), []
+        if maps.shape[-2] % multiple or maps.shape[-1] % multiple:
+            allowed = f"a map whose sides are multiples of {multiple}"
+            raise bad_argument("SECONDBackbone", "maps", f"of shape {tuple(maps.shape)}", allowed)
+        for stage, upsample in zip(self.stages, self.enlargers, strict=True):
+            maps = stage(maps)
+            upsampled.append(upsample(maps))
+        return torch.cat(upsampled, 1)
