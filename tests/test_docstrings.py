@@ -8,7 +8,6 @@ import doctest
 import inspect
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
-from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from typing import get_origin
@@ -41,7 +40,7 @@ CHANGES_THE_PROCESS = {"surefoot.compat.install"}
 
 
 def published(package):
-    module = import_module(package) if find_spec(package) else None
+    module = import_module(package)
     return {name: getattr(module, name) for name in getattr(module, "__all__", ())}
 
 

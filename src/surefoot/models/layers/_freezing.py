@@ -11,6 +11,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot._runtime.internals import convolve_with
+
 
 class Wiring:
     """How a backbone's layers are joined, from the autograd graph of a trial run. Gradients must be enabled.
@@ -91,7 +93,7 @@ class FoldedConv(nn.Conv2d):
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
         mean = norm.running_mean if self.bias is None else norm.running_mean - self.bias
         bias = norm.bias.addcmul(mean, scale, value=-1)
-        return self._conv_forward(x, self.weight * scale.view(-1, 1, 1, 1), bias)
+        return convolve_with(self, x, self.weight * scale.view(-1, 1, 1, 1), bias)
 
 
 def freeze_norms(backbone: nn.Module, conv_before: Mapping[nn.Module, nn.Conv2d]) -> None:
