@@ -64,5 +64,10 @@ def test_the_point_model_example_runs():
     assert run_examples("point-models.md")["model"].pool.gate_bias.grad.any()
 
 
+def test_the_layers_examples_run():
+    names = run_examples("layers.md")
+    assert names["logits"].shape == (2, 5, 16, 24) and names["detector"].encoder.linear.weight.grad.any()
+
+
 def test_the_pointpillars_example_runs():
     assert run_examples("pointpillars.md")["model"].encoder.linear.weight.grad.any()

@@ -133,6 +133,8 @@ class DepthwiseConv(nn.Conv2d):
 class SamePaddedDepthwiseConv(DepthwiseConv):
     """With TensorFlow's padding, which depends on the input's size."""
 
+    pads_same = True  # The ONNX export looks for this.
+
     def forward(self, x: Tensor) -> Tensor:
         from timm.layers import pad_same
 
