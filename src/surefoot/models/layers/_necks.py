@@ -47,7 +47,8 @@ class FPN(nn.Module):
             allowed = f"{len(self.lateral)} maps, each half as large as the one before"
             hint = "Pad the images to a multiple of the largest stride."
             raise bad_argument("FPN", "stages", f"of sizes {sizes}", allowed, hint)
-        merged, levels = None, []
+        merged = None
+        levels: list[Tensor] = []
         for index in reversed(range(len(stages))):
             lateral = self.lateral[index](stages[index])
             merged = lateral if merged is None else _add_enlarged(lateral, merged)
