@@ -126,6 +126,7 @@ def test_a_stopped_extension_does_not_pass_for_finished(streets, run, monkeypatc
 
     monkeypatch.setattr(Evaluation, "scores", interrupt)
     train(streets, run, "--resume", steps=9, eval_every=5).failed(code=130)
+    monkeypatch.undo()
     outcome = surefoot("eval", run, "--data", streets).succeeded()
     assert "has not finished; using its checkpoint from step 5" in outcome.err
     assert not (run / "scores.json").exists()

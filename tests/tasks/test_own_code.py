@@ -58,7 +58,7 @@ def rewound(run):
 
 def test_a_module_learns_in_place_and_its_run_needs_it_again(tmp_path):
     net = Net()
-    assert train(tmp_path, net, steps=80, lr=0.1, scale=1, colour_jitter=0, ohem_threshold=None)["miou"] > 90
+    assert train(tmp_path, net, steps=40, lr=0.1, scale=1, colour_jitter=0, size_multiple=1)["miou"] > 90
     trained = surefoot.load(tmp_path, model=(again := Net()), device="cpu")
     assert trained.module is again and not again.training
     torch.testing.assert_close(again.state_dict(), net.state_dict())
@@ -242,7 +242,9 @@ def test_a_registered_model_takes_typed_options_from_every_source(streets, tmp_p
     def build(classes, widths: tuple[int, ...] = (4,), act: Literal["relu", "gelu"] = "relu", momentum=0.5):
         return nn.Sequential(nn.Conv2d(3, sum(widths), 1), nn.Conv2d(sum(widths), classes, 1))
 
-    register_model("mine", build, task="segmentation", recipe={"lr": 0.25, "model.act": "gelu"})
+    register_model(
+        "mine", build, task="segmentation", recipe={"lr": 0.25, "model.act": "gelu", "model.widths": 1}
+    )
     (config := tmp_path / "settings.yaml").write_text("model:\n  widths: [1, 1]\n  momentum: 0.25\n")
     program.train(
         streets, run := tmp_path / "run", "--config", config, model="mine", widths="2x3"

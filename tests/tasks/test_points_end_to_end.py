@@ -95,7 +95,7 @@ def test_a_run_is_a_start_for_other_classes(demo, sequences, tmp_path):
 
 
 def test_wrong_inputs_are_explained(demo, sequences, tmp_path):
-    evaluate(demo, data=sequences).failed("its classes are car, bicycle", "the model's are paving")
+    evaluate(demo, data=sequences).failed("has 19 classes, but the model has 6")
     evaluate(demo, "--split", "test").failed("has no labelled split 'test'")
     evaluate(demo, "voxel_size=1").failed("voxel_size can be set only in training")
     predict(demo, tmp_path, demo / "data/classes.txt").failed("is not a point cloud")

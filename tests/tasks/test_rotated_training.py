@@ -194,7 +194,7 @@ def test_a_graph_trains_as_eager_steps_do_and_the_gpu_predicts(model, harbours, 
 
 def test_a_run_is_fine_tuned_with_its_own_architecture(plain, harbours, tmp_path):
     settings = {"pretrained": plain, "steps": 1, "lr": 1e-9, "seed": 1, "backbone": ..., "width": ...}
-    train_small(harbours, tmp_path, **settings).succeeded()
+    assert "width stays 16" in train_small(harbours, tmp_path, **settings | {"width": 8}).succeeded().err
     assert read_json(tmp_path / "run.json")["options"] == read_json(plain / "run.json")["options"]
     before, after = weights(plain), weights(tmp_path)
     for name in ("head.first.weight", "head.classify.weight", "proposer.predict.weight"):

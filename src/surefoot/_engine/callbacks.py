@@ -106,7 +106,7 @@ class Callbacks:
         """Each one's name and state, for those that have any."""
         states = []
         for callback in self._callbacks:
-            if own := getattr(callback, "state_dict", dict)():
+            if own := hasattr(callback, "state_dict") and callback.state_dict():
                 try:
                     states.append([type(callback).__name__, json.loads(json.dumps(own))])
                 except (TypeError, ValueError) as error:

@@ -1,6 +1,7 @@
 """A run's folder: what is in it, who may write to it, and its checkpoints."""
 
 import errno
+import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -180,3 +181,14 @@ def restore_weights(model: nn.Module, stored: Stored, *, averaged: bool = False)
         problem = f"does not fit {stored.header['model']}: {min(misfits)[0]} is missing, extra or misshapen"
         raise InputError(problem, source=stored.path)
     model.load_state_dict(weights)
+
+
+def require_same(run: Path, name: str, before: object, now: object) -> None:
+    """For what a resuming command may not change."""
+    if before != now:
+        texts = (json.dumps(value, ensure_ascii=False) for value in (before, now))
+        old, new = (text if len(text) <= 120 else f"{text[:117]}..." for text in texts)
+        hint = "Resume it as it was started, or start a new run with another --out."
+        raise InputError(
+            f"was started with {name} {old}, not {new}", source=run, argument=name, value=now, hint=hint
+        )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -103,13 +104,22 @@ class Settings:
                 if (option := name.removeprefix(OPTION)) not in options:
                     if option != name:
                         raise _unknown_name(f"option of {spec.name}", option, options, source)
-                    raise _unknown_name("setting", key, own | options, source)
+                    raise cls._unknown(key, own | options, source)
                 name = OPTION + option
             if name in found:
                 hint = "Keep one of them."
                 raise InputError(f"{name} is given twice", source=source, argument=name, hint=hint)
             found[name] = value
         return found
+
+    @classmethod
+    def _unknown(cls, key: str, known: set[str], source: Any) -> InputError:
+        error = _unknown_name("setting", key, known, source)
+        for alias in get_close_matches(
+            key, [old for old, new in cls.ALIASES.items() if new in known], 1, 0.85
+        ):
+            error.hint = f"Did you mean {alias!r}? That is an alias of {cls.ALIASES[alias]}."
+        return error
 
     def changed(self, spec: ModelSpec, values: Mapping[str, object], source: Any = None) -> Self:
         """A copy with `values`, which may be text, converted and checked. `source` is named in errors."""

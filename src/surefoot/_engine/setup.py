@@ -14,7 +14,7 @@ from torch import nn
 
 from surefoot._engine.inference import Evaluation, Gallery, make_gallery
 from surefoot._engine.loader import Batches, TrainingData
-from surefoot._engine.run_folder import load_weights, restore_weights, weights_in
+from surefoot._engine.run_folder import load_weights, require_same, restore_weights, weights_in
 from surefoot._engine.settings import OPTION, Settings
 from surefoot._engine.task import Fit, Task
 from surefoot._engine.terminal import Terminal
@@ -78,11 +78,11 @@ def recipe_of(task_type: type[Task], spec: ModelSpec) -> Settings:
     return task_type.settings_type().changed(spec, spec.recipe or {}, f"the recipe of {spec.name}")
 
 
-def set_up(request: Request, resumed: Mapping[str, Any] | None, world: World, terminal: Terminal) -> Training:
+def set_up(request: Request, resumed: Stored | None, world: World, terminal: Terminal) -> Training:
     """Check the dataset, and build the model for it. All ranks call this together.
 
     Args:
-        resumed: The header of the checkpoint that will be loaded, which makes pretrained weights needless.
+        resumed: The checkpoint that will be loaded, which makes pretrained weights needless.
     """
     task_type, spec = request.task_type, request.spec
     settings = recipe_of(task_type, spec).changed(spec, request.values)
@@ -93,12 +93,14 @@ def set_up(request: Request, resumed: Mapping[str, Any] | None, world: World, te
 
     settings = _with_defaults(request, settings, dataset, start)
     dataset = task_type.choose_classes(settings, dataset)
+    if resumed:
+        require_same(resumed.path.parent, "classes", resumed.header["classes"], list(dataset.classes))
     originals = (
         request.data.splits.values() if isinstance(request.data, Dataset) and not dataset.format else ()
     )
     source = Source(dataset, settings.train_split, request.transform, originals)
     fit = task_type.fit(spec, settings, source)
-    fit = task_type.refit(fit, resumed) if resumed else fit
+    fit = task_type.refit(fit, resumed.header) if resumed else fit
     model = world.main_first(lambda: _new_model(spec, fit, dataset.classes, resumed, start, terminal))
     if world.size > 1:
         model = SyncBatchNorm.convert_sync_batchnorm(model)
@@ -245,6 +247,13 @@ def _with_defaults(request: Request, settings: Settings, dataset: Dataset, start
     offered |= settings.NO_AUGMENTATION if request.transform is not None else {}
     defaults = {name: value for name, value in offered.items() if name in unset or name not in request.values}
     inherited = request.task_type.inherited(settings, start.header, dataset) if start else {}
+    # Whatever the recipe says of the network, a fine-tuned run has already been built.
+    built = start.header["options"].keys() - settings.NEUTRAL_OPTIONS.keys() if start else ()
+    defaults |= {
+        OPTION + name: None
+        for name in built
+        if name in settings.model and OPTION + name not in request.values
+    }
     return settings.changed(spec, defaults, source).changed(spec, inherited)
 
 
@@ -287,7 +296,7 @@ def _new_model(
     spec: ModelSpec,
     fit: Fit,
     classes: Sequence[str],
-    resumed: Mapping[str, Any] | None,
+    resumed: Stored | None,
     start: Stored | None,
     terminal: Terminal,
 ) -> Any:
@@ -315,7 +324,9 @@ def _new_model(
     if resumed is None and not start and settings.pretrained:
         asked["pretrained"] = settings.pretrained
     torch.manual_seed(settings.seed)
-    model = _build(spec, len(classes), {**inherited, **(resumed["options"] if resumed else {}), **asked})
+    model = _build(
+        spec, len(classes), {**inherited, **(resumed.header["options"] if resumed else {}), **asked}
+    )
     if start:
         _start_from(start, model, spec, same_classes, terminal)
     return model

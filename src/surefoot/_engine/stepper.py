@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from surefoot._engine.loader import Batch
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.task import Task
+from surefoot._engine.user_code import blaming
 from surefoot._engine.world import World
 from surefoot._runtime.checks import DeferredChecks, Receipt
 from surefoot.errors import InputError
@@ -137,7 +138,11 @@ class Stepper:
         graph = torch.cuda.CUDAGraph()
         gc.collect()  # Collecting an older graph during the capture would end it.
         # NCCL's watchdog thread goes on calling CUDA meanwhile.
-        with torch.cuda.graph(graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(
+            graph, pool, torch.cuda.current_stream(), capture_error_mode="thread_local"
+        )
+        hint = "A CUDA graph cannot hold code that waits for the GPU, as .item() does. Set cuda_graph=false."
+        with blaming("capturing the step", hint), capture:
             values = self._step(inputs, update)
         return _Captured(graph, inputs, values)
 

@@ -97,7 +97,7 @@ def _round_step(least: float) -> float:
 
 
 NO_LABEL: Colour = (96, 100, 108)
-_BACKGROUND, _TEXT = (245, 246, 248), (30, 34, 42)
+_PAPER, _TEXT = (245, 246, 248), (30, 34, 42)
 _TILT = np.radians(50)
 _TALLEST = 0.6  # Of the width.
 _MOST_POINTS_JUDGED = 100_000
@@ -119,7 +119,7 @@ class Painter:
     def draw(self, labels: np.ndarray) -> np.ndarray:
         colours = self._colours[labels]
         if not len(labels):
-            return np.full((self._width // 8, self._width, 3), _BACKGROUND, np.uint8)
+            return np.full((self._width // 8, self._width, 3), _PAPER, np.uint8)
         on_photo = [self._on_photo(colours)] if len(self._prepared.views.images) else []
         return np.concatenate([*on_photo, self._from_the_air(colours)])
 
@@ -144,7 +144,7 @@ class Painter:
         depth = np.where(front >= 0, depths[front], depths.max()).astype(np.float32) * zoom / dot
         behind = depth - cv2.erode(depth, np.ones((3, 3), np.uint8))
         shaded = colours[front] * (0.55 + 0.45 * np.exp(-behind / 6))[..., None]
-        return np.where(front[..., None] >= 0, shaded, _BACKGROUND).astype(np.uint8)
+        return np.where(front[..., None] >= 0, shaded, _PAPER).astype(np.uint8)
 
     def _on_photo(self, colours: np.ndarray) -> np.ndarray:
         """The image that sees the most voxels."""
@@ -159,14 +159,14 @@ class Painter:
         front = _nearest((views.pixels[own] + 0.5) * zoom, views.features[own, 0], shape, dot)
         image[front >= 0] = colours[np.searchsorted(views.starts, own[front[front >= 0]], side="right") - 1]
         left, right = (self._width - shape[1]) // 2, (self._width - shape[1] + 1) // 2
-        return cv2.copyMakeBorder(image, 0, 0, left, right, cv2.BORDER_CONSTANT, value=_BACKGROUND)
+        return cv2.copyMakeBorder(image, 0, 0, left, right, cv2.BORDER_CONSTANT, value=_PAPER)
 
 
 def with_legend(picture: np.ndarray, labels: np.ndarray, table: LabelTable) -> np.ndarray:
     """The picture above the names of the commonest classes in `labels`."""
     present, counts = np.unique(labels, return_counts=True)
     letters, line, width = font(_TEXT_SIZE), 2 * _TEXT_SIZE, picture.shape[1]
-    legend = Image.new("RGB", (width, line * _MOST_LEGEND_ENTRIES), _BACKGROUND)
+    legend = Image.new("RGB", (width, line * _MOST_LEGEND_ENTRIES), _PAPER)
     pen, colours, left, top = ImageDraw.Draw(legend), palette(table), line / 2, 0
     for label in present[np.argsort(-counts, kind="stable")[:_MOST_LEGEND_ENTRIES]]:
         name = table.classes[label][:_LONGEST_NAME]

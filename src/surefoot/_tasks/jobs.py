@@ -13,7 +13,7 @@ from torch import nn
 from surefoot._engine.callbacks import Callbacks
 from surefoot._engine.inference import Evaluation
 from surefoot._engine.memory import advising
-from surefoot._engine.run_folder import RunFolder, load_weights
+from surefoot._engine.run_folder import RunFolder, load_weights, require_same
 from surefoot._engine.settings import HARMLESS_TO_CHANGE, OPTION
 from surefoot._engine.setup import (
     ModuleSpec,
@@ -88,12 +88,17 @@ def train(
             earlier = world.from_main(lambda: folder.claim(resume=resume, overwrite=overwrite))
             checkpoint = None
             if earlier:
-                _require_same(out, "the model", earlier["model"], spec.name)
+                require_same(out, "the model", earlier["model"], spec.name)
                 checkpoint = world.from_main(lambda: folder.load_checkpoint(terminal.warn))
                 stored = task_type.settings_type.named(spec, earlier["settings"], folder.record)
+                # The options that a fine-tuned run ended up with may not be those that were asked of it.
+                built = {OPTION + name: value for name, value in earlier["options"].items()}
+                stored |= {
+                    name: built[name] for name in stored.keys() & built.keys() if stored[name] is not None
+                }
                 length = {"steps": None} if "epochs" in values else {}
                 request = replace(request, values={**stored, **length, **values})
-            training = set_up(request, checkpoint.header if checkpoint else None, world, terminal)
+            training = set_up(request, checkpoint, world, terminal)
 
             record = _record(training)
             changes = _changes(out, earlier, record, training.task) if checkpoint and earlier else []
@@ -203,10 +208,9 @@ def _begin(folder: RunFolder, record: Mapping[str, Any], *, fresh: bool) -> None
 
 def _changes(run: Path, before: Mapping[str, Any], now: Mapping[str, Any], task: Task) -> list[str]:
     """What a resuming command changes that alters the result. What the checkpoint does not fit is refused."""
-    _require_same(run, "classes", before["classes"], now["classes"])
     # An option that is newer than the run has its default.
-    _require_same(run, "options", {**now["options"], **before["options"]}, now["options"])
-    _require_same(run, "optimizer", before["settings"]["optimizer"], now["settings"]["optimizer"])
+    require_same(run, "options", {**now["options"], **before["options"]}, now["options"])
+    require_same(run, "optimizer", before["settings"]["optimizer"], now["settings"]["optimizer"])
     usual = {"transform": None, "loss": None}
     old, new = (
         {
@@ -222,13 +226,3 @@ def _changes(run: Path, before: Mapping[str, Any], now: Mapping[str, Any], task:
         if old.get(name, value) != value and name not in HARMLESS_TO_CHANGE and not name.startswith(OPTION)
         if (name, old[name]) != ("backbone_lr_scale", "auto")
     ]
-
-
-def _require_same(run: Path, name: str, before: object, now: object) -> None:
-    if before != now:
-        texts = (json.dumps(value, ensure_ascii=False) for value in (before, now))
-        old, new = (text if len(text) <= 120 else f"{text[:117]}..." for text in texts)
-        hint = "Resume it as it was started, or start a new run with another --out."
-        raise InputError(
-            f"was started with {name} {old}, not {new}", source=run, argument=name, value=now, hint=hint
-        )

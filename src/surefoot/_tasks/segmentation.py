@@ -208,7 +208,7 @@ class Segmentation(Task):
 
     def output(self, raw: Any, images: Tensor) -> SegmenterOutput:
         """What the model returned, in any of the usual forms."""
-        logits, auxiliary = raw, ()
+        logits, auxiliary = raw, tuple[Tensor, ...]()
         if isinstance(raw, SegmenterOutput):
             logits, auxiliary = raw
         elif isinstance(raw, Mapping):

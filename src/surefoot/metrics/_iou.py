@@ -44,6 +44,7 @@ class MeanIoU(Metric):
 
     def reset(self) -> None:
         """Forget the samples so far."""
+        super().reset()
         self._matrix = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
 
     @property
