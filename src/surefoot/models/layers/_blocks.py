@@ -133,7 +133,7 @@ class DepthwiseConv(nn.Conv2d):
 class SamePaddedDepthwiseConv(DepthwiseConv):
     """With TensorFlow's padding, which depends on the input's size."""
 
-    pads_same = True  # The ONNX export looks for this.
+    pads_same = True  # The exporter has a faster form of it.
 
     def forward(self, x: Tensor) -> Tensor:
         from timm.layers import pad_same
