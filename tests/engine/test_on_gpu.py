@@ -91,10 +91,14 @@ def test_a_bad_label_in_a_graph_stops_at_its_own_step(streets, tmp_path, monkeyp
     assert len(train(streets, tmp_path, resume=True)) == 16
 
 
-def test_two_nccl_ranks_in_a_graph_match_one_process(streets, tmp_path):
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_two_nccl_ranks_in_a_graph_match_one_process(streets, tmp_path, accumulate):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    words = [f"{name}={value}" for name, value in (SHORT | {"log_every": 1, "cuda_graph": True}).items()]
+    words = [
+        f"{name}={value}"
+        for name, value in (SHORT | {"log_every": 1, "cuda_graph": True, "accumulate": accumulate}).items()
+    ]
     command = [
         sys.executable,
         "-m",
@@ -115,9 +119,36 @@ def test_two_nccl_ranks_in_a_graph_match_one_process(streets, tmp_path):
         environment = {name: str(value) for name, value in (place | network | loopback).items()}
         ranks.append(subprocess.Popen([*command, *words], env=os.environ | environment))
     try:
-        alone = train(streets, tmp_path / "one")
+        alone = train(streets, tmp_path / "one", accumulate=accumulate)
         assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
     assert losses(tmp_path / "two") == pytest.approx(alone, rel=5e-3)
+
+
+def test_accumulation_ema_and_float16_train_in_a_graph_as_eager_steps_do_and_resume(streets, tmp_path):
+    settings = {"accumulate": 2, "ema": 0.9, "precision": "float16", "lr": 1e-3, "eval_every": 9}
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+        eager = train(streets, tmp_path / "eager", cuda_graph=False, **settings)
+        graph = train(streets, tmp_path / "graph", **settings)
+        max((tmp_path / "graph").glob("checkpoint-*")).unlink()
+        resumed = train(streets, tmp_path / "graph", resume=True, **settings)
+    assert graph == pytest.approx(eager, rel=2e-3)
+    assert resumed == pytest.approx(eager, rel=2e-3)
+    models = (load_file(tmp_path / name / "model.safetensors") for name in ("graph", "eager"))
+    torch.testing.assert_close(*models, rtol=0.02, atol=0.02)
+
+
+def test_a_graph_around_code_that_waits_for_the_gpu_is_refused(streets, tmp_path):
+    code = (
+        "import sys, torch, surefoot\n"
+        "loss = lambda logits, labels: logits.square().mean() / max(1, labels.sum().item())\n"
+        "for graph in ('auto', True):\n"
+        "    surefoot.train(torch.nn.Conv2d(3, 7, 1), *sys.argv[1:], steps=5, workers=0, loss=loss,\n"
+        "                   cuda_graph=graph, overwrite=True)\n"
+        "    print(graph)\n"
+    )
+    outcome = subprocess.run([sys.executable, "-c", code, streets, tmp_path], capture_output=True, text=True)
+    assert outcome.stdout == "auto\n"
+    assert "Set cuda_graph=false" in outcome.stderr.rpartition("InputError")[2]

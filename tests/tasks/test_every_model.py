@@ -12,7 +12,7 @@ import torch
 import surefoot
 from surefoot.data import open_dataset
 from surefoot.models._spec import model_spec
-from tests.cli.program import assert_same_weights, read_json, saved_steps, weights
+from tests.cli.program import assert_same_weights, history, read_json, saved_steps, weights
 from tests.tasks import lidar, points, rotated
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -62,3 +62,18 @@ def test_a_model_works_from_its_first_step_to_its_predictions(name, request, tmp
     surefoot.train(name, data, tmp_path / "tuned", **PLAN | small | {"steps": 1, "lr": 1e-12}, pretrained=run)
     tuned = surefoot.load(tmp_path / "tuned", device="cpu").module
     torch.testing.assert_close(dict(tuned.named_parameters()), dict(trained.module.named_parameters()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", surefoot.list_models())
+def test_a_model_trains_in_float16_as_it_does_in_float32(name, request, tmp_path):
+    fixture, small, _ = TASKS[model_spec(name).task]
+    settings = PLAN | small | SMALL.get(name, {}) | {"steps": 12, "log_every": 1, "checkpoint_every": 12}
+    settings |= {"device": "cuda", "workers": 0, "lr": 1e-4, "batch_size": 4}
+    for precision in ("float16", "float32"):
+        surefoot.train(
+            name, request.getfixturevalue(fixture), tmp_path / precision, **settings, precision=precision
+        )
+    half, full = (history(tmp_path / each) for each in ("float16", "float32"))
+    assert half[0]["train/loss"] == pytest.approx(full[0]["train/loss"], rel=0.1)
+    assert sum(row["train/gradient_norm"] > 0 for row in half) >= 4
