@@ -15,7 +15,7 @@ def test_no_update_follows_a_step_that_is_not_finite(name, device):
         before = model.weight.detach().clone()
         loss = model(torch.full((3,), value, device=device)).sum()
         optimizer.backward(loss)
-        optimizer.step()
+        optimizer.step(loss)
         return not torch.equal(model.weight, before), optimizer.halted
 
     assert [moves(value) for value in (1.0, torch.nan, 1.0)] == [(True, False), (False, True), (False, True)]

@@ -27,10 +27,10 @@ def die_in_the_fourth_step():
 def test_groups_schedule_and_moments_survive_a_kill(yards, tmp_path, monkeypatch):  # noqa: F811
     rates, step = [], Optimizer.step
 
-    def noting_rates(self, **options):
+    def noting_rates(self, loss, **options):
         groups = {id(value): group for group in self._inner.param_groups for value in group["params"]}
         rates.append({name: groups[id(value)]["lr"] for name, value in self._parameters.items()})
-        return step(self, **options)
+        return step(self, loss, **options)
 
     monkeypatch.setattr(Optimizer, "step", noting_rates)
     monkeypatch.setattr(trainer, "write_report", lambda *_, **__: None)

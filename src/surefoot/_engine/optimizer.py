@@ -80,20 +80,21 @@ class Optimizer:
             else:
                 group["lr"] = rate * group["lr_scale"]
 
-    def backward(self, loss: Tensor, share: float = 1.0) -> None:
-        """Add the gradients of `share` times `loss`."""
-        self._halted.masked_fill_(~loss.detach().isfinite(), 1)
+    def backward(self, loss: Tensor, fraction: float = 1.0) -> None:
+        """Add the gradients of `fraction` times `loss`."""
+        if fraction != 1 or self._scaler:  # Otherwise `step` sees the same loss, at no cost.
+            self._halted.masked_fill_(~loss.detach().isfinite(), 1)
         if self._scaler:
             loss = loss * self._scaler.scale
-        (loss if share == 1 else loss * share).backward()
+        (loss if fraction == 1 else loss * fraction).backward()
 
-    def step(self, *, keep_gradients: bool = False) -> dict[str, Tensor]:
+    def step(self, loss: Tensor, *, keep_gradients: bool = False) -> dict[str, Tensor]:
         """Apply the gradients, then drop or zero them. The norm that it returns is before clipping."""
         gradients = [value.grad for value in self._parameters.values() if value.grad is not None]
         norm = nn.utils.get_total_norm(gradients, foreach=True)
         if self._scaler:
             norm = self._scaler.judge(norm, self._halted)
-        self._halted.masked_fill_(~norm.isfinite(), 1)
+        self._halted.masked_fill_(~(norm + loss.detach()).isfinite(), 1)
         if self._clip_norm:
             nn.utils.clip_grads_with_norm_(self._parameters.values(), self._clip_norm, norm, foreach=True)
         self._inner.step()

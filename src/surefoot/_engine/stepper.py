@@ -128,7 +128,7 @@ class Stepper:
                 values = self._task.loss(self._network, batch)
             self._optimizer.backward(values["loss"], 1 / settings.accumulate)
         if update:
-            values |= self._optimizer.step(keep_gradients=self._keeps_gradients)
+            values |= self._optimizer.step(values["loss"], keep_gradients=self._keeps_gradients)
         return Values(tuple(values), torch.stack([value.detach().float() for value in values.values()]))
 
     def _capture(self, batch: Batch, update: bool) -> _Captured:

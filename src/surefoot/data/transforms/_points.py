@@ -63,7 +63,7 @@ class GroundTruthSampling:
     """Pastes objects from a dataset's frames, with their points, into a sample that has 3D boxes.
 
     Each stands where it was scanned, in place of the points there, unless it would touch another box. The
-    result has `(P, 4)` points, `(N, 7)` boxes and `(N,)` labels. Training does this too, unless `ground_truth_sampling=0`.
+    result has `(P, 4)` points, `(N, 7)` boxes and `(N,)` labels. Training does this too.
 
     Args:
         dataset: Its objects are cut out here, once, and kept in memory.
