@@ -16,7 +16,7 @@ import torch
 
 from surefoot import ops
 from surefoot.data import open_dataset
-from surefoot.data._rotated.annotations import DOTA_CLASSES
+from surefoot.data._rotated.label_files import DOTA_CLASSES
 from surefoot.data._rotated.results import write_results
 from surefoot.data.transforms._rotated import plan_sites, random_crop
 

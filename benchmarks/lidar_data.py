@@ -15,8 +15,8 @@ import torch
 
 from benchmarks.aerial_data import seconds
 from surefoot.data import open_dataset
-from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
 from surefoot.data._lidar.dataset import Frame
+from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 
 AUGMENTATION = Augmentation((0, -39.68, -3, 69.12, 39.68, 1), paste=(15, 15, 15))
 SCENES = 200

@@ -22,8 +22,8 @@ from benchmarks.voxels import DEVICE, GRID, parsed_arguments
 from surefoot import create_model, deferred_checks
 from surefoot._engine.loader import Batch, padded
 from surefoot._engine.stepper import training_stream
-from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
 from surefoot.data._registry import open_dataset
+from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from surefoot.models.layers._anchors import KITTI_ANCHORS
 from surefoot.structures import Detections
 

@@ -22,10 +22,9 @@ from surefoot.compat._weights.config_text import parse_config
 from surefoot.data._classes import read_class_names
 from surefoot.data._formats.clouds import read_boxes
 from surefoot.data._io.clouds import read_point_labels, read_points
-from surefoot.data._io.images import read_image, verify_image
-from surefoot.data._io.masks import read_mask
+from surefoot.data._io.images import read_image, read_mask, verify_image
 from surefoot.data._io.ply_pcd import decompress
-from surefoot.data._lidar.camera import read_calibration
+from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._rotated.results import read_results
 from surefoot.errors import InputError

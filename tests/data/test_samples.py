@@ -116,12 +116,13 @@ BAD_BOXES = [
     ({"image": IMAGE, "labels": []}, "has no boxes"),
     (BOXES | {"image": IMAGE / 255}, "must be uint8"),
     (BOXES | {"boxes": [[1, 1, 4, 4]]}, r"shape \(1, 4\), but must be numbers of shape \(N, 5\)"),
-    (BOXES | {"boxes": [[1, 1, 4, np.nan, 0]]}, "box 0, .* is not finite"),
+    (BOXES | {"boxes": [[1, 1, 4, np.nan, 0]]}, "box 0 is .* must be finite"),
     (BOXES | {"boxes": [[1, 1, 4, -2, 0]]}, "negative side"),
-    (BOXES | {"labels": [2]}, "label 2, which is not one of 0..1"),
-    (BOXES | {"labels": [0.5]}, "label 0.5"),
-    (BOXES | {"labels": ["sky"]}, "a number for each of the 1 boxes"),
-    (BOXES | {"labels": [0, 1]}, r"labels is int64 of shape \(2,\)"),
+    (BOXES | {"labels": [2]}, "label of box 0 is 2, but must be a whole number from 0 to 1"),
+    (BOXES | {"labels": [-1]}, "label of box 0 is -1"),
+    (BOXES | {"labels": [0.5]}, "label of box 0 is 0.5"),
+    (BOXES | {"labels": ["sky"]}, r"whole numbers of shape \(1,\), one for each box"),
+    (BOXES | {"labels": [0, 1]}, r"labels are int64 of shape \(2,\)"),
 ]
 
 

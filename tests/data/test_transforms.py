@@ -42,6 +42,38 @@ def test_labels_and_difficult_follow_their_boxes():
     assert seen == {(50, 5, False), (70, 7, True)}
 
 
+def foreign(library):
+    """A step that mirrors, and one that leaves the pixels where they are."""
+    if library == "albumentations":
+        steps = pytest.importorskip(library)
+        return steps.HorizontalFlip(p=1), steps.InvertImg(p=1)
+    steps = pytest.importorskip("torchvision.transforms.v2")
+    return steps.RandomHorizontalFlip(p=1), steps.RandomInvert(p=1)
+
+
+@pytest.mark.parametrize("library", ["albumentations", "torchvision"])
+def test_other_libraries_steps_move_the_mask_with_the_image(library):
+    transform = Compose([*foreign(library), lambda sample: sample.replace(image=sample.image[:8])])
+    made = transform(Sample(IMAGE, IMAGE[..., 0], name="a"), rng())
+    np.testing.assert_equal(
+        (made.image, made.mask, made.name), (255 - IMAGE[:8, ::-1], IMAGE[:, ::-1, 0], "a")
+    )
+
+
+def test_a_step_that_would_leave_the_labels_behind_is_refused():
+    flip, invert = foreign("albumentations")
+    boxes = Sample(IMAGE, boxes=[[9, 9, 4, 2, 0]], labels=[0])
+    np.testing.assert_array_equal(Compose([invert])(boxes, rng()).image, 255 - IMAGE)
+    for step, sample, message in [
+        (flip, boxes, "HorizontalFlip, which would move the pixels but not the rotated boxes"),
+        (foreign("torchvision")[0], boxes, "would not move the labels"),
+        (invert, Sample(points=np.zeros((4, 3))), "the samples are clouds"),
+        (flip, Sample(IMAGE), "it has no mask"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Compose([Compose([step])])(sample, rng())
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -17,16 +17,13 @@ import torch
 
 from surefoot import InputError
 from surefoot.data import Dataset, Sample, _lidar, _points, _registry, open_dataset, register_format
-from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
-from surefoot.data._lidar.boxes import points_of_boxes
-from surefoot.data._lidar.inputs import find_frames
-from surefoot.data._points.crops import Cropping
-from surefoot.data._points.dataset import result_file
-from surefoot.data._points.inputs import find_inputs, read_input
-from surefoot.data._points.photos import PhotoChoice
-from surefoot.data._points.store import Preparation, Store
+from surefoot.data._inputs import find_frames, find_inputs, read_input, result_file
+from surefoot.data._lidar.geometry import points_of_boxes
+from surefoot.data._points.photos import Cropping, PhotoChoice
+from surefoot.data._points.voxels import Preparation, Store
 from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
 from surefoot.data.transforms import Compose, GroundTruthSampling, RandomFlipRotateScale
+from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from tests.data.lidar.trees import CAR_BOX, cloud, kitti_frame
 from tests.data.points.fixtures import prepare, sequences, windows, yards  # noqa: F401
 

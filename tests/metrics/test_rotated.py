@@ -5,7 +5,7 @@ import pytest
 import shapely
 
 from surefoot import InputError
-from surefoot.data._rotated.annotations import untangle
+from surefoot.data._rotated.dataset import untangle
 from surefoot.metrics import DotaAP
 from surefoot.metrics._quadrilaterals import best_overlaps
 

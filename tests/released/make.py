@@ -24,7 +24,7 @@ from surefoot._tasks.inputs import Normalizer
 from surefoot._tasks.jobs import TASKS
 from surefoot.data._io.clouds import read_points
 from surefoot.data._io.images import read_image
-from surefoot.data._points.clouds import read_cloud
+from surefoot.data._points.dataset import read_cloud
 
 PERIOD = 61
 INPUTS = {

@@ -11,7 +11,7 @@ from PIL import Image
 
 import surefoot
 from surefoot._stored import load_tensors, save_tensors
-from surefoot.data._points.clouds import read_cloud
+from surefoot.data._points.dataset import read_cloud
 from tests.cli import program
 from tests.data.points.fixtures import checked
 from tests.released.make import INPUTS

@@ -3,7 +3,7 @@ import pytest
 
 from surefoot._tasks.drawing import class_colour
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
-from surefoot.data._lidar.camera import Camera
+from surefoot.data._lidar.geometry import Camera
 from surefoot.structures import Detections
 
 NO_POINTS = np.empty((0, 4), np.float32)

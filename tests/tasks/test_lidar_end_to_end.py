@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from surefoot._stored import load_json
-from surefoot.data._lidar.inputs import find_frames
+from surefoot.data._inputs import find_frames
 from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._synthetic.lidar import generate_streets
 from tests.cli.program import contents, read_json, surefoot

@@ -25,9 +25,8 @@ from surefoot._tasks.voxel_batches import (
 )
 from surefoot.data import open_dataset
 from surefoot.data._io.images import read_image
-from surefoot.data._points.crops import Cropping
-from surefoot.data._points.store import Preparation
-from surefoot.data._points.voxels import Views
+from surefoot.data._points.photos import Cropping
+from surefoot.data._points.voxels import Preparation, Views
 from tests.cli.program import contents, read_json, saved_steps, surefoot
 from tests.data.points.fixtures import checked, prepare
 from tests.tasks.parts import task_around

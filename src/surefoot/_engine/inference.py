@@ -11,7 +11,7 @@ import numpy as np
 
 from surefoot._engine.task import Legend, Task
 from surefoot._stored import writing
-from surefoot.data._io.cache import Progress
+from surefoot.data._check import Progress
 from surefoot.errors import InputError
 from surefoot.metrics import Scores
 

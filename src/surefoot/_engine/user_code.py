@@ -16,7 +16,7 @@ from torch import Tensor
 from surefoot._engine.memory import lack_of_memory
 from surefoot._guard.block import guard
 from surefoot.data import Sample
-from surefoot.data.transforms._foreign import EXPECTED, adapt
+from surefoot.data.transforms._basic import EXPECTED, adapt
 from surefoot.errors import InputError
 
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))

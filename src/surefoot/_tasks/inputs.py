@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -12,39 +11,6 @@ from torch import Tensor
 
 from surefoot._runtime.arguments import bad_argument
 from surefoot.data import Sample
-from surefoot.data._io.images import list_images
-from surefoot.errors import InputError
-
-
-class ImageFile(Sample):
-    def __init__(self, name: str, source: Path) -> None:
-        super().__init__(source, name=name)
-        self.source = source
-
-
-def find_images(inputs: Sequence[Path], *, skip: Sequence[Path]) -> list[ImageFile]:
-    """Files and folders' contents, by name without extension. Those in a folder keep their subfolders.
-
-    Args:
-        skip: Folders of results, which are not searched, so that a second call does not read the first's.
-    """
-    skipped = [folder.resolve() for folder in skip]
-    named: dict[str, Path] = {}
-    for given in inputs:
-        if not given.exists():
-            raise InputError("does not exist", source=given, hint="Give image files or folders of them.")
-        found = list_images(given, recursive=True) if given.is_dir() else [given]
-        found = [path for path in found if not any(map(path.resolve().is_relative_to, skipped))]
-        if not found:
-            hint = "Give image files or folders of them, outside the folders that the results go to."
-            raise InputError("holds no image to predict", source=given, hint=hint)
-        for path in found:
-            name = path.relative_to(given if given.is_dir() else given.parent).with_suffix("").as_posix()
-            if not named.setdefault(name, path).samefile(path):
-                hint = "Rename one, give a folder that holds them in different subfolders, or use two --out."
-                raise InputError(f"its result would replace that of {named[name]}", source=path, hint=hint)
-    return [ImageFile(*pair) for pair in named.items()]
-
 
 _OP = "predict"
 

@@ -34,8 +34,7 @@ from surefoot._tasks.points import PointSegmentation
 from surefoot._tasks.rotated import RotatedDetection
 from surefoot._tasks.segmentation import Segmentation
 from surefoot.data import Dataset
-from surefoot.data._locate import UnknownLayoutError
-from surefoot.data._registry import find_dataset, formats
+from surefoot.data._registry import UnknownLayoutError, find_dataset, formats
 from surefoot.errors import InputError, _unknown_name
 from surefoot.metrics import Scores
 from surefoot.models._spec import ModelSpec, list_models, model_spec

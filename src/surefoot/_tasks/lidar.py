@@ -21,13 +21,13 @@ from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import write_picture
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
 from surefoot._tasks.inputs import as_points
-from surefoot.data._lidar.augment import Augmentation, ObjectDatabase, training_scene
-from surefoot.data._lidar.boxes import within
+from surefoot.data._inputs import find_frames
 from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes
-from surefoot.data._lidar.inputs import find_frames
+from surefoot.data._lidar.geometry import within
 from surefoot.data._lidar.kitti_files import read_objects, write_objects
 from surefoot.data._report import first_few
 from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
+from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from surefoot.errors import InputError
 from surefoot.metrics import Box3DAP, KittiAP, Metric
 from surefoot.metrics._kitti import objects_counted, warn_of_few_objects

@@ -22,14 +22,11 @@ from surefoot._tasks.drawing import side_by_side, write_picture
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_legend
 from surefoot._tasks.inputs import Normalizer
 from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
+from surefoot.data._inputs import Input, find_inputs, read_input, result_file
 from surefoot.data._io.ply_pcd import write_ply
-from surefoot.data._points.clouds import ATTRIBUTE_WIDTHS, UNLABELLED, LabelTable
-from surefoot.data._points.crops import Cropping, crops_in
-from surefoot.data._points.dataset import Scene, result_file, scene_in_memory
-from surefoot.data._points.inputs import Input, find_inputs, read_input
-from surefoot.data._points.photos import PhotoChoice
-from surefoot.data._points.store import Entry, Preparation, Prepared
-from surefoot.data._points.voxels import Views, Voxels
+from surefoot.data._points.dataset import ATTRIBUTE_WIDTHS, UNLABELLED, LabelTable, Scene, scene_in_memory
+from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
+from surefoot.data._points.voxels import Entry, Preparation, Prepared, Views, Voxels
 from surefoot.data._report import first_few
 from surefoot.data._synthetic.points import generate_yards
 from surefoot.errors import InputError

@@ -13,7 +13,8 @@ from surefoot._files import user_path
 from surefoot.data._classes import class_key
 from surefoot.data._lidar.kitti_files import DONT_CARE, KittiObjects, pair_files, read_objects
 from surefoot.data._report import first_few
-from surefoot.data._rotated.annotations import classes_among, untangle
+from surefoot.data._rotated.dataset import untangle
+from surefoot.data._rotated.label_files import classes_among
 from surefoot.data._rotated.results import ClassResults, GroundTruth, read_results, write_results
 from surefoot.errors import InputError, _unknown_name
 from surefoot.metrics import DotaAP, KittiAP, Scores

@@ -20,9 +20,10 @@ from surefoot._engine.user_code import Source
 from surefoot._stored import save_json
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import draw_boxes, side_by_side, write_picture
-from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image, find_images
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
+from surefoot.data._inputs import find_images
 from surefoot.data._io.images import PAD_COLOUR
 from surefoot.data._rotated.dataset import BoxSample
 from surefoot.data._rotated.results import write_results

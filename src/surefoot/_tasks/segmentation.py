@@ -20,8 +20,9 @@ from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Demo, Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison, overlay, write_mask, write_picture
-from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image, find_images
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image
 from surefoot.data import Sample
+from surefoot.data._inputs import find_images
 from surefoot.data._synthetic.segmentation import generate_streets
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.data.transforms._masks import random_crop

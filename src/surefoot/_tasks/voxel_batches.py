@@ -20,11 +20,9 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.user_code import Source
 from surefoot._engine.world import World
 from surefoot.data import Sample
-from surefoot.data._points.crops import Cropping
 from surefoot.data._points.dataset import Scene
-from surefoot.data._points.photos import PhotoChoice
-from surefoot.data._points.store import Entry, Preparation, Prepared, Store
-from surefoot.data._points.voxels import Voxels, distinct_cells
+from surefoot.data._points.photos import Cropping, PhotoChoice
+from surefoot.data._points.voxels import Entry, Preparation, Prepared, Store, Voxels, distinct_cells
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.errors import InputError
 

@@ -7,9 +7,10 @@ from functools import lru_cache
 from pathlib import Path
 
 from surefoot.data._io.folders import comparable
-from surefoot.data._io.text import Line, read_lines
+from surefoot.data._io.text import PADDING, Line, read_lines
 from surefoot.errors import InputError
 
+CLASS_LIST = "classes.txt"
 MAX_CLASSES = 10_000
 UNLABELLED_NAMES = frozenset({"unlabelled", "unlabeled", "ignore", "ignored", "void", "__ignore__"})
 WORD = re.compile(r'[^\s,;:=|"]+')
@@ -24,7 +25,6 @@ _HEADER_OF_NAMES = re.compile(r"(?:class|label)?_?names?|class(?:es)?")
 _NOT_A_CLASS = re.compile(r"sep|```\w*", re.IGNORECASE)  # from Excel, and from a web page
 _SEPARATORS = ' \t,;:=|"'
 _NOT_TEXT = re.compile(r"[\x00-\x1f\ud800-\udfff]")
-_PADDING = " \t,;\"'"
 
 
 def file_safe(name: str) -> str:
@@ -47,13 +47,18 @@ def distinct_classes(names: Iterable[str], usual: Sequence[str]) -> tuple[str, .
     return tuple(spellings[key] for key in order if key in spellings)
 
 
+def require_few_classes(classes: Sequence[str], source: Path | str) -> None:
+    if len(classes) > MAX_CLASSES:
+        raise InputError(f"has more than the limit of {MAX_CLASSES:,} classes", source=source)
+
+
 def read_class_names(path: Path) -> tuple[str, ...]:
     """One name a line. Either each has its number, before or after it, or they count from 0."""
     lines = class_lines(path)
-    names = [" ".join(line.text.strip(_PADDING).split()) for line in lines]
+    names = [" ".join(line.text.strip(PADDING).split()) for line in lines]
     for form in (_NUMBER_FIRST, _NUMBER_LAST):
         matches = list(map(form.fullmatch, names))
-        numbered = [(int(one["number"]), one["name"].strip(_PADDING)) for one in matches if one]
+        numbered = [(int(one["number"]), one["name"].strip(PADDING)) for one in matches if one]
         # "zone 1" and "zone 2" are names, and so is "Boeing 737".
         if form is _NUMBER_LAST and not _are_numbered_last(numbered):
             continue

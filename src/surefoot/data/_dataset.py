@@ -1,8 +1,9 @@
 """Samples and datasets, whatever the task."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from copy import copy
 from functools import partial
-from operator import getitem
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -13,13 +14,20 @@ from PIL import Image
 from surefoot._files import user_path
 from surefoot.data._classes import class_key
 from surefoot.data._io.clouds import read_point_labels, read_points
-from surefoot.data._io.images import read_image
-from surefoot.data._io.masks import read_mask
-from surefoot.data._report import DatasetReport, Finding, first_few
-from surefoot.data._splits import SPLIT_NAMES
+from surefoot.data._io.images import read_image, read_mask
+from surefoot.data._report import DatasetReport, Finding, first_few, split_counts
 from surefoot.errors import InputError
 
 FIELDS = ("image", "mask", "points", "labels", "boxes", "difficult", "views", "name")
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
 
 
 class Sample:
@@ -107,6 +115,13 @@ class Sample:
     def __repr__(self) -> str:
         return f"<Sample {self.name!r}>"
 
+    def _with(self, **attributes: Any) -> Self:
+        """A copy of the same kind. Nothing is read."""
+        sample = copy(self)
+        for name, value in attributes.items():
+            setattr(sample, name, value)
+        return sample
+
     def _given(self) -> dict[str, Any]:
         """The arguments that make an equal `Sample`. Nothing is read."""
         given = {name: getattr(self, name) for name in FIELDS[4:]}
@@ -168,7 +183,8 @@ class Dataset:
     format: str | None = None
     root: Path | None = None
     report: DatasetReport | None = None
-    _findings: tuple[Finding, ...] = ()  # What was noticed before the check.
+    _findings: Sequence[Finding] = ()  # What was noticed before the check.
+    _unlabelled: Sequence[Any] = ()  # What is in no split, such as the clouds of a benchmark's test set.
 
     def __init__(
         self, splits: Mapping[str, Any], classes: Sequence[str], *, defaults: Mapping[str, Any] | None = None
@@ -184,7 +200,12 @@ class Dataset:
             <Sample 'a'>
         """
         first, *second = (self.splits[part] for part in self._parts(name))
-        return _joined(first, *second) if second else first
+        return self._joined(first, *second) if second else first
+
+    def _joined(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+        if isinstance(first, tuple) and isinstance(second, tuple):
+            return first + second
+        return LazySplit(partial(_in_either, first, second), range(len(first) + len(second)))
 
     def _parts(self, name: str) -> tuple[str, ...]:
         """The keys in `splits` that `name` stands for."""
@@ -198,8 +219,7 @@ class Dataset:
         raise InputError(problem, source=self._source, value=name, allowed=allowed, hint=hint)
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{len(samples):,} {name}" for name, samples in self.splits.items())
-        return f"<Dataset of {len(self.classes)} classes; {counts}>"
+        return f"<Dataset of {len(self.classes)} classes; {split_counts(self._per_split(len))}>"
 
     @property
     def _source(self) -> Path | str:
@@ -207,11 +227,26 @@ class Dataset:
 
     def _name(self, split: str, index: int) -> str:
         """Of a checked dataset's sample, which is not fetched."""
-        return _name_in(self.split(split), index)
+        return self.split(split)[index].name
 
-    def _adopt(self, dataset: "Dataset") -> None:
-        """Take on what `dataset`, which this is checked from, knows of itself."""
+    def _samples(self) -> list[Any]:
+        """Those of every split, each once."""
+        return list(dict.fromkeys(chain.from_iterable(self.splits.values())))
+
+    def _per_split(self, measure: Callable[[Sequence[Any]], Any]) -> dict[str, Any]:
+        return {split: measure(samples) for split, samples in self.splits.items()}
+
+    def _mapped(self, change: Callable[[Any], Any]) -> Self:
+        """A copy with each sample changed, or left out where that gives None."""
+        dataset = copy(self)
+        dataset.splits = self._per_split(lambda samples: tuple(filter(None, map(change, samples))))
+        return dataset
+
+    def _adopt(self, dataset: "Dataset") -> Self:
+        """Take on what `dataset`, which this is made from, knows of itself."""
         self.format, self.root, self.defaults = dataset.format, dataset.root, dict(dataset.defaults)
+        self._findings, self._unlabelled = tuple(dataset._findings), dataset._unlabelled
+        return self
 
     def _cached(self, folder: Path, alone: bool = False) -> Self:
         """The same dataset, keeping decoded files in `folder`. With `alone`, one process decodes each."""
@@ -233,7 +268,13 @@ class Dataset:
         elif self.classes and (numbers < 0).all():
             problem = f"has none of the model's classes: {first_few(classes, 20)}"
             raise InputError(problem, source=self._source, hint=f"It has {first_few(self.classes, 20)}.")
-        return self._renumbered(np.append(numbers, -1), tuple(classes))
+        numbers = np.append(numbers, -1)  # which keeps -1 as it is
+        dataset = self._mapped(lambda sample: sample._with(labels=numbers[sample.labels]))
+        dataset.classes = tuple(classes)
+        dataset.defaults = self.defaults | (
+            {"classes": dataset.classes} if "classes" in self.defaults else {}
+        )
+        return dataset
 
     def _require_same_classes(self, classes: Sequence[str]) -> None:
         hint = "Score a run on data with the classes that it was trained on, in the same order."
@@ -245,13 +286,17 @@ class Dataset:
                 problem = f"class {index} is {ours!r}, but the model's is {theirs!r}"
                 raise InputError(problem, source=self._source, hint=hint)
 
-    def _renumbered(self, numbers: np.ndarray, classes: tuple[str, ...]) -> Self:
-        """`numbers[label]` is each new label. Its last entry keeps -1 as it is."""
-        raise NotImplementedError
-
     def _conform(self, sample: Any, source: str) -> Any:
         """Check what `source`, such as a transform, made, and return it as this dataset's own samples are."""
         raise NotImplementedError
+
+
+class CloudDataset(Dataset):
+    """Its splits are tuples of samples that have a `source`, and a `digest` if they are a user's."""
+
+    def _joined(self, first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
+        trained = {one.digest or one.source for one in first}
+        return (*first, *(one for one in second if (one.digest or one.source) not in trained))
 
 
 def _as_splits(splits: Any) -> dict[str, Any]:
@@ -282,33 +327,18 @@ def _as_classes(classes: Any) -> tuple[str, ...]:
 
 
 class LazySplit(Sequence[Any]):
-    """Samples that are made as they are indexed, by `fetch`. A slice is lazy too."""
+    """What `make` gives for each of `items`, as it is indexed. A slice is lazy too."""
 
-    def __init__(self, fetch: Callable[[int], Any], name: Callable[[int], str], places: range) -> None:
-        self._fetch, self._name, self._places = fetch, name, places
+    def __init__(self, make: Callable[[Any], Any], items: Sequence[Any]) -> None:
+        self._make, self._items = make, items
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._items)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return LazySplit(self._fetch, self._name, self._places[index])
-        return self._fetch(self._places[index])
-
-    def name(self, index: int) -> str:
-        return self._name(self._places[index])
+        item = self._items[index]
+        return LazySplit(self._make, item) if isinstance(index, slice) else self._make(item)
 
 
-def _name_in(samples: Sequence[Any], index: int) -> str:
-    return samples.name(index) if isinstance(samples, LazySplit) else samples[index].name
-
-
-def _joined(first: Sequence[Any], second: Sequence[Any]) -> Sequence[Any]:
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return first + second
-    fetch, name = (partial(_in_either, function, first, second) for function in (getitem, _name_in))
-    return LazySplit(fetch, name, range(len(first) + len(second)))
-
-
-def _in_either(function: Callable[[Any, int], Any], first: Any, second: Any, index: int) -> Any:
-    return function(first, index) if index < len(first) else function(second, index - len(first))
+def _in_either(first: Sequence[Any], second: Sequence[Any], index: int) -> Any:
+    return first[index] if index < len(first) else second[index - len(first)]

@@ -1,19 +1,26 @@
-"""The dataset formats, and opening a dataset in any of them."""
+"""The dataset formats, and opening a dataset from whichever folder of it the user names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot._files import user_path
 from surefoot._plugins import TASKS, import_all, load_plugins
+from surefoot.data._check import Progress
+from surefoot.data._classes import CLASS_LIST
 from surefoot.data._dataset import Dataset
-from surefoot.data._io.cache import Progress
-from surefoot.data._locate import Located, UnknownLayoutError, locate
+from surefoot.data._io.folders import entries, find_file, subfolders
+from surefoot.data._io.text import reading
+from surefoot.data._listing import SPLIT_NAMES
+from surefoot.data._report import Finding, first_few, shorten
 from surefoot.errors import InputError, _unknown_name
+
+_SEARCH_DEPTH = 2
+_SEARCH_WIDTH = 100
 
 
 @dataclass(frozen=True)
@@ -29,10 +36,6 @@ class Format:
     accept: Callable[[Path], bool]
     priority: int
     refuse: Callable[[Path], None] | None
-
-    def fits(self, root: Path, *, named: bool) -> bool:
-        """`named` means that the user asked for this format."""
-        return (self.accept if named else self.recognise)(root)
 
 
 _FORMATS: dict[str, Format] = {}
@@ -121,23 +124,13 @@ def open_dataset(path: str | PathLike[str], format: str | None = None) -> Datase
     return dataset
 
 
-def find_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Located:
-    """Its root and its format, which is among those of `task` if that is given."""
-    known = formats(task)
-    try:
-        return locate(Path(path), known, format)
-    except UnknownLayoutError:
-        for one in known.values():
-            if one.refuse:
-                one.refuse(user_path(path).resolve())
-        raise
-
-
 def read_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Dataset:
     """Its samples, listed but not checked."""
-    root, name, notes = find_dataset(path, task, format)
+    root, name = find_dataset(path, task, format)
     dataset = read_format(formats(task)[name], root)
-    dataset._findings = (*notes, *dataset._findings)
+    if root in (given := user_path(path).resolve()).parents:
+        note = Finding("warning", given, f"is part of the dataset in {root}, all of which is used")
+        dataset._findings = (note, *dataset._findings)
     return dataset
 
 
@@ -145,9 +138,8 @@ def read_format(format: Format, root: Path) -> Dataset:
     dataset = format.read(root)
     if not isinstance(dataset, Dataset):
         problem = f"its `read` returned {type(dataset).__name__}, not a surefoot.data.Dataset"
-        raise InputError(
-            problem, source=f"the format {format.name!r}", hint="Return Dataset(splits, classes)."
-        )
+        hint = "Return Dataset(splits, classes)."
+        raise InputError(problem, source=f"the format {format.name!r}", hint=hint)
     dataset = copy(dataset)  # `read` may give the same one again.
     dataset.task, dataset.format, dataset.root = format.task, format.name, dataset.root or root
     return dataset
@@ -156,3 +148,82 @@ def read_format(format: Format, root: Path) -> Dataset:
 def checked(dataset: Dataset, progress: Progress | None = None, **options: Any) -> Dataset:
     """As its task's own kind of dataset, with a `report`, which may hold errors."""
     return import_module(f"surefoot.data._{dataset.task}").check(dataset, progress, **options)
+
+
+class Located(NamedTuple):
+    root: Path
+    format: str
+
+
+class UnknownLayoutError(InputError):
+    """A folder that no format recognises."""
+
+
+def find_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Located:
+    """The dataset at, just above or just below `path`. Its format is among those of `task`, if given."""
+    known = tried = formats(task)
+    if format is not None:
+        if (format := format.lower()) not in known:
+            raise _unknown_name("dataset format", format, known)
+        tried = {format: replace(known[format], recognise=known[format].accept)}
+    if found := locate(given := _existing_folder(path), tried):
+        return found
+    for one in known.values():
+        if one.refuse:
+            one.refuse(given)
+    content = first_few([entry.name + "/" * entry.is_dir() for entry in entries(given)]) or "nothing"
+    layouts = [f"{name}: {one.layout}" for name, one in tried.items()]
+    problem = f"is not laid out as {format or 'a known dataset'}; it holds {content}"
+    raise UnknownLayoutError(problem, source=given, hint="\n    ".join(["The known layouts are", *layouts]))
+
+
+def locate(given: Path, known: Mapping[str, Format]) -> Located | None:
+    """The first of the `known` formats that recognises a folder has it."""
+    found = _at_or_above(given, known) or _below(given, known, _SEARCH_DEPTH)
+    if len(found) > 1:
+        names = first_few([f"{shorten(root, given)} ({name})" for root, name in found])
+        raise InputError(f"holds several datasets: {names}", source=given, hint="Give the folder of one.")
+    return found[0] if found else None
+
+
+def _existing_folder(path: str | PathLike[str]) -> Path:
+    given = user_path(path).resolve()
+    with reading(path):
+        if given.is_dir():
+            return given
+        problem = "is not a folder" if given.exists() else "does not exist"
+    hint = "Give the dataset's folder; unpack it first if it is an archive."
+    raise InputError(problem, source=path, hint=hint)
+
+
+def _at_or_above(given: Path, known: Mapping[str, Format]) -> list[Located]:
+    inner_folders = set(SPLIT_NAMES).union(*(format.folders for format in known.values()))
+    for folder in [given, *given.parents[:_SEARCH_DEPTH]]:
+        if (found := _at(folder, known)) and not _is_one_split(folder, known):
+            return found
+        if folder.name.lower() not in inner_folders:
+            break
+    return _at(given, known)
+
+
+def _below(parent: Path, known: Mapping[str, Format], depth: int) -> list[Located]:
+    try:
+        children = list(subfolders(parent).values())[:_SEARCH_WIDTH] if depth else []
+    except InputError:
+        return []
+    return [one for child in children for one in _at(child, known) or _below(child, known, depth - 1)]
+
+
+def _at(root: Path, known: Mapping[str, Format]) -> list[Located]:
+    try:
+        return next(([Located(root, name)] for name, format in known.items() if format.recognise(root)), [])
+    except InputError:  # a folder that cannot be listed is not the one we are looking for
+        return []
+
+
+def _is_one_split(root: Path, known: Mapping[str, Format]) -> bool:
+    """Whether `root` is the `train` of `train/images`, which looks like a whole dataset by itself."""
+    if root.name.lower() not in SPLIT_NAMES or not _at(root.parent, known):
+        return False
+    has_siblings = len(SPLIT_NAMES.keys() & subfolders(root.parent).keys()) > 1
+    return has_siblings or find_file(root.parent, CLASS_LIST) is not None

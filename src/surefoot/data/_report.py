@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 from surefoot.errors import InputError
 
@@ -30,6 +31,31 @@ class Finding:
 
     def to_json(self) -> dict[str, str | None]:
         return {"severity": self.severity, "file": str(self.file), "problem": self.problem, "hint": self.hint}
+
+
+class Findings(list[Finding]):
+    """Those of a dataset, in the order that they are noticed."""
+
+    def error(self, file: Path | str, problem: str, hint: str | None = None) -> None:
+        self.append(Finding("error", file, problem, hint))
+
+    def warn(self, file: Path | str, problem: str, hint: str | None = None) -> None:
+        self.append(Finding("warning", file, problem, hint))
+
+    def warn_of(
+        self, names: Sequence[object], file: Path | str, problem: str, hint: str | None = None
+    ) -> None:
+        """One warning that ends with the first `names`, if there are any."""
+        if names:
+            self.warn(file, f"{problem} {first_few(names, 3)}", hint)
+
+    @contextmanager
+    def catching(self, file: Path | str) -> Iterator[None]:
+        """An `InputError` ends the block, and becomes an error in `file`."""
+        try:
+            yield
+        except InputError as error:
+            self.append(Finding.of(file, error))
 
 
 def raise_for_errors(findings: Iterable[Finding], root: Path | None) -> None:
@@ -105,48 +131,31 @@ class DatasetReport(ABC):
         return {"ok": self.ok, **content, "root": self.root and str(self.root), "findings": findings}
 
 
-def shares(counts: tuple[int, ...]) -> list[str]:
-    """Cells for `class_columns`."""
-    total = sum(counts)
-    return [_percent(count / total) if count else "none" for count in counts]
-
-
-def _percent(share: float) -> str:
-    return f"{share:.2%}" if share >= 1e-4 else "<0.01%"
-
-
-def _with_lists(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_lists(item) for key, item in value.items()}
-    return list(value) if isinstance(value, tuple) else value
-
-
-class _Dataset(Protocol):
-    classes: tuple[str, ...]
-    _findings: tuple[Finding, ...]
-
-    @property
-    def _source(self) -> Path | str: ...
+def split_counts(counts: Mapping[str, int], unlabelled: int = 0) -> str:
+    """For `summary`, as in "90 train, 10 val"."""
+    parts = [*counts.items(), *([("unlabelled", unlabelled)] if unlabelled else [])]
+    return ", ".join(f"{count:,} {split}" for split, count in parts)
 
 
 def count_columns(class_objects: Mapping[str, Sequence[int]]) -> dict[str, list[str]]:
-    """For a report's `class_columns`, from each split's counts."""
+    """For `class_columns`, from each split's counts."""
     return {
         f"{split} objects": [f"{count:,}" if count else "none" for count in counts]
         for split, counts in class_objects.items()
     }
 
 
-def absent_classes(
-    dataset: _Dataset, training: Any, *, sample: str, if_none: Severity = "error"
-) -> Iterator[Finding]:
-    """`training` is that split's array of counts, or None. `if_none` is how bad it is to have no object."""
-    source = dataset._source
-    if training is None:
-        yield Finding("warning", source, "there is no training split, so it can only be evaluated on")
-    elif not training.any():
-        if all(finding.severity != "error" for finding in dataset._findings):  # which would be the cause
-            yield Finding(if_none, source, f"no training {sample} has an object")
-    elif absent := [name for name, count in zip(dataset.classes, training, strict=True) if not count]:
-        problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"
-        yield Finding("warning", source, f"{problem}: {first_few(absent)}", "They cannot be learnt.")
+def fractions(counts: tuple[int, ...]) -> list[str]:
+    """Cells for `class_columns`."""
+    total = sum(counts)
+    return [_percent(count / total) if count else "none" for count in counts]
+
+
+def _percent(fraction: float) -> str:
+    return f"{fraction:.2%}" if fraction >= 1e-4 else "<0.01%"
+
+
+def _with_lists(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_lists(item) for key, item in value.items()}
+    return list(value) if isinstance(value, tuple) else value

@@ -1,8 +1,9 @@
 """Taking samples from a user's or a plugin's code, in whichever form it gives them."""
 
+import hashlib
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -11,14 +12,11 @@ from typing import Any
 import numpy as np
 
 from surefoot._files import user_path
-from surefoot.data._classes import checked_names
-from surefoot.data._dataset import FIELDS, Dataset, Sample, as_array, as_pixels
-from surefoot.data._io.cache import Scanner
-from surefoot.data._io.images import ImageFacts, verify_image
-from surefoot.data._report import Finding
+from surefoot.data._dataset import FIELDS, Sample, as_array, as_pixels
+from surefoot.data._io.clouds import read_point_labels
+from surefoot.data._io.images import ImageFacts, read_image, verify_image
+from surefoot.data._report import first_few
 from surefoot.errors import InputError
-
-Source = Path | Callable[[], Any] | np.ndarray
 
 # One for every split, since two are often subsets of one torch Dataset.
 _user_code = threading.RLock()
@@ -33,51 +31,42 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unlock_in_child)
 
 
-class UserSplit:
-    """Any sequence or map-style torch Dataset. It remembers the names of the samples that it has fetched."""
+class Given:
+    """One of a user's samples, which is fetched each time that it is needed.
 
-    def __init__(self, split: str, items: Any, needs: tuple[str, ...]) -> None:
-        self._split, self._items, self._needs = split, items, needs
-        self._length = len(items)
-        self._names: dict[int, str] = {}
-        self.is_fixed = type(items) in (list, tuple)
+    Args:
+        items: Its split: any sequence or map-style torch Dataset.
+        needs: The attributes that it must have.
+    """
 
-    def __len__(self) -> int:
-        return self._length
+    def __init__(self, items: Any, split: str, index: int, needs: tuple[str, ...]) -> None:
+        self.items, self.split, self.index, self._needs = items, split, index, needs
+        self.name = f"{split}[{index}]"  # until it is seen to have its own
 
-    def name(self, index: int) -> str:
-        return self._names.get(index) or f"{self._split}[{index}]"
-
-    def fetch(self, index: int) -> Sample:
-        with naming(self.name(index)), _user_code:  # which Pillow's lazy decoding needs too
-            sample = as_sample(_call(lambda: self._items[index]), self._needs)
-        if sample.name:
-            self._names[index] = sample.name
-        sample.name = self.name(index)
+    def fetch(self) -> Sample:
+        with naming(self.name), _user_code:  # which Pillow's lazy decoding needs too
+            sample = as_sample(_call(lambda: self.items[self.index]), self._needs)
+        self.name = sample.name = sample.name or self.name
         return sample
 
+    def read(self, reader: Callable[[Sample], Any]) -> Any:
+        """What `reader` makes of it. An error names it."""
+        sample = self.fetch()
+        with naming(self.name):
+            return reader(sample)
 
-class OwnSplit(UserSplit):
-    """A built-in format's samples, which are already as `fetch` would make them."""
-
-    def name(self, index: int) -> str:
-        return self._items[index].name
-
-    def fetch(self, index: int) -> Sample:
-        return self._items[index]
+    def changed(self) -> InputError:
+        hint = "A sample must be the same each time it is fetched. Give random augmentation as transform=."
+        return InputError("has changed since it was checked", source=self.name, hint=hint)
 
 
-def user_splits(dataset: Dataset, needs: tuple[str, ...], only: str | None = None) -> dict[str, UserSplit]:
-    """Those that are not empty. `needs` are the attributes that each sample must have."""
-    checked_names(dataset.classes, dataset._source)
-    splits = {name: UserSplit(name, items, needs) for name, items in dataset.splits.items() if len(items)}
-    if not splits:
-        raise InputError("holds no samples", source=dataset._source)
-    return {name: splits[name] for name in dataset._parts(only)} if only else splits
+def is_fixed(items: Any) -> bool:
+    """Whether a split gives the same item each time, and at no cost."""
+    return type(items) in (list, tuple)
 
 
 def as_sample(item: Any, needs: tuple[str, ...]) -> Sample:
-    """A new `Sample`, whose image and mask are each a `Source` or None."""
+    """A new `Sample`, whose image and mask are each an array, a path, a function or None."""
     takes_pairs = needs == ("image", "mask")
     forms = f"a surefoot.data.Sample or a dict, with {', '.join(needs)}"
     forms += ", or an (image, mask) pair" * takes_pairs
@@ -91,21 +80,20 @@ def as_sample(item: Any, needs: tuple[str, ...]) -> Sample:
     given = item._given()
     if missing := [name for name in needs if given[name] is None]:
         raise InputError(f"has no {missing[0]}", allowed=forms, hint=f"A sample is {forms}.")
-    given["image"], given["mask"] = _source(given["image"], as_pixels), _source(given["mask"], as_array)
+    for name, convert in (("image", as_pixels), ("mask", as_array)):
+        given[name] = given[name] if callable(given[name]) else resolved(given[name], convert)
     return Sample(**given)
 
 
-def _source(value: Any, convert: Callable[[Any], np.ndarray]) -> Source | None:
-    if value is None or callable(value):
-        return value
-    return user_path(value) if isinstance(value, str | PathLike) else convert(value)
-
-
-def resolved(source: Source, convert: Callable[[Any], np.ndarray]) -> Path | np.ndarray:
-    """With a function replaced by what it returns."""
-    if not callable(source):
+def resolved(source: Any, convert: Callable[[Any], Any] = as_array) -> Any:
+    """The array or the path that part of a sample is, or that its function gives. None stays None."""
+    if source is None or type(source) is np.ndarray:
         return source
+    if isinstance(source, str | PathLike):
+        return user_path(source)
     with _user_code:
+        if not callable(source):
+            return convert(source)
         if (value := _call(source)) is None:
             raise InputError("has a function that returned None, not an array or a path")
         return user_path(value) if isinstance(value, str | PathLike) else convert(value)
@@ -131,6 +119,12 @@ def naming(source: str) -> Iterator[None]:
         raise
 
 
+def image_of(source: Any) -> np.ndarray:
+    """A user's, read or checked."""
+    image = resolved(source, as_pixels)
+    return read_image(image) if isinstance(image, Path) else as_image(image)
+
+
 def as_image(image: np.ndarray) -> np.ndarray:
     """As `(H, W, 3)` uint8. Floats are refused, since their scale could only be guessed."""
     if image.dtype != np.uint8:
@@ -152,13 +146,75 @@ def image_facts(image: Path | np.ndarray) -> ImageFacts:
     return verify_image(image) if isinstance(image, Path) else ImageFacts(as_image(image).shape[:2], 1)
 
 
-def _facts_or_error(image: Path) -> ImageFacts | list[Finding]:
-    try:
-        return verify_image(image)
-    except InputError as error:
-        return [Finding.of(image, error)]
+def checked_points(points: np.ndarray | None, widths: Sequence[int], columns: str) -> np.ndarray:
+    if points is None or points.ndim != 2 or points.shape[1] not in widths or points.dtype.kind not in "fiu":
+        allowed = f"numbers of shape (N, {' or '.join(map(str, widths))}): {columns}"
+        raise unexpected("points", points, allowed)
+    return points
 
 
-scan_images = Scanner[Path, ImageFacts](
-    "images.v3", lambda image: [image], _facts_or_error, lambda size, turn: ImageFacts(tuple(size), turn)
-)
+def checked_boxes(given: np.ndarray | None, width: int, dtype: type, form: str) -> np.ndarray:
+    """A new `(N, width)` array. `form` says what a box is."""
+    if given is not None and given.shape[:1] == (0,):
+        given = np.empty((0, width))
+    if given is None or given.shape[1:] != (width,) or given.dtype.kind not in "fiu":
+        raise unexpected(
+            "boxes", given, f"numbers of shape (N, {width})", f"{form} Give [] if there are none."
+        )
+    with np.errstate(all="ignore"):
+        return given.astype(dtype, order="C")
+
+
+def require_rows(
+    rows: np.ndarray, noun: str, rules: Mapping[str, np.ndarray], hint: str | None = None
+) -> None:
+    """Of "box" or "point" rows. Each of `rules` says, for a row or for its values, whether they keep it."""
+    for rule, good in rules.items():
+        if not good.all():
+            row = int(good.reshape(len(rows), -1).all(1).argmin())
+            problem = f"{noun} {row:,} is ({', '.join(f'{value:g}' for value in rows[row])}), but {rule}"
+            raise InputError(
+                problem, argument="boxes" if noun == "box" else "points", position=(row,), hint=hint
+            )
+
+
+def labels_of(sample: Sample) -> np.ndarray | None:
+    labels = resolved(sample._labels)
+    return read_point_labels(labels) if isinstance(labels, Path) else labels
+
+
+def checked_labels(
+    labels: np.ndarray | None, count: int, noun: str, classes: Sequence[object], *, optional: bool = True
+) -> np.ndarray:
+    """`(count,)` int64, one for each `noun`. If they are `optional`, -1 stands for none."""
+    none = (
+        "or -1 for none." if optional else "with none for the background. Is a class missing from the list?"
+    )
+    hint, low = f"A label is a place in the classes, {first_few(classes, 20)}, {none}", -optional
+    if labels is None or labels.shape != (count,) or labels.dtype.kind not in ("fiub" if optional else "fiu"):
+        raise unexpected("labels", labels, f"whole numbers of shape ({count},), one for each {noun}", hint)
+    with np.errstate(invalid="ignore"):
+        whole = labels.astype(np.int64)
+    if len(odd := np.flatnonzero((whole != labels) | (whole < low) | (whole >= len(classes)))):
+        row, value, allowed = (
+            int(odd[0]),
+            labels[odd[0]].item(),
+            f"a whole number from {low} to {len(classes) - 1}",
+        )
+        problem = f"the label of {noun} {row:,} is {value}, but must be {allowed}"
+        raise InputError(problem, argument="labels", value=value, position=(row,), allowed=allowed, hint=hint)
+    return whole
+
+
+def unexpected(name: str, value: np.ndarray | None, allowed: str, hint: str | None = None) -> InputError:
+    found = "missing" if value is None else f"{value.dtype} of shape {value.shape}"
+    return InputError(f"{name} are {found}, but must be {allowed}", argument=name, allowed=allowed, hint=hint)
+
+
+def digest_of(*parts: Any) -> str:
+    """Of arrays, and of whatever NumPy makes one of."""
+    digest = hashlib.sha256()
+    for array in map(np.ascontiguousarray, parts):
+        digest.update(f"{array.dtype}{array.shape}".encode())
+        digest.update(array.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

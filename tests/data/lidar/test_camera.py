@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from surefoot.data import open_dataset
-from surefoot.data._lidar.boxes import footprints, wrap
-from surefoot.data._lidar.camera import read_calibration
-from surefoot.data._lidar.inputs import find_frames
+from surefoot.data._inputs import find_frames
+from surefoot.data._lidar.geometry import footprints, read_calibration, wrap
 from surefoot.data._lidar.kitti_files import read_objects
 from tests.data.lidar.trees import CALIBRATION, CAR, CAR_BOX, write
 

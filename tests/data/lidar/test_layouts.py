@@ -5,7 +5,7 @@ import pytest
 
 from surefoot import InputError
 from surefoot.data import open_dataset
-from surefoot.data._lidar.inputs import find_frames
+from surefoot.data._inputs import find_frames
 from tests.data.lidar.trees import (
     CAR,
     CAR_BOX,

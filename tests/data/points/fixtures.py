@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from surefoot.data._points import check
-from surefoot.data._points.store import Preparation, Prepared
+from surefoot.data._points.voxels import Preparation, Prepared
 from surefoot.data._registry import read_dataset
 from surefoot.data._synthetic.points import generate_yards
 from tests.data.points import trees

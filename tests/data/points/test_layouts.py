@@ -8,9 +8,9 @@ from PIL import Image
 
 from surefoot import InputError
 from surefoot.data._formats import kitti360, semantickitti
+from surefoot.data._inputs import find_inputs
 from surefoot.data._io.clouds import read_properties
 from surefoot.data._io.ply_pcd import write_ply
-from surefoot.data._points.inputs import find_inputs
 from surefoot.data._points.photos import PhotoChoice
 from tests.cli.program import surefoot
 from tests.data.points import trees

@@ -9,7 +9,7 @@ from surefoot import InputError
 from surefoot.data._formats.kitti360 import _listed_windows
 from surefoot.data._formats.labelled_clouds import read_cameras
 from surefoot.data._io.calibration import KeyedFile, read_poses
-from surefoot.data._splits import FileIndex
+from surefoot.data._listing import FileIndex
 
 POSE = "0.6 -0.8 0 1.5 0.8 0.6 0 -2e-3 0 0 1 30"
 MATRIX = [[0.6, -0.8, 0, 1.5], [0.8, 0.6, 0, -0.002], [0, 0, 1, 30], [0, 0, 0, 1]]

@@ -10,10 +10,8 @@ import pytest
 from safetensors import safe_open
 
 from surefoot import InputError
-from surefoot.data._points.crops import Cropping
-from surefoot.data._points.photos import Lens, Photo
-from surefoot.data._points.store import Preparation, Store
-from surefoot.data._points.voxels import voxelize
+from surefoot.data._points.photos import Cropping, Lens, Photo
+from surefoot.data._points.voxels import Preparation, Store, voxelize
 from tests.data.points import trees
 from tests.data.points.fixtures import checked, prepare
 
@@ -137,7 +135,7 @@ def test_no_change_leaves_a_stale_scene(stored, monkeypatch):
     for change in ({"voxel_size": 0.2}, {"max_range": 19}, {"attributes": ("colour",)}, {"table": table}):
         assert not replace(store, how=replace(store.how, **change)).entry(scene).is_ready()
     with monkeypatch.context() as patch:
-        patch.setattr("surefoot.data._points.store.VERSION", 2)
+        patch.setattr("surefoot.data._points.voxels.VERSION", 2)
         assert not store.entry(scene).is_ready()
     assert store.entry(scene).is_ready()
 

@@ -4,16 +4,13 @@ from functools import partial
 from pathlib import Path
 
 from surefoot.data._io.folders import entries, find_file, subfolders
+from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._segmentation.dataset import MaskFiles
-from surefoot.data._segmentation.labels import UNLABELLED, LabelMap, make_palette
-from surefoot.data._segmentation.pairing import Pairs
-from surefoot.data._splits import split_folders
+from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, make_palette
+from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
 
 _LAYOUT = "images/{training,validation}/ and annotations/{training,validation}/"
-_FOLDERS = ("images", "annotations")
-
 _FULL_RELEASE = (
     "The full ADE20K release has RGB masks and thousands of classes, and is another dataset. "
     "Download the 150-class scene parsing benchmark, ADEChallengeData2016.zip."
@@ -49,18 +46,11 @@ LABEL_MAP = LabelMap(
 
 def recognise(root: Path, named: bool = False) -> bool:
     found = subfolders(root)
-    if (
-        "images" not in found
-        or "annotations" not in found
-        or not (masks := split_folders(found["annotations"]))
-    ):
+    if not ({"images", "annotations"} <= found.keys() and (masks := split_folders(found["annotations"]))):
         return False
     # Other datasets borrow this layout, and their 0 is a class.
-    if (
-        named
-        or root.name.lower().startswith(("adechallenge", "ade20k"))
-        or find_file(root, "objectinfo150.txt")
-    ):
+    has_its_name = root.name.lower().startswith(("adechallenge", "ade20k"))
+    if named or has_its_name or find_file(root, "objectinfo150.txt"):
         return True
     return any(entry.name.startswith("ADE_") for folder in masks.values() for entry in entries(folder))
 
@@ -68,11 +58,10 @@ def recognise(root: Path, named: bool = False) -> bool:
 def read(root: Path) -> MaskFiles:
     found = subfolders(root)
     masks = split_folders(found["annotations"])
-    pairs = Pairs()
+    pairs = MaskFiles(root, LABEL_MAP, crop=(512, 512), short_side=512)
     for split, images in split_folders(found["images"]).items():
         pairs.add(split, images, masks.get(split))
-    pairs.require_samples(root, _LAYOUT)
-    return MaskFiles(pairs.splits, LABEL_MAP, pairs.findings, {"crop": (512, 512), "short_side": 512})
+    return pairs.require_samples(_LAYOUT)
 
 
 def refuse_full_release(root: Path) -> None:
@@ -99,7 +88,7 @@ register_format(
     recognise=recognise,
     read=read,
     layout=_LAYOUT,
-    folders=_FOLDERS,
+    folders=("images", "annotations"),
     accept=partial(recognise, named=True),
     refuse=refuse_full_release,
     priority=-40,

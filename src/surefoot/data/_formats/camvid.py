@@ -4,16 +4,12 @@ from functools import partial
 from pathlib import Path
 
 from surefoot.data._io.folders import find_file, subfolders
-from surefoot.data._locate import CLASS_LIST
-from surefoot.data._registry import register_format
-from surefoot.data._segmentation.dataset import MaskFiles
-from surefoot.data._segmentation.labels import UNLABELLED, LabelMap
-from surefoot.data._segmentation.pairing import Pairs, apply_split_lists
-from surefoot.data._splits import find_lists
+from surefoot.data._listing import find_lists
+from surefoot.data._registry import CLASS_LIST, register_format
+from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap
+from surefoot.data._segmentation.pairing import MaskFiles
 
 _LAYOUT = "train/ and trainannot/, val/ and valannot/"
-_FOLDERS = ("trainannot", "valannot", "testannot")
-
 _SPLITS = ("train", "val", "test")
 _COLOURS = {
     "sky": (128, 128, 128),
@@ -45,15 +41,13 @@ def recognise(root: Path, named: bool = False) -> bool:
 
 
 def read(root: Path) -> MaskFiles:
-    found = subfolders(root)
-    pairs = Pairs()
+    found, pairs = subfolders(root), MaskFiles(root, _LABEL_MAP)
     for split in _SPLITS:
         if split in found:
             pairs.add(split, found[split], found.get(f"{split}annot"))
     if lists := find_lists(root):
-        pairs = apply_split_lists(pairs, lists, root)
-    pairs.require_samples(root, _LAYOUT)
-    return MaskFiles(pairs.splits, _LABEL_MAP, pairs.findings)
+        pairs.apply_lists(lists)
+    return pairs.require_samples(_LAYOUT)
 
 
 register_format(
@@ -62,7 +56,7 @@ register_format(
     recognise=recognise,
     read=read,
     layout=_LAYOUT,
-    folders=_FOLDERS,
+    folders=("trainannot", "valannot", "testannot"),
     accept=partial(recognise, named=True),
     priority=-42,
 )

@@ -3,14 +3,12 @@
 from pathlib import Path
 
 from surefoot.data._io.folders import subfolders
+from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._segmentation.dataset import MaskFiles
-from surefoot.data._segmentation.labels import UNLABELLED, LabelMap
-from surefoot.data._segmentation.pairing import Pairs
-from surefoot.data._splits import split_folders
+from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap
+from surefoot.data._segmentation.pairing import MaskFiles
 
 _LAYOUT = "leftImg8bit/SPLIT/CITY/*_leftImg8bit.png and gtFine/SPLIT/CITY/*_gtFine_labelIds.png"
-_FOLDERS = ("leftimg8bit", "gtfine", "leftimg8bit_trainvaltest", "gtfine_trainvaltest")
 
 # The 19 classes that the benchmark scores, by label id. It ignores the other ids up to 33.
 _SCORED = {
@@ -48,16 +46,11 @@ def recognise(root: Path) -> bool:
 
 def read(root: Path) -> MaskFiles:
     images, masks = (_part(root, name) for name in ("leftimg8bit", "gtfine"))
-    pairs = Pairs()
+    pairs = MaskFiles(root, LABEL_MAP, crop=(512, 1024))
     for split in ("train", "val"):  # the test masks mark only the car's bonnet and the frame
         if split in images:
             pairs.add(split, images[split], masks.get(split), ("_leftimg8bit", "_gtfine_labelids"))
-    pairs.require_samples(root, _LAYOUT)
-    splits = {
-        split: tuple(sample._replace(name=sample.name.rpartition("/")[2]) for sample in samples)
-        for split, samples in pairs.splits.items()
-    }
-    return MaskFiles(splits, LABEL_MAP, pairs.findings, {"crop": (512, 1024)})
+    return pairs.require_samples(_LAYOUT)._mapped(lambda one: one._replace(name=one.name.rpartition("/")[2]))
 
 
 def _part(root: Path, name: str) -> dict[str, Path]:
@@ -74,6 +67,6 @@ register_format(
     recognise=recognise,
     read=read,
     layout=_LAYOUT,
-    folders=_FOLDERS,
+    folders=("leftimg8bit", "gtfine", "leftimg8bit_trainvaltest", "gtfine_trainvaltest"),
     priority=-41,
 )

@@ -8,16 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.data._clouds import CLOUD_FOLDERS
-from surefoot.data._io.clouds import CLOUD_SUFFIXES
-from surefoot.data._io.folders import comparable, first_folder, walk
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
+from surefoot.data._io.folders import comparable, first_folder, name_under, walk
 from surefoot.data._io.text import Line, is_number, numbers
-from surefoot.data._lidar.dataset import GREATEST_YAW, Files, LidarDataset
+from surefoot.data._lidar.dataset import GREATEST_YAW, Frame, LidarDataset
 from surefoot.data._lidar.kitti_files import LABEL_FIELDS, is_word, object_rows
-from surefoot.data._lidar.listing import NOT_LABELS, Labelled, Listing
+from surefoot.data._lidar.listing import NOT_BOXES, Labelled, ScanFiles
+from surefoot.data._listing import LIST_FOLDERS, split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._report import Finding
-from surefoot.data._splits import LIST_FOLDERS, split_folders
 
 _LABEL_FOLDERS = ("labels", "label", "boxes", "annotations")
 _FILES_JUDGED = 1000
@@ -37,33 +35,30 @@ class _Part(NamedTuple):
 def recognise(root: Path, *, named: bool = False) -> bool:
     for part in _parts(root):
         stems = _first_stems(part.clouds, CLOUD_SUFFIXES, part.nested)
-        if not (stems and part.labels):
-            continue
-        if (named and part.labels != part.clouds) or stems & _first_stems(
-            part.labels, (".txt",), part.nested
-        ):
-            return True
+        if stems and part.labels:
+            is_apart = named and part.labels != part.clouds
+            if is_apart or stems & _first_stems(part.labels, (".txt",), part.nested):
+                return True
     return False
 
 
 def read(root: Path) -> LidarDataset:
-    listing = Listing(root)
+    listing = ScanFiles(root)
     for split, cloud_folder, label_folder, nested in _parts(root):
         clouds = listing.files(cloud_folder, CLOUD_SUFFIXES, nested=nested)
         labels = listing.files(label_folder, (".txt",), nested=nested, of=clouds)
         if labels:
-            pairs = [(clouds[key], labels[key]) for key in listing.pair(clouds, labels)]
-            listing.splits[split] = tuple(
-                Files(cloud.relative_to(cloud_folder).with_suffix("").as_posix(), cloud, label)
-                for cloud, label in pairs
-            )
+            listing.splits[split] = [
+                Frame(name_under(cloud_folder, clouds[key]), clouds[key], label_file=labels[key])
+                for key in listing.pair(clouds, labels)
+            ]
         elif split == "test":
-            listing.unlabelled = list(clouds.values())
+            listing._unlabelled = list(clouds.values())
         elif clouds:
             problem = f"none of its {len(clouds):,} clouds has a label file, so they are left out"
-            listing.findings.append(Finding("warning", cloud_folder, problem))
+            listing.findings.warn(cloud_folder, problem)
     listing.settle_splits(("train", "val", "test"))
-    return listing.dataset(LidarDataset, lambda files: listing.attempt(read_boxes, files.labels))
+    return listing.dataset(LidarDataset, lambda frame: read_boxes(frame.files[1]))
 
 
 def _parts(root: Path) -> Iterator[_Part]:
@@ -80,14 +75,13 @@ def _parts(root: Path) -> Iterator[_Part]:
 
 def _part(split: str, folder: Path) -> _Part:
     clouds = first_folder(folder, CLOUD_FOLDERS)
-    return _Part(
-        split, clouds or folder, first_folder(folder, _LABEL_FOLDERS) or clouds or folder, bool(clouds)
-    )
+    labels = first_folder(folder, _LABEL_FOLDERS)
+    return _Part(split, clouds or folder, labels or clouds or folder, bool(clouds))
 
 
 def _first_stems(folder: Path, suffixes: tuple[str, ...], nested: bool) -> set[str]:
     files = islice(walk(folder, suffixes, recursive=nested), _FILES_JUDGED)
-    return {comparable(path.stem) for path in files if path.name.lower() not in NOT_LABELS}
+    return {comparable(path.stem) for path in files if path.name.lower() not in NOT_BOXES}
 
 
 def read_boxes(path: Path) -> Labelled:
@@ -102,9 +96,8 @@ def _parse(line: Line, fields: list[str]) -> tuple[list[float], str]:
         hint = "KITTI's labels need its layout, with label_2/, calib/ and velodyne/."
         raise line.error(f"has {len(fields)} fields, like a KITTI label", hint)
     name_first = is_word(fields[0]) and not is_word(fields[-1])
-    values, words = (
-        (fields[-_NUMBERS:], fields[:-_NUMBERS]) if name_first else (fields[:_NUMBERS], fields[_NUMBERS:])
-    )
+    cut = -_NUMBERS if name_first else _NUMBERS
+    values, words = (fields[cut:], fields[:cut]) if name_first else (fields[:cut], fields[cut:])
     if not words or (len(words) > 1 and any(map(is_number, words))):
         raise line.error(f"has {len(fields)} fields, but needs {_NUMBERS + 1}", _FORM)
     box, name = numbers(values, line, _FORM), " ".join(words)

@@ -13,15 +13,11 @@ from surefoot.data._classes import checked_names, class_key
 from surefoot.data._io.folders import entries, first_folder
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import MAX_BOXES, MAX_COORDINATE, MAX_WHOLE_SPLIT_BYTES, read_text
+from surefoot.data._listing import SPLIT_NAMES, FileIndex, split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._report import Finding, first_few, shorten
-from surefoot.data._rotated.annotations import Annotations, Entry, Listing
-from surefoot.data._rotated.label_files import IMAGE_FOLDERS, UNSPLIT, settle_splits
-from surefoot.data._splits import SPLIT_NAMES, FileIndex, split_folders
+from surefoot.data._report import Finding, Findings, first_few, shorten
+from surefoot.data._rotated.label_files import IMAGE_FOLDERS, UNSPLIT, Annotations, Entry, LabelFiles
 from surefoot.errors import InputError
-
-_LAYOUT = "JSON files with five-number boxes, such as annotations/train.json, and their images"
-_FOLDERS = (*IMAGE_FOLDERS, "annotations")
 
 _FIVE_NUMBERS = re.compile(rb'"bbox"\s*:\s*\[(?:[^,\[\]]{1,200},){4}[^,\[\]]{1,200}\]')
 _COCO_KEYS = re.compile(rb'"(?:images|annotations|categories)"\s*:\s*\[')
@@ -42,19 +38,18 @@ def recognise(root: Path, named: bool = False) -> bool:
     return any(named or _FIVE_NUMBERS.search(ends) for ends in _coco_files(root).values())
 
 
-def read(root: Path) -> Listing:
-    files = list_images(root, recursive=True)
-    findings: list[Finding] = []
+def read(root: Path) -> LabelFiles:
+    listing, files = LabelFiles(root), list_images(root, recursive=True)
     spellings: dict[str, str] = {}
-    found = {}
-    for split, path in _by_split(root, findings).items():
+    for split, path in _by_split(root, listing.findings).items():
         classes, images, notes = read_coco(path)
-        findings += notes
+        listing.findings += notes
         spellings |= {class_key(name): name for name in classes if class_key(name) not in spellings}
         if images:
-            found[split] = _entries(images, split, files, root, findings)
-    splits = settle_splits(found, root, findings)
-    return Listing(splits, checked_names(list(spellings.values()), root), findings)
+            listing.splits[split] = _entries(images, split, files, root, listing.findings)
+    listing.settle_splits()
+    listing.classes = checked_names(list(spellings.values()), root)
+    return listing
 
 
 def _coco_files(root: Path) -> dict[Path, bytes]:
@@ -78,7 +73,7 @@ def _ends(path: Path) -> bytes:
         return b""
 
 
-def _by_split(root: Path, findings: list[Finding]) -> dict[str, Path]:
+def _by_split(root: Path, findings: Findings) -> dict[str, Path]:
     groups: dict[str, list[Path]] = {}
     for path in _coco_files(root):
         groups.setdefault(_split_of(path.relative_to(root)), []).append(path)
@@ -89,9 +84,8 @@ def _by_split(root: Path, findings: list[Finding]) -> dict[str, Path]:
         if len(paths) > 1:
             names = first_few([shorten(path, root) for path in paths])
             problem = f"has several {split or 'COCO'} files: {names}"
-            raise InputError(
-                problem, source=root, hint="Keep one for each split, with the split in its name."
-            )
+            hint = "Keep one for each split, with the split in its name."
+            raise InputError(problem, source=root, hint=hint)
     return {split: groups[split][0] for split in (UNSPLIT, *SPLIT_NAMES.values()) if split in groups}
 
 
@@ -101,7 +95,7 @@ def _split_of(path: Path) -> str:
 
 
 def _entries(
-    images: list[tuple[str, Annotations]], split: str, files: list[Path], root: Path, findings: list[Finding]
+    images: list[tuple[str, Annotations]], split: str, files: list[Path], root: Path, findings: Findings
 ) -> list[Entry]:
     every = FileIndex(files)
     own = FileIndex(path for path in files if _split_of(path.parent.relative_to(root)) == split)
@@ -112,12 +106,12 @@ def _entries(
         matches = (own if at_home else every).find(file_name)
         if len(matches) != 1:
             problem = f"{file_name!r} names {'several images' if matches else 'no image'} in {root}"
-            findings.append(Finding("error", annotations.path, problem))
+            findings.error(annotations.path, problem)
             continue
         (image,) = matches
         name = image.stem if image.stem not in found else image.relative_to(root).as_posix()
         if any(found[taken].image == image for taken in (image.stem, name) if taken in found):
-            findings.append(Finding("error", annotations.path, f"lists the image {file_name!r} twice"))
+            findings.error(annotations.path, f"lists the image {file_name!r} twice")
             continue
         found[name] = Entry(name, image, annotations)
     return list(found.values())
@@ -148,7 +142,7 @@ def read_coco(path: Path) -> CocoFile:
         problem = f"gives the image {crowded} more than the limit of {MAX_BOXES:,} boxes"
         raise InputError(problem, source=path, hint="Cut it into parts.")
     found = {key: Annotations(path, stated_size=_size(image)) for key, image in images.items()}
-    findings = []
+    findings = Findings()
     for place, one in zip(_places(text, objects), objects, strict=True):
         try:
             annotations = _look_up(found, one, "image_id")
@@ -156,10 +150,10 @@ def read_coco(path: Path) -> CocoFile:
             difficult = any(one.get(key) not in (None, 0, "0") for key in _NOT_SCORED)
             annotations.add(place, name, _corners(one), difficult)
         except InputError as error:
-            findings.append(Finding("error", path, f"{place}: {error.problem}", error.hint))
+            findings.error(path, f"{place}: {error.problem}", error.hint)
     if not findings and _like_radians([box[4] for box in boxes if len(box) == 5 and box[4]]):
         problem = "every angle is tiny, as if in radians, but they are read as degrees"
-        findings.append(Finding("warning", path, problem, _BOX_FORM))
+        findings.warn(path, problem, _BOX_FORM)
     in_order = sorted(categories, key=lambda key: (len(key), key))
     classes = [categories[key]["name"].strip() for key in in_order]
     return CocoFile(classes, [(image["file_name"], found[key]) for key, image in images.items()], findings)
@@ -206,10 +200,8 @@ def _look_up(known: dict[str, Any], record: dict[str, Any], key: str) -> Any:
 
 
 def _size(image: dict[str, Any]) -> tuple[int, int] | None:
-    height, width = image.get("height"), image.get("width")
-    return (
-        (height, width) if isinstance(height, int) and isinstance(width, int) and height and width else None
-    )
+    size: Any = image.get("height"), image.get("width")
+    return size if all(isinstance(side, int) and side for side in size) else None
 
 
 def _places(text: str, objects: list[dict[str, Any]]) -> Iterator[str]:
@@ -258,8 +250,8 @@ register_format(
     task="rotated",
     recognise=recognise,
     read=read,
-    layout=_LAYOUT,
-    folders=_FOLDERS,
+    layout="JSON files with five-number boxes, such as annotations/train.json, and their images",
+    folders=(*IMAGE_FOLDERS, "annotations"),
     accept=partial(recognise, named=True),
     priority=-34,
 )

@@ -5,19 +5,17 @@ from pathlib import Path
 
 from surefoot.data._classes import read_class_names
 from surefoot.data._io.folders import find_file, first_folder, subfolders
-from surefoot.data._locate import CLASS_LIST
-from surefoot.data._registry import register_format
-from surefoot.data._report import Finding
-from surefoot.data._rotated.annotations import Listing
+from surefoot.data._registry import CLASS_LIST, register_format
+from surefoot.data._report import Findings
 from surefoot.data._rotated.label_files import (
     DOTA_FOLDERS,
     DOTA_VERSIONS,
     IMAGE_FOLDERS,
-    Pairing,
+    LabelFiles,
+    classes_among,
     find_parts,
     holds_dota,
     read_dota,
-    settle_splits,
 )
 
 _ANY_LABELS = (*DOTA_FOLDERS, "labels", "annotations")
@@ -30,31 +28,30 @@ def recognise(root: Path, names: tuple[str, ...] = _ANY_LABELS, named: bool = Fa
     )
 
 
-def read(root: Path, names: tuple[str, ...] = _ANY_LABELS) -> Listing:
+def read(root: Path, names: tuple[str, ...] = _ANY_LABELS) -> LabelFiles:
     """`names` are those of label folders. Of several versions, the oldest is read."""
-    pairing = Pairing(root, read_dota, optional=False)
+    listing = LabelFiles(root, spelt_out=True)
     for part in find_parts(root, partial(first_folder, names=names)):
         if part.labels and names == _ANY_LABELS:
-            pairing.findings += _other_versions(part.labels)
-        pairing.add(part)
-    splits = settle_splits(pairing.splits, root, pairing.findings)
+            _note_other_versions(part.labels, listing.findings)
+        listing.add(part, read_dota, optional=False)
+    listing.settle_splits()
     listed = find_file(root, CLASS_LIST)
-    return Listing(splits, read_class_names(listed) if listed else None, pairing.findings, spelt_out=True)
+    listing.classes = read_class_names(listed) if listed else classes_among(listing.object_names())
+    return listing
 
 
 def _is_own(labels: Path) -> bool:
     return labels.name.lower() in DOTA_FOLDERS or labels.parent.name.lower() in DOTA_FOLDERS
 
 
-def _other_versions(labels: Path) -> list[Finding]:
+def _note_other_versions(labels: Path, findings: Findings) -> None:
     beside = subfolders(labels.parent)
-    return [
-        Finding(
-            "warning", beside[name], f"is not used; {labels.name} is", f"--format dota-v{version} uses it."
-        )
-        for version, name in list(DOTA_VERSIONS.items())[1:]
-        if beside.get(name, labels) != labels
-    ]
+    for version, name in list(DOTA_VERSIONS.items())[1:]:
+        if beside.get(name, labels) != labels:
+            findings.warn(
+                beside[name], f"is not used; {labels.name} is", f"--format dota-v{version} uses it."
+            )
 
 
 _register = partial(

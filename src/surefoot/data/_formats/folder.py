@@ -9,23 +9,20 @@ from pathlib import Path
 
 from surefoot.data._classes import UNLABELLED_NAMES, WORD, class_lines
 from surefoot.data._io.folders import comparable, entries, find_file, first_folder, subfolders
-from surefoot.data._io.images import IMAGE_SUFFIXES
-from surefoot.data._io.masks import MAX_VALUE, Colour, pack_colour, unpack_colour
+from surefoot.data._io.images import IMAGE_SUFFIXES, MAX_VALUE, Colour, pack_colour, unpack_colour
 from surefoot.data._io.text import Line
-from surefoot.data._locate import CLASS_LIST
-from surefoot.data._registry import register_format
-from surefoot.data._report import Finding, first_few, raise_for_errors
-from surefoot.data._segmentation.dataset import MaskFiles
-from surefoot.data._segmentation.labels import (
+from surefoot.data._listing import SPLIT_NAMES, find_lists, split_folders
+from surefoot.data._registry import CLASS_LIST, register_format
+from surefoot.data._report import Finding, raise_for_errors
+from surefoot.data._segmentation import MaskScan
+from surefoot.data._segmentation.dataset import (
     UNLABELLED,
     LabelMap,
     describe_values,
     make_palette,
     with_usual_unlabelled,
 )
-from surefoot.data._segmentation.pairing import Pairs, apply_split_lists
-from surefoot.data._segmentation.scan import Scan
-from surefoot.data._splits import SPLIT_NAMES, find_lists, hold_out, split_folders
+from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
 
 _LAYOUT = "images/ and masks/, either flat or with splits (images/train/ or train/images/)"
@@ -63,30 +60,26 @@ def recognise(root: Path) -> bool:
 
 
 def read(root: Path) -> MaskFiles:
-    pairs, is_flat = _pair(root)
-    lists = find_lists(root)
-    if lists:
-        pairs = apply_split_lists(pairs, lists, root)
-    pairs.require_samples(root, _LAYOUT)
-    if is_flat and not lists:
-        hint = "To choose them yourself, use images/train and images/val, or list their names in val.txt."
-        pairs.splits, note = hold_out(pairs.splits["train"], root, noun="images", hint=hint)
-        pairs.findings.insert(0, note)
-
     class_list = find_file(root, CLASS_LIST)
     labels = partial(_listed_label_map, class_list) if class_list else partial(_inferred_label_map, root)
-    return MaskFiles(pairs.splits, labels, pairs.findings)
+    is_flat = _pair(root, pairs := MaskFiles(root, labels))
+    if lists := find_lists(root):
+        pairs.apply_lists(lists)
+    pairs.require_samples(_LAYOUT)
+    if is_flat and not lists:
+        hint = "To choose them yourself, use images/train and images/val, or list their names in val.txt."
+        pairs.splits = pairs.hold_out(pairs.splits["train"], "image", hint)
+    return pairs
 
 
-def _pair(root: Path) -> tuple[Pairs, bool]:
-    """The samples, and whether they came without split folders."""
-    pairs = Pairs()
+def _pair(root: Path, pairs: MaskFiles) -> bool:
+    """Add the samples, and say whether they came without split folders."""
     images, masks = first_folder(root, _IMAGE_FOLDERS), first_folder(root, _MASK_FOLDERS)
     if not (images and masks):
         for split, part in split_folders(root).items():
             part_masks = first_folder(part, _MASK_FOLDERS) or _masks_beside(part)
             pairs.add(split, first_folder(part, _IMAGE_FOLDERS) or part, part_masks)
-        return pairs, False
+        return False
     image_splits, mask_splits = split_folders(images), split_folders(masks)
     unused = list(split_folders(root).values())
     if image_splits:
@@ -100,11 +93,10 @@ def _pair(root: Path) -> tuple[Pairs, bool]:
         ]
     else:
         pairs.add("train", images, masks)
-    if unused:
-        names = first_few([path.relative_to(root) for path in unused], 3)
-        hint = f"Put every image in {images.name}/train, {images.name}/val or {images.name}/test."
-        pairs.findings.append(Finding("warning", root, f"left out, as outside the splits: {names}", hint))
-    return pairs, not image_splits
+    hint = f"Put every image in {images.name}/train, {images.name}/val or {images.name}/test."
+    names = [path.relative_to(root) for path in unused]
+    pairs.findings.warn_of(names, root, "left out, as outside the splits:", hint)
+    return not image_splits
 
 
 def _masks_beside(part: Path) -> Path | None:
@@ -219,7 +211,7 @@ def _validate(entries: list[ListedClass], path: Path) -> None:
                 raise entry.line.error(f"{entry.name!r} is also on line {other.line.number}", hint)
 
 
-def _listed_label_map(path: Path, scan: Callable[[], Scan]) -> tuple[LabelMap, list[Finding]]:
+def _listed_label_map(path: Path, scan: Callable[[], MaskScan]) -> tuple[LabelMap, list[Finding]]:
     """`scan` is called only where the list can be read in two ways."""
     entries = read_class_list(path)
     first: dict[str, ListedClass] = {}
@@ -258,12 +250,11 @@ def _listed_label_map(path: Path, scan: Callable[[], Scan]) -> tuple[LabelMap, l
     names = tuple(entry.name for entry in classes)
     hint = _UNKNOWN_COLOUR if by_colour else _UNKNOWN_VALUE
     palette = colours or make_palette(len(names))
-    return LabelMap(
-        names, palette, meanings, hint, _COLOURS_NEEDED, by_colour, _SHIFTED, _FOREGROUND
-    ), findings
+    label_map = LabelMap(names, palette, meanings, hint, _COLOURS_NEEDED, by_colour, _SHIFTED, _FOREGROUND)
+    return label_map, findings
 
 
-def _inferred_label_map(root: Path, scan_files: Callable[[], Scan]) -> tuple[LabelMap, list[Finding]]:
+def _inferred_label_map(root: Path, scan_files: Callable[[], MaskScan]) -> tuple[LabelMap, list[Finding]]:
     scan = scan_files()
     if not scan.facts:
         raise_for_errors(scan.failures, root)
@@ -273,7 +264,7 @@ def _inferred_label_map(root: Path, scan_files: Callable[[], Scan]) -> tuple[Lab
     return label_map, [Finding("warning", root, f"{problem}: {reading}", _WRITE_A_LIST)]
 
 
-def _from_values(root: Path, scan: Scan) -> tuple[LabelMap, str]:
+def _from_values(root: Path, scan: MaskScan) -> tuple[LabelMap, str]:
     seen = _values(scan)
     names: tuple[str, ...]
     if white := _binary_white(seen):
@@ -302,16 +293,15 @@ def _from_values(root: Path, scan: Scan) -> tuple[LabelMap, str]:
         if facts.has_palette
         for value, colour in zip(facts.values, facts.colours, strict=True)
     }
-    palette = tuple(
-        shown.get(value, made) for value, made in zip(values, make_palette(len(values)), strict=True)
-    )
+    palette = tuple(map(shown.get, values, make_palette(len(values))))
     meanings = with_usual_unlabelled({value: index for index, value in enumerate(values)})
-    return LabelMap(
+    label_map = LabelMap(
         names, palette, meanings, _WRITE_A_LIST, _COLOURS_NEEDED, foreground_hint=_FOREGROUND
-    ), reading
+    )
+    return label_map, reading
 
 
-def _from_colours(root: Path, scan: Scan) -> tuple[LabelMap, str]:
+def _from_colours(root: Path, scan: MaskScan) -> tuple[LabelMap, str]:
     example = next(sample.mask for sample, facts in scan.facts.items() if facts.is_colour)
     coloured = {colour for facts in scan.facts.values() if facts.is_colour for colour in facts.colours}
     for sample, facts in scan.facts.items():
@@ -321,16 +311,15 @@ def _from_colours(root: Path, scan: Scan) -> tuple[LabelMap, str]:
     colours = sorted(_colours(scan))
     if not 2 <= len(colours) <= _MAX_INFERRED_COLOURS:
         problem = f"the masks have {len(colours)} colours, which are unlikely to be the classes"
-        raise InputError(
-            problem, source=example, hint=f"{_COLOURS_NEEDED} Export them without anti-aliasing."
-        )
+        hint = f"{_COLOURS_NEEDED} Export them without anti-aliasing."
+        raise InputError(problem, source=example, hint=hint)
     names = tuple(f"#{colour:06x}" for colour in colours)
     meanings = {colour: index for index, colour in enumerate(colours)}
     palette = tuple(map(unpack_colour, colours))
     return LabelMap(names, palette, meanings, _UNKNOWN_COLOUR, by_colour=True), "one for each colour"
 
 
-def _masks_hold_colours(entries: list[ListedClass], has_values: bool, scan: Scan) -> bool:
+def _masks_hold_colours(entries: list[ListedClass], has_values: bool, scan: MaskScan) -> bool:
     """Whether the listed colours are the labels, and not just how to draw them."""
     listed = {pack_colour(entry.colour) for entry in entries if entry.colour}
     if 2 * sum(facts.is_colour for facts in scan.facts.values()) > len(scan.facts):
@@ -345,11 +334,11 @@ def _binary_white(values: set[int]) -> int | None:
     return max(values) if values in ({0, 255}, {0, MAX_VALUE}) else None
 
 
-def _values(scan: Scan) -> set[int]:
+def _values(scan: MaskScan) -> set[int]:
     return {value for facts in scan.facts.values() for value in facts.values}
 
 
-def _colours(scan: Scan) -> set[int]:
+def _colours(scan: MaskScan) -> set[int]:
     return {colour for facts in scan.facts.values() for colour in facts.colours}
 
 

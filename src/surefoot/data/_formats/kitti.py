@@ -10,14 +10,13 @@ from surefoot.data._io.clouds import CLOUD_SUFFIXES
 from surefoot.data._io.folders import subfolders
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import read_text
-from surefoot.data._lidar.boxes import within
-from surefoot.data._lidar.camera import Camera, read_calibration
-from surefoot.data._lidar.dataset import Files, LidarDataset, all_boxes
+from surefoot.data._lidar.dataset import Frame, LidarDataset, all_boxes
+from surefoot.data._lidar.geometry import Camera, read_calibration, within
 from surefoot.data._lidar.kitti_files import DONT_CARE, KITTI_CLASSES, read_objects
-from surefoot.data._lidar.listing import Labelled, Listing
+from surefoot.data._lidar.listing import Labelled, ScanFiles
+from surefoot.data._listing import LIST_FOLDERS, SPLIT_NAMES, split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._report import Finding, first_few
-from surefoot.data._splits import LIST_FOLDERS, SPLIT_NAMES, split_folders
+from surefoot.data._report import Findings
 from surefoot.errors import InputError
 
 SCAN_FOLDERS = ("velodyne", "velodyne_reduced")
@@ -89,7 +88,7 @@ def folders_beside(scans: Path) -> Folders:
     return subfolders(scans.parent)
 
 
-def find_files(folders: Folders, listing: Listing) -> SplitFiles:
+def find_files(folders: Folders, listing: ScanFiles) -> SplitFiles:
     """A reduced scan is preferred: it holds the points that are used, and is a sixth of the size."""
     full, reduced = (listing.files(folders.get(name), CLOUD_SUFFIXES) for name in SCAN_FOLDERS)
     return SplitFiles(
@@ -101,37 +100,36 @@ def find_files(folders: Folders, listing: Listing) -> SplitFiles:
 
 
 def read(root: Path) -> LidarDataset:
-    listing, splits = Listing(root), find_splits(root)
+    listing, splits = ScanFiles(root), find_splits(root)
     for split, folders in splits.items():
-        if split == "test" and len(splits) > 1 and not Listing(root).files(folders.get("label_2"), (".txt",)):
-            listing.unlabelled = list(find_files(folders, Listing(root)).clouds.values())
+        if (
+            split == "test"
+            and len(splits) > 1
+            and not ScanFiles(root).files(folders.get("label_2"), (".txt",))
+        ):
+            listing._unlabelled = list(find_files(folders, ScanFiles(root)).clouds.values())
         else:
             _require_folders(folders, root)
-            listing.splits[split] = _entries(folders, listing)
+            listing.splits[split] = _frames(folders, listing)
     # ImageSets/test.txt numbers the frames of testing/, and the same numbers are in training/.
     listing.settle_splits(("train", "val"))
-    dataset = listing.dataset(_Kitti, partial(_labelled, listing, {}))
+    dataset = listing.dataset(_Kitti, partial(_labelled, listing.findings, {}))
     scored = tuple(name for name in KITTI_CLASSES[:3] if name in dataset.classes)
     is_kitti = scored and set(dataset.classes) <= set(KITTI_CLASSES)
     dataset.defaults["classes"] = scored if is_kitti else dataset.classes
     return dataset
 
 
-def _labelled(listing: Listing, cameras: dict[str, Camera], files: Files) -> Labelled | None:
-    """`cameras` are by the text of their files, which a day's frames share."""
-
-    def read_camera(path: Path) -> Camera:
+def _labelled(findings: Findings, cameras: dict[str, Camera], frame: Frame) -> Labelled | None:
+    """Give the frame its camera and objects. `cameras` are by their text, which a day's frames share."""
+    if not (frame.label_file and (path := frame.calibration_file)):
+        return None
+    with findings.catching(path):
         text = read_text(path)
-        return cameras.get(text) or cameras.setdefault(text, read_calibration(path))
-
-    if not files.calibration:
-        return None
-    camera = listing.attempt(read_camera, files.calibration)
-    objects = listing.attempt(read_objects, files.labels)
-    if camera is None or objects is None:
-        return None
+        frame.camera = cameras.get(text) or cameras.setdefault(text, read_calibration(path))
+    frame.objects = objects = read_objects(frame.label_file)
     solid = objects.select(np.array([name != DONT_CARE for name in objects.names], bool))
-    return Labelled(camera.to_boxes(solid), solid.names, solid.lines, camera, objects)
+    return Labelled(frame.camera.to_boxes(solid), solid.names, solid.lines) if frame.camera else None
 
 
 def _require_folders(folders: Folders, root: Path) -> None:
@@ -143,21 +141,22 @@ def _require_folders(folders: Folders, root: Path) -> None:
         raise InputError(problem, source=where, hint=f"For KITTI, unpack {archives} in {root}.")
 
 
-def _entries(folders: Folders, listing: Listing) -> tuple[Files, ...]:
+def _frames(folders: Folders, listing: ScanFiles) -> list[Frame]:
     clouds, calibrations, images, passed_over = find_files(folders, listing)
     labels = listing.files(folders["label_2"], (".txt",), of=clouds)
-    entries = []
+    frames = []
     for key in listing.pair(clouds, labels):
-        if key not in calibrations:
-            hint = f"Add {clouds[key].stem}.txt to {folders['calib']}."
-            listing.findings.append(Finding("error", clouds[key], "has no calibration file", hint))
-        others = calibrations.get(key), images.get(key), passed_over.get(key)
-        entries.append(Files(clouds[key].stem, clouds[key], labels[key], *others))
-    if bare := [entry.name for entry in entries if not entry.image]:
-        problem = f"frames have no image in image_2, so the camera's view is estimated: {first_few(bare, 3)}"
-        hint = "That is enough to train on. 2D scores can differ slightly, and no boxes are drawn on images."
-        listing.findings.append(Finding("warning", folders["label_2"].parent, problem, hint))
-    return tuple(entries)
+        frame = Frame(clouds[key].stem, clouds[key], image_file=images.get(key), label_file=labels[key])
+        frame.calibration_file, frame.full_scan = calibrations.get(key), passed_over.get(key)
+        frames.append(frame)
+        if not frame.calibration_file:
+            hint = f"Add {frame.name}.txt to {folders['calib']}."
+            listing.findings.error(frame.source, "has no calibration file", hint)
+    bare = [frame.name for frame in frames if not frame.image_file]
+    problem = "frames have no image in image_2, so the camera's view is estimated:"
+    hint = "That is enough to train on. 2D scores can differ slightly, and no boxes are drawn on images."
+    listing.findings.warn_of(bare, folders["label_2"].parent, problem, hint)
+    return frames
 
 
 register_format(

@@ -5,7 +5,6 @@ Cameras 0 and 1 are perspective, and 2 and 3 fisheyes.
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +12,11 @@ import numpy as np
 from surefoot.data._io.calibration import KeyedFile, Lens, read_poses
 from surefoot.data._io.folders import find_file, folder_at, numbered_files, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
-from surefoot.data._points.clouds import published_classes
-from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._listing import Listing, listed_names
+from surefoot.data._points.dataset import PointDataset, Scene, published_classes
 from surefoot.data._points.photos import Photo
 from surefoot.data._registry import register_format
-from surefoot.data._report import Finding, first_few
-from surefoot.data._splits import hold_out, listed_names
+from surefoot.data._report import Findings
 from surefoot.errors import InputError
 
 TABLE = published_classes(
@@ -48,7 +46,7 @@ _DRIVE = re.compile(r"\w*drive_([0-9]{4})_sync")
 _LISTED = re.compile(r"drive_([0-9]{4})_sync[/\\]+(?:static[/\\]+)?([^/\\]+?)(?:\.ply)?$")
 _LIST = "2013_05_28_drive_{}.txt"
 _IMAGE_FOLDERS = {0: "data_rect", 1: "data_rect", 2: "data_rgb", 3: "data_rgb"}
-_FISHEYE_KEYS = ("gamma1", "gamma2", "u0", "v0", "xi", "k1", "k2")
+_FISHEYE_KEYS = ("image_width", "image_height", "gamma1", "gamma2", "u0", "v0", "xi", "k1", "k2")
 _AS_DOWNLOADED = "Use the calibration folder as KITTI-360 publishes it."
 
 
@@ -58,10 +56,10 @@ def recognise(root: Path) -> bool:
 
 
 class _Kitti360(PointDataset):
-    root: Path
-
     def __init__(self, root: Path) -> None:
-        windows, unlabelled, findings = dict[str, Scene](), list[Scene](), list[Finding]()
+        # Its colours were taken from its images, and the published recipe has none.
+        listing = Listing(root, radius="cylinder", colour=False)
+        windows, unlabelled = dict[str, Scene](), list[Scene]()
         for number, drive, part in _drives(root):
             static = folder_at(drive, "static")
             for path in walk(static, (".ply",), recursive=False) if static else ():
@@ -71,25 +69,21 @@ class _Kitti360(PointDataset):
                 elif windows.setdefault(scene.name.lower(), scene) is not scene:
                     problem = f"is also in {windows[scene.name.lower()].source.parent}"
                     raise InputError(problem, source=path, hint="Keep one release of the windows.")
-        if not windows and not unlabelled:
+        if windows:
+            listing.splits = _divide(listing, windows, unlabelled)
+        elif not unlabelled:
             hint = (
                 f"Download the accumulated point clouds, which unpack as {_WINDOWS}/train/DRIVE/static/*.ply."
             )
-            findings.append(Finding("error", root, "is KITTI-360 without its 3D windows", hint))
-        splits = _divide(root, windows, unlabelled, findings) if windows else {}
-        super().__init__(splits, TABLE)
-        self.defaults = {
-            "radius": "cylinder",
-            "colour": False,  # Its colours were taken from its images, and the published recipe has none.
-        }
-        self.root, self.unlabelled, self._findings = root, unlabelled, tuple(findings)
+            listing.findings.error(root, "is KITTI-360 without its 3D windows", hint)
+        listing._unlabelled = unlabelled
+        super().__init__(listing, TABLE)
 
-    def with_photos(
-        self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: list[Finding]
-    ) -> list[Scene]:
+    def add_photos(self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: Findings) -> None:
         drives = dict.fromkeys(scene.source.parents[1].name for scene in scenes)
         photos = {drive: _drive_photos(self.root, drive, cameras or (0,), findings) for drive in drives}
-        return [replace(scene, photos=photos[scene.source.parents[1].name]) for scene in scenes]
+        for scene in scenes:
+            scene.photos = photos[scene.source.parents[1].name]
 
     @staticmethod
     def result_file(folder: Path, scene: Scene) -> tuple[Path, type[np.integer]]:
@@ -106,33 +100,28 @@ def _drives(root: Path) -> Iterator[tuple[str, Path, str]]:
                     yield match[1], drive, part
 
 
-def _divide(
-    root: Path, windows: dict[str, Scene], unlabelled: list[Scene], findings: list[Finding]
-) -> dict[str, tuple[Scene, ...]]:
-    """The splits. Adds to `unlabelled` and `findings`."""
+def _divide(listing: Listing, windows: dict[str, Scene], unlabelled: list[Scene]) -> dict[str, tuple]:
+    """The splits. Windows that are in none are added to `unlabelled`."""
+    root, findings = listing.root, listing.findings
     splits, rest = dict[str, tuple[Scene, ...]](), dict(windows)
     folders = list(filter(None, (folder_at(root, _WINDOWS, "train"), folder_at(root, _WINDOWS), root)))
     for split in ("val", "train"):
         if path := next(filter(None, (find_file(one, _LIST.format(split)) for one in folders)), None):
             names = _listed_windows(path)
-            if missing := [name for name in names if name not in windows]:
-                problem = f"{len(missing):,} listed windows are not there: {first_few(missing, 3)}"
-                findings.append(Finding("warning", path, problem))
-            if shared := [name for name in names if name in windows and rest.pop(name, None) is None]:
-                findings.append(Finding("warning", path, f"also in val: {first_few(shared, 3)}"))
+            missing = [name for name in names if name not in windows]
+            findings.warn_of(missing, path, f"{len(missing):,} listed windows are not there:")
+            shared = [name for name in names if name in windows and rest.pop(name, None) is None]
+            findings.warn_of(shared, path, "also in val:")
             splits[split] = tuple(windows[name] for name in names if name in windows)
     if not splits:
-        hint = (
-            f"The official ones are {_LIST.format('train')} and {_LIST.format('val')}, in {_WINDOWS}/train."
-        )
-        splits, note = hold_out(list(rest.values()), root, noun="windows", hint=hint)
-        findings.append(note)
-    elif "train" not in splits:
-        splits["train"] = tuple(rest.values())
-    elif rest:
+        lists = " and ".join(map(_LIST.format, ("train", "val")))
+        hint = f"The official ones are {lists}, in {_WINDOWS}/train."
+        return listing.hold_out(list(rest.values()), "window", hint)
+    if "train" in splits:
         unlabelled += rest.values()
-        problem = f"windows in no list are left out: {first_few(list(rest), 3)}"
-        findings.append(Finding("warning", root, problem))
+        findings.warn_of(list(rest), root, "windows in no list are left out:")
+    else:
+        splits["train"] = tuple(rest.values())
     return splits
 
 
@@ -141,14 +130,13 @@ def _listed_windows(path: Path) -> list[str]:
     names = []
     for line in listed_names(path):
         if not (match := _LISTED.search(line.text.lower())):
-            raise line.error(
-                f"{line.text[:60]!r} is not a window", "Each line ends in DRIVE/static/NAME.ply."
-            )
+            hint = "Each line ends in DRIVE/static/NAME.ply."
+            raise line.error(f"{line.text[:60]!r} is not a window", hint)
         names.append(f"{match[1]}_{match[2]}")
     return list(dict.fromkeys(names))
 
 
-def _drive_photos(root: Path, drive: str, cameras: Sequence[int], findings: list[Finding]) -> list[Photo]:
+def _drive_photos(root: Path, drive: str, cameras: Sequence[int], findings: Findings) -> list[Photo]:
     """The images that have a pose, in the order of their frames. The car has none while it stands still."""
     photos, poses = [], None
     for camera in dict.fromkeys(cameras):
@@ -157,13 +145,13 @@ def _drive_photos(root: Path, drive: str, cameras: Sequence[int], findings: list
             raise InputError(f"KITTI-360 has no camera {camera}", argument="cameras", hint=hint)
         place = ("data_2d_raw", drive, f"image_{camera:02d}", _IMAGE_FOLDERS[camera])
         if not (images := numbered_files(folder_at(root, *place), IMAGE_SUFFIXES)):
-            findings.append(Finding("warning", root.joinpath(*place), "has no images"))
+            findings.warn(root.joinpath(*place), "has no images")
             continue
         poses = poses or _car_poses(root, drive)
         lens, to_car = read_camera(root, camera)
         posed = [Photo(path, lens, poses[at] @ to_car, at) for at, path in images.items() if at in poses]
         if not posed:
-            findings.append(Finding("warning", root.joinpath(*place), "none of its images has a pose"))
+            findings.warn(root.joinpath(*place), "none of its images has a pose")
         photos += posed
     return sorted(photos, key=lambda photo: photo.frame or 0)
 
@@ -179,9 +167,7 @@ def read_camera(root: Path, camera: int) -> tuple[Lens, np.ndarray]:
         to_car = to_car @ np.linalg.inv(file.rotation(f"R_rect_{camera:02d}"))
     else:
         file = _calibration(root, f"image_{camera:02d}.yaml")
-        width, height, *values = (
-            file.values(key, 1)[0] for key in ("image_width", "image_height", *_FISHEYE_KEYS)
-        )
+        width, height, *values = (file.values(key, 1)[0] for key in _FISHEYE_KEYS)
         if min(values[:2]) <= 0 or values[4] < 0:
             raise file.line("gamma1").error("gamma1, gamma2 and xi must be positive", _AS_DOWNLOADED)
         lens = Lens("fisheye", tuple(values))

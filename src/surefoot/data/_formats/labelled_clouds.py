@@ -2,24 +2,28 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from surefoot.data._classes import read_class_names
-from surefoot.data._clouds import CLOUD_FOLDERS
 from surefoot.data._io.calibration import Lens, as_pose, data_lines
-from surefoot.data._io.clouds import CLOUD_SUFFIXES
-from surefoot.data._io.folders import comparable, find_file, first_folder, folder_at, named_files, walk
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
+from surefoot.data._io.folders import (
+    comparable,
+    find_file,
+    first_folder,
+    folder_at,
+    name_under,
+    named_files,
+    walk,
+)
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import Line, numbers, split_fields
-from surefoot.data._locate import CLASS_LIST
-from surefoot.data._points.clouds import label_names, numbered_classes
-from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._listing import FileIndex, Listing, find_lists, split_folders
+from surefoot.data._points.dataset import PointDataset, Scene, label_names, numbered_classes
 from surefoot.data._points.photos import Photo
-from surefoot.data._registry import register_format
-from surefoot.data._report import Finding, first_few
-from surefoot.data._splits import FileIndex, find_lists, hold_out, listed_splits, split_folders
+from surefoot.data._registry import CLASS_LIST, register_format
+from surefoot.data._report import Findings
 from surefoot.errors import InputError
 
 _LENS_VALUES = {"pinhole": 4, "fisheye": 7, "equirectangular": 0}
@@ -42,70 +46,50 @@ def recognise(root: Path, *, named: bool = False) -> bool:
 
 
 class _LabelledClouds(PointDataset):
-    root: Path
-
     def __init__(self, root: Path) -> None:
         names, folder = find_file(root, CLASS_LIST), first_folder(root, CLOUD_FOLDERS)
         assert folder
         table = numbered_classes(read_class_names(names) if names else ())
         labels = named_files(folder_at(root, "labels"), (".npy", ".label"))
-        scenes = [
-            Scene(path.relative_to(folder).with_suffix("").as_posix(), path, labels.get(key))
-            for key, path in named_files(folder, CLOUD_SUFFIXES).items()
-        ]
-        findings: list[Finding] = []
-        splits = _splits(root, folder, scenes, findings) if names else {}
-        if not names:
+        clouds, listing = named_files(folder, CLOUD_SUFFIXES), Listing(root)
+        scenes = [Scene(name_under(folder, path), path, labels.get(key)) for key, path in clouds.items()]
+        if names:
+            listing.splits = _splits(listing, folder, scenes)
+        else:
             hint = "List the class names in it, one a line, for the labels 0, 1, 2 and so on."
-            findings.append(Finding("error", root / CLASS_LIST, "is missing", hint))
-        test = splits.get("test")
+            listing.findings.error(root / CLASS_LIST, "is missing", hint)
+        test = listing.splits.get("test")
         if test and not (test[0].label_file or label_names(test[0].cloud().properties)):
-            del splits["test"]
-        super().__init__(splits, table)
-        used = {scene for part in splits.values() for scene in part}
-        self.root, self._findings = root, tuple(findings)
-        self.unlabelled = [scene for scene in scenes if scene not in used]
+            del listing.splits["test"]
+        used = set(listing._samples())
+        listing._unlabelled = [scene for scene in scenes if scene not in used]
+        super().__init__(listing, table)
 
-    def with_photos(
-        self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: list[Finding]
-    ) -> list[Scene]:
+    def add_photos(self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: Findings) -> None:
         if cameras:
             hint = "Leave it out: every image in a cameras file is used."
             raise InputError("a plain folder has no numbered cameras", argument="cameras", hint=hint)
         files = named_files(folder_at(self.root, "cameras"), (".txt",))
         folder = folder_at(self.root, "images")
         images = FileIndex(list_images(folder, recursive=True) if folder and files else ())
-        posed = []
         for scene in scenes:
-            path = files.get(comparable(scene.name))
-            try:
-                posed.append(replace(scene, photos=read_cameras(path, images, scene.name) if path else ()))
-            except InputError as error:
-                findings.append(Finding.of(path or self.root, error))
-                posed.append(scene)
-        return posed
+            if path := files.get(comparable(scene.name)):
+                with findings.catching(path):
+                    scene.photos = read_cameras(path, images, scene.name)
 
 
-def _splits(
-    root: Path, clouds: Path, scenes: list[Scene], findings: list[Finding]
-) -> dict[str, tuple[Scene, ...]]:
+def _splits(listing: Listing, clouds: Path, scenes: list[Scene]) -> dict[str, tuple[Scene, ...]]:
     if folders := split_folders(clouds):
-        if outside := [
-            one.name for one in scenes if not any(map(one.source.is_relative_to, folders.values()))
-        ]:
-            findings.append(
-                Finding("warning", clouds, f"clouds in no split are left out: {first_few(outside, 3)}")
-            )
+        outside = [one.name for one in scenes if not any(map(one.source.is_relative_to, folders.values()))]
+        listing.findings.warn_of(outside, clouds, "clouds in no split are left out:")
         return {
             split: tuple(scene for scene in scenes if scene.source.is_relative_to(folder))
             for split, folder in folders.items()
         }
-    if lists := {split: [path] for split, path in find_lists(root).items()}:
-        return listed_splits({scene.source: scene for scene in scenes}, lists, root, findings, "cloud")
+    if lists := find_lists(listing.root):
+        return listing.divide({scene.source: scene for scene in scenes}, lists, "cloud")
     hint = "To choose them yourself, list their names in train.txt and val.txt."
-    splits, note = hold_out(scenes, root, noun="clouds", hint=hint)
-    findings.append(note)
-    return splits
+    return listing.hold_out(scenes, "cloud", hint)
 
 
 def read_cameras(path: Path, images: FileIndex, cloud_name: str) -> list[Photo]:

@@ -1,7 +1,6 @@
 """SemanticKITTI: the odometry scans with their labels and, if they were downloaded, the colour images."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
@@ -10,11 +9,11 @@ import numpy as np
 from surefoot.data._io.calibration import KeyedFile, read_poses
 from surefoot.data._io.folders import find_file, folder_at, is_digits, numbered_files, subfolders
 from surefoot.data._io.images import IMAGE_SUFFIXES
-from surefoot.data._points.clouds import published_classes
-from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._listing import Listing
+from surefoot.data._points.dataset import PointDataset, Scene, published_classes
 from surefoot.data._points.photos import Photo
 from surefoot.data._registry import register_format
-from surefoot.data._report import Finding, first_few
+from surefoot.data._report import Findings
 from surefoot.errors import InputError
 
 TABLE = published_classes(
@@ -54,10 +53,9 @@ def recognise(root: Path) -> bool:
 
 
 class _SemanticKitti(PointDataset):
-    root: Path
-
     def __init__(self, root: Path) -> None:
-        splits, unlabelled, findings = dict[str, tuple[Scene, ...]](), list[Scene](), list[Finding]()
+        listing, unlabelled = Listing(root, radius=None, max_range=50.0), list[Scene]()
+        splits, findings = listing.splits, listing.findings
         for folder in _sequences(root):
             scans = numbered_files(folder_at(folder, "velodyne"), (".bin",))
             labels = numbered_files(folder_at(folder, "labels"), (".label",))
@@ -69,29 +67,20 @@ class _SemanticKitti(PointDataset):
             split = "val" if number == _VALIDATION else "train" if number < _FIRST_TEST else "test"
             splits[split] = (*splits.get(split, ()), *(one for one in scenes if one.label_file))
             unlabelled += (bare := [scene for scene in scenes if not scene.label_file])
-            if bare and (labels or split != "test"):
-                problem = f"scans with no label file are left out: {first_few([one.name for one in bare], 3)}"
-                findings.append(Finding("warning", folder, problem))
-            if spare := [path.name for frame, path in labels.items() if frame not in scans]:
-                problem = f"label files with no scan are left out: {first_few(spare, 3)}"
-                hint = "The scans are the velodyne download of KITTI's odometry benchmark."
-                findings.append(Finding("warning", folder, problem, hint))
-        super().__init__(splits, TABLE)
-        self.root, self.unlabelled, self._findings = root, unlabelled, tuple(findings)
-        self.defaults = {"radius": None, "max_range": 50.0}
+            if labels or split != "test":
+                findings.warn_of([one.name for one in bare], folder, "scans with no label file are left out:")
+            spare = [path.name for frame, path in labels.items() if frame not in scans]
+            hint = "The scans are the velodyne download of KITTI's odometry benchmark."
+            findings.warn_of(spare, folder, "label files with no scan are left out:", hint)
+        listing._unlabelled = unlabelled
+        super().__init__(listing, TABLE)
 
-    def with_photos(
-        self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: list[Finding]
-    ) -> list[Scene]:
+    def add_photos(self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: Findings) -> None:
         if unknown := set(cameras or ()) - {2, 3}:
-            hint = "2 is the left one, and 3 the right."
-            raise InputError(
-                f"SemanticKITTI has no colour camera {min(unknown)}", argument="cameras", hint=hint
-            )
-        by_sequence = groupby(scenes, lambda scene: scene.source.parents[1])
-        return [
-            one for folder, own in by_sequence for one in _posed(folder, list(own), cameras or (2,), findings)
-        ]
+            problem = f"SemanticKITTI has no colour camera {min(unknown)}"
+            raise InputError(problem, argument="cameras", hint="2 is the left one, and 3 the right.")
+        for folder, own in groupby(scenes, lambda scene: scene.source.parents[1]):
+            _pose(folder, list(own), cameras or (2,), findings)
 
     @staticmethod
     def result_file(folder: Path, scene: Scene) -> tuple[Path, type[np.integer]]:
@@ -105,12 +94,12 @@ def _sequences(root: Path) -> list[Path]:
     return [folder for name, folder in subfolders(parent).items() if is_digits(name)] if parent else []
 
 
-def _posed(folder: Path, scenes: list[Scene], cameras: Sequence[int], findings: list[Finding]) -> list[Scene]:
+def _pose(folder: Path, scenes: list[Scene], cameras: Sequence[int], findings: Findings) -> None:
     images = {one: numbered_files(folder_at(folder, f"image_{one}"), IMAGE_SUFFIXES) for one in cameras}
     if bare := [f"image_{camera}" for camera, files in images.items() if not files]:
-        findings.append(Finding("warning", folder, f"has no images in {' or '.join(bare)}"))
+        findings.warn(folder, f"has no images in {' or '.join(bare)}")
     if not any(images.values()):
-        return scenes
+        return
     calibration = KeyedFile(find_file(folder, "calib.txt") or folder / "calib.txt", _CALIBRATION)
     from_scan = calibration.pose("Tr")
     poses = _poses(folder, max(scene.frame or 0 for scene in scenes))
@@ -119,7 +108,8 @@ def _posed(folder: Path, scenes: list[Scene], cameras: Sequence[int], findings: 
         lens, offset = calibration.projection(f"P{camera}")
         photos += [Photo(path, lens, poses[at] @ offset, at) for at, path in files.items() if at in poses]
     photos.sort(key=lambda photo: photo.frame or 0)
-    return [replace(scene, photos=photos, pose=poses[scene.frame or 0] @ from_scan) for scene in scenes]
+    for scene in scenes:
+        scene.photos, scene.pose = photos, poses[scene.frame or 0] @ from_scan
 
 
 def _poses(folder: Path, last_frame: int) -> dict[int, np.ndarray]:

@@ -14,25 +14,21 @@ from surefoot.data._classes import MAX_CLASSES, checked_names, in_number_order, 
 from surefoot.data._io.folders import entries, find_file, first_folder
 from surefoot.data._io.text import Line, count_of, numbers, read_text
 from surefoot.data._io.yaml_text import TextLoader, naming_lines
-from surefoot.data._locate import CLASS_LIST
-from surefoot.data._registry import register_format
+from surefoot.data._listing import SPLIT_NAMES
+from surefoot.data._registry import CLASS_LIST, register_format
 from surefoot.data._report import Finding, first_few
-from surefoot.data._rotated.annotations import Annotations, Listing
 from surefoot.data._rotated.label_files import (
     IMAGE_FOLDERS,
-    Pairing,
+    Annotations,
+    LabelFiles,
     Part,
     find_parts,
     holds_dota,
     parse_lines,
-    settle_splits,
 )
-from surefoot.data._splits import SPLIT_NAMES
 from surefoot.errors import InputError
 
-_LAYOUT = "images/ and labels/ of oriented boxes, either flat or with splits, and data.yaml"
 _YOLO_FORM = "A line is 'class x1 y1 x2 y2 x3 y3 x4 y4': a number from 0, then shares of the image's sides."
-_FOLDERS = (*IMAGE_FOLDERS, "labels")
 MAX_BYTES = 2**20
 _USUAL_NAMES = ("data", "dataset")
 _HAS_NAMES = re.compile(r"""^[ \t]*["']?names["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
@@ -45,8 +41,8 @@ def recognise(root: Path, named: bool = False) -> bool:
     )
 
 
-def read(root: Path) -> Listing:
-    classes, sources, findings = read_description(root)
+def read(root: Path) -> LabelFiles:
+    classes, sources, notes = read_description(root)
     parts = find_parts(root, _labels_in)
     folders = [root, *filter(None, [_labels_in(root), *(part.labels for part in parts)])]
     if not classes and (listed := next(filter(None, (find_file(one, CLASS_LIST) for one in folders)), None)):
@@ -57,18 +53,17 @@ def read(root: Path) -> Listing:
         parts = [
             Part(split, [path], _labels_of(path, root)) for split, paths in sources.items() for path in paths
         ]
-    pairing = Pairing(root, partial(read_yolo, classes=classes), optional=True, findings=findings)
+    listing = LabelFiles(root)
+    listing.findings += notes
     for part in parts:
-        pairing.add(part)
-    splits = settle_splits(pairing.splits, root, findings, lists)
+        listing.add(part, partial(read_yolo, classes=classes), optional=True)
+    listing.settle_splits(lists)
     if not classes:
-        names = {name for entry in chain(*splits.values()) for name in entry.annotations.names}
-        classes = tuple(map(str, range(max(map(int, names), default=0) + 1)))
+        classes = tuple(map(str, range(max(map(int, set(listing.object_names())), default=0) + 1)))
         hint = f"Name them under `names:` in data.yaml, or one a line in {CLASS_LIST}."
-        findings.append(
-            Finding("warning", root, "the classes have no names, so they go by their numbers", hint)
-        )
-    return Listing(splits, classes, findings)
+        listing.findings.warn(root, "the classes have no names, so they go by their numbers", hint)
+    listing.classes = classes
+    return listing
 
 
 def read_yolo(path: Path, classes: Sequence[str] | None) -> Annotations:
@@ -156,9 +151,8 @@ def _sources(content: dict[str, Any], path: Path) -> tuple[dict[str, list[Path]]
             problem = f"what {key!r} names is not in the dataset's folder, so folder names decide the splits"
             return {}, [Finding("warning", path, problem)]
     if len({source.is_file() for paths in sources.values() for source in paths}) > 1:
-        raise InputError(
-            "gives its splits as both folders and lists", source=path, hint="Use one or the other."
-        )
+        hint = "Use one or the other."
+        raise InputError("gives its splits as both folders and lists", source=path, hint=hint)
     return sources if "train" in sources else {}, []
 
 
@@ -178,8 +172,8 @@ register_format(
     task="rotated",
     recognise=recognise,
     read=read,
-    layout=_LAYOUT,
-    folders=_FOLDERS,
+    layout="images/ and labels/ of oriented boxes, either flat or with splits, and data.yaml",
+    folders=(*IMAGE_FOLDERS, "labels"),
     accept=partial(recognise, named=True),
     priority=-33,
 )

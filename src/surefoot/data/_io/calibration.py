@@ -53,9 +53,8 @@ class KeyedFile:
                 raise line.error(f"{key} has {len(fields)} numbers, but needs {count}", self._hint)
             found.append(numbers(fields, line, self._hint))
             if found[-1] != found[0]:
-                raise line.error(
-                    f"{key} has other values on line {self.line(key).number}", "Keep one of them."
-                )
+                problem = f"{key} has other values on line {self.line(key).number}"
+                raise line.error(problem, "Keep one of them.")
         return found[0]
 
     def line(self, key: str) -> Line:

@@ -11,11 +11,15 @@ import numpy as np
 
 from surefoot._files import user_path
 from surefoot.data._io.ply_pcd import CUT_SHORT, MAX_POINTS, Properties, read_pcd, read_ply
-from surefoot.data._io.text import LFS_POINTER, lfs_error
+from surefoot.data._io.text import LFS_POINTER, lfs_error, reading
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
 CLOUD_SUFFIXES = (".bin", ".npy", ".pcd", ".ply")
+CLOUD_FOLDERS = (
+    *("points", "clouds", "pointclouds", "point_clouds", "point_cloud", "pointcloud"),
+    *("lidar", "scans", "velodyne", "pcd", "ply"),
+)
 MAX_CLOUD_BYTES = 4 * 2**30
 
 _COLUMNS = ("x", "y", "z", "intensity")
@@ -73,9 +77,8 @@ def read_points(path: str | PathLike[str]) -> np.ndarray:
 
 def intensity_of(properties: Properties) -> np.ndarray | None:
     names = (prefix + name for name in _INTENSITIES for prefix in ("", "scalar_"))  # CloudCompare's prefix
-    return next(
-        (properties[name] for name in names if name in properties and properties[name].ndim == 1), None
-    )
+    columns = (properties[name] for name in names if name in properties)
+    return next((values for values in columns if values.ndim == 1), None)
 
 
 def read_point_labels(path: Path) -> np.ndarray:
@@ -84,9 +87,8 @@ def read_point_labels(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".npy":
         values = _load_array(content, path, "Save an array with a whole number for each point.")
         if values.dtype.kind not in "fiub" or values.shape[1:] not in ((), (1,)) or not values.ndim:
-            raise InputError(
-                f"holds {values.dtype} of shape {values.shape}, not a label a point", source=path
-            )
+            problem = f"holds {values.dtype} of shape {values.shape}, not a label a point"
+            raise InputError(problem, source=path)
         return values.reshape(-1)
     if len(content) % 4:
         raise InputError(f"is cut short: {len(content):,} bytes are not whole uint32 labels", source=path)
@@ -99,13 +101,11 @@ def require_cloud(path: Path) -> None:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
+    with reading(path):
         if path.stat().st_size > MAX_CLOUD_BYTES:
             problem = f"is larger than the limit of {MAX_CLOUD_BYTES >> 30} GiB for a point cloud"
             raise InputError(problem, source=path, hint="Cut it into parts.")
         content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", source=path) from None
     if content.startswith(LFS_POINTER):
         raise lfs_error(path)
     return content
@@ -156,11 +156,8 @@ def _read_raw(content: bytes, path: Path) -> np.ndarray:
 
 def verify_raw(path: Path) -> None:
     """Raise where `read_points` would, from the start of the file alone."""
-    try:
-        with path.open("rb") as file:
-            _check_raw(file.read(4 * _VALUES_JUDGED), path.stat().st_size, path)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}", source=path) from None
+    with reading(path), path.open("rb") as file:
+        _check_raw(file.read(4 * _VALUES_JUDGED), path.stat().st_size, path)
 
 
 def _check_raw(head: bytes, size: int, path: Path) -> None:
@@ -176,10 +173,9 @@ def _check_raw(head: bytes, size: int, path: Path) -> None:
         raise InputError(f"seems to hold float64 values, but {expected}", source=path, hint=hint)
     if size % 4 == 0 and (width := _likely_width(first, size // 4)) != _WIDTH:
         fix = f"np.save(name, np.fromfile(path, 'float32').reshape(-1, {width}))"
+        hint = f"Save it as .npy, which has a shape: {fix}."
         problem = f"has the wrong width: it seems to hold {width} floats a point, but {expected}"
-        raise InputError(
-            problem, source=path, value=width, hint=f"Save it as .npy, which has a shape: {fix}."
-        )
+        raise InputError(problem, source=path, value=width, hint=hint)
     if size % (4 * _WIDTH):
         problem = f"has the wrong width or length: {size:,} bytes are not whole points; {expected}"
         raise InputError(problem, source=path, hint=f"If that is its width: {CUT_SHORT}")

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
-from surefoot.data._report import Finding
+from surefoot.data._report import Finding, Findings
 from surefoot.errors import InputError
 
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir"})
@@ -61,7 +61,7 @@ def folder_at(root: Path | None, *names: str) -> Path | None:
 def named_files(
     folder: Path | None,
     suffixes: tuple[str, ...],
-    findings: list[Finding] | None = None,
+    findings: Findings | None = None,
     *,
     nested: bool = True,
     skip: Container[str] = (),
@@ -73,16 +73,25 @@ def named_files(
         skip: Lower-case file names to leave out, `unless` their key is in that.
     """
     found: dict[str, Path] = {}
-    depth = len(folder.parts) if folder else 0
-    for path in walk(folder, suffixes, recursive=nested) if folder else ():
-        key = comparable("/".join([*path.parts[depth:-1], path.stem]))
+    if folder is None:
+        return found
+    for path in walk(folder, suffixes, recursive=nested):
+        key = comparable(name_under(folder, path))
         if (key in unless or path.name.lower() not in skip) and found.setdefault(key, path) is not path:
-            problem = f"has the same name as {found[key].name}, so it is unclear which to use"
-            error = InputError(problem, source=path, hint="Remove or rename one of them.")
+            error = namesake_error(path, found[key].name)
             if findings is None:
                 raise error
             findings.append(Finding.of(path, error))
     return found
+
+
+def name_under(folder: Path, path: Path) -> str:
+    """The path of a file under `folder`, with slashes and without its suffix."""
+    return "/".join([*path.parts[len(folder.parts) : -1], path.stem])
+
+
+def namesake_error(path: Path, other: Path | str, hint: str = "Remove or rename one of them.") -> InputError:
+    return InputError(f"has the same name as {other}, so it is unclear which to use", source=path, hint=hint)
 
 
 def numbered_files(folder: Path | None, suffixes: tuple[str, ...]) -> dict[int, Path]:

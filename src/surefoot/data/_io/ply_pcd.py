@@ -280,12 +280,10 @@ def _compressed(body: memoryview, columns: list[_Column], count: int, path: Path
     if size and size == count * sum(column.size for column in columns):
         content = decompress(bytes(body[_SIZES.size :][:packed]), size)
     if content is None:
-        raise InputError(
-            f"does not unpack to the {count:,} points of its header", source=path, hint=CUT_SHORT
-        )
-    parts = np.split(
-        np.frombuffer(content, np.uint8), np.cumsum([count * column.size for column in columns])[:-1]
-    )
+        problem = f"does not unpack to the {count:,} points of its header"
+        raise InputError(problem, source=path, hint=CUT_SHORT)
+    ends = np.cumsum([count * column.size for column in columns])
+    parts = np.split(np.frombuffer(content, np.uint8), ends[:-1])
     arrays = [part.view(one.dtype).reshape(count, -1) for part, one in zip(parts, columns, strict=True)]
     return _named(columns, arrays)
 

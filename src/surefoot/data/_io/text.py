@@ -7,6 +7,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ MAX_TEXT_BYTES = 256 * 2**20
 MAX_WHOLE_SPLIT_BYTES = 2 * 2**30  # for a COCO or result file, which covers every image
 MAX_LINE_LENGTH = 65536
 MAX_BOXES = 1_000_000
+MAX_COORDINATE = 1e7
+PADDING = " \t,;\"'"  # what a spreadsheet leaves around a name
 LFS_POINTER = b"version https://git-lfs"
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -24,6 +27,11 @@ _UNCERTAIN = {"cp1252": "Windows-1252", "utf_16_le": "UTF-16", "utf_16_be": "UTF
 _INVISIBLE = re.compile("[\ufeff\u200b\x1a]")
 _CONTROL = re.compile("[\x00-\x08\x0e-\x1f\x7f]")
 _SAVE_AS_TEXT = "Save it as plain text in UTF-8."
+_PUNCTUATION = re.compile(r"""[,;|"']""")
+_SEPARATORS = re.compile(r"[\s;|]+")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #DIV/0!
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9][0-9]?,[0-9]{3}")
 
 guessed_files: set[Path] = set()  # Their facts are not cached, so that every check warns of them.
 
@@ -81,13 +89,25 @@ def read_objects_text(path: Path) -> str:
     return text
 
 
-def read_bytes(path: Path, max_bytes: int) -> bytes:
+def object_lines(path: Path, width: int) -> Iterator[tuple[Line, list[str]]]:
+    """Each line of such a file that is no comment, with its fields, of which `width` are expected."""
+    for line in lines_of(read_objects_text(path), path):
+        if not is_comment(line.text) and (fields := split_fields(line.text, width)):
+            yield line, fields
+
+
+@contextmanager
+def reading(path: str | PathLike[str]) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            size = path.stat().st_size  # 0 for a pipe
-            content = file.read(size or max_bytes + 1) if size <= max_bytes else None
+        yield
     except OSError as error:
         raise InputError(f"cannot be read: {error.strerror}", source=path) from None
+
+
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    with reading(path), path.open("rb") as file:
+        size = path.stat().st_size  # 0 for a pipe
+        content = file.read(size or max_bytes + 1) if size <= max_bytes else None
     if content is None or len(content) > max_bytes:
         limit = f"{max_bytes >> 20:,} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
         raise InputError(f"is larger than the limit of {limit} for such a file", source=path)
@@ -153,15 +173,6 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
 
 def lfs_error(path: Path) -> InputError:
     return InputError("is a Git LFS pointer", source=path, hint="Run `git lfs pull`.")
-
-
-MAX_COORDINATE = 1e7
-
-_PUNCTUATION = re.compile(r"""[,;|"']""")
-_SEPARATORS = re.compile(r"[\s;|]+")
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:[.,][0-9]*)?|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # but not a spreadsheet's #DIV/0!
-_MAYBE_THOUSANDS = re.compile(r"-?[1-9][0-9]?,[0-9]{3}")
 
 
 def split_fields(text: str, expected: int) -> list[str]:

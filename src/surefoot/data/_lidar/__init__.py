@@ -1,5 +1,251 @@
-"""LiDAR scans with 3D boxes."""
+"""LiDAR scans with 3D boxes: reading every frame of a dataset, and what `surefoot check` says of it."""
 
-from surefoot.data._lidar.checking import check
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
+from statistics import median_low
 
-__all__ = ["check"]
+import numpy as np
+
+from surefoot.data._check import Check, Progress, Scanner, absent_classes, class_objects, object_problems
+from surefoot.data._dataset import Dataset
+from surefoot.data._io.clouds import read_points, verify_raw
+from surefoot.data._io.images import verify_image
+from surefoot.data._lidar.dataset import Facts, Frame, LidarDataset, all_boxes, finite, objects_of, points_of
+from surefoot.data._lidar.geometry import corners, count_points
+from surefoot.data._report import (
+    DatasetReport,
+    Finding,
+    Findings,
+    Severity,
+    count_columns,
+    first_few,
+    split_counts,
+)
+from surefoot.data._samples import Given, digest_of
+from surefoot.errors import InputError
+
+_LEAST_BOXES_JUDGED = 10
+_FAR_METRES = 1000
+_POINTS_JUDGED = 2048
+_STRAY_PERCENT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class LidarReport(DatasetReport):
+    """Those fields that are not by split describe the training frames.
+
+    Attributes:
+        frames: The number of frames in each split.
+        empty_frames: How many of them have no object.
+        unlabelled_frames: The scans of a test split without labels, which are not read.
+        class_objects: For each split, the number of objects of each class.
+        empty_boxes: How many of each split's boxes hold no points.
+        median_points: In a frame, after cropping to the camera's view.
+        most_points: Likewise.
+        most_objects: In one frame.
+        point_range: The least x, y and z, then the greatest, of the boxes and of a typical frame's points.
+        class_sizes: The mean (dx, dy, dz) of each class, or of all boxes for a class with none.
+        class_bottoms: The mean z of the undersides, likewise.
+    """
+
+    frames: dict[str, int]
+    empty_frames: dict[str, int]
+    unlabelled_frames: int
+    class_objects: dict[str, tuple[int, ...]]
+    empty_boxes: dict[str, int]
+    median_points: int
+    most_points: int
+    most_objects: int
+    max_intensity: float
+    point_range: tuple[float, ...]
+    class_sizes: tuple[tuple[float, ...], ...]
+    class_bottoms: tuple[float, ...]
+
+    def summary(self) -> str:
+        counts = split_counts(self.frames, self.unlabelled_frames)
+        objects = sum(map(sum, self.class_objects.values()))
+        return f"{counts} frames, typically {self.median_points:,} points; {objects:,} objects"
+
+    def class_columns(self) -> dict[str, list[str]]:
+        columns = count_columns(self.class_objects)
+        trained = self.class_objects.get("train", [0] * len(self.classes))
+        sizes = [" x ".join(f"{side:.2f}" for side in size) for size in self.class_sizes]
+        return columns | {"mean size": [size if n else "" for size, n in zip(sizes, trained, strict=True)]}
+
+
+def check(dataset: Dataset, progress: Progress | None = None, *, only: str | None = None) -> LidarDataset:
+    """With a `report`, which may hold errors. Every split is read, whichever is the `only` one needed."""
+    run, classes = Check(dataset, progress), dataset.classes
+    run.take(("points",), partial(_frame_of, classes), is_own=partial(_is_own, classes))
+    own = run.dataset
+    if not isinstance(own, LidarDataset):
+        own = LidarDataset(own.splits, classes)._adopt(own)
+    for frame in (listed := own._samples()):
+        if frame.read:
+            run.know(frame, frame.facts)
+    scan = run.scan(_FRAMES, listed)
+    frames = {
+        frame: replace(
+            frame.sized(facts.image_size), box_points=np.array(facts.box_points, np.int64), facts=facts
+        )
+        for frame, facts in scan.facts.items()
+    }
+    own = own._mapped(frames.get)
+    own._findings = (
+        *own._findings,
+        *scan.failures,
+    )  # Their frames are left out, so another check would miss them.
+    own.defaults = own._measured_defaults() | own.defaults
+    _report(run, own)
+    return own
+
+
+def _is_own(classes: Sequence[str], sample: object) -> bool:
+    """A frame, even of another dataset, keeps its camera, by which KITTI's rules score it."""
+    if not (isinstance(sample, Frame) and (sample.label_file or sample.facts)):
+        return False
+    return bool((sample.labels < len(classes)).all())
+
+
+def _frame_of(classes: Sequence[str], given: Given) -> Frame | None:
+    sample = given.fetch()
+    if given.split == "test" and sample.boxes is None and sample.labels is None:
+        return None
+    points, (boxes, labels) = points_of(sample), objects_of(sample, classes)
+    digest = digest_of(points, boxes, labels)
+    read = partial(_read_again, given, classes, digest)
+    frame = Frame(given.name, Path(given.name), boxes=boxes, labels=labels, read=read, digest=digest)
+    frame.facts = _facts(frame, points)
+    return frame
+
+
+def _read_again(given: Given, classes: Sequence[str], digest: str) -> np.ndarray:
+    points, objects = given.read(lambda sample: (points_of(sample), objects_of(sample, classes)))
+    if digest_of(points, *objects) != digest:
+        raise given.changed()
+    return points
+
+
+def _facts(frame: Frame, stored: np.ndarray) -> Facts:
+    image_size = list(verify_image(frame.image_file).size) if frame.image_file else []
+    good = finite(stored)
+    used = frame.sized(image_size).in_view(good)
+    extent, intensity = [], 0.0
+    if len(used):
+        some = used[:: -(-len(used) // _POINTS_JUDGED), :3].astype(np.float64)
+        extent = np.percentile(some, [_STRAY_PERCENT, 100 - _STRAY_PERCENT], axis=0).round(2).ravel().tolist()
+        intensity = float(used[:, 3].max())
+    box_points, problem = count_points(used, frame.boxes).tolist(), _full_scan_problem(frame.full_scan)
+    return Facts(len(stored), len(good), len(used), extent, intensity, box_points, image_size, problem)
+
+
+def _full_scan_problem(path: Path | None) -> str | None:
+    try:
+        if path and path.suffix.lower() == ".bin":
+            verify_raw(path)
+    except InputError as error:
+        return error.problem
+    return None
+
+
+_FRAMES = Scanner[Frame, Facts](
+    "frames.v3", attrgetter("files"), lambda frame: _facts(frame, read_points(frame.source)), Facts
+)
+
+
+def _report(run: Check, dataset: LidarDataset) -> None:
+    frames, counts = dataset._samples(), class_objects(dataset)
+    training = dataset.splits.get("train") or tuple(chain.from_iterable(dataset.splits.values()))
+    scans = [frame.facts for frame in training]
+    boxes, labels, box_points = all_boxes(training)
+    means = np.array([_mean_box(boxes, labels == label) for label in range(len(dataset.classes))])
+    means = means.reshape(-1, 7)
+    nothing = "no training frame has an object"
+    severity: Severity = "warning" if dataset.classes else "error"
+    findings = [
+        *_odd_scans(dataset._source, frames),
+        *_misplaced_boxes(dataset),
+        *absent_classes(dataset, counts.get("train"), nothing, causes=dataset._findings, severity=severity),
+        *dataset._findings,
+        *(finding for frame in frames for finding in _odd_frame(frame, dataset.classes)),
+    ]
+    run.report(
+        dataset,
+        LidarReport,
+        findings,
+        frames=dataset._per_split(len),
+        empty_frames=dataset._per_split(lambda part: sum(not len(one.labels) for one in part)),
+        unlabelled_frames=len(dataset._unlabelled),
+        class_objects=counts,
+        empty_boxes=dataset._per_split(_empty_boxes),
+        median_points=median_low([scan.used for scan in scans] or [0]),
+        most_points=max((scan.used for scan in scans), default=0),
+        most_objects=max((len(frame.labels) for frame in training), default=0),
+        max_intensity=max((scan.max_intensity for scan in scans), default=0.0),
+        point_range=_point_range(scans, boxes[box_points > 0]),
+        class_sizes=tuple(map(tuple, means[:, 3:6].round(3).tolist())),
+        class_bottoms=tuple((means[:, 2] - means[:, 5] / 2).round(3).tolist()),
+    )
+
+
+def _empty_boxes(frames: Sequence[Frame]) -> int:
+    return sum(int((frame.box_points == 0).sum()) for frame in frames)
+
+
+def _mean_box(boxes: np.ndarray, own: np.ndarray) -> np.ndarray:
+    return (boxes[own] if own.any() else boxes).mean(0, np.float64) if len(boxes) else np.ones(7)
+
+
+def _point_range(scans: Sequence[Facts], boxes: np.ndarray) -> tuple[float, ...]:
+    typical = np.median([scan.extent for scan in scans if scan.extent] or [[0.0] * 6], axis=0)
+    places = np.concatenate([typical.reshape(2, 3), corners(boxes).reshape(-1, 3)])
+    return tuple(np.concatenate([places.min(0), places.max(0)]).round(2).tolist())
+
+
+def _odd_scans(root: Path | str, frames: Iterable[Frame]) -> Findings:
+    facts, found = [(frame.source, frame.facts) for frame in frames if frame.facts], Findings()
+    for cloud, scan in facts:
+        if not scan.stored:
+            found.warn(cloud, "has no points")
+        elif not scan.finite:
+            found.warn(cloud, f"none of its {scan.stored:,} points is finite")
+        elif not scan.used:
+            found.warn(cloud, f"the camera sees none of its {scan.stored:,} points")
+    partly = [cloud.name for cloud, scan in facts if 0 < scan.finite < scan.stored]
+    found.warn_of(partly, root, "points that are not finite are dropped from")
+    far = [cloud.name for cloud, scan in facts if max(map(abs, scan.extent), default=0) > _FAR_METRES]
+    hint = "Use metres, and an origin near the scans."
+    found.warn_of(far, root, f"scans lie more than {_FAR_METRES:,} from the origin:", hint)
+    if unit := [cloud.name for cloud, scan in facts if 0 < scan.max_intensity <= 1]:
+        large = [cloud.name for cloud, scan in facts if scan.max_intensity > 16]
+        problem = f"intensities end at 1 in {first_few(unit, 3)}, but are far larger in"
+        found.warn_of(large, root, problem, "They are used as stored, so give them one scale.")
+    return found
+
+
+def _misplaced_boxes(dataset: LidarDataset) -> Iterator[Finding]:
+    frames = list(chain.from_iterable(dataset.splits.values()))
+    total, empty = sum(len(frame.labels) for frame in frames), _empty_boxes(frames)
+    if total >= _LEAST_BOXES_JUDGED and 2 * empty > total:
+        problem = f"{empty:,} of {total:,} boxes hold no points"
+        severity: Severity = "error" if empty == total else "warning"
+        yield Finding(severity, dataset._source, problem, dataset._misplaced_hint)
+
+
+def _odd_frame(frame: Frame, classes: Sequence[str]) -> Iterator[Finding]:
+    def describe(row: int) -> str:
+        place, name = frame.lines[row] if frame.lines else (row, [*classes, "other"][frame.labels[row]])
+        box = f"{'line' if frame.lines else 'box'} {place}: the {name!r} box"
+        return f"{box}, {np.hypot(*frame.boxes[row, :2]):.0f} m away, holds no points"
+
+    hint = "Such a box is scored, but not trained on. A few are usual, far away or hidden."
+    for problem in object_problems(frame.box_points == 0, describe):
+        yield Finding("warning", frame.label_file or frame.source, problem, hint)
+    if frame.full_scan and frame.facts and (damage := frame.facts.full_scan_problem):
+        yield Finding(
+            "warning", frame.full_scan, damage, "It is not used, since the frame has a reduced scan."
+        )

@@ -1,48 +1,35 @@
 """Frames, which are scans with 3D boxes, and datasets of them."""
 
 from collections.abc import Callable, Sequence
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefoot.data._classes import class_key
-from surefoot.data._clouds import (
-    CloudDataset,
+from surefoot.data._dataset import CloudDataset, Sample
+from surefoot.data._io.clouds import read_points
+from surefoot.data._io.images import read_image
+from surefoot.data._lidar.geometry import Camera, count_points
+from surefoot.data._lidar.kitti_files import KittiObjects
+from surefoot.data._samples import (
+    as_sample,
+    checked_boxes,
     checked_labels,
     checked_points,
     labels_of,
-    loaded,
-    require_finite,
-    unexpected,
+    naming,
+    require_rows,
+    resolved,
 )
-from surefoot.data._dataset import Sample
-from surefoot.data._io.clouds import read_points
-from surefoot.data._io.images import read_image
-from surefoot.data._lidar.boxes import points_of_boxes
-from surefoot.data._lidar.camera import Camera
-from surefoot.data._lidar.kitti_files import KittiObjects
-from surefoot.data._samples import as_sample, naming
 from surefoot.errors import InputError, _unknown_name
 
 OTHER = -1
 GREATEST_YAW = 4 * np.pi
 
 _BOX = "A box is (x, y, z, dx, dy, dz, yaw): the centre and the sides in metres, and the yaw in radians."
-
-
-class Files(NamedTuple):
-    """Those of a frame. The last three are for KITTI's layout, where a reduced scan is the `cloud`."""
-
-    name: str
-    cloud: Path
-    labels: Path
-    calibration: Path | None = None
-    image: Path | None = None
-    full_scan: Path | None = None
 
 
 class Facts(NamedTuple):
@@ -76,7 +63,9 @@ class Frame(Sample):
         boxes: `(N, 7)` float32.
         labels: `(N,)` int64. `OTHER` marks an object of a class that is not being learnt.
         box_points: `(N,)`: how many points each box holds.
-        files: Those that a format read it from, and `lines` the line and the class as written of each box.
+        label_file: If a format listed it. In KITTI's layout it also has a `calibration_file`.
+        full_scan: In KITTI's layout, the one that is passed over for a reduced scan.
+        lines: The number of each box's line in `label_file`, and its class as written there.
         read: For a user's sample, gives its `(P, 4)` points. `digest` is of those and its boxes.
     """
 
@@ -88,7 +77,9 @@ class Frame(Sample):
     boxes: np.ndarray = field(default_factory=partial(np.empty, (0, 7), np.float32))
     labels: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
     box_points: np.ndarray = field(default_factory=partial(np.empty, 0, np.int64))
-    files: Files | None = None
+    label_file: Path | None = None
+    calibration_file: Path | None = None
+    full_scan: Path | None = None
     lines: Sequence[tuple[int, str]] = ()
     read: Callable[[], np.ndarray] | None = None
     digest: str = ""
@@ -102,6 +93,11 @@ class Frame(Sample):
     @property
     def image(self) -> np.ndarray | None:
         return read_image(self.image_file) if self.image_file else None
+
+    @property
+    def files(self) -> list[Path]:
+        others = self.label_file, self.calibration_file, self.image_file, self.full_scan
+        return [self.source, *filter(None, others)]
 
     def replace(self, **changes: Any) -> Sample:
         own = {"image": self.image_file, "boxes": self.boxes.copy(), "labels": self.labels.copy()}
@@ -136,28 +132,18 @@ class LidarDataset(CloudDataset):
         """Those that a format can tell only once the scans have been read."""
         return {}
 
-    def _renumbered(self, numbers: np.ndarray, classes: tuple[str, ...]) -> Self:
-        new = copy(self)
-        new.classes = classes
-        new.defaults = self.defaults | ({"classes": classes} if "classes" in self.defaults else {})
-        new.splits = {
-            split: tuple(replace(frame, labels=numbers[frame.labels]) for frame in frames)
-            for split, frames in self.splits.items()
-        }
-        return new
-
     def _conform(self, sample: Any, source: str) -> Frame:
         with naming(source):
             made = as_sample(sample, ("points", "boxes", "labels"))
             points, (boxes, labels) = points_of(made), objects_of(made, self.classes)
-            require_finite(points)
-        counts = np.array([len(rows) for rows in points_of_boxes(points, boxes)], np.int64)
+            require_rows(points, "point", {"it must be finite": np.isfinite(points)})
+        counts = count_points(points, boxes)
         return Frame(made.name, Path(source), boxes=boxes, labels=labels, box_points=counts, read=points.view)
 
 
 def points_of(sample: Sample) -> np.ndarray:
     """A user's, checked, as a new `(P, 4)` float32 array."""
-    if isinstance(found := loaded(sample._points), Path):
+    if isinstance(found := resolved(sample._points), Path):
         return read_points(found)
     given = checked_points(found, (3, 4), "x, y, z and perhaps intensity")
     points = np.zeros((len(given), 4), np.float32)
@@ -178,22 +164,13 @@ def objects_of(sample: Sample, classes: Sequence[str]) -> tuple[np.ndarray, np.n
 
 
 def boxes_of(given: np.ndarray | None) -> np.ndarray:
-    if given is not None and given.shape[:1] == (0,):
-        given = np.empty((0, 7))
-    if given is None or given.shape[1:] != (7,) or given.dtype.kind not in "fiu":
-        raise unexpected("boxes", given, "numbers of shape (N, 7)", f"{_BOX} Give [] if there are none.")
-    with np.errstate(all="ignore"):
-        boxes = given.astype(np.float32, order="C")
+    boxes = checked_boxes(given, 7, np.float32, _BOX)
     rules = {
-        "it must be finite": np.isfinite(boxes).all(1),
-        "every side must be above zero": (boxes[:, 3:6] > 0).all(1),
+        "it must be finite": np.isfinite(boxes),
+        "every side must be above zero": boxes[:, 3:6] > 0,
         "its yaw must be in radians": np.abs(boxes[:, 6]) <= GREATEST_YAW,
     }
-    for rule, good in rules.items():
-        if not good.all():
-            row = int(good.argmin())
-            problem = f"box {row} is ({', '.join(f'{value:g}' for value in boxes[row])}), but {rule}"
-            raise InputError(problem, argument="boxes", position=(row,), hint=_BOX)
+    require_rows(boxes, "box", rules, _BOX)
     return boxes
 
 

@@ -4,25 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from surefoot._files import atomic_path, user_path
 from surefoot.data._classes import class_key
 from surefoot.data._io.folders import comparable, first_folder, walk
-from surefoot.data._io.text import (
-    MAX_COORDINATE,
-    Line,
-    is_comment,
-    is_number,
-    lines_of,
-    numbers,
-    read_objects_text,
-    split_fields,
-)
+from surefoot.data._io.text import MAX_COORDINATE, Line, is_number, numbers, object_lines, read_objects_text
+from surefoot.data._listing import FileIndex, listed_names
 from surefoot.data._report import first_few
-from surefoot.data._splits import FileIndex, listed_names
 from surefoot.errors import InputError
 
 KITTI_CLASSES = ("Car", "Pedestrian", "Cyclist", "Van", "Truck", "Person_sitting", "Tram", "Misc")
@@ -38,6 +29,10 @@ _FORM = (
 _LABEL_FOLDERS = ("label_2", "training", "object")
 _RESULT_FOLDERS = ("data", *_LABEL_FOLDERS)
 _DEEPEST = 3
+
+
+def _columns(index: int | slice) -> Any:
+    return property(lambda objects: objects.values[:, index])
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,48 +51,21 @@ class KittiObjects:
     scored: bool = False
     lines: tuple[int, ...] = ()
 
+    truncation = _columns(0)
+    occlusion = _columns(1)
+    alpha = _columns(2)
+    image_boxes = _columns(slice(3, 7))  # Left, top, right and bottom, in pixels.
+    sizes = _columns(slice(7, 10))  # Height, width and length.
+    locations = _columns(slice(10, 13))  # The centre of each underside.
+    rotations = _columns(13)  # About y. At zero an object faces along x.
+    scores = _columns(14)
+
     def __len__(self) -> int:
         return len(self.names)
 
     def select(self, mask: np.ndarray) -> Self:
         names, lines = tuple(compress(self.names, mask)), tuple(compress(self.lines, mask))
         return type(self)(names, self.values[mask], self.scored, lines)
-
-    @property
-    def truncation(self) -> np.ndarray:
-        return self.values[:, 0]
-
-    @property
-    def occlusion(self) -> np.ndarray:
-        return self.values[:, 1]
-
-    @property
-    def alpha(self) -> np.ndarray:
-        return self.values[:, 2]
-
-    @property
-    def image_boxes(self) -> np.ndarray:
-        """Left, top, right and bottom, in pixels."""
-        return self.values[:, 3:7]
-
-    @property
-    def sizes(self) -> np.ndarray:
-        """Height, width and length."""
-        return self.values[:, 7:10]
-
-    @property
-    def locations(self) -> np.ndarray:
-        """The centre of each underside."""
-        return self.values[:, 10:13]
-
-    @property
-    def rotations(self) -> np.ndarray:
-        """About y. At zero an object faces along x."""
-        return self.values[:, 13]
-
-    @property
-    def scores(self) -> np.ndarray:
-        return self.values[:, 14]
 
 
 def read_objects(path: Path) -> KittiObjects:
@@ -121,14 +89,10 @@ def write_objects(path: Path, objects: KittiObjects) -> None:
 
 
 def object_rows(path: Path, width: int) -> Iterator[tuple[Line, list[str]]]:
-    """Each line with its fields, of which `width` are expected. Comments and column titles are skipped."""
-    first = True
-    for line in lines_of(read_objects_text(path), path):
-        if is_comment(line.text) or not (fields := split_fields(line.text, width)):
-            continue
-        if not (first and len(fields) >= width and all(map(is_word, fields))):
+    """The `object_lines`, without any titles of columns."""
+    for place, (line, fields) in enumerate(object_lines(path, width)):
+        if place or len(fields) < width or not all(map(is_word, fields)):
             yield line, fields
-        first = False
 
 
 def is_word(field: str) -> bool:

@@ -1,4 +1,4 @@
-"""The images of a scene: where they come from, which of its drive's are chosen, and whether they fit."""
+"""The images of a scene: where they come from, which are chosen, and the crops that a sample is given."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -8,13 +8,14 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import cv2
 import numpy as np
 
-from surefoot.data._clouds import Given, digest_of, loaded
 from surefoot.data._dataset import as_array, as_pixels
+from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.calibration import Lens
-from surefoot.data._io.images import ImageFacts, read_image, verify_image
-from surefoot.data._samples import as_image, naming
+from surefoot.data._io.images import PAD_COLOUR, ImageFacts, read_image, verify_image
+from surefoot.data._samples import Given, as_image, digest_of, naming, resolved
 from surefoot.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 _METRES_FROM_A_WINDOW = 10.0
 _PAIR = "a pair of a structures.Camera and its image"
+_MARGIN = 8
+_LEAST_FRACTION_OF_FRAME = 0.02
+_UNSEEN_WEIGHT = 2
 
 
 class Photo(NamedTuple):
@@ -57,9 +61,8 @@ class Photo(NamedTuple):
             return replace(self.view()[0], to_world=pose)
         left, _, right = np.linalg.svd(pose[:3, :3])
         pose[:3, :3] = left @ right  # Rounding in a file leaves it not quite a rotation.
-        return getattr(Camera, self.lens.model)(
-            *self.lens.values, size=self.lens.size, to_world=pose, mask=mask
-        )
+        make = getattr(Camera, self.lens.model)
+        return make(*self.lens.values, size=self.lens.size, to_world=pose, mask=mask)
 
 
 @dataclass(frozen=True)
@@ -130,11 +133,9 @@ def sized(photo: Photo, facts: ImageFacts | None = None) -> Photo:
 def given_photos(given: Given) -> list[Photo]:
     """Those of a user's sample, whose images are fetched again when they are needed."""
     photos = []
-    with given.open() as sample:
-        for place, (camera, image) in enumerate(_views(sample.views)):
-            digest = _digest(camera, image)
-            photo = _photo(f"{sample.name}.views[{place}]", camera, image)
-            photos.append(photo._replace(view=partial(_view_again, given, place, digest), digest=digest))
+    for place, view in enumerate(_views(given.fetch().views)):
+        photo, digest = _photo(f"{given.name}.views[{place}]", *view), _digest(*view)
+        photos.append(photo._replace(view=partial(_view_again, given, place, digest), digest=digest))
     return photos
 
 
@@ -148,9 +149,8 @@ def photos_in_memory(views: Sequence[Any]) -> list[Photo]:
 
 def _views(views: Any) -> Iterator[tuple["Camera", Path | np.ndarray]]:
     if not isinstance(views, Sequence):
-        raise InputError(
-            f"views is {type(views).__name__}, but must be a list, each {_PAIR}", argument="views"
-        )
+        problem = f"views is {type(views).__name__}, but must be a list, each {_PAIR}"
+        raise InputError(problem, argument="views")
     return (_view(views, place) for place in range(len(views)))
 
 
@@ -159,10 +159,9 @@ def _view(views: Sequence[Any], place: int) -> tuple["Camera", Path | np.ndarray
 
     view, name = views[place], f"views[{place}]"
     if not (isinstance(view, Sequence) and len(view) == 2 and isinstance(view[0], Camera)) or view[1] is None:
-        raise InputError(
-            f"{name} is {type(view).__name__}, but must be {_PAIR}", argument=name, allowed=_PAIR
-        )
-    camera, image = view[0], loaded(view[1], as_pixels)
+        problem = f"{name} is {type(view).__name__}, but must be {_PAIR}"
+        raise InputError(problem, argument=name, allowed=_PAIR)
+    camera, image = view[0], resolved(view[1], as_pixels)
     if not isinstance(image, Path) and (image := as_image(image)).shape[:2] != camera.size:
         allowed = f"of its camera's size, {camera.size}"
         problem = f"the image of {name} is of size {image.shape[:2]}, but must be {allowed}"
@@ -172,9 +171,8 @@ def _view(views: Sequence[Any], place: int) -> tuple["Camera", Path | np.ndarray
 
 def _photo(name: str, camera: "Camera", image: Path | np.ndarray) -> Photo:
     lens, pose = Lens(camera.lens, camera.intrinsics, camera.size), camera.to_world.numpy().copy()
-    return (
-        Photo(image, lens, pose) if isinstance(image, Path) else Photo(Path(name), lens, pose, has_file=False)
-    )
+    has_file = isinstance(image, Path)
+    return Photo(image if isinstance(image, Path) else Path(name), lens, pose, has_file=has_file)
 
 
 def _digest(camera: "Camera", image: Path | np.ndarray) -> str:
@@ -194,5 +192,125 @@ def _view_again(given: Given, place: int, digest: str) -> tuple["Camera", Path |
 @lru_cache(maxsize=1)
 def _latest_views(given: Given) -> Sequence[Any]:
     """A sample's images are wanted one after another, and fetching it may read them all."""
-    with given.open() as sample:
-        return sample.views
+    return given.fetch().views
+
+
+class Crops(NamedTuple):
+    """`(I, H, W, 3)` RGB bytes; the rows of the views that are in them; and each one's crop and (x, y)."""
+
+    images: np.ndarray
+    views: np.ndarray
+    owners: np.ndarray
+    pixels: np.ndarray
+
+
+@dataclass(frozen=True)
+class Cropping:
+    """Chooses the parts of images that a sample is given, within a budget of pixels.
+
+    All crops have one size, so that a batch is one call of the encoder and none of it is padding.
+
+    Attributes:
+        size: A crop's height and width, once images are resized by `scale`.
+        most: The crops that a sample may have.
+        decoded: A folder in which to keep images decoded.
+    """
+
+    size: tuple[int, int]
+    scale: float
+    most: int
+    decoded: Path | None = None
+
+    def __call__(
+        self,
+        photos: Sequence[Photo],
+        voxels: np.ndarray,
+        images: np.ndarray,
+        pixels: np.ndarray,
+        rng: np.random.Generator,
+    ) -> Crops:
+        """Each view is given by its voxel, its place in `photos` and its pixel."""
+        pixels, tiles = pixels.astype(np.float32), np.full(len(images), -1)
+        corners: list[tuple[int, int, int]] = []
+        order = np.argsort(images, kind="stable")
+        for own in np.split(order, np.flatnonzero(np.diff(images[order])) + 1) if len(order) else ():
+            image = int(images[own[0]])
+            full, frame = _sides(photos[image], 1), _sides(photos[image], self.scale)
+            pixels[own] = ((pixels[own] + 0.5) * (frame / full) - 0.5).clip(0, frame - 1)
+            if (np.ptp(pixels[own], axis=0) + 1).prod() >= _LEAST_FRACTION_OF_FRAME * frame.prod():
+                numbers, places = self._cover(pixels[own], frame, rng)
+                tiles[own] = len(corners) + numbers
+                corners += [(image, left, top) for left, top in places]
+        views = np.flatnonzero(tiles >= 0)
+        drawn = self._draw(tiles[views], voxels[views], len(corners), rng)
+        views = views[np.isin(tiles[views], drawn)]
+        chosen = np.array(corners, np.int64).reshape(-1, 3)[drawn]
+        owners = np.searchsorted(drawn, tiles[views])
+        shifted = (pixels[views] - chosen[owners, 1:]).astype(np.float32)
+        return Crops(self._cut(photos, chosen), views, owners, shifted)
+
+    def _cover(
+        self, pixels: np.ndarray, frame: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, list[list[int]]]:
+        """The fewest crops that cover the pixels' box: each pixel's, and their top left corners."""
+        side = np.array(self.size[::-1])
+        low, high = np.floor(pixels.min(0)).astype(int), np.ceil(pixels.max(0)).astype(int) + 1
+        padded = np.minimum(high + _MARGIN, frame) - np.maximum(low - _MARGIN, 0)
+        counts = np.where(padded <= side, 1, -((low - high) // (side - 2 * _MARGIN)))
+        step = -((low - high) // counts)
+        starts = low + step * np.stack(np.unravel_index(np.arange(counts.prod()), tuple(counts)), axis=1)
+        spare = side - step
+        margin = np.minimum(_MARGIN, spare // 2)
+        corners = starts - rng.integers(margin, spare - margin + 1, starts.shape)
+        places = ((pixels - low) // step).astype(int)
+        return places @ [counts[1], 1], corners.clip(0, np.maximum(frame - side, 0)).tolist()
+
+    def _draw(
+        self, tiles: np.ndarray, voxels: np.ndarray, count: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """At random, favouring crops that see many voxels, and above all those that no drawn crop sees."""
+        sizes = np.bincount(tiles, minlength=count).astype(float)
+        if np.count_nonzero(sizes) <= self.most:
+            return np.flatnonzero(sizes)
+        left, seen = sizes > 0, np.zeros(voxels.max() + 1, bool)
+        for _ in range(self.most):
+            unseen = np.bincount(tiles, minlength=count)
+            weights = left * (sizes / sizes[left].max() + _UNSEEN_WEIGHT * unseen / max(unseen.max(), 1))
+            tile = rng.choice(count, p=weights / weights.sum())
+            left[tile], seen[voxels[tiles == tile]] = False, True
+            tiles, voxels = (each[~seen[voxels]] for each in (tiles, voxels))
+        return np.flatnonzero((sizes > 0) & ~left)
+
+    def _cut(self, photos: Sequence[Photo], chosen: np.ndarray) -> np.ndarray:
+        height, width = self.size
+        crops = np.empty((len(chosen), height, width, 3), np.uint8)
+        for index in np.unique(chosen[:, 0]):
+            image = self._read(photos[index])
+            for row in np.flatnonzero(chosen[:, 0] == index):
+                _, left, top = chosen[row]
+                part = image[top : top + height, left : left + width]
+                borders = 0, height - part.shape[0], 0, width - part.shape[1]
+                crops[row] = cv2.copyMakeBorder(part, *borders, cv2.BORDER_CONSTANT, value=PAD_COLOUR)
+        return crops
+
+    def _read(self, photo: Photo) -> np.ndarray:
+        def decode() -> tuple[np.ndarray]:
+            image = photo.read()
+            sides = _sides(photo, self.scale).tolist()
+            return (image if self.scale == 1 else cv2.resize(image, sides, interpolation=cv2.INTER_AREA),)
+
+        if not (self.decoded and photo.has_file):
+            return decode()[0]
+        folder = self.decoded / f"scale-{self.scale:g}"
+        return ArrayCache(folder, (np.dtype((np.uint8, 3)),), f"1 {self.scale}").load([photo.path], decode)[0]
+
+
+def crops_in(frames: float, frame_size: Sequence[float], crop_size: Sequence[int]) -> int:
+    """How many crops hold the pixels of so many whole frames."""
+    return max(1, round(frames * math.prod(frame_size) / math.prod(crop_size)))
+
+
+def _sides(photo: Photo, scale: float) -> np.ndarray:
+    """Width, then height."""
+    assert photo.lens.size
+    return np.maximum(np.rint(np.array(photo.lens.size[::-1]) * scale), 1).astype(int)

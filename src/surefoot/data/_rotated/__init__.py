@@ -1,38 +1,37 @@
 """Datasets of rotated boxes: holding the objects against their images, and what `surefoot check` says."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from statistics import median_low
-from typing import Any
 
 import numpy as np
 
-from surefoot.data._classes import MAX_CLASSES, class_key
+from surefoot.data._check import IMAGES, Check, Progress, absent_classes, class_objects, object_problems
+from surefoot.data._classes import class_key, require_few_classes
 from surefoot.data._dataset import Dataset, as_pixels
-from surefoot.data._io.cache import Progress
 from surefoot.data._io.images import ImageFacts
-from surefoot.data._report import DatasetReport, Finding, Severity, absent_classes, count_columns, first_few
-from surefoot.data._rotated.annotations import (
-    Annotations,
-    Entry,
-    Listing,
+from surefoot.data._report import DatasetReport, Finding, Severity, count_columns, first_few, split_counts
+from surefoot.data._rotated.dataset import (
+    NEEDS,
+    NOT_RANDOM,
+    BoxSample,
+    RotatedDataset,
     corners_of,
     given_objects,
     longest_edges,
     untangle,
     unusable,
 )
-from surefoot.data._rotated.dataset import NEEDS, NOT_RANDOM, BoxSample, RotatedDataset
-from surefoot.data._samples import UserSplit, image_facts, resolved, scan_images, user_splits
+from surefoot.data._rotated.label_files import Annotations, Entry, LabelFiles
+from surefoot.data._samples import Given, image_facts, is_fixed, resolved
 from surefoot.errors import InputError
 
 _RARE_FRACTION = 0.05
 _MOST_CLASSES_COMPARED = 300
-_OBJECTS_NAMED = 10  # for each fault, in each image
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +59,7 @@ class RotatedReport(DatasetReport):
 
     def summary(self) -> str:
         height, width = self.median_size
-        counts = ", ".join(f"{count:,} {split}" for split, count in self.images.items())
+        counts = split_counts(self.images)
         objects, difficult = sum(map(sum, self.class_objects.values())), sum(self.difficult_objects.values())
         return f"{counts} images, typically {width}x{height}; {objects:,} objects, {difficult:,} difficult"
 
@@ -72,60 +71,67 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     """Verify every image, and hold its objects against it. Of a user's splits, `only` that one is kept."""
     if isinstance(dataset, RotatedDataset):
         return dataset
-    if len(dataset.classes) > MAX_CLASSES:
-        raise InputError(f"has more than the limit of {MAX_CLASSES:,} classes", source=dataset._source)
-    assembler = _Assembler(dataset.classes)
-    if isinstance(dataset, Listing):
-        listed = dataset.splits
-    else:
-        listed = assembler.list_samples(user_splits(dataset, NEEDS, only), dataset.classes, progress)
-    entries = list(chain.from_iterable(listed.values()))
-    files = (entry.image for entry in entries if isinstance(entry.image, Path))
-    scan = scan_images(dataset.root, files, progress=progress)
-    facts: dict[Any, ImageFacts] = assembler.in_memory | scan.facts
-    splits = {
-        split: tuple(assembler.sample(one, facts[one.image]) for one in part if one.image in facts)
-        for split, part in listed.items()
-    }
-    checked = RotatedDataset(splits, dataset.classes)
-    checked._adopt(dataset)
+    require_few_classes(dataset.classes, dataset._source)
+    run = Check(dataset, progress)
+    if not isinstance(dataset, LabelFiles):
+        run.take(NEEDS, partial(_entry_of, run), only=only)
+    entries = list(chain.from_iterable(run.dataset.splits.values()))
+    scan, assembler = run.scan(IMAGES, (entry.image for entry in entries)), _Assembler(dataset.classes)
+    sound = run.dataset._mapped(lambda entry: assembler.sample(entry, scan.facts.get(entry.image)))
+    checked = RotatedDataset(sound.splits, dataset.classes)._adopt(sound)
+
     errors = (error for entry in entries for error in entry.annotations.errors)
-    checked._findings = (*dict.fromkeys([*dataset._findings, *scan.failures, *errors, *assembler.findings]),)
-    spelt_out = isinstance(dataset, Listing) and dataset.spelt_out
-    checked.report = _report(checked, cached=scan.cached and not assembler.in_memory, spelt_out=spelt_out)
-    return checked
-
-
-def _report(dataset: RotatedDataset, *, cached: bool, spelt_out: bool) -> RotatedReport:
-    splits, counts = dataset.splits, {}
-    for split, part in splits.items():
-        labels = np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in part)])
-        counts[split] = np.bincount(labels, minlength=len(dataset.classes))
-    absent = absent_classes(dataset, counts.get("train"), sample="image")
-    findings = [*dataset._findings, *absent, *(_misspelt_classes(dataset, counts) if spelt_out else ())]
-    training = splits.get("train") or tuple(chain.from_iterable(splits.values()))
+    findings, counts = (
+        [*checked._findings, *scan.failures, *errors, *assembler.findings],
+        class_objects(checked),
+    )
+    findings += absent_classes(
+        checked, counts.get("train"), "no training image has an object", causes=findings
+    )
+    if isinstance(dataset, LabelFiles) and dataset.spelt_out:
+        findings += _misspelt_classes(checked, counts)
+    training = checked.splits.get("train") or checked._samples()
     heights, widths = zip(*[sample.size for sample in training] or [(0, 0)], strict=True)
     sides = longest_edges(np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in training)]))
-    return RotatedReport(
-        format=dataset.format,
-        root=dataset.root,
-        classes=dataset.classes,
-        images={split: len(part) for split, part in splits.items()},
-        empty_images={split: sum(not len(one.labels) for one in part) for split, part in splits.items()},
-        class_objects={split: tuple(own.tolist()) for split, own in counts.items()},
-        difficult_objects={
-            split: sum(int(one.difficult.sum()) for one in part) for split, part in splits.items()
-        },
+    run.report(
+        checked,
+        RotatedReport,
+        findings,
+        images=checked._per_split(len),
+        empty_images=checked._per_split(lambda part: sum(not len(one.labels) for one in part)),
+        class_objects=counts,
+        difficult_objects=checked._per_split(lambda part: sum(int(one.difficult.sum()) for one in part)),
         median_size=(median_low(heights), median_low(widths)),
         max_size=(max(heights), max(widths)),
         most_objects=max((len(sample.labels) for sample in training), default=0),
         object_sides=tuple(np.percentile(sides if len(sides) else 0, [5, 50, 95]).round(1).tolist()),
-        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        cached=cached,
     )
+    return checked
 
 
-def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, np.ndarray]) -> Iterator[Finding]:
+def _entry_of(run: Check, given: Given) -> Entry:
+    """A user's sample, as if from a label file. Its image is not kept."""
+    sample, classes = given.fetch(), run.dataset.classes
+    objects = boxes, labels, difficult = given_objects(sample, classes)
+    found = Annotations(sample.name)
+    for row, corners in enumerate(corners_of(boxes).reshape(-1, 8).tolist()):
+        found.add(f"box {row}", classes[labels[row]], corners, difficult[row])
+    image = resolved(sample._image, as_pixels)
+    if is_fixed(given.items) and isinstance(image, Path):
+        return Entry(sample.name, image, found)
+    again = partial(_image_again, given, classes, objects)
+    run.know(again, image_facts(image))
+    return Entry(sample.name, again, found)
+
+
+def _image_again(given: Given, classes: Sequence[str], objects: tuple[np.ndarray, ...]) -> Path | np.ndarray:
+    sample = given.fetch()
+    if not all(map(np.array_equal, given_objects(sample, classes), objects)):
+        raise InputError("has other boxes or labels than when it was checked", hint=NOT_RANDOM)
+    return resolved(sample._image, as_pixels)
+
+
+def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, tuple[int, ...]]) -> Iterator[Finding]:
     if len(dataset.classes) > _MOST_CLASSES_COMPARED:
         return
     totals = dict(zip(dataset.classes, np.sum(list(counts.values()), axis=0), strict=True))
@@ -133,48 +139,21 @@ def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, np.ndarray]) ->
         common = [other for other, many in totals.items() if 0 < count <= _RARE_FRACTION * many]
         if nearest := get_close_matches(name, common, n=1, cutoff=0.75):
             image = next(one._image for one in chain(*dataset.splits.values()) if label in one.labels)
-            problem = (
-                f"has an object of the rare class {name!r}, which may be a misspelling of {nearest[0]!r}"
-            )
-            yield Finding("warning", image, problem)
+            problem = f"has an object of the rare class {name!r}"
+            yield Finding("warning", image, f"{problem}, which may be a misspelling of {nearest[0]!r}")
 
 
 class _Assembler:
+    """Holds objects against their images, and keeps those that can be used."""
+
     def __init__(self, classes: tuple[str, ...]) -> None:
         self.findings: list[Finding] = []
-        self.in_memory: dict[Any, ImageFacts] = {}
         self._numbers = {class_key(name): number for number, name in enumerate(classes)}
         self._class_hint = f"The listed classes are {first_few(classes, 20)}."
 
-    def list_samples(
-        self, sources: dict[str, UserSplit], classes: tuple[str, ...], progress: Progress | None
-    ) -> dict[str, list[Entry]]:
-        """A user's samples, as if from label files. Their images are not kept."""
-        listed: dict[str, list[Entry]] = {split: [] for split in sources}
-        places = [(split, index) for split, source in sources.items() for index in range(len(source))]
-        for done, (split, index) in enumerate(places, start=1):
-            try:
-                listed[split].append(self._entry(sources[split], index, classes))
-            except InputError as error:
-                self.findings.append(Finding.of(error.source or sources[split].name(index), error))
-            if progress:
-                progress(done, len(places))
-        return listed
-
-    def _entry(self, source: UserSplit, index: int, classes: tuple[str, ...]) -> Entry:
-        sample = source.fetch(index)
-        objects = boxes, labels, difficult = given_objects(sample, len(classes))
-        found = Annotations(sample.name)
-        for row, corners in enumerate(corners_of(boxes).reshape(-1, 8).tolist()):
-            found.add(f"box {row}", classes[labels[row]], corners, difficult[row])
-        image = resolved(sample._image, as_pixels)
-        if source.is_fixed and isinstance(image, Path):
-            return Entry(sample.name, image, found)
-        again = partial(_image_again, source, index, objects)
-        self.in_memory[again] = image_facts(image)
-        return Entry(sample.name, again, found)
-
-    def sample(self, entry: Entry, facts: ImageFacts) -> BoxSample:
+    def sample(self, entry: Entry, facts: ImageFacts | None) -> BoxSample | None:
+        if facts is None:
+            return None
         found, sides = entry.annotations, np.array(facts.size[::-1])
         self.findings += _misfits(entry, facts)
         polygons, crossed = untangle(found.polygons() * (sides if found.normalised else 1))
@@ -193,20 +172,10 @@ class _Assembler:
     def _note(
         self, severity: Severity, found: Annotations, which: np.ndarray, fault: str, hint: str | None = None
     ) -> None:
-        rows = np.flatnonzero(which)
-        problems = [
-            f"{found.places[row]}: the {found.names[row]!r} box {fault}" for row in rows[:_OBJECTS_NAMED]
-        ]
-        if len(rows) > _OBJECTS_NAMED:
-            problems[-1] += f"; likewise {len(rows) - _OBJECTS_NAMED:,} more"
+        problems = object_problems(
+            which, lambda row: f"{found.places[row]}: the {found.names[row]!r} box {fault}"
+        )
         self.findings += [Finding(severity, found.path, problem, hint) for problem in problems]
-
-
-def _image_again(source: UserSplit, index: int, objects: tuple[np.ndarray, ...]) -> Path | np.ndarray:
-    sample = source.fetch(index)
-    if not all(map(np.array_equal, given_objects(sample, None), objects)):
-        raise InputError("has other boxes or labels than when it was checked", hint=NOT_RANDOM)
-    return resolved(sample._image, as_pixels)
 
 
 def _misfits(entry: Entry, facts: ImageFacts) -> Iterator[Finding]:

@@ -1,25 +1,38 @@
-"""A checked dataset of rotated boxes, and its samples."""
+"""A checked dataset of rotated boxes, its samples, and the geometry of their polygons."""
 
 import math
-from collections.abc import Callable
-from copy import copy
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from surefoot.data._classes import MAX_CLASSES
 from surefoot.data._dataset import Dataset, Sample, as_pixels
 from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.images import read_image
-from surefoot.data._rotated.annotations import corners_of, given_objects, unusable
-from surefoot.data._samples import Source, as_image, as_sample, naming, resolved
+from surefoot.data._io.text import MAX_COORDINATE
+from surefoot.data._samples import (
+    as_sample,
+    checked_boxes,
+    checked_labels,
+    image_of,
+    naming,
+    require_rows,
+    resolved,
+    unexpected,
+)
 from surefoot.errors import InputError
 
 NEEDS = ("image", "boxes", "labels")
 NOT_RANDOM = "Boxes are read once, before training. To augment them at random, use transform=."
+_MAY_NOT_FIT = "Its boxes may no longer fit. Check the dataset, and start again."
 _LARGE_PIXELS = 2**21
 _MEANING = "RGB, version 1"  # change it whenever a file would be read differently
+_BOX_FORM = "A box is (centre x, centre y, width, height, angle), in pixels and radians."
+_LEAST_THICKNESS = 0.01  # pixels
+_ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])
 
 
 class BoxSample(Sample):
@@ -35,13 +48,7 @@ class BoxSample(Sample):
     _cache: ArrayCache | None = None
 
     def __init__(
-        self,
-        name: str,
-        image: Source,
-        size: tuple[int, int],
-        polygons: np.ndarray,
-        labels: np.ndarray,
-        difficult: np.ndarray,
+        self, name: str, image: Any, size: tuple[int, int], polygons: np.ndarray, labels: Any, difficult: Any
     ) -> None:
         self.name, self._image, self.size = name, image, size
         self.polygons, self.labels, self.difficult = polygons, labels, difficult
@@ -59,33 +66,22 @@ class BoxSample(Sample):
     def image(self) -> np.ndarray:
         with naming(self.name):
             source = resolved(self._image, as_pixels)
-            if not isinstance(source, Path):
-                pixels = as_image(source)
-            elif self._cache and math.prod(self.size) > _LARGE_PIXELS:
-                (pixels,) = self._cache.load([source], lambda: (read_image(source),))
+            path = source if isinstance(source, Path) else None
+            if path and self._cache and math.prod(self.size) > _LARGE_PIXELS:
+                (pixels,) = self._cache.load([path], lambda: (read_image(path),))
             else:
-                pixels = read_image(source)
+                pixels = image_of(source)
             if pixels.shape[:2] != self.size:
-                path = source if isinstance(source, Path) else None
-                hint = (
-                    "Its boxes may no longer fit. Check the dataset, and start again." if path else NOT_RANDOM
-                )
+                hint = _MAY_NOT_FIT if path else NOT_RANDOM
                 raise InputError("has changed its size since it was checked", source=path, hint=hint)
         return pixels
 
-    def _with(self, **attributes: Any) -> Self:
-        sample = copy(self)
-        for name, value in attributes.items():
-            setattr(sample, name, value)
-        return sample
 
-
-def in_memory(sample: Any, source: str, classes: int | None = None) -> BoxSample:
+def in_memory(sample: Any, source: str, classes: Sequence[object] = range(MAX_CLASSES)) -> BoxSample:
     """Any form of sample, checked and read. Boxes with no area or outside the image are dropped."""
     with naming(source):
         given = as_sample(sample, NEEDS)
-        image = resolved(given._image, as_pixels)
-        image = read_image(image) if isinstance(image, Path) else as_image(image)
+        image = image_of(given._image)
         if np.shape(given.difficult) != given.labels.shape:  # left over from before boxes were dropped
             given.difficult = None
         boxes, labels, difficult = given_objects(given, classes)
@@ -106,15 +102,63 @@ class RotatedDataset(Dataset):
         cache = ArrayCache(Path(folder), (np.dtype((np.uint8, 3)),), _MEANING, alone=True)
         return self._mapped(lambda sample: sample._with(_cache=cache))
 
-    def _renumbered(self, numbers: np.ndarray, classes: tuple[str, ...]) -> Self:
-        dataset = self._mapped(lambda sample: sample._with(labels=numbers[sample.labels]))
-        dataset.classes = classes
-        return dataset
-
     def _conform(self, sample: Any, source: str) -> BoxSample:
-        return in_memory(sample, source, len(self.classes))
+        return in_memory(sample, source, self.classes)
 
-    def _mapped(self, change: Callable[[BoxSample], BoxSample]) -> Self:
-        dataset = copy(self)
-        dataset.splits = {split: tuple(map(change, samples)) for split, samples in self.splits.items()}
-        return dataset
+
+def given_objects(sample: Sample, classes: Sequence[object]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Checked copies of a user's float64 boxes, int64 labels and bool `difficult`."""
+    boxes = checked_boxes(sample.boxes if sample.boxes.size else np.empty(0), 5, np.float64, _BOX_FORM)
+    rules = {
+        f"it must be finite, and within {MAX_COORDINATE:,.0f} of zero": np.abs(boxes) <= MAX_COORDINATE,
+        "it cannot have a negative side": boxes[:, 2:4] >= 0,
+    }
+    require_rows(boxes, "box", rules, _BOX_FORM)
+    labels = checked_labels(sample.labels, len(boxes), "box", classes, optional=False)
+    difficult = np.zeros(len(boxes), bool) if sample.difficult is None else sample.difficult
+    if difficult.shape != labels.shape or difficult.dtype.kind not in "biuf":
+        raise unexpected("the difficult flags", difficult, f"a number for each of the {len(boxes)} boxes")
+    return boxes, labels, difficult.astype(bool)
+
+
+def corners_of(boxes: np.ndarray) -> np.ndarray:
+    """As `ops.box_corners`, without torch."""
+    cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])
+    along, across = np.stack([cos, sin], 1) * boxes[:, 2:3] / 2, np.stack([-sin, cos], 1) * boxes[:, 3:4] / 2
+    return boxes[:, None, :2] + np.stack([-along - across, along - across, along + across, across - along], 1)
+
+
+def areas(polygons: np.ndarray) -> np.ndarray:
+    """Of `(..., 4, 2)` quadrilaterals whose edges do not cross."""
+    first, second, third, fourth = np.moveaxis(polygons, -2, 0)
+    return np.abs(_cross(third - first, fourth - second)) / 2
+
+
+def longest_edges(polygons: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(_edges(polygons), axis=-1).max(-1)
+
+
+def unusable(polygons: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """Which have no area, and which others are outside an image of this (height, width)."""
+    flat = areas(polygons) <= _LEAST_THICKNESS * longest_edges(polygons)
+    return flat, ~flat & ((polygons.max(1) <= 0) | (polygons.min(1) >= size[::-1])).any(1)
+
+
+def untangle(polygons: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Put in order the corners of each polygon that is shaped like a bow tie. Also says which those were."""
+    edges = _edges(polygons)
+    turns = np.sign(_cross(edges, np.roll(edges, -1, axis=1)))
+    crossed = (turns > 0).sum(1) * (turns < 0).sum(1) == 4
+    if crossed.any():
+        candidates = polygons[crossed][:, _ORDERS]
+        polygons = polygons.copy()
+        polygons[crossed] = candidates[np.arange(len(candidates)), areas(candidates).argmax(1)]
+    return polygons, crossed
+
+
+def _edges(polygons: np.ndarray) -> np.ndarray:
+    return np.roll(polygons, -1, axis=-2) - polygons
+
+
+def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]

@@ -1,14 +1,17 @@
-"""Folders of images beside label files with one object a line, as DOTA and YOLO both have."""
+"""What label files say, and finding them beside their images: DOTA's and YOLO's have one object a line."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from surefoot.data._io.folders import comparable, subfolders, walk
+import numpy as np
+
+from surefoot.data._classes import distinct_classes
+from surefoot.data._io.folders import comparable, name_under, namesake_error, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, list_images
 from surefoot.data._io.text import (
     Line,
@@ -17,15 +20,20 @@ from surefoot.data._io.text import (
     is_number,
     lines_of,
     numbers,
+    object_lines,
     read_objects_text,
     split_fields,
 )
-from surefoot.data._locate import CLASS_LIST
-from surefoot.data._report import Finding, first_few, nothing_labelled, shorten
-from surefoot.data._rotated.annotations import Annotations, Entry
-from surefoot.data._splits import SPLIT_NAMES, find_lists, hold_out, listed_splits, split_folders
+from surefoot.data._listing import NOT_LABELS, Listing, find_lists, split_folders
+from surefoot.data._report import Finding, nothing_labelled, shorten
 from surefoot.errors import InputError
 
+# Version 1.0 has the first 15, and 1.5 the first 16.
+DOTA_CLASSES = (
+    *("plane", "baseball-diamond", "bridge", "ground-track-field", "small-vehicle", "large-vehicle", "ship"),
+    *("tennis-court", "basketball-court", "storage-tank", "soccer-ball-field", "roundabout", "harbor"),
+    *("swimming-pool", "helicopter", "container-crane", "airport", "helipad"),
+)
 _DOTA_FORM = "A line is 'x1 y1 x2 y2 x3 y3 x4 y4 class difficult', in pixels; difficult is 0, 1 or 2."
 _DOTA_HEADER = re.compile(r"""["']?(imagesource|gsd|acquisition dates?)["']?\s*:""", re.IGNORECASE)
 _DIFFICULT = {"0": False, "1": True, "2": True, "false": False, "true": True}
@@ -39,9 +47,52 @@ DOTA_FOLDERS = ("labeltxt", *DOTA_VERSIONS.values(), "annfiles")
 _DOWNLOAD_PART = re.compile(r"part\d+")
 # DOTA ships axis-aligned boxes, in the same form, and other notes beside its rotated boxes.
 _OTHER_LABELS = re.compile(r"hbb|task2|reclabel|^meta$", re.IGNORECASE)
-_NOT_LABELS = frozenset({CLASS_LIST, "readme.txt", *(f"{name}.txt" for name in SPLIT_NAMES)})
 _FILES_JUDGED = 50
 _SAME_NAME = "Images and label files are matched by name."
+
+
+@dataclass
+class Annotations:
+    """One image's objects, in parallel lists.
+
+    Attributes:
+        places: Where in `path` each object is, such as "line 3".
+        normalised: Whether corners are fractions of the image's sides, and not pixels.
+        stated_size: The (height, width) that the file gives the image.
+    """
+
+    path: Path | str
+    normalised: bool = False
+    stated_size: tuple[int, int] | None = None
+    places: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    corners: list[Sequence[float]] = field(default_factory=list)
+    difficult: list[bool] = field(default_factory=list)
+    errors: list[Finding] = field(default_factory=list)
+
+    def add(self, place: str, name: str, corners: Sequence[float], difficult: bool = False) -> None:
+        self.places.append(place)
+        self.names.append(name)
+        self.corners.append(corners)
+        self.difficult.append(difficult)
+
+    def fail(self, error: InputError) -> None:
+        self.errors.append(Finding.of(self.path, error))
+
+    def polygons(self) -> np.ndarray:
+        return np.array(self.corners, np.float64).reshape(-1, 4, 2)
+
+
+class Entry(NamedTuple):
+    """`image` is a path, or a function that fetches a user's image."""
+
+    name: str
+    image: Any
+    annotations: Annotations
+
+
+def classes_among(names: Iterable[str]) -> tuple[str, ...]:
+    return distinct_classes(names, DOTA_CLASSES)
 
 
 def read_dota(path: Path) -> Annotations:
@@ -86,13 +137,11 @@ def _names_a_class(fields: list[str]) -> bool:
 
 def parse_lines(path: Path, found: Annotations, parse: Callable[[Line, list[str]], None]) -> Annotations:
     try:
-        lines = list(lines_of(read_objects_text(path), path))
+        lines = list(object_lines(path, 9))
     except InputError as error:
         found.fail(error)
         return found
-    for line in lines:
-        if is_comment(line.text) or not (fields := split_fields(line.text, 9)):
-            continue
+    for line, fields in lines:
         try:
             parse(line, fields)
         except InputError as error:
@@ -124,7 +173,7 @@ def label_files(folder: Path, is_label: Callable[[Path], bool | None]) -> Iterat
     """`is_label` decides for such as `test.txt`, which may be a list, or the labels of `test.jpg`."""
     for path in walk(folder, (".txt",), recursive=True):
         inner = path.relative_to(folder).parts
-        is_wanted = inner[-1].lower() not in _NOT_LABELS or is_label(path)
+        is_wanted = inner[-1].lower() not in NOT_LABELS or is_label(path)
         if is_wanted and not any(map(_OTHER_LABELS.search, inner[:-1])):
             yield path
 
@@ -132,7 +181,7 @@ def label_files(folder: Path, is_label: Callable[[Path], bool | None]) -> Iterat
 def holds_dota(folder: Path) -> bool | None:
     """Whether the labels in `folder` are DOTA's. None if it holds masks, or no label files."""
     files = walk(folder, (".txt", *IMAGE_SUFFIXES), recursive=True)
-    first = list(islice((path for path in files if path.name.lower() not in _NOT_LABELS), _FILES_JUDGED))
+    first = list(islice((path for path in files if path.name.lower() not in NOT_LABELS), _FILES_JUDGED))
     texts = [path for path in first if path.suffix.lower() == ".txt"]
     if 2 * len(texts) <= len(first):
         return None
@@ -140,44 +189,60 @@ def holds_dota(folder: Path) -> bool | None:
     return 2 * sum(votes) > len(votes)
 
 
-@dataclass
-class Pairing:
-    """Reads the label file of each image.
+class LabelFiles(Listing):
+    """Its samples are entries.
 
-    Attributes:
-        optional: Whether an image without a label file has no objects, and is not a mistake.
+    Args:
+        spelt_out: Whether each object has its class's name, so that a slip of the finger makes a new class.
     """
 
-    root: Path
-    read: Callable[[Path], Annotations]
-    optional: bool
-    splits: dict[str, list[Entry]] = field(default_factory=dict)
-    findings: list[Finding] = field(default_factory=list)
+    def __init__(self, root: Path, *, spelt_out: bool = False) -> None:
+        super().__init__(root)
+        self.spelt_out = spelt_out
 
-    def add(self, part: Part) -> None:
+    def add(self, part: Part, read: Callable[[Path], Annotations], *, optional: bool) -> None:
+        """Read the label file of each image. If that is `optional`, an image without one has no objects."""
         images = _by_stem([path for folder in part.images for path in list_images(folder, recursive=True)])
         files = label_files(part.labels, lambda path: comparable(path.stem) in images) if part.labels else ()
         labels = _by_stem(list(files))
         if not part.labels or not labels:
             if images and part.split != "test":  # test labels are often withheld
                 problem = f"none of its {len(images)} images has a label file, so they are left out"
-                self.findings.append(Finding("warning", part.images[0], problem))
+                self.findings.warn(part.images[0], problem)
             return
         entries, bare = [], []
         for stem, namesakes in images.items():
             for name, image, label in self._match(namesakes, labels.pop(stem, []), part.images, part.labels):
-                if label or self.optional:
-                    entries.append(Entry(name, image, self.read(label) if label else Annotations(image)))
+                if label or optional:
+                    entries.append(Entry(name, image, read(label) if label else Annotations(image)))
                 if not label:
                     bare.append(image)
-        self._note_bare(bare, part.labels)
-        self.findings += [
-            Finding("warning", label, "has no image, so it is left out", _SAME_NAME)
-            for namesakes in labels.values()
-            for label in namesakes
-        ]
+        if optional:
+            problem = "images without a label file are taken to have no objects:"
+            self.findings.warn_of([image.name for image in bare], part.labels, problem)
+        else:
+            hint = f"Add one to {part.labels}, empty if there are no objects, or move the image away."
+            self.findings += [
+                Finding("error", one, "has no label file", f"{hint} {_SAME_NAME}") for one in bare
+            ]
+        for label in chain.from_iterable(labels.values()):
+            self.findings.warn(label, "has no image, so it is left out", _SAME_NAME)
         if entries:
             self.splits.setdefault(part.split, []).extend(entries)
+
+    def settle_splits(self, lists: Mapping[str, Sequence[Path]] | None = None) -> None:
+        """Where the folders do not give them, lists do, or else some images are held out."""
+        if not any(self.splits.values()):
+            raise nothing_labelled("image", self.root, self.findings)
+        if lists := lists or (find_lists(self.root) if UNSPLIT in self.splits else None):
+            by_image = {entry.image: entry for entry in chain.from_iterable(self.splits.values())}
+            self.splits = self.divide(by_image, lists, "image")
+        elif UNSPLIT in self.splits:
+            hint = "To choose them yourself, use train and val folders, or list their names in val.txt."
+            self.splits = self.hold_out(self.splits[UNSPLIT], "image", hint)
+
+    def object_names(self) -> Iterator[str]:
+        return (name for part in self.splits.values() for entry in part for name in entry.annotations.names)
 
     def _match(
         self, images: list[Path], labels: list[Path], image_folders: list[Path], label_folder: Path
@@ -186,27 +251,14 @@ class Pairing:
         if len(images) == 1 and len(labels) <= 1:
             yield images[0].stem, images[0], next(iter(labels), None)
             return
-        names = [_name_under(image_folders, image) for image in images]
-        by_name = {comparable(_name_under([label_folder], label)): label for label in labels}
-        keys = set(map(comparable, names))
-        if len(keys) == len(images) and len(by_name) == len(labels) and by_name.keys() <= keys:
-            yield from (
-                (name, image, by_name.get(comparable(name)))
-                for name, image in zip(names, images, strict=True)
-            )
-            return
-        first, *others = images if len(images) > 1 else labels
-        problem = f"has the same name as {shorten(others[0], self.root)}, so it is unclear which to use"
-        self.findings.append(Finding("error", first, problem, "Remove or rename one of them."))
-
-    def _note_bare(self, images: list[Path], labels: Path) -> None:
-        if not self.optional:
-            hint = f"Add one to {labels}, empty if there are no objects, or move the image away. {_SAME_NAME}"
-            self.findings += [Finding("error", image, "has no label file", hint) for image in images]
-        elif images:
-            names = first_few([image.name for image in images], 3)
-            problem = f"images without a label file are taken to have no objects: {names}"
-            self.findings.append(Finding("warning", labels, problem))
+        names = [name_under(next(filter(one.is_relative_to, image_folders)), one) for one in images]
+        by_name = {comparable(name_under(label_folder, label)): label for label in labels}
+        keys = list(map(comparable, names))
+        if len(set(keys)) == len(images) and len(by_name) == len(labels) and by_name.keys() <= set(keys):
+            yield from zip(names, images, map(by_name.get, keys), strict=True)
+        else:
+            first, other, *_ = images if len(images) > 1 else labels
+            self.findings.append(Finding.of(first, namesake_error(first, shorten(other, self.root))))
 
 
 def _splits(parent: Path) -> dict[str, Path]:
@@ -224,30 +276,3 @@ def _by_stem(paths: list[Path]) -> dict[str, list[Path]]:
     for path in paths:
         groups[comparable(path.stem)].append(path)
     return groups
-
-
-def _name_under(folders: list[Path], path: Path) -> str:
-    folder = next(folder for folder in folders if folder in path.parents)
-    return path.relative_to(folder).with_suffix("").as_posix()
-
-
-def settle_splits(
-    found: Mapping[str, Sequence[Entry]],
-    root: Path,
-    findings: list[Finding],
-    lists: Mapping[str, Sequence[Path]] | None = None,
-) -> dict[str, tuple[Entry, ...]]:
-    """The entries of each split. Adds to `findings`."""
-    if not any(found.values()):
-        raise nothing_labelled("image", root, findings)
-    if not lists and UNSPLIT in found:
-        lists = {split: [path] for split, path in find_lists(root).items()}
-    if lists:
-        by_image = {entry.image: entry for entry in chain.from_iterable(found.values())}
-        return listed_splits(by_image, lists, root, findings, "image")
-    if UNSPLIT not in found:
-        return {split: tuple(entries) for split, entries in found.items()}
-    hint = "To choose them yourself, use train and val folders, or list their names in val.txt."
-    splits, note = hold_out(found[UNSPLIT], root, noun="images", hint=hint)
-    findings.insert(0, note)
-    return splits

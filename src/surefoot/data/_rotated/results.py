@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot._files import atomic_path
 from surefoot.data._classes import class_key, file_safe
-from surefoot.data._io.folders import entries, first_folder, subfolders
+from surefoot.data._io.folders import entries, first_folder, namesake_error, subfolders
 from surefoot.data._io.text import (
     MAX_WHOLE_SPLIT_BYTES,
     count_of,
@@ -21,10 +21,9 @@ from surefoot.data._io.text import (
     read_text,
     split_fields,
 )
+from surefoot.data._listing import FileIndex, listed_names, split_folders
 from surefoot.data._report import first_few, raise_for_errors, shorten
-from surefoot.data._rotated.annotations import Annotations
-from surefoot.data._rotated.label_files import DOTA_FOLDERS, is_dota, label_files, read_dota
-from surefoot.data._splits import FileIndex, listed_names, split_folders
+from surefoot.data._rotated.label_files import DOTA_FOLDERS, Annotations, is_dota, label_files, read_dota
 from surefoot.errors import InputError
 
 _FILE_NAME = re.compile(r"task1_(.+)\.txt", re.IGNORECASE)
@@ -48,9 +47,8 @@ def write_results(
     """Write a file for every class, from each image's `(N, 4, 2)` polygons, scores and labels."""
     lines: list[list[str]] = [[] for _ in classes]
     for image, (polygons, scores, labels) in images.items():
-        for corners, score, label in zip(
-            polygons.reshape(-1, 8).tolist(), scores.tolist(), labels.tolist(), strict=True
-        ):
+        rows = zip(polygons.reshape(-1, 8).tolist(), scores.tolist(), labels.tolist(), strict=True)
+        for corners, score, label in rows:
             # Scores near 1 need seven places to keep their order.
             lines[label].append(f"{image} {score:.7f} {' '.join(f'{value:.2f}' for value in corners)}\n")
     folder.mkdir(parents=True, exist_ok=True)
@@ -123,8 +121,7 @@ class GroundTruth:
     def number_of(self, image: str) -> int | None:
         paths = self._index.find(image)
         if len(paths) > 1:
-            problem = f"has the same name as {shorten(paths[1], self.folder)}, so it is unclear which to use"
-            raise InputError(problem, source=paths[0], hint=_WHICH_FOLDER)
+            raise namesake_error(paths[0], shorten(paths[1], self.folder), _WHICH_FOLDER)
         return self._numbers[paths[0]] if paths else None
 
     def read(self, images: Path | None = None) -> dict[int, Annotations]:

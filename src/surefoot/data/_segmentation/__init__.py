@@ -1,19 +1,46 @@
 """Datasets with a class for every pixel: finding everything wrong with one before training starts."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
+from itertools import chain
+from operator import itemgetter
+from pathlib import Path
 from statistics import median_low
+from typing import Any, NamedTuple
 
-from surefoot.data._dataset import Dataset
-from surefoot.data._io.cache import Progress
-from surefoot.data._io.masks import unpack_colour
-from surefoot.data._report import DatasetReport, Finding, first_few, shares, shorten
-from surefoot.data._samples import OwnSplit, UserSplit, user_splits
-from surefoot.data._segmentation.dataset import NEEDS, MaskFiles, SegmentationDataset, size_error
-from surefoot.data._segmentation.labels import UNLABELLED, LabelMap, describe_values, plain_label_map
-from surefoot.data._segmentation.scan import SampleFacts, Scan, Survey, Where
+import numpy as np
+from PIL import Image
+
+from surefoot.data._check import Check, Progress, Scan, Scanner, absent_classes
+from surefoot.data._dataset import Dataset, as_pixels
+from surefoot.data._io.images import open_image, read_mask, unpack_colour
+from surefoot.data._report import (
+    DatasetReport,
+    Finding,
+    Findings,
+    first_few,
+    fractions,
+    shorten,
+    split_counts,
+)
+from surefoot.data._samples import Given, image_facts, resolved
+from surefoot.data._segmentation.dataset import (
+    CACHE_VERSION,
+    NEEDS,
+    UNLABELLED,
+    LabelMap,
+    Pair,
+    SegmentationDataset,
+    as_mask,
+    describe_values,
+    plain_label_map,
+    size_error,
+)
+from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
+
+_MAX_COLOURS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,14 +60,33 @@ class SegmentationReport(DatasetReport):
 
     def summary(self) -> str:
         height, width = self.median_size
-        counts = ", ".join(f"{count:,} {split}" for split, count in self.images.items())
-        return f"{counts} images, typically {width}x{height}"
+        return f"{split_counts(self.images)} images, typically {width}x{height}"
 
     def class_columns(self) -> dict[str, list[str]]:
         return {
-            f"{split} pixels": shares((*pixels, self.ignored_pixels[split]))
+            f"{split} pixels": fractions((*pixels, self.ignored_pixels[split]))
             for split, pixels in self.class_pixels.items()
         }
+
+
+class SampleFacts(NamedTuple):
+    """What is in an image and its mask. `values`, the `colours` they show as, and `counts` run in parallel.
+
+    They are free of any label map. Class inference and the check therefore share them, and an edited class
+    list takes effect without a file being read again.
+    """
+
+    image_size: list[int]
+    orientation: int
+    mask_size: list[int]
+    is_colour: bool
+    has_palette: bool
+    values: list[int]
+    colours: list[int]
+    counts: list[int]
+
+
+MaskScan = Scan[Pair, SampleFacts]
 
 
 def check(
@@ -49,63 +95,104 @@ def check(
     """Read every mask and verify every image. With `only`, the result has just that split."""
     if isinstance(dataset, SegmentationDataset):
         return dataset
-    labels = dataset.labels if isinstance(dataset, MaskFiles) else None
-    sources: Mapping[str, UserSplit]
-    if labels:
-        sources = {split: OwnSplit(split, samples, NEEDS) for split, samples in dataset.splits.items()}
-    else:
-        sources, labels = user_splits(dataset, NEEDS), plain_label_map(dataset.classes)
-        if len(dataset.classes) < 2:
+    run, notes = Check(dataset, progress), list[Finding]()
+    if not isinstance(dataset, MaskFiles):
+        if len(dataset.classes) == 1:
             problem = "has fewer than the two classes that segmentation needs"
             raise InputError(problem, source=dataset._source, hint="The background is a class too.")
-    wanted = {split: sources[split] for split in dataset._parts(only)} if only else sources
-    # A format that has to infer its classes does so from every split.
-    survey = Survey(wanted if isinstance(labels, LabelMap) else sources, dataset.root, progress)
-    scan_all = cache(survey.scan)
-    label_map, notes = (labels, []) if isinstance(labels, LabelMap) else labels(scan_all)
+        run.take(NEEDS, partial(_pair_of, run), only=only)
+        label_map, wanted = plain_label_map(dataset.classes), run.dataset.splits
+    else:
+        wanted = {split: dataset.splits[split] for split in dataset._parts(only)} if only else dataset.splits
+        if isinstance(dataset.labels, LabelMap):
+            label_map = dataset.labels
+        else:  # Classes are inferred from every split.
+            label_map, notes = dataset.labels(lambda: run.scan(_MASKS, dataset._samples()))
+    checked = SegmentationDataset(wanted, label_map)._adopt(run.dataset)
+    scan = run.scan(_MASKS, chain.from_iterable(wanted.values()), tuple(wanted) if only else ())
 
-    checked = SegmentationDataset(wanted, label_map)
-    checked._adopt(dataset)
-    checked._findings = (*notes, *dataset._findings)
-    scan = survey.scan(tuple(wanted)) if only else scan_all()
-    checked.report = _report(checked, scan, {split: survey.splits[split] for split in wanted}, whole=not only)
+    pixels = {split: _count_pixels(label_map, scan, pairs) for split, pairs in wanted.items()}
+    class_pixels = {split: tuple(counts[:UNLABELLED]) for split, counts in pixels.items()}
+    nothing, hint = "no training mask has a labelled pixel", "They cannot be learnt. Is the class list right?"
+    absent = absent_classes(checked, class_pixels.get("train"), nothing, hint=hint)
+    findings = [
+        *scan.failures,
+        *_unknown_labels(checked, scan),
+        *_shifting_palettes(checked, scan),
+        *_misaligned_masks(scan),
+        *notes,
+        *checked._findings,
+        *(absent if not only or "train" in wanted else ()),
+        *_mixed_binary_masks(checked, scan),
+        *_blank_masks(label_map, scan),
+    ]
+    training = [scan.facts[pair] for pair in wanted.get("train", ()) if pair in scan.facts]
+    sizes = [facts.image_size for facts in training or scan.facts.values()] or [[0, 0]]
+    run.report(
+        checked,
+        SegmentationReport,
+        findings,
+        images=checked._per_split(len),
+        class_pixels=class_pixels,
+        ignored_pixels={split: counts[UNLABELLED] for split, counts in pixels.items()},
+        median_size=tuple(map(median_low, zip(*sizes, strict=True))),
+    )
     return checked
 
 
-def _report(
-    dataset: SegmentationDataset, scan: Scan, splits: dict[str, list[Where]], *, whole: bool
-) -> SegmentationReport:
-    pixels = {split: _count_pixels(dataset._label_map, scan, part) for split, part in splits.items()}
-    findings = [
-        *scan.failures,
-        *_unknown_labels(dataset, scan),
-        *_shifting_palettes(dataset, scan),
-        *_misaligned_masks(scan),
-        *dataset._findings,
-        *(_absent_classes(dataset, pixels) if whole or "train" in pixels else ()),
-        *_mixed_binary_masks(dataset, scan),
-        *_blank_masks(dataset._label_map, scan),
-    ]
-    training = [scan.facts[sample] for sample in splits.get("train", ()) if sample in scan.facts]
-    sizes = [facts.image_size for facts in training or scan.facts.values()] or [[0, 0]]
-    return SegmentationReport(
-        format=dataset.format,
-        root=dataset.root,
-        classes=dataset.classes,
-        images={split: len(part) for split, part in dataset.splits.items()},
-        class_pixels={split: tuple(counts[:UNLABELLED]) for split, counts in pixels.items()},
-        ignored_pixels={split: counts[UNLABELLED] for split, counts in pixels.items()},
-        median_size=(median_low(size[0] for size in sizes), median_low(size[1] for size in sizes)),
-        findings=tuple(sorted(findings, key=lambda finding: finding.severity != "error")),
-        cached=scan.cached,
+def _pair_of(run: Check, given: Given) -> Pair:
+    """What is in memory is measured at once, and files are left for the scan."""
+    sources = given.read(lambda sample: (resolved(sample._image, as_pixels), resolved(sample._mask)))
+    image, mask = (one if isinstance(one, Path) else given.name for one in sources)
+    pair = Pair(given.name, image, mask, given)
+    if not all(isinstance(one, Path) for one in sources):
+        run.know(pair, _read(pair, *sources))
+    return pair
+
+
+def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
+    failures = Findings()
+    with failures.catching(pair.image):
+        image = image_facts(pixels)
+    with failures.catching(pair.mask):
+        mask = read_mask(labels) if isinstance(labels, Path) else as_mask(labels)
+        if isinstance(labels, Path):
+            with open_image(labels) as opened:
+                opened.picture.verify()  # decoding skips PNG checksums, and a flipped bit is another label
+        values, counts = _count(mask.values)
+        if mask.is_colour and len(values) > _MAX_COLOURS:
+            hint = "A mask has one flat colour per class. Are images and masks the right way round?"
+            raise InputError(f"has {len(values)} colours, like a photograph", hint=hint)
+    return failures or SampleFacts(
+        image_size=list(image.size),
+        orientation=image.orientation,
+        mask_size=list(mask.values.shape),
+        is_colour=mask.is_colour,
+        has_palette=mask.palette is not None,
+        values=values.tolist(),
+        colours=mask.colours_of(values).tolist(),
+        counts=counts.tolist(),
     )
+
+
+def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if values.dtype != np.uint8:
+        return np.unique(values, return_counts=True)
+    histogram = np.array(Image.fromarray(values).histogram())  # bincount would first copy to int64
+    present = np.flatnonzero(histogram)
+    return present, histogram[present]
+
+
+_MASKS = Scanner[Pair, SampleFacts](
+    f"masks.v{CACHE_VERSION}", itemgetter(1, 2), lambda pair: _read(pair, pair.image, pair.mask), SampleFacts
+)
 
 
 def _keys(label_map: LabelMap, facts: SampleFacts) -> list[int]:
     return facts.colours if label_map.by_colour else facts.values
 
 
-def _count_pixels(label_map: LabelMap, scan: Scan, samples: list[Where]) -> list[int]:
+def _count_pixels(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[int]:
     """The pixels of each class, then the unlabelled ones."""
     totals = [0] * (len(label_map.classes) + 1)
     for facts in filter(None, map(scan.facts.get, samples)):
@@ -115,13 +202,12 @@ def _count_pixels(label_map: LabelMap, scan: Scan, samples: list[Where]) -> list
     return totals
 
 
-def _unknown_labels(dataset: SegmentationDataset, scan: Scan) -> Iterator[Finding]:
+def _unknown_labels(dataset: SegmentationDataset, scan: MaskScan) -> Iterator[Finding]:
     label_map = dataset._label_map
     allowed, hint = label_map.allowed, _likely_fix(dataset, scan)
     for sample, facts in scan.facts.items():
         if facts.is_colour and not label_map.by_colour:
-            error = label_map.colour_error(sample.mask)
-            yield Finding.of(sample.mask, error)
+            yield Finding.of(sample.mask, label_map.colour_error(sample.mask))
         elif unknown := [key for key in _keys(label_map, facts) if key not in label_map.meanings]:
             if label_map.by_colour:
                 noun, shown = "colour", first_few([unpack_colour(key) for key in unknown], 3)
@@ -131,7 +217,7 @@ def _unknown_labels(dataset: SegmentationDataset, scan: Scan) -> Iterator[Findin
             yield Finding("error", sample.mask, f"{subject} not in the label map ({allowed})", hint)
 
 
-def _likely_fix(dataset: SegmentationDataset, scan: Scan) -> str:
+def _likely_fix(dataset: SegmentationDataset, scan: MaskScan) -> str:
     label_map, count = dataset._label_map, len(dataset.classes)
     if not label_map.shifted_hint or label_map.by_colour or dataset.mask_values != tuple(range(count)):
         return label_map.hint
@@ -143,7 +229,7 @@ def _likely_fix(dataset: SegmentationDataset, scan: Scan) -> str:
     return f"{problem} {label_map.shifted_hint.format(count=count)}"
 
 
-def _shifting_palettes(dataset: SegmentationDataset, scan: Scan) -> Iterator[Finding]:
+def _shifting_palettes(dataset: SegmentationDataset, scan: MaskScan) -> Iterator[Finding]:
     """PNG optimisers and paint programs number each file's colours afresh, which scrambles the labels."""
     if dataset._label_map.by_colour:
         return
@@ -151,7 +237,7 @@ def _shifting_palettes(dataset: SegmentationDataset, scan: Scan) -> Iterator[Fin
         "Palette masks are read by number, so they must share a palette. "
         "If their colours are the labels, give each class its colour, and no value, in classes.txt."
     )
-    first: dict[int, tuple[int, Where]] = {}
+    first: dict[int, tuple[int, Pair]] = {}
     for sample, facts in scan.facts.items():
         if not facts.has_palette:
             continue
@@ -166,7 +252,7 @@ def _shifting_palettes(dataset: SegmentationDataset, scan: Scan) -> Iterator[Fin
                 break
 
 
-def _misaligned_masks(scan: Scan) -> Iterator[Finding]:
+def _misaligned_masks(scan: MaskScan) -> Iterator[Finding]:
     for sample, facts in scan.facts.items():
         height, width = facts.image_size
         if facts.mask_size != facts.image_size:
@@ -178,22 +264,7 @@ def _misaligned_masks(scan: Scan) -> Iterator[Finding]:
             yield Finding("warning", sample.image, problem, hint)
 
 
-def _absent_classes(dataset: SegmentationDataset, pixels: dict[str, list[int]]) -> Iterator[Finding]:
-    if "train" not in pixels:
-        yield Finding(
-            "warning", dataset._source, "there is no training split, so it can only be evaluated on"
-        )
-        return
-    counts = pixels["train"][:UNLABELLED]
-    absent = [name for name, count in zip(dataset.classes, counts, strict=True) if not count]
-    if not any(counts):
-        yield Finding("error", dataset._source, "no training mask has a labelled pixel")
-    elif absent:
-        problem = f"{len(absent)} of {len(counts)} classes never occur in training: {first_few(absent)}"
-        yield Finding("warning", dataset._source, problem, "They cannot be learnt. Is the class list right?")
-
-
-def _mixed_binary_masks(dataset: SegmentationDataset, scan: Scan) -> Iterator[Finding]:
+def _mixed_binary_masks(dataset: SegmentationDataset, scan: MaskScan) -> Iterator[Finding]:
     if dataset.mask_values != (0, 1) or dataset._label_map.meanings.get(255) != UNLABELLED:
         return
     masks = [(sample.mask, facts.values) for sample, facts in scan.facts.items() if 255 in facts.values]
@@ -203,7 +274,7 @@ def _mixed_binary_masks(dataset: SegmentationDataset, scan: Scan) -> Iterator[Fi
         yield Finding("warning", masks[0][0], problem, hint)
 
 
-def _blank_masks(label_map: LabelMap, scan: Scan) -> Iterator[Finding]:
+def _blank_masks(label_map: LabelMap, scan: MaskScan) -> Iterator[Finding]:
     for sample, facts in scan.facts.items():
         if all(label_map.meanings.get(key) == UNLABELLED for key in _keys(label_map, facts)):
             hint = "Such a mask does no harm, but teaches nothing."

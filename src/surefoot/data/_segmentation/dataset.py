@@ -1,61 +1,216 @@
-"""Segmentation datasets, as a format lists them and as they are once checked."""
+"""A checked segmentation dataset: what the values in its masks mean, and its samples."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import colorsys
+from collections.abc import Mapping, Sequence
 from copy import copy
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from surefoot.data._dataset import Dataset, LazySplit, Sample, as_array, as_pixels
+from surefoot.data._dataset import Dataset, LazySplit, Sample
 from surefoot.data._io.cache import ArrayCache
-from surefoot.data._io.images import read_image, verify_image
-from surefoot.data._io.masks import read_mask
-from surefoot.data._report import Finding
-from surefoot.data._samples import UserSplit, as_image, as_sample, naming, resolved
-from surefoot.data._segmentation.labels import LabelMap, as_mask, plain_label_map
-from surefoot.data._segmentation.scan import CACHE_VERSION, Scan
+from surefoot.data._io.images import (
+    MAX_VALUE,
+    Colour,
+    RawMask,
+    read_mask,
+    require_whole_numbers,
+    unpack_colour,
+    verify_image,
+)
+from surefoot.data._samples import Given, as_sample, image_of, naming, resolved
 from surefoot.errors import InputError
 
 NEEDS = ("image", "mask")
-# Is given a way to scan every file, which it takes only if it must.
-ChooseLabels = Callable[[Callable[[], Scan]], tuple[LabelMap, list[Finding]]]
+UNLABELLED = -1
+CACHE_VERSION = 2  # raise it whenever a file would be read differently
+
+_UNKNOWN = -2
+_GOLDEN_RATIO = 0.618034
+
+
+@dataclass(frozen=True)
+class LabelMap:
+    """The classes of a dataset, and how its mask files stand for them.
+
+    Attributes:
+        meanings: For each value that a mask may hold, its class index or `UNLABELLED`.
+        hint: The likely fix for any other value.
+        colour_hint: The likely fix for a colour mask where numbers are expected.
+        by_colour: Whether the keys of `meanings` are packed colours.
+        shifted_hint: The fix if values run to `{count}`, one too far. Empty if the map is fixed.
+        foreground_hint: Likewise, if 255 seems to stand for the class after `{first}`.
+    """
+
+    classes: tuple[str, ...]
+    palette: tuple[Colour, ...]
+    meanings: dict[int, int]
+    hint: str
+    colour_hint: str = "Use the masks that hold class numbers, not their coloured previews."
+    by_colour: bool = False
+    shifted_hint: str = ""
+    foreground_hint: str = ""
+
+    @property
+    def ignore_index(self) -> int:
+        return 255 if len(self.classes) <= 255 else MAX_VALUE
+
+    @cached_property
+    def mask_values(self) -> tuple[int, ...]:
+        """The first value given for each class; its index where masks hold colours."""
+        indices = range(len(self.classes))
+        if self.by_colour:
+            return tuple(indices)
+        first = {index: value for value, index in reversed(self.meanings.items())}
+        return tuple(first[index] for index in indices)
+
+    @property
+    def allowed(self) -> str:
+        if self.by_colour:
+            return f"{len(self.meanings)} colours"
+        # 65535 is always unlabelled in a plain folder, and would only distract from 8-bit masks.
+        return describe_values([value for value in self.meanings if value != MAX_VALUE])
+
+    def apply(self, mask: RawMask, path: Path | str) -> np.ndarray:
+        """The class index of each pixel, or `ignore_index`."""
+        if mask.is_colour and not self.by_colour:
+            raise self.colour_error(path)
+        if mask.values.dtype == np.uint8 and self.ignore_index == 255 and not self.by_colour:
+            # One pass both maps and checks: unknown values are deleted, which shortens the result.
+            translated = bytearray(mask.values.data).translate(*self._byte_tables)
+            if len(translated) == mask.values.size:
+                return np.frombuffer(translated, np.uint8).reshape(mask.values.shape)
+        keys = mask.colours_of(mask.values) if self.by_colour else mask.values
+        labels = self._look_up_colours(keys) if self.by_colour else self._table[keys]
+        if labels.min() == _UNKNOWN:
+            row, column = map(int, np.unravel_index(labels.argmin(), labels.shape))
+            key = int(keys[row, column])
+            value = unpack_colour(key) if self.by_colour else key
+            raise InputError(
+                f"{'colour' if self.by_colour else 'value'} {value} at row {row}, column {column} "
+                f"is not in the label map ({self.allowed})",
+                source=path,
+                value=value,
+                position=(row, column),
+                allowed=self.allowed,
+                hint=self.hint,
+            )
+        return labels.astype(np.uint8 if self.ignore_index == 255 else np.uint16)  # -1 wraps to ignore_index
+
+    def colour_error(self, path: Path | str) -> InputError:
+        problem = "is an RGB colour picture, but this dataset's masks hold class numbers"
+        return InputError(problem, source=path, allowed=self.allowed, hint=self.colour_hint)
+
+    @cached_property
+    def _table(self) -> np.ndarray:
+        table = np.full(MAX_VALUE + 1, _UNKNOWN, np.int32)
+        table[list(self.meanings)] = list(self.meanings.values())
+        return table
+
+    @cached_property
+    def _byte_tables(self) -> tuple[bytes, bytes]:
+        unknown = bytes(value for value in range(256) if value not in self.meanings)
+        return self._table[:256].astype(np.uint8).tobytes(), unknown
+
+    def _look_up_colours(self, colours: np.ndarray) -> np.ndarray:
+        known = np.array(sorted(self.meanings), np.uint32)
+        indices = np.array([self.meanings[colour] for colour in known.tolist()], np.int32)
+        # Masks are mostly long runs of one colour, so only the start of each run is searched for.
+        flat = colours.ravel()
+        starts = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1])
+        nearest = np.searchsorted(known, flat[starts]).clip(max=len(known) - 1)
+        runs = np.where(known[nearest] == flat[starts], indices[nearest], _UNKNOWN)
+        return np.repeat(runs, np.diff(starts, append=flat.size)).reshape(colours.shape)
+
+
+def plain_label_map(classes: tuple[str, ...]) -> LabelMap:
+    """For masks that hold the classes' places, as a user's do."""
+    count = len(classes)
+    unlabelled = "255 or -1" if count <= 255 else "-1"
+    return LabelMap(
+        classes,
+        make_palette(count),
+        with_usual_unlabelled({index: index for index in range(count)}),
+        f"With {count} classes, a mask holds 0..{count - 1}, and {unlabelled} for unlabelled pixels.",
+        shifted_hint="If so, subtract 1 from the masks; if {count} is, make it -1. Or a class is missing.",
+        foreground_hint="If it is, give `mask > 0` as the mask.",
+    )
+
+
+def with_usual_unlabelled(meanings: dict[int, int]) -> dict[int, int]:
+    return meanings | {value: UNLABELLED for value in (255, MAX_VALUE) if value not in meanings}
+
+
+def as_mask(mask: np.ndarray) -> RawMask:
+    """An array from a user, as if from a file. -1 becomes `MAX_VALUE`."""
+    values = mask
+    if mask.ndim == 3 and 1 in (mask.shape[0], mask.shape[2]):
+        values = mask[..., 0] if mask.shape[2] == 1 else mask[0]
+    if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
+        problem = f"the mask is {mask.dtype} of shape {mask.shape}, but must be integers of shape (H, W)"
+        hint = "Give each pixel the number of its class, not a colour or a one-hot vector."
+        raise InputError(problem, allowed="(H, W)", hint=hint)
+    if values.dtype.kind == "b":
+        values = values.astype(np.uint8)
+    elif values.dtype not in (np.uint8, np.uint16):
+        low, high = values.min().item(), values.max().item()
+        if not -1 <= low <= high <= MAX_VALUE or (values.dtype.kind == "f" and (values % 1).any()):
+            hint = "A mask holds classes from 0, and -1 for unlabelled. Do not scale it, as ToTensor does."
+            require_whole_numbers(values, -1, hint)
+        whole = values.astype(np.int32) if values.dtype.kind == "f" else values
+        values = whole.astype(np.uint8 if low >= 0 and high <= 255 else np.uint16)
+    return RawMask(np.ascontiguousarray(values))
+
+
+def make_palette(count: int) -> tuple[Colour, ...]:
+    """Colours for classes that have none, with neighbours far apart in hue."""
+    colours = []
+    for index in range(count):
+        hue = (0.6 + index * _GOLDEN_RATIO) % 1
+        shade = colorsys.hsv_to_rgb(hue, (0.6, 0.9)[index % 2], (0.75, 0.95, 0.55)[index % 3])
+        red, green, blue = (round(255 * channel) for channel in shade)
+        colours.append((red, green, blue))
+    return tuple(colours)
+
+
+def describe_values(values: list[int]) -> str:
+    """Runs of values, as in ``0..18, 255``."""
+    runs: list[list[int]] = []
+    for value in sorted(values):
+        if runs and runs[-1][1] == value - 1:
+            runs[-1][1] = value
+        else:
+            runs.append([value, value])
+    texts = [str(low) if low == high else f"{low}..{high}" for low, high in runs]
+    return ", ".join(texts if len(texts) <= 12 else [*texts[:10], "...", texts[-1]])
 
 
 class Pair(NamedTuple):
-    """`name` is unique in its split, and holds slashes where the images are in subfolders."""
+    """An image and its mask.
+
+    Attributes:
+        name: Unique in its split. It holds slashes where the images are in subfolders.
+        image: Its file, as `mask` is. For what is in memory, the sample's name.
+        given: A user's sample, which is fetched again whenever it is needed.
+    """
 
     name: str
-    image: Path
-    mask: Path
-
-
-class MaskFiles(Dataset):
-    """What a built-in format's `read` gives. If the masks decide the classes, the check finds them."""
-
-    def __init__(
-        self,
-        splits: Mapping[str, Sequence[Pair]],
-        labels: LabelMap | ChooseLabels,
-        findings: Iterable[Finding],
-        defaults: Mapping[str, Any] | None = None,
-    ) -> None:
-        samples = {
-            split: tuple(Sample(pair.image, pair.mask, name=pair.name) for pair in pairs)
-            for split, pairs in splits.items()
-        }
-        super().__init__(samples, labels.classes if isinstance(labels, LabelMap) else (), defaults=defaults)
-        self.labels, self._findings = labels, tuple(findings)
+    image: Any
+    mask: Any
+    given: Given | None = None
 
 
 class MaskSample(Sample):
     """Its mask holds classes or `ignore_index`. Without a `label_map`, the given one already does."""
 
-    def __init__(self, given: Sample, label_map: LabelMap | None, cache: ArrayCache | None = None) -> None:
-        self._image, self._mask, self.name = given._image, given._mask, given.name
-        self._label_map = label_map
-        self._cache = cache if isinstance(self._image, Path) and isinstance(self._mask, Path) else None
+    def __init__(
+        self, name: str, image: Any, mask: Any, label_map: LabelMap | None, cache: ArrayCache | None = None
+    ) -> None:
+        self.name, self._image, self._mask, self._label_map = name, image, mask, label_map
+        self._cache = cache if isinstance(image, Path) and isinstance(mask, Path) else None
 
     @property
     def image(self) -> np.ndarray:
@@ -76,24 +231,20 @@ class MaskSample(Sample):
     def _decode(self) -> tuple[np.ndarray, np.ndarray]:
         image, mask = self._read_image(), self._read_mask()
         if mask.shape != image.shape[:2]:
-            path = self._image if isinstance(self._image, Path) else None
-            error = size_error(
-                mask.shape, image.shape[:2], path, verify_image(path).orientation if path else 1
-            )
+            orientation = verify_image(self._image).orientation if isinstance(self._image, Path) else 1
             with naming(str(self._mask) if isinstance(self._mask, Path) else self.name):
-                raise error
+                raise size_error(mask.shape, image.shape[:2], self._image, orientation)
         return mask, image
 
     def _read_image(self) -> np.ndarray:
         with naming(self.name):
-            source = resolved(self._image, as_pixels)
-            return read_image(source) if isinstance(source, Path) else as_image(source)
+            return image_of(self._image)
 
     def _read_mask(self) -> np.ndarray:
         if self._label_map is None:
             return self._mask
         with naming(self.name):
-            source = resolved(self._mask, as_array)
+            source = resolved(self._mask)
             if isinstance(source, Path):
                 return self._label_map.apply(read_mask(source), source)
             return self._label_map.apply(as_mask(source), self.name)
@@ -111,45 +262,43 @@ class SegmentationDataset(Dataset):
     task = "segmentation"
     report: Any
 
-    def __init__(self, sources: Mapping[str, UserSplit], label_map: LabelMap) -> None:
-        splits = {
-            split: LazySplit(partial(_fetch, source, label_map), source.name, range(len(source)))
-            for split, source in sources.items()
-        }
-        super().__init__(splits, label_map.classes)
+    def __init__(self, pairs: Mapping[str, Sequence[Pair]], label_map: LabelMap) -> None:
+        self._pairs = Dataset({split: list(part) for split, part in pairs.items()}, label_map.classes)
         self._label_map, self._plain_labels = label_map, plain_label_map(label_map.classes)
         self.palette, self.mask_values = label_map.palette, label_map.mask_values
         self.ignore_index = label_map.ignore_index
+        splits = {split: LazySplit(partial(_fetch, label_map), part) for split, part in pairs.items()}
+        super().__init__(splits, label_map.classes)
+
+    def _name(self, split: str, index: int) -> str:
+        return self._pairs._name(split, index)
 
     def _cached(self, folder: Path, alone: bool = False) -> Self:
         pixels = (np.min_scalar_type(self.ignore_index), np.dtype((np.uint8, 3)))
         meaning = (CACHE_VERSION, self._label_map.by_colour, sorted(self._label_map.meanings.items()))
         cache, dataset = ArrayCache(Path(folder), pixels, repr(meaning), alone=alone), copy(self)
-        dataset.splits = {
-            split: LazySplit(partial(_fetch_cached, samples, cache), samples.name, range(len(samples)))
-            for split, samples in self.splits.items()
-        }
+        dataset.splits = self._per_split(lambda samples: LazySplit(partial(_with_cache, cache), samples))
         return dataset
 
     def _conform(self, sample: Any, source: str) -> MaskSample:
         with naming(source):
             given = as_sample(sample, NEEDS)
-        name, given.name = given.name, source
-        return MaskSample(MaskSample(given, self._plain_labels).replace(name=name), None)
+        mask, image = MaskSample(source, given._image, given._mask, self._plain_labels)._decode()
+        return MaskSample(given.name, image, mask, None)
 
 
-def _fetch(source: UserSplit, label_map: LabelMap, index: int) -> MaskSample:
-    return MaskSample(source.fetch(index), label_map)
+def _fetch(label_map: LabelMap, pair: Pair) -> MaskSample:
+    if not pair.given:
+        return MaskSample(pair.name, pair.image, pair.mask, label_map)
+    sample = pair.given.fetch()
+    return MaskSample(sample.name, sample._image, sample._mask, label_map)
 
 
-def _fetch_cached(samples: LazySplit, cache: ArrayCache, index: int) -> MaskSample:
-    sample = samples[index]
-    return MaskSample(sample, sample._label_map, cache)
+def _with_cache(cache: ArrayCache, sample: MaskSample) -> MaskSample:
+    return MaskSample(sample.name, sample._image, sample._mask, sample._label_map, cache)
 
 
-def size_error(
-    mask_size: tuple[int, ...], image_size: tuple[int, ...], image: Path | str | None, orientation: int
-) -> InputError:
+def size_error(mask_size: tuple, image_size: tuple, image: object = None, orientation: int = 1) -> InputError:
     hint = "Export the mask at the image's size, or resize it with nearest-neighbour sampling."
     if mask_size == image_size[::-1]:
         hint = "Width and height are swapped: one of the two has been rotated."

@@ -9,8 +9,7 @@ import numpy as np
 from PIL import Image
 
 from surefoot._files import write_text
-from surefoot.data._lidar.boxes import corners, points_of_boxes
-from surefoot.data._lidar.camera import USUAL_IMAGE_SIZE, Camera
+from surefoot.data._lidar.geometry import USUAL_IMAGE_SIZE, Camera, corners, points_of_boxes
 from surefoot.data._lidar.kitti_files import KittiObjects, write_objects
 
 POINT_RANGE = (0.0, -12.8, -3.0, 25.6, 12.8, 1.0)

@@ -9,7 +9,7 @@ from PIL import Image
 from surefoot._files import write_text
 from surefoot.data._io.calibration import Lens
 from surefoot.data._io.ply_pcd import write_ply
-from surefoot.data._locate import CLASS_LIST
+from surefoot.data._registry import CLASS_LIST
 from surefoot.data._synthetic.lidar import ray_distances
 
 CLASSES = ("paving", "lawn", "building", "car", "tree", "pole")

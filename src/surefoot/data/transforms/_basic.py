@@ -1,7 +1,9 @@
-"""Transforms that suit any task, and the checks that the random crops share."""
+"""Transforms that suit any task, calling other libraries' as ours are called, and shared argument checks."""
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,15 +11,25 @@ import cv2
 import numpy as np
 
 from surefoot.data._dataset import Sample
-from surefoot.data._samples import as_image, naming
+from surefoot.data._samples import as_image, as_sample, naming
 from surefoot.errors import InputError
 
+Transform = Callable[[Sample, np.random.Generator], Any]
+
+EXPECTED = (
+    "A transform takes a surefoot.data.Sample, and perhaps a numpy Generator, and returns a Sample, as "
+    "sample.replace(...) does. For segmentation it may instead take image and mask and return both, or be "
+    "a pipeline of albumentations or torchvision."
+)
 _LUMA = np.array([0.299, 0.587, 0.114])
 _MID_GREY = 115
 
 
 class Compose:
     """Applies transforms in order, each to what the one before returned.
+
+    A step may be anything that `surefoot.train` takes as a transform, such as albumentations' or
+    torchvision's. One that would move the pixels but not the labels is refused.
 
     Example:
         >>> transform = Compose([RandomScaledCrop((32, 32)), ColorJitter(0.2)])
@@ -26,22 +38,35 @@ class Compose:
         (32, 32, 3)
     """
 
-    def __init__(self, transforms: Iterable[Callable[[Sample, np.random.Generator], Sample]]) -> None:
+    def __init__(self, transforms: Iterable[Callable[..., Any]]) -> None:
         self.transforms = tuple(transforms) if isinstance(transforms, Iterable) else (None,)
         if not all(map(callable, self.transforms)):
             raise _bad_argument("Compose", "transforms", transforms, "a list of callables")
+        self._adapted: dict[str, list[Transform]] = {}
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        for transform in self.transforms:
-            sample = transform(sample, rng)
-            if not isinstance(sample, Sample):
-                problem = f"returned {type(sample).__name__}, not a surefoot.data.Sample"
-                source = getattr(transform, "__name__", type(transform).__name__)
+        sample = read_sample(sample, "Compose")
+        task = (
+            "points" if sample.points is not None else "segmentation" if sample.boxes is None else "rotated"
+        )
+        for transform, step in zip(self.transforms, self._steps(task), strict=True):
+            made, source = step(sample, rng), getattr(transform, "__name__", type(transform).__name__)
+            if task == "segmentation" and isinstance(made, Mapping | tuple | list):
+                with naming(source):
+                    pair = as_sample(made, ("image", "mask"))
+                    made = sample.replace(image=as_image(pair.image), mask=pair.mask)
+            if not isinstance(sample := made, Sample):
+                problem = f"returned {type(made).__name__}, not a surefoot.data.Sample"
                 raise InputError(problem, source=source, hint="Return sample.replace(image=...).")
         return sample
 
     def __repr__(self) -> str:
         return f"Compose({list(self.transforms)})"
+
+    def _steps(self, task: str) -> list[Transform]:
+        if task not in self._adapted:
+            self._adapted[task] = [adapt(transform, task) for transform in self.transforms]
+        return self._adapted[task]
 
 
 @dataclass(frozen=True)
@@ -77,6 +102,69 @@ def jitter_colours(image: np.ndarray, rng: np.random.Generator, strength: float)
     cv2.transform(image, brightness * np.hstack([contrast * mixing, offset]), dst=image)
 
 
+def adapt(transform: Any, task: str) -> Transform:
+    """What the result returns is in any of the forms that a dataset's samples may have."""
+    libraries = {kind.__module__.partition(".")[0]: kind.__module__ for kind in type(transform).__mro__[::-1]}
+    if not callable(transform) or isinstance(transform, type):
+        given = f"the class {transform.__name__}" if isinstance(transform, type) else type(transform).__name__
+        raise _refusal(f"is {given}, but must be a function or an object that can be called")
+    if isinstance(transform, Compose):
+        transform._steps(task)  # which refuses a step before training starts
+    if "albumentations" in libraries:
+        if task == "segmentation":
+            return partial(_by_keyword, transform)
+        if task != "rotated":
+            raise _refusal("is albumentations', which works on images, but the samples are clouds")
+        if moving := next(_geometric(transform), None):
+            problem = f"holds albumentations' {moving}, which would move the pixels but not the rotated boxes"
+            raise _refusal(problem)
+        return partial(_on_pixels, transform)
+    if "torchvision" in libraries:
+        if task != "segmentation" or ".v2" not in libraries["torchvision"]:
+            raise _refusal("would not move the labels: of torchvision's, only v2 works, and only on masks")
+        return partial(_on_tensors, transform)
+    parameters = inspect.signature(getattr(transform, "forward", transform)).parameters
+    if task == "segmentation" and {"image", "mask"} <= parameters.keys():
+        return partial(_by_keyword, transform)
+    required = [one for one in parameters.values() if one.default is one.empty and "VAR" not in one.kind.name]
+    takes_rng = len(required) > 1 or "rng" in list(parameters)[1:2]
+    return transform if takes_rng else partial(_without_rng, transform)
+
+
+def _refusal(problem: str) -> InputError:
+    return InputError(problem, source="the transform", argument="transform", hint=EXPECTED)
+
+
+def _geometric(transform: Any) -> Iterator[str]:
+    """The names of the steps that do more than change pixel values."""
+    if hasattr(transform, "transforms"):
+        for step in transform.transforms:
+            yield from _geometric(step)
+    elif not any(kind.__name__ == "ImageOnlyTransform" for kind in type(transform).__mro__):
+        yield type(transform).__name__
+
+
+def _without_rng(transform: Any, sample: Sample, _rng: np.random.Generator) -> Any:
+    return transform(sample)
+
+
+def _by_keyword(transform: Any, sample: Sample, _rng: np.random.Generator) -> Any:
+    sample = read_sample(sample, "the transform", "image", "mask")
+    return transform(image=sample.image, mask=sample.mask)
+
+
+def _on_pixels(transform: Any, sample: Sample, _rng: np.random.Generator) -> Sample:
+    return sample.replace(image=transform(image=sample.image)["image"])
+
+
+def _on_tensors(transform: Any, sample: Sample, _rng: np.random.Generator) -> Any:
+    from torchvision import tv_tensors
+
+    sample = read_sample(sample, "the transform", "image", "mask")
+    mask = sample.mask if sample.mask.dtype == np.uint8 else sample.mask.astype(np.int32)
+    return transform(tv_tensors.Image(sample.image.transpose(2, 0, 1)), tv_tensors.Mask(mask))
+
+
 def read_sample(sample: Any, source: str, *needs: str) -> Sample:
     """In memory, so that each of its files is read once."""
     if not isinstance(sample, Sample):
@@ -88,12 +176,12 @@ def read_sample(sample: Any, source: str, *needs: str) -> Sample:
 
 
 def check_size(source: str, size: Any) -> None:
-    if not (_is_pair(size, Integral) and min(size) > 0):
+    if not (holds(size, Integral, 2) and min(size) > 0):
         raise _bad_argument(source, "size", size, "(height, width) in pixels")
 
 
 def check_scale(source: str, scale: Any) -> None:
-    if not (_is_pair(scale, Real) and 0 < scale[0] <= scale[1] < np.inf):
+    if not (holds(scale, Real, 2) and 0 < scale[0] <= scale[1] < np.inf):
         raise _bad_argument(source, "scale", scale, "(low, high) with 0 < low <= high")
 
 
@@ -102,8 +190,9 @@ def check_fraction(source: str, name: str, value: Any) -> None:
         raise _bad_argument(source, name, value, "from 0 to 1")
 
 
-def _is_pair(value: Any, kind: type) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2 and all(isinstance(one, kind) for one in value)
+def holds(value: Any, kind: type, count: int) -> bool:
+    is_sized = isinstance(value, tuple | list) and len(value) == count
+    return is_sized and all(isinstance(one, kind) for one in value)
 
 
 def _bad_argument(source: str, name: str, value: Any, allowed: str) -> InputError:

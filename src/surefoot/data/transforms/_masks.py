@@ -13,8 +13,7 @@ import numpy as np
 from surefoot.data._dataset import Sample
 from surefoot.data._io.images import PAD_COLOUR
 from surefoot.data._samples import as_image, naming
-from surefoot.data._segmentation.dataset import size_error
-from surefoot.data._segmentation.labels import as_mask
+from surefoot.data._segmentation.dataset import as_mask, size_error
 from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
 from surefoot.errors import InputError
 
@@ -58,7 +57,7 @@ class RandomScaledCrop:
         with naming(sample.name or "RandomScaledCrop"):
             image, labels = as_image(sample.image), as_mask(sample.mask).values
             if labels.shape != image.shape[:2]:
-                raise size_error(labels.shape, image.shape[:2], None, 1)
+                raise size_error(labels.shape, image.shape[:2])
         if sample.mask.dtype != np.uint8 and sample.mask.dtype != bool:
             labels = labels.astype(np.uint16, copy=False)  # There may be a class 255.
         out_image, out_labels = np.empty((*self.size, 3), np.uint8), np.empty(self.size, labels.dtype)

@@ -1,0 +1,249 @@
+"""The steps that every task's check takes: fetching users' samples, reading each file once, and reporting."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from surefoot._files import atomic_path, cache_folder
+from surefoot.data._classes import checked_names
+from surefoot.data._dataset import CloudDataset, Dataset
+from surefoot.data._io.cache import one_process_at_a_time
+from surefoot.data._io.folders import stamp
+from surefoot.data._io.images import ImageFacts, verify_image
+from surefoot.data._io.text import guessed_files
+from surefoot.data._report import DatasetReport, Finding, Findings, Severity, first_few
+from surefoot.data._samples import Given, is_fixed
+from surefoot.errors import InputError
+
+Progress = Callable[[int, int], None]
+Item = TypeVar("Item", bound=Hashable)
+Facts = TypeVar("Facts", bound=tuple)
+
+_MAX_THREADS = 16
+_OBJECTS_NAMED = 10  # for each fault, in each sample
+
+
+@dataclass(frozen=True)
+class Scanner(Generic[Item, Facts]):
+    """How a task reads a sample's files, and keeps what it found in them.
+
+    Attributes:
+        name: Of its cache files. Change it whenever a file would be read differently.
+        files: Those on which a sample's facts depend.
+        read: A sample's facts. It raises an `InputError`, or gives a list of several. It runs on threads.
+        facts: The named tuple of JSON values that `read` gives.
+    """
+
+    name: str
+    files: Callable[[Item], Sequence[Path]]
+    read: Callable[[Item], Facts | list[Finding]]
+    facts: Callable[..., Facts]
+
+    def attempt(self, sample: Item) -> Facts | list[Finding]:
+        try:
+            return self.read(sample)
+        except InputError as error:
+            return [Finding.of(Path(error.source or self.files(sample)[0]), error)]
+
+    def key(self, sample: Item) -> str:
+        files = self.files(sample)
+        return "\n".join([*map(str, files), stamp(*files)])
+
+    def load(self, cache: Path, keys: Mapping[Item, str]) -> dict[Item, Facts]:
+        try:
+            digest, _, body = cache.read_bytes().partition(b"\n")
+        except OSError:
+            return {}
+        rows = json.loads(body) if digest == _digest(body) else {}
+        return {sample: self.facts(*rows[key]) for sample, key in keys.items() if key in rows}
+
+    def save(self, cache: Path, keys: Mapping[Item, str], results: Mapping[Item, Any]) -> None:
+        rows = {
+            key: results[sample]
+            for sample, key in keys.items()
+            if isinstance(results[sample], tuple) and guessed_files.isdisjoint(self.files(sample))
+        }
+        body = json.dumps(rows, separators=(",", ":")).encode()
+        with suppress(OSError), atomic_path(cache, durable=False) as scratch:
+            scratch.write_bytes(_digest(body) + b"\n" + body)
+
+
+IMAGES = Scanner[Any, ImageFacts](
+    "images.v3", lambda image: [image], verify_image, lambda size, turn: ImageFacts(tuple(size), turn)
+)
+
+
+@dataclass(frozen=True)
+class Scan(Generic[Item, Facts]):
+    """`facts` covers the readable samples, and `failures` the rest."""
+
+    facts: dict[Item, Facts]
+    failures: tuple[Finding, ...]
+
+
+class Check:
+    """One check of a dataset.
+
+    Attributes:
+        dataset: A copy of the one that was given, which `take` changes.
+        cached: Whether every sample so far was known from an earlier check.
+    """
+
+    def __init__(self, dataset: Dataset, progress: Progress | None) -> None:
+        self.dataset, self.cached = copy(dataset), True
+        self._progress = progress or (lambda done, total: None)
+        self._results: dict[Any, Any] = {}
+
+    def take(
+        self,
+        needs: tuple[str, ...],
+        convert: Callable[[Given], Any],
+        *,
+        only: str | None = None,
+        is_own: Callable[[Any], bool] = lambda item: False,
+    ) -> None:
+        """Replace each of a user's samples by what `convert` makes of it. One with an error is left out.
+
+        Args:
+            needs: The attributes that each must have.
+            convert: Gives None for a test sample without labels.
+            only: The one split to keep.
+            is_own: Whether an item of a list needs no converting.
+        """
+        dataset, is_built_in = self.dataset, isinstance(self.dataset, CloudDataset)
+        if not is_built_in:
+            checked_names(dataset.classes, dataset._source)
+            if not any(map(len, dataset.splits.values())):
+                raise InputError("holds no samples", source=dataset._source)
+        sources = {
+            split: dataset.splits[split] for split in (dataset._parts(only) if only else dataset.splits)
+        }
+        errors, unlabelled, dataset.splits = Findings(), list[Any](), {}
+        done, total = count(1), sum(map(len, sources.values()))
+        for split, items in sources.items():
+            kept: list[Any] = []
+            for index in range(len(items)):
+                if is_fixed(items) and is_own(items[index]):
+                    kept.append(items[index])
+                    continue
+                given = Given(items, split, index, needs)
+                try:
+                    sample = convert(given)
+                    (kept if sample else unlabelled).append(sample or given)
+                except InputError as error:
+                    errors.append(Finding.of(error.source or given.name, error))
+                self._progress(next(done), total)
+            if kept or is_built_in or (len(items) and split != "test"):
+                dataset.splits[split] = tuple(kept)
+        dataset._findings, dataset._unlabelled = (
+            (*dataset._findings, *errors),
+            (*dataset._unlabelled, *unlabelled),
+        )
+
+    def know(self, sample: Hashable, result: Any) -> None:
+        """For a sample in memory, which `scan` could not read: its facts, or the list of its errors."""
+        self._results[sample], self.cached = result, False
+
+    def scan(
+        self, scanner: Scanner[Item, Facts], samples: Iterable[Item], part: Sequence[str] = ()
+    ) -> Scan[Item, Facts]:
+        """Read the files that have changed since the last check.
+
+        Args:
+            part: If `samples` are only some splits, their names, so that the whole's cache is not cut down.
+        """
+        samples, root = dict.fromkeys(samples), self.dataset.root
+        if keys := {sample: scanner.key(sample) for sample in samples if sample not in self._results}:
+            name = root and _digest(os.fsencode(root.joinpath(*part))).decode()[:32]
+            cache = cache_folder() / "checks" / f"{name}.{scanner.name}" if name else None
+            with one_process_at_a_time(cache):
+                self._results |= scanner.load(cache, keys) if cache else {}
+                if unread := [sample for sample in keys if sample not in self._results]:
+                    self._read(scanner, unread)
+                    if cache:
+                        scanner.save(cache, keys, self._results)
+        results = {sample: self._results[sample] for sample in samples}
+        facts = {sample: result for sample, result in results.items() if not isinstance(result, list)}
+        failures = (result for result in results.values() if isinstance(result, list))
+        return Scan(facts, tuple(chain.from_iterable(failures)))
+
+    def report(
+        self, checked: Dataset, kind: type[DatasetReport], findings: Iterable[Finding], **fields: Any
+    ) -> None:
+        """Give the task's own dataset its `report`."""
+        ordered = tuple(sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error"))
+        checked.report = kind(
+            format=checked.format,
+            root=checked.root,
+            classes=checked.classes,
+            findings=ordered,
+            cached=self.cached,
+            **fields,
+        )
+
+    def _read(self, scanner: Scanner[Item, Facts], samples: list[Item]) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        pool = ThreadPoolExecutor(min(cores, _MAX_THREADS))  # the decoders release the GIL
+        try:
+            for place, result in enumerate(pool.map(scanner.attempt, samples)):
+                self.know(samples[place], result)
+                self._progress(place + 1, len(samples))
+        finally:
+            pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the queue
+
+
+def absent_classes(
+    dataset: Dataset,
+    training: Sequence[int] | None,
+    nothing: str,
+    *,
+    causes: Iterable[Finding] = (),
+    severity: Severity = "error",
+    hint: str = "They cannot be learnt.",
+) -> Iterator[Finding]:
+    """What is wrong with the count of each class in `training`, which is None without that split.
+
+    Args:
+        nothing: The problem, of this `severity`, if every count is 0 and no error among `causes` explains it.
+    """
+    source = dataset._source
+    if training is None:
+        yield Finding("warning", source, "there is no training split, so it can only be evaluated on")
+    elif not any(training):
+        if all(finding.severity != "error" for finding in causes):
+            yield Finding(severity, source, nothing)
+    elif absent := [name for name, number in zip(dataset.classes, training, strict=True) if not number]:
+        problem = f"{len(absent)} of {len(dataset.classes)} classes never occur in training"
+        yield Finding("warning", source, f"{problem}: {first_few(absent)}", hint)
+
+
+def class_objects(dataset: Dataset) -> dict[str, tuple[int, ...]]:
+    """For each split, the number of boxes of each class."""
+    counts = {}
+    for split, samples in dataset.splits.items():
+        labels = np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in samples)])
+        counts[split] = tuple(np.bincount(labels[labels >= 0], minlength=len(dataset.classes)).tolist())
+    return counts
+
+
+def object_problems(faulty: np.ndarray, describe: Callable[[int], str]) -> list[str]:
+    """What `describe` says of the first few rows that are `faulty`. The last counts the rest."""
+    rows = np.flatnonzero(faulty).tolist()
+    problems = list(map(describe, rows[:_OBJECTS_NAMED]))
+    if len(rows) > _OBJECTS_NAMED:
+        problems[-1] += f"; likewise {len(rows) - _OBJECTS_NAMED:,} more"
+    return problems
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()

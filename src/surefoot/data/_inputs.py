@@ -1,0 +1,272 @@
+"""Finding the files to predict on, with distinct names, and their cameras in the dataset that they lie in."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from itertools import starmap
+from operator import attrgetter
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot._files import user_path
+from surefoot.data._classes import file_safe
+from surefoot.data._dataset import Dataset, Sample
+from surefoot.data._formats import clouds as plain
+from surefoot.data._formats import kitti
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, require_cloud
+from surefoot.data._io.folders import comparable, first_folder, name_under, subfolders, walk
+from surefoot.data._io.images import IMAGE_SUFFIXES, verify_image
+from surefoot.data._lidar.dataset import Frame, points_of
+from surefoot.data._lidar.geometry import read_calibration
+from surefoot.data._lidar.listing import ScanFiles
+from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of, numbered_classes
+from surefoot.data._points.photos import PhotoChoice, sized
+from surefoot.data._registry import Format, formats, locate, read_format
+from surefoot.data._report import Findings, raise_for_errors
+from surefoot.data._samples import Given
+from surefoot.errors import InputError
+
+_DEEPEST_CLOUD = 5  # KITTI-360's windows are this many folders below its root.
+_RENAME = "Rename one, give a folder that holds them in different subfolders, or use two --out."
+
+
+class ImageFile(Sample):
+    def __init__(self, name: str, source: Path) -> None:
+        super().__init__(source, name=name)
+        self.source = source
+
+
+def find_images(paths: Iterable[Path], *, skip: Sequence[Path]) -> list[ImageFile]:
+    """Files and folders' contents, by name without extension. Those in a folder keep their subfolders.
+
+    Args:
+        skip: Folders of results, which are not searched, so that a second call does not read the first's.
+    """
+    images: list[ImageFile] = []
+    for path in paths:
+        if not path.exists():
+            raise InputError("does not exist", source=path, hint="Give image files or folders of them.")
+        if not (found := _files_under(path, IMAGE_SUFFIXES, skip)):
+            hint = "Give image files or folders of them, outside the folders that the results go to."
+            raise InputError("holds no image to predict", source=path, hint=hint)
+        images += starmap(ImageFile, found)
+    return _distinct(images, _RENAME, key=str)
+
+
+def find_frames(paths: Iterable[Path]) -> list[Frame]:
+    """Frames without boxes, from clouds, folders and plugins' datasets. Those of KITTI get cameras."""
+    clouds: dict[Path, None] = {}
+    listed: list[Frame] = []
+    beside, read = cache(_files_beside), cache(_plugin_frames)
+    # These two are searched without their `read`, which needs labels.
+    known = {name: one for name, one in formats("lidar").items() if one.read not in (kitti.read, plain.read)}
+    for given in map(_absolute, paths):
+        if (around := _dataset_around(given, known)) and (frames := read(*around).get(given)):
+            listed += frames
+        else:
+            clouds |= dict.fromkeys(_scans(given))
+    frames = [_frame(*pair, beside) for pair in zip(_distinct_names(list(clouds)), clouds, strict=True)]
+    hint = "Predict on them one at a time, each with its own --out."
+    return _distinct(frames + listed, hint) if listed else frames
+
+
+class Input(NamedTuple):
+    """`format` is that of the dataset that it is in, if any."""
+
+    scene: Scene
+    format: str | None
+
+
+def find_inputs(
+    paths: Iterable[Path], choice: PhotoChoice | None, *, skip: Sequence[Path], warn: Callable[[str], None]
+) -> list[Input]:
+    """Clouds, and those in folders. Folders in `skip` hold results, and are not searched."""
+    read, found = cache(_read_scenes), dict[Scene, str | None]()
+    for given in map(_absolute, paths):
+        scenes, findings = [], Findings()
+        if around := _dataset_around(given, formats("points")):
+            dataset, scenes_at = read(*around)
+            scenes = scenes_at.get(given, [])
+            if scenes and choice:
+                dataset.add_photos(scenes, choice.cameras, findings)
+            found |= dict.fromkeys(scenes, dataset.format)
+        raise_for_errors(findings, given)
+        for finding in findings:
+            warn(str(finding))
+        if not scenes:
+            found |= dict.fromkeys(_loose_scenes(given, skip))
+    return [Input(scene, found[scene]) for scene in _distinct(found, _RENAME)]
+
+
+def read_input(scene: Scene, choice: PhotoChoice | None) -> tuple[Scene, Cloud]:
+    """Its cloud, and itself with just the photos that are chosen. Raises for a bad image."""
+    cloud = scene.cloud()
+    if choice:
+        bounds = bounds_of(cloud.points[np.isfinite(cloud.points).all(1)])
+        scene = replace(scene, photos=list(map(sized, choice.of(scene.photos, scene.frame, bounds))))
+    return scene, cloud
+
+
+def result_file(format: str | None, folder: Path, scene: Scene) -> tuple[Path, type[np.integer]]:
+    """That of the `format` of this name, or the plain one if it has none or is not installed."""
+    found = formats("points").get(format or "")
+    return getattr(found and found.read, "result_file", PointDataset.result_file)(folder, scene)
+
+
+def _absolute(path: Path) -> Path:
+    given = Path(os.path.normpath(user_path(path).absolute()))
+    if not given.exists():
+        raise InputError("does not exist", source=path, hint="Give point clouds, or folders of them.")
+    return given
+
+
+def _files_under(given: Path, suffixes: tuple[str, ...], skip: Sequence[Path]) -> list[tuple[str, Path]]:
+    """Each with its name. A file stands for itself."""
+    skipped = [folder.resolve() for folder in skip]
+    top, found = (given, walk(given, suffixes, recursive=True)) if given.is_dir() else (given.parent, [given])
+    return [
+        (name_under(top, one), one) for one in found if not any(map(one.resolve().is_relative_to, skipped))
+    ]
+
+
+def _distinct(samples: Iterable[Any], hint: str, key: Callable[[str], str] = comparable) -> list[Any]:
+    """Each once. Two files of one name are refused."""
+    named: dict[str, Any] = {}
+    for sample in samples:
+        other, own = named.setdefault(key(sample.name), sample).source, sample.source
+        if other != own and not (other.exists() and own.exists() and other.samefile(own)):
+            raise InputError(f"its result would replace that of {other}", source=own, hint=hint)
+    return list(named.values())
+
+
+def _no_cloud(folder: Path) -> InputError:
+    return InputError(f"holds no point cloud ({', '.join(CLOUD_SUFFIXES)})", source=folder)
+
+
+def _loose_scenes(given: Path, skip: Sequence[Path]) -> list[Scene]:
+    if not given.is_dir():
+        require_cloud(given)
+        return [Scene(given.stem, given)]
+    if not (found := _files_under(given, CLOUD_SUFFIXES, skip)):
+        raise _no_cloud(given)
+    return list(starmap(Scene, found))
+
+
+def _distinct_names(clouds: Sequence[Path]) -> list[str]:
+    """Stems, unless it takes folders, or even extensions, to tell the clouds apart."""
+    common = os.path.commonpath([cloud.parent for cloud in clouds] or [Path()])
+    whole = [cloud.relative_to(common) for cloud in clouds]
+    for names in ([path.stem for path in whole], [path.with_suffix("").as_posix() for path in whole]):
+        if len(set(map(comparable, names))) == len(clouds):
+            return names
+    return [path.as_posix() for path in whole]
+
+
+def _scans(path: Path) -> list[Path]:
+    if not path.is_dir():
+        require_cloud(path)
+        return [path]
+    if clouds := list(walk(path, CLOUD_SUFFIXES, recursive=False)):
+        return clouds
+    is_split = first_folder(path, kitti.SCAN_FOLDERS)
+    splits = [subfolders(path)] if is_split else kitti.find_splits(path).values()
+    scans = [files for folders in splits if (files := kitti.find_files(folders, ScanFiles(path)).clouds)]
+    if len(scans) > 1:
+        hint = f"Give one, such as {next(iter(scans[-1].values())).parents[1]}."
+        raise InputError("holds the scans of several splits", source=path, hint=hint)
+    folder = first_folder(path, CLOUD_FOLDERS) or path
+    if clouds := list(scans[0].values() if scans else walk(folder, CLOUD_SUFFIXES, recursive=True)):
+        return clouds
+    raise _no_cloud(path)
+
+
+def _files_beside(folder: Path) -> kitti.SplitFiles | None:
+    if folder.name.lower() not in kitti.SCAN_FOLDERS:
+        return None
+    return kitti.find_files(kitti.folders_beside(folder), ScanFiles(folder))
+
+
+def _frame(name: str, cloud: Path, beside: Callable[[Path], kitti.SplitFiles | None]) -> Frame:
+    files, key = beside(cloud.parent), comparable(cloud.stem)
+    if not (files and files.calibrations):
+        return Frame(name, cloud)
+    if key not in files.calibrations:
+        folder = next(iter(files.calibrations.values())).parent
+        raise InputError("has no calibration file", source=cloud, hint=f"Add {cloud.stem}.txt to {folder}.")
+    image = files.images.get(key)
+    frame = Frame(name, cloud, read_calibration(files.calibrations[key]), image)
+    return frame.sized(verify_image(image).size if image else ())
+
+
+def _dataset_around(path: Path, known: Mapping[str, Format]) -> tuple[Format, Path] | None:
+    """The format and the root of the dataset that `path` is in, or is just above."""
+    for folder in [path, *path.parents[:_DEEPEST_CLOUD]]:
+        for format in known.values():
+            with suppress(InputError, OSError):  # A folder that cannot be listed.
+                if folder.is_dir() and format.recognise(folder):
+                    return format, folder
+    found = locate(real := path.resolve(), known) if known and path.is_dir() else None
+    if found and found.root.is_relative_to(real):
+        return known[found.format], path / found.root.relative_to(real)
+    return None
+
+
+def _plugin_frames(format: Format, root: Path) -> dict[Path, list[Frame]]:
+    samples = _plugin_samples(read_format(format, root), root)
+    return _by_path([Frame(name, at, read=partial(one.read, points_of)) for name, at, one in samples], root)
+
+
+def _read_scenes(format: Format, root: Path) -> tuple[PointDataset, dict[Path, list[Scene]]]:
+    """The dataset, and all its scenes `_by_path`."""
+    dataset = read_format(format, root)
+    if isinstance(dataset, PointDataset):
+        scenes = sorted(dict.fromkeys([*dataset._samples(), *dataset._unlabelled]), key=attrgetter("name"))
+        return dataset, _by_path(scenes, root)
+    samples = _plugin_samples(dataset, root)
+    scenes = [Scene(name, at, read=partial(one.read, _cloud_of), given=one) for name, at, one in samples]
+    return PointDataset(dataset, numbered_classes(dataset.classes)), _by_path(scenes, root)
+
+
+def _cloud_of(sample: Sample) -> Cloud:
+    return cloud_of(sample._points)
+
+
+def _plugin_samples(dataset: Dataset, root: Path) -> list[tuple[str, Path, Given]]:
+    """For each, a distinct name that is fit for a file, its source, and the sample."""
+    names, sources, samples = [], [], []
+    for split, items in dataset.splits.items():
+        for index in range(len(items)):
+            samples.append(Given(items, split, index, ("points",)))
+            sample = samples[-1].fetch()
+            parts = [file_safe(part) for part in sample.name.split("/") if part.strip(". ")]
+            names.append("/".join(parts) or f"{split}[{index}]")
+            sources.append(_file_of(sample) or root / split / names[-1])
+    for form in ("{0}", "{1.split}/{0}", "{1.split}/{0}[{1.index}]"):
+        distinct = list(map(form.format, names, samples))
+        if len(set(map(comparable, distinct))) == len(names):
+            break
+    return list(zip(distinct, sources, samples, strict=True))
+
+
+def _by_path(samples: list[Any], root: Path) -> dict[Path, list[Any]]:
+    """Those that each file is, or each folder holds, by their `source`."""
+    found = defaultdict(list)
+    for sample in samples:
+        for path in (sample.source, *sample.source.parents):
+            found[path].append(sample)
+    return found | dict.fromkeys((root, *root.parents), samples)
+
+
+def _file_of(sample: Sample) -> Path | None:
+    """The path that its points are, or the one that their function was given."""
+    values = sample._points.args if isinstance(sample._points, partial) else [sample._points]
+    paths = [value for value in values if isinstance(value, PathLike) or value is sample._points]
+    if len(paths) == 1 and isinstance(paths[0], str | PathLike):
+        return user_path(paths[0]).absolute()
+    return None

@@ -1,0 +1,134 @@
+"""What the built-in formats share as they list a folder: splits by folders, by lists and by holding out."""
+
+import hashlib
+import os
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from surefoot.data._classes import CLASS_LIST
+from surefoot.data._dataset import SPLIT_NAMES, Dataset
+from surefoot.data._io.clouds import CLOUD_SUFFIXES
+from surefoot.data._io.folders import comparable, entries, first_folder, subfolders
+from surefoot.data._io.images import IMAGE_SUFFIXES
+from surefoot.data._io.text import PADDING, Line, read_lines
+from surefoot.data._report import Finding, Findings, first_few
+from surefoot.errors import InputError
+
+LIST_FOLDERS = ("imagesets", "splits")
+NOT_LABELS = frozenset({CLASS_LIST, "readme.txt", *(f"{name}.txt" for name in SPLIT_NAMES)})
+
+_HOLD_OUT_ONE_IN = 10
+_VOC_FOLDERS = ("segmentation", "main")
+_SUFFIXES = (*IMAGE_SUFFIXES, *CLOUD_SUFFIXES, ".txt")
+
+
+class Listing(Dataset):
+    """The named samples that a built-in format has found in `root` so far, and what it has noticed."""
+
+    root: Path
+
+    def __init__(self, root: Path, **defaults: Any) -> None:
+        super().__init__({}, (), defaults=defaults)
+        self.root = root
+        self._findings = self.findings = Findings()
+
+    def hold_out(self, samples: Sequence[Any], noun: str, hint: str) -> dict[str, tuple[Any, ...]]:
+        """Splits with a tenth of `samples` kept for validation. The first warning says so."""
+        count, total = len(samples) // _HOLD_OUT_ONE_IN, f"{len(samples)} {noun}s"
+        held = set(sorted((sample.name for sample in samples), key=_rank)[:count])
+        splits = {"train": tuple(sample for sample in samples if sample.name not in held)}
+        problem = f"there are no splits, and {total} are too few to hold any out for validation"
+        if count:
+            splits["val"] = tuple(sample for sample in samples if sample.name in held)
+            problem = f"there are no splits, so {count} of {total} are held out for validation"
+        self.findings.insert(0, Finding("warning", self.root, problem, hint))
+        return splits
+
+    def divide(
+        self, by_file: Mapping[Path, Any], lists: Mapping[str, Sequence[Path]], noun: str
+    ) -> dict[str, tuple[Any, ...]]:
+        """Splits of the samples that `lists` name. Without a list, training gets what no other takes."""
+        index, rest = FileIndex(by_file), dict(by_file)
+        splits = {}
+        for split, paths in lists.items():
+            samples, errors = {}, Findings()
+            for line in chain.from_iterable(map(listed_names, paths)):
+                if len(matches := index.find(line.text)) == 1:
+                    samples[matches[0]] = by_file[matches[0]]
+                else:
+                    named = f"several {noun}s" if matches else f"no labelled {noun}"
+                    errors.error(line.path, f"line {line.number}: {line.text!r} names {named}")
+            if samples or split != "test":  # the test files are often left out, and their list left in
+                self.findings += errors
+            shared = [file.name for file in samples if rest.pop(file, None) is None]
+            self.findings.warn_of(shared, paths[0], "also in another split:")
+            splits[split] = tuple(samples.values())
+        if "train" in splits:
+            self.findings.warn_of(
+                [file.name for file in rest], self.root, f"{noun}s in no list are left out:"
+            )
+        else:
+            splits = {"train": tuple(rest.values()), **splits}
+        return {split: part for split, part in splits.items() if part or split == "train"}
+
+
+def split_folders(parent: Path) -> dict[str, Path]:
+    """The folders in `parent` that are named for a split, by the split's usual name."""
+    found = subfolders(parent)
+    splits: dict[str, Path] = {}
+    for name, split in SPLIT_NAMES.items():
+        if name in found and splits.setdefault(split, found[name]) is not found[name]:
+            names = first_few([splits[split].name, found[name].name])
+            raise InputError(f"has two {split} folders: {names}", source=parent, hint="Keep one of them.")
+    return splits
+
+
+def _rank(name: str) -> bytes:
+    """The same on every machine, and nearly the same order as samples are added."""
+    return hashlib.sha256(os.fsencode(comparable(name))).digest()
+
+
+class FileIndex:
+    """Finds files by the paths that another machine knew them by: the longest matching tail decides."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._by_tail: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        for path in paths:
+            *folders, name = _parts(str(path))
+            for last in (name, name.rpartition(".")[0]):
+                for start in range(len(folders) + 1):
+                    self._by_tail[*folders[start:], last].append(path)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_tail)
+
+    def find(self, text: str) -> list[Path]:
+        """The best matches. Failing the stated extension, or with none, any will do."""
+        *folders, name = _parts(text)[-16:]
+        stem = name.rpartition(".")[0] if name.endswith(_SUFFIXES) else name
+        tails = ((*folders[start:], last) for start in range(len(folders) + 1) for last in (name, stem))
+        return next((self._by_tail[tail] for tail in tails if tail in self._by_tail), [])
+
+
+def find_lists(root: Path, splits: Container[str] = ("train", "val", "test")) -> dict[str, list[Path]]:
+    """By split, from the first of the usual places that has any."""
+    folder = first_folder(root, LIST_FOLDERS)
+    for place in filter(None, [folder, folder and first_folder(folder, _VOC_FOLDERS), root]):
+        files = {entry.name.lower(): place / entry.name for entry in entries(place)}
+        named = ((split, files.get(f"{name}.txt")) for name, split in SPLIT_NAMES.items())
+        if lists := {split: [path] for split, path in named if path and split in splits}:
+            return lists
+    return {}
+
+
+def listed_names(path: Path) -> list[Line]:
+    lines = (line._replace(text=line.text.strip(PADDING)) for line in read_lines(path))
+    return [line for line in lines if line.text and line.text[0] != "#"]
+
+
+def _parts(path: str) -> list[str]:
+    return re.split(r"[/\\]+", comparable(path))
