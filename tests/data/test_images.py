@@ -11,7 +11,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from surefoot import InputError
-from surefoot.data._io.images import list_images, read_image, read_mask, verify_image
+from surefoot.data import read_image
+from surefoot.data._io.images import list_images, read_mask, verify_image
 from tests.data.trees import exif, paletted, save, stripes
 
 NOISE = np.random.default_rng(0).integers(0, 256, (24, 40, 3), np.uint8)

@@ -19,10 +19,11 @@ from surefoot._engine.overrides import override, parse_assignments
 from surefoot._guard.replay import replay_call
 from surefoot._stored import load_json, load_tensors
 from surefoot.compat._weights.config_text import parse_config
+from surefoot.data import read_image, read_points
 from surefoot.data._classes import read_class_names
 from surefoot.data._formats.clouds import read_boxes
-from surefoot.data._io.clouds import read_point_labels, read_points
-from surefoot.data._io.images import read_image, read_mask, verify_image
+from surefoot.data._io.clouds import read_point_labels
+from surefoot.data._io.images import read_mask, verify_image
 from surefoot.data._io.ply_pcd import decompress
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.kitti_files import read_objects

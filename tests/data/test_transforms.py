@@ -1,5 +1,7 @@
+import albumentations as A
 import numpy as np
 import pytest
+from torchvision.transforms import v2
 
 from surefoot import InputError
 from surefoot.data import Sample
@@ -45,10 +47,8 @@ def test_labels_and_difficult_follow_their_boxes():
 def foreign(library):
     """A step that mirrors, and one that leaves the pixels where they are."""
     if library == "albumentations":
-        steps = pytest.importorskip(library)
-        return steps.HorizontalFlip(p=1), steps.InvertImg(p=1)
-    steps = pytest.importorskip("torchvision.transforms.v2")
-    return steps.RandomHorizontalFlip(p=1), steps.RandomInvert(p=1)
+        return A.HorizontalFlip(p=1), A.InvertImg(p=1)
+    return v2.RandomHorizontalFlip(p=1), v2.RandomInvert(p=1)
 
 
 @pytest.mark.parametrize("library", ["albumentations", "torchvision"])

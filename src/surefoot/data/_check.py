@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +21,7 @@ from surefoot.data._io.cache import one_process_at_a_time
 from surefoot.data._io.folders import stamp
 from surefoot.data._io.images import ImageFacts, verify_image
 from surefoot.data._io.text import guessed_files
-from surefoot.data._report import DatasetReport, Finding, Findings, Severity, first_few
+from surefoot.data._report import DatasetReport, Finding, Severity, first_few
 from surefoot.data._samples import Given, is_fixed
 from surefoot.errors import InputError
 
@@ -95,7 +95,7 @@ class Check:
     """One check of a dataset.
 
     Attributes:
-        dataset: A copy of the one that was given, which `take` changes.
+        dataset: A copy of the one that was given, which the check changes.
         cached: Whether every sample so far was known from an earlier check.
     """
 
@@ -125,10 +125,9 @@ class Check:
             checked_names(dataset.classes, dataset._source)
             if not any(map(len, dataset.splits.values())):
                 raise InputError("holds no samples", source=dataset._source)
-        sources = {
-            split: dataset.splits[split] for split in (dataset._parts(only) if only else dataset.splits)
-        }
-        errors, unlabelled, dataset.splits = Findings(), list[Any](), {}
+        sources = {name: dataset.splits[name] for name in dataset._parts(only)} if only else dataset.splits
+        findings, unlabelled = list(dataset._findings), list(dataset._unlabelled)
+        dataset.splits, dataset._findings, dataset._unlabelled = {}, findings, unlabelled
         done, total = count(1), sum(map(len, sources.values()))
         for split, items in sources.items():
             kept: list[Any] = []
@@ -141,17 +140,13 @@ class Check:
                     sample = convert(given)
                     (kept if sample else unlabelled).append(sample or given)
                 except InputError as error:
-                    errors.append(Finding.of(error.source or given.name, error))
+                    findings.append(Finding.of(error.source or given.name, error))
                 self._progress(next(done), total)
             if kept or is_built_in or (len(items) and split != "test"):
                 dataset.splits[split] = tuple(kept)
-        dataset._findings, dataset._unlabelled = (
-            (*dataset._findings, *errors),
-            (*dataset._unlabelled, *unlabelled),
-        )
 
     def know(self, sample: Hashable, result: Any) -> None:
-        """For a sample in memory, which `scan` could not read: its facts, or the list of its errors."""
+        """Keep a sample's facts, or the list of its errors. `scan` needs those of each that is in memory."""
         self._results[sample], self.cached = result, False
 
     def scan(
@@ -172,10 +167,22 @@ class Check:
                     self._read(scanner, unread)
                     if cache:
                         scanner.save(cache, keys, self._results)
-        results = {sample: self._results[sample] for sample in samples}
-        facts = {sample: result for sample, result in results.items() if not isinstance(result, list)}
-        failures = (result for result in results.values() if isinstance(result, list))
-        return Scan(facts, tuple(chain.from_iterable(failures)))
+        facts, failures = {}, []
+        for sample in samples:
+            if isinstance(result := self._results[sample], list):
+                failures += result
+            else:
+                facts[sample] = result
+        return Scan(facts, tuple(failures))
+
+    def scan_clouds(self, scanner: Scanner[Item, Facts], samples: Sequence[Any]) -> Scan[Item, Facts]:
+        """A user's cloud has its `facts` already. Errors stay with `dataset`, as their clouds will not."""
+        for sample in samples:
+            if sample.read:
+                self.know(sample, sample.facts)
+        scan = self.scan(scanner, samples)
+        self.dataset._findings = (*self.dataset._findings, *scan.failures)
+        return scan
 
     def report(
         self, checked: Dataset, kind: type[DatasetReport], findings: Iterable[Finding], **fields: Any
@@ -238,7 +245,7 @@ def class_objects(dataset: Dataset) -> dict[str, tuple[int, ...]]:
 
 def object_problems(faulty: np.ndarray, describe: Callable[[int], str]) -> list[str]:
     """What `describe` says of the first few rows that are `faulty`. The last counts the rest."""
-    rows = np.flatnonzero(faulty).tolist()
+    rows = faulty.nonzero()[0].tolist()
     problems = list(map(describe, rows[:_OBJECTS_NAMED]))
     if len(rows) > _OBJECTS_NAMED:
         problems[-1] += f"; likewise {len(rows) - _OBJECTS_NAMED:,} more"

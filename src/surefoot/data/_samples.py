@@ -87,7 +87,7 @@ def as_sample(item: Any, needs: tuple[str, ...]) -> Sample:
 
 def resolved(source: Any, convert: Callable[[Any], Any] = as_array) -> Any:
     """The array or the path that part of a sample is, or that its function gives. None stays None."""
-    if source is None or type(source) is np.ndarray:
+    if source is None or type(source) is np.ndarray or (isinstance(source, Path) and source.is_absolute()):
         return source
     if isinstance(source, str | PathLike):
         return user_path(source)
@@ -187,20 +187,16 @@ def checked_labels(
     labels: np.ndarray | None, count: int, noun: str, classes: Sequence[object], *, optional: bool = True
 ) -> np.ndarray:
     """`(count,)` int64, one for each `noun`. If they are `optional`, -1 stands for none."""
-    none = (
-        "or -1 for none." if optional else "with none for the background. Is a class missing from the list?"
-    )
-    hint, low = f"A label is a place in the classes, {first_few(classes, 20)}, {none}", -optional
+    low = -1 if optional else 0
+    none = "or -1 for none." if optional else "with none for the background. Is a class missing?"
+    hint = f"A label is a place in the classes, {first_few(classes, 20)}, {none}"
     if labels is None or labels.shape != (count,) or labels.dtype.kind not in ("fiub" if optional else "fiu"):
         raise unexpected("labels", labels, f"whole numbers of shape ({count},), one for each {noun}", hint)
     with np.errstate(invalid="ignore"):
         whole = labels.astype(np.int64)
     if len(odd := np.flatnonzero((whole != labels) | (whole < low) | (whole >= len(classes)))):
-        row, value, allowed = (
-            int(odd[0]),
-            labels[odd[0]].item(),
-            f"a whole number from {low} to {len(classes) - 1}",
-        )
+        row, value = int(odd[0]), labels[odd[0]].item()
+        allowed = f"a whole number from {low} to {len(classes) - 1}"
         problem = f"the label of {noun} {row:,} is {value}, but must be {allowed}"
         raise InputError(problem, argument="labels", value=value, position=(row,), allowed=allowed, hint=hint)
     return whole

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data._io.clouds import read_points, read_properties
+from surefoot.data import read_points
+from surefoot.data._io.clouds import read_properties
 from surefoot.data._io.ply_pcd import decompress
 from tests.data.lidar.trees import lzf_literals, npy, pcd, ply, write
 

@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 import pytest
 
+from surefoot.data import read_image
 from surefoot.data._formats.kitti360 import read_camera
 from surefoot.data._io.calibration import KeyedFile, read_poses
-from surefoot.data._io.images import read_image
 from surefoot.data._points.photos import PhotoChoice
 from surefoot.data._points.voxels import _changing_pixels, compared
 from surefoot.data._synthetic import points as synthetic

@@ -50,7 +50,9 @@ def read(root: Path) -> MaskFiles:
     for split in ("train", "val"):  # the test masks mark only the car's bonnet and the frame
         if split in images:
             pairs.add(split, images[split], masks.get(split), ("_leftimg8bit", "_gtfine_labelids"))
-    return pairs.require_samples(_LAYOUT)._mapped(lambda one: one._replace(name=one.name.rpartition("/")[2]))
+    for pair in pairs._samples():
+        pair.name = pair.name.rpartition("/")[2]
+    return pairs.require_samples(_LAYOUT)
 
 
 def _part(root: Path, name: str) -> dict[str, Path]:

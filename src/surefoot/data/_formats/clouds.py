@@ -95,9 +95,9 @@ def _parse(line: Line, fields: list[str]) -> tuple[list[float], str]:
     if len(fields) >= LABEL_FIELDS and not is_number(fields[0]):
         hint = "KITTI's labels need its layout, with label_2/, calib/ and velodyne/."
         raise line.error(f"has {len(fields)} fields, like a KITTI label", hint)
-    name_first = is_word(fields[0]) and not is_word(fields[-1])
-    cut = -_NUMBERS if name_first else _NUMBERS
-    values, words = (fields[cut:], fields[:cut]) if name_first else (fields[:cut], fields[cut:])
+    values, words = fields[:_NUMBERS], fields[_NUMBERS:]
+    if is_word(fields[0]) and not is_word(fields[-1]):
+        values, words = fields[-_NUMBERS:], fields[:-_NUMBERS]
     if not words or (len(words) > 1 and any(map(is_number, words))):
         raise line.error(f"has {len(fields)} fields, but needs {_NUMBERS + 1}", _FORM)
     box, name = numbers(values, line, _FORM), " ".join(words)

@@ -72,9 +72,8 @@ class _Kitti360(PointDataset):
         if windows:
             listing.splits = _divide(listing, windows, unlabelled)
         elif not unlabelled:
-            hint = (
-                f"Download the accumulated point clouds, which unpack as {_WINDOWS}/train/DRIVE/static/*.ply."
-            )
+            place = f"{_WINDOWS}/train/DRIVE/static/*.ply"
+            hint = f"Download the accumulated point clouds, which unpack as {place}."
             listing.findings.error(root, "is KITTI-360 without its 3D windows", hint)
         listing._unlabelled = unlabelled
         super().__init__(listing, TABLE)

@@ -81,24 +81,14 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     """With a `report`, which may hold errors. Every split is read, whichever is the `only` one needed."""
     run, classes = Check(dataset, progress), dataset.classes
     run.take(("points",), partial(_frame_of, classes), is_own=partial(_is_own, classes))
-    own = run.dataset
+    scan = run.scan_clouds(_FRAMES, run.dataset._samples())
+    frames = {}
+    for frame, facts in scan.facts.items():
+        counts = np.array(facts.box_points, np.int64)
+        frames[frame] = replace(frame.sized(facts.image_size), box_points=counts, facts=facts)
+    own = run.dataset._mapped(frames.get)
     if not isinstance(own, LidarDataset):
         own = LidarDataset(own.splits, classes)._adopt(own)
-    for frame in (listed := own._samples()):
-        if frame.read:
-            run.know(frame, frame.facts)
-    scan = run.scan(_FRAMES, listed)
-    frames = {
-        frame: replace(
-            frame.sized(facts.image_size), box_points=np.array(facts.box_points, np.int64), facts=facts
-        )
-        for frame, facts in scan.facts.items()
-    }
-    own = own._mapped(frames.get)
-    own._findings = (
-        *own._findings,
-        *scan.failures,
-    )  # Their frames are left out, so another check would miss them.
     own.defaults = own._measured_defaults() | own.defaults
     _report(run, own)
     return own

@@ -77,15 +77,15 @@ class ScanFiles(Listing):
         classes = _classes(self.root, (name for found in sound.values() for name in found.names))
         numbers = {str(number): number for number in range(len(classes))}
         numbers |= {class_key(name): number for number, name in enumerate(classes)}
-        for frame, found in sound.items():
+        for frame, found in list(sound.items()):
             frame.boxes, frame.lines = found.boxes, tuple(zip(found.lines, found.names, strict=True))
             frame.labels = np.array([numbers.get(class_key(name), OTHER) for name in found.names], np.int64)
             if OTHER in frame.labels:
                 line, name = frame.lines[frame.labels.argmin()]
                 problem = f"line {line}: the class {name!r} is not in {CLASS_LIST}"
                 self.findings.error(frame.label_file, problem, f"It lists, from 0: {first_few(classes, 20)}.")
-        dataset = kind(self.splits, classes)._adopt(self)
-        return dataset._mapped(lambda frame: frame if frame in sound and OTHER not in frame.labels else None)
+                del sound[frame]
+        return kind(self.splits, classes)._adopt(self)._mapped(lambda one: one if one in sound else None)
 
     def _excuse_unlisted(self) -> None:
         """The lists decide what is needed, and name any listed scan that has no labels."""
@@ -97,7 +97,7 @@ class ScanFiles(Listing):
 
 def _require_solid(found: Labelled) -> None:
     sides = found.boxes[:, 3:6].min(1)
-    for row in np.flatnonzero(sides <= 0):
+    for row in (sides <= 0).nonzero()[0]:
         problem = f"line {found.lines[row]}: the {found.names[row]!r} box has a side of {sides[row]:g}"
         raise InputError(problem, hint="Every side must be above zero.")
 

@@ -90,28 +90,20 @@ def check(
         raise nothing_labelled("cloud", dataset._source, dataset._findings)
     convert = partial(_scene_of, dataset.classes)
     run.take(("points",), convert, is_own=lambda one: is_listed and isinstance(one, Scene))
-    own = run.dataset
-    if not isinstance(own, PointDataset):
+    if not isinstance(own := run.dataset, PointDataset):
         values = tuple((label,) for label in range(len(own.classes)))
-        own = PointDataset(own, LabelTable(own.classes, values, (UNLABELLED,)))
+        own = run.dataset = PointDataset(own, LabelTable(own.classes, values, (UNLABELLED,)))
     scenes = {one: one._with(photos=(), pose=np.eye(4), table=own.table) for one in own._samples()}
     findings = Findings(own._findings)
     if choice:
         own.add_photos(list(scenes.values()), choice.cameras, findings)
-    for scene in scenes.values():
-        if scene.read:
-            run.know(scene, scene.facts)
-    scan = run.scan(_SCENES, scenes.values())
+    scan = run.scan_clouds(_SCENES, list(scenes.values()))
     findings += scan.failures
     if choice:
         _choose_photos(run, scan.facts, choice, findings)
     order = dict.fromkeys(("train", "val", "test", *own.splits))
     own.splits = {split: own.splits[split] for split in order if own.splits.get(split)}
     own = own._mapped(lambda one: scenes[one] if scenes[one] in scan.facts else None)
-    own._findings = (
-        *own._findings,
-        *scan.failures,
-    )  # Their scenes are left out, so another check would miss them.
     _report(run, own, scan.facts, findings, with_images=choice is not None)
     return own
 

@@ -81,13 +81,9 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     checked = RotatedDataset(sound.splits, dataset.classes)._adopt(sound)
 
     errors = (error for entry in entries for error in entry.annotations.errors)
-    findings, counts = (
-        [*checked._findings, *scan.failures, *errors, *assembler.findings],
-        class_objects(checked),
-    )
-    findings += absent_classes(
-        checked, counts.get("train"), "no training image has an object", causes=findings
-    )
+    findings = [*checked._findings, *scan.failures, *errors, *assembler.findings]
+    counts, nothing = class_objects(checked), "no training image has an object"
+    findings += list(absent_classes(checked, counts.get("train"), nothing, causes=findings))
     if isinstance(dataset, LabelFiles) and dataset.spelt_out:
         findings += _misspelt_classes(checked, counts)
     training = checked.splits.get("train") or checked._samples()

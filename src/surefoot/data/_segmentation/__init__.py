@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter
 from pathlib import Path
 from statistics import median_low
 from typing import Any, NamedTuple
@@ -184,7 +184,10 @@ def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 _MASKS = Scanner[Pair, SampleFacts](
-    f"masks.v{CACHE_VERSION}", itemgetter(1, 2), lambda pair: _read(pair, pair.image, pair.mask), SampleFacts
+    f"masks.v{CACHE_VERSION}",
+    attrgetter("image", "mask"),
+    lambda pair: _read(pair, pair.image, pair.mask),
+    SampleFacts,
 )
 
 

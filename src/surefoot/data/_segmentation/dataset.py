@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -188,7 +188,8 @@ def describe_values(values: list[int]) -> str:
     return ", ".join(texts if len(texts) <= 12 else [*texts[:10], "...", texts[-1]])
 
 
-class Pair(NamedTuple):
+@dataclass(eq=False)
+class Pair:
     """An image and its mask.
 
     Attributes:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from surefoot._files import write_text
-from surefoot.data._lidar.geometry import USUAL_IMAGE_SIZE, Camera, corners, points_of_boxes
+from surefoot.data._lidar.geometry import USUAL_IMAGE_SIZE, Camera, corners, count_points
 from surefoot.data._lidar.kitti_files import KittiObjects, write_objects
+from surefoot.data._synthetic import numbered, save
 
 POINT_RANGE = (0.0, -12.8, -3.0, 25.6, 12.8, 1.0)
 
@@ -87,18 +87,14 @@ _KINDS = (
 
 
 def generate_streets(folder: Path, *, train: int, val: int, seed: int = 0) -> None:
-    """Write `training/` and `ImageSets/`. Every object lies within `POINT_RANGE`.
-
-    A frame depends only on the seed, its split and its place in that split.
-    """
-    for name in ("velodyne", "calib", "label_2", "image_2"):
-        (folder / "training" / name).mkdir(parents=True, exist_ok=True)
-    (folder / "ImageSets").mkdir(exist_ok=True)
-    for part, (split, start, count) in enumerate([("train", 0, train), ("val", train, val)]):
-        names = [f"{start + index:06d}" for index in range(count)]
-        for index, name in enumerate(names):
-            _write_frame(folder / "training", name, np.random.default_rng([seed, part, index]))
-        write_text(folder / "ImageSets" / f"{split}.txt", "".join(f"{name}\n" for name in names))
+    """Write `training/` and `ImageSets/`. Every object lies within `POINT_RANGE`."""
+    for name in ("training/velodyne", "training/label_2", "ImageSets"):
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    names = {"train": range(train), "val": range(train, train + val)}
+    for split, number, rng in numbered(train, val, seed):
+        _write_frame(folder / "training", f"{names[split][number]:06d}", rng)
+    for split, own in names.items():
+        write_text(folder / "ImageSets" / f"{split}.txt", "".join(f"{name:06d}\n" for name in own))
 
 
 def _write_frame(folder: Path, name: str, rng: np.random.Generator) -> None:
@@ -107,12 +103,12 @@ def _write_frame(folder: Path, name: str, rng: np.random.Generator) -> None:
     blocks = _blocks(kinds, boxes, rng)
     points, hidden = _scan(blocks, rng)
     points.tofile(folder / "velodyne" / f"{name}.bin")
-    Image.fromarray(_photograph(blocks, camera)).save(folder / "image_2" / f"{name}.png", compress_level=1)
+    save(folder / "image_2" / f"{name}.png", _photograph(blocks, camera))
     write_objects(folder / "label_2" / f"{name}.txt", _labels(kinds, boxes, hidden, points, camera))
     rows = {f"P{number}": camera.projection for number in range(4)}
     rows |= {"R0_rect": np.eye(3), "Tr_velo_to_cam": camera.from_lidar[:3], "Tr_imu_to_velo": np.eye(3, 4)}
     lines = [f"{key}: {' '.join(f'{value:.12e}' for value in matrix.flat)}\n" for key, matrix in rows.items()]
-    (folder / "calib" / f"{name}.txt").write_text("".join(lines), encoding="utf-8")
+    save(folder / "calib" / f"{name}.txt", "".join(lines))
 
 
 def _camera(rng: np.random.Generator) -> Camera:
@@ -159,11 +155,11 @@ def _labels(
     names = np.array([kind.name for kind in kinds])
     objects = camera.to_objects(boxes, names.tolist(), np.ones(len(boxes)))
     shown, whole = (
-        (box[:, 2:] - box[:, :2]).prod(1) for box in (objects.image_boxes, camera.outlines(boxes))
+        np.prod(box[:, 2:] - box[:, :2], 1) for box in (objects.image_boxes, camera.outlines(boxes))
     )
     objects.truncation[:] = 1 - shown / whole
     objects.occlusion[:] = np.digitize(hidden, _OCCLUSION_LEVELS)
-    counts = np.array([len(rows) for rows in points_of_boxes(points, boxes)])
+    counts = count_points(points, boxes)
     return replace(objects, scored=False).select((names != _UNLABELLED) & (counts >= _LEAST_POINTS))
 
 

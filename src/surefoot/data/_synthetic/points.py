@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from surefoot._files import write_text
 from surefoot.data._io.calibration import Lens
 from surefoot.data._io.ply_pcd import write_ply
 from surefoot.data._registry import CLASS_LIST
+from surefoot.data._synthetic import numbered, save
 from surefoot.data._synthetic.lidar import ray_distances
 
 CLASSES = ("paving", "lawn", "building", "car", "tree", "pole")
@@ -39,10 +39,8 @@ class Blocks(NamedTuple):
 
 
 def generate_yards(folder: Path, *, train: int, val: int, seed: int = 0) -> None:
-    """A yard depends only on the seed, its split and its place in that split."""
-    for part, (split, count) in enumerate([("train", train), ("val", val)]):
-        for index in range(count):
-            _write_yard(folder, f"{split}/{index:04d}", np.random.default_rng([seed, part, index]))
+    for split, number, rng in numbered(train, val, seed):
+        _write_yard(folder, f"{split}/{number:04d}", rng)
     write_text(folder / CLASS_LIST, "".join(f"{name}\n" for name in CLASSES))
 
 
@@ -82,29 +80,19 @@ def _shapes(label: int, scale: float) -> np.ndarray:
 
 
 def _write_yard(folder: Path, name: str, rng: np.random.Generator) -> None:
-    cloud, cameras, images = (
-        folder / f"clouds/{name}.ply",
-        folder / f"cameras/{name}.txt",
-        folder / "images" / name,
-    )
-    for path in (cloud.parent, cameras.parent, images):
-        path.mkdir(parents=True, exist_ok=True)
     blocks, lines, scans = build_yard(rng), [], []
     for lens in LENSES:
         place = np.array([*rng.uniform(-1.6, 1.6, 2), _EYE_HEIGHT])
         pose = camera_pose(lens, place, rng.uniform(0, 2 * np.pi))
-        Image.fromarray(photograph(blocks, lens, pose, rng)).save(
-            images / f"{lens.model}.png", compress_level=1
-        )
+        save(folder / f"images/{name}/{lens.model}.png", photograph(blocks, lens, pose, rng))
         values = " ".join(f"{value:.9g}" for value in (*lens.values, *pose[:3].flat))
         lines.append(f"{name}/{lens.model}.png {lens.model} {values}\n")
         scans.append(scan(blocks, place, _RAYS, rng))
     points, labels = map(np.concatenate, zip(*scans, strict=True))
-    write_ply(
-        cloud,
-        {**dict(zip("xyz", points.T.astype(np.float32), strict=True)), "label": labels.astype(np.uint8)},
-    )
-    write_text(cameras, "".join(lines))
+    cloud, axes = folder / f"clouds/{name}.ply", dict(zip("xyz", points.T.astype(np.float32), strict=True))
+    cloud.parent.mkdir(parents=True, exist_ok=True)
+    write_ply(cloud, axes | {"label": labels.astype(np.uint8)})
+    save(folder / f"cameras/{name}.txt", "".join(lines))
 
 
 def scan(

@@ -8,17 +8,16 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from surefoot._files import write_text
+from surefoot.data._io.images import Colour
+from surefoot.data._synthetic import numbered, save
 
 _OVERSAMPLING = 4
 _PLACES_TRIED = 40
 _PIXELS_AN_OBJECT = 3000
 _SHADOW = np.array([1.2, 1.6])  # pixels
 _CORNERS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]])
-
-_Colour = tuple[int, int, int]
 
 
 class _Kind(NamedTuple):
@@ -28,7 +27,7 @@ class _Kind(NamedTuple):
     floats: bool
     length: tuple[float, float]
     slimness: tuple[float, float]
-    parts: tuple[tuple[_Colour, tuple[tuple[float, float], ...]], ...]
+    parts: tuple[tuple[Colour, tuple[tuple[float, float], ...]], ...]
 
 
 _SHIP = (
@@ -56,17 +55,11 @@ _KINDS = (
 def generate_harbours(
     folder: Path, *, train: int, val: int, size: tuple[int, int] = (128, 128), seed: int = 0
 ) -> None:
-    """Write `images/` of `size` (height, width) and `labelTxt/` for both splits, and `classes.txt`.
-
-    A picture depends only on `seed`, `size`, its split and its number.
-    """
-    for split_number, (split, count) in enumerate({"train": train, "val": val}.items()):
-        for number in range(count):
-            image, lines = _Harbour(size, np.random.default_rng([seed, split_number, number])).render()
-            for part in ("images", "labelTxt"):
-                (folder / split / part).mkdir(parents=True, exist_ok=True)
-            Image.fromarray(image).save(folder / split / "images" / f"{number:04d}.png", compress_level=1)
-            (folder / split / "labelTxt" / f"{number:04d}.txt").write_text("".join(lines), encoding="utf-8")
+    """Write `images/` of `size` (height, width) and `labelTxt/` for both splits, and `classes.txt`."""
+    for split, number, rng in numbered(train, val, seed):
+        image, lines = _Harbour(size, rng).render()
+        save(folder / split / "images" / f"{number:04d}.png", image)
+        save(folder / split / "labelTxt" / f"{number:04d}.txt", "".join(lines))
     write_text(folder / "classes.txt", "".join(f"{kind.name}\n" for kind in _KINDS))
 
 
@@ -94,7 +87,7 @@ class _Harbour:
     def _paint_ground(self) -> None:
         far = float(self._sides.sum())
 
-        def strip(start: float, stop: float, colour: _Colour) -> None:
+        def strip(start: float, stop: float, colour: Colour) -> None:
             outline = np.array([[-far, start], [far, start], [far, stop], [-far, stop]])
             self._fill(self._shore + outline @ self._axes, self._vary(colour, 8))
 
@@ -110,10 +103,8 @@ class _Harbour:
         for _ in range(_PLACES_TRIED):
             length = self._rng.uniform(*kind.length)
             halves = np.array([[length], [length / self._rng.uniform(*kind.slimness)]]) / 2
-            centre, frame = (
-                self._rng.uniform(0, self._sides),
-                halves * _axes(self._rng.uniform(-np.pi, np.pi)),
-            )
+            centre = self._rng.uniform(0, self._sides)
+            frame = halves * _axes(self._rng.uniform(-np.pi, np.pi))
             corners = centre + _CORNERS @ frame
             inland = (corners - self._shore) @ self._axes[1]
             on_ground = inland.max() < -2 if kind.floats else inland.min() > 3
@@ -138,7 +129,7 @@ class _Harbour:
     def _fill(self, outline: np.ndarray, colour: list[int]) -> None:
         cv2.fillPoly(self._canvas, [(outline * _OVERSAMPLING - 0.5).round().astype(np.int32)], colour)
 
-    def _vary(self, colour: _Colour, spread: int) -> list[int]:
+    def _vary(self, colour: Colour, spread: int) -> list[int]:
         return (colour + self._rng.integers(-spread, spread + 1, 3)).clip(0, 255).tolist()
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from surefoot._files import write_text
+from surefoot.data._synthetic import numbered, save
 
 _Colour = np.ndarray  # RGB, 0..255
 _OVERSAMPLING = 3  # odd, so that each label is the one at its pixel's centre
@@ -35,18 +35,10 @@ class _Class(IntEnum):
 def generate_streets(
     folder: Path, *, train: int, val: int, size: tuple[int, int] = (128, 192), seed: int = 0
 ) -> None:
-    """Write `images/` and `masks/` of `size` (height, width) for both splits, and `classes.txt`.
-
-    A picture depends only on `seed`, `size`, its split and its number.
-    """
-    for split_number, (split, count) in enumerate({"train": train, "val": val}.items()):
-        images, masks = folder / "images" / split, folder / "masks" / split
-        images.mkdir(parents=True, exist_ok=True)
-        masks.mkdir(parents=True, exist_ok=True)
-        for number in range(count):
-            image, mask = _Street(size, np.random.default_rng([seed, split_number, number])).render()
-            Image.fromarray(image).save(images / f"{number:04d}.png", compress_level=1)
-            Image.fromarray(mask).save(masks / f"{number:04d}.png", compress_level=1)
+    """Write `images/` and `masks/` of `size` (height, width) for both splits, and `classes.txt`."""
+    for split, number, rng in numbered(train, val, seed):
+        for part, picture in zip(("images", "masks"), _Street(size, rng).render(), strict=True):
+            save(folder / part / split / f"{number:04d}.png", picture)
     write_text(folder / "classes.txt", "".join(f"{kind.name.lower()}\n" for kind in _Class))
 
 

@@ -46,9 +46,8 @@ class Compose:
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, "Compose")
-        task = (
-            "points" if sample.points is not None else "segmentation" if sample.boxes is None else "rotated"
-        )
+        image_task = "segmentation" if sample.boxes is None else "rotated"
+        task = image_task if sample.points is None else "points"
         for transform, step in zip(self.transforms, self._steps(task), strict=True):
             made, source = step(sample, rng), getattr(transform, "__name__", type(transform).__name__)
             if task == "segmentation" and isinstance(made, Mapping | tuple | list):
