@@ -313,6 +313,20 @@ def test_a_fused_optimizer_skips_steps_while_flagged(kind, device):
     assert (weight < 1).all()
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
+def test_a_fused_optimizer_unscales_its_gradients(kind, device):
+    scaled, plain = (nn.Parameter(torch.ones(3, device=device)) for _ in range(2))
+    scaled.grad, plain.grad = torch.full_like(plain, 8e-8), torch.full_like(plain, 1e-8)
+    optimizers = [
+        kind([weight], lr=1e6 if kind is torch.optim.SGD else 0.1, fused=True) for weight in (scaled, plain)
+    ]
+    internals.unscale_steps_by(optimizers[0], torch.tensor(8.0, device=device))
+    for optimizer in optimizers:
+        optimizer.step()
+    torch.testing.assert_close(scaled, plain)
+    assert (plain < 1).all()
+
+
 def test_torch_reads_the_flag_that_allows_uncaptured_steps():
     internals.allow_uncaptured_steps(optimizer := SimpleNamespace())
     [(flag, value)] = vars(optimizer).items()
