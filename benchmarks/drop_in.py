@@ -29,8 +29,8 @@ from benchmarks.peers.mmcv_ext import extension
 from benchmarks.pillars_step import sampled_batch, time_peer
 from benchmarks.voxels import DEVICE
 from surefoot import create_model
+from surefoot._demo.lidar import generate_streets
 from surefoot.compat._mmcv import extension as adapters
-from surefoot.data._synthetic.lidar import generate_streets
 
 Kernels = Mapping[str, Callable[..., Any]]
 

@@ -21,10 +21,10 @@ import torch
 from benchmarks.aerial_data import write_dataset
 from benchmarks.measure import Table
 from surefoot._cli import main as surefoot
+from surefoot._demo import lidar
+from surefoot._demo.points import generate_yards
+from surefoot._demo.segmentation import generate_streets
 from surefoot.data._lidar.kitti_files import KittiObjects, read_objects, write_objects
-from surefoot.data._synthetic import lidar
-from surefoot.data._synthetic.points import generate_yards
-from surefoot.data._synthetic.segmentation import generate_streets
 
 DISTINCT, GROWTH, SLACK = 5, 10, 1.5
 DETECTIONS_AN_OBJECT = 4

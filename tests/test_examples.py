@@ -12,8 +12,8 @@ import onnxruntime
 import pytest
 
 from surefoot import _plugins
+from surefoot._demo.lidar import generate_streets
 from surefoot.data import open_dataset
-from surefoot.data._synthetic.lidar import generate_streets
 from tests.cli.program import no_report, read_json, surefoot, surefoot_process  # noqa: F401
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -15,10 +15,10 @@ import torch
 from safetensors.torch import load_file
 
 from surefoot._cli import main
+from surefoot._demo.segmentation import generate_streets
 from surefoot._engine import trainer
 from surefoot._engine.report import write_report
 from surefoot._engine.run_folder import RunFolder
-from surefoot.data._synthetic.segmentation import generate_streets
 from tests.processes import process_context
 
 PATIENCE_SECONDS = 300

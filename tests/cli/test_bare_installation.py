@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 sys.modules.update(triton=None, torchvision=None, timm=None)
 from surefoot._cli import main
-from surefoot.data._synthetic.segmentation import generate_streets
+from surefoot._demo.segmentation import generate_streets
 generate_streets(Path("data"), train=2, val=1, size=(32, 32))
 main("train fast_scnn --data data --out run --steps 1 --batch-size 2 --device cpu workers=0".split())
 """

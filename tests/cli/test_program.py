@@ -10,7 +10,7 @@ from functools import partial
 import pytest
 
 from surefoot import __version__
-from surefoot.data._synthetic.segmentation import generate_streets
+from surefoot._demo.segmentation import generate_streets
 from tests.cli.program import read_json, surefoot, surefoot_process, train, training
 from tests.tasks.parts import shorten_demo
 

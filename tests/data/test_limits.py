@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from surefoot import InputError
+from surefoot._demo.segmentation import generate_streets
 from surefoot._engine import config_file
 from surefoot._tasks import segmentation
 from surefoot._tasks.drawing import write_picture
@@ -20,7 +21,6 @@ from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._report import raise_for_errors
 from surefoot.data._rotated.label_files import read_dota
 from surefoot.data._rotated.results import read_results
-from surefoot.data._synthetic.segmentation import generate_streets
 from tests.cli.program import train
 from tests.data.lidar.trees import npy
 from tests.data.rotated.trees import coco, write

@@ -7,10 +7,10 @@ from html.parser import HTMLParser
 
 import pytest
 
-from surefoot.data._synthetic import lidar as lidar_data
-from surefoot.data._synthetic.points import generate_yards
-from surefoot.data._synthetic.rotated import generate_harbours
-from surefoot.data._synthetic.segmentation import generate_streets
+from surefoot._demo import lidar as lidar_data
+from surefoot._demo.points import generate_yards
+from surefoot._demo.rotated import generate_harbours
+from surefoot._demo.segmentation import generate_streets
 from tests.cli.program import surefoot, train
 from tests.data.trees import check_any
 from tests.tasks import lidar, points, rotated

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from surefoot.data._synthetic.segmentation import generate_streets
+from surefoot._demo.segmentation import generate_streets
 
 
 def read(folder):

@@ -16,12 +16,12 @@ import pytest
 import torch
 
 from surefoot import InputError
+from surefoot._demo.lidar import POINT_RANGE, generate_streets
 from surefoot.data import Dataset, Sample, _lidar, _points, _registry, open_dataset, register_format
 from surefoot.data._inputs import find_frames, find_inputs, read_input, result_file
 from surefoot.data._lidar.geometry import points_of_boxes
 from surefoot.data._points.photos import Cropping, PhotoChoice
 from surefoot.data._points.voxels import Preparation, Store
-from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
 from surefoot.data.transforms import Compose, GroundTruthSampling, RandomFlipRotateScale
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from tests.data.lidar.trees import CAR_BOX, cloud, kitti_frame

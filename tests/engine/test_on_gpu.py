@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import surefoot
 from surefoot import InputError
+from surefoot._demo.segmentation import generate_streets
 from surefoot._tasks.segmentation import SegmentationData
-from surefoot.data._synthetic.segmentation import generate_streets
 
 pytestmark = pytest.mark.gpu
 

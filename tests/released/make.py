@@ -18,10 +18,10 @@ import numpy as np
 import torch
 
 import surefoot
+from surefoot._demo.plans import DEMOS
 from surefoot._engine.run_folder import load_weights
 from surefoot._stored import load_tensors, save_tensors
 from surefoot._tasks.inputs import Normalizer
-from surefoot._tasks.jobs import TASKS
 from surefoot.data._io.clouds import read_points
 from surefoot.data._io.images import read_image
 from surefoot.data._points.dataset import read_cloud
@@ -59,7 +59,7 @@ def make_repeat(*paths):
 
 
 def make_run(task, folder):
-    demo, data, run = TASKS[task].demo(), folder / "data", folder / "run"
+    demo, data, run = DEMOS[task], folder / "data", folder / "run"
     demo.generate(data, train=2, val=1, **SMALLER.get(task, {}))
     train = partial(surefoot.train, demo.model, data, run, device="cpu", resume=True)
     train(**{**demo.settings, "batch_size": 2, "steps": 2, "workers": 0, "eval_every": 0})
@@ -81,7 +81,7 @@ def make_replays(folder, lidar):
     (folder / "fault.json").unlink()
     with tempfile.TemporaryDirectory() as run, suppress(surefoot.InputError):
         try:
-            settings = {**TASKS["lidar"].demo().settings, "lr": 1e30, "steps": 5, "workers": 0}
+            settings = {**DEMOS["lidar"].settings, "lr": 1e30, "steps": 5, "workers": 0}
             surefoot.train("pointpillars", lidar, run, device="cpu", **settings)
         finally:
             shutil.move(min(Path(run).glob("*batch*")), folder / "batch.safetensors")
@@ -98,7 +98,7 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         chdir(scratch),
     ):
-        for task in TASKS:
+        for task in DEMOS:
             make_run(task, Path(task))
         make_replays(Path("replays"), Path("lidar/data"))
         archive.add(".", filter=anonymous)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from surefoot._demo.lidar import POINT_RANGE, generate_streets
 from surefoot.data import open_dataset
-from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
 from tests.cli.program import surefoot, training
 from tests.data.lidar.trees import plain_frame
 

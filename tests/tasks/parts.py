@@ -2,7 +2,9 @@
 
 import torch
 
-from surefoot._engine.setup import ModuleSpec, Request, set_up
+from surefoot._demo.plans import DEMOS
+from surefoot._engine.building import ModuleSpec
+from surefoot._engine.setup import Request, set_up
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._tasks import jobs
@@ -36,6 +38,6 @@ def task_around(module, task, classes, world=None, **settings):
 
 
 def shorten_demo(patch, task, generate, **settings):
-    demo = jobs.TASKS[task].demo()
+    demo = DEMOS[task]
     shorter = demo._replace(generate=generate, settings={**demo.settings, **settings})
-    patch.setattr(jobs.TASKS[task], "demo", lambda: shorter)
+    patch.setitem(DEMOS, task, shorter)

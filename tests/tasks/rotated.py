@@ -2,7 +2,7 @@
 
 import pytest
 
-from surefoot.data._synthetic.rotated import generate_harbours
+from surefoot._demo.rotated import generate_harbours
 from tests.cli.program import surefoot, training
 
 MODELS = ["oriented_rcnn", "rotated_faster_rcnn"]

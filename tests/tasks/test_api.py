@@ -29,7 +29,12 @@ def test_an_array_a_tensor_and_a_picture_give_the_mask_of_their_file(stored, tmp
     model, data = surefoot.load(stored / "segmentation/run", device=device), stored / "segmentation/data"
     assert model.predict_files(data / "images/val", out=tmp_path) == 1
     image, mask = INPUTS["segmentation"](data), np.array(Image.open(min((tmp_path / "masks").iterdir())))
-    for given in (image, torch.tensor(image, device=device), Image.fromarray(image).convert("RGBA")):
+    for given in (
+        image,
+        image.transpose(2, 0, 1),
+        torch.tensor(image, device=device),
+        Image.fromarray(image).convert("RGBA"),
+    ):
         assert np.array_equal(model.predict(given), mask)
     for mode in ("YCbCr", "HSV", "1"):
         picture = Image.fromarray(image).convert(mode)
@@ -69,7 +74,7 @@ def test_views_in_memory_give_the_labels_of_their_files(stored, tmp_path):
     ("task", "arguments", "message"),
     [
         ("segmentation", [np.zeros((8, 8, 3))], "float64, but must be uint8"),
-        ("segmentation", [np.zeros((3, 8, 8), np.uint8)], "channels last"),
+        ("segmentation", [np.zeros((8, 8, 4), np.uint8)], "drops alpha"),
         ("rotated", ["photo.jpg"], "use predict_files"),
         ("lidar", [np.zeros((9, 5))], r"\(N, 3 or 4\)"),
         ("lidar", [np.zeros((9, 4)), [None]], "takes no views"),

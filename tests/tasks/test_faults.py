@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from surefoot._demo.plans import DEMOS
 from surefoot._tasks.jobs import TASKS as TYPES
 from tests.cli.program import contents, saved_steps, surefoot, training
 from tests.tasks import lidar, points, rotated
@@ -64,7 +65,7 @@ def stopped(request, tmp_path_factory):
 
 
 def predict(stopped, out):
-    inputs = stopped.data / TYPES[stopped.task].demo().inputs
+    inputs = stopped.data / DEMOS[stopped.task].inputs
     return surefoot("predict", stopped.run, inputs, "--out", out, "--device", "cpu")
 
 

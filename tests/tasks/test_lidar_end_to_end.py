@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 import pytest
 
+from surefoot._demo.lidar import generate_streets
 from surefoot._stored import load_json
 from surefoot.data._inputs import find_frames
 from surefoot.data._lidar.kitti_files import read_objects
-from surefoot.data._synthetic.lidar import generate_streets
 from tests.cli.program import contents, read_json, surefoot
 from tests.data.lidar.trees import npy, pcd, ply
 from tests.data.rotated.trees import write

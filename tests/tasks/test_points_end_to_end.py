@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import pytest
 
+from surefoot._demo.points import generate_yards
 from surefoot._tasks.drawing import class_colour
 from surefoot.data._io.clouds import read_properties
 from surefoot.data._io.images import read_image
 from surefoot.data._io.ply_pcd import write_ply
-from surefoot.data._synthetic.points import generate_yards
 from tests.cli.program import contents, read_json, surefoot, training, weights
 from tests.tasks.demos import evaluate, predict, scores
 from tests.tasks.parts import shorten_demo

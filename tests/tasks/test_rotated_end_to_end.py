@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from surefoot import ops
+from surefoot._demo.plans import DEMOS
 from surefoot._stored import load_json
-from surefoot._tasks.rotated import RotatedDetection
 from surefoot.data._io.images import read_image
 from surefoot.data._rotated.results import read_results
 from tests.cli.program import contents, read_json, surefoot
@@ -41,7 +41,7 @@ def test_a_short_demo_learns_and_shows_it(demo):
 
 def test_the_other_model_learns_a_few_images_by_heart(harbours, tmp_path, no_report):
     fixed = {"crop": 128, "scale": "[1,1]", "flip": False, "turn": False, "rotate": 0}
-    settings = {**RotatedDetection.demo().settings, **fixed, "steps": STEPS}
+    settings = {**DEMOS["rotated"].settings, **fixed, "steps": STEPS}
     train_small(harbours, tmp_path, model="rotated_faster_rcnn", **settings).succeeded()
     scores = json.loads(surefoot("eval", tmp_path, "--data", harbours, "--split", "train", "--json").out)
     assert scores["map"] > LEARNT

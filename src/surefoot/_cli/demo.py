@@ -18,12 +18,13 @@ def demo(
     steps: Annotated[int | None, Option(help="The default takes about two minutes on two cores.")] = None,
 ) -> None:
     """Generate a small dataset, train a model on it, score it and draw its predictions."""
+    from surefoot._demo.plans import DEMOS
     from surefoot._engine.inference import predict_files
     from surefoot._engine.world import choose_device
     from surefoot._tasks import jobs
     from surefoot.models._spec import model_spec
 
-    plan = jobs.task_named(task).demo()
+    plan = DEMOS[jobs.task_named(task).name]
     settings = {**plan.settings, "steps": plan.steps[choose_device(device).type] if steps is None else steps}
     jobs.check_settings(spec := model_spec(plan.model), settings)
     out = _unused_folder(out or Path("surefoot-demo"))

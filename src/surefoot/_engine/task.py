@@ -35,23 +35,6 @@ class Fit(NamedTuple):
     statistics: Mapping[str, Any] = {}
 
 
-class Demo(NamedTuple):
-    """
-    Attributes:
-        generate: Writes a dataset into a folder.
-        steps: By the type of device. On two CPU cores they take about two minutes.
-        inputs: What to predict on, inside the dataset.
-        pictures: Where `predict` leaves them, inside its folder.
-    """
-
-    generate: Callable[[Path], object]
-    model: str
-    settings: Mapping[str, object]
-    steps: Mapping[str, int]
-    inputs: str
-    pictures: str
-
-
 class Task(ABC):
     """A model on this rank's device, and all that surrounds it. It knows the model only by its spec.
 
@@ -93,10 +76,6 @@ class Task(ABC):
         self.world, self.device, self.terminal = world, world.device, terminal
         self.classes = tuple(description["classes"])
         self.threads = min(world.cores, self.most_threads)
-
-    @classmethod
-    @abstractmethod
-    def demo(cls) -> Demo: ...
 
     # Before there is a model.
 

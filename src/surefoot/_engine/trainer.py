@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from surefoot._engine.building import backbone_parameters, is_built_in
 from surefoot._engine.callbacks import Callbacks, TrainingState
 from surefoot._engine.journal import Journal, Row
 from surefoot._engine.loader import Batch, Batches, Loader
@@ -25,7 +26,7 @@ from surefoot._engine.run_folder import (
     restore_weights,
 )
 from surefoot._engine.scores import format_score, metric_title
-from surefoot._engine.setup import Training, backbone_parameters, is_built_in
+from surefoot._engine.setup import Training
 from surefoot._engine.signals import Interrupted, noting_stop_signals, stopped_by, stopping_at_once
 from surefoot._engine.stepper import Inspector, Stepper, sample_at_fault, seed_batch, training_stream
 from surefoot._runtime.checks import deferred_checks

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from surefoot._engine.building import ModuleSpec
 from surefoot._engine.inference import predict_files
-from surefoot._engine.setup import ModuleSpec
 from surefoot._engine.world import World, choose_device
 from surefoot._files import user_path
 from surefoot._runtime.arguments import bad_argument

@@ -10,20 +10,13 @@ from typing import Any
 
 from torch import nn
 
+from surefoot._engine.building import ModuleSpec
 from surefoot._engine.callbacks import Callbacks
 from surefoot._engine.inference import Evaluation
 from surefoot._engine.memory import advising
 from surefoot._engine.run_folder import RunFolder, load_weights, require_same
 from surefoot._engine.settings import HARMLESS_TO_CHANGE, OPTION
-from surefoot._engine.setup import (
-    ModuleSpec,
-    Request,
-    Training,
-    open_checked,
-    recipe_of,
-    set_up,
-    trained_task,
-)
+from surefoot._engine.setup import Request, Training, open_checked, recipe_of, set_up, trained_task
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.trainer import Trainer

@@ -14,19 +14,19 @@ from torch import Tensor, nn
 
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, setting
-from surefoot._engine.task import Demo, Fit, Legend, Writer
+from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
 from surefoot._stored import save_json
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import write_picture
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
-from surefoot._tasks.inputs import as_points
+from surefoot._tasks.inputs import given_array
 from surefoot.data._inputs import find_frames
 from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes
 from surefoot.data._lidar.geometry import within
 from surefoot.data._lidar.kitti_files import read_objects, write_objects
 from surefoot.data._report import first_few
-from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
+from surefoot.data._samples import checked_points, naming
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from surefoot.errors import InputError
 from surefoot.metrics import Box3DAP, KittiAP, Metric
@@ -134,16 +134,6 @@ class LidarDetection(Detection):
     inference_advice = "Lower candidates=, or use --device cpu: frames already go one at a time."
 
     @classmethod
-    def demo(cls) -> Demo:
-        small = {"point_range": POINT_RANGE, "pillar_size": 0.2, "width": 16, "depths": (2, 2, 1)}
-        recipe = {"batch_size": 2, "lr": 0.01, "ground_truth_sampling": 6, "max_rotation": 0.2}
-        generate, settings = (
-            partial(generate_streets, train=48, val=32),
-            {**small, "fit_anchors": True, **recipe},
-        )
-        return Demo(generate, "pointpillars", settings, {"cpu": 600, "cuda": 3000}, "training", "birds_eye")
-
-    @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
         is_usable = not settings.classes and set(start["classes"]) <= set(dataset.classes)
         return {"classes": start["classes"]} if is_usable else {}
@@ -221,8 +211,9 @@ class LidarDetection(Detection):
         return sample, sample.points
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Scan:
-        points = as_points(sample, (3, 4), "x, y, z and perhaps intensity").astype(np.float32)
-        points = np.pad(points, ((0, 0), (0, 4 - points.shape[1])))
+        with naming("predict"):
+            points = checked_points(given_array(sample, "points"), (3, 4), "x, y, z and perhaps intensity")
+        points = np.pad(points.astype(np.float32), ((0, 0), (0, 4 - points.shape[1])))
         if len(points):
             self.warn_of_intensity(float(np.nan_to_num(points[:, 3], posinf=0).max()))
         return None, points

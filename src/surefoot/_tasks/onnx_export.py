@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from timm.layers import Conv2dSame
 from torch import Tensor, nn
 
-from surefoot._engine.setup import is_built_in
+from surefoot._engine.building import is_built_in
 from surefoot._engine.user_code import blaming
 from surefoot._files import atomic_path
 from surefoot._stored import stamped, writing

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import median_low
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -15,7 +14,7 @@ from torch import Tensor, nn
 from surefoot._engine.inference import prefetch
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.settings import Settings, Switch, setting
-from surefoot._engine.task import Demo, Fit, Legend, Task, Writer
+from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._files import atomic_path
 from surefoot._tasks.drawing import side_by_side, write_picture
@@ -28,7 +27,6 @@ from surefoot.data._points.dataset import ATTRIBUTE_WIDTHS, UNLABELLED, LabelTab
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
 from surefoot.data._points.voxels import Entry, Preparation, Prepared, Views, Voxels
 from surefoot.data._report import first_few
-from surefoot.data._synthetic.points import generate_yards
 from surefoot.errors import InputError
 from surefoot.metrics import Metric
 from surefoot.metrics._iou import PointIoU
@@ -117,14 +115,6 @@ class PointSegmentation(Task):
     has_fixed_shapes = False
     gallery_size = 4
     most_threads = 2  # Each holds a cloud.
-
-    @classmethod
-    def demo(cls) -> Demo:
-        unet = {"stem_width": 16, "widths": (16, 32), "depths": (1, 1), "decoder_widths": (32, 16, 16)}
-        encoder = {"backbone": "test_resnet", "view_widths": (8, 8, 8, 8, 8)}
-        settings = {**unet, **encoder, "voxel_size": 0.2, "crop": (96, 96), "batch_size": 2, "lr": 0.01}
-        generate = partial(generate_yards, train=24, val=6)
-        return Demo(generate, "deepviewagg", settings, {"cpu": 160, "cuda": 600}, "clouds/val", _PICTURES)
 
     @classmethod
     def check_options(cls, spec: ModelSpec, settings: Any) -> dict[str, Any]:

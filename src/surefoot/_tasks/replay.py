@@ -8,9 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from surefoot._engine.building import placed, stored_model
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.run_folder import MODEL_PREFIX, RunFolder, restore_weights
-from surefoot._engine.setup import placed, stored_model
 from surefoot._engine.stepper import Inspector, Stepper, sample_at_fault, seed_batch
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal

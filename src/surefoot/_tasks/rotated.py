@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, ClassVar, Literal
 
@@ -15,19 +14,18 @@ from torch import Tensor, nn
 from surefoot import ops
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, setting
-from surefoot._engine.task import Demo, Fit, Legend, Writer
+from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
 from surefoot._stored import save_json
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import draw_boxes, side_by_side, write_picture
-from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, given_image
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
 from surefoot.data._inputs import find_images
 from surefoot.data._io.images import PAD_COLOUR
 from surefoot.data._rotated.dataset import BoxSample
 from surefoot.data._rotated.results import write_results
-from surefoot.data._synthetic.rotated import generate_harbours
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 from surefoot.metrics import DotaAP, Metric
@@ -148,13 +146,6 @@ class RotatedDetection(Detection):
     backbone_lr_scales = (1.0, 0.25)
 
     @classmethod
-    def demo(cls) -> Demo:
-        small = {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 200, "samples": 64}
-        settings = {**small, "crop": (128, 128), "tile": 384, "lr": 3e-3}
-        generate = partial(generate_harbours, train=48, val=6, size=(256, 320))
-        return Demo(generate, "oriented_rcnn", settings, {"cpu": 600, "cuda": 2000}, "val/images", "overlays")
-
-    @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
         report, resize = source.dataset.report, settings.resize
         if resize == "auto":
@@ -190,7 +181,7 @@ class RotatedDetection(Detection):
         return sample, sample.image
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> tuple[Any, np.ndarray]:
-        return None, as_image(sample)
+        return None, given_image(sample)
 
     @torch.no_grad()
     def predict(self, loaded: tuple[Any, np.ndarray]) -> Detections:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
@@ -17,13 +17,12 @@ from torch import Tensor, nn
 from surefoot import ops
 from surefoot._engine.loader import Batch, Draw, TrainingData
 from surefoot._engine.settings import Settings, setting
-from surefoot._engine.task import Demo, Fit, Legend, Task, Writer
+from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison, overlay, write_mask, write_picture
-from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, as_image
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, given_image
 from surefoot.data import Sample
 from surefoot.data._inputs import find_images
-from surefoot.data._synthetic.segmentation import generate_streets
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.data.transforms._masks import random_crop
 from surefoot.errors import InputError
@@ -138,12 +137,6 @@ class Segmentation(Task):
     inference_advice = "Set inference=sliding, with a smaller window= if need be, or lower short_side=."
     backbone_lr_scales = (1.0, 0.1)
     most_threads = 8
-
-    @classmethod
-    def demo(cls) -> Demo:
-        settings = {"batch_size": 8, "lr": 8e-3, "scale": (0.9, 1.4)}
-        generate = partial(generate_streets, train=240, val=24)
-        return Demo(generate, "fast_scnn", settings, {"cpu": 500, "cuda": 2000}, "images/val", "overlays")
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
@@ -274,7 +267,7 @@ class Segmentation(Task):
         return sample.replace()
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Sample:
-        return Sample(as_image(sample))
+        return Sample(given_image(sample))
 
     @torch.no_grad()
     def predict(self, loaded: Sample) -> np.ndarray:

@@ -6,10 +6,10 @@ import pytest
 from shapely import Polygon
 
 from surefoot import InputError
+from surefoot._demo.lidar import POINT_RANGE, generate_streets
 from surefoot.data import open_dataset
 from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.geometry import corners, footprints, points_of_boxes
-from surefoot.data._synthetic.lidar import POINT_RANGE, generate_streets
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase, Scene, training_scene, transform
 from tests.data.lidar.trees import CAR_BOX, PLAIN_CAR, checked, cloud, npy, plain_frame, write
 

@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 
+from surefoot._demo.points import generate_yards
 from surefoot.data._points import check
 from surefoot.data._points.voxels import Preparation, Prepared
 from surefoot.data._registry import read_dataset
-from surefoot.data._synthetic.points import generate_yards
 from tests.data.points import trees
 
 

@@ -7,12 +7,12 @@ import cv2
 import numpy as np
 import pytest
 
+from surefoot._demo import points as synthetic
 from surefoot.data import read_image
 from surefoot.data._formats.kitti360 import read_camera
 from surefoot.data._io.calibration import KeyedFile, read_poses
 from surefoot.data._points.photos import PhotoChoice
 from surefoot.data._points.voxels import _changing_pixels, compared
-from surefoot.data._synthetic import points as synthetic
 from tests.data.points import trees
 from tests.data.points.fixtures import checked, prepare
 

@@ -4,9 +4,9 @@ import numpy as np
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
+from surefoot._demo import points as synthetic
+from surefoot._demo.points import photograph, scan
 from surefoot.data._io.calibration import Lens
-from surefoot.data._synthetic import points as synthetic
-from surefoot.data._synthetic.points import photograph, scan
 
 DRIVE, TEST_DRIVE = "2013_05_28_drive_0000_sync", "2013_05_28_drive_0008_sync"
 PINHOLE = Lens("pinhole", (40.0, 41.0, 47.0, 14.0), (40, 96))

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from surefoot import InputError, ops
+from surefoot._demo.rotated import generate_harbours
 from surefoot.data._io.images import PAD_COLOUR
 from surefoot.data._rotated.dataset import BoxSample, RotatedDataset
-from surefoot.data._synthetic.rotated import generate_harbours
 from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 from tests.cli.program import contents
 from tests.data.rotated.trees import open_and_check

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from surefoot._engine.building import model_fact
 from surefoot._engine.run_folder import RunFolder
-from surefoot._engine.setup import model_fact
 from surefoot._engine.terminal import Terminal
 from surefoot._stored import save_json, save_tensors
 from surefoot.compat._weights import pillars, segmenters

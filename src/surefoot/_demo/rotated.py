@@ -9,9 +9,9 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from surefoot._demo import numbered, save
 from surefoot._files import write_text
 from surefoot.data._io.images import Colour
-from surefoot.data._synthetic import numbered, save
 
 _OVERSAMPLING = 4
 _PLACES_TRIED = 40

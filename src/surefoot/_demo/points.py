@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surefoot._demo import numbered, save
+from surefoot._demo.lidar import ray_distances
 from surefoot._files import write_text
 from surefoot.data._io.calibration import Lens
 from surefoot.data._io.ply_pcd import write_ply
 from surefoot.data._registry import CLASS_LIST
-from surefoot.data._synthetic import numbered, save
-from surefoot.data._synthetic.lidar import ray_distances
 
 CLASSES = ("paving", "lawn", "building", "car", "tree", "pole")
 LENSES = (

@@ -13,8 +13,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from surefoot._demo import numbered, save
 from surefoot._files import write_text
-from surefoot.data._synthetic import numbered, save
 
 _Colour = np.ndarray  # RGB, 0..255
 _OVERSAMPLING = 3  # odd, so that each label is the one at its pixel's centre

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from surefoot._demo import numbered, save
 from surefoot._files import write_text
 from surefoot.data._lidar.geometry import USUAL_IMAGE_SIZE, Camera, corners, count_points
 from surefoot.data._lidar.kitti_files import KittiObjects, write_objects
-from surefoot.data._synthetic import numbered, save
 
 POINT_RANGE = (0.0, -12.8, -3.0, 25.6, 12.8, 1.0)
 
