@@ -62,7 +62,7 @@ def make_run(task, folder):
     demo, data, run = DEMOS[task], folder / "data", folder / "run"
     demo.generate(data, train=2, val=1, **SMALLER.get(task, {}))
     train = partial(surefoot.train, demo.model, data, run, device="cpu", resume=True)
-    train(**{**demo.settings, "batch_size": 2, "steps": 2, "workers": 0, "eval_every": 0})
+    train(**{**demo.settings, "batch_size": 2, "steps": 2, "workers": 0, "eval_every": 0, "ema": 0.5})
     make_repeat(*run.rglob("*.safetensors"))
     train(steps=40, lr=1e-12)  # The norms' statistics catch up with the changed weights.
     make_repeat(*run.rglob("*.safetensors"))
