@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.distributed.run import main as torchrun_main
 
+from surefoot import train as train_from_python
 from surefoot._engine.loader import Batches
 from surefoot._tasks.segmentation import Segmentation
 from tests.cli.program import (
@@ -171,3 +172,30 @@ def test_ranks_share_scoring_and_predicting(streets, tmp_path):
     for outcome in on_two_ranks(words):
         outcome.succeeded()
     assert len(list((out / "masks").iterdir())) == 3
+
+
+def train_own_code(words):
+    torch.set_default_dtype(torch.float64)  # Only the loss still rounds to float32.
+    torch.manual_seed(0)
+    layers = (
+        torch.nn.Conv2d(3, 4, 1),
+        torch.nn.BatchNorm2d(4),
+        torch.nn.BatchNorm2d(4),
+        torch.nn.Conv2d(4, 7, 1),
+    )
+    layers[2].eval().requires_grad_(False)
+    network = torch.nn.Sequential(*layers)
+    network.register_parameter("unused", torch.nn.Parameter(torch.ones(1)))
+    own = {"loss": torch.nn.CrossEntropyLoss(), "callbacks": [lambda state: state.step == 2 and state.stop()]}
+    train_from_python(network, *words, **SGD | {"lr": 0.5}, **own, accumulate=2, ema=0.5, device="cpu")
+
+
+def test_two_ranks_match_one_process_with_the_users_network_loss_and_callback(streets, tmp_path):
+    port, run = free_port(), partial(surefoot_process, program=train_own_code)
+    ranks = [partial(become_rank, rank, port, None) for rank in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        for outcome in pool.map(partial(run, [streets, tmp_path / "two"]), ranks):
+            outcome.succeeded()
+    run([streets, tmp_path / "one"]).succeeded()
+    assert saved_steps(tmp_path / "two") == [1, 2]
+    torch.testing.assert_close(weights(tmp_path / "two"), weights(tmp_path / "one"), rtol=1e-6, atol=1e-7)

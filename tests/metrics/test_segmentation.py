@@ -60,9 +60,17 @@ def test_logits_count_as_their_resized_labels_do_and_merge_across_processes(devi
     assert first.merge(pickle.loads(pickle.dumps(second))).compute() == whole.compute()
 
 
+def test_logits_may_be_arrays_or_those_of_points():
+    metric = MeanIoU(2)
+    metric.update(np.array([[0.1, 0.9], [0.8, 0.2]]), [1, 1])
+    metric.update(np.array([1.0, 0.0]).reshape(1, 2, 1, 1), np.zeros((2, 2), np.uint16))
+    assert metric.confusion_matrix.tolist() == [[4, 0], [1, 1]]
+    assert dict(metric.compute()) == metric.compute().to_json()
+
+
 def test_255_is_a_class_where_there_are_that_many():
     metric = MeanIoU(300)
-    metric.update([255, 0], [255, 255])
+    metric.update([255, 0, 0], [255, 255, 65535])
     assert metric.compute()["per_class"]["255"]["accuracy"] == 50
 
 

@@ -88,6 +88,35 @@ def test_torchvisions_auxiliary_logits_add_to_the_loss(tmp_path):
     )
 
 
+def test_frozen_norms_and_infinite_buffers_stay_as_they_are(tmp_path):
+    net = Net()
+    net.body[1].eval().requires_grad_(False)
+    net.register_buffer("mask", torch.tensor([0, -torch.inf]))
+    train(tmp_path, net, ema=0.9, eval_every=1)
+    assert not weights(tmp_path)["body.1.running_mean"].any()
+    assert weights(tmp_path)["mask"].tolist() == [0, -torch.inf]
+
+
+def test_layers_may_be_frozen_on_resuming_but_not_unfrozen_on_the_way(tmp_path):
+    train(tmp_path)
+    before, net = weights(tmp_path), Net()
+    net.head.requires_grad_(False)
+    train(tmp_path, net, resume=True, steps=5)
+    assert torch.equal(weights(tmp_path)["head.weight"], before["head.weight"])
+    with pytest.raises(InputError, match=r"a callback unfroze head\.weight"):
+        train(tmp_path, net, overwrite=True, callbacks=[lambda state: state.module.requires_grad_(True)])
+
+
+def test_a_network_that_exports_wrongly_is_refused(tmp_path):
+    def net():
+        return Net(wrap=lambda logits: -logits if logits.shape[2] > 512 else logits)
+
+    train(tmp_path, net())
+    with pytest.raises(InputError, match="of a 601 x 777 image differently"):
+        surefoot.load(tmp_path, model=net()).export(tmp_path / "model.onnx")
+    assert not (tmp_path / "model.onnx").exists()
+
+
 def test_tied_weights_are_saved_and_averaged(tmp_path):
     net = nn.Sequential(nn.Conv2d(3, 3, 1), nn.Conv2d(3, 3, 1), nn.Conv2d(3, 2, 1))
     net[1].weight = net[0].weight
@@ -121,7 +150,10 @@ def in_place(sample):
     return sample
 
 
+PIPELINE = A.Compose([A.RandomCrop(24, 40), A.HorizontalFlip()])
 TRANSFORMS = {
+    "a global pipeline": lambda: lambda image, mask: PIPELINE(image=image, mask=mask),
+    "nn.Sequential": lambda: nn.Sequential(v2.RandomCrop((24, 40)), v2.RandomInvert()),
     "albumentations": lambda: A.Compose(
         [A.RandomCrop(24, 40), A.OneOf([A.GaussNoise(), A.HorizontalFlip()])]
     ),
@@ -146,6 +178,28 @@ def test_random_augmentation_resumes_exactly_whatever_the_workers(kind, tmp_path
     assert_same_weights(resumed, run)
     if kind in TRANSFORMS:
         assert read_json(run / "run.json")["settings"]["crop"] == [24, 40]
+
+
+def test_a_seed_decides_a_run_on_a_dataset_that_augments_for_itself(tmp_path):
+    train(tmp_path / "one", samples=Noisy()), train(tmp_path / "other", samples=Noisy())
+    assert_same_weights(tmp_path / "one", tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("transform", "short_side", "warns"),
+    [(A.Resize(20, 24), None, True), (A.Resize(20, 24), 20, False), (A.RandomCrop(20, 24), None, False)],
+)
+def test_a_transform_that_trains_at_another_scale_is_warned_of(
+    transform, short_side, warns, tmp_path, capsys
+):
+    train(tmp_path, transform=transform, short_side=short_side)
+    assert ("Set short_side=20" in capsys.readouterr().err) == warns
+
+
+def test_a_batch_with_no_label_does_not_stop_a_mean_loss(tmp_path):
+    samples = [PAIRS[0], (PAIRS[1][0], np.full_like(PAIRS[1][1], 255))]
+    train(tmp_path, samples=samples, batch_size=1, loss=nn.CrossEntropyLoss())
+    assert [row["train/loss"] for row in history(tmp_path)].count(0) == 2
 
 
 def test_albumentations_steps_draw_independently(tmp_path):
@@ -210,6 +264,8 @@ def test_a_loss_that_knows_no_ignore_index_trains_until_it_would_meet_one(tmp_pa
         ({"model": Net(wrap=lambda x: x.mean((2, 3)))}, r"of shape \(2, 2\).*logits \(N, classes, h, w\)"),
         ({"model": Net(wrap=torch.Tensor.detach)}, "no gradient"),
         ({"model": nn.Conv2d(1, 2, 1)}, r"Conv2d: raised RuntimeError.*images \(N, 3, H, W\)"),
+        ({"model": nn.LazyConv2d(2, 1)}, "Run one batch through"),
+        ({"model": nn.DataParallel(Net())}, r"Give its \.module"),
         ({"model": nn.ReLU()}, "no parameters to train"),
         ({"model": Net(), "width": 8}, "unknown setting 'width'"),
         ({"samples": [(PAIRS[0][0] / 255, PAIRS[0][1])]}, r"train\[0\].*must be uint8"),
@@ -258,6 +314,23 @@ def test_a_registered_model_takes_typed_options_from_every_source(streets, tmp_p
     program.train(streets, tmp_path / "no", "model.width=2", model="mine").failed("Did you mean 'widths'?")
     program.train(streets, tmp_path / "no", "model.widths=2", model="mine", widths=3).failed("given twice")
     program.surefoot("eval", run, "--data", streets, "model.widths=2").failed("can be set only in training")
+
+
+def test_options_come_back_from_a_run_as_they_were_given(tmp_path):
+    calls = []
+
+    def build(classes, sizes=(4, 4), rates: dict[int, float] | None = None, norm: str | None = "bn", tag="a"):
+        calls.append((sizes, rates, norm, tag))
+        return surefoot.create_model("fast_scnn", classes, auxiliary=False)
+
+    register_model("wrapper", build, task="segmentation")
+    train(tmp_path, "wrapper", rates={1: 2.0}, norm=None, tag="10", steps=1)
+    train(tmp_path, "wrapper", resume=True, steps=2)
+    surefoot.load(tmp_path)
+    assert calls == [((4, 4), {1: 2.0}, None, "10")] * 3
+    register_model("wrapper", build, task="segmentation", fit=lambda options, statistics: None)
+    with pytest.raises(InputError, match="returns a dict of options"):
+        train(tmp_path, "wrapper", overwrite=True)
 
 
 def test_an_added_segmenter_trains_and_a_built_in_one_cannot_be_replaced(streets, tmp_path):
@@ -317,7 +390,9 @@ def test_every_task_takes_samples_in_memory_a_transform_and_a_loss(model, reques
 
 def test_albumentations_may_not_move_pixels_from_under_rotated_boxes(harbours, tmp_path):
     plan = {**PLAN, **rotated.SMALL, "steps": 1}
-    surefoot.train("oriented_rcnn", harbours, tmp_path / "run", A.Compose([A.Blur()]), **plan)
+    surefoot.train(
+        "oriented_rcnn", harbours, tmp_path / "run", A.Compose([A.Blur(), A.ColorJitter(), A.NoOp()]), **plan
+    )
     with pytest.raises(InputError, match="HorizontalFlip, which would move the pixels but not"):
         surefoot.train(
             "oriented_rcnn", harbours, tmp_path / "no", A.Compose([A.OneOf([A.HorizontalFlip()])]), **plan

@@ -39,6 +39,8 @@ class TinyPillars(nn.Module):
 
 def fit(options: dict[str, Any], statistics: DatasetStatistics) -> dict[str, Any]:
     """Give each class its mean box as an anchor, unless the user chose otherwise."""
+    if statistics.same_classes:  # A run is being fine-tuned, and its head suits its own anchors.
+        return options
     boxes = [statistics.boxes[statistics.labels == label] for label in range(len(statistics.classes))]
     anchors = [(own if len(own) else statistics.boxes)[:, [3, 4, 5, 2]].mean(0).tolist() for own in boxes]
     return {"point_range": statistics.point_range, "anchors": anchors} | options

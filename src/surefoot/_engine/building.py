@@ -3,16 +3,18 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
+from surefoot._engine.overrides import convert
 from surefoot._engine.run_folder import load_weights, weights_in
-from surefoot._engine.settings import Settings
+from surefoot._engine.settings import Settings, option_type
 from surefoot._engine.task import Fit
 from surefoot._engine.terminal import Terminal
-from surefoot._engine.user_code import blaming
+from surefoot._engine.user_code import blaming, unexpected
 from surefoot._engine.world import World
 from surefoot._files import user_path
 from surefoot._stored import Stored, is_stored
@@ -79,16 +81,21 @@ def new_model(
         statistics = DatasetStatistics(
             tuple(classes), **fit.statistics, inherited=inherited, same_classes=same_classes
         )
-        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
-            asked = dict(spec.fit(asked, statistics, **for_fit))
+        culprit, expected = f"the fit of {spec.name}", "fit(options, statistics) returns a dict of options."
+        with (
+            blaming(culprit, expected),
+            warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
+        ):
+            asked = spec.fit(asked, statistics, **for_fit)
+        if not isinstance(asked, dict):
+            raise unexpected(culprit, asked, expected)
         for warning in caught:
             terminal.warn(str(warning.message))
     if resumed is None and not start and settings.pretrained:
         asked["pretrained"] = settings.pretrained
     torch.manual_seed(settings.seed)
-    model = _build(
-        spec, len(classes), {**inherited, **(resumed.header["options"] if resumed else {}), **asked}
-    )
+    stored = resumed or start
+    model = _build(spec, len(classes), (_options_in(stored, spec) if stored else {}) | asked)
     if start:
         _start_from(start, model, spec, same_classes, terminal)
     return model
@@ -105,11 +112,13 @@ def _start_from(
     weights, own = weights_in(start, averaged=True), model.state_dict()
     fresh = {key for key in own.keys() ^ weights.keys() if key.startswith(_OPTIONAL_LAYERS)}
     if not same_classes:
-        terminal.say(f"{start.path} has other classes, so the last layers start afresh.")
         if spec.class_layers:
-            fresh |= {key for key in own if re.match(spec.class_layers, key)}
+            layers = {key for key in own if re.match(spec.class_layers, key)}
         else:
-            fresh |= {key for key in own.keys() & weights.keys() if own[key].shape != weights[key].shape}
+            layers = {key for key in own.keys() & weights.keys() if own[key].shape != weights[key].shape}
+        outcome = "so the last layers start afresh" if layers else "but as many, so every layer is kept"
+        terminal.say(f"{start.path} has other classes, {outcome}.")
+        fresh |= layers
     given, wanted = ({key: each[key] for key in each if key not in fresh} for each in (weights, own))
     if faults := misfits(given, wanted):
         hint = "Leave out backbone and the model's other options: the run decides them."
@@ -118,23 +127,63 @@ def _start_from(
 
 
 def stored_model(spec: ModelSpec, stored: Stored, changes: Mapping[str, Any]) -> Any:
-    """Whatever the file says, no other file is opened and nothing is downloaded."""
+    return _build(spec, len(stored.header["classes"]), {**_options_in(stored, spec), **changes})
+
+
+def _options_in(stored: Stored, spec: ModelSpec) -> dict[str, Any]:
+    """With the types that JSON lost. Whatever the file says, no other is opened and nothing is downloaded."""
     options = {name: value for name, value in stored.header["options"].items() if name != "pretrained"}
-    return _build(spec, len(stored.header["classes"]), {**options, **changes})
+    for name, value in options.items():
+        if isinstance(value, list | dict) and name in spec.options and option_type(spec, name) is not Any:
+            with suppress(InputError):  # A default need not fit its own annotation.
+                options[name] = convert(name, value, option_type(spec, name))
+    is_switch = "pretrained" in spec.options and spec.options["pretrained"].default is True
+    return options | ({"pretrained": False} if is_switch else {})
 
 
 def _build(spec: ModelSpec, classes: int, options: Mapping[str, Any]) -> nn.Module:
     if isinstance(spec, ModuleSpec):
-        return spec.build(classes)
+        return _storable(spec.build(classes), spec.name)
     if getattr(spec.build, "__module__", "").startswith("surefoot."):
         return build_model(spec, classes, options)
     with blaming(spec.name, f"It was being built with {classes} classes and the options {dict(options)}."):
-        return build_model(spec, classes, options)
+        return _storable(build_model(spec, classes, options), spec.name)
+
+
+def _storable(model: nn.Module, name: str) -> nn.Module:
+    """Refuse a network whose weights a run could not keep under their plain names."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        hint = "Give its .module. For several GPUs, start the script with torchrun."
+        raise InputError("is a wrapper around the network", source=name, hint=hint)
+    if type(model).__name__ == "OptimizedModule":
+        hint = "Give the network itself. To compile it, call network.compile(), which works in place."
+        raise InputError("is torch.compile's wrapper around the network", source=name, hint=hint)
+    for key, value in model.state_dict(keep_vars=True).items():
+        if nn.parameter.is_lazy(value):
+            raise InputError(
+                f"{key} has no shape yet", source=name, hint="Run one batch through the network first."
+            )
+        if not isinstance(value, torch.Tensor):
+            problem = f"{key} is a {type(value).__name__}, but runs store only tensors"
+            raise InputError(problem, source=name, hint="Keep that state in a buffer.")
+    return model
+
+
+def frozen_norms(model: nn.Module) -> list[str]:
+    """The batch norms that the user fixed: in evaluation mode with nothing to train, or deaf to `train`."""
+    norms = {name: module for name, module in model.named_modules() if isinstance(module, _NORMS)}
+    fixed = {
+        name
+        for name, norm in norms.items()
+        if norm.affine and not norm.training and not any(one.requires_grad for one in norm.parameters())
+    }
+    model.train()
+    return [name for name, norm in norms.items() if name in fixed or not norm.training]
 
 
 def placed(model: nn.Module, world: World) -> nn.Module:
     """Channels-last is for 2D convolutions, and torch refuses it for a model that also has 3D ones."""
-    if any(value.ndim == 5 for value in model.state_dict().values() if isinstance(value, torch.Tensor)):
+    if any(value.ndim == 5 for value in model.state_dict().values()):
         return model.to(world.device)
     return model.to(world.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -151,11 +200,14 @@ def is_built_in(model: nn.Module) -> bool:
 
 
 def backbone_parameters(model: nn.Module) -> set[nn.Parameter]:
-    """Those that the model names, or else those of its `backbone` or `encoder`."""
+    """Those that the model names, or else those of its outermost `backbone`, `encoder` or `base_model`."""
     if callable(listed := getattr(model, "backbone_parameters", None)):
         return set(listed())
-    parts = (getattr(model, name, None) for name in ("backbone", "encoder"))
-    return next((set(part.parameters()) for part in parts if isinstance(part, nn.Module)), set())
+    for module in model.modules():
+        for name in ("backbone", "encoder", "base_model"):
+            if isinstance(part := getattr(module, name, None), nn.Module) and part is not module:
+                return set(part.parameters())
+    return set()
 
 
 def model_fact(name: str, model: Any, pretrained: str | None) -> str:

@@ -120,7 +120,8 @@ class Optimizer:
                 if self._scaler:
                     self._scaler.state[key].copy_(value)
                 continue
-            parameter = self._parameters[name]
+            if (parameter := self._parameters.get(name)) is None:  # It has been frozen since.
+                continue
             # Fused kernels walk raw memory, so moments must be laid out as their parameter is.
             placed = value.to(parameter.device) if key == "step" else torch.empty_like(parameter).copy_(value)
             self._inner.state[parameter][key] = placed
@@ -153,13 +154,18 @@ class _LossScaler:
         return self.scale.mul_((1 + due) / (1 + self.skipping)).clamp_(1, _LARGEST_LOSS_SCALE)
 
 
+def _is_averaged(value: Tensor) -> bool:
+    """Not a counter, nor a mask of infinities."""
+    return value.is_floating_point() and bool(value.isfinite().all())
+
+
 class MovingAverage:
     """An exponential moving average of a model's floating-point weights and buffers."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         # A tensor with two names, as tied weights have, must be averaged and swapped only once.
         named = {id(value): (name, value) for name, value in model.state_dict(keep_vars=True).items()}
-        self._live = {name: value.detach() for name, value in named.values() if value.is_floating_point()}
+        self._live = {name: value.detach() for name, value in named.values() if _is_averaged(value)}
         self._weights, self._decay = {name: value.clone() for name, value in self._live.items()}, decay
 
     def update(self, done: int) -> None:

@@ -32,6 +32,12 @@ def setting(default: Any, **metadata: Any) -> Any:
     return field(default=default, metadata=metadata)
 
 
+def option_type(spec: ModelSpec, option: str) -> Any:
+    """Without an annotation, text stays text and a tuple a tuple if the default is one."""
+    annotation, default = spec.options[option].annotation, spec.options[option].default
+    return type(default) if annotation is Any and type(default) in (str, tuple) else annotation
+
+
 @dataclass(frozen=True)
 class Settings:
     """docs/training.md says what each means. `model` holds the options that were asked of the model."""
@@ -128,11 +134,15 @@ class Settings:
             if (option := name.removeprefix(OPTION)) == name:
                 own[name] = value
             elif option in spec.options:
-                options[option] = convert(option, value, spec.options[option].annotation | None, source)
+                options[option] = convert(option, value, option_type(spec, option) | None, source)
             else:  # Building the model refuses any other value, and names the models that take it.
                 value = convert(option, value, Any, source)
                 options[option] = None if value == self.NEUTRAL_OPTIONS[option] else value
-        asked = {option: value for option, value in options.items() if value is not None}
+        # None means the default, unless it is a value that the option has besides its default.
+        nullable = spec.nullable_options - self.NEUTRAL_OPTIONS.keys()
+        asked = {
+            option: value for option, value in options.items() if value is not None or option in nullable
+        }
         return replace(override(self, own, source), model=asked)
 
     def to_json(self) -> dict[str, Any]:

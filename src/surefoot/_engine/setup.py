@@ -12,6 +12,7 @@ from torch import nn
 from surefoot._engine.building import (
     ModuleSpec,
     backbone_parameters,
+    frozen_norms,
     is_built_in,
     keep_statistics_fresh,
     model_fact,
@@ -33,7 +34,7 @@ from surefoot.data import Dataset
 from surefoot.data._registry import checked, read_dataset
 from surefoot.data._report import shorten
 from surefoot.errors import InputError
-from surefoot.models._spec import ModelSpec
+from surefoot.models._spec import ModelSpec, run_options
 from surefoot.nn import SyncBatchNorm
 
 _WARNINGS_SHOWN = 5
@@ -89,19 +90,16 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     dataset = task_type.choose_classes(settings, dataset)
     if resumed:
         require_same(resumed.path.parent, "classes", resumed.header["classes"], list(dataset.classes))
-    originals = (
-        request.data.splits.values() if isinstance(request.data, Dataset) and not dataset.format else ()
-    )
-    source = Source(dataset, settings.train_split, request.transform, originals)
+    source = Source(dataset, settings.train_split, request.transform)
     fit = task_type.fit(spec, settings, source)
-    fit = task_type.refit(fit, resumed.header) if resumed else fit
     model = world.main_first(lambda: new_model(spec, fit, dataset.classes, resumed, start, terminal))
+    frozen = frozen_norms(model)
     if world.size > 1:
         model = SyncBatchNorm.convert_sync_batchnorm(model)
     description = {
         "task": task_type.name,
         "model": spec.name,
-        "options": {} if isinstance(spec, ModuleSpec) else model.options,
+        "options": {} if isinstance(spec, ModuleSpec) else run_options(model),
         "classes": dataset.classes,
         **fit.description,
         "user_code": {
@@ -111,6 +109,7 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
         },
     }
     task = task_type(spec, placed(model, world), fit.settings, description, world, terminal)
+    task.frozen_norms = [model.get_submodule(name) for name in frozen]
     data = task.training_data(source)
     task.settings = _completed(task, len(data))
     keep_statistics_fresh(model, task.settings.total_steps(len(data)))
@@ -209,11 +208,12 @@ def _with_defaults(request: Request, settings: Settings, dataset: Dataset, start
     inherited = request.task_type.inherited(settings, start.header, dataset) if start else {}
     # Whatever the recipe says of the network, a fine-tuned run has already been built.
     built = start.header["options"].keys() - settings.NEUTRAL_OPTIONS.keys() if start else ()
-    defaults |= {
-        OPTION + name: None
-        for name in built
-        if name in settings.model and OPTION + name not in request.values
+    own = {
+        name: value
+        for name, value in settings.model.items()
+        if name not in built or OPTION + name in request.values
     }
+    settings = replace(settings, model=own)
     return settings.changed(spec, defaults, source).changed(spec, inherited)
 
 
@@ -255,7 +255,7 @@ def _try_out(task: Task, data: TrainingData, samples: Sequence[Any]) -> None:
     buffers = [(value, value.clone()) for value in model.buffers()]
     with blaming(task.spec.name, task.contract):
         with settings.autocast(task.device, training=True):
-            if not task.loss(model.train(), batch)["loss"].requires_grad:
+            if not task.loss(task.in_training_mode(), batch)["loss"].requires_grad:
                 raise InputError("gives a loss with no gradient", source=task.spec.name, hint=task.contract)
         for value, before in buffers:
             value.detach().copy_(before)

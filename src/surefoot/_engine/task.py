@@ -46,6 +46,7 @@ class Task(ABC):
         training_advice: How to need less memory, as is `inference_advice`.
         backbone_lr_scales: What "auto" means from scratch, and from `pretrained`.
         has_fixed_shapes: Batches come in a few shapes, so a CUDA graph can hold the step for each.
+        has_random_samples: A user's dataset may give another sample each time that it is indexed.
         custom_loss: The user's, if any.
     """
 
@@ -58,10 +59,12 @@ class Task(ABC):
     inference_advice: ClassVar[str]
     backbone_lr_scales: ClassVar[tuple[float, float]] = (1.0, 1.0)
     has_fixed_shapes: ClassVar[bool] = True
+    has_random_samples: ClassVar[bool] = False
     gallery_size: ClassVar[int] = 6
     most_threads: ClassVar[int] = 4
 
     custom_loss: Callable[..., Tensor] | None = None
+    frozen_norms: Sequence[nn.Module] = ()
 
     def __init__(
         self,
@@ -99,11 +102,6 @@ class Task(ABC):
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
         """Fill in what the settings leave to the dataset."""
 
-    @classmethod
-    def refit(cls, fit: Fit, resumed: Mapping[str, Any]) -> Fit:
-        """With what must stay as it is in the header of the checkpoint that is being resumed."""
-        return fit
-
     # Training.
 
     @abstractmethod
@@ -117,6 +115,12 @@ class Task(ABC):
     @abstractmethod
     def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """Scalars to log. "loss" is minimised; its mean over the ranks is the joined batch's loss."""
+
+    def in_training_mode(self) -> nn.Module:
+        self.model.train()
+        for norm in self.frozen_norms:
+            norm.eval()
+        return self.model
 
     def use_loss(self, loss: Callable[..., Tensor]) -> None:
         self.custom_loss = loss

@@ -60,6 +60,9 @@ class Trainer:
         self._batches = Batches(training.data, settings, self._world)
         self._optimizer = Optimizer(self._model, settings, backbone_parameters(self._model))
         self._average = MovingAverage(self._model, settings.ema) if settings.ema else None
+        self._frozen = [(name, one) for name, one in self._model.named_parameters() if not one.requires_grad]
+        # An attention mask, say, holds infinities on purpose.
+        self._infinite = {name for name, one in self._model.named_buffers() if one.isinf().any()}
         self._total = settings.total_steps(len(training.data))
         self._done, self._earlier_seconds = 0, 0.0
         self._history: list[Row] = []
@@ -81,7 +84,7 @@ class Trainer:
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = settings.cudnn_benchmark
             stack.enter_context(training_stream(world.device))
-            self._model.train().zero_grad()
+            self._task.in_training_mode().zero_grad()
             stepper = Stepper(self._task, self._optimizer, may_have_unused=not is_built_in(self._model))
             stack.callback(stepper.close)
             world.from_main(begin)
@@ -163,6 +166,11 @@ class Trainer:
     def _notify(self, hook: str) -> None:
         if self._world.is_main:
             self._callbacks.call(hook, self._state)
+            if self._callbacks and (
+                name := next((key for key, one in self._frozen if one.requires_grad), None)
+            ):
+                hint = "Train the rest first, then start a second run with pretrained=THAT_RUN."
+                raise InputError(f"a callback unfroze {name}, which the optimizer does not hold", hint=hint)
 
     def _asked_to_stop(self) -> bool:
         return bool(self._callbacks) and self._world.any(self._state.stopping)
@@ -214,7 +222,7 @@ class Trainer:
             with self._average.applied():
                 tensors |= self._weights(AVERAGE_PREFIX)
         for key, value in tensors.items():
-            if not value.isfinite().all():
+            if not value.isfinite().all() and key.partition("/")[2] not in self._infinite:
                 number = self._done * self._settings.accumulate - 1
                 error = InputError(f"{key} is not finite", hint="Lower lr or set clip_norm.")
                 raise self._blame(number, self._batches.load(number), error)
@@ -251,7 +259,7 @@ class Trainer:
         """Returns the scores if the run is to end on them."""
         with self._averaged():
             scores = self._validate(report=time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS)
-        self._model.train()
+        self._task.in_training_mode()
         patience = self._settings.patience
         if scores and patience and self._journal.validations_since_best(scores.headline[0]) >= patience:
             self._terminal.say(

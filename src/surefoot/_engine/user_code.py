@@ -1,7 +1,10 @@
 """Calling the user's samples, transform and loss: seeded, and with errors that say what was expected."""
 
+import gc
 import random
+import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -14,13 +17,14 @@ import torch
 from torch import Tensor
 
 from surefoot._engine.memory import lack_of_memory
+from surefoot._engine.world import World
 from surefoot._guard.block import guard
 from surefoot.data import Sample
 from surefoot.data.transforms._basic import EXPECTED, adapt
 from surefoot.errors import InputError
 
 _NOT_THE_USERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[1]))
-_MOST_PARTS_SEARCHED = 32  # A longer list holds samples.
+_thread = threading.local()
 
 
 @contextmanager
@@ -52,18 +56,68 @@ def unexpected(culprit: str, value: object, expected: str) -> InputError:
     return InputError(f"returned {describe(value)}", source=culprit, hint=expected)
 
 
+class Seeder:
+    """Seeds every generator that the user's code may draw from, and then restores the process's own."""
+
+    def __init__(self) -> None:
+        self._pipelines: list[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Seeder, ()  # A spawned worker has pipelines of its own.
+
+    @contextmanager
+    def __call__(self, rng: np.random.Generator) -> Iterator[None]:
+        seed = int(rng.spawn(1)[0].integers(2**31))  # Spawning leaves its own draws as they are.
+        states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        cv2.setRNGSeed(seed)
+        # Shared, not seeded one by one: steps with equal seeds would always fire together.
+        generators = rng.spawn(1)[0], random.Random(seed + 1)
+        for pipeline in self._albumentations():
+            pipeline.set_random_state(*generators)
+        _thread.is_seeded = True
+        try:
+            yield
+        finally:
+            _thread.is_seeded = False
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            torch.set_rng_state(states[2])
+
+    def _albumentations(self) -> list[Any]:
+        """Each has generators of its own, and may be held anywhere: by a Dataset, a closure or a module."""
+        if self._pipelines is None and (library := sys.modules.get("albumentations")):
+            kinds = (library.BaseCompose, library.BasicTransform)
+            found = (one for one in gc.get_objects() if issubclass(type(one), kinds))
+            self._pipelines = [one for one in found if hasattr(one, "set_random_state")]
+        return self._pipelines or []
+
+
+class Repeatable:
+    """A user's split that may augment at random. Outside training, an index always gives one sample."""
+
+    def __init__(self, samples: Any) -> None:
+        self._samples, self._seeded = samples, Seeder()
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def __getitem__(self, index: int) -> Any:
+        if getattr(_thread, "is_seeded", False):
+            return self._samples[index]
+        with self._seeded(np.random.default_rng(index)):
+            return self._samples[index]
+
+
 class Source:
-    """The training samples, after the user's transform. Each is a function of its index and generator alone.
+    """The training samples, after the user's transform. Each depends on its index and generator alone."""
 
-    Args:
-        originals: The splits as the user gave them, whose own code may draw random numbers.
-    """
-
-    def __init__(self, dataset: Any, split: str, transform: Any = None, originals: Any = ()) -> None:
+    def __init__(self, dataset: Any, split: str, transform: Any = None) -> None:
         self.dataset, self.split, self.samples = dataset, split, dataset.split(split)
-        self._given = transform
         self.transform = None if transform is None else adapt(transform, dataset.task)
-        self.splits, self._originals = dataset._parts(split), tuple(originals)
+        self.splits, self._seeded = dataset._parts(split), Seeder()
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -77,14 +131,8 @@ class Source:
             self.samples = self.dataset.split(self.split)
 
     def seeded(self, rng: np.random.Generator) -> AbstractContextManager[None]:
-        """Read a sample inside this."""
-        return _seeded(rng, self._originals) if self._originals else nullcontext()
-
-    def get(self, index: int, rng: np.random.Generator) -> Sample:
-        """In memory."""
-        with self.seeded(rng):
-            sample = self.samples[index].replace()
-        return self.transformed(sample, rng, self.name(index)).replace() if self.transform else sample
+        """Read a sample inside this, since one that no format listed may be random."""
+        return nullcontext() if self.dataset.format else self._seeded(rng)
 
     def transformed(self, sample: Sample, rng: np.random.Generator, name: str) -> Any:
         assert self.transform
@@ -92,41 +140,9 @@ class Source:
         # One that works in place must not change the dataset.
         arrays = {key: getattr(loaded, key) for key in ("image", "mask", "points", "boxes", "labels")}
         copy = loaded.replace(**{key: np.array(one) for key, one in arrays.items() if one is not None})
-        with blaming(culprit, EXPECTED), _seeded(rng, [self._given]):
+        with blaming(culprit, EXPECTED), self._seeded(rng):
             result = self.transform(copy, rng)
         return self.dataset._conform(result, culprit)
-
-
-@contextmanager
-def _seeded(rng: np.random.Generator, owners: Any) -> Iterator[None]:
-    """Seed every generator that the code of `owners` may use, and put the process's own back afterwards."""
-    seed = int(rng.spawn(1)[0].integers(2**31))  # Spawning leaves its own draws as they are.
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    cv2.setRNGSeed(seed)
-    # Shared, not seeded one by one: steps with equal seeds would always fire together.
-    generators = rng.spawn(1)[0], random.Random(seed + 1)
-    for owner in owners:
-        for pipeline in _pipelines_in(owner):
-            pipeline.set_random_state(*generators)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-
-def _pipelines_in(owner: Any, depth: int = 5) -> Iterator[Any]:
-    """Those of albumentations have their own generators, and are often held by a Dataset or its wrapper."""
-    if hasattr(owner, "set_random_state"):
-        yield owner
-    elif depth and not isinstance(owner, type | Sample):
-        is_short_list = isinstance(owner, list | tuple) and len(owner) <= _MOST_PARTS_SEARCHED
-        for part in owner if is_short_list else getattr(owner, "__dict__", {}).values():
-            yield from _pipelines_in(part, depth - 1)
 
 
 def call_loss(loss: Callable[..., Tensor], expected: str, *arguments: Any) -> Tensor:
@@ -154,9 +170,9 @@ class LabelLoss:
         shape: tuple[int, ...],
         shapes: str,
         unlabelled: int,
-        device: torch.device,
+        world: World,
     ) -> None:
-        own = getattr(loss, "ignore_index", None)
+        own, device, self._world = getattr(loss, "ignore_index", None), world.device, world
         self._loss, self._unlabelled = loss, unlabelled
         self._ignore_index = own if isinstance(own, int) else unlabelled
         self._expected = f"A loss takes float logits {shapes} of int64, and returns one number."
@@ -164,13 +180,23 @@ class LabelLoss:
         logits = torch.zeros(shape, device=device, requires_grad=True)
         labels = torch.zeros_like(logits[:, 0], dtype=torch.int64)
         with guard():  # On a GPU, a label out of range would otherwise end the process.
-            self(logits, labels)
+            self._call(logits, labels)
             try:
-                self(logits, labels.index_fill(0, labels.new_zeros(1), unlabelled))
+                self._call(logits, labels.index_fill(0, labels.new_zeros(1), unlabelled))
             except InputError as error:
                 self._refusal = error.problem
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """A batch with no label counts as 0, where a mean would be NaN. Ranks count by their labels."""
+        labelled = (labels != self._unlabelled).sum()
+        if logits.requires_grad:
+            logits.register_hook(lambda gradient: torch.where(labelled > 0, gradient, 0))
+        loss = torch.where(labelled > 0, self._call(logits, labels), 0)
+        if self._world.size == 1:
+            return loss
+        return loss * (labelled * self._world.size / self._world.sum(labelled.clone()).clamp(min=1))
+
+    def _call(self, logits: Tensor, labels: Tensor) -> Tensor:
         labels = labels.long()
         unlabelled = labels == self._unlabelled
         if self._refusal and unlabelled.any():

@@ -20,6 +20,7 @@ from surefoot._engine.setup import Request, Training, open_checked, recipe_of, s
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.trainer import Trainer
+from surefoot._engine.user_code import Repeatable
 from surefoot._engine.world import World, join_world
 from surefoot._stored import Stored, save_json
 from surefoot._tasks.lidar import LidarDetection
@@ -28,6 +29,7 @@ from surefoot._tasks.rotated import RotatedDetection
 from surefoot._tasks.segmentation import Segmentation
 from surefoot.data import Dataset
 from surefoot.data._registry import UnknownLayoutError, find_dataset, formats
+from surefoot.data._samples import is_fixed
 from surefoot.errors import InputError, _unknown_name
 from surefoot.metrics import Scores
 from surefoot.models._spec import ModelSpec, list_models, model_spec
@@ -164,6 +166,8 @@ def _for_task(data: Path | Dataset, task: str) -> Path | Dataset:
         raise InputError(f"is for the {data.task} task, not for {task}", source=data._source, hint=hint)
     data = copy(data)
     data.task = task
+    if TASKS[task].has_random_samples:
+        data.splits = {name: one if is_fixed(one) else Repeatable(one) for name, one in data.splits.items()}
     return data
 
 

@@ -6,7 +6,9 @@ import math
 import warnings
 from collections.abc import Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +22,20 @@ from torch import Tensor, nn
 
 from surefoot._engine.building import is_built_in
 from surefoot._engine.user_code import blaming
+from surefoot._engine.world import World
 from surefoot._files import atomic_path
 from surefoot._stored import stamped, writing
 from surefoot._tasks.inputs import Normalizer
+from surefoot.data import Sample
 from surefoot.errors import InputError
 
 _OPSET = 18  # The first whose Resize can shrink without aliasing.
-_EXAMPLE_SIDES = (1231, 1363)  # No axis reaches 1 inside a network, which would fix it.
+# No axis reaches 1 inside a network, which would fix it. Some layers take minutes to export when large.
+_EXAMPLE_SIDES, _USERS_EXAMPLE_SIDES = (1231, 1363), (201, 265)
+_CHECKED_SIDES, _LEAST_AGREEMENT = (601, 777), 0.995
+_EXPECTED = (
+    "To be exported, a model must treat images of any size alike, and be one that torch.export can trace."
+)
 
 
 def export_segmenter(task: Any, out: Path, longest: int) -> None:
@@ -34,16 +43,16 @@ def export_segmenter(task: Any, out: Path, longest: int) -> None:
     header, settings, cpu = task.description, task.settings, torch.device("cpu")
     if out.suffix.lower() != ".onnx":
         raise InputError("is not the name of an ONNX file", source=out, hint="End --out with .onnx.")
-    model = deepcopy(task.model).to(cpu, memory_format=torch.contiguous_format).requires_grad_(False)
-    # Some networks take only such sides, and branch on them. Ours must stay free to take any.
-    unit = 1 if is_built_in(model) else settings.size_unit
-    example = torch.zeros(2, 3, *(math.ceil(side / unit) * unit for side in _EXAMPLE_SIDES))
+    with blaming(task.spec.name, _EXPECTED):
+        model = deepcopy(task.model).to(cpu, memory_format=torch.contiguous_format).requires_grad_(False)
+    # Some networks take only sides that are multiples of this. Ours must stay free to take any.
+    unit, sides = (1, _EXAMPLE_SIDES) if is_built_in(model) else (settings.size_unit, _USERS_EXAMPLE_SIDES)
+    example = torch.zeros(2, 3, *(math.ceil(side / unit) * unit for side in sides))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with writing(out, "onnx"):
         out.parent.mkdir(parents=True, exist_ok=True)
-    expected = "To be exported, a model must take images of any size, and be one that torch.export can trace."
     # The warnings are from torch, about itself.
-    with blaming(task.spec.name, expected), warnings.catch_warnings(action="ignore", category=FutureWarning):
+    with blaming(task.spec.name, _EXPECTED), warnings.catch_warnings(action="ignore", category=FutureWarning):
         program = torch.onnx.export(
             _Logits(model, task.output).eval(),
             (example,),
@@ -61,8 +70,32 @@ def export_segmenter(task: Any, out: Path, longest: int) -> None:
     _surround(file.graph, normalize, settings, longest, task.align_corners, header["mask_values"])
     facts = {name: header[name] for name in ("model", "classes", "mask_values", "palette")}
     onnx.helper.set_model_props(file, {"surefoot": json.dumps(stamped("onnx", facts))})
+    content = file.SerializeToString()
+    if not is_built_in(model):
+        exact = replace(settings, precision="float32")
+        _check(content, type(task)(task.spec, model, exact, header, World(cpu), task.terminal))
     with writing(out, "onnx"), atomic_path(out) as scratch:
-        scratch.write_bytes(file.SerializeToString())
+        scratch.write_bytes(content)
+
+
+def _check(content: bytes, task: Any) -> None:
+    """The exporter silently fixes whatever a network decides by the size of its example."""
+    if not find_spec("onnxruntime"):
+        task.terminal.warn("the file was not checked against the model: that needs onnxruntime")
+        return
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Its errors are raised too.
+    for height, width in (task.settings.window, _CHECKED_SIDES):
+        image = np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8)
+        with blaming(f"{task.spec.name}, exported and run on {height} x {width}", _EXPECTED):
+            expected = np.take(task.description["mask_values"], task.predict(Sample(image)))
+            session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+            agreement = (session.run(None, {"images": image[None]})[0][0] == expected).mean()
+        if agreement < _LEAST_AGREEMENT:
+            problem = f"exported, it labels {1 - agreement:.1%} of a {height} x {width} image differently"
+            raise InputError(problem, source=task.spec.name, hint=_EXPECTED)
 
 
 class _Logits(nn.Module):

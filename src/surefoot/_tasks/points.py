@@ -194,7 +194,7 @@ class PointSegmentation(Task):
 
     def use_loss(self, loss: Callable[..., Tensor]) -> None:
         shapes = "(voxels, C) and labels (voxels,)"
-        self.custom_loss = LabelLoss(loss, (8, len(self.classes)), shapes, UNLABELLED, self.device)
+        self.custom_loss = LabelLoss(loss, (8, len(self.classes)), shapes, UNLABELLED, self.world)
 
     def _logits(self, network: nn.Module, batch: Batch) -> Tensor:
         inputs: list[Any] = [SparseTensor(batch["features"], batch["coords"])]

@@ -104,7 +104,7 @@ def _fault_in_step(batch: Stored, task: Task) -> InputError | None:
 
 def _require_finite_buffers(model: nn.Module) -> None:
     for name, value in model.named_buffers():
-        if not value.isfinite().all():
+        if value.isnan().any() or value.isposinf().any():  # A mask may hold -inf.
             raise InputError(f"{name} is not finite")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median_low
 from typing import Any, ClassVar, Literal
 
+import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -108,8 +109,8 @@ class SegmentationData(TrainingData):
         images = np.empty((len(draws), *settings.crop, 3), np.uint8)
         labels = np.empty(images.shape[:3], np.min_scalar_type(ignore_index))
         for slot, (index, rng) in enumerate(draws):
-            sample = self._source.get(index, rng)
-            factor = settings.resize_factor(*sample.mask.shape)
+            sample = _training_sample(self._source, settings, index, rng)
+            factor = 1.0 if self._source.transform else settings.resize_factor(*sample.mask.shape)
             random_crop(
                 sample.image,
                 sample.mask,
@@ -137,6 +138,7 @@ class Segmentation(Task):
     inference_advice = "Set inference=sliding, with a smaller window= if need be, or lower short_side=."
     backbone_lr_scales = (1.0, 0.1)
     most_threads = 8
+    has_random_samples = True
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
@@ -162,16 +164,6 @@ class Segmentation(Task):
         settings = replace(settings, crop=crop, window=settings.window or crop, size_multiple=multiple)
         return Fit(settings, description, statistics={"image_size": size})
 
-    @classmethod
-    def refit(cls, fit: Fit, resumed: Mapping[str, Any]) -> Fit:
-        """A user's dataset may augment at random, and so count its classes differently each time."""
-        if (
-            resumed.get("class_weights")
-            and fit.settings.class_weights == resumed["settings"]["class_weights"]
-        ):
-            return fit._replace(description={**fit.description, "class_weights": resumed["class_weights"]})
-        return fit
-
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
@@ -189,7 +181,23 @@ class Segmentation(Task):
         worthwhile = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED and self.device.type == "cuda"
         if huge or worthwhile or self.settings.decoded_cache != "auto":
             source.use_cache(self.settings.cache("decoded"), alone=huge)
+        if source.transform and len(self.classes) > 1:
+            self._warn_of_resizing(source)
         return SegmentationData(source, self.settings)
+
+    def _warn_of_resizing(self, source: Source) -> None:
+        """A transform that changes the size but keeps all four corners is no crop."""
+        size = source.dataset.report.median_size
+        height, width = (max(1, round(side * self.settings.resize_factor(*size))) for side in size)
+        corners = np.outer(*(np.abs(np.linspace(-1, 1, side)) > 0.9 for side in (height, width)))
+        probe = Sample(np.zeros((height, width, 3), np.uint8), corners.astype(np.uint8))
+        mask = source.transformed(probe, np.random.default_rng(0), "a trial image").mask
+        if (mask[[0, 0, -1, -1], [0, -1, 0, -1]] == 1).all() and not 0.7 < mask.size / corners.size < 1.4:
+            side = round(min(height, width) * math.sqrt(mask.size / corners.size))
+            self.terminal.warn(
+                f"the transform resizes {height} x {width} images to {mask.shape[0]} x {mask.shape[1]}, but "
+                f"validation and prediction do not use it. Set short_side={side} to give them that scale."
+            )
 
     def usual_length(self) -> tuple[int, int]:
         return 100, 0
@@ -197,7 +205,7 @@ class Segmentation(Task):
     def use_loss(self, loss: Callable[..., Tensor]) -> None:
         shape = (2, len(self.classes), 8, 8)
         self.custom_loss = LabelLoss(
-            loss, shape, "(N, C, H, W) and labels (N, H, W)", self._ignore_index, self.device
+            loss, shape, "(N, C, H, W) and labels (N, H, W)", self._ignore_index, self.world
         )
 
     def output(self, raw: Any, images: Tensor) -> SegmenterOutput:
@@ -384,18 +392,38 @@ class _MaskWriter(Writer):
         write_picture(picture, overlay(loaded.image, prediction, self._palette))
 
 
+def _training_sample(
+    source: Source, settings: SegmentationSettings, index: int, rng: np.random.Generator
+) -> Sample:
+    """In memory. The user's transform gets it at the scale at which validation sees images."""
+    with source.seeded(rng):
+        sample = source.samples[index].replace()
+    if not source.transform:
+        return sample
+    if (factor := settings.resize_factor(*sample.mask.shape)) != 1:
+        size = [max(1, round(side * factor)) for side in sample.mask.shape[::-1]]
+        image = cv2.resize(
+            sample.image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR
+        )
+        sample = sample.replace(
+            image=image, mask=cv2.resize(sample.mask, size, interpolation=cv2.INTER_NEAREST_EXACT)
+        )
+    return source.transformed(sample, rng, source.name(index)).replace()
+
+
 def _usual_crop(settings: SegmentationSettings, source: Source) -> tuple[int, int]:
-    """A typical image's size, within a limit. If the user's transform gives one size, it is that."""
-    size = source.dataset.report.median_size
+    """A typical image's size, within a limit. If the user's transform gives one other size, it is that."""
+    median = source.dataset.report.median_size
+    size = tuple(round(side * settings.resize_factor(*median)) for side in median)
     if source.transform:
         indices = np.linspace(0, len(source) - 1, _SAMPLES_MEASURED).astype(int).tolist()
-        sizes = [source.get(one, np.random.default_rng(seed)).mask.shape for seed, one in enumerate(indices)]
-        if set(sizes) == {sizes[0]} != {size} and settings.short_side is None:
+        draws = ((index, np.random.default_rng(seed)) for seed, index in enumerate(indices))
+        sizes = [_training_sample(source, settings, *draw).mask.shape for draw in draws]
+        if set(sizes) == {sizes[0]} != {size}:
             return sizes[0]
         size = tuple(map(median_low, zip(*sizes, strict=True)))
-    factor = settings.resize_factor(*size)
-    height, width = (min(round(side * factor), _LARGEST_DEFAULT_CROP) // _STRIDE for side in size)
-    return max(height, 1) * _STRIDE, max(width, 1) * _STRIDE
+    height, width = (max(min(side, _LARGEST_DEFAULT_CROP) // _STRIDE, 1) * _STRIDE for side in size)
+    return height, width
 
 
 def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[float] | None:

@@ -22,7 +22,7 @@ class MeanIoU(Metric):
 
     Args:
         classes: Their names, or how many there are.
-        ignore_index: The label of what is not scored: by default 255, unless that is a class. -1 never is.
+        ignore_index: The label of what is not scored: 255, or 65535 with more classes than that. -1 never is.
         align_corners: How logits are resized.
 
     Example:
@@ -38,7 +38,7 @@ class MeanIoU(Metric):
         self, classes: Sequence[str] | int, *, ignore_index: int | None = None, align_corners: bool = False
     ) -> None:
         super().__init__(classes)
-        usual = 255 if len(self.classes) <= 255 else -1
+        usual = 255 if len(self.classes) <= 255 else 65535
         self._ignore_index = usual if ignore_index is None else ignore_index
         self._align_corners = align_corners
 
@@ -53,17 +53,23 @@ class MeanIoU(Metric):
         return self._matrix.numpy(force=True).copy()
 
     def update(self, prediction: Any, sample: Any) -> None:
-        """Add labels of any shape, or `(N, C, h, w)` logits, which are resized as they are counted.
+        """Add labels of any shape, or logits: `(P, C)`, or `(N, C, h, w)`, which are resized as they count.
 
         Args:
             sample: A `Sample`, or the ground truth itself: shaped as the labels, or `(N, H, W)` for logits.
         """
         if isinstance(sample, Sample):
             sample = sample.labels if (mask := sample.mask) is None else mask
-        if isinstance(prediction, Tensor) and prediction.is_floating_point():
-            counts = self._count_logits(prediction, torch.as_tensor(sample, device=prediction.device))
+        if not (isinstance(prediction, Tensor) and prediction.is_floating_point()):
+            prediction = as_array(prediction)
+            prediction = torch.tensor(prediction) if prediction.dtype.kind == "f" else prediction
+        if not isinstance(prediction, Tensor):
+            counts = self._count_labels(prediction, as_array(sample))
+        elif prediction.shape[1:] == (len(self.classes),):
+            counts = self._count_labels(as_array(prediction.argmax(1)), as_array(sample))
         else:
-            counts = self._count_labels(as_array(prediction), as_array(sample))
+            target = sample if isinstance(sample, Tensor) else torch.tensor(as_array(sample))
+            counts = self._count_logits(prediction, target.to(prediction.device))
         self._matrix = self._matrix.to(counts.device) + counts
 
     def merge(self, other: Self) -> Self:
@@ -84,6 +90,7 @@ class MeanIoU(Metric):
             allowed = f"whole-number labels, or logits (N, {len(self.classes)}, h, w)"
             raise bad_argument(self._name, "prediction", f"floats of shape {tuple(logits.shape)}", allowed)
         target = target[None] if target.ndim == 2 else target
+        target = target.int() if target.dtype in (torch.uint16, torch.bool) else target
         if target.is_signed() and self._ignore_index != -1:
             target = target.long().masked_fill(target == -1, self._ignore_index)
         return ops.resize_confusion_matrix(

@@ -2,20 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from torch import Tensor
 
 from surefoot._runtime.arguments import bad_argument
+from surefoot.data._dataset import as_array
 from surefoot.errors import InputError
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Scores in percent. Indexing it reads `to_json()`.
+class Scores(Mapping[str, Any]):
+    """Scores in percent. As a mapping, it is `to_json()`.
 
     Attributes:
         summary: Metric to value, with the headline first.
@@ -42,6 +42,12 @@ class Scores:
 
     def __getitem__(self, key: str) -> Any:
         return self.to_json()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.to_json())
+
+    def __len__(self) -> int:
+        return len(self.to_json())
 
 
 def _finite(row: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -105,17 +111,9 @@ class Metric(ABC):
 
     def _detections(self, prediction: Any, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         boxes, labels = self._boxes("prediction", prediction, width)
-        scores = as_array(getattr(prediction, "scores", None))
+        scores = as_array(getattr(prediction, "scores", ()))
         if scores.shape != labels.shape:
             raise bad_argument(
                 self._name, "prediction.scores", f"of shape {scores.shape}", "one for each box"
             )
         return boxes, scores, labels
-
-
-def as_array(value: Any) -> np.ndarray:
-    if isinstance(value, Tensor):
-        return (value.float() if value.is_floating_point() and value.itemsize < 4 else value).numpy(
-            force=True
-        )
-    return np.asarray(value)

@@ -80,6 +80,16 @@ class ModelSpec:
         of_fit = _parameters(self.fit) if self.fit else []
         return self.build_options | {each.name: each for each in of_fit if each.kind is each.KEYWORD_ONLY}
 
+    @cached_property
+    def nullable_options(self) -> set[str]:
+        """Those for which None is a value, and not the default."""
+        return {
+            name
+            for name, each in self.options.items()
+            if each.default is not None
+            and (each.annotation is Any or type(None) in get_args(each.annotation))
+        }
+
 
 _MODELS: dict[str, ModelSpec] = {}
 _BUILT_IN: set[str] = set()
@@ -210,7 +220,9 @@ def create_model(name: str, num_classes: int, **options: Any) -> Any:
         >>> model(torch.zeros(1, 3, 64, 96)).logits.shape
         torch.Size([1, 5, 8, 12])
     """
-    return build_model(model_spec(name), num_classes, options)
+    spec = model_spec(name)
+    given = {key: value for key, value in options.items() if value is not None or key not in spec.options}
+    return build_model(spec, num_classes, given)
 
 
 def build_model(spec: ModelSpec, num_classes: int, options: Mapping[str, Any]) -> nn.Module:
@@ -225,7 +237,11 @@ def build_model(spec: ModelSpec, num_classes: int, options: Mapping[str, Any]) -
         )
     for option, value in options.items():
         _check_option(spec, option, value)
-    given = {option: value for option, value in options.items() if value is not None}
+    given = {
+        option: value
+        for option, value in options.items()
+        if value is not None or option in spec.nullable_options
+    }
     for option, parameter in spec.build_options.items():
         if parameter.default is parameter.empty and option not in given:
             hint = f"Set model.{option}, or give it a default."
@@ -239,8 +255,19 @@ def build_model(spec: ModelSpec, num_classes: int, options: Mapping[str, Any]) -
     elif not isinstance(model.options, dict):
         hint = "Runs keep the model's arguments there. Give yours another name."
         raise bad_argument(spec.name, "model.options", type(model.options).__name__, "a dict", hint)
+    elif type(model).__module__.startswith("surefoot.") and spec.name not in _BUILT_IN:
+        # It wraps one of ours, whose options are not those of `build`.
+        own = _stored_options(spec, given).items()
+        vars(model)["_run_options"] = {
+            key: model.options.get(key) if one is None else one for key, one in own
+        }
     use_own_depthwise_kernel(model)
     return model
+
+
+def run_options(model: Any) -> dict[str, Any]:
+    """What a run stores of a model that `build_model` made, to build it again."""
+    return vars(model).get("_run_options", model.options)
 
 
 def _stored_options(spec: ModelSpec, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,7 +103,12 @@ def jitter_colours(image: np.ndarray, rng: np.random.Generator, strength: float)
 
 def adapt(transform: Any, task: str) -> Transform:
     """What the result returns is in any of the forms that a dataset's samples may have."""
-    libraries = {kind.__module__.partition(".")[0]: kind.__module__ for kind in type(transform).__mro__[::-1]}
+    # torchvision's transforms are modules, and so may be chained by nn.Sequential.
+    steps = (
+        list(transform) if type(transform).__name__ == "Sequential" and hasattr(transform, "forward") else []
+    )
+    kinds = [kind for step in (transform, *steps) for kind in type(step).__mro__[::-1]]
+    libraries = {kind.__module__.partition(".")[0]: kind.__module__ for kind in kinds}
     if not callable(transform) or isinstance(transform, type):
         given = f"the class {transform.__name__}" if isinstance(transform, type) else type(transform).__name__
         raise _refusal(f"is {given}, but must be a function or an object that can be called")
@@ -136,10 +141,11 @@ def _refusal(problem: str) -> InputError:
 
 def _geometric(transform: Any) -> Iterator[str]:
     """The names of the steps that do more than change pixel values."""
-    if hasattr(transform, "transforms"):
+    kinds = {kind.__name__ for kind in type(transform).__mro__}
+    if "BaseCompose" in kinds:
         for step in transform.transforms:
             yield from _geometric(step)
-    elif not any(kind.__name__ == "ImageOnlyTransform" for kind in type(transform).__mro__):
+    elif not kinds & {"ImageOnlyTransform", "NoOp", "BaseDropout"}:
         yield type(transform).__name__
 
 
@@ -161,7 +167,7 @@ def _on_tensors(transform: Any, sample: Sample, _rng: np.random.Generator) -> An
 
     sample = read_sample(sample, "the transform", "image", "mask")
     mask = sample.mask if sample.mask.dtype == np.uint8 else sample.mask.astype(np.int32)
-    return transform(tv_tensors.Image(sample.image.transpose(2, 0, 1)), tv_tensors.Mask(mask))
+    return transform((tv_tensors.Image(sample.image.transpose(2, 0, 1)), tv_tensors.Mask(mask)))
 
 
 def read_sample(sample: Any, source: str, *needs: str) -> Sample:
