@@ -23,12 +23,13 @@ DEVICE = torch.device("cuda", 0)
 
 
 def surefoot_step(name: str, images: Tensor, labels: Tensor) -> Cost:
-    model = create_model(name, CLASSES).to(DEVICE, memory_format=torch.channels_last)
     settings = {"optimizer": "sgd", "weight_decay": 5e-4, "class_weights": None, "ohem_threshold": None}
     batch = {"images": images, "labels": labels}
-    with training_stream(DEVICE), training("segmentation", model, batch, **settings) as step:
-        cost = measure(lambda: step(RATE), warm_up=4)
-        assert step(RATE).isfinite().all()
+    with training_stream(DEVICE):
+        model = create_model(name, CLASSES).to(DEVICE, memory_format=torch.channels_last)
+        with training("segmentation", model, batch, **settings) as step:
+            cost = measure(lambda: step(RATE), warm_up=4)
+            assert step(RATE).isfinite().all()
     return cost
 
 

@@ -28,7 +28,7 @@ from surefoot._engine.run_folder import (
 from surefoot._engine.scores import format_score, metric_title
 from surefoot._engine.setup import Training
 from surefoot._engine.signals import Interrupted, noting_stop_signals, stopped_by, stopping_at_once
-from surefoot._engine.stepper import Inspector, Stepper, sample_at_fault, seed_batch, training_stream
+from surefoot._engine.stepper import Inspector, Stepper, sample_at_fault, seed_batch
 from surefoot._runtime.checks import deferred_checks
 from surefoot._stored import Stored, save_json, save_tensors, writing
 from surefoot._version import __version__
@@ -44,6 +44,7 @@ _STEPS_TO_JUDGE_LOADING = 300
 class Trainer:
     """Trains a task to its last step, from the start or from a checkpoint. Every rank runs one.
 
+    Set the task up, and run this, in one `training_stream`.
     A step is one update of the weights. It takes `accumulate` batches, which are numbered through the run.
     """
 
@@ -83,7 +84,6 @@ class Trainer:
             loader = stack.enter_context(closing(Loader(self._batches, numbers, settings.workers, world)))
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = settings.cudnn_benchmark
-            stack.enter_context(training_stream(world.device))
             self._task.in_training_mode().zero_grad()
             stepper = Stepper(self._task, self._optimizer, may_have_unused=not is_built_in(self._model))
             stack.callback(stepper.close)

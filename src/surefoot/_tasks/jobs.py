@@ -17,6 +17,7 @@ from surefoot._engine.memory import advising
 from surefoot._engine.run_folder import RunFolder, load_weights, require_same
 from surefoot._engine.settings import HARMLESS_TO_CHANGE, OPTION
 from surefoot._engine.setup import Request, Training, open_checked, recipe_of, set_up, trained_task
+from surefoot._engine.stepper import training_stream
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.trainer import Trainer
@@ -76,6 +77,7 @@ def train(
         advising(f"{task_type.training_advice} Add --resume to keep what was saved."),
         _naming_other_tasks(data, format),
         join_world(device) as world,
+        training_stream(world.device),
     ):
         terminal = Terminal(quiet=not world.is_main)
         try:

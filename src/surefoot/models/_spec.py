@@ -258,7 +258,7 @@ def build_model(spec: ModelSpec, num_classes: int, options: Mapping[str, Any]) -
     elif type(model).__module__.startswith("surefoot.") and spec.name not in _BUILT_IN:
         # It wraps one of ours, whose options are not those of `build`.
         own = _stored_options(spec, given).items()
-        vars(model)["_run_options"] = {
+        vars(model)["surefoot_options"] = {
             key: model.options.get(key) if one is None else one for key, one in own
         }
     use_own_depthwise_kernel(model)
@@ -267,7 +267,7 @@ def build_model(spec: ModelSpec, num_classes: int, options: Mapping[str, Any]) -
 
 def run_options(model: Any) -> dict[str, Any]:
     """What a run stores of a model that `build_model` made, to build it again."""
-    return vars(model).get("_run_options", model.options)
+    return vars(model).get("surefoot_options", model.options)
 
 
 def _stored_options(spec: ModelSpec, given: Mapping[str, Any]) -> dict[str, Any]:
