@@ -46,7 +46,7 @@ class Values(NamedTuple):
 def training_stream(device: torch.device) -> Iterator[None]:
     """Make and use a `Stepper` in this. Capture needs a stream other than the default, and autograd ties
     each parameter to the stream of its first use, so everything runs on the one that will be captured.
-    Copy the model to the GPU in it too: copied on another stream, its graph replays up to 3% slower."""
+    Copy the model to the GPU in it too: copied on another stream, a small one replays 3 to 4% slower."""
     if device.type != "cuda":
         yield
         return
