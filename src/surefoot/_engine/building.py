@@ -22,7 +22,7 @@ from surefoot.data._classes import class_key
 from surefoot.errors import InputError
 from surefoot.models import DatasetStatistics
 from surefoot.models._pretrained import misfit_error, misfits
-from surefoot.models._spec import ModelSpec, build_model
+from surefoot.models._spec import ModelSpec, build_model, is_built_in
 from surefoot.nn import SyncBatchNorm
 
 _OPTIONAL_LAYERS = "auxiliary_heads."
@@ -193,10 +193,6 @@ def keep_statistics_fresh(model: nn.Module, steps: int) -> None:
     for module in model.modules():
         if isinstance(module, _NORMS) and module.momentum:
             module.momentum = max(module.momentum, min(0.1, 50 / steps))
-
-
-def is_built_in(model: nn.Module) -> bool:
-    return type(model).__module__.startswith("surefoot.")
 
 
 def backbone_parameters(model: nn.Module) -> set[nn.Parameter]:

@@ -4,20 +4,12 @@ import errno
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 # As torch on a GPU and on a CPU, cuBLAS and cuDNN, OpenCV, C++ and a loader worker put it.
 _EXHAUSTED = re.compile(
     r"out of memory|can't allocate memory|not enough memory|STATUS_\w*ALLOC(ATION)?_FAILED"
     r"|Insufficient memory|std::bad_alloc|Caught \w*MemoryError"
 )
-
-
-class MemoryAdvice(NamedTuple):
-    """A task's sentences on how to need less."""
-
-    training: str
-    inference: str
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

@@ -13,7 +13,6 @@ from surefoot._engine.building import (
     ModuleSpec,
     backbone_parameters,
     frozen_norms,
-    is_built_in,
     keep_statistics_fresh,
     model_fact,
     new_model,
@@ -34,7 +33,7 @@ from surefoot.data import Dataset
 from surefoot.data._registry import checked, read_dataset
 from surefoot.data._report import shorten
 from surefoot.errors import InputError
-from surefoot.models._spec import ModelSpec, run_options
+from surefoot.models._spec import ModelSpec, is_built_in, run_options
 from surefoot.nn import SyncBatchNorm
 
 _WARNINGS_SHOWN = 5

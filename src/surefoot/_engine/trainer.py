@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from surefoot._engine.building import backbone_parameters, is_built_in
+from surefoot._engine.building import backbone_parameters
 from surefoot._engine.callbacks import Callbacks, TrainingState
 from surefoot._engine.journal import Journal, Row
 from surefoot._engine.loader import Batch, Batches, Loader
@@ -34,6 +34,7 @@ from surefoot._stored import Stored, save_json, save_tensors, writing
 from surefoot._version import __version__
 from surefoot.errors import InputError
 from surefoot.metrics import Scores
+from surefoot.models._spec import is_built_in
 
 _VALIDATIONS, _VALIDATIONS_WITH_PATIENCE = 5, 50
 _LEAST_STEPS_BETWEEN_VALIDATIONS = 100

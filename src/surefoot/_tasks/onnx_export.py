@@ -20,7 +20,6 @@ import torch.nn.functional as F
 from timm.layers import Conv2dSame
 from torch import Tensor, nn
 
-from surefoot._engine.building import is_built_in
 from surefoot._engine.user_code import blaming
 from surefoot._engine.world import World
 from surefoot._files import atomic_path
@@ -28,6 +27,7 @@ from surefoot._stored import stamped, writing
 from surefoot._tasks.inputs import Normalizer
 from surefoot.data import Sample
 from surefoot.errors import InputError
+from surefoot.models._spec import is_built_in
 
 _OPSET = 18  # The first whose Resize can shrink without aliasing.
 # No axis reaches 1 inside a network, which would fix it. Some layers take minutes to export when large.

@@ -78,6 +78,10 @@ class SegmentationSettings(Settings):
         long_side = LONGEST_IN_SHORT_SIDES * self.short_side
         return min(self.short_side / min(height, width), long_side / max(height, width))
 
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        factor = self.resize_factor(height, width)
+        return max(1, round(height * factor)), max(1, round(width * factor))
+
     @property
     def size_unit(self) -> int:
         """What the sides of the network's input are multiples of."""
@@ -85,8 +89,8 @@ class SegmentationSettings(Settings):
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """The size at which the network sees an image."""
-        factor, unit = self.resize_factor(height, width), self.size_unit
-        tall, wide = (math.ceil(max(1, round(side * factor)) / unit) * unit for side in (height, width))
+        unit = self.size_unit
+        tall, wide = (math.ceil(side / unit) * unit for side in self.resized(height, width))
         return tall, wide
 
 
@@ -187,8 +191,7 @@ class Segmentation(Task):
 
     def _warn_of_resizing(self, source: Source) -> None:
         """A transform that changes the size but keeps all four corners is no crop."""
-        size = source.dataset.report.median_size
-        height, width = (max(1, round(side * self.settings.resize_factor(*size))) for side in size)
+        height, width = self.settings.resized(*source.dataset.report.median_size)
         corners = np.outer(*(np.abs(np.linspace(-1, 1, side)) > 0.9 for side in (height, width)))
         probe = Sample(np.zeros((height, width, 3), np.uint8), corners.astype(np.uint8))
         mask = source.transformed(probe, np.random.default_rng(0), "a trial image").mask
@@ -401,7 +404,7 @@ def _training_sample(
     if not source.transform:
         return sample
     if (factor := settings.resize_factor(*sample.mask.shape)) != 1:
-        size = [max(1, round(side * factor)) for side in sample.mask.shape[::-1]]
+        size = settings.resized(*sample.mask.shape)[::-1]
         image = cv2.resize(
             sample.image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR
         )

@@ -255,7 +255,7 @@ def build_model(spec: ModelSpec, num_classes: int, options: Mapping[str, Any]) -
     elif not isinstance(model.options, dict):
         hint = "Runs keep the model's arguments there. Give yours another name."
         raise bad_argument(spec.name, "model.options", type(model.options).__name__, "a dict", hint)
-    elif type(model).__module__.startswith("surefoot.") and spec.name not in _BUILT_IN:
+    elif is_built_in(model) and spec.name not in _BUILT_IN:
         # It wraps one of ours, whose options are not those of `build`.
         own = _stored_options(spec, given).items()
         vars(model)["surefoot_options"] = {
@@ -263,6 +263,10 @@ def build_model(spec: ModelSpec, num_classes: int, options: Mapping[str, Any]) -
         }
     use_own_depthwise_kernel(model)
     return model
+
+
+def is_built_in(model: nn.Module) -> bool:
+    return type(model).__module__.startswith("surefoot.")
 
 
 def run_options(model: Any) -> dict[str, Any]:
