@@ -1,4 +1,8 @@
+import gc
 import struct
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -188,3 +192,18 @@ def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("surefoot.data._io.clouds.MAX_CLOUD_BYTES", 100)
     with pytest.raises(InputError, match="larger than the limit"):
         read_points(write(tmp_path / "a.bin", POINTS.tobytes()))
+
+
+def test_threads_read_npy_files_at_once(tmp_path):
+    """A collection inside the parser of the header lets another thread in, as any finalizer can."""
+    path, filters, usual = write(tmp_path / "a.npy", npy(POINTS)), list(warnings.filters), gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.sleep(1e-5))
+    gc.set_threshold(5, 10**6, 10**6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            clouds = list(pool.map(read_points, [path] * 1000))
+    finally:
+        gc.set_threshold(*usual)
+        gc.callbacks.pop()
+    assert (np.stack(clouds) == POINTS).all()
+    assert warnings.filters == filters

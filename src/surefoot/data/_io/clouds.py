@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import threading
 import warnings
 from os import PathLike
 from pathlib import Path
@@ -37,6 +38,8 @@ _WILD = 1e9
 _TEXT = re.compile(rb"[\t-\r -~]+")
 _SIGNATURES = {b"ply\n": ".ply", b"ply\r": ".ply", b"# .PCD": ".pcd", b"\x93NUMPY": ".npy"}
 _CLASS_BITS = 0xFFFF  # The rest of a .label value is the instance.
+# Python 3.11's parser fails now and then if two threads use it, and warning filters are shared by all.
+_PARSING_HEADER = threading.Lock()
 
 
 def read_properties(path: Path) -> Properties:
@@ -130,7 +133,7 @@ def _load_array(content: bytes, path: Path, hint: str) -> np.ndarray:
     file, formats = io.BytesIO(content), np.lib.format
     try:
         major, _ = formats.read_magic(file)
-        with warnings.catch_warnings(action="ignore"):
+        with _PARSING_HEADER, warnings.catch_warnings(action="ignore"):
             read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
             shape, by_columns, dtype = read_header(file)
     except Exception:  # the header is Python source, and its parser raises many kinds
