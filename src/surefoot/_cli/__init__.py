@@ -8,6 +8,7 @@ import typer
 from surefoot._cli import score
 from surefoot._cli.check import check
 from surefoot._cli.demo import demo
+from surefoot._cli.deploy import export, predict
 from surefoot._cli.doctor import doctor
 from surefoot._cli.failures import exit_on_known_failures, warning_of_encodings
 from surefoot._cli.importing import import_weights
@@ -15,7 +16,7 @@ from surefoot._cli.merge import merge
 from surefoot._cli.paths import with_user_paths
 from surefoot._cli.replay import replay
 from surefoot._cli.run import PARSING, run
-from surefoot._cli.runs import evaluate, export, models, predict, train
+from surefoot._cli.runs import evaluate, models, train
 from surefoot._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

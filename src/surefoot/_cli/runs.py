@@ -1,16 +1,14 @@
-"""`surefoot train`, `eval`, `predict`, `export` and `models`."""
+"""`surefoot train`, `eval` and `models`."""
 
 import os
 from json import dumps
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Argument, Option
 
-from surefoot._engine.overrides import parse_assignments, setting_name
+from surefoot._engine.overrides import parse_assignments
 from surefoot._engine.terminal import printable
-from surefoot._files import user_path
 
 if TYPE_CHECKING:
     from surefoot.metrics import Scores
@@ -65,7 +63,7 @@ def train(
     )
     if scores:
         print_scores(scores)
-    _say(f"The model is in {out / 'model.safetensors'}, and its report in {out / 'report.html'}.")
+    say(f"The model is in {out / 'model.safetensors'}, and its report in {out / 'report.html'}.")
 
 
 def evaluate(
@@ -86,53 +84,13 @@ def evaluate(
     print_scores(scores, json=json)
 
 
-def predict(
-    run: Run,
-    inputs: Annotated[list[str], Argument(help="Images or scans, folders of them, and KEY=VALUE settings.")],
-    out: Annotated[Path, Option(help="The folder for the results.")],
-    device: Device = None,
-) -> None:
-    """Write each sample's mask, boxes or point labels, and a picture of them."""
-    words = list(filter(_is_assignment, inputs))
-    paths = [user_path(word) for word in inputs if word not in words]
-    if not paths:
-        raise typer.BadParameter("give at least one image or folder", param_hint="INPUTS")
-    overrides = parse_assignments(words)
-    from surefoot._engine.inference import predict_files
-    from surefoot._tasks import jobs
-
-    with jobs.opened(run, overrides, device) as task:
-        count = predict_files(task, paths, out)
-    _say(f"Wrote the results for {count} {task.noun}{'s' * (count != 1)} to {out}.")
-
-
-def export(
-    run: Run, out: Annotated[Path, Option(help="The file, ending in .onnx.")], settings: Assignments = None
-) -> None:
-    """Write a segmenter to ONNX: RGB bytes of any size go in, and masks come out."""
-    overrides = parse_assignments(settings or ())
-
-    from surefoot._engine.world import World, choose_device
-    from surefoot._tasks import jobs
-
-    task = jobs.load_task(run, overrides, World(choose_device("cpu")))
-    _say(f"Wrote {out}: {task.export(out)}.")
-
-
 def models() -> None:
     """List the models of each task, those of installed plugins included."""
     from surefoot._plugins import TASKS
     from surefoot.models import list_models
 
     for task in TASKS:
-        _say(f"{task}: {', '.join(list_models(task))}")
-
-
-def _is_assignment(word: str) -> bool:
-    key, equals, _ = word.partition("=")
-    return (
-        bool(equals) and setting_name(key).removeprefix("model.").isidentifier() and not Path(word).exists()
-    )
+        say(f"{task}: {', '.join(list_models(task))}")
 
 
 def print_scores(scores: "Scores", *, json: bool = False) -> None:
@@ -141,12 +99,12 @@ def print_scores(scores: "Scores", *, json: bool = False) -> None:
     from surefoot._engine.scores import score_table
 
     if json:
-        _say(dumps(scores.to_json()))
+        say(dumps(scores.to_json()))
     else:
         Console(quiet=not _is_main_rank()).print(score_table(scores))
 
 
-def _say(line: str) -> None:
+def say(line: str) -> None:
     if _is_main_rank():
         print(printable(line))
 

@@ -1,0 +1,51 @@
+"""`surefoot predict` and `export`: putting a run to use."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from surefoot._cli.runs import Assignments, Device, Run, say
+from surefoot._engine.overrides import parse_assignments, setting_name
+from surefoot._files import user_path
+
+
+def predict(
+    run: Run,
+    inputs: Annotated[list[str], Argument(help="Images or scans, folders of them, and KEY=VALUE settings.")],
+    out: Annotated[Path, Option(help="The folder for the results.")],
+    device: Device = None,
+) -> None:
+    """Write each sample's mask, boxes or point labels, and a picture of them."""
+    words = list(filter(_is_assignment, inputs))
+    paths = [user_path(word) for word in inputs if word not in words]
+    if not paths:
+        raise typer.BadParameter("give at least one image or folder", param_hint="INPUTS")
+    overrides = parse_assignments(words)
+    from surefoot._engine.inference import predict_files
+    from surefoot._tasks import jobs
+
+    with jobs.opened(run, overrides, device) as task:
+        count = predict_files(task, paths, out)
+    say(f"Wrote the results for {count} {task.noun}{'s' * (count != 1)} to {out}.")
+
+
+def export(
+    run: Run, out: Annotated[Path, Option(help="The file, ending in .onnx.")], settings: Assignments = None
+) -> None:
+    """Write a segmenter to ONNX: RGB bytes of any size go in, and masks come out."""
+    overrides = parse_assignments(settings or ())
+
+    from surefoot._engine.world import World, choose_device
+    from surefoot._tasks import jobs
+
+    task = jobs.load_task(run, overrides, World(choose_device("cpu")))
+    say(f"Wrote {out}: {task.export(out)}.")
+
+
+def _is_assignment(word: str) -> bool:
+    key, equals, _ = word.partition("=")
+    return (
+        bool(equals) and setting_name(key).removeprefix("model.").isidentifier() and not Path(word).exists()
+    )
