@@ -9,7 +9,7 @@ import torch
 from timm.layers import Conv2dSame
 
 import surefoot
-from surefoot._tasks.onnx_export import _halve_with_same_padding
+from surefoot._tasks.exporting.segmenter import _halve_with_same_padding
 from surefoot.data._io.images import read_image
 from surefoot.models import Segmenter, SegmenterOutput, add_segmenter
 from surefoot.models.layers._necks import PyramidPooling

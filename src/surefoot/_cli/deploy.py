@@ -34,14 +34,14 @@ def predict(
 def export(
     run: Run, out: Annotated[Path, Option(help="The file, ending in .onnx.")], settings: Assignments = None
 ) -> None:
-    """Write a segmenter to ONNX: RGB bytes of any size go in, and masks come out."""
+    """Write a model to ONNX: raw pixels or points go in, and masks or boxes come out."""
     overrides = parse_assignments(settings or ())
 
     from surefoot._engine.world import World, choose_device
-    from surefoot._tasks import jobs
+    from surefoot._tasks import exporting, jobs
 
     task = jobs.load_task(run, overrides, World(choose_device("cpu")))
-    say(f"Wrote {out}: {task.export(out)}.")
+    say(f"Wrote {out}: {exporting.export(task, out)}.")
 
 
 def _is_assignment(word: str) -> bool:

@@ -13,7 +13,6 @@ from surefoot._engine.settings import Settings
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.user_code import Source
 from surefoot._engine.world import World
-from surefoot.errors import InputError
 from surefoot.metrics import Metric
 from surefoot.models._spec import ModelSpec
 
@@ -178,11 +177,6 @@ class Task(ABC):
     @abstractmethod
     def writer(self, inputs: Sequence[Path], out: Path) -> "Writer":
         """Find the samples in files and folders, and refuse an `out` where results would do harm."""
-
-    def export(self, out: Path) -> str:
-        """Write an ONNX file, and say what it takes and gives."""
-        hint = "Run the others from Python, with surefoot.load."
-        raise InputError(f"the run holds {self.spec.name}, but only segmenters export", hint=hint)
 
 
 class Writer(ABC):

@@ -13,7 +13,7 @@ from surefoot._engine.inference import predict_files
 from surefoot._engine.world import World, choose_device
 from surefoot._files import user_path
 from surefoot._runtime.arguments import bad_argument
-from surefoot._tasks import jobs
+from surefoot._tasks import exporting, jobs
 from surefoot.data import Dataset
 from surefoot.errors import InputError
 from surefoot.models._spec import ModelSpec, model_spec
@@ -99,7 +99,7 @@ class TrainedModel:
 
         The file maps `images`, uint8 `(N, H, W, 3)`, to `masks`, int64 `(N, H, W)`.
         """
-        self._task.export(path := _path("export", "out", out))
+        exporting.export(self._task, path := _path("export", "out", out))
         return path
 
     def __repr__(self) -> str:

@@ -70,6 +70,7 @@ class SegmentationSettings(Settings):
     inference: Literal["whole", "sliding"] = setting("whole", inference=True)
     window: tuple[int, int] | None = setting(None, min=1, inference=True, fitted=True)
     overlap: float = setting(1 / 3, min=0, max=0.9, inference=True)
+    probabilities: bool = setting(False, inference=True)
 
     def resize_factor(self, height: int, width: int) -> float:
         """What brings the short side to `short_side`, keeping the long one within four times that."""
@@ -363,17 +364,6 @@ class Segmentation(Task):
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return _MaskWriter(inputs, out, self.description["mask_values"], self._palette)
-
-    def export(self, out: Path) -> str:
-        if self.settings.inference != "whole":
-            hint = "Add inference=whole, and cut large images up before giving them to the file."
-            raise InputError("the run uses sliding windows, which cannot be exported", hint=hint)
-        try:
-            from surefoot._tasks.onnx_export import export_segmenter
-        except ModuleNotFoundError as error:
-            raise InputError(f"exporting needs {error.name}", hint="Run: pip install onnxscript") from None
-        export_segmenter(self, out, LONGEST_IN_SHORT_SIDES)
-        return "uint8 images (batch, height, width, 3) to masks (batch, height, width)"
 
 
 class _MaskWriter(Writer):
