@@ -15,7 +15,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from surefoot._files import atomic_path, cache_folder
-from surefoot.data._classes import checked_names
+from surefoot.data._classes import checked_names, class_key
 from surefoot.data._dataset import CloudDataset, Dataset
 from surefoot.data._io.cache import one_process_at_a_time
 from surefoot.data._io.folders import stamp
@@ -185,9 +185,15 @@ class Check:
         return scan
 
     def report(
-        self, checked: Dataset, kind: type[DatasetReport], findings: Iterable[Finding], **fields: Any
+        self,
+        checked: Dataset,
+        kind: type[DatasetReport],
+        findings: Iterable[Finding],
+        label_digests: Mapping[str, Sequence[tuple[str, str]]],
+        **fields: Any,
     ) -> None:
         """Give the task's own dataset its `report`."""
+        checked._label_digests = label_digests
         ordered = tuple(sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error"))
         checked.report = kind(
             format=checked.format,
@@ -241,6 +247,18 @@ def class_objects(dataset: Dataset) -> dict[str, tuple[int, ...]]:
         labels = np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in samples)])
         counts[split] = tuple(np.bincount(labels[labels >= 0], minlength=len(dataset.classes)).tolist())
     return counts
+
+
+def box_digests(dataset: Dataset, rows: Callable[[Any], np.ndarray]) -> dict[str, list[tuple[str, str]]]:
+    """For `Check.report`. `rows` describes a sample's boxes. Their order and their classes' do not matter."""
+    names = [*map(class_key, dataset.classes), ""]
+
+    def digest(sample: Any) -> str:
+        values = map(bytes, rows(sample).astype("<f4"))  # whose last bit is the same on every machine
+        objects = sorted(zip([names[label] for label in sample.labels.tolist()], values, strict=True))
+        return _digest(b"".join(ascii(name).encode() + row for name, row in objects)).decode()
+
+    return dataset._per_split(lambda part: [(one.name, digest(one)) for one in part])
 
 
 def object_problems(faulty: np.ndarray, describe: Callable[[int], str]) -> list[str]:

@@ -183,6 +183,8 @@ class Dataset:
     format: str | None = None
     root: Path | None = None
     report: DatasetReport | None = None
+    # From the check: by split, each sample's name and a digest of its labels, whatever their files' paths.
+    _label_digests: Mapping[str, Sequence[tuple[str, str]]] = {}
     _findings: Sequence[Finding] = ()  # What was noticed before the check.
     _unlabelled: Sequence[Any] = ()  # What is in no split, such as the clouds of a benchmark's test set.
 

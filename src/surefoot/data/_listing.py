@@ -5,6 +5,8 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,42 @@ _VOC_FOLDERS = ("segmentation", "main")
 _SUFFIXES = (*IMAGE_SUFFIXES, *CLOUD_SUFFIXES, ".txt")
 
 
+@dataclass(frozen=True)
+class HeldOut(Finding):
+    """The warning that Surefoot, and not the dataset, chose the validation samples."""
+
+    noun: str = ""
+
+
+def keep_earlier_splits(dataset: Dataset, earlier: Mapping[str, Container[str]]) -> Dataset:
+    """An unchecked dataset, in which holding out moves no sample from the split that it was in `earlier`.
+
+    Args:
+        earlier: The names in "train" and in "val", when a run was trained. Splits that the dataset gives
+            itself stay as they are.
+    """
+    note = next((one for one in dataset._findings if isinstance(one, HeldOut)), None)
+    if note is None:
+        return dataset
+    splits: dict[str, list[Any]] = {"train": [], "val": []}
+    for now in ("train", "val"):
+        for sample in dataset.splits.get(now, ()):
+            before = (split for split in splits if sample.name in earlier.get(split, ()))
+            splits[next(before, now)].append(sample)
+    others = {split: part for split, part in dataset.splits.items() if split not in splits}
+    dataset = copy(dataset)
+    dataset.splits = {split: tuple(part) for split, part in splits.items() if part} | others
+    problem = _held_out(len(splits["val"]), sum(map(len, splits.values())), note.noun)
+    dataset._findings = [replace(one, problem=problem) if one is note else one for one in dataset._findings]
+    return dataset
+
+
+def _held_out(count: int, total: int, noun: str) -> str:
+    if count:
+        return f"there are no splits, so {count} of {total} {noun}s are held out for validation"
+    return f"there are no splits, and {total} {noun}s are too few to hold any out for validation"
+
+
 class Listing(Dataset):
     """The named samples that a built-in format has found in `root` so far, and what it has noticed."""
 
@@ -38,14 +76,13 @@ class Listing(Dataset):
 
     def hold_out(self, samples: Sequence[Any], noun: str, hint: str) -> dict[str, tuple[Any, ...]]:
         """Splits with a tenth of `samples` kept for validation. The first warning says so."""
-        count, total = len(samples) // _HOLD_OUT_ONE_IN, f"{len(samples)} {noun}s"
+        count = len(samples) // _HOLD_OUT_ONE_IN
         held = set(sorted((sample.name for sample in samples), key=_rank)[:count])
         splits = {"train": tuple(sample for sample in samples if sample.name not in held)}
-        problem = f"there are no splits, and {total} are too few to hold any out for validation"
         if count:
             splits["val"] = tuple(sample for sample in samples if sample.name in held)
-            problem = f"there are no splits, so {count} of {total} are held out for validation"
-        self.findings.insert(0, Finding("warning", self.root, problem, hint))
+        problem = _held_out(count, len(samples), noun)
+        self.findings.insert(0, HeldOut("warning", self.root, problem, hint, noun))
         return splits
 
     def divide(

@@ -10,7 +10,15 @@ from statistics import median_low
 
 import numpy as np
 
-from surefoot.data._check import Check, Progress, Scanner, absent_classes, class_objects, object_problems
+from surefoot.data._check import (
+    Check,
+    Progress,
+    Scanner,
+    absent_classes,
+    box_digests,
+    class_objects,
+    object_problems,
+)
 from surefoot.data._dataset import Dataset
 from surefoot.data._io.clouds import read_points, verify_raw
 from surefoot.data._io.images import verify_image
@@ -167,6 +175,7 @@ def _report(run: Check, dataset: LidarDataset) -> None:
         dataset,
         LidarReport,
         findings,
+        box_digests(dataset, attrgetter("boxes")),
         frames=dataset._per_split(len),
         empty_frames=dataset._per_split(lambda part: sum(not len(one.labels) for one in part)),
         unlabelled_frames=len(dataset._unlabelled),

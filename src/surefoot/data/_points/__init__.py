@@ -99,6 +99,8 @@ def check(
         own.add_photos(list(scenes.values()), choice.cameras, findings)
     scan = run.scan_clouds(_SCENES, list(scenes.values()))
     findings += scan.failures
+    for scene, facts in scan.facts.items():
+        scene.facts = facts
     if choice:
         _choose_photos(run, scan.facts, choice, findings)
     order = dict.fromkeys(("train", "val", "test", *own.splits))
@@ -139,13 +141,16 @@ def _read_again(given: Given, classes: Sequence[str], digest: str) -> Cloud:
 
 
 def _facts(scene: Scene, cloud: Cloud) -> Facts:
-    values, counts = np.unique(stored_labels(cloud, scene.source, scene.label_file), return_counts=True)
+    labels = stored_labels(cloud, scene.source, scene.label_file)
+    values, counts = np.unique(labels, return_counts=True)
     finite = cloud.points[np.isfinite(cloud.points).all(1)]
     histogram = values[:_MOST_VALUES].tolist(), counts[:_MOST_VALUES].tolist()
-    return Facts(len(cloud.points), len(finite), bounds_of(finite), list(cloud.attributes()), *histogram)
+    attributes = cloud.attributes()
+    digests = digest_of(cloud.points, *attributes.values()), digest_of(labels.astype(np.int32))
+    return Facts(len(cloud.points), len(finite), bounds_of(finite), list(attributes), *histogram, *digests)
 
 
-_SCENES = Scanner[Scene, Facts]("points-2", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
+_SCENES = Scanner[Scene, Facts]("points.v3", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
 
 
 def _choose_photos(run: Check, facts: Mapping[Scene, Facts], choice: PhotoChoice, findings: Findings) -> None:
@@ -167,9 +172,12 @@ def _report(
     run: Check, dataset: PointDataset, facts: Mapping[Scene, Facts], findings: Findings, *, with_images: bool
 ) -> None:
     counts = {scene: np.zeros(len(dataset.classes) + 1, np.int64) for scene in facts}
+    digests = {}
     for scene, own in facts.items():
         with findings.catching(source := scene.files[-1]):
-            np.add.at(counts[scene], dataset.table.labels(np.array(own.values, np.int64), source), own.counts)
+            meanings = dataset.table.labels(np.array(own.values, np.int64), source)
+            np.add.at(counts[scene], meanings, own.counts)
+            digests[scene] = digest_of(own.labels_digest.encode(), meanings)
     nothing = np.zeros(len(dataset.classes) + 1, np.int64)
     totals = dataset._per_split(lambda part: tuple(sum(map(counts.__getitem__, part), nothing).tolist()))
     _note_odd_clouds(dataset._source, facts, findings)
@@ -181,6 +189,7 @@ def _report(
         dataset,
         PointReport,
         findings,
+        dataset._per_split(lambda part: [(one.name, digests[one]) for one in part if one in digests]),
         clouds=dataset._per_split(len),
         unlabelled_clouds=len(dataset._unlabelled),
         images=dataset._per_split(_count_images),

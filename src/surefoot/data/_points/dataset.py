@@ -72,6 +72,8 @@ class Facts(NamedTuple):
     attributes: list[str]
     values: list[int]
     counts: list[int]
+    points_digest: str
+    labels_digest: str
 
 
 def read_cloud(path: Path) -> Cloud:

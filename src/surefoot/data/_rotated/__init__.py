@@ -10,7 +10,15 @@ from statistics import median_low
 
 import numpy as np
 
-from surefoot.data._check import IMAGES, Check, Progress, absent_classes, class_objects, object_problems
+from surefoot.data._check import (
+    IMAGES,
+    Check,
+    Progress,
+    absent_classes,
+    box_digests,
+    class_objects,
+    object_problems,
+)
 from surefoot.data._classes import class_key, require_few_classes
 from surefoot.data._dataset import Dataset, as_pixels
 from surefoot.data._io.images import ImageFacts
@@ -93,6 +101,7 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
         checked,
         RotatedReport,
         findings,
+        box_digests(checked, lambda one: np.column_stack([one.polygons.reshape(-1, 8), one.difficult])),
         images=checked._per_split(len),
         empty_images=checked._per_split(lambda part: sum(not len(one.labels) for one in part)),
         class_objects=counts,

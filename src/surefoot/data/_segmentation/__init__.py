@@ -24,7 +24,7 @@ from surefoot.data._report import (
     shorten,
     split_counts,
 )
-from surefoot.data._samples import Given, image_facts, resolved
+from surefoot.data._samples import Given, digest_of, image_facts, resolved
 from surefoot.data._segmentation.dataset import (
     CACHE_VERSION,
     NEEDS,
@@ -84,6 +84,7 @@ class SampleFacts(NamedTuple):
     values: list[int]
     colours: list[int]
     counts: list[int]
+    mask_digest: str
 
 
 MaskScan = Scan[Pair, SampleFacts]
@@ -132,6 +133,7 @@ def check(
         checked,
         SegmentationReport,
         findings,
+        {split: _label_digests(label_map, scan, pairs) for split, pairs in wanted.items()},
         images=checked._per_split(len),
         class_pixels=class_pixels,
         ignored_pixels={split: counts[UNLABELLED] for split, counts in pixels.items()},
@@ -172,6 +174,7 @@ def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
         values=values.tolist(),
         colours=mask.colours_of(values).tolist(),
         counts=counts.tolist(),
+        mask_digest=digest_of(mask.values),
     )
 
 
@@ -184,7 +187,7 @@ def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 _MASKS = Scanner[Pair, SampleFacts](
-    f"masks.v{CACHE_VERSION}",
+    f"masks-{CACHE_VERSION}.v3",
     attrgetter("image", "mask"),
     lambda pair: _read(pair, pair.image, pair.mask),
     SampleFacts,
@@ -193,6 +196,16 @@ _MASKS = Scanner[Pair, SampleFacts](
 
 def _keys(label_map: LabelMap, facts: SampleFacts) -> list[int]:
     return facts.colours if label_map.by_colour else facts.values
+
+
+def _label_digests(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[tuple[str, str]]:
+    """Of each mask's values, and of what they mean."""
+
+    def digest(facts: SampleFacts) -> str:
+        meanings = [label_map.meanings.get(key, UNLABELLED) for key in _keys(label_map, facts)]
+        return digest_of(facts.mask_digest.encode(), meanings)
+
+    return [(pair.name, digest(scan.facts[pair])) for pair in samples if pair in scan.facts]
 
 
 def _count_pixels(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[int]:
