@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot import ops
 from surefoot._runtime.arguments import bad_argument
 from surefoot.data import Sample
 from surefoot.errors import InputError
+from surefoot.metrics._confusion import MOST_DENSE_CLASSES, DenseConfusion, SparseConfusion
 from surefoot.metrics._metric import Metric, Scores, as_array
 
 
@@ -18,7 +18,8 @@ class MeanIoU(Metric):
     """Mean IoU and accuracy, of pixels or of points.
 
     An undefined score is None and is left out of its mean: accuracy for a class with no ground truth, and
-    IoU if it was never predicted either. A repeated class name gets its index, as in "wall (7)".
+    IoU if it was never predicted either. A repeated class name gets its index, as in "wall (7)". With
+    over 2,048 classes only the pairs that occur are held, so memory does not grow with their square.
 
     Args:
         classes: Their names, or how many there are.
@@ -45,12 +46,14 @@ class MeanIoU(Metric):
     def reset(self) -> None:
         """Forget the samples so far."""
         super().reset()
-        self._matrix = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64)
+        count = len(self.classes)
+        self._confusion: Any = (DenseConfusion if count <= MOST_DENSE_CLASSES else SparseConfusion)(count)
 
     @property
     def confusion_matrix(self) -> np.ndarray:
-        """`(C, C)` counts. Rows are the ground truth, and columns the prediction."""
-        return self._matrix.numpy(force=True).copy()
+        """`(C, C)` counts, made on request. Rows are the ground truth, and columns the prediction."""
+        counts = self._confusion.counts()
+        return counts if isinstance(counts, np.ndarray) else counts.toarray()
 
     def update(self, prediction: Any, sample: Any) -> None:
         """Add labels of any shape, or logits: `(P, C)`, or `(N, C, h, w)`, which are resized as they count.
@@ -58,34 +61,33 @@ class MeanIoU(Metric):
         Args:
             sample: A `Sample`, or the ground truth itself: shaped as the labels, or `(N, H, W)` for logits.
         """
+        self._update(prediction, sample, None)
+
+    def _update(self, prediction: Any, sample: Any, weights: np.ndarray | None) -> None:
         if isinstance(sample, Sample):
             sample = sample.labels if (mask := sample.mask) is None else mask
         if not (isinstance(prediction, Tensor) and prediction.is_floating_point()):
             prediction = as_array(prediction)
             prediction = torch.tensor(prediction) if prediction.dtype.kind == "f" else prediction
         if not isinstance(prediction, Tensor):
-            counts = self._count_labels(prediction, as_array(sample))
+            self._count_labels(prediction, as_array(sample), weights)
         elif prediction.shape[1:] == (len(self.classes),):
-            counts = self._count_labels(as_array(prediction.argmax(1)), as_array(sample))
+            self._count_labels(as_array(prediction.argmax(1)), as_array(sample), weights)
         else:
             target = sample if isinstance(sample, Tensor) else torch.tensor(as_array(sample))
-            counts = self._count_logits(prediction, target.to(prediction.device))
-        self._matrix = self._matrix.to(counts.device) + counts
+            self._count_logits(prediction, target.to(prediction.device))
 
     def merge(self, other: Self) -> Self:
         """Add the samples of `other`. Returns this metric."""
         super().merge(other)
-        self._matrix = self._matrix + other._matrix.to(self._matrix.device)
+        self._confusion.merge(other._confusion)
         return self
 
     def compute(self) -> Scores:
         """The summary has "miou", "pixel_accuracy" and "mean_accuracy"; a class has "iou" and "accuracy"."""
-        return segmentation_scores(self.confusion_matrix, self.classes, self._element)
+        return segmentation_scores(self._confusion.counts(), self.classes, self._element)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_matrix": self._matrix.cpu()}  # Another rank must not touch this one's GPU.
-
-    def _count_logits(self, logits: Tensor, target: Tensor) -> Tensor:
+    def _count_logits(self, logits: Tensor, target: Tensor) -> None:
         if logits.ndim != 4 or logits.shape[1] != len(self.classes):
             allowed = f"whole-number labels, or logits (N, {len(self.classes)}, h, w)"
             raise bad_argument(self._name, "prediction", f"floats of shape {tuple(logits.shape)}", allowed)
@@ -93,11 +95,9 @@ class MeanIoU(Metric):
         target = target.int() if target.dtype in (torch.uint16, torch.bool) else target
         if target.is_signed() and self._ignore_index != -1:
             target = target.long().masked_fill(target == -1, self._ignore_index)
-        return ops.resize_confusion_matrix(
-            logits, target, ignore_index=self._ignore_index, align_corners=self._align_corners
-        )
+        self._confusion.add_logits(logits, target, self._ignore_index, self._align_corners)
 
-    def _count_labels(self, predicted: np.ndarray, target: np.ndarray) -> Tensor:
+    def _count_labels(self, predicted: np.ndarray, target: np.ndarray, weights: np.ndarray | None) -> None:
         count = len(self.classes)
         if predicted.shape != target.shape or not {predicted.dtype.kind, target.dtype.kind} <= set("iub"):
             found = f"{predicted.dtype} {predicted.shape}, for ground truth of {target.dtype} {target.shape}"
@@ -107,14 +107,19 @@ class MeanIoU(Metric):
         for name, labels in {"ground truth": rows, "prediction": columns}.items():
             if len(odd := labels[(labels < 0) | (labels >= count)]):
                 raise bad_argument(self._name, f"a label of the {name}", odd[0], f"0..{count - 1}")
-        return torch.from_numpy(np.bincount(rows * count + columns, minlength=count**2).reshape(count, count))
+        self._confusion.add_labels(rows, columns, None if weights is None else weights[scored])
 
 
 class PointIoU(MeanIoU):
     _element = "point"
 
+    def update(self, prediction: Any, sample: Any, weights: np.ndarray | None = None) -> None:
+        """With `(P,)` float64 `weights`, each point counts for its weight in place of 1."""
+        self._update(prediction, sample, weights)
 
-def segmentation_scores(confusion: np.ndarray, classes: Sequence[str], element: str = "pixel") -> Scores:
+
+def segmentation_scores(confusion: Any, classes: Sequence[str], element: str = "pixel") -> Scores:
+    """`confusion` is a `(C, C)` array, dense or sparse."""
     correct = confusion.diagonal()
     labelled = confusion.sum(axis=1)
     if not labelled.any():
@@ -126,7 +131,7 @@ def segmentation_scores(confusion: np.ndarray, classes: Sequence[str], element: 
     accuracy = _percentages(correct, labelled)
     summary = {
         "miou": _mean_of_defined(iou),
-        f"{element}_accuracy": 100 * int(correct.sum()) / int(labelled.sum()),
+        f"{element}_accuracy": 100 * correct.sum().item() / labelled.sum().item(),
         "mean_accuracy": _mean_of_defined(accuracy),
     }
     per_class: dict[str, dict[str, float | None]] = {}

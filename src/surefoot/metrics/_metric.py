@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -41,13 +42,18 @@ class Scores(Mapping[str, Any]):
         return {**_finite(self.summary), "per_class": per_class}
 
     def __getitem__(self, key: str) -> Any:
-        return self.to_json()[key]
+        return self._rows if key == "per_class" else _finite(self.summary)[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.to_json())
+        return iter([*self.summary, "per_class"])
 
     def __len__(self) -> int:
-        return len(self.to_json())
+        return len(self.summary) + 1
+
+    @cached_property
+    def _rows(self) -> dict[str, Any]:
+        """Made once, or looking up each class in turn would be quadratic."""
+        return self.to_json()["per_class"]
 
 
 def _finite(row: Mapping[str, float | None]) -> dict[str, float | None]:
