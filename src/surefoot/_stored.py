@@ -1,6 +1,8 @@
 """Versioned files: tensors with a JSON header in safetensors, or JSON alone. Neither can hold code."""
 
+import ctypes
 import json
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,10 +32,12 @@ class _Format(NamedTuple):
 
 _DESCRIPTION = ("task", "model", "options", "classes", "settings")
 _TYPES = {"task": str, "model": str, "options": dict, "classes": list, "settings": dict, "step": int}
+_TYPES |= {"digests": list, "splits": dict, "dropped": list}
 _FORMATS = {
     "run": _Format(2, (*_DESCRIPTION, "samples")),
     "checkpoint": _Format(2, (*_DESCRIPTION, "step", "seconds")),
     "model": _Format(2, _DESCRIPTION),
+    "data": _Format(1, ("folder", "digests", "splits", "dropped")),
     "scores": _Format(1),
     "batch": _Format(2, (*_DESCRIPTION, "step", "samples", "error")),
     "detections": _Format(1, ("objects",), "surefoot predict"),
@@ -46,10 +50,11 @@ class DamagedFileError(InputError):
     """A stored file that cannot be parsed, as opposed to one from a newer release."""
 
 
-class _Header(dict[str, Any]):
+class Header(dict[str, Any]):
     """Each task has keys of its own, which `_FORMATS` cannot require."""
 
     path: Path
+    checksum: str | None = None
 
     def __missing__(self, key: str) -> Any:
         raise DamagedFileError(f"is damaged: it has no {key!r}", source=self.path)
@@ -57,7 +62,7 @@ class _Header(dict[str, Any]):
 
 class Stored(NamedTuple):
     path: Path
-    header: dict[str, Any]
+    header: Header
     tensors: dict[str, Tensor]
 
     @property
@@ -75,9 +80,21 @@ def save_tensors(path: Path, kind: str, header: Mapping[str, Any], tensors: Mapp
     layout = torch.contiguous_format
     plain = {key: value.detach().to("cpu", memory_format=layout, copy=True) for key, value in tensors.items()}
     # Not `save_file`: it goes through a private temporary file, which a kill would leave behind for good.
-    content = save(plain, {_HEADER_KEY: json.dumps(stamped(kind, header))})
+    written = json.loads(json.dumps(stamped(kind, header)))
+    content = save(plain, {_HEADER_KEY: json.dumps(written | {"checksum": _checksum(written, plain)})})
     with writing(path, kind), atomic_path(path) as scratch:
         scratch.write_bytes(content)
+
+
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """Of contiguous tensors on the CPU. It is the same however the file lays them out."""
+    total = zlib.crc32(json.dumps(header, sort_keys=True).encode())
+    for name in sorted(tensors):
+        value = tensors[name].cpu()  # Only there may its memory be read.
+        total = zlib.crc32(f"{name} {value.dtype} {list(value.shape)}".encode(), total)
+        if value.nbytes:  # NumPy lacks some of the types.
+            total = zlib.crc32((ctypes.c_char * value.nbytes).from_address(value.data_ptr()), total)
+    return f"crc32:{total:08x}"
 
 
 def is_stored(path: Path) -> bool:
@@ -102,9 +119,14 @@ def load_tensors(path: Path, *kinds: str) -> Stored:
     with _reading(path):
         _refuse_pickle(path)
         with _opened(path) as file:
-            header = _checked(path, json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}")), kinds)
+            text = (file.metadata() or {}).get(_HEADER_KEY, "{}")
+            header = _checked(path, json.loads(text), kinds)
             # Copied, so that nothing stays mapped to a file that may be replaced.
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        header.checksum = header.pop("checksum", None)
+        written = {key: value for key, value in json.loads(text).items() if key != "checksum"}
+        if header.checksum not in (None, _checksum(written, tensors)):
+            raise ValueError("its checksum does not match")
     return Stored(path, header, tensors)
 
 
@@ -148,7 +170,7 @@ def stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
+def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> Header:
     stated = header.get("format") if isinstance(header, dict) else None
     kind = next((kind for kind in kinds if stated == f"surefoot-{kind}"), None)
     if kind is None or not isinstance(header.get("version"), int):
@@ -160,7 +182,7 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> dict[str, Any]:
             value=header["version"],
             hint="Upgrade Surefoot.",
         )
-    header = _Header(header)
+    header = Header(header)
     header.path = path
     for key in _FORMATS[kind].required:
         value = header[key]
