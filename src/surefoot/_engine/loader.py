@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from surefoot._engine.retry import retrying
 from surefoot._engine.settings import Settings
 from surefoot._engine.signals import STOP_SIGNALS
 from surefoot._engine.world import World
@@ -73,6 +74,9 @@ class Batches(Dataset[Batch | InputError]):
         return [self._data.name(index) for _, index in self._picks(step)]
 
     def load(self, step: int) -> Batch:
+        return retrying(self._load, step)
+
+    def _load(self, step: int) -> Batch:
         picks = self._picks(step)
         return self._data.batch(
             [(index, np.random.default_rng([self._seed, 1, epoch, index])) for epoch, index in picks]
