@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn, TextIO
 
 from surefoot._engine.memory import causes, lack_of_memory
-from surefoot._engine.signals import STOP_SIGNALS, Interrupted, stopping_at_once
+from surefoot._engine.signals import STOP_SIGNALS, Interrupted, RankError, stopping_at_once
 from surefoot._engine.terminal import Terminal, printable
 from surefoot.data._io.text import EncodingGuess, catching_guesses
 from surefoot.errors import InputError
@@ -69,6 +69,8 @@ def _explain(error: BaseException) -> tuple[str, int] | None:
     text = str(error).strip()
     if isinstance(error, InputError):
         return text, 2
+    if isinstance(error, RankError):
+        return f"{text}\n  Its own output says more.", 1
     if _LOST_WORKER.search(text):
         advice = "Memory or /dev/shm may be full. Lower workers=, then go on with --resume."
         return f"a loader worker failed: {_last_line(text)}\n  {advice}", 1

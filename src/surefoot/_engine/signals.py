@@ -19,6 +19,10 @@ class Interrupted(BaseException):
         self.exit_code = 128 + signal_number
 
 
+class RankError(RuntimeError):
+    """Another rank has failed, and this one stops with it."""
+
+
 @contextmanager
 def noting_stop_signals() -> Iterator[list[int]]:
     """Yields the list of signals received. A second Ctrl-C stops at once."""

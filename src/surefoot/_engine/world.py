@@ -1,8 +1,10 @@
 """This process's device, and its place among the ranks that torchrun started."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,9 +12,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from surefoot._engine.signals import RankError
 from surefoot.errors import InputError
 
 T = TypeVar("T")
+
+_SECONDS_BETWEEN_BEATS = 1.0
 
 
 @dataclass(frozen=True)
@@ -60,26 +65,70 @@ class World:
     def barrier(self) -> None:
         self.any(False)
 
-    def from_main(self, function: Callable[[], T]) -> T:
-        """Call `function` on the main rank, and give every rank its result or its `InputError`."""
+    def together(self, function: Callable[[], T]) -> T:
+        """Call `function` on every rank, and wait for the slowest, however long it takes.
+
+        An error on one rank is raised on all. `function` may use no collective.
+        """
         if self.size == 1:
             return function()
-        outcome: list[Any] = [None]
-        if self.is_main:
+        failure, results = None, []
+        with self._showing_life():
             try:
-                outcome[0] = function()
-            except InputError as error:
-                outcome[0] = error
-        dist.broadcast_object_list(outcome, src=0, device=torch.device("cpu"))
-        if isinstance(outcome[0], InputError):
-            raise outcome[0]
-        return outcome[0]
+                results.append(function())
+            except Exception as error:
+                failure = error
+        if failure := self.first_failure(failure):
+            raise failure
+        return results[0]
+
+    def from_main(self, function: Callable[[], T]) -> T:
+        """As `together`, on the main rank alone. Every rank gets its result."""
+        results: list[Any] = [self.together(lambda: function() if self.is_main else None)]
+        if self.size > 1:
+            dist.broadcast_object_list(results, src=0, device=torch.device("cpu"))
+        return results[0]
 
     def main_first(self, function: Callable[[], T]) -> T:
         """Call `function` on the main rank, then on the others, which find its caches filled."""
         results: list[T] = []
         self.from_main(lambda: results.append(function()))
-        return results[0] if self.is_main else function()
+        return self.together(lambda: results[0] if self.is_main else function())
+
+    def first_failure(self, own: Exception | None) -> Exception | None:
+        """This rank's error, or else one that names the first rank to have any. All ranks call it."""
+        others = self.gather(_for_other_ranks(own, self.rank) if own and self.size > 1 else None)
+        return own or next(filter(None, others), None)
+
+    @contextmanager
+    def _showing_life(self) -> Iterator[None]:
+        """Ends when the block has on all ranks. Meanwhile they keep meeting in short collectives, so that
+        torch's timeout measures a rank's silence, and not the length of its work."""
+        ended, abandoned = threading.Event(), threading.Event()
+
+        def beat() -> None:
+            busy = True
+            while busy:
+                is_done = ended.wait(_SECONDS_BETWEEN_BEATS)
+                busy = not abandoned.is_set() and self.any(not is_done)
+
+        with ThreadPoolExecutor(1) as pool:
+            beating = pool.submit(beat)
+            try:
+                yield
+                ended.set()
+                beating.result()
+            finally:
+                abandoned.set()
+                ended.set()
+
+
+def _for_other_ranks(error: Exception, rank: int) -> Exception:
+    """It must pickle, which the user's own errors and values may not."""
+    if not isinstance(error, InputError):
+        return RankError(f"rank {rank} has stopped: {type(error).__name__}: {error}".partition("\n")[0])
+    hint = "\n  ".join(filter(None, [error.hint, f"That happened on rank {rank}."]))
+    return InputError(error.problem, source=error.source, argument=error.argument, hint=hint)
 
 
 @contextmanager
