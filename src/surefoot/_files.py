@@ -1,9 +1,11 @@
 """Writing files so that a crash never leaves half of one, and where caches go."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from surefoot.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -34,6 +36,24 @@ def atomic_path(path: Path, *, durable: bool = True) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with atomic_path(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def spare_inputs(inputs: Iterable[Path], replaced: Iterable[Path]) -> None:
+    """Refuse a command that would replace or remove a file that it reads, under any spelling or link."""
+    doomed = set(map(_entry, replaced)) - {None}
+    for path in inputs:
+        if doomed & {_entry(path), _entry(Path(os.path.realpath(path)))}:
+            problem = "is an input of this command, and its results would replace it"
+            raise InputError(problem, source=path, hint="Choose another --out.")
+
+
+def _entry(path: Path) -> tuple[int, ...] | None:
+    """Tells a name in a folder from all others. A hard link in another folder would outlive it."""
+    try:
+        folder, file = path.parent.stat(), path.lstat()
+    except (OSError, ValueError):
+        return None
+    return folder.st_dev, folder.st_ino, file.st_ino
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
