@@ -187,7 +187,6 @@ class Dataset:
     _label_digests: Mapping[str, Sequence[tuple[str, str]]] = {}
     _findings: Sequence[Finding] = ()  # What was noticed before the check.
     _unlabelled: Sequence[Any] = ()  # What is in no split, such as the clouds of a benchmark's test set.
-    _held_out: Finding | None = None  # The warning that val is no choice of the user's, if it is not.
 
     def __init__(
         self, splits: Mapping[str, Any], classes: Sequence[str], *, defaults: Mapping[str, Any] | None = None
@@ -249,7 +248,6 @@ class Dataset:
         """Take on what `dataset`, which this is made from, knows of itself."""
         self.format, self.root, self.defaults = dataset.format, dataset.root, dict(dataset.defaults)
         self._findings, self._unlabelled = tuple(dataset._findings), dataset._unlabelled
-        self._held_out = dataset._held_out
         return self
 
     def _cached(self, folder: Path, alone: bool = False) -> Self:
@@ -289,10 +287,6 @@ class Dataset:
             if class_key(ours) != class_key(theirs):
                 problem = f"class {index} is {ours!r}, but the model's is {theirs!r}"
                 raise InputError(problem, source=self._source, hint=hint)
-
-    def _label_digests(self, split: str) -> list[str]:
-        """Of a checked dataset: for each sample, a text that changes with its labels. No file is read."""
-        raise NotImplementedError
 
     def _conform(self, sample: Any, source: str) -> Any:
         """Check what `source`, such as a transform, made, and return it as this dataset's own samples are."""
