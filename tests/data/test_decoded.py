@@ -40,14 +40,14 @@ def test_second_load_is_the_same_without_decoding(tmp_path, monkeypatch, count):
         np.testing.assert_array_equal(array, original, strict=True)
 
 
-def test_changed_mask_or_label_map_replaces_the_copy(tmp_path):
+def test_changed_mask_or_label_map_gets_its_own_copy(tmp_path):
     cache = cached(flat(tmp_path, [0, 1, 1], classes="0 a\n1 b"))
     load(cache)
     save(tmp_path / "masks/0.png", stripes([1, 0, 255]))
     assert load(cache)[1][0].tolist() == [1, 0, 255]
     cache = cached(flat(tmp_path, classes="1 a\n0 b"))
     assert load(cache)[1][0].tolist() == [0, 1, 255]
-    assert len(stored_files(cache)) == 1
+    assert len(stored_files(cache)) == 3
 
 
 @pytest.mark.parametrize("kept", [0, 10, -1])

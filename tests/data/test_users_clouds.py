@@ -19,9 +19,11 @@ from surefoot import InputError
 from surefoot._demo.lidar import POINT_RANGE, generate_streets
 from surefoot.data import Dataset, Sample, _lidar, _points, _registry, open_dataset, register_format
 from surefoot.data._inputs import find_frames, find_inputs, read_input, result_file
+from surefoot.data._io.cache import Cache
 from surefoot.data._lidar.geometry import points_of_boxes
 from surefoot.data._points.photos import Cropping, PhotoChoice
-from surefoot.data._points.voxels import Preparation, Store
+from surefoot.data._points.store import Store
+from surefoot.data._points.voxels import Preparation
 from surefoot.data.transforms import Compose, GroundTruthSampling, RandomFlipRotateScale
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from tests.data.lidar.trees import CAR_BOX, cloud, kitti_frame
@@ -248,9 +250,9 @@ def test_no_cache_serves_other_content(yards, tmp_path):  # noqa: F811
         for change in changes:
             dataset = checked("points", [WALL | change])
             (scene,) = dataset.split("train")
-            entry = Store(tmp_path, Preparation(0.15, (), 20.0, dataset.table), "").entry(scene)
+            entry = Store(Cache(tmp_path, "voxels"), Preparation(0.15, (), 20.0, dataset.table)).entry(scene)
             assert entry.is_ready() == again
-            entry.write(*prepare(scene, dataset.table)[1:])
+            entry.open()
 
 
 @pytest.fixture

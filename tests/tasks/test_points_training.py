@@ -40,7 +40,7 @@ def entries(root, folder, world=None):
     dataset = checked(root)
     how, world = Preparation(0.3, (), 20, dataset.table), world or World(torch.device("cpu"))
     return SceneCache(Settings(decoded_cache=str(folder)), world, Terminal(quiet=True)).entries(
-        dataset.split("train"), how, None
+        dataset.split("train"), how
     )
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from surefoot._cli import score
+from surefoot._cli.cache import cache
 from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.deploy import export, predict
@@ -32,6 +33,7 @@ app.command()(with_user_paths(import_weights))
 app.add_typer(score.app, name="score")
 app.command(context_settings=PARSING)(with_user_paths(run))
 app.command()(with_user_paths(replay))
+app.command()(with_user_paths(cache))
 app.command()(with_user_paths(doctor))
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from surefoot._engine.memory import lack_of_memory
+from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
 from surefoot._guard.block import guard
 from surefoot.data import Sample
@@ -125,10 +126,11 @@ class Source:
     def name(self, index: int) -> str:
         return self.dataset._name(self.split, index)
 
-    def use_cache(self, folder: Path | None, *, alone: bool = False) -> None:
+    def use_cache(self, folder: Path | None, terminal: Terminal, *, alone: bool = False) -> None:
         if folder:
             self.dataset = self.dataset._cached(folder, alone=alone)
             self.samples = self.dataset.split(self.split)
+            self.dataset._announce_cache(self.splits, terminal)
 
     def seeded(self, rng: np.random.Generator) -> AbstractContextManager[None]:
         """Read a sample inside this, since one that no format listed may be random."""

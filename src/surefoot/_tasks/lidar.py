@@ -173,11 +173,10 @@ class LidarDetection(Detection):
         self._check_coverage(source)
         counts = settings.ground_truth_sampling * (len(self.classes) // len(settings.ground_truth_sampling))
         if any(counts):
-            with self.terminal.bar("Cutting out objects") as progress:
-                build = partial(
-                    ObjectDatabase.build, source.samples, settings.cache("objects"), progress=progress
-                )
-                database = self.world.main_first(build)
+            folder = settings.cache("objects")
+            database = self.world.main_first(
+                partial(ObjectDatabase.build, source.samples, folder, voice=self.terminal)
+            )
         how = Augmentation(
             bounds, counts, settings.flip, settings.max_rotation, settings.scale, pivot_of(bounds)
         )

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import median_low
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
+from rich.filesize import decimal
 from torch import Tensor, nn
 
 from surefoot._engine.inference import prefetch
@@ -22,10 +24,12 @@ from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_lege
 from surefoot._tasks.inputs import Normalizer
 from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
 from surefoot.data._inputs import Input, find_inputs, read_input, result_file
+from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.ply_pcd import write_ply
 from surefoot.data._points.dataset import ATTRIBUTE_WIDTHS, UNLABELLED, LabelTable, Scene, scene_in_memory
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
-from surefoot.data._points.voxels import Entry, Preparation, Prepared, Views, Voxels
+from surefoot.data._points.store import Entry
+from surefoot.data._points.voxels import Preparation, Prepared, Views, Voxels
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 from surefoot.metrics import Metric
@@ -71,6 +75,7 @@ class PointSettings(Settings):
     radius: Literal["auto", "cylinder"] | float | None = setting("auto", above=0, inference=True, fitted=True)
     grid: float = setting(1.0, min=0.1, max=1.4, inference=True)
     votes: int = setting(1, min=1, max=1000, inference=True)
+    score_weights: str | None = setting(None, inference=True)
     pictures: bool = setting(True, inference=True)
     cameras: tuple[int, ...] | None = setting(None, min=0, inference=True)
     frame_step: int = setting(PhotoChoice.frame_step, min=1, inference=True)
@@ -84,12 +89,16 @@ class PointSettings(Settings):
 
 
 class Loaded(NamedTuple):
-    """`views` are None until the device has found them, and `points` are kept only to be written."""
+    """`views` are None until the device has found them, and `points` are kept only to be written.
+
+    `weights` say how much each point counts in the scores.
+    """
 
     scene: Scene
     voxels: Voxels
     views: Views | None = None
     points: np.ndarray | None = None
+    weights: np.ndarray | None = None
 
 
 class Labelled(NamedTuple):
@@ -167,17 +176,21 @@ class PointSegmentation(Task):
             most = crops_in(
                 settings.image_budget, [side * settings.image_scale for side in image_size], settings.crop
             )
-            folder = None if settings.decoded_cache == "auto" else settings.cache("images")
-            self._cropping = Cropping(settings.crop, settings.image_scale, most, folder and folder / "images")
+            folder = None if settings.decoded_cache == "auto" else settings.cache("photos")
+            decoded = folder and ArrayCache(folder, "photos", f"RGB, version 1, at {settings.image_scale}")
+            self._cropping = Cropping(settings.crop, settings.image_scale, most, decoded)
 
     # Training.
 
     def _entries(self, dataset: Any, split: str) -> list[Entry]:
         if self._cache is None:
             self._cache = SceneCache(self.settings, self.world, self.terminal)
-        return self._cache.entries(
-            dataset.split(split), replace(self._preparation, table=dataset.table), self.choice
-        )
+        scenes, how = dataset.split(split), replace(self._preparation, table=dataset.table)
+        entries = self._cache.entries(scenes, how, unscored=set(dataset.splits.get("train", ())))
+        if self._cropping:
+            photos = (photo for scene in scenes for photo in scene.photos)
+            self.world.together(partial(self._cropping.announce, photos, self.terminal))
+        return entries
 
     def training_data(self, source: Source) -> TrainingData:
         entries = self._entries(source.dataset, source.split)
@@ -234,7 +247,7 @@ class PointSegmentation(Task):
 
     def preprocess(self, sample: Entry | Input) -> Loaded:
         if isinstance(sample, Entry):
-            return Loaded(*sample.open())
+            return Loaded(*sample.open(to_score=True), weights=self._weights(sample.scene))
         scene, cloud = read_input(sample.scene, self.choice)
         return Loaded(scene, self._preparation.voxels(scene, cloud), points=cloud.points)
 
@@ -278,32 +291,55 @@ class PointSegmentation(Task):
         self.warn_of_unseen([] if len(prediction.prepared.views.images) else [loaded.scene.name])
         return prediction.point_labels
 
-    def warn_of_unseen(self, names: Sequence[str]) -> None:
+    def warn_of_unseen(self, names: Sequence[str], total: int = 1) -> None:
         if self.choice and names:
+            count = f" ({len(names):,} of {total:,} clouds)" * (total > 1)
             self.terminal.warn(
-                f"no image sees {first_few(names, 3)}, so the model goes by the points alone. "
+                f"no image sees {first_few(names, 3)}{count}, so the model goes by the points alone. "
+                f"{self.spec.name} was trained with images: expect worse labels than its scores promise. "
                 "Cameras are found when a cloud lies in its dataset's folders, or are given as views."
             )
+
+    def announce_inputs(self, inputs: Sequence[Input]) -> None:
+        """What the user should hear before the first of many clouds is predicted."""
+        if not self._cropping:
+            return
+        if not any(one.scene.photos for one in inputs):
+            self.terminal.warn(
+                f"found no images for these clouds, though {self.spec.name} needs them: "
+                "all its results will be made from the points alone."
+            )
+        elif decoded := self._cropping.decoded:
+            each = decimal(round(3 * math.prod(self.description["image_size"]) * self._cropping.scale**2))
+            self.terminal.say(f"Caching about {each} for each image in {decoded.room.folder}.")
 
     # Scoring, drawing and files.
 
     def samples(self, dataset: Any, split: str) -> Sequence[Entry]:
         entries = self._entries(dataset, split)
         if self.choice:
-            self.warn_of_unseen([entry.scene.name for entry in entries if not len(entry.open().views.images)])
+            unseen = [entry.scene.name for entry in entries if not len(entry.open().views.images)]
+            self.warn_of_unseen(unseen, len(entries))
         return entries
 
     def why_not_scored(self, dataset: Any, split: str) -> str | None:
         has_labels = any(map(dataset.report.has_labels, dataset._parts(split)))
         return None if has_labels else f"no point of {split} has a label"
 
+    def _weights(self, scene: Scene) -> np.ndarray | None:
+        name = self.settings.score_weights
+        return scene.cloud().weights(name, scene.source) if name else None
+
     def metric(self, dataset: Any, split: str) -> Metric:
+        for scene in dataset.split(split):
+            self._weights(scene)  # A bad one is refused now, and not after hours of training.
         return PointIoU(self.classes, ignore_index=UNLABELLED)
 
-    def score(self, metric: Metric, samples: Iterable[Loaded]) -> Iterator[int]:
+    def score(self, metric: Any, samples: Iterable[Loaded]) -> Iterator[int]:
         for loaded in samples:
             labels = self.predict(loaded).point_labels
-            metric.update(labels, np.where(labels == UNLABELLED, UNLABELLED, loaded.voxels.point_labels))
+            truth = np.where(labels == UNLABELLED, UNLABELLED, loaded.voxels.point_labels)
+            metric.update(labels, truth, loaded.weights)
             yield 1
 
     def draw(self, loaded: Loaded) -> tuple[str, np.ndarray]:
@@ -326,6 +362,7 @@ class _LabelWriter(Writer):
         skip = [out / name for name in (_PICTURES, _COLOURED, "predictions")]
         self._task, self._out = task, out
         self.samples = find_inputs(inputs, task.choice, skip=skip, warn=task.terminal.warn)
+        task.announce_inputs(self.samples)
         self._values = np.array([*(own[0] for own in task.table.values), task.table.ignored[0]], np.int32)
         given = {one.scene.source.resolve() for one in self.samples}
         for one in self.samples:
@@ -366,7 +403,7 @@ class _LabelWriter(Writer):
 
     def finish(self, returned: list[Any]) -> None:
         pairs = zip(self.samples, returned, strict=True)
-        self._task.warn_of_unseen([one.scene.name for one, is_seen in pairs if not is_seen])
+        self._task.warn_of_unseen([one.scene.name for one, is_seen in pairs if not is_seen], len(returned))
 
 
 def _usual_image_size(source: Source) -> tuple[int, int]:

@@ -163,7 +163,7 @@ class RotatedDetection(Detection):
         self._normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
 
     def training_data(self, source: Source) -> TrainingData:
-        source.use_cache(self.settings.cache("decoded"))
+        self.world.together(lambda: source.use_cache(self.settings.cache("decoded"), self.terminal))
         return RotatedData(source, self.settings)
 
     def usual_length(self) -> tuple[int, int]:

@@ -185,7 +185,8 @@ class Segmentation(Task):
         pixels = sum(sum(report.class_pixels[one]) + report.ignored_pixels[one] for one in source.splits)
         worthwhile = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED and self.device.type == "cuda"
         if huge or worthwhile or self.settings.decoded_cache != "auto":
-            source.use_cache(self.settings.cache("decoded"), alone=huge)
+            folder = self.settings.cache("decoded")
+            self.world.together(lambda: source.use_cache(folder, self.terminal, alone=huge))
         if source.transform and len(self.classes) > 1:
             self._warn_of_resizing(source)
         return SegmentationData(source, self.settings)

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -20,9 +21,11 @@ from surefoot._engine.terminal import Terminal
 from surefoot._engine.user_code import Source
 from surefoot._engine.world import World
 from surefoot.data import Sample
+from surefoot.data._io.cache import Cache
 from surefoot.data._points.dataset import Scene
-from surefoot.data._points.photos import Cropping, PhotoChoice
-from surefoot.data._points.voxels import Entry, Preparation, Prepared, Store, Voxels, distinct_cells
+from surefoot.data._points.photos import Cropping
+from surefoot.data._points.store import Entry, Store, files_of
+from surefoot.data._points.voxels import Preparation, Prepared, Voxels, distinct_cells
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.errors import InputError
 
@@ -39,41 +42,62 @@ class SceneCache:
             folder = None
         if not folder:
             self._temporary = TemporaryDirectory(prefix="surefoot-voxels-")
-            folder = Path(self._temporary.name)
-        self._folder = folder
+        self._unannounced: dict[Path, Scene] = {}
+        self._cache = Cache(folder or Path(self._temporary.name), "voxels", temporary=not folder)
 
-    def entries(self, scenes: Sequence[Scene], how: Preparation, choice: PhotoChoice | None) -> list[Entry]:
-        """Prepare what is missing or stale. All ranks call this together."""
-        world, failure = self._world, None
-        entries = list(map(Store(self._folder, how, repr(choice)).entry, scenes))
-        try:
+    def entries(
+        self, scenes: Sequence[Scene], how: Preparation, unscored: Container[Scene] = ()
+    ) -> list[Entry]:
+        """Prepare what is missing, as far as there is room. All ranks call this together."""
+        world, store = self._world, Store(self._cache, how)
+
+        def prepare_share() -> list[Entry]:
+            with self._terminal.bar("Comparing with the cache") as progress:
+                self._cache.digests.learn(chain.from_iterable(map(files_of, scenes)), progress)
+            entries = [store.entry(scene, is_scored=scene not in unscored) for scene in scenes]
+            self._unannounced = {one.path: one.scene for one in entries if not one.is_ready()}
+            if not self._unannounced:
+                self._cache.room.announce(0, self._terminal)
+            elif not _is_writable(folder := self._cache.room.folder):
+                hint = "Choose another folder with decoded_cache=FOLDER, or none."
+                raise InputError("cannot be written", source=folder, hint=hint)
             self._prepare(world.share(entries), how)
-        except InputError as error:
-            failure = error
-        if failure := next(filter(None, world.gather(failure)), None):
-            raise failure
+            return entries
+
+        entries = world.together(prepare_share)
         if world.size > 1:
             # Machines need not share a disk. Ranks start far apart, and skip what another has finished.
             start = world.rank * len(entries) // world.size
-            self._prepare([*entries[start:], *entries[:start]], how)
+            world.together(partial(self._prepare, [*entries[start:], *entries[:start]], how))
         return entries
 
     def _prepare(self, entries: Sequence[Entry], how: Preparation) -> None:
-        if not (missing := [entry for entry in entries if not entry.is_ready()]):
+        # The size of all is judged by the first, and views are most of it.
+        missing = sorted((one for one in entries if not one.is_ready()), key=lambda one: not one.scene.photos)
+        if not missing:
             return
-        title = "Mapping points to pixels" if any(one.scene.photos for one in missing) else "Making voxels"
+        title = "Mapping points to pixels" if missing[0].scene.photos else "Making voxels"
         if not self._terminal.draws_bars:
             self._terminal.say(f"{title}: {len(missing):,} cloud{'s' * (len(missing) != 1)}.")
 
         def voxelize(entry: Entry) -> Voxels | None:
-            return None if entry.is_ready() else how.voxels(entry.scene, entry.scene.cloud())
+            return None if entry.is_ready() else entry.voxelize()
 
         made = prefetch(voxelize, missing, min(self._world.cores, _MOST_THREADS))
         with self._terminal.bar(title) as progress:
             for done, (entry, voxels) in enumerate(zip(missing, made, strict=True)):
                 progress(done, len(missing), entry.scene.name)
                 if voxels is not None:
-                    entry.write(voxels, how.views(entry.scene, voxels, self._world.device))
+                    arrays = entry.arrays(voxels, how.views(entry.scene, voxels, self._world.device))
+                    if self._unannounced and len(voxels):
+                        self._announce(sum(one.nbytes for one in arrays.values()) / len(voxels.of_points))
+                    if not entry.write(arrays):
+                        return
+
+    def _announce(self, bytes_a_point: float) -> None:
+        points = sum(scene.facts.points for scene in self._unannounced.values() if scene.facts)
+        self._cache.room.announce(round(bytes_a_point * points), self._terminal, bound="about")
+        self._unannounced = {}
 
 
 def _is_writable(folder: Path) -> bool:

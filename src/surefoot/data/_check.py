@@ -17,7 +17,7 @@ import numpy as np
 from surefoot._files import atomic_path, cache_folder
 from surefoot.data._classes import checked_names, class_key
 from surefoot.data._dataset import CloudDataset, Dataset
-from surefoot.data._io.cache import one_process_at_a_time
+from surefoot.data._io.cache_room import one_process_at_a_time
 from surefoot.data._io.folders import stamp
 from surefoot.data._io.images import ImageFacts, verify_image
 from surefoot.data._io.text import guessed_files

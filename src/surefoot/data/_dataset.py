@@ -254,6 +254,9 @@ class Dataset:
         """The same dataset, keeping decoded files in `folder`. With `alone`, one process decodes each."""
         return self
 
+    def _announce_cache(self, splits: Sequence[str], voice: Any) -> None:
+        """Once it is `_cached`: say how much these splits will add."""
+
     def _with_classes(self, classes: Sequence[str]) -> Self:
         """The same dataset, with its labels numbered as a model's `classes` are."""
         if self._class_rule == "same":

@@ -1,5 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from itertools import combinations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -147,8 +149,10 @@ def test_the_database_is_never_stale(tmp_path):
     assert stored() == cloud(seed=1).tolist()
     write(root / "labels/a.txt", PLAIN_CAR.replace("10", "30"))
     assert stored() == far.tolist()
-    (copy,) = (path for path in (tmp_path / "cache").glob("*/*") if not path.suffix)
-    copy.write_bytes(copy.read_bytes()[:-16])
+    copies = list((tmp_path / "cache").glob("*/*.surefoot"))
+    assert len(copies) == 3
+    for copy in copies:
+        copy.write_bytes(copy.read_bytes()[:-16])
     assert stored() == far.tolist()
 
 
@@ -156,8 +160,11 @@ def test_an_interrupted_build_leaves_nothing_that_is_used(tmp_path, frames, data
     def interrupt(done, total):
         raise KeyboardInterrupt
 
+    def bar(title):
+        return nullcontext(interrupt if title == "Cutting out objects" else None)
+
     with pytest.raises(KeyboardInterrupt):
-        ObjectDatabase.build(frames, tmp_path, progress=interrupt)
+        ObjectDatabase.build(frames, tmp_path, voice=SimpleNamespace(bar=bar, say=print, warn=print))
     np.testing.assert_array_equal(ObjectDatabase.build(frames, tmp_path).points, database.points)
 
 

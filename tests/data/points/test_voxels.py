@@ -10,8 +10,10 @@ import pytest
 from safetensors import safe_open
 
 from surefoot import InputError
+from surefoot.data._io.cache import ArrayCache, Cache
 from surefoot.data._points.photos import Cropping, Lens, Photo
-from surefoot.data._points.voxels import Preparation, Store, voxelize
+from surefoot.data._points.store import Store
+from surefoot.data._points.voxels import Preparation, voxelize
 from tests.data.points import trees
 from tests.data.points.fixtures import checked, prepare
 
@@ -82,7 +84,9 @@ def test_views_keep_their_pixels_in_the_crops(ramps, size, scale, most):
 def test_images_that_are_kept_decoded_give_the_same_crops(ramps, tmp_path):
     views = np.arange(2), np.zeros(2, int), np.array([[0, 0], [249, 99]])
     plain, *kept = (
-        Cropping((32, 64), 0.5, 9, folder)(ramps, *views, np.random.default_rng(0))
+        Cropping((32, 64), 0.5, 9, folder and ArrayCache(folder, "photos", ""))(
+            ramps, *views, np.random.default_rng(0)
+        )
         for folder in (None, tmp_path / "kept", tmp_path / "kept")
     )
     np.testing.assert_equal(kept, [plain, plain])
@@ -103,10 +107,10 @@ def stored(yards, copy_of, tmp_path):
     dataset = checked(copy_of(yards))
     scene, store = (
         dataset.split("val")[0],
-        Store(tmp_path / "cache", Preparation(0.15, (), 20, dataset.table), ""),
+        Store(Cache(tmp_path / "cache", "voxels"), Preparation(0.15, (), 20, dataset.table)),
     )
     made = prepare(scene, dataset.table)
-    store.entry(scene).write(made.voxels, made.views)
+    store.entry(scene).open()
     return store, made
 
 
@@ -121,10 +125,10 @@ def test_a_stored_scene_is_mapped_back_whole(stored):
     np.testing.assert_equal(views, made.views)
     assert not voxels.points.flags.owndata
     with safe_open(entry.path, "np") as file:
-        assert file.metadata()["version"] == "1"
+        assert file.metadata()["version"] == "2"
 
 
-def test_no_change_leaves_a_stale_scene(stored, monkeypatch):
+def test_no_change_leaves_a_stale_scene(stored, monkeypatch, tmp_path):
     store, (scene, *_) = stored
     first, *others = scene.photos
     moved = first._replace(pose=first.pose + 1e-6 * np.eye(4, k=3))
@@ -135,35 +139,45 @@ def test_no_change_leaves_a_stale_scene(stored, monkeypatch):
     for change in ({"voxel_size": 0.2}, {"max_range": 19}, {"attributes": ("colour",)}, {"table": table}):
         assert not replace(store, how=replace(store.how, **change)).entry(scene).is_ready()
     with monkeypatch.context() as patch:
-        patch.setattr("surefoot.data._points.voxels.VERSION", 2)
+        patch.setattr("surefoot.data._points.store.VERSION", 3)
         assert not store.entry(scene).is_ready()
     assert store.entry(scene).is_ready()
 
     before = scene.source.stat()
     scene.source.write_bytes(scene.source.read_bytes()[:-1] + b"\5")
     os.utime(scene.source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert not store.entry(checked(tmp_path / "mes données").split("val")[0]).is_ready()
+    store.entry(scene).path.unlink()
+    with pytest.raises(InputError, match="has changed since it was checked"):
+        store.entry(scene).open()
     assert not store.entry(scene).is_ready()
 
 
 @pytest.mark.parametrize("kept", [0, 5, 300, -1])
-def test_a_file_that_is_cut_short_is_not_used(stored, kept):
+def test_a_file_that_is_cut_short_is_made_again(stored, kept):
     entry = stored[0].entry(stored[1].scene)
     entry.path.write_bytes(entry.path.read_bytes()[:kept])
     assert not entry.is_ready()
-    with pytest.raises(InputError, match="was removed or replaced"):
-        entry.open()
+    _, voxels, views = entry.open()
+    np.testing.assert_equal((vars(voxels), views), (vars(stored[1].voxels), stored[1].views))
+    assert entry.is_ready()
 
 
-def test_a_full_disk_leaves_nothing_behind(stored, monkeypatch):
-    store, made = stored
-    entry = replace(store, variant="other").entry(made.scene)
-
-    def half(path, content):
-        with path.open("wb") as file:
-            file.write(content[:100])
+def test_a_full_disk_leaves_nothing_behind(stored, monkeypatch, capsys):
+    def fail(descriptor):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(Path, "write_bytes", half)
-    with pytest.raises(InputError, match="cannot be written: No space left"):
-        entry.write(made.voxels, made.views)
-    assert len([path for path in store.folder.rglob("*") if path.is_file()]) == 1
+    store, made = stored
+    monkeypatch.setattr(os, "fsync", fail)
+    np.testing.assert_equal(store.entry(made.scene, is_scored=False).open().views, made.views)
+    assert "cannot be written (No space left" in capsys.readouterr().err
+    assert len([path for path in store.cache.room.folder.rglob("*") if path.is_file()]) == 1
+
+
+def test_a_training_scene_keeps_nothing_for_each_point_but_can_be_scored(stored):
+    store, made = stored
+    entry = store.entry(replace(made.scene, photos=()), is_scored=False)
+    entry.open()
+    assert entry.path.stat().st_size < 14 * len(made.voxels) + made.voxels.centres.nbytes + 4096
+    assert entry.open().views.starts.tolist() == [0] * (len(made.voxels) + 1)
+    np.testing.assert_equal(vars(entry.open(to_score=True).voxels), vars(made.voxels))

@@ -46,6 +46,7 @@ def write_window(path, points, ids=None):
     records["x"], records["y"], records["z"] = points.T
     if ids is not None:
         records["semantic"], records["instance"] = ids, 1000 * ids
+        records["confidence"] = (1 + ids % 4) * (1 + np.arange(len(ids)) % 5) / 20
     properties = "".join(f"property {_PLY_TYPES[kind]} {name}\n" for name, kind in fields)
     write(
         path, f"ply\nformat binary_little_endian 1.0\nelement vertex {len(points)}\n{properties}end_header\n"
@@ -89,7 +90,8 @@ def kitti360(root):
             car = motion((0, 0, frame / 4), (frame / 30, 0, 2.4))
             poses[drive][first + frame] = motion((0, 0, 0), shift) @ car
             for one, lens in lenses.items():
-                folder = root / f"data_2d_raw/{drive}/image_0{one}/data_{'rect' if one < 2 else 'rgb'}"
+                top = "data_2d_test" if split == "test" and one < 2 else "data_2d_raw"
+                folder = root / f"{top}/{drive}/image_0{one}/data_{'rect' if one < 2 else 'rgb'}"
                 save_image(
                     folder / f"{first + frame:010d}.png", photograph(yard, lens, car @ on_car[one], rng)
                 )

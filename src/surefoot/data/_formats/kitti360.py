@@ -41,6 +41,7 @@ TABLE = published_classes(
 )
 
 _WINDOWS = "data_3d_semantics"
+_IMAGES = ("data_2d_raw", "data_2d_test")
 _TEST_DRIVES = ("0008", "0018")
 _DRIVE = re.compile(r"\w*drive_([0-9]{4})_sync")
 _LISTED = re.compile(r"drive_([0-9]{4})_sync[/\\]+(?:static[/\\]+)?([^/\\]+?)(?:\.ply)?$")
@@ -142,15 +143,19 @@ def _drive_photos(root: Path, drive: str, cameras: Sequence[int], findings: Find
         if camera not in _IMAGE_FOLDERS:
             hint = "0 and 1 are its perspective cameras, and 2 and 3 its fisheyes."
             raise InputError(f"KITTI-360 has no camera {camera}", argument="cameras", hint=hint)
-        place = ("data_2d_raw", drive, f"image_{camera:02d}", _IMAGE_FOLDERS[camera])
-        if not (images := numbered_files(folder_at(root, *place), IMAGE_SUFFIXES)):
-            findings.warn(root.joinpath(*place), "has no images")
+        place = (drive, f"image_{camera:02d}", _IMAGE_FOLDERS[camera])
+        raw, test = (numbered_files(folder_at(root, top, *place), IMAGE_SUFFIXES) for top in _IMAGES)
+        is_test = any(f"drive_{number}_" in drive.lower() for number in _TEST_DRIVES)
+        folder = root.joinpath(_IMAGES[bool(test) or (is_test and not raw)], *place)
+        if not (images := test | raw):
+            download = "Test Semantic" if is_test else "the drive's images"
+            findings.warn(folder, "has no images", f"Download {download}, under KITTI-360's 2D data.")
             continue
         poses = poses or _car_poses(root, drive)
         lens, to_car = read_camera(root, camera)
         posed = [Photo(path, lens, poses[at] @ to_car, at) for at, path in images.items() if at in poses]
         if not posed:
-            findings.warn(root.joinpath(*place), "none of its images has a pose")
+            findings.warn(folder, "none of its images has a pose")
         photos += posed
     return sorted(photos, key=lambda photo: photo.frame or 0)
 
@@ -197,6 +202,6 @@ register_format(
     recognise=recognise,
     read=_Kitti360,
     layout="data_3d_semantics/ (PLY windows) and, for images, calibration/, data_poses/ and data_2d_raw/",
-    folders=("data_3d_semantics", "data_2d_raw", "data_3d_raw", "data_poses", "calibration"),
+    folders=("data_3d_semantics", *_IMAGES, "data_3d_raw", "data_poses", "calibration"),
     priority=-10,
 )

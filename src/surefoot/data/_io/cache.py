@@ -1,95 +1,164 @@
-"""Decoding a dataset's files only once."""
+"""Making arrays from a dataset's files only once. Processes share the entries, as do copies of the files.
+
+An entry is named by a digest of all that it was made from, so it is never stale, and may vanish at any time.
+"""
 
 import hashlib
-import math
+import json
 import mmap
 import os
-import shutil
-import struct
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
-from surefoot._files import atomic_path
+from surefoot._files import cache_folder
+from surefoot.data._io.cache_files import entry_path
+from surefoot.data._io.cache_room import Room, Voice, one_process_at_a_time
 from surefoot.data._io.folders import stamp
 
 Arrays = tuple[np.ndarray, ...]
 
-_LOCK_SECONDS = 300
-_RESERVE_BYTES = 4 * 2**30  # Nothing is stored once the disk has less free: checkpoints need the room.
-# A file is this header (signature, height, width), then each array.
-_HEADER = struct.Struct("<32sQQ")
+_HEADER = {"format": "surefoot-cache", "version": "2"}
+_TYPES = {"U8": "u1", "U16": "<u2", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
+_TYPES |= {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
+_TYPE_NAMES = {np.dtype(kind): name for name, kind in _TYPES.items()}
+_LENGTH_BYTES = 8
+_THREADS = 8
 
 
-@contextmanager
-def one_process_at_a_time(cache: Path | None) -> Iterator[None]:
-    """Let other ranks wait while one fills `cache`. Without the lock they only repeat its work."""
-    with ExitStack() as stack:
-        if cache:
-            with suppress(OSError, NotImplementedError):
-                cache.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(f"{cache}.lock", timeout=_LOCK_SECONDS))
-        yield
+class Digests:
+    """Of files' content. Each is read again only when its `stamp` changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, Sequence[str]] = {}
+
+    def __call__(self, path: Path) -> str:
+        mark, known = stamp(path), self._known.get(str(path))
+        if not known or known[0] != mark:
+            try:
+                with path.open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            except OSError:  # Whoever reads it for its content will say why.
+                digest = f"{path.absolute()} {mark}"
+            known = self._known[str(path)] = mark, digest
+        return known[1]
+
+    def learn(self, paths: Iterable[Path], progress: Callable[[int, int], None] | None = None) -> None:
+        """Read many at once, and keep the digests among the checks for later runs."""
+        if not (new := {str(path): path for path in paths if str(path) not in self._known}):
+            return
+        room = Room(cache_folder() / "checks", "checks")
+        memo = room.folder / f"{_digest([new[min(new)].parent])[:32]}.digests.v1"
+        with one_process_at_a_time(memo):
+            stored = {}
+            with suppress(OSError):
+                checksum, _, body = memo.read_bytes().partition(b"\n")
+                stored = json.loads(body) if checksum == _checksum(body) else {}
+            room.touch(memo)
+            self._known |= {name: stored[name] for name in new if name in stored}
+            unread = [path for name, path in new.items() if stored.get(name, [""])[0] != stamp(path)]
+            pool = ThreadPoolExecutor(_THREADS)
+            try:
+                for done, _digested in enumerate(pool.map(self, unread), start=1):
+                    if progress:
+                        progress(done, len(unread))
+            finally:
+                pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the queue, nor lose the work.
+                if unread:
+                    body = json.dumps(
+                        stored | {one: self._known[one] for one in new if one in self._known}
+                    ).encode()
+                    room.write(memo, [_checksum(body), b"\n", body])
 
 
-@dataclass(frozen=True)
-class ArrayCache:
-    """Decodes a sample once, and memory-maps it from `folder` after that. Processes may share the folder.
+class Cache:
+    """Entries of one kind, as safetensors files that are memory-mapped."""
 
-    Attributes:
-        pixels: The type of a pixel in each array, such as `np.dtype((np.uint8, 3))`.
+    def __init__(self, folder: Path, kind: str, *, temporary: bool = False) -> None:
+        self.room, self.digests = Room(folder, kind, temporary=temporary), Digests()
+
+    def path(self, files: Iterable[Path], *meaning: object) -> Path:
+        """`meaning` is whatever, besides the content of the files, decides the arrays."""
+        contents = [(file.suffix.lower(), self.digests(file)) for file in files]
+        return entry_path(self.room.folder, self.room.kind, _digest([_HEADER, contents, *meaning]))
+
+    def read(self, path: Path, access: int = mmap.ACCESS_READ) -> dict[str, np.ndarray] | None:
+        """None for a file that is missing or cut short. The library's own reader would copy each array."""
+        try:
+            with path.open("rb") as file:
+                content = mmap.mmap(file.fileno(), 0, access=access)
+            start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
+            if start > len(content):
+                return None
+            header = json.loads(content[_LENGTH_BYTES:start])
+            if header.pop("__metadata__") != _HEADER | {"name": path.name}:
+                return None
+            arrays = {
+                name: np.ndarray(one["shape"], _TYPES[one["dtype"]], content, start + one["data_offsets"][0])
+                for name, one in header.items()
+            }
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        self.room.touch(path)
+        return arrays
+
+    def write(self, path: Path, arrays: Mapping[str, np.ndarray], *, durable: bool = False) -> bool:
+        """False if there is no room. The library's own writer would copy each array, which may be huge."""
+        header: dict[str, object] = {"__metadata__": _HEADER | {"name": path.name}}
+        parts, end = [], 0
+        for name, array in sorted(arrays.items(), key=lambda pair: -pair[1].itemsize):  # So all are aligned.
+            offsets = end, (end := end + array.nbytes)
+            header[name] = {"dtype": _TYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": offsets}
+            parts.append(array.ravel().view(np.uint8).data)
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % _LENGTH_BYTES)
+        length = len(text).to_bytes(_LENGTH_BYTES, "little")
+        return self.room.write(path, [length + text, *parts], durable=durable)
+
+
+class ArrayCache(Cache):
+    """Decodes a sample at its first use.
+
+    Args:
         meaning: Whatever, besides the files, decides the arrays.
         alone: Other processes wait for one's copy, and do not fill the memory with their own.
     """
 
-    folder: Path
-    pixels: tuple[np.dtype, ...]
-    meaning: str
-    alone: bool = False
+    def __init__(self, folder: Path, kind: str, meaning: str, *, alone: bool = False) -> None:
+        super().__init__(folder, kind)
+        self._meaning, self._alone = meaning, alone
+
+    def announce(self, sizes: Mapping[tuple[Path, ...], int], voice: Voice, *, bound: str = "") -> None:
+        """Say what is yet to be stored of the samples with these files and numbers of bytes."""
+        with voice.bar("Comparing with the cache") as progress:
+            self.digests.learn((file for files in sizes for file in files), progress)
+        entries = {self.path(files, self._meaning): size for files, size in sizes.items()}
+        missing = sum(size for path, size in entries.items() if not self.room.touch(path))
+        self.room.announce(missing, voice, bound=bound)
 
     def load(self, files: Sequence[Path], decode: Callable[[], Arrays]) -> Arrays:
-        # Named by path alone, so that a changed sample replaces its old copy.
-        name = hashlib.sha256(os.fsencode("\n".join(map(str, files)))).hexdigest()
-        path = self.folder / name[:2] / name[2:32]
-        signature = hashlib.sha256(f"{self.meaning}\n{stamp(*files)}".encode()).digest()
-        if stored := self._map(path, signature):
+        path = self.path(files, self._meaning)
+        if stored := self._stored(path):
             return stored
-        with one_process_at_a_time(path if self.alone else None):
-            if self.alone and (stored := self._map(path, signature)):
+        with one_process_at_a_time(path if self._alone else None):
+            if self._alone and (stored := self._stored(path)):
                 return stored
             arrays = decode()
-            with suppress(OSError):
-                self._store(path, signature, arrays)
+            if self.path(files, self._meaning) == path:  # Or a file changed as it was being read.
+                self.write(path, {str(place): array for place, array in enumerate(arrays)})
         return arrays
 
-    def _map(self, path: Path, signature: bytes) -> Arrays | None:
-        try:
-            with path.open("rb") as file:
-                # Copy-on-write, so that callers may change the arrays as they may fresh ones.
-                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-            found, *size = _HEADER.unpack_from(content)
-        except (OSError, ValueError, struct.error):
-            return None
-        starts = [_HEADER.size]
-        for pixel in self.pixels:
-            starts.append(starts[-1] + math.prod(size) * pixel.itemsize)
-        if found != signature or len(content) != starts.pop():
-            return None
-        return tuple(
-            np.ndarray((*size, *pixel.shape), pixel.base, content, start)
-            for pixel, start in zip(self.pixels, starts, strict=True)
-        )
+    def _stored(self, path: Path) -> Arrays:
+        # Copy-on-write, so that callers may change the arrays as they may fresh ones.
+        return tuple(array for _, array in sorted((self.read(path, mmap.ACCESS_COPY) or {}).items()))
 
-    def _store(self, path: Path, signature: bytes, arrays: Arrays) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if shutil.disk_usage(path.parent).free < _RESERVE_BYTES + sum(array.nbytes for array in arrays):
-            return
-        # "x": workers on two machines can have one process id, and so one scratch name.
-        with atomic_path(path, durable=False) as scratch, scratch.open("xb") as file:
-            file.write(_HEADER.pack(signature, *arrays[0].shape[:2]))
-            for array in arrays:
-                file.write(array.data)
+
+def _digest(parts: Iterable[object]) -> str:
+    return _checksum(os.fsencode("\n".join(map(repr, parts)))).decode()
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content).hexdigest().encode()

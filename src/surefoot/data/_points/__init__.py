@@ -145,9 +145,8 @@ def _facts(scene: Scene, cloud: Cloud) -> Facts:
     values, counts = np.unique(labels, return_counts=True)
     finite = cloud.points[np.isfinite(cloud.points).all(1)]
     histogram = values[:_MOST_VALUES].tolist(), counts[:_MOST_VALUES].tolist()
-    attributes = cloud.attributes()
-    digests = digest_of(cloud.points, *attributes.values()), digest_of(labels.astype(np.int32))
-    return Facts(len(cloud.points), len(finite), bounds_of(finite), list(attributes), *histogram, *digests)
+    attributes, digests = list(cloud.attributes()), cloud.digests(labels)
+    return Facts(len(cloud.points), len(finite), bounds_of(finite), attributes, *histogram, *digests)
 
 
 _SCENES = Scanner[Scene, Facts]("points.v3", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)

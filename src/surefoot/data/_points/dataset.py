@@ -20,6 +20,7 @@ from surefoot.data._samples import (
     as_sample,
     checked_labels,
     checked_points,
+    digest_of,
     naming,
     require_rows,
     resolved,
@@ -61,6 +62,26 @@ class Cloud(NamedTuple):
                 top, is_float = colours.max(initial=0), self.properties[names[0]].dtype.kind == "f"
                 found["colour"] = colours / (1 if is_float and top <= 1 else 255 if top < 256 else 65535)
         return found
+
+    def digests(self, labels: np.ndarray) -> tuple[str, str]:
+        """Of its points with their attributes, and of its `stored_labels`."""
+        return digest_of(self.points, *self.attributes().values()), digest_of(labels.astype(np.int32))
+
+    def weights(self, name: str, source: Path) -> np.ndarray:
+        """`(P,)` float64: the property by which its points count in the scores."""
+        values = self.properties.get(name.lower(), self.properties.get(f"scalar_{name.lower()}"))
+        if values is None or values.ndim != 1:
+            problem = (
+                f"has no {name} to weigh its points by: they have {first_few(list(self.properties), 12)}"
+            )
+            hint = "Name one of those, or set score_weights=none."
+            raise InputError(problem, source=source, argument="score_weights", hint=hint)
+        is_sound = np.isfinite(values) & (values >= 0)
+        if len(odd := np.flatnonzero(~is_sound & np.isfinite(self.points).all(1))):
+            problem = f"the {name} of point {odd[0]:,} is {values[odd[0]]}, which cannot be a weight"
+            hint = "Weights are finite and not negative. Mend the file, or set score_weights=none."
+            raise InputError(problem, source=source, position=(int(odd[0]),), hint=hint)
+        return np.where(is_sound, values, 0).astype(np.float64)
 
 
 class Facts(NamedTuple):

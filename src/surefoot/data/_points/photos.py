@@ -13,6 +13,7 @@ import numpy as np
 
 from surefoot.data._dataset import as_array, as_pixels
 from surefoot.data._io.cache import ArrayCache
+from surefoot.data._io.cache_room import Voice
 from surefoot.data._io.calibration import Lens
 from surefoot.data._io.images import PAD_COLOUR, ImageFacts, read_image, verify_image
 from surefoot.data._samples import Given, as_image, digest_of, naming, resolved
@@ -37,6 +38,7 @@ class Photo(NamedTuple):
         pose: 4 x 4, from the camera to the world.
         frame: Numbers the images of a drive.
         view: For a user's sample, gives its camera and its image, of which `digest` is.
+        camera_digest: Of that camera alone.
     """
 
     path: Path
@@ -46,6 +48,7 @@ class Photo(NamedTuple):
     view: Callable[[], tuple[Any, ...]] | None = None
     has_file: bool = True
     digest: str = ""
+    camera_digest: str = ""
 
     def read(self) -> np.ndarray:
         """`(H, W, 3)` uint8."""
@@ -135,7 +138,8 @@ def given_photos(given: Given) -> list[Photo]:
     photos = []
     for place, view in enumerate(_views(given.fetch().views)):
         photo, digest = _photo(f"{given.name}.views[{place}]", *view), _digest(*view)
-        photos.append(photo._replace(view=partial(_view_again, given, place, digest), digest=digest))
+        again = partial(_view_again, given, place, digest)
+        photos.append(photo._replace(view=again, digest=digest, camera_digest=_camera_digest(view[0])))
     return photos
 
 
@@ -175,10 +179,13 @@ def _photo(name: str, camera: "Camera", image: Path | np.ndarray) -> Photo:
     return Photo(image if isinstance(image, Path) else Path(name), lens, pose, has_file=has_file)
 
 
-def _digest(camera: "Camera", image: Path | np.ndarray) -> str:
+def _camera_digest(camera: "Camera") -> str:
     mask = () if camera.mask is None else as_array(camera.mask)
-    content = str(image) if isinstance(image, Path) else image
-    return digest_of(camera.intrinsics, camera.to_world.numpy(), mask, content)
+    return digest_of(camera.lens, camera.size, camera.intrinsics, camera.to_world.numpy(), mask)
+
+
+def _digest(camera: "Camera", image: Path | np.ndarray) -> str:
+    return digest_of(_camera_digest(camera), str(image) if isinstance(image, Path) else image)
 
 
 def _view_again(given: Given, place: int, digest: str) -> tuple["Camera", Path | np.ndarray]:
@@ -213,13 +220,13 @@ class Cropping:
     Attributes:
         size: A crop's height and width, once images are resized by `scale`.
         most: The crops that a sample may have.
-        decoded: A folder in which to keep images decoded.
+        decoded: Where images are kept decoded and resized.
     """
 
     size: tuple[int, int]
     scale: float
     most: int
-    decoded: Path | None = None
+    decoded: ArrayCache | None = None
 
     def __call__(
         self,
@@ -299,10 +306,14 @@ class Cropping:
             sides = _sides(photo, self.scale).tolist()
             return (image if self.scale == 1 else cv2.resize(image, sides, interpolation=cv2.INTER_AREA),)
 
-        if not (self.decoded and photo.has_file):
-            return decode()[0]
-        folder = self.decoded / f"scale-{self.scale:g}"
-        return ArrayCache(folder, (np.dtype((np.uint8, 3)),), f"1 {self.scale}").load([photo.path], decode)[0]
+        return (self.decoded.load([photo.path], decode) if self.decoded and photo.has_file else decode())[0]
+
+    def announce(self, photos: Iterable[Photo], voice: Voice) -> None:
+        """Say what keeping them may take. Only those that a sample is given are decoded."""
+        if self.decoded:
+            files = {photo.path: photo for photo in photos if photo.has_file}
+            sizes = {(path,): 3 * int(_sides(one, self.scale).prod()) for path, one in files.items()}
+            self.decoded.announce(sizes, voice, bound="up to")
 
 
 def crops_in(frames: float, frame_size: Sequence[float], crop_size: Sequence[int]) -> int:

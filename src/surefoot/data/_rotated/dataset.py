@@ -99,8 +99,13 @@ class RotatedDataset(Dataset):
 
     def _cached(self, folder: Path, alone: bool = False) -> Self:
         """Only large images are worth keeping, and each of those is always decoded by one process."""
-        cache = ArrayCache(Path(folder), (np.dtype((np.uint8, 3)),), _MEANING, alone=True)
+        cache = ArrayCache(Path(folder), "decoded", _MEANING, alone=True)
         return self._mapped(lambda sample: sample._with(_cache=cache))
+
+    def _announce_cache(self, splits: Sequence[str], voice: Any) -> None:
+        large = [one for split in splits for one in self.splits[split] if math.prod(one.size) > _LARGE_PIXELS]
+        if sizes := {(one._image,): 3 * math.prod(one.size) for one in large if isinstance(one._image, Path)}:
+            large[0]._cache.announce(sizes, voice)
 
     def _conform(self, sample: Any, source: str) -> BoxSample:
         return in_memory(sample, source, self.classes)

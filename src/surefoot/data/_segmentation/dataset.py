@@ -262,6 +262,7 @@ class SegmentationDataset(Dataset):
 
     task = "segmentation"
     report: Any
+    _cache: ArrayCache
 
     def __init__(self, pairs: Mapping[str, Sequence[Pair]], label_map: LabelMap) -> None:
         self._pairs = Dataset({split: list(part) for split, part in pairs.items()}, label_map.classes)
@@ -275,11 +276,20 @@ class SegmentationDataset(Dataset):
         return self._pairs._name(split, index)
 
     def _cached(self, folder: Path, alone: bool = False) -> Self:
-        pixels = (np.min_scalar_type(self.ignore_index), np.dtype((np.uint8, 3)))
-        meaning = (CACHE_VERSION, self._label_map.by_colour, sorted(self._label_map.meanings.items()))
-        cache, dataset = ArrayCache(Path(folder), pixels, repr(meaning), alone=alone), copy(self)
+        labels = self._label_map.by_colour, sorted(self._label_map.meanings.items()), self.ignore_index
+        dataset = copy(self)
+        cache = dataset._cache = ArrayCache(
+            Path(folder), "decoded", repr((CACHE_VERSION, labels)), alone=alone
+        )
         dataset.splits = self._per_split(lambda samples: LazySplit(partial(_with_cache, cache), samples))
         return dataset
+
+    def _announce_cache(self, splits: Sequence[str], voice: Any) -> None:
+        pairs = [(pair.image, pair.mask) for split in splits for pair in self._pairs.splits[split]]
+        pixels = sum(sum(self.report.class_pixels[one]) + self.report.ignored_pixels[one] for one in splits)
+        each = (3 + np.min_scalar_type(self.ignore_index).itemsize) * pixels // max(len(pairs), 1)
+        files = [pair for pair in pairs if all(isinstance(one, Path) for one in pair)]
+        self._cache.announce(dict.fromkeys(files, each), voice, bound="about")
 
     def _conform(self, sample: Any, source: str) -> MaskSample:
         with naming(source):

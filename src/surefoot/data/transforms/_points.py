@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from surefoot.data._check import Progress
 from surefoot.data._dataset import Dataset, Sample
 from surefoot.data._io.cache import ArrayCache
+from surefoot.data._io.cache_room import Voice
 from surefoot.data._lidar import check
 from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, boxes_of, objects_of, points_of
 from surefoot.data._lidar.geometry import points_of_boxes, within, wrap
@@ -23,6 +25,7 @@ from surefoot.ops import box_iou_rotated, first_box_of_points
 
 _FROM_ABOVE = [0, 1, 3, 4, 6]
 # Raise it whenever the same files would give other points, or the points are stored otherwise.
+_POINT_BYTES = 16
 _VERSION = 1
 
 
@@ -175,17 +178,24 @@ class ObjectDatabase:
         frames: Sequence[Frame],
         folder: Path | None,
         min_points: int = 5,
-        progress: Progress | None = None,
+        voice: Voice | None = None,
     ) -> Self:
         """Cut the objects out, or map them from `folder`. One copy there serves any choice of classes."""
         boxes, labels, counts = all_boxes(frames)
+
+        def cut_out() -> tuple[np.ndarray]:
+            with voice.bar("Cutting out objects") if voice else nullcontext() as progress:
+                return (_cut_out(frames, progress),)
+
         if folder is None:
-            points = _cut_out(frames, progress)
+            (points,) = cut_out()
         else:
             meaning = f"objects v{_VERSION} {_digest(frames)}"
-            cache = ArrayCache(folder, (np.dtype(np.float32),), meaning, alone=True)
-            clouds = [frame.source for frame in frames]
-            (points,) = cache.load(clouds, lambda: (_cut_out(frames, progress),))
+            cache = ArrayCache(folder, "objects", meaning, alone=True)
+            clouds = tuple(frame.source for frame in frames if frame.box_points.any() and not frame.digest)
+            if voice:
+                cache.announce({clouds: _POINT_BYTES * int(counts.sum())}, voice)
+            (points,) = cache.load(clouds, cut_out)
         usable = (labels >= 0) & (counts >= max(1, min_points))
         choices = {int(one): np.flatnonzero(usable & (labels == one)) for one in np.unique(labels[usable])}
         return cls(points, np.concatenate([[0], np.cumsum(counts)]), boxes, choices)
