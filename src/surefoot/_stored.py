@@ -41,6 +41,7 @@ _FORMATS = {
     "scores": _Format(1),
     "batch": _Format(2, (*_DESCRIPTION, "step", "samples", "error")),
     "detections": _Format(1, ("objects",), "surefoot predict"),
+    "predictions": _Format(1, ("task", "weights"), "surefoot predict"),
     "onnx": _Format(1, writer="surefoot export"),
     "replay": _Format(1, ("operator", "args", "kwargs", "tensors", "report"), "surefoot run"),
 }

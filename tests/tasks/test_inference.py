@@ -97,7 +97,7 @@ def test_labels_and_scores_match_a_full_canvas(size, settings, scaled_size, alig
     torch.testing.assert_close(chosen, logits.amax(1), rtol=0, atol=1e-5)
 
     metric, expected = MeanIoU(CLASSES, align_corners=align_corners), np.zeros((CLASSES, CLASSES), int)
-    assert sum(runner.score(metric, map(Sample, images, truth))) == 2
+    runner.score(metric, list(map(Sample, images, truth)))
     np.add.at(expected, (truth[truth != 255], predicted[truth != 255]), 1)
     assert metric.confusion_matrix.tolist() == expected.tolist()
 

@@ -120,6 +120,7 @@ def test_boxes_come_back_in_the_images_pixels(changes):
     cv2.fillPoly(image, list((ops.box_corners(truth) - 0.5).round().int().numpy()), (255, 255, 255))
     detector = torch.nn.Module()
     detector.forward = find_white_shapes
-    found = task_around(detector, "rotated", 1, **changes).predict((None, image))
+    task = task_around(detector, "rotated", 1, **changes)
+    found = task.predict(task.from_arrays(image, ()))
     assert len(found.boxes) == len(truth) > 15
     assert ops.box_iou_rotated(truth, found.boxes).amax(1).min() > 0.85

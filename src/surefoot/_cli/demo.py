@@ -19,7 +19,7 @@ def demo(
 ) -> None:
     """Generate a small dataset, train a model on it, score it and draw its predictions."""
     from surefoot._demo.plans import DEMOS
-    from surefoot._engine.inference import predict_files
+    from surefoot._engine.pipeline import predict_files
     from surefoot._engine.world import choose_device
     from surefoot._tasks import jobs
     from surefoot.models._spec import model_spec
@@ -35,7 +35,7 @@ def demo(
     if scores := jobs.train(spec, data, run, settings, device=device):
         print_scores(scores)
     with jobs.opened(run, {}, device) as trained:
-        predict_files(trained, [data / plan.inputs], predictions)
+        predict_files(trained, [data / plan.inputs], predictions).raise_for_failures()
     print(f"Open {run / 'report.html'}, and see the pictures in {predictions / plan.pictures}.")
     print(f"To train on your own data: surefoot train {plan.model} --data FOLDER --out run")
     if others := [name for name in jobs.TASKS if name != task]:

@@ -13,7 +13,9 @@ from surefoot._files import user_path
 
 def predict(
     run: Run,
-    inputs: Annotated[list[str], Argument(help="Images or scans, folders of them, and KEY=VALUE settings.")],
+    inputs: Annotated[
+        list[str], Argument(help="Images, videos or scans, their folders, and KEY=VALUE settings.")
+    ],
     out: Annotated[Path, Option(help="The folder for the results.")],
     device: Device = None,
 ) -> None:
@@ -23,12 +25,16 @@ def predict(
     if not paths:
         raise typer.BadParameter("give at least one image or folder", param_hint="INPUTS")
     overrides = parse_assignments(words)
-    from surefoot._engine.inference import predict_files
+    from surefoot._engine.pipeline import predict_files
     from surefoot._tasks import jobs
 
     with jobs.opened(run, overrides, device) as task:
-        count = predict_files(task, paths, out)
-    say(f"Wrote the results for {count} {task.noun}{'s' * (count != 1)} to {out}.")
+        outcome = predict_files(task, paths, out)
+    if count := outcome.samples:
+        speed = f"in {outcome.seconds:.1f} s ({count / outcome.seconds:,.1f} a second)"
+        found = f": {outcome.findings}" if outcome.findings else ""
+        say(f"Wrote the results for {count:,} {task.noun}{'s' * (count != 1)} to {out} {speed}{found}.")
+    outcome.raise_for_failures()
 
 
 def export(

@@ -1,16 +1,14 @@
-"""Scoring a split, predicting on files and drawing a gallery, for any task."""
+"""Running a model on many samples, for any task: to score a split, to give results or to draw a gallery."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from surefoot._engine.task import Legend, Task
-from surefoot._stored import writing
 from surefoot.data._check import Progress
 from surefoot.errors import InputError
 from surefoot.metrics import Scores
@@ -18,21 +16,59 @@ from surefoot.metrics import Scores
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+MOST_PIXELS_AHEAD = 2**26
 
-def prefetch(function: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
-    """`map` on threads, in order, holding only a few results at a time."""
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Result]] = deque()
+
+def prefetch(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    threads: int,
+    *,
+    ahead: int | None = None,
+    pixels: Callable[[Item], float] = lambda item: 0,
+) -> Generator[Result, None, None]:
+    """`map` on threads, in order, holding only a few results at a time.
+
+    Args:
+        ahead: How many items may be begun before the caller wants them. By default one a thread.
+        pixels: An item's size. Those ahead stay within `MOST_PIXELS_AHEAD`, so a huge one is done alone.
+    """
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[tuple[Future[Result], float]] = deque()
+
+    def hand_over(most_items: int, most_pixels: float) -> Iterator[Result]:
+        while pending and (len(pending) > most_items or sum(size for _, size in pending) > most_pixels):
+            yield pending.popleft()[0].result()
+
+    try:
         for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+            size = pixels(item)
+            yield from hand_over(len(pending), MOST_PIXELS_AHEAD - size)
+            pending.append((pool.submit(function, item), size))
+            del item
+            yield from hand_over(ahead or threads, MOST_PIXELS_AHEAD)
+        yield from hand_over(0, 0)
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _loaded(task: Task, samples: Sequence[Any], indices: Iterable[int]) -> Iterator[Any]:
-    return prefetch(lambda index: task.preprocess(samples[index]), indices, task.threads)
+    largest: list[int] = []
+
+    def fetch(index: int) -> tuple[Any, int]:
+        sample = samples[index]
+        largest[:] = [max([pixels := task.pixels(sample), *largest])]
+        return sample, pixels
+
+    # A user's dataset may decode as it is indexed, so there only the earlier samples tell the size.
+    fetched = prefetch(fetch, indices, task.threads, pixels=lambda _: max(largest, default=np.inf))
+    return prefetch(
+        lambda pair: task.preprocess(pair[0]),
+        fetched,
+        task.threads,
+        ahead=task.ahead,
+        pixels=lambda pair: pair[1],
+    )
 
 
 class Evaluation:
@@ -51,35 +87,32 @@ class Evaluation:
         task, done = self._task, 0
         own = task.world.share(range(len(self.samples)))
         self._metric.reset()
-        for count in task.score(self._metric, _loaded(task, self.samples, own)):
-            done += count
-            if progress:
-                progress(done, len(own))
+        with task.network.renewed():
+            for batch in task.batches(_loaded(task, self.samples, own)):
+                task.score(self._metric, batch)
+                done += len(batch)
+                del batch  # A huge image goes before the next is decoded.
+                if progress:
+                    progress(done, len(own))
         return reduce(lambda joined, other: joined.merge(other), task.world.gather(self._metric)).compute()
 
 
-def predict_files(task: Task, inputs: Sequence[Path], out: Path) -> int:
-    """Write the results under `out`, and return the number of samples. The ranks share them."""
-    writer, world = task.writer(inputs, out), task.world
-    world.barrier()  # Or one rank's results could be taken by another for files that it must not replace.
-    own = world.share(range(len(writer.samples)))
-    predictions = (
-        (index, loaded, task.predict(loaded))
-        for index, loaded in zip(own, _loaded(task, writer.samples, own), strict=True)
+def predict_arrays(
+    task: Task, samples: Sequence[Any], views: Sequence[Any], probabilities: bool
+) -> list[Any]:
+    """What `TrainedModel.predict` returns for each sample."""
+
+    def load(sample: Any) -> Any:
+        return task.from_arrays(sample, views)
+
+    loaded = (
+        map(load, samples) if len(samples) == 1 else prefetch(load, samples, task.threads, ahead=task.ahead)
     )
-
-    def write(arguments: tuple[int, Any, Any]) -> Any:
-        with writing(out, "detections"):
-            return writer.write(*arguments)
-
-    returned: list[Any] = []
-    with task.terminal.bar("Predicting") as progress:
-        for value in prefetch(write, predictions, task.threads):
-            returned.append(value)
-            progress(len(returned), len(own))
-    joined = [value for share in world.gather(returned) for value in share]
-    world.from_main(lambda: writer.finish(joined))
-    return len(joined)
+    return [
+        task.result(one, prediction)
+        for batch in task.batches(loaded)
+        for one, prediction in zip(batch, task.predict_batch(batch, probabilities), strict=True)
+    ]
 
 
 class Gallery(NamedTuple):
@@ -94,5 +127,6 @@ def make_gallery(task: Task, samples: Sequence[Any], split: str) -> Gallery:
     everything = range(len(samples))
     worthy = [index for index in everything if task.is_worth_drawing(samples, index)] or everything
     places = np.unique(np.linspace(0, len(worthy) - 1, task.gallery_size).round().astype(int))
-    pictures = [task.draw(task.preprocess(samples[worthy[place]])) for place in places]
+    with task.network.renewed():
+        pictures = [task.draw(task.preprocess(samples[worthy[place]])) for place in places]
     return Gallery(pictures, *task.gallery_key(split))

@@ -20,6 +20,7 @@ OPTION = "model."
 # Changing these on resume leaves the result as it would have been.
 HARMLESS_TO_CHANGE = frozenset(
     {"checkpoint_every", "eval_every", "log_every", "workers", "cuda_graph", "decoded_cache", "patience"}
+    | {"pictures", "probabilities"}
 )
 
 
@@ -57,7 +58,7 @@ class Settings:
 
     steps: int | None = setting(None, min=1)
     epochs: Literal["auto"] | float = setting("auto", above=0)
-    batch_size: int = setting(16, min=1)
+    batch_size: int = setting(16, min=1, inference=True)
     accumulate: int = setting(1, min=1)
     seed: int = setting(0, min=0, max=2**63 - 1)
     train_split: Literal["train", "trainval"] = "train"
@@ -77,6 +78,7 @@ class Settings:
     model: Mapping[str, Any] = field(default_factory=dict, metadata={"setting": False})
 
     precision: Literal["auto", "bf16", "float16", "float32"] = setting("auto", inference=True)
+    pictures: bool = setting(True, inference=True)
     cuda_graph: Switch = "auto"
     cudnn_benchmark: bool = False
     workers: int | None = setting(None, min=0)

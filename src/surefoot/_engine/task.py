@@ -1,21 +1,24 @@
 """What a task tells the engine: how samples become batches and losses, and predictions become scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor, nn
 
 from surefoot._engine.loader import Batch, TrainingData
+from surefoot._engine.network import Network
 from surefoot._engine.settings import Settings
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.user_code import Source
 from surefoot._engine.world import World
+from surefoot.errors import InputError
 from surefoot.metrics import Metric
 from surefoot.models._spec import ModelSpec
 
+Item = TypeVar("Item")
 Legend = Sequence[tuple[str, tuple[int, int, int]]]
 
 
@@ -46,7 +49,9 @@ class Task(ABC):
         backbone_lr_scales: What "auto" means from scratch, and from `pretrained`.
         has_fixed_shapes: Batches come in a few shapes, so a CUDA graph can hold the step for each.
         has_random_samples: A user's dataset may give another sample each time that it is indexed.
+        gives_probabilities: It can predict those of every class, and has the setting `probabilities`.
         custom_loss: The user's, if any.
+        network: What predicts, in place of `model`.
     """
 
     name: ClassVar[str]
@@ -59,6 +64,7 @@ class Task(ABC):
     backbone_lr_scales: ClassVar[tuple[float, float]] = (1.0, 1.0)
     has_fixed_shapes: ClassVar[bool] = True
     has_random_samples: ClassVar[bool] = False
+    gives_probabilities: ClassVar[bool] = False
     gallery_size: ClassVar[int] = 6
     most_threads: ClassVar[int] = 4
 
@@ -78,6 +84,7 @@ class Task(ABC):
         self.world, self.device, self.terminal = world, world.device, terminal
         self.classes = tuple(description["classes"])
         self.threads = min(world.cores, self.most_threads)
+        self.network = Network(spec, model, settings, self.device)
 
     # Before there is a model.
 
@@ -138,9 +145,49 @@ class Task(ABC):
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Any:
         """As `preprocess`, for what the user gives in memory."""
 
+    def pixels(self, sample: Any) -> int:
+        """How many `preprocess` will decode, found without decoding them."""
+        return 0
+
+    def batch_share(self, loaded: Any) -> tuple[Hashable, float]:
+        """Samples that agree in the first can be in one batch, of which each fills this fraction."""
+        return None, 1.0
+
+    def batches(
+        self, items: Iterable[Item], loaded: Callable[[Item], Any] = lambda item: item
+    ) -> Iterator[list[Item]]:
+        """Runs of `items` for `predict_batch`. One that could not be `loaded`, and gives None, goes alone."""
+        batch: list[Item] = []
+        kind, filled = None, 0.0
+        for item in items:
+            own_kind, share = (None, 2.0) if loaded(item) is None else self.batch_share(loaded(item))
+            if batch and (own_kind != kind or filled + share > 1):
+                yield batch
+                batch, filled = [], 0.0
+            batch.append(item)
+            kind, filled = own_kind, filled + share
+            del item
+            if filled + share > 1 or len(batch) == self.settings.batch_size:
+                yield batch
+                batch, filled = [], 0.0
+        if batch:
+            yield batch
+
+    @property
+    def ahead(self) -> int:
+        """How many samples to prepare while the model works on a batch."""
+        return self.threads + self.settings.batch_size * self.has_fixed_shapes
+
+    @property
+    def writes_probabilities(self) -> bool:
+        return self.gives_probabilities and self.settings.probabilities
+
     @abstractmethod
+    def predict_batch(self, batch: Sequence[Any], probabilities: bool = False) -> list[Any]:
+        """Run `network` on one of `batches` of what `preprocess` gave. No later call touches the results."""
+
     def predict(self, loaded: Any) -> Any:
-        """Run the model, which is in evaluation mode, on what `preprocess` gave."""
+        return self.predict_batch([loaded])[0]
 
     def result(self, loaded: Any, prediction: Any) -> Any:
         """What `TrainedModel.predict` returns."""
@@ -158,8 +205,8 @@ class Task(ABC):
     def metric(self, dataset: Any, split: str) -> Metric: ...
 
     @abstractmethod
-    def score(self, metric: Metric, samples: Iterable[Any]) -> Iterator[int]:
-        """Add preprocessed samples to `metric`, yielding how many each time."""
+    def score(self, metric: Metric, batch: Sequence[Any]) -> None:
+        """Add one of `batches` to `metric`."""
 
     def is_worth_drawing(self, samples: Sequence[Any], index: int) -> bool:
         return True
@@ -180,20 +227,38 @@ class Task(ABC):
 
 
 class Writer(ABC):
-    """The files that one call of `predict` writes for its `samples`."""
+    """The files that one call of `predict` writes under `out`.
 
-    samples: Sequence[Any]
+    Attributes:
+        sources: The inputs, which the ranks share. Each is a sample, or holds some.
+        record: The file that says which model they are of, and which inputs failed.
+    """
+
+    out: Path
+    record: Path
+    sources: Sequence[Any]
+
+    def file_of(self, source: Any) -> Path:
+        return source.source
+
+    def samples_in(self, source: Any) -> Iterable[Any]:
+        return [source]
 
     @abstractmethod
-    def write(self, index: int, loaded: Any, prediction: Any) -> Any:
-        """This runs on threads. What it returns must pickle."""
+    def begin(self) -> None:
+        """The main rank calls this before any rank writes."""
 
-    @staticmethod
-    def path(folder: Path, name: str, suffix: str) -> Path:
-        """A name may hold subfolders. They are made."""
-        path = folder / (name + suffix)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+    @abstractmethod
+    def write(self, sample: Any, loaded: Any, prediction: Any) -> Any:
+        """This runs on threads."""
 
-    def finish(self, returned: list[Any]) -> None:  # noqa: B027
-        """The main rank calls this with what `write` returned for every sample."""
+    def collect(self, sample: Any, written: Any) -> Any:
+        """One thread calls this with what `write` returned, in order. What it returns must pickle."""
+        return written
+
+    def close(self) -> None:  # noqa: B027
+        """Every rank calls this after its last sample, or an error."""
+
+    @abstractmethod
+    def finish(self, written: Sequence[Any], failures: Sequence[InputError]) -> str:
+        """The main rank calls this with all that `collect` returned. It says in a phrase what was found."""

@@ -1,6 +1,8 @@
 """`surefoot.train` and `surefoot.load`: the commands, from Python."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from surefoot._engine.building import ModuleSpec
-from surefoot._engine.inference import predict_files
+from surefoot._engine.inference import predict_arrays
+from surefoot._engine.pipeline import predict_files
 from surefoot._engine.world import World, choose_device
 from surefoot._files import user_path
 from surefoot._runtime.arguments import bad_argument
@@ -47,60 +50,90 @@ class TrainedModel:
             raise bad_argument("load", "model", type(model).__name__, "the nn.Module that the run trained")
         world = World(choose_device(_word(device)))
         self._task = jobs.load_task(_path("load", "run", run), _plain(settings), world, model)
+        if model is not None:
+            self._task.network.watch()
         self.name: str = self._task.spec.name
         self.task: str = self._task.name
         self.classes: tuple[str, ...] = self._task.classes
 
     @property
     def module(self) -> nn.Module:
-        """The network itself, on this model's device."""
+        """The network itself, on this model's device. `predict` follows what you do to it."""
+        self._task.network.watch()
         return self._task.model
 
-    def predict(self, sample: Any, views: Iterable[tuple[Camera, Any]] | None = ()) -> Any:
+    def predict(
+        self, sample: Any, views: Iterable[tuple[Camera, Any]] | None = (), *, probabilities: bool = False
+    ) -> Any:
         """Run on one image, `(H, W, 3)` RGB bytes, or one cloud, a row a point. A list of them gives a list.
+
+        Several threads may call it at once.
 
         Args:
             sample: An array, a tensor, a PIL image or a `Sample`.
             views: For a point model that takes images, each camera with its image, in the cloud's frame.
+            probabilities: A segmenter gives these in float32: `(classes, H, W)`, or `(points, classes)`.
 
         Returns:
             From a segmenter, an array with the label of each pixel or point. From a detector, `Detections`
             with no batch axis, on the CPU.
         """
         task = self._task
+        self._check_probabilities("predict", probabilities)
         if not isinstance(views, Iterable | None):
             raise bad_argument("predict", "views", type(views).__name__, "a list of (camera, image) pairs")
         pairs = [] if views is None else list(views)
         if pairs and not task.spec.uses_images:
             raise InputError(f"{self.name} takes no views", source="predict", argument="views")
-        if isinstance(sample, list):
-            if pairs:
-                hint = "Give a list of Sample(points=..., views=...)."
-                raise InputError("views are for one cloud, not a list", source="predict", hint=hint)
-            return [self.predict(each) for each in sample]
-        loaded = task.from_arrays(sample, pairs)
-        return task.result(loaded, task.predict(loaded))
+        if not isinstance(sample, list):
+            return predict_arrays(task, [sample], pairs, probabilities)[0]
+        if pairs:
+            hint = "Give a list of Sample(points=..., views=...)."
+            raise InputError("views are for one cloud, not a list", source="predict", hint=hint)
+        return predict_arrays(task, sample, (), probabilities)
 
     def predict_files(self, *inputs: Location, out: Location) -> int:
-        """What `surefoot predict` does. Returns the number of images or clouds."""
+        """What `surefoot predict` does. Returns the number of images, frames or clouds.
+
+        Raises:
+            InputError: Some inputs failed. All the others have their results by then.
+        """
         if not inputs:
             raise InputError("give at least one file or folder", source="predict_files", argument="inputs")
         hint = "Spread a list out, as in predict_files(*paths, out=...). For an array, use predict."
         paths = [_path("predict_files", "an input", each, hint) for each in inputs]
-        return predict_files(self._task, paths, _path("predict_files", "out", out))
+        outcome = predict_files(self._task, paths, _path("predict_files", "out", out))
+        outcome.raise_for_failures()
+        return outcome.samples
 
     def evaluate(self, data: Data, split: str = "val", *, format: str | None = None) -> dict[str, Any]:
         """What `surefoot eval --json` prints. `data` is as for `train`, and needs no `classes`."""
         given = _data("evaluate", data, self.classes, str(split))
         return jobs.evaluate(self._task, given, _word(format), str(split)).to_json()
 
-    def export(self, out: Location) -> Path:
-        """What `surefoot export` does: write a segmenter as an ONNX file, and return its path.
+    def export(self, out: Location, *, probabilities: bool = False) -> Path:
+        """What `surefoot export` does: write an ONNX file, and return its path.
 
-        The file maps `images`, uint8 `(N, H, W, 3)`, to `masks`, int64 `(N, H, W)`.
+        The file maps uint8 `images` `(N, H, W, 3)`, or raw points, to masks or to boxes after NMS.
+
+        Args:
+            probabilities: A segmenter's file also gives these, `(N, classes, H, W)`.
         """
-        exporting.export(self._task, path := _path("export", "out", out))
+        self._check_probabilities("export", probabilities)
+        task = copy(self._task)
+        if probabilities:
+            task.settings = replace(task.settings, probabilities=True)
+        exporting.export(task, path := _path("export", "out", out))
         return path
+
+    def _check_probabilities(self, function: str, asked: object) -> None:
+        if asked not in (True, False):
+            raise bad_argument(function, "probabilities", repr(asked), "True or False")
+        if asked and not self._task.gives_probabilities:
+            problem, hint = f"{self.name} is a detector", "Each of its detections has a score."
+            raise InputError(
+                f"{problem}, and gives no probabilities", source=function, argument="probabilities", hint=hint
+            )
 
     def __repr__(self) -> str:
         return f"<TrainedModel {self.name}, {len(self.classes)} classes>"

@@ -1,7 +1,7 @@
 """What the tasks with boxes share: calling a detector, and checking what it returns."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -18,7 +18,7 @@ from surefoot.structures import Detections
 
 
 class Detection(Task):
-    """Its `preprocess` gives a pair: the sample, and its pixels or points."""
+    """Its `preprocess` gives a tuple that starts with the sample."""
 
     targets = "objects"
     box_width: ClassVar[int]
@@ -33,17 +33,12 @@ class Detection(Task):
             return {**terms, "loss": call_loss(self.custom_loss, expected, dict(terms))}
         return dict(terms) if "loss" in terms else {"loss": torch.stack([*terms.values()]).sum(), **terms}
 
-    def detect(self, inputs: Tensor, **limits: Any) -> list[Detections]:
+    def detect(self, inputs: Tensor, trial: Sequence[Tensor] = (), **limits: Any) -> list[Detections]:
         """Each sample's own, best first and on the CPU. The model gets those `limits` that it names."""
         settings, name = self.settings, self.spec.name
         limits = {key: value for key, value in limits.items() if key in self._keywords}
-        with settings.autocast(self.device):
-            raw = self.model(
-                inputs,
-                score_threshold=settings.score_threshold,
-                nms_threshold=settings.nms_threshold,
-                **limits,
-            )
+        limits |= {"score_threshold": settings.score_threshold, "nms_threshold": settings.nms_threshold}
+        raw = self.network(inputs, trial=trial, **limits)
         if isinstance(raw, Detections) and raw.boxes.ndim == 3:
             raw = Detections(*(field.cpu() for field in raw)).per_sample()
         if not (isinstance(raw, list) and [type(one) for one in raw] == [Detections] * len(inputs)):
@@ -70,10 +65,9 @@ class Detection(Task):
     def _keywords(self) -> Iterable[str]:
         return set(inspect.signature(self.model.forward).parameters)
 
-    def score(self, metric: Metric, samples: Iterable[Any]) -> Iterator[int]:
-        for loaded in samples:
-            metric.update(self.predict(loaded), loaded[0])
-            yield 1
+    def score(self, metric: Metric, batch: Sequence[Any]) -> None:
+        for loaded, found in zip(batch, self.predict_batch(batch), strict=True):
+            metric.update(found, loaded[0])
 
     def is_worth_drawing(self, samples: Sequence[Any], index: int) -> bool:
         return bool((samples[index].labels >= 0).any())

@@ -1,6 +1,8 @@
 """Images and clouds that are given to `predict`, and turning image bytes into a network's input."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from typing import Any
 
@@ -9,13 +11,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from surefoot._files import user_path
 from surefoot._runtime.arguments import bad_argument
 from surefoot.data import Sample
 from surefoot.data._dataset import as_pixels
+from surefoot.data._io.images import open_image
 from surefoot.data._samples import as_image, naming
+from surefoot.errors import InputError
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
+_TRIAL_SIDE = 64
 
 
 def given_array(sample: Any, field: str) -> np.ndarray:
@@ -34,6 +40,28 @@ def given_image(sample: Any) -> np.ndarray:
     """`(H, W, 3)` RGB bytes, from any form that training takes."""
     with naming("predict"):
         return as_image(given_array(sample, "image"))
+
+
+def pixels_in(sample: Sample) -> int:
+    """Those of its image, without decoding it. 0 if only reading it can tell."""
+    if size := getattr(sample, "size", None):
+        return size[0] * size[1]
+    if isinstance(sample._image, str | PathLike):
+        with suppress(InputError), open_image(user_path(sample._image)) as opened:
+            return opened.picture.width * opened.picture.height
+    return math.prod(sorted(getattr(sample._image, "shape", [0]))[-2:])
+
+
+def stacked(images: Sequence[np.ndarray]) -> Tensor:
+    """`(N, H, W, 3)`. A lone image is not copied if torch can use it as it is."""
+    if len(images) > 1:
+        return torch.from_numpy(np.stack(images))
+    return torch.from_numpy(np.require(images[0], requirements=["C", "W"]))[None]
+
+
+def corner_of(images: Tensor) -> Tensor:
+    """Enough of `(N, 3, H, W)` images for a trial run."""
+    return images[:1, :, :_TRIAL_SIDE, :_TRIAL_SIDE]
 
 
 class Normalizer:

@@ -1,26 +1,25 @@
 """Detection of 3D boxes in LiDAR scans."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import cv2
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
-from surefoot._stored import save_json
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import write_picture
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
 from surefoot._tasks.inputs import given_array
+from surefoot._tasks.results import ResultWriter, names_detected
 from surefoot.data._inputs import find_frames
 from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes
 from surefoot.data._lidar.geometry import within
@@ -42,6 +41,7 @@ _MARGIN = 0.05
 _NEAR_THE_MIDDLE = (0.75, 0.25, 1)  # In sides of the range. A sensor may face along x, from high above.
 _LEAST_FRACTION_IN_RANGE = 0.9
 _ODD_INTENSITY = 10  # Times more or less than in training.
+_SCANS_A_BATCH = {"cuda": 4, "cpu": 1}
 _GALLERY_SIDE, _PICTURE_SIDE = 800, 1280
 
 
@@ -57,7 +57,7 @@ class LidarSettings(Settings):
         "scale": (1, 1),
     }
 
-    batch_size: int = setting(6, min=1)
+    batch_size: int = setting(6, min=1, inference=True)
     lr: float = setting(3e-3, above=0)
     weight_decay: float = setting(0.01, min=0)
     warmup: float = setting(0.2, min=0, max=1)
@@ -76,7 +76,6 @@ class LidarSettings(Settings):
     candidates: int = setting(2000, min=1, inference=True)
     max_detections: int = setting(300, min=1, inference=True)
     metric: Literal["auto", "kitti", "iou"] = setting("auto", inference=True)
-    pictures: bool = setting(True, inference=True)
     draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
 
     def __post_init__(self) -> None:
@@ -131,7 +130,7 @@ class LidarDetection(Detection):
         "keywords score_threshold and nms_threshold, and returns Detections."
     )
     training_advice = "Lower --batch-size. A new run can also take a coarser grid or a smaller point_range=."
-    inference_advice = "Lower candidates=, or use --device cpu: frames already go one at a time."
+    inference_advice = "Lower batch_size= or candidates=, or use --device cpu."
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
@@ -217,11 +216,14 @@ class LidarDetection(Detection):
             self.warn_of_intensity(float(np.nan_to_num(points[:, 3], posinf=0).max()))
         return None, points
 
-    @torch.no_grad()
-    def predict(self, loaded: Scan) -> Detections:
-        points, most = torch.tensor(loaded[1][None], device=self.device), self.settings.max_detections
-        (found,) = self.detect(points, max_detections=most, candidates=self.settings.candidates)
-        return select(found, slice(most))
+    def batch_share(self, loaded: Scan) -> tuple[Hashable, float]:
+        return None, 1 / _SCANS_A_BATCH[self.device.type]
+
+    def predict_batch(self, batch: Sequence[Scan], probabilities: bool = False) -> list[Detections]:
+        clouds, most = [points for _, points in batch], self.settings.max_detections
+        points = padded(clouds, max(map(len, clouds)), math.nan).to(self.device)
+        found = self.detect(points, [points[:1]], max_detections=most, candidates=self.settings.candidates)
+        return [select(one, slice(most)) for one in found]
 
     def warn_of_intensity(self, most: float) -> None:
         trained = self.description["max_intensity"]
@@ -274,49 +276,68 @@ class LidarDetection(Detection):
         return _ScanWriter(self, inputs, out)
 
 
-class _ScanWriter(Writer):
+class _Written(NamedTuple):
+    file: str
+    labels: np.ndarray
+    intensity: float
+    in_range: bool
+    has_camera: bool
+
+
+class _ScanWriter(ResultWriter, task_name=LidarDetection.name):
     """`detections/NAME.json`, pictures, and for a scan with a camera KITTI's `NAME.txt`."""
 
     def __init__(self, task: LidarDetection, inputs: Sequence[Path], out: Path) -> None:
-        self._task, self._out, self.samples = task, out, find_frames(inputs)
-        self._view = BirdsEye(task.settings.point_range, _PICTURE_SIDE)
+        super().__init__(task, out)
+        self.sources, self._view = find_frames(inputs), BirdsEye(task.settings.point_range, _PICTURE_SIDE)
         # Labels and calibration have the same names as results, so a slip in --out would destroy them.
-        for frame in self.samples:
+        for frame in self.sources:
             if frame.camera and (path := out / f"{frame.name}.txt").is_file() and not _holds_results(path):
                 hint = "Use another --out."
                 raise InputError("is not a result file, and would be replaced", source=path, hint=hint)
 
-    def write(self, index: int, loaded: Scan, prediction: Detections) -> tuple[float, bool]:
-        (frame, points), task, out = loaded, self._task, self._out
+    @classmethod
+    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
+        for name in names_detected(out):
+            yield from (out / f"detections/{name}.json", out / f"birds_eye/{name}.png")
+            if _holds_results(out / f"{name}.txt"):
+                yield from (out / f"{name}.txt", out / f"camera/{name}.jpg")
+
+    def write(self, sample: Frame, loaded: Scan, prediction: Detections) -> _Written:
+        (frame, points), task = loaded, self.task
+        image = frame.image if frame.camera and task.settings.pictures else None
         objects = task.objects(prediction, box=prediction.boxes.double().numpy().round(6))
-        record = {"cloud": str(frame.source), "objects": objects}
-        save_json(self.path(out / "detections", frame.name, ".json"), "detections", record)
+        self.save_detections(frame.name, {"cloud": str(frame.source), "objects": objects})
         if frame.camera:
             names = [each["class"] for each in objects]
             results = frame.camera.to_objects(prediction.boxes.numpy(), names, prediction.scores.numpy())
-            write_objects(self.path(out, frame.name, ".txt"), results)
+            write_objects(self.path(f"{frame.name}.txt"), results)
         if task.settings.pictures:
             drawn = above(prediction, task.settings.draw_threshold)
-            picture = self._view.draw(points, drawn, task.classes)
-            write_picture(self.path(out / "birds_eye", frame.name, ".png"), picture)
-            if frame.camera and (image := frame.image) is not None:
+            write_picture(
+                self.path("birds_eye", f"{frame.name}.png"), self._view.draw(points, drawn, task.classes)
+            )
+            if frame.camera and image is not None:
                 picture = draw_on_image(image, frame.camera, drawn, task.classes)
-                write_picture(self.path(out / "camera", frame.name, ".jpg"), picture)
-        return float(points[:, 3].max(initial=0)), bool(within(points, task.settings.point_range).any())
+                write_picture(self.path("camera", f"{frame.name}.jpg"), picture)
+        in_range, intensity = within(points, task.settings.point_range).any(), points[:, 3].max(initial=0)
+        return _Written(
+            frame.source.name, prediction.labels.numpy(), float(intensity), bool(in_range), bool(frame.camera)
+        )
 
-    def finish(self, returned: list[Any]) -> None:
-        (intensities, in_range), terminal = zip(*returned, strict=True), self._task.terminal
-        self._task.warn_of_intensity(max(intensities))
-        if empty := [
-            frame.source.name for frame, some in zip(self.samples, in_range, strict=True) if not some
-        ]:
-            listed = ", ".join(f"{bound:g}" for bound in self._task.settings.point_range)
+    def summary(self, written: Sequence[_Written]) -> str:
+        terminal = self.task.terminal
+        if written:
+            self.task.warn_of_intensity(max(one.intensity for one in written))
+        if empty := [one.file for one in written if not one.in_range]:
+            listed = ", ".join(f"{bound:g}" for bound in self.task.settings.point_range)
             terminal.warn(f"no point is within the model's range of [{listed}] in {first_few(empty, 3)}")
-        if bare := [frame.source.name for frame in self.samples if not frame.camera]:
+        if bare := [one.file for one in written if not one.has_camera]:
             terminal.say(
-                f"The boxes of {first_few(bare, 3)} are in {self._out / 'detections'}. "
+                f"The boxes of {first_few(bare, 3)} are in {self.out / 'detections'}. "
                 "KITTI's result files need a calib folder beside a velodyne folder."
             )
+        return self.counted(one.labels for one in written)
 
 
 def _holds_results(path: Path) -> bool:

@@ -1,7 +1,7 @@
 """Labelling each point of a cloud, by its shape and by the images that see it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from surefoot._engine.inference import prefetch
 from surefoot._engine.loader import Batch, TrainingData
+from surefoot._engine.retry import retrying
 from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
@@ -22,6 +23,7 @@ from surefoot._files import atomic_path
 from surefoot._tasks.drawing import side_by_side, write_picture
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_legend
 from surefoot._tasks.inputs import Normalizer
+from surefoot._tasks.results import EARLIER, ResultWriter, names_in
 from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
 from surefoot.data._inputs import Input, find_inputs, read_input, result_file
 from surefoot.data._io.cache import ArrayCache
@@ -54,7 +56,7 @@ class PointSettings(Settings):
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "view_widths": None}
     NO_AUGMENTATION: ClassVar = {"max_rotation": 0, "scale": (1, 1), "flip": False, "colour_jitter": 0}
 
-    batch_size: int = setting(4, min=1)
+    batch_size: int = setting(4, min=1, inference=True)
     lr: float = setting(2e-3, above=0)
     weight_decay: float = setting(0.01, min=0)
     clip_norm: float | None = setting(10, above=0)
@@ -76,7 +78,7 @@ class PointSettings(Settings):
     grid: float = setting(1.0, min=0.1, max=1.4, inference=True)
     votes: int = setting(1, min=1, max=1000, inference=True)
     score_weights: str | None = setting(None, inference=True)
-    pictures: bool = setting(True, inference=True)
+    probabilities: bool = setting(False, inference=True)
     cameras: tuple[int, ...] | None = setting(None, min=0, inference=True)
     frame_step: int = setting(PhotoChoice.frame_step, min=1, inference=True)
     frame_reach: int = setting(PhotoChoice.frame_reach, min=0, inference=True)
@@ -104,11 +106,19 @@ class Loaded(NamedTuple):
 class Labelled(NamedTuple):
     prepared: Prepared
     voxel_labels: np.ndarray
+    voxel_probabilities: np.ndarray | None = None
 
     @property
     def point_labels(self) -> np.ndarray:
         """For each point of the file. Those that are not finite have none."""
         return np.append(self.voxel_labels, np.int16(UNLABELLED))[self.prepared.voxels.of_points]
+
+    @property
+    def point_probabilities(self) -> np.ndarray | None:
+        """Zeros for those that are not finite."""
+        if self.voxel_probabilities is None:
+            return None
+        return np.pad(self.voxel_probabilities, ((0, 1), (0, 0)))[self.prepared.voxels.of_points]
 
 
 class PointSegmentation(Task):
@@ -122,6 +132,7 @@ class PointSegmentation(Task):
     inference_advice = "Lower radius=, and with images image_budget=."
     backbone_lr_scales = (0.5, 0.1)
     has_fixed_shapes = False
+    gives_probabilities = True
     gallery_size = 4
     most_threads = 2  # Each holds a cloud.
 
@@ -209,7 +220,7 @@ class PointSegmentation(Task):
         shapes = "(voxels, C) and labels (voxels,)"
         self.custom_loss = LabelLoss(loss, (8, len(self.classes)), shapes, UNLABELLED, self.world)
 
-    def _logits(self, network: nn.Module, batch: Batch) -> Tensor:
+    def _logits(self, network: Callable[..., Any], batch: Batch) -> Tensor:
         inputs: list[Any] = [SparseTensor(batch["features"], batch["coords"])]
         if "images" in batch:
             starts, images, pixels, features = (batch[f"view_{name}"] for name in Views._fields)
@@ -248,7 +259,7 @@ class PointSegmentation(Task):
     def preprocess(self, sample: Entry | Input) -> Loaded:
         if isinstance(sample, Entry):
             return Loaded(*sample.open(to_score=True), weights=self._weights(sample.scene))
-        scene, cloud = read_input(sample.scene, self.choice)
+        scene, cloud = read_input(sample, self.choice)
         return Loaded(scene, self._preparation.voxels(scene, cloud), points=cloud.points)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Loaded:
@@ -256,13 +267,19 @@ class PointSegmentation(Task):
         scene = scene if self.choice else replace(scene, photos=())
         return Loaded(scene, self._preparation.voxels(scene, cloud))
 
-    @torch.no_grad()
-    def predict(self, loaded: Loaded) -> Labelled:
+    def predict_batch(self, batch: Sequence[Loaded], probabilities: bool = False) -> list[Labelled]:
+        return [self._label(loaded, probabilities) for loaded in batch]
+
+    def _label(self, loaded: Loaded, probabilities: bool) -> Labelled:
         """By the votes of overlapping cylinders. Votes after the first see the scene augmented."""
         scene, voxels, settings, device = loaded.scene, loaded.voxels, self.settings, self.device
         prepared = Prepared(scene, voxels, loaded.views or self._preparation.views(scene, voxels, device))
         if not len(voxels):
-            return Labelled(prepared, np.empty(0, np.int16))
+            return Labelled(
+                prepared,
+                np.empty(0, np.int16),
+                np.empty((0, len(self.classes)), np.float32) if probabilities else None,
+            )
         centres = voxels.grid(settings.radius * settings.grid) if settings.radius else np.zeros((1, 2))
 
         def cut(number: int) -> Any:
@@ -279,17 +296,17 @@ class PointSegmentation(Task):
         votes = torch.zeros(len(voxels), len(self.classes), device=device)
         for group in in_batches(prefetch(cut, range(settings.votes * len(centres)), threads)):
             batch = {name: value.to(device) for name, value in collate([one for _, one in group]).items()}
-            with settings.autocast(device):
-                probabilities = self._logits(self.model, batch).softmax(1)
             # A piece at a time, since rows that repeat within a call would be added in any order.
-            parts = probabilities.split([len(one.cells) for _, one in group])
+            parts = self._logits(self.network, batch).softmax(1).split([len(one.cells) for _, one in group])
             for (rows, piece), own in zip(group, parts, strict=True):
                 votes[torch.from_numpy(rows).to(device)] += own[torch.from_numpy(piece.merged).to(device)]
-        return Labelled(prepared, votes.argmax(1).short().cpu().numpy())
+        means = nn.functional.normalize(votes, p=1).cpu().numpy() if probabilities else None
+        return Labelled(prepared, votes.argmax(1).short().cpu().numpy(), means)
 
     def result(self, loaded: Loaded, prediction: Labelled) -> np.ndarray:
         self.warn_of_unseen([] if len(prediction.prepared.views.images) else [loaded.scene.name])
-        return prediction.point_labels
+        soft = prediction.point_probabilities
+        return prediction.point_labels if soft is None else soft
 
     def warn_of_unseen(self, names: Sequence[str], total: int = 1) -> None:
         if self.choice and names:
@@ -335,15 +352,14 @@ class PointSegmentation(Task):
             self._weights(scene)  # A bad one is refused now, and not after hours of training.
         return PointIoU(self.classes, ignore_index=UNLABELLED)
 
-    def score(self, metric: Any, samples: Iterable[Loaded]) -> Iterator[int]:
-        for loaded in samples:
-            labels = self.predict(loaded).point_labels
+    def score(self, metric: Any, batch: Sequence[Loaded]) -> None:
+        for loaded in batch:
+            labels = retrying(self.predict, loaded).point_labels  # It reads the photos.
             truth = np.where(labels == UNLABELLED, UNLABELLED, loaded.voxels.point_labels)
             metric.update(labels, truth, loaded.weights)
-            yield 1
 
     def draw(self, loaded: Loaded) -> tuple[str, np.ndarray]:
-        prepared, predicted = self.predict(loaded)
+        prepared, predicted, _ = self.predict(loaded)
         painter = Painter(prepared, palette(self.table), _GALLERY_WIDTH)
         return loaded.scene.name, side_by_side(painter.draw(loaded.voxels.labels), painter.draw(predicted))
 
@@ -355,55 +371,67 @@ class PointSegmentation(Task):
         return _LabelWriter(self, inputs, out)
 
 
-class _LabelWriter(Writer):
+class _LabelWriter(ResultWriter, task_name=PointSegmentation.name):
     """Labels with the values, and where it can be in the layout, of the dataset that was trained on."""
 
     def __init__(self, task: PointSegmentation, inputs: Sequence[Path], out: Path) -> None:
-        skip = [out / name for name in (_PICTURES, _COLOURED, "predictions")]
-        self._task, self._out = task, out
-        self.samples = find_inputs(inputs, task.choice, skip=skip, warn=task.terminal.warn)
-        task.announce_inputs(self.samples)
+        skip = [out / name for name in (_PICTURES, _COLOURED, "predictions", "probabilities", EARLIER)]
+        super().__init__(task, out)
+        self.sources = find_inputs(inputs, task.choice, skip=skip, warn=task.terminal.warn)
+        task.announce_inputs(self.sources)
         self._values = np.array([*(own[0] for own in task.table.values), task.table.ignored[0]], np.int32)
-        given = {one.scene.source.resolve() for one in self.samples}
-        for one in self.samples:
+        given = {one.scene.source.resolve() for one in self.sources}
+        for one in self.sources:
             for path in (self._label_file(one)[0], out / _COLOURED / f"{one.scene.name}.ply"):
                 if path.resolve() in given:
                     raise InputError(
                         "is an input, and would be replaced", source=path, hint="Use another --out."
                     )
 
-    def _label_file(self, given: Input) -> tuple[Path, type[np.integer]]:
-        trained_on = self._task.description["data_format"]
-        return result_file(trained_on if given.format == trained_on else None, self._out, given.scene)
+    @classmethod
+    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
+        for name in names_in(out / "predictions", ".npy"):
+            yield from (out / f"predictions/{name}.npy", out / f"probabilities/{name}.npy")
+        for path in out.glob("sequences/*/predictions/*.label"):
+            yield from (path, out / f"probabilities/{path.parents[1].name}/{path.stem}.npy")
+        for name in names_in(out / _COLOURED, ".ply"):
+            if (picture := out / _PICTURES / f"{name}.jpg").exists() or is_recorded:
+                yield from (out / _COLOURED / f"{name}.ply", picture)
 
-    def write(self, index: int, loaded: Loaded, prediction: Labelled) -> bool:
-        name, table, labels = loaded.scene.name, self._task.table, prediction.point_labels
-        (path, kind), values = self._label_file(self.samples[index]), self._values[labels]
+    def _label_file(self, given: Input) -> tuple[Path, type[np.integer]]:
+        trained_on = self.task.description["data_format"]
+        return result_file(trained_on if given.format == trained_on else None, self.out, given.scene)
+
+    def write(self, sample: Input, loaded: Loaded, prediction: Labelled) -> tuple[str, int, bool]:
+        name, table, labels = loaded.scene.name, self.task.table, prediction.point_labels
+        (path, kind), values = self._label_file(sample), self._values[labels]
         with (
-            atomic_path(self.path(path.parent, path.name, ""), durable=False) as scratch,
+            atomic_path(self.path(str(path.relative_to(self.out))), durable=False) as scratch,
             scratch.open("wb") as file,
         ):
             if path.suffix == ".npy":
                 np.save(file, values.astype(kind))
             else:
                 file.write(values.astype(kind).data)
-        if self._task.settings.pictures:
+        if (soft := prediction.point_probabilities) is not None:
+            self.save_probabilities(name, soft)
+        if self.task.settings.pictures:
             assert loaded.points is not None
             colours = np.array([*palette(table), NO_LABEL], np.uint8)[labels]
             columns = zip(
                 (*"xyz", "red", "green", "blue", "label"), [*loaded.points.T, *colours.T, values], strict=True
             )
-            write_ply(self.path(self._out / _COLOURED, name, ".ply"), dict(columns))
+            write_ply(self.path(_COLOURED, f"{name}.ply"), dict(columns))
             picture = Painter(prediction.prepared, palette(table), _PICTURE_WIDTH).draw(
                 prediction.voxel_labels
             )
             picture = with_legend(picture, prediction.voxel_labels, table)
-            write_picture(self.path(self._out / _PICTURES, name, ".jpg"), picture)
-        return bool(len(prediction.prepared.views.images))
+            write_picture(self.path(_PICTURES, f"{name}.jpg"), picture)
+        return name, len(labels), bool(len(prediction.prepared.views.images))
 
-    def finish(self, returned: list[Any]) -> None:
-        pairs = zip(self.samples, returned, strict=True)
-        self._task.warn_of_unseen([one.scene.name for one, is_seen in pairs if not is_seen], len(returned))
+    def summary(self, written: Sequence[tuple[str, int, bool]]) -> str:
+        self.task.warn_of_unseen([name for name, _, is_seen in written if not is_seen], len(written))
+        return f"{sum(points for _, points, _ in written):,} points"
 
 
 def _usual_image_size(source: Source) -> tuple[int, int]:

@@ -1,10 +1,11 @@
 """Detection of rotated boxes, in images of any size."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path, PurePosixPath
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -16,13 +17,13 @@ from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
-from surefoot._stored import save_json
 from surefoot._tasks.detection import Detection, above, select
-from surefoot._tasks.drawing import draw_boxes, side_by_side, write_picture
-from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, given_image
+from surefoot._tasks.drawing import draw_boxes, side_by_side
+from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, corner_of, given_image, pixels_in
+from surefoot._tasks.results import ImageWriter, names_detected
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
-from surefoot.data._inputs import find_images
+from surefoot.data._inputs import Video, VideoFrame
 from surefoot.data._io.images import PAD_COLOUR
 from surefoot.data._rotated.dataset import BoxSample
 from surefoot.data._rotated.results import write_results
@@ -57,7 +58,7 @@ class RotatedSettings(Settings):
         "colour_jitter": 0,
     }
 
-    batch_size: int = setting(4, min=1)
+    batch_size: int = setting(4, min=1, inference=True)
     lr: float = setting(4e-4, above=0)
     warmup: float = setting(0.1, min=0, max=1)
     clip_norm: float | None = setting(10, above=0)
@@ -132,6 +133,20 @@ class RotatedData(TrainingData):
         return objects
 
 
+class Tiled(NamedTuple):
+    """A sample's `image`, and how it is cut up at the size at which the network sees it."""
+
+    sample: Any
+    image: np.ndarray
+    resized: np.ndarray
+    tiling: Tiling
+
+    @property
+    def padded_size(self) -> tuple[int, int]:
+        """The height and width of a tile, padded as training crops are."""
+        return _whole_strides(self.tiling.sides[1]), _whole_strides(self.tiling.sides[0])
+
+
 class RotatedDetection(Detection):
     name, noun = "rotated", "image"
     settings_type = RotatedSettings
@@ -177,33 +192,50 @@ class RotatedDetection(Detection):
         resized = "" if factor == 1 else f", from images resized by {factor:g}"
         return {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resized}"}
 
-    def preprocess(self, sample: Sample) -> tuple[Any, np.ndarray]:
-        return sample, sample.image
+    def pixels(self, sample: Sample) -> int:
+        return round(pixels_in(sample) * max(self.settings.factor, 1) ** 2)
 
-    def from_arrays(self, sample: object, views: Sequence[Any]) -> tuple[Any, np.ndarray]:
-        return None, given_image(sample)
+    def preprocess(self, sample: Sample) -> Tiled:
+        return self._tiled(sample, sample.image)
 
-    @torch.no_grad()
-    def predict(self, loaded: tuple[Any, np.ndarray]) -> Detections:
-        """Best first, in the image's pixels and on the CPU."""
-        settings = self.settings
-        image = _resized(loaded[1], settings.factor)
-        tiling = plan_tiles(image.shape[0], image.shape[1], settings.tile, settings.overlap)
-        found = merge_tiles(list(self._detect_tiles(image, tiling)), tiling, settings.nms_threshold)
-        found.boxes[:, :4] /= settings.factor
-        return found
+    def from_arrays(self, sample: object, views: Sequence[Any]) -> Tiled:
+        return self._tiled(None, given_image(sample))
 
-    def _detect_tiles(self, image: np.ndarray, tiling: Tiling) -> Iterator[Detections]:
-        windows, (width, height) = tiling.windows, tiling.sides
-        at_once = max(1, _PIXELS_A_BATCH[self.device.type] // (width * height))
-        for first in range(0, len(windows), at_once):
-            group = windows[first : first + at_once]
-            # Padded as training crops are.
-            tiles = np.empty((len(group), _whole_strides(height), _whole_strides(width), 3), np.uint8)
-            tiles[:, height:] = tiles[:, :, width:] = PAD_COLOUR
-            for tile, (left, top, right, bottom) in zip(tiles, group, strict=True):
-                tile[:height, :width] = image[top:bottom, left:right]
-            for found in self.detect(self._normalize(torch.from_numpy(tiles).to(self.device))):
+    def _tiled(self, sample: Sample | None, image: np.ndarray) -> Tiled:
+        resized, settings = _resized(image, self.settings.factor), self.settings
+        tiling = plan_tiles(resized.shape[0], resized.shape[1], settings.tile, settings.overlap)
+        return Tiled(sample, image, resized, tiling)
+
+    def batch_share(self, loaded: Tiled) -> tuple[Hashable, float]:
+        pixels = len(loaded.tiling.windows) * math.prod(loaded.padded_size)
+        return loaded.padded_size, pixels / _PIXELS_A_BATCH[self.device.type]
+
+    def predict_batch(self, batch: Sequence[Tiled], probabilities: bool = False) -> list[Detections]:
+        """Best first, in each image's pixels and on the CPU."""
+        tiles, results = self._detect_tiles(batch), []
+        for loaded in batch:
+            own = list(islice(tiles, len(loaded.tiling.windows)))
+            results.append(found := merge_tiles(own, loaded.tiling, self.settings.nms_threshold))
+            found.boxes[:, :4] /= self.settings.factor
+        return results
+
+    def _detect_tiles(self, batch: Sequence[Tiled]) -> Iterator[Detections]:
+        size = batch[0].padded_size
+        parts = [
+            one.resized[top:bottom, left:right]
+            for one in batch
+            for left, top, right, bottom in one.tiling.windows
+        ]
+        at_once = max(1, _PIXELS_A_BATCH[self.device.type] // math.prod(size))
+        for first in range(0, len(parts), at_once):
+            group = parts[first : first + at_once]
+            tiles = np.empty((len(group), *size, 3), np.uint8)
+            for tile, part in zip(tiles, group, strict=True):
+                height, width = part.shape[:2]
+                tile[:height, :width] = part
+                tile[height:] = tile[:, width:] = PAD_COLOUR
+            images = self._normalize(torch.from_numpy(tiles).to(self.device))
+            for found in self.detect(images, [corner_of(images)]):
                 yield select(found, found.boxes[:, 2:4].amin(1) >= _LEAST_SIDE)
 
     def why_not_scored(self, dataset: Any, split: str) -> str | None:
@@ -214,15 +246,15 @@ class RotatedDetection(Detection):
     def metric(self, dataset: Any, split: str) -> Metric:
         return DotaAP(self.classes)
 
-    def draw(self, loaded: tuple[BoxSample, np.ndarray]) -> tuple[str, np.ndarray]:
-        sample, side = loaded[0], round(_LARGEST_VIEW / self.settings.factor)
+    def draw(self, loaded: Tiled) -> tuple[str, np.ndarray]:
+        sample, side = loaded.sample, round(_LARGEST_VIEW / self.settings.factor)
         left, top = corner = view_corner(sample, side)
-        image, truth = loaded[1][top : top + side, left : left + side], sample.polygons - corner
+        image, truth = loaded.image[top : top + side, left : left + side], sample.polygons - corner
         shown = ((truth.max(1) > 0) & (truth.min(1) < side)).all(1)
         panel = int(np.clip(max(image.shape), *_PANEL_SIDES))
         picture = side_by_side(
             draw_boxes(image, truth[shown], sample.labels[shown], self.classes, long_side=panel),
-            self.picture(image, self.predict((None, image)), panel),
+            self.picture(image, self.predict(self._tiled(None, image)), panel),
         )
         return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
 
@@ -238,33 +270,38 @@ class RotatedDetection(Detection):
         return _BoxWriter(self, inputs, out)
 
 
-class _BoxWriter(Writer):
-    """`Task1_CLASS.txt`, `detections/NAME.json` and `overlays/NAME.jpg`."""
+class _BoxWriter(ImageWriter, task_name=RotatedDetection.name):
+    """`Task1_CLASS.txt` and `detections/NAME.json`."""
 
-    def __init__(self, task: RotatedDetection, inputs: Sequence[Path], out: Path) -> None:
-        self._task, self._out, self.samples = task, out, find_images(inputs, skip=[out / "overlays"])
+    @classmethod
+    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
+        for name in names_detected(out):
+            yield from (out / f"detections/{name}.json", *cls.overlays_of(out, name))
+        yield from out.glob("Task1_*.txt")
 
-    def write(self, index: int, loaded: tuple[Any, np.ndarray], prediction: Detections) -> Any:
-        (sample, image), outlines = loaded, _outlines(prediction)
-        height, width = image.shape[:2]
-        picture = self._task.picture(image, prediction, min(max(height, width), _LONGEST_PICTURE))
-        write_picture(self.path(self._out / "overlays", sample.name, ".jpg"), picture)
+    def save(self, sample: Any, loaded: Tiled, prediction: Detections) -> Any:
+        (height, width), outlines = loaded.image.shape[:2], _outlines(prediction)
         boxes = prediction.boxes.double().numpy()
-        objects = self._task.objects(
+        objects = self.task.objects(
             prediction,
             box=np.hstack([boxes[:, :4].round(2), boxes[:, 4:].round(5)]),
             polygon=outlines[0].reshape(-1, 8).round(2),
         )
-        record = {"image": str(sample.source), "width": width, "height": height, "objects": objects}
-        save_json(self.path(self._out / "detections", sample.name, ".json"), "detections", record)
-        return outlines
+        origin = {"image": str(sample.source)} | (
+            {"frame": sample.number} if isinstance(sample, VideoFrame) else {}
+        )
+        self.save_detections(sample.name, {**origin, "width": width, "height": height, "objects": objects})
+        return sample.name, outlines
 
-    def finish(self, returned: list[Any]) -> None:
+    def picture(self, loaded: Tiled, prediction: Detections) -> np.ndarray:
+        return self.task.picture(loaded.image, prediction, min(max(loaded.image.shape[:2]), _LONGEST_PICTURE))
+
+    def summary(self, written: Sequence[Any]) -> str:
         """DOTA knows an image by its file's name alone, so folders are kept only if they are needed."""
-        names = [sample.name for sample in self.samples]
-        short = [PurePosixPath(name).name for name in names]
-        keys = short if len(set(short)) == len(short) else names
-        write_results(self._out, self._task.classes, dict(zip(keys, returned, strict=True)))
+        short = {one.name: PurePosixPath(one.name).name for one in self.sources if not isinstance(one, Video)}
+        keys = short if len(set(short.values())) == len(short) else {}
+        write_results(self.out, self.task.classes, {keys.get(name, name): own for name, own in written})
+        return self.counted(labels for _, (_, _, labels) in written)
 
 
 def _outlines(found: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,13 +1,13 @@
 """Semantic segmentation."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -20,10 +20,18 @@ from surefoot._engine.loader import Batch, Draw, TrainingData
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
-from surefoot._tasks.drawing import comparison, overlay, write_mask, write_picture
-from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, given_image
+from surefoot._tasks.drawing import comparison, overlay, write_mask
+from surefoot._tasks.inputs import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Normalizer,
+    corner_of,
+    given_image,
+    pixels_in,
+    stacked,
+)
+from surefoot._tasks.results import ImageWriter, names_in
 from surefoot.data import Sample
-from surefoot.data._inputs import find_images
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.data.transforms._masks import random_crop
 from surefoot.errors import InputError
@@ -132,6 +140,11 @@ class SegmentationData(TrainingData):
         return {"images": torch.from_numpy(images), "labels": _label_tensor(labels)}
 
 
+class WithProbabilities(NamedTuple):
+    labels: np.ndarray
+    probabilities: np.ndarray
+
+
 class Segmentation(Task):
     name, noun, targets = "segmentation", "image", "masks"
     settings_type = SegmentationSettings
@@ -143,7 +156,7 @@ class Segmentation(Task):
     inference_advice = "Set inference=sliding, with a smaller window= if need be, or lower short_side=."
     backbone_lr_scales = (1.0, 0.1)
     most_threads = 8
-    has_random_samples = True
+    has_random_samples = gives_probabilities = True
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
@@ -282,15 +295,31 @@ class Segmentation(Task):
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Sample:
         return Sample(given_image(sample))
 
-    @torch.no_grad()
-    def predict(self, loaded: Sample) -> np.ndarray:
-        """The `(H, W)` classes of one image."""
-        image = np.require(loaded.image, requirements=["C", "W"])
-        labels = np.empty(image.shape[:2], np.min_scalar_type(len(self.classes)))
-        for rows, logits in self._logit_bands(torch.from_numpy(image)[None]):
-            best = ops.resize_argmax(logits, labels[rows].shape, align_corners=self.align_corners)
-            labels[rows] = best[0].cpu().numpy()
-        return labels
+    def pixels(self, sample: Sample) -> int:
+        return pixels_in(sample)
+
+    def batch_share(self, loaded: Sample) -> tuple[Hashable, float]:
+        size = loaded.image.shape[:2]
+        return size, max(math.prod(size), math.prod(self.settings.input_size(*size))) / PIXELS_A_BATCH
+
+    def predict_batch(self, batch: Sequence[Sample], probabilities: bool = False) -> list[Any]:
+        """Each image's `(H, W)` classes, or those `WithProbabilities` of `(classes, H, W)`."""
+        images, count = stacked([sample.image for sample in batch]), len(self.classes)
+        size, narrow = images.shape[1:3], torch.uint8 if count <= 256 else torch.int32
+        labels = [np.empty(size, np.min_scalar_type(count)) for _ in batch]
+        soft = [np.empty((count, *size), np.float32) for _ in batch if probabilities]
+        for rows, logits in self._logit_bands(images):
+            band = labels[0][rows].shape
+            best = ops.resize_argmax(logits, band, align_corners=self.align_corners).to(narrow).cpu()
+            for own, found in zip(labels, best.numpy(), strict=True):
+                own[rows] = found
+            for slot, own in enumerate(soft):
+                resized = ops.resize_bilinear(logits[slot, None].float(), band, self.align_corners)
+                torch.from_numpy(own)[:, rows].copy_(resized[0].softmax(0))
+        return list(map(WithProbabilities, labels, soft)) if probabilities else labels
+
+    def result(self, loaded: Sample, prediction: Any) -> np.ndarray:
+        return prediction.probabilities if isinstance(prediction, WithProbabilities) else prediction
 
     def _logit_bands(self, images: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """Rows of `(N, H, W, 3)` bytes, with logits that give their classes once resized to them."""
@@ -314,10 +343,8 @@ class Segmentation(Task):
             yield slice(None), torch.cat([band for _, band in bands], dim=2)
 
     def _logits(self, inputs: Tensor) -> Tensor:
-        with self.settings.autocast(self.device):
-            return self.output(
-                self.model(inputs.contiguous(memory_format=torch.channels_last)), inputs
-            ).logits
+        inputs = inputs.contiguous(memory_format=torch.channels_last)
+        return self.output(self.network(inputs, trial=[corner_of(inputs)]), inputs).logits
 
     def _slide(
         self, input_rows: Callable[[slice], Tensor], images: int, size: tuple[int, int]
@@ -346,14 +373,11 @@ class Segmentation(Task):
     def metric(self, dataset: Any, split: str) -> Metric:
         return MeanIoU(self.classes, ignore_index=dataset.ignore_index, align_corners=self.align_corners)
 
-    @torch.no_grad()
-    def score(self, metric: Metric, samples: Iterable[Sample]) -> Iterator[int]:
-        """Images of one size go together, and no full-size logits are made."""
-        for group in _groups_of_one_size(samples):
-            labels = _label_tensor(np.stack([sample.mask for sample in group]))
-            for rows, logits in self._logit_bands(torch.from_numpy(np.stack([one.image for one in group]))):
-                metric.update(logits, labels[:, rows])
-            yield len(group)
+    def score(self, metric: Metric, batch: Sequence[Sample]) -> None:
+        """No full-size logits are made."""
+        labels = _label_tensor(np.stack([sample.mask for sample in batch]))
+        for rows, logits in self._logit_bands(stacked([sample.image for sample in batch])):
+            metric.update(logits, labels[:, rows])
 
     def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
         image, truth = _part_shown(loaded.image), _part_shown(loaded.mask)
@@ -364,26 +388,41 @@ class Segmentation(Task):
         return note, list(zip(self.classes, self._palette, strict=True))
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
-        return _MaskWriter(inputs, out, self.description["mask_values"], self._palette)
+        return _MaskWriter(self, inputs, out)
 
 
-class _MaskWriter(Writer):
-    """`masks/NAME.png` and `overlays/NAME.jpg`."""
+class _MaskWriter(ImageWriter, task_name=Segmentation.name):
+    """`masks/NAME.png`, and if asked `probabilities/NAME.npy`."""
 
-    def __init__(self, inputs: Sequence[Path], out: Path, mask_values: Sequence[int], palette: Any) -> None:
-        self.samples = find_images(inputs, skip=(out / "masks", out / "overlays"))
-        self._out, self._mask_values, self._palette = out, mask_values, palette
+    def __init__(self, task: Segmentation, inputs: Sequence[Path], out: Path) -> None:
+        super().__init__(task, inputs, out, skip=["masks"])
+        self._mask_values, self._palette = task.description["mask_values"], task.description["palette"]
         # A dataset has a `masks` folder too, and predictions must never replace its labels.
-        if (out / "masks").exists() and not (out / "overlays").exists():
+        seems_ours = (out / "overlays").exists() and not (out / "detections").exists()
+        if (out / "masks").exists() and not (self.before["task"] == task.name if self.before else seems_ours):
             hint = "They may be labels, so nothing was written. Choose another --out."
             raise InputError("holds masks that `surefoot predict` did not write", source=out, hint=hint)
 
-    def write(self, index: int, loaded: Sample, prediction: np.ndarray) -> None:
-        picture = self.path(self._out / "overlays", loaded.name, ".jpg")
+    @classmethod
+    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
+        for name in names_in(out / "masks", ".png"):
+            overlays = cls.overlays_of(out, name)
+            if is_recorded or overlays[0].exists():
+                yield from (out / f"masks/{name}.png", out / f"probabilities/{name}.npy", *overlays)
+
+    def save(self, sample: Sample, loaded: Sample, prediction: Any) -> None:
         write_mask(
-            self.path(self._out / "masks", loaded.name, ".png"), prediction, self._mask_values, self._palette
+            self.path("masks", f"{sample.name}.png"), _labels(prediction), self._mask_values, self._palette
         )
-        write_picture(picture, overlay(loaded.image, prediction, self._palette))
+        if isinstance(prediction, WithProbabilities):
+            self.save_probabilities(sample.name, prediction.probabilities)
+
+    def picture(self, loaded: Sample, prediction: Any) -> np.ndarray:
+        return overlay(loaded.image, _labels(prediction), self._palette)
+
+
+def _labels(prediction: Any) -> np.ndarray:
+    return prediction.labels if isinstance(prediction, WithProbabilities) else prediction
 
 
 def _training_sample(
@@ -439,18 +478,6 @@ def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[f
 def _label_tensor(labels: np.ndarray) -> Tensor:
     """torch can do little with uint16."""
     return torch.from_numpy(labels if labels.dtype == np.uint8 else labels.astype(np.int32))
-
-
-def _groups_of_one_size(samples: Iterable[Sample]) -> Iterator[list[Sample]]:
-    group: list[Sample] = []
-    for sample in samples:
-        too_many = (len(group) + 1) * sample.mask.size > PIXELS_A_BATCH
-        if group and (too_many or sample.mask.shape != group[0].mask.shape):
-            yield group
-            group = []
-        group.append(sample)
-    if group:
-        yield group
 
 
 def _window_starts(length: int, window: int, overlap: float) -> list[int]:

@@ -1,6 +1,7 @@
 """Finding the files to predict on, with distinct names, and their cameras in the dataset that they lie in."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from itertools import starmap
 from operator import attrgetter
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,16 +20,17 @@ from surefoot.data._classes import file_safe
 from surefoot.data._dataset import Dataset, Sample
 from surefoot.data._formats import clouds as plain
 from surefoot.data._formats import kitti
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, require_cloud
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
 from surefoot.data._io.folders import comparable, first_folder, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, verify_image
+from surefoot.data._io.video import VIDEO_SUFFIXES
 from surefoot.data._lidar.dataset import Frame, points_of
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.listing import ScanFiles
 from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of, numbered_classes
 from surefoot.data._points.photos import PhotoChoice, sized
 from surefoot.data._registry import Format, formats, locate, read_format
-from surefoot.data._report import Findings, raise_for_errors
+from surefoot.data._report import Findings, first_few, raise_for_errors
 from surefoot.data._samples import Given
 from surefoot.errors import InputError
 
@@ -42,21 +44,49 @@ class ImageFile(Sample):
         self.source = source
 
 
-def find_images(paths: Iterable[Path], *, skip: Sequence[Path]) -> list[ImageFile]:
+class Video(NamedTuple):
+    name: str
+    source: Path
+
+
+class VideoFrame(Sample):
+    """`rate` is in frames a second."""
+
+    def __init__(self, video: Video, number: int, image: np.ndarray, rate: float) -> None:
+        super().__init__(image, name=f"{video.name}/{number:06}")
+        self.video, self.source, self.number, self.rate = video, video.source, number, rate
+
+
+def find_images(
+    paths: Iterable[Path], *, skip: Sequence[Path], warn: Callable[[str], None]
+) -> list[ImageFile | Video]:
     """Files and folders' contents, by name without extension. Those in a folder keep their subfolders.
 
     Args:
         skip: Folders of results, which are not searched, so that a second call does not read the first's.
     """
     images: list[ImageFile] = []
+    videos: list[Video] = []
     for path in paths:
         if not path.exists():
-            raise InputError("does not exist", source=path, hint="Give image files or folders of them.")
-        if not (found := _files_under(path, IMAGE_SUFFIXES, skip)):
-            hint = "Give image files or folders of them, outside the folders that the results go to."
+            raise InputError("does not exist", source=path, hint="Give images, videos or folders of them.")
+        if not (found := _files_under(path, (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES), skip)):
+            hint = "Give images, videos or folders of them, outside the folders that the results go to."
             raise InputError("holds no image to predict", source=path, hint=hint)
-        images += starmap(ImageFile, found)
-    return _distinct(images, _RENAME, key=str)
+        moving = {file: Video(name, file) for name, file in found if file.suffix.lower() in VIDEO_SUFFIXES}
+        images += (ImageFile(name, file) for name, file in found if file not in moving)
+        # Beside images, a video is often the one that they were taken from.
+        if 0 < len(moving) < len(found):
+            names = first_few([file.name for file in moving], 3)
+            warn(f"{path} holds images, so its videos are left out unless they are named: {names}")
+        else:
+            videos += moving.values()
+    named = {video.name: video for video in _distinct(videos, _RENAME, key=str)}
+    for image in images:
+        if (frame := re.fullmatch(r"(.+)/[0-9]{6,}", image.name)) and frame[1] in named:
+            problem = f"its result would replace that of a frame of {named[frame[1]].source}"
+            raise InputError(problem, source=image.source, hint=_RENAME)
+    return [*_distinct(images, _RENAME, key=str), *named.values()]
 
 
 def find_frames(paths: Iterable[Path]) -> list[Frame]:
@@ -71,23 +101,31 @@ def find_frames(paths: Iterable[Path]) -> list[Frame]:
             listed += frames
         else:
             clouds |= dict.fromkeys(_scans(given))
-    frames = [_frame(*pair, beside) for pair in zip(_distinct_names(list(clouds)), clouds, strict=True)]
+    # A file of another kind only fails, and must not change the names of the rest.
+    true = [path for path in clouds if path.suffix.lower() in CLOUD_SUFFIXES]
+    names = dict(zip(true, _distinct_names(true), strict=True))
+    frames = [_frame(names.get(path, path.name), path, beside) for path in clouds]
     hint = "Predict on them one at a time, each with its own --out."
     return _distinct(frames + listed, hint) if listed else frames
 
 
 class Input(NamedTuple):
-    """`format` is that of the dataset that it is in, if any."""
+    """`format` is that of the dataset that it is in, if any. With an `error`, it cannot be predicted on."""
 
     scene: Scene
     format: str | None
+    error: InputError | None = None
+
+    @property
+    def source(self) -> Path:
+        return self.scene.source
 
 
 def find_inputs(
     paths: Iterable[Path], choice: PhotoChoice | None, *, skip: Sequence[Path], warn: Callable[[str], None]
 ) -> list[Input]:
     """Clouds, and those in folders. Folders in `skip` hold results, and are not searched."""
-    read, found = cache(_read_scenes), dict[Scene, str | None]()
+    read, found, errors = cache(_read_scenes), dict[Scene, str | None](), dict[Scene, InputError]()
     for given in map(_absolute, paths):
         scenes, findings = [], Findings()
         if around := _dataset_around(given, formats("points")):
@@ -96,17 +134,32 @@ def find_inputs(
             if scenes and choice:
                 dataset.add_photos(scenes, choice.cameras, findings)
             found |= dict.fromkeys(scenes, dataset.format)
-        raise_for_errors(findings, given)
+        shared = []
         for finding in findings:
-            warn(str(finding))
+            if finding.severity != "error":
+                warn(str(finding))
+            elif scene := _scene_of(Path(finding.file), scenes):
+                errors[scene] = InputError(finding.problem, source=finding.file, hint=finding.hint)
+            else:
+                shared.append(finding)
+        raise_for_errors(shared, given)
         if not scenes:
             found |= dict.fromkeys(_loose_scenes(given, skip))
-    return [Input(scene, found[scene]) for scene in _distinct(found, _RENAME)]
+    return [Input(scene, found[scene], errors.get(scene)) for scene in _distinct(found, _RENAME)]
 
 
-def read_input(scene: Scene, choice: PhotoChoice | None) -> tuple[Scene, Cloud]:
+def _scene_of(file: Path, scenes: Iterable[Scene]) -> Scene | None:
+    """The one that a file is named after, as its list of cameras is."""
+    name = file.with_suffix("").as_posix()
+    own = (scene for scene in scenes if file == scene.source or name.endswith(f"/{scene.name}"))
+    return max(own, key=lambda scene: len(scene.name), default=None)
+
+
+def read_input(given: Input, choice: PhotoChoice | None) -> tuple[Scene, Cloud]:
     """Its cloud, and itself with just the photos that are chosen. Raises for a bad image."""
-    cloud = scene.cloud()
+    if given.error:
+        raise given.error
+    scene, cloud = given.scene, given.scene.cloud()
     if choice:
         bounds = bounds_of(cloud.points[np.isfinite(cloud.points).all(1)])
         scene = replace(scene, photos=list(map(sized, choice.of(scene.photos, scene.frame, bounds))))
@@ -151,8 +204,7 @@ def _no_cloud(folder: Path) -> InputError:
 
 def _loose_scenes(given: Path, skip: Sequence[Path]) -> list[Scene]:
     if not given.is_dir():
-        require_cloud(given)
-        return [Scene(given.stem, given)]
+        return [Scene(given.stem if given.suffix.lower() in CLOUD_SUFFIXES else given.name, given)]
     if not (found := _files_under(given, CLOUD_SUFFIXES, skip)):
         raise _no_cloud(given)
     return list(starmap(Scene, found))
@@ -170,7 +222,6 @@ def _distinct_names(clouds: Sequence[Path]) -> list[str]:
 
 def _scans(path: Path) -> list[Path]:
     if not path.is_dir():
-        require_cloud(path)
         return [path]
     if clouds := list(walk(path, CLOUD_SUFFIXES, recursive=False)):
         return clouds
@@ -193,9 +244,21 @@ def _files_beside(folder: Path) -> kitti.SplitFiles | None:
 
 
 def _frame(name: str, cloud: Path, beside: Callable[[Path], kitti.SplitFiles | None]) -> Frame:
-    files, key = beside(cloud.parent), comparable(cloud.stem)
-    if not (files and files.calibrations):
+    files = beside(cloud.parent)
+    if not (files and files.calibrations and cloud.suffix.lower() in CLOUD_SUFFIXES):
         return Frame(name, cloud)
+    try:
+        return _with_camera(name, cloud, files)
+    except InputError as error:
+        return Frame(name, cloud, read=partial(_raise, error))  # Later, so that the other frames go on.
+
+
+def _raise(error: InputError) -> NoReturn:
+    raise error
+
+
+def _with_camera(name: str, cloud: Path, files: kitti.SplitFiles) -> Frame:
+    key = comparable(cloud.stem)
     if key not in files.calibrations:
         folder = next(iter(files.calibrations.values())).parent
         raise InputError("has no calibration file", source=cloud, hint=f"Add {cloud.stem}.txt to {folder}.")

@@ -1,0 +1,267 @@
+"""A model in the form that predicts: batch norms folded into the layers before them, and weights cast once.
+
+That form is a twin, which shares all other tensors with the model. The model itself is never changed, so it
+can go on training, be saved or be exported.
+"""
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from surefoot._engine.settings import Settings
+from surefoot._runtime.internals import child_slots, has_forward_hooks, times_changed, tree_leaves
+from surefoot.models._spec import ModelSpec, is_built_in
+from surefoot.models.layers._blocks import DepthwiseConv, SamePaddedDepthwiseConv
+from surefoot.models.layers._freezing import FoldedConv, FrozenNorm
+from surefoot.nn import SparseConv3d, SyncBatchNorm
+from surefoot.nn._sync_batch_norm import _SyncBatchNormAct
+from surefoot.structures import SparseTensor
+
+
+class Network:
+    """Call it as you would call the model in evaluation mode, from any thread. It applies `precision`."""
+
+    def __init__(self, spec: ModelSpec, model: nn.Module, settings: Settings, device: torch.device) -> None:
+        self._model, self._settings, self._device = model, settings, device
+        # One trial shows how the layers are joined only if the model never branches on a value.
+        self._is_traceable = bool(spec.cuda_graph) or is_built_in(model)
+        self._lock = threading.Lock()
+        self._plan: _Plan | None = None
+        self._twin: nn.Module | None = None
+        self._last_seen: list[Any] | None = None
+
+    @torch.no_grad()
+    def __call__(self, *inputs: Any, trial: Sequence[Any] = (), **options: Any) -> Any:
+        """`trial` are cheaper inputs, on which the first call can learn how a built-in model is joined."""
+        trial = trial if trial and is_built_in(self._model) else inputs
+        with self._settings.autocast(self._device):
+            return self._current(lambda module: module(*trial, **options))(*inputs, **options)
+
+    @contextmanager
+    def renewed(self) -> Iterator[None]:
+        """A block that sees the weights as they are now, and keeps no copy of them for training to carry."""
+        self._twin = None
+        try:
+            yield
+        finally:
+            self._twin = None
+
+    def watch(self) -> None:
+        """The user holds the model, so from now on each call looks for changes in it."""
+        with self._lock:
+            self._last_seen = []
+
+    def _current(self, try_out: Callable[[nn.Module], Any]) -> nn.Module:
+        if not self._is_traceable:
+            return self._model
+        with self._lock:
+            if self._last_seen is not None and self._last_seen != (state := _state_of(self._model)):
+                self._last_seen, self._plan, self._twin = state, None, None
+            if (twin := self._twin) is None:
+                if any(map(has_forward_hooks, self._model.modules())):
+                    twin = self._model  # They expect the values that each layer gave in training.
+                else:
+                    self._plan = self._plan or _trace(_twin_of(self._model), try_out)
+                    with torch.autocast(self._device.type, enabled=False):
+                        twin = _rewritten(_twin_of(self._model), self._plan)
+                self._twin = twin
+            return twin
+
+
+def _state_of(model: nn.Module) -> list[Any]:
+    state: list[Any] = []
+    for module in model.modules():
+        state += id(module), module.training, has_forward_hooks(module)
+        state += ((one.data_ptr(), times_changed(one)) for one in _own_tensors(module))
+    return state
+
+
+def _own_tensors(module: nn.Module) -> Iterator[Tensor]:
+    return chain(module.parameters(recurse=False), module.buffers(recurse=False))
+
+
+def _twin_of(module: nn.Module, made: dict[nn.Module, nn.Module] | None = None) -> nn.Module:
+    """The same tensors in other modules, whose parameters, children and hooks can be replaced."""
+    made = {} if made is None else made
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    if module not in made:
+        made[module] = twin = object.__new__(type(module))
+        vars(twin).update(
+            {key: copy(one) if isinstance(one, dict) else one for key, one in vars(module).items()}
+        )
+        children = child_slots(twin)
+        children.update({name: _twin_of(one, made) for name, one in children.items() if one is not None})
+    return made[module]
+
+
+# What can be folded. Types must match exactly, since a subclass may do anything with its weights.
+
+_OUTPUT_AXES = {
+    nn.Linear: 0,
+    nn.Conv1d: 0,
+    nn.Conv2d: 0,
+    nn.Conv3d: 0,
+    nn.ConvTranspose2d: 1,
+    SparseConv3d: 2,
+}
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, SyncBatchNorm, _SyncBatchNormAct)
+
+
+def _output_axis(layer: Any) -> int | None:
+    """The axis of a layer's weight that runs over its output channels, if it is one that can be rewritten."""
+    kind, timm = type(layer), sys.modules.get("timm.layers")
+    if "forward" in vars(layer) or (kind is nn.ConvTranspose2d and layer.groups > 1):
+        return None
+    if kind in (DepthwiseConv, SamePaddedDepthwiseConv):
+        return None if layer.weight.is_cuda else 0  # Its GPU kernel adds no bias.
+    return 0 if kind is FoldedConv or (timm and kind is timm.Conv2dSame) else _OUTPUT_AXES.get(kind)
+
+
+def _has_fixed_statistics(norm: Any) -> bool:
+    if type(norm) is FrozenNorm:
+        return not norm.folded
+    is_plain = type(norm) in _NORMS and "forward" not in vars(norm)
+    return is_plain and not norm.training and norm.running_var is not None
+
+
+# Learning how the layers are joined.
+
+_ABOUT_SHAPE = {
+    "__get__",
+    "__len__",
+    "dim",
+    "get_device",
+    "is_contiguous",
+    "is_floating_point",
+    "size",
+    "numel",
+}
+
+
+class _Step(NamedTuple):
+    """What to do to one layer: the name of the norm to fold into it, and the type to cast it to."""
+
+    norm: str | None
+    dtype: torch.dtype | None
+
+
+_Plan = dict[str, _Step]
+
+
+class _Trace(TorchFunctionMode):
+    """Notes who reads each layer's output and tensors. None stands for any code outside the layers."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        super().__init__()
+        self.readers: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
+        self.sources: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
+        self.dtypes: dict[nn.Module, set[torch.dtype | None]] = defaultdict(set)
+        self.borrowed: set[nn.Module] = set()
+        self._inside: list[nn.Module | None] = [None]
+        self._makers = WeakIdKeyDictionary()
+        self._owners: dict[int, set[nn.Module]] = defaultdict(set)
+        for layer in layers:
+            layer.register_forward_pre_hook(self._enter)
+            layer.register_forward_hook(self._leave)
+            for tensor in _own_tensors(layer):
+                self._owners[id(tensor)].add(layer)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        reads = isinstance(result, Tensor) or getattr(function, "__name__", "") not in _ABOUT_SHAPE
+        for tensor in _tensors_in((args, kwargs)):
+            if reads:
+                self.note_read(tensor)
+            if reads or isinstance(result, torch.dtype):
+                self.borrowed |= self._owners.get(id(tensor), set()) - {self._inside[-1]}
+        return result
+
+    def note_read(self, tensor: Tensor) -> None:
+        if (maker := self._makers.get(tensor)) is not None:
+            self.readers[maker].add(self._inside[-1])
+
+    def _enter(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        self._inside.append(layer)
+        self.sources[layer] |= {self._makers.get(one) for one in _tensors_in(inputs)} or {None}
+
+    def _leave(self, layer: Any, _: Any, output: Any) -> None:
+        if _output_axis(layer) is not None:
+            (tensor,), kind = _tensors_in(output), layer.weight.device.type
+            self.dtypes[layer].add(
+                torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            )
+            self._makers[tensor] = layer
+            if tensor.ndim != (2 if type(layer) is SparseConv3d else layer.weight.ndim):
+                self.readers[layer].add(None)  # Its channels are not on the axis that a norm takes for them.
+        self._inside.pop()
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    leaves = (one.features if isinstance(one, SparseTensor) else one for one in tree_leaves(value))
+    return [one for one in leaves if isinstance(one, Tensor)]
+
+
+def _trace(twin: nn.Module, try_out: Callable[[nn.Module], Any]) -> _Plan:
+    """A norm is folded only if it and its layer serve each other alone. `twin` is left full of hooks."""
+    names: dict[Any, str] = {
+        module: name
+        for name, module in twin.named_modules()
+        if _output_axis(module) is not None or _has_fixed_statistics(module)
+    }
+    with _Trace(list(names)) as trace:
+        output = try_out(twin)
+    for tensor in _tensors_in(output):
+        trace.note_read(tensor)
+    plan = {}
+    for layer in trace.dtypes.keys() - trace.borrowed:
+        reader, dtype = _only(trace.readers[layer]), _only(trace.dtypes[layer])
+        folds = _has_fixed_statistics(reader) and trace.sources[reader] == {layer}
+        plan[names[layer]] = _Step(names[reader] if folds and reader not in trace.borrowed else None, dtype)
+    return plan
+
+
+def _only(values: set[Any]) -> Any:
+    return next(iter(values)) if len(values) == 1 else None
+
+
+def _rewritten(twin: nn.Module, plan: _Plan) -> nn.Module:
+    modules: dict[str, Any] = dict(twin.named_modules())
+    remains = {}
+    for name, step in plan.items():
+        layer = modules[name]
+        weight, bias = layer.weight, layer.bias
+        if type(layer) is FoldedConv:  # In training it folds its norm anew at each call.
+            weight, bias = _folded(weight, bias, layer.norm, 0)
+            layer.__class__ = nn.Conv2d  # type: ignore[assignment]
+        if step.norm is not None:
+            norm = modules[step.norm]
+            weight, bias = _folded(weight, bias, norm, _output_axis(layer) or 0)
+            remains[norm] = nn.Sequential(*norm.children()).eval()  # timm keeps the activation in the norm.
+        for key, value in {"weight": weight, "bias": bias}.items():
+            if value is not None:
+                setattr(layer, key, nn.Parameter(value.to(step.dtype or value.dtype), requires_grad=False))
+    for module in modules.values():
+        children = child_slots(module)
+        for key, child in children.items():
+            if child in remains:
+                children[key] = remains[child]
+    return twin
+
+
+def _folded(weight: Tensor, bias: Tensor | None, norm: Any, axis: int) -> tuple[Tensor, Tensor]:
+    scale = (norm.running_var.double() + norm.eps).rsqrt() * (1 if norm.weight is None else norm.weight)
+    shift = ((0 if bias is None else bias) - norm.running_mean.double()) * scale
+    shift += 0 if norm.bias is None else norm.bias
+    along = [-1 if each == axis else 1 for each in range(weight.ndim)]
+    return torch.empty_like(weight).copy_(weight * scale.view(along)), shift.to(weight.dtype)

@@ -1,0 +1,138 @@
+"""`surefoot predict`, for any task: files are decoded and results written on threads, beside the model."""
+
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import repeat, takewhile
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot._engine.inference import prefetch
+from surefoot._engine.task import Task, Writer
+from surefoot._stored import writing
+from surefoot.errors import InputError
+
+_FAILURES_SHOWN = 10
+
+
+class Outcome(NamedTuple):
+    """`samples` have their results, which `findings` sums up. `failures` are in the order of the inputs."""
+
+    samples: int
+    findings: str
+    seconds: float
+    failures: Sequence[InputError]
+    record: Path
+
+    def raise_for_failures(self) -> None:
+        if not (count := len(self.failures)):
+            return
+        if count == 1 and not self.samples:
+            raise self.failures[0]
+        lines = [f"{count:,} of the inputs failed, and {self.samples:,} have their results:"]
+        lines += (str(error).replace("\n", "\n  ") for error in self.failures[:_FAILURES_SHOWN])
+        more = f"and {count - _FAILURES_SHOWN:,} more. " * (count > _FAILURES_SHOWN)
+        sources = [error.source for error in self.failures]
+        raise InputError("\n  ".join(lines), value=sources, hint=f"{more}{self.record} lists them all.")
+
+
+@dataclass
+class _Job:
+    """One sample on its way through. `place` is that of its file, which for a video gives many."""
+
+    place: int
+    sample: Any
+    pixels: int = 0
+    loaded: Any = None
+    value: Any = None  # The prediction, and then what the writer made of it.
+    error: InputError | None = None
+
+
+def predict_files(task: Task, inputs: Sequence[Path], out: Path) -> Outcome:
+    """Write the results under `out`. The ranks share the files, and a bad one stops nothing else."""
+    started, world = time.perf_counter(), task.world
+    writer = task.writer(inputs, out)
+    world.barrier()  # Or one rank's results could be taken by another for files that it must not replace.
+    world.from_main(writer.begin)
+    own, written, failed = world.share(writer.sources), [], []
+    with task.terminal.bar("Predicting") as progress, closing(writer), ExitStack() as stages:
+        for job in _run(task, writer, own, stages):
+            if job.error:
+                job.error.source = job.error.source or str(writer.file_of(own[job.place]))
+                failed.append(job.error.with_traceback(None))
+            else:
+                written.append(job.value)
+            progress(job.place + 1, len(own), f"{len(written):,} done" * (len(written) > job.place + 1))
+    shares = world.gather((written, failed))
+    written, failed = ([value for share in shares for value in share[part]] for part in (0, 1))
+    findings = world.from_main(lambda: writer.finish(written, failed))
+    return Outcome(len(written), findings, time.perf_counter() - started, failed, writer.record)
+
+
+def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) -> Iterator[_Job]:
+    """Every job in order, finished or with its error. Closing `stages` waits for their threads."""
+
+    def stage(
+        work: Callable[[_Job], None], jobs: Iterable[_Job], threads: int, copies: int = 1
+    ) -> Iterator[_Job]:
+        def attempt(job: _Job) -> _Job:
+            with writing(writer.out, "detections"):  # A full disk is no fault of the sample's.
+                _attempt(lambda: work(job), job)
+            return job
+
+        results = prefetch(attempt, jobs, threads, ahead=task.ahead, pixels=lambda job: copies * job.pixels)
+        return stages.enter_context(closing(results))
+
+    def load(job: _Job) -> None:
+        job.loaded = task.preprocess(job.sample)
+
+    def write(job: _Job) -> None:
+        job.value, job.loaded = writer.write(job.sample, job.loaded, job.value), None
+
+    def collect(job: _Job) -> None:
+        job.value, job.sample = writer.collect(job.sample, job.value), None
+
+    listed = _listed(task, writer, sources)
+    # A video's frames can only be decoded in order, so one thread does that.
+    decoded = stages.enter_context(closing(prefetch(lambda _: next(listed, None), repeat(0), 1, ahead=2)))
+    jobs: Iterator[Any] = takewhile(bool, decoded)
+    jobs = _predicted(task, stage(load, jobs, task.threads))
+    jobs = stage(write, jobs, task.threads, len(task.classes) if task.writes_probabilities else 1)
+    return stage(collect, jobs, 1)
+
+
+def _listed(task: Task, writer: Writer, sources: Sequence[Any]) -> Generator[_Job, None, None]:
+    for place, source in enumerate(sources):
+        try:
+            for sample in writer.samples_in(source):
+                yield _Job(place, sample, task.pixels(sample))
+        except InputError as error:
+            yield _Job(place, source, error=error)
+
+
+def _predicted(task: Task, jobs: Iterable[_Job]) -> Iterator[_Job]:
+    def predict(*batch: _Job) -> None:
+        try:
+            found = task.predict_batch([job.loaded for job in batch], task.writes_probabilities)
+        except InputError:
+            if len(batch) == 1:
+                raise
+            for job in batch:  # Alone, each shows whether it was at fault.
+                _attempt(lambda job=job: predict(job), job)  # type: ignore[misc]
+        else:
+            for job, prediction in zip(batch, found, strict=True):
+                job.value = prediction
+
+    for batch in task.batches(jobs, attrgetter("loaded")):
+        _attempt(lambda: predict(*batch), batch[0])  # noqa: B023
+        yield from batch
+
+
+def _attempt(work: Callable[[], None], job: _Job) -> None:
+    if job.error is None:
+        try:
+            work()
+        except InputError as error:
+            job.error, job.loaded, job.value = error, None, None

@@ -1,0 +1,76 @@
+"""Reading and writing videos, with the FFmpeg inside OpenCV."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import cv2
+import numpy as np
+
+from surefoot._files import atomic_path
+from surefoot.data._io.text import LFS_POINTER, lfs_error, reading
+from surefoot.errors import InputError
+
+VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
+
+_USUAL_RATE, _MOST_RATE = 25.0, 1000.0
+_FRAMES_OF_DOUBT = 2  # Some containers only estimate their count.
+_REPLACE = "Copy it again, or convert it to H.264 in an .mp4 file."
+
+
+def read_video(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[np.ndarray, float]]:
+    """Each frame, upright and as `(H, W, 3)` RGB bytes, with the number of frames a second."""
+    with reading(path):
+        file = path.open("rb")  # Given a name, OpenCV would take it for a pattern or an address if it could.
+    with file:
+        if file.peek(len(LFS_POINTER)).startswith(LFS_POINTER):
+            raise lfs_error(path)
+        capture, count, seconds = cv2.VideoCapture(file, cv2.CAP_FFMPEG, []), 0, 0.0  # type: ignore[call-overload]
+        try:
+            capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+            rate, stated = capture.get(cv2.CAP_PROP_FPS), capture.get(cv2.CAP_PROP_FRAME_COUNT)
+            rate = rate if 0 < rate <= _MOST_RATE else _USUAL_RATE
+            while (frame := capture.read()[1]) is not None:
+                count, seconds = count + 1, max(seconds, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
+                yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, frame), rate
+        finally:
+            capture.release()
+    if not count:
+        raise InputError("is not a readable video", source=path, hint=_REPLACE)
+    # With a variable frame rate the stated count is a guess, but the length is not.
+    if max(count, seconds * rate + 1) + _FRAMES_OF_DOUBT < stated:
+        warn(f"{path}: ends after {count:,} of the {stated:,.0f} frames that it states: it may be cut short")
+
+
+class VideoWriter:
+    """An MPEG-4 file, which is in place only after `close`. Every frame takes the size of the first."""
+
+    def __init__(self, path: Path, rate: float, first: np.ndarray) -> None:
+        self.path, self._count = path, 0
+        self._size = first.shape[1] + first.shape[1] % 2, len(first) + len(first) % 2  # The codec's rule.
+        # OpenCV chooses the container by the extension, and takes only names in UTF-8.
+        self._folder = TemporaryDirectory(prefix="surefoot-video-")
+        self._scratch = str(Path(self._folder.name, "video.mp4"))
+        self._file = cv2.VideoWriter(
+            self._scratch, cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), rate, self._size
+        )
+
+    def write(self, rgb: np.ndarray) -> None:
+        sized = rgb if rgb.shape[1::-1] == self._size else cv2.resize(rgb, self._size)
+        self._file.write(cv2.cvtColor(sized, cv2.COLOR_RGB2BGR))
+        self._count += 1
+
+    def close(self) -> None:
+        with self._folder:
+            self._file.release()
+            # OpenCV reports no failure to write.
+            written = cv2.VideoCapture(self._scratch, cv2.CAP_FFMPEG)
+            count = written.get(cv2.CAP_PROP_FRAME_COUNT)
+            written.release()
+            if count != self._count:
+                problem = f"{self._count:,} frames of {self._size[0]} x {self._size[1]} could not be encoded"
+                hint = "Free some space in the temporary folder, or add pictures=false."
+                raise InputError(problem, source=self.path, hint=hint)
+            with atomic_path(self.path, durable=False) as scratch:
+                shutil.copyfile(self._scratch, scratch)

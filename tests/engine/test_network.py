@@ -1,0 +1,165 @@
+"""The form of a model that predicts gives the model's own results, with no batch norms and no casts."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from surefoot._engine.building import ModuleSpec, placed
+from surefoot._engine.network import Network
+from surefoot._engine.settings import Settings
+from surefoot._engine.world import World
+from surefoot.models import create_model
+from surefoot.models._spec import model_spec
+from surefoot.models.layers import create_backbone
+from surefoot.structures import SparseTensor
+
+CPU = torch.device("cpu")
+FLOAT32 = Settings(precision="float32")
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.counts, self.weights = Counter(), set()
+
+    def __torch_function__(self, function, _, args=(), kwargs=None):
+        self.counts[function.__name__] += 1
+        if function.__name__ in ("conv2d", "linear"):
+            self.weights.add(args[1].dtype)
+        return function(*args, **(kwargs or {}))
+
+
+def trained_looking(model, device=CPU):
+    """Fresh norms do nothing, so folding one wrongly would not show."""
+    for name, value in model.state_dict().items():
+        if name.endswith(("running_mean", "bias")):
+            value.uniform_(-0.2, 0.2)
+        elif name.endswith("running_var") or (name.endswith("weight") and value.ndim == 1):
+            value.uniform_(0.7, 1.4)
+    return placed(model.eval(), World(device))
+
+
+def network_of(model, settings=FLOAT32, device=CPU):
+    return Network(model_spec("fast_scnn"), model, settings, device)
+
+
+def compare(model, network, *inputs, pick=lambda output: output):
+    """Returns the calls that the network makes once it is ready."""
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    first = pick(network(*inputs))
+    with Calls() as calls:
+        second = pick(network(*inputs))
+    with torch.no_grad():
+        expected = pick(model(*inputs))
+    torch.testing.assert_close(second, first, rtol=0, atol=0)
+    tolerance = 1e-2 if expected.is_cuda else 1e-4  # cuDNN computes float32 in TensorFloat.
+    torch.testing.assert_close(first, expected, rtol=0, atol=tolerance * expected.abs().max().item())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    return calls
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+# Those left follow a pooling, or a convolution whose weight is used in parts.
+@pytest.mark.parametrize(("name", "left"), [("fast_scnn", 1), ("bisenetv2", 1), ("lraspp", 2)])
+def test_segmenters_lose_their_norms(name, left, device):
+    model = trained_looking(create_model(name, 3), device)
+    images = torch.randn(2, 3, 45, 70, device=device)
+    calls = compare(model, network_of(model, device=device), images, pick=lambda output: output.logits)
+    assert device.type == "cuda" or calls.counts["batch_norm"] == left
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("name", ["resnet10t", "mobilenetv3_small_050"])
+def test_backbones_lose_their_norms(name, freeze):
+    model = trained_looking(create_backbone(name, None, freeze=freeze))
+    calls = compare(model, network_of(model), torch.randn(1, 3, 64, 64), pick=lambda maps: maps[-1])
+    assert calls.counts["batch_norm"] == calls.counts["rsqrt"] == 0
+
+
+def test_sparse_models_lose_their_norms(device):
+    options = {"stem_width": 16, "widths": [32], "depths": [1], "decoder_widths": [16, 16]}
+    model = trained_looking(create_model("sparse_unet", 3, **options), device)
+    coords = F.pad(torch.randint(6, (80, 3)).unique(dim=0), (1, 0)).int().to(device)
+    voxels = SparseTensor(torch.rand(len(coords), 1, device=device), coords)
+    assert compare(model, network_of(model, device=device), voxels).counts["batch_norm"] == 0
+
+
+class Squared(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x).square()
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.conv, self.other, self.squared = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), Squared(4, 4, 1)
+        self.up, self.grouped = nn.ConvTranspose2d(4, 4, 2, 2), nn.ConvTranspose2d(4, 4, 2, 2, groups=2)
+        self.norm, self.second, self.plain = (
+            nn.BatchNorm2d(4),
+            nn.BatchNorm2d(4),
+            nn.BatchNorm2d(4, affine=False),
+        )
+        self.live, self.linear = nn.BatchNorm2d(4, track_running_stats=False), nn.Linear(4, 4)
+        self.alias, self.wiring = self.norm, wiring
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+WIRINGS = {
+    "a pair": (lambda m, x: m.norm(m.conv(x)), 0),
+    "a pair, twice": (lambda m, x: m.norm(m.conv(m.alias(m.conv(x)))), 0),
+    "no affine": (lambda m, x: m.plain(m.conv(x)), 0),
+    "transposed": (lambda m, x: m.norm(m.up(x)), 0),
+    "transposed in groups": (lambda m, x: m.norm(m.grouped(x)), 1),
+    "a shortcut": (lambda m, x: m.norm(y := m.conv(x)) + y, 1),
+    "a view": (lambda m, x: m.norm(y := m.conv(x)) + y.mT, 1),
+    "a number": (lambda m, x: m.norm(y := m.conv(x)) + y.tolist()[0][0][0][0], 1),
+    "returned": (lambda m, x: (y := m.conv(x), m.norm(y))[0], 1),
+    "changed in place": (lambda m, x: m.norm(m.conv(x).relu_()), 1),
+    "two norms": (lambda m, x: m.norm(m.conv(x)) + m.second(m.conv(x)), 2),
+    "two convolutions": (lambda m, x: m.norm(m.conv(x)) + m.norm(m.other(x)), 2),
+    "the norm alone too": (lambda m, x: m.norm(m.conv(x)) + m.norm(input=x), 2),
+    "a borrowed weight": (lambda m, x: m.norm(m.conv(x)) + F.conv2d(x, m.conv.weight), 1),
+    "borrowed statistics": (lambda m, x: m.norm(m.conv(x)) + m.norm.running_var, 1),
+    "a subclass": (lambda m, x: m.norm(m.squared(x)), 1),
+    "the batch's statistics": (lambda m, x: m.live(m.conv(x)), 1),
+    "another axis": (lambda m, x: m.norm(m.linear(x)), 1),
+}
+
+
+@pytest.mark.parametrize("name", WIRINGS)
+def test_a_norm_is_folded_only_where_that_is_exact(name):
+    model = trained_looking(Wired(WIRINGS[name][0]))
+    assert compare(model, network_of(model), torch.randn(2, 4, 4, 4)).counts["batch_norm"] == WIRINGS[name][1]
+
+
+def test_a_model_that_may_branch_on_values_is_run_as_it_is():
+    model = trained_looking(Wired(lambda m, x: m.norm(m.conv(x)) if x.sum() > 0 else m.conv(x)))
+    network = Network(ModuleSpec.of(model, "segmentation"), model, FLOAT32, CPU)
+    for sign in (1, -1):
+        compare(model, network, sign * torch.ones(1, 4, 2, 2))
+
+
+def test_weights_are_cast_once_but_not_where_autocast_is_off():
+    def wiring(m, x):
+        x = m.norm(m.conv(x))
+        with torch.autocast("cpu", enabled=False):
+            return m.linear(x.float())
+
+    model, images = trained_looking(Wired(wiring)), torch.randn(2, 4, 4, 4)
+    network = network_of(model, Settings(precision="bf16"))
+    network(images)
+    with Calls() as calls:
+        output = network(images)
+    assert calls.weights == {torch.bfloat16, torch.float32} and output.dtype == torch.float32
+    torch.testing.assert_close(output, model(images), rtol=0, atol=0.05)
+    assert model.conv.weight.dtype == torch.float32
