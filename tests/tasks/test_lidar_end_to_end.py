@@ -108,7 +108,7 @@ def test_every_format_and_name_gives_the_same_boxes(demo, scan, tmp_path):
     ).succeeded()
     assert "4 scans" in outcome.out
     assert "calib" in outcome.err
-    assert len(contents(tmp_path / "out")) == 4
+    assert len(contents(tmp_path / "out")) == 4 + 1  # And the record.
     for name in files:
         found = boxes_in(tmp_path / f"out/detections/{name}.json")
         assert np.array_equal(found, boxes_in(demo / "predictions/detections/000010.json"))

@@ -2,6 +2,7 @@
 
 import colorsys
 import io
+import zlib
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -169,11 +170,19 @@ def overlay(image: np.ndarray, labels: np.ndarray, palette: Palette) -> np.ndarr
     rows = max(1, _PIXELS_PER_STRIP // image.shape[1])
     for top in range(0, len(image), rows):
         strip, strip_labels = picture[top : top + rows], labels[top : top + rows]
-        paint = colours.take(strip_labels, axis=0, mode="clip")
-        blended = Image.blend(Image.fromarray(strip), Image.fromarray(paint), _OPACITY)
-        known = (strip_labels >= 0) & (strip_labels < len(colours))
-        np.copyto(strip, np.asarray(blended), where=known[..., None])
+        if labels.dtype == np.uint8:  # OpenCV's look-up is several times faster.
+            paint = cv2.applyColorMap(strip_labels, _table(colours)[:, None])
+        else:
+            paint = colours.take(strip_labels, axis=0, mode="clip")
+        if (unknown := (strip_labels < 0) | (strip_labels >= len(colours))).any():
+            paint[unknown] = strip[unknown]
+        cv2.addWeighted(strip, 1 - _OPACITY, paint, _OPACITY, 0, dst=strip)
     return picture
+
+
+def _table(rows: np.ndarray) -> np.ndarray:
+    """One for each byte."""
+    return np.resize(rows, (256, *rows.shape[1:]))
 
 
 def comparison(image: np.ndarray, truth: np.ndarray, predicted: np.ndarray, palette: Palette) -> np.ndarray:
@@ -191,15 +200,15 @@ def write_mask(
     values = np.asarray(mask_values)
     _check_range(path, "mask value", values, np.iinfo(np.uint16).max)
     _check_range(path, "label", labels, len(values) - 1)
-    if values.max() <= np.iinfo(np.uint8).max:
-        mask = Image.fromarray(values.astype(np.uint8)[labels])
+    if max(values.max(), len(values) - 1) <= np.iinfo(np.uint8).max:
+        mask = Image.fromarray(cv2.LUT(labels.astype(np.uint8, copy=False), _table(values.astype(np.uint8))))
         colours = np.zeros((256, 3), dtype=np.uint8)
         colours[values] = palette
         mask.putpalette(colours.tobytes())
     else:
         mask = Image.fromarray(values.astype(np.uint16)[labels])
     with atomic_path(path, durable=False) as scratch:
-        mask.save(scratch, format="PNG")
+        mask.save(scratch, format="PNG", compress_type=zlib.Z_RLE)  # On labels it is faster, and smaller.
 
 
 def _check_range(path: Path, kind: str, numbers: np.ndarray, highest: int) -> None:
