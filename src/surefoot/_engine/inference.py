@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from surefoot._engine.retry import retrying
 from surefoot._engine.task import Legend, Task
 from surefoot.data._check import Progress
 from surefoot.errors import InputError
@@ -56,14 +57,14 @@ def _loaded(task: Task, samples: Sequence[Any], indices: Iterable[int]) -> Itera
     largest: list[int] = []
 
     def fetch(index: int) -> tuple[Any, int]:
-        sample = samples[index]
+        sample = retrying(samples.__getitem__, index)
         largest[:] = [max([pixels := task.pixels(sample), *largest])]
         return sample, pixels
 
     # A user's dataset may decode as it is indexed, so there only the earlier samples tell the size.
     fetched = prefetch(fetch, indices, task.threads, pixels=lambda _: max(largest, default=np.inf))
     return prefetch(
-        lambda pair: task.preprocess(pair[0]),
+        lambda pair: retrying(task.preprocess, pair[0]),
         fetched,
         task.threads,
         ahead=task.ahead,
@@ -84,8 +85,12 @@ class Evaluation:
 
     def scores(self, progress: Progress | None = None) -> Scores:
         """Each sample is run once, by one of the ranks."""
+        world = self._task.world
+        world.together(lambda: self._score(world.share(range(len(self.samples))), progress))
+        return reduce(lambda joined, other: joined.merge(other), world.gather(self._metric)).compute()
+
+    def _score(self, own: Sequence[int], progress: Progress | None) -> None:
         task, done = self._task, 0
-        own = task.world.share(range(len(self.samples)))
         self._metric.reset()
         with task.network.renewed():
             for batch in task.batches(_loaded(task, self.samples, own)):
@@ -94,7 +99,6 @@ class Evaluation:
                 del batch  # A huge image goes before the next is decoded.
                 if progress:
                     progress(done, len(own))
-        return reduce(lambda joined, other: joined.merge(other), task.world.gather(self._metric)).compute()
 
 
 def predict_arrays(
@@ -127,6 +131,10 @@ def make_gallery(task: Task, samples: Sequence[Any], split: str) -> Gallery:
     everything = range(len(samples))
     worthy = [index for index in everything if task.is_worth_drawing(samples, index)] or everything
     places = np.unique(np.linspace(0, len(worthy) - 1, task.gallery_size).round().astype(int))
+
+    def draw(index: int) -> tuple[str, np.ndarray]:
+        return task.draw(task.preprocess(samples[index]))
+
     with task.network.renewed():
-        pictures = [task.draw(task.preprocess(samples[worthy[place]])) for place in places]
+        pictures = [retrying(draw, worthy[place]) for place in places]
     return Gallery(pictures, *task.gallery_key(split))

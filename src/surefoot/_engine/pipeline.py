@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from copy import copy
 from dataclasses import dataclass
 from itertools import repeat, takewhile
 from operator import attrgetter
@@ -53,22 +54,26 @@ class _Job:
 def predict_files(task: Task, inputs: Sequence[Path], out: Path) -> Outcome:
     """Write the results under `out`. The ranks share the files, and a bad one stops nothing else."""
     started, world = time.perf_counter(), task.world
-    writer = task.writer(inputs, out)
-    world.barrier()  # Or one rank's results could be taken by another for files that it must not replace.
+    # All list first, or one rank's results could be taken by another for files that it must not replace.
+    writer = world.together(lambda: task.writer(inputs, out))
     world.from_main(writer.begin)
-    own, written, failed = world.share(writer.sources), [], []
+    shares = world.gather(world.together(lambda: _predict_share(task, writer, world.share(writer.sources))))
+    written, failed = ([value for share in shares for value in share[part]] for part in (0, 1))
+    findings = world.from_main(lambda: writer.finish(written, failed))
+    return Outcome(len(written), findings, time.perf_counter() - started, failed, writer.record)
+
+
+def _predict_share(task: Task, writer: Writer, own: Sequence[Any]) -> tuple[list[Any], list[InputError]]:
+    written, failed = [], []
     with task.terminal.bar("Predicting") as progress, closing(writer), ExitStack() as stages:
         for job in _run(task, writer, own, stages):
             if job.error:
                 job.error.source = job.error.source or str(writer.file_of(own[job.place]))
-                failed.append(job.error.with_traceback(None))
+                failed.append(copy(job.error))  # Without its traceback, which holds the sample's arrays.
             else:
                 written.append(job.value)
             progress(job.place + 1, len(own), f"{len(written):,} done" * (len(written) > job.place + 1))
-    shares = world.gather((written, failed))
-    written, failed = ([value for share in shares for value in share[part]] for part in (0, 1))
-    findings = world.from_main(lambda: writer.finish(written, failed))
-    return Outcome(len(written), findings, time.perf_counter() - started, failed, writer.record)
+    return written, failed
 
 
 def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) -> Iterator[_Job]:

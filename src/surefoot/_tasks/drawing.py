@@ -200,7 +200,7 @@ def write_mask(
     values = np.asarray(mask_values)
     _check_range(path, "mask value", values, np.iinfo(np.uint16).max)
     _check_range(path, "label", labels, len(values) - 1)
-    if max(values.max(), len(values) - 1) <= np.iinfo(np.uint8).max:
+    if values.max() <= np.iinfo(np.uint8).max:
         mask = Image.fromarray(cv2.LUT(labels.astype(np.uint8, copy=False), _table(values.astype(np.uint8))))
         colours = np.zeros((256, 3), dtype=np.uint8)
         colours[values] = palette

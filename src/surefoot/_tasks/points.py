@@ -19,7 +19,7 @@ from surefoot._engine.retry import retrying
 from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
-from surefoot._files import atomic_path
+from surefoot._files import atomic_path, spare_inputs
 from surefoot._tasks.drawing import side_by_side, write_picture
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_legend
 from surefoot._tasks.inputs import Normalizer
@@ -380,13 +380,10 @@ class _LabelWriter(ResultWriter, task_name=PointSegmentation.name):
         self.sources = find_inputs(inputs, task.choice, skip=skip, warn=task.terminal.warn)
         task.announce_inputs(self.sources)
         self._values = np.array([*(own[0] for own in task.table.values), task.table.ignored[0]], np.int32)
-        given = {one.scene.source.resolve() for one in self.sources}
-        for one in self.sources:
-            for path in (self._label_file(one)[0], out / _COLOURED / f"{one.scene.name}.ply"):
-                if path.resolve() in given:
-                    raise InputError(
-                        "is an input, and would be replaced", source=path, hint="Use another --out."
-                    )
+        replaced = [self._label_file(one)[0] for one in self.sources]
+        for name in (one.scene.name for one in self.sources):
+            replaced += out / _COLOURED / f"{name}.ply", out / "probabilities" / f"{name}.npy"
+        spare_inputs(map(self.file_of, self.sources), replaced)
 
     @classmethod
     def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
