@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 
 from surefoot import InputError
 from surefoot._cli.check import check
+from surefoot.data._registry import checked, read_dataset
+from tests.data.tasks import TASKS, add_sample
 from tests.data.trees import exif, findings, first_row, flat, open_dataset, save, stripes
 
 
@@ -101,6 +103,36 @@ def test_corrupt_cache_is_read_again(tmp_path, cache):
     for damaged in (b"", content[:-9], content.replace(b"[4,4]", b"[4,5]")):
         stored.write_bytes(damaged)
         assert run(root) == expected
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_check_that_is_stopped_carries_on_where_it_was(task, tmp_path, cache):
+    for number in range(9):
+        add_sample(task, tmp_path / "data", number)
+    left = {}
+
+    def stop(done, total):
+        if done == 4:  # What is on the disk now is what a kill would leave.
+            left.update({path: path.read_bytes() for path in cache.glob("checks/*.v?")})
+            raise KeyboardInterrupt
+
+    def reads():
+        totals = [0]
+        report = checked(
+            read_dataset(tmp_path / "data", task, None), lambda _, total: totals.append(total)
+        ).report
+        return totals[-1], report.to_json() | {"cached": None}
+
+    with pytest.raises(KeyboardInterrupt):
+        checked(read_dataset(tmp_path / "data", task, None), stop)
+    after_ctrl_c = reads()
+    ((path, content),) = left.items()
+    path.write_bytes(content + content[:80])  # with a torn end
+    after_kill, again = reads(), reads()
+    path.unlink()
+    whole = reads()
+    assert (after_ctrl_c[0] <= 5, after_kill[0] <= 5, again[0], whole[0]) == (True, True, 0, 9)
+    assert after_ctrl_c[1] == after_kill[1] == whole[1]
 
 
 def test_inference_and_check_share_one_read_even_with_no_writable_cache(tmp_path, cache):

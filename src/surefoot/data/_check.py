@@ -5,10 +5,10 @@ import json
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -21,7 +21,7 @@ from surefoot.data._io.cache_room import one_process_at_a_time
 from surefoot.data._io.folders import stamp
 from surefoot.data._io.images import ImageFacts, verify_image
 from surefoot.data._io.text import guessed_files
-from surefoot.data._report import DatasetReport, Finding, Severity, first_few
+from surefoot.data._report import DatasetReport, Finding, Leak, Severity, first_few
 from surefoot.data._samples import Given, is_fixed
 from surefoot.errors import InputError
 
@@ -60,22 +60,59 @@ class Scanner(Generic[Item, Facts]):
         return "\n".join([*map(str, files), stamp(*files)])
 
     def load(self, cache: Path, keys: Mapping[Item, str]) -> dict[Item, Facts]:
+        """From the blocks of the file that are whole. Each is a line of JSON under a line with its digest."""
         try:
-            digest, _, body = cache.read_bytes().partition(b"\n")
+            lines = cache.read_bytes().split(b"\n")
         except OSError:
             return {}
-        rows = json.loads(body) if digest == _digest(body) else {}
+        rows: dict[str, Any] = {}
+        for digest, body in pairwise(lines):
+            if not digest.startswith(b"{") and digest == _digest(body):
+                rows |= json.loads(body)
         return {sample: self.facts(*rows[key]) for sample, key in keys.items() if key in rows}
 
-    def save(self, cache: Path, keys: Mapping[Item, str], results: Mapping[Item, Any]) -> None:
-        rows = {
-            key: results[sample]
-            for sample, key in keys.items()
-            if isinstance(results[sample], tuple) and guessed_files.isdisjoint(self.files(sample))
-        }
-        body = json.dumps(rows, separators=(",", ":")).encode()
-        with suppress(OSError), atomic_path(cache, durable=False) as scratch:
-            scratch.write_bytes(_digest(body) + b"\n" + body)
+    @contextmanager
+    def saving(
+        self, cache: Path | None, keys: Mapping[Item, str], results: Mapping[Item, Any]
+    ) -> Iterator[Callable[[Item], Facts | list[Finding]]]:
+        """Yields an `attempt` that adds each result to the file at once, so that not even a kill loses it.
+
+        The file is written afresh from `results` before, to drop a torn end, and after, to be quick to load.
+        """
+
+        def block(known: Mapping[Item, Any]) -> bytes:
+            rows = {
+                keys[sample]: result
+                for sample, result in known.items()
+                if isinstance(result, tuple) and guessed_files.isdisjoint(self.files(sample))
+            }
+            body = json.dumps(rows, separators=(",", ":")).encode()
+            return _digest(body) + b"\n" + body + b"\n"
+
+        def rewrite(path: Path) -> None:
+            with suppress(OSError), atomic_path(path, durable=False) as scratch:
+                scratch.write_bytes(block({sample: results.get(sample) for sample in keys}))
+
+        def attempt(sample: Item) -> Facts | list[Finding]:
+            result = self.attempt(sample)
+            if file:
+                with suppress(OSError):
+                    file.write(block({sample: result}))
+            return result
+
+        file = None
+        if cache:
+            rewrite(cache)
+            with suppress(OSError):
+                file = cache.open("ab", buffering=0)
+        try:
+            yield attempt
+        finally:
+            if file:
+                with suppress(OSError):
+                    file.close()
+        if cache:
+            rewrite(cache)
 
 
 IMAGES = Scanner[Any, ImageFacts](
@@ -164,9 +201,8 @@ class Check:
             with one_process_at_a_time(cache):
                 self._results |= scanner.load(cache, keys) if cache else {}
                 if unread := [sample for sample in keys if sample not in self._results]:
-                    self._read(scanner, unread)
-                    if cache:
-                        scanner.save(cache, keys, self._results)
+                    with scanner.saving(cache, keys, self._results) as attempt:
+                        self._read(attempt, unread)
         facts, failures = {}, []
         for sample in samples:
             if isinstance(result := self._results[sample], list):
@@ -194,21 +230,24 @@ class Check:
     ) -> None:
         """Give the task's own dataset its `report`."""
         checked._label_digests = label_digests
-        ordered = tuple(sorted(dict.fromkeys(findings), key=lambda finding: finding.severity != "error"))
+        # Training shows only the first few warnings.
+        ordered = sorted(
+            dict.fromkeys(findings), key=lambda one: (one.severity != "error", type(one) is not Leak)
+        )
         checked.report = kind(
             format=checked.format,
             root=checked.root,
             classes=checked.classes,
-            findings=ordered,
+            findings=tuple(ordered),
             cached=self.cached,
             **fields,
         )
 
-    def _read(self, scanner: Scanner[Item, Facts], samples: list[Item]) -> None:
+    def _read(self, attempt: Callable[[Item], Any], samples: list[Item]) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         pool = ThreadPoolExecutor(min(cores, _MAX_THREADS))  # the decoders release the GIL
         try:
-            for place, result in enumerate(pool.map(scanner.attempt, samples)):
+            for place, result in enumerate(pool.map(attempt, samples)):
                 self.know(samples[place], result)
                 self._progress(place + 1, len(samples))
         finally:

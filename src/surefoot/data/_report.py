@@ -33,6 +33,18 @@ class Finding:
         return {"severity": self.severity, "file": str(self.file), "problem": self.problem, "hint": self.hint}
 
 
+@dataclass(frozen=True)
+class Leak(Finding):
+    """The warning that samples of `split` are also in `seen_in`."""
+
+    split: str = ""
+    seen_in: str = ""
+
+
+class Repeated(Finding):
+    """The warning that a box is labelled twice."""
+
+
 class Findings(list[Finding]):
     """Those of a dataset, in the order that they are noticed."""
 
@@ -109,6 +121,10 @@ class DatasetReport(ABC):
     @abstractmethod
     def class_columns(self) -> dict[str, list[str]]:
         """By title, a cell for each class. One cell more is for what has no label."""
+
+    def _scoring_rule(self, split: str) -> str | None:
+        """A sentence to go with the split's scores, if benchmarks differ in how they score it."""
+        return None
 
     @property
     def errors(self) -> tuple[Finding, ...]:
