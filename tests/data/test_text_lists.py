@@ -124,8 +124,8 @@ def test_split_list_forms(tmp_path, line):
 )
 def test_split_list_faults(tmp_path, line, severity, message):
     (trees.camvid(tmp_path) / "train.txt").write_text(f"train_0\ntrain_1\n{line}")
-    (finding,) = trees.findings(tmp_path, severity)
-    assert message in finding
+    *leaks, finding = trees.findings(tmp_path, severity)
+    assert (message in finding, len(leaks)) == (True, line == "val_0")
 
 
 def test_empty_split_list_is_an_error(tmp_path):

@@ -1,5 +1,8 @@
 """Small generated datasets."""
 
+import re
+import zlib
+
 import numpy as np
 from PIL import Image
 
@@ -31,11 +34,17 @@ def exif(orientation):
     return tags
 
 
+def seed_of(path):
+    """From its name and its split, so that no two images are alike, which would be a leak."""
+    splits = [part for part in path.parts[-5:] if re.fullmatch("(train|val|test)[a-z0-9]*", part)]
+    return zlib.crc32(ascii([*splits, path.stem]).encode())
+
+
 def pair(image_path, mask_path, mask):
     """Write `mask` (a picture, or the values of its stripes) and an image of its size."""
     mask = stripes(mask) if isinstance(mask, list | range) else mask
     shape = np.asarray(mask).shape[:2]
-    save(image_path, np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8))
+    save(image_path, np.random.default_rng(seed_of(image_path)).integers(0, 256, (*shape, 3), np.uint8))
     return save(mask_path, mask)
 
 

@@ -24,14 +24,19 @@ def dota(
     results: Results,
     images: Annotated[Path | None, Option(help="A list of the images to score. The default is all.")] = None,
     count_difficult: Annotated[
-        bool, Option("--count-difficult", help="Score difficult objects like any other.")
-    ] = False,
+        bool | None,
+        Option(
+            "--count-difficult/--ignore-difficult",
+            help="Whether to score difficult objects. The default is yes in labelTxt-v1.5 and labelTxt-v2.0.",
+            show_default=False,
+        ),
+    ] = None,
     json: Json = False,
 ) -> None:
     """Score Task1_CLASS.txt files against DOTA labels: mAP (11-point and all-point) and AP50:95."""
     from surefoot._tasks.result_files import score_dota
 
-    scores = score_dota(labels, results, images, count_difficult=count_difficult, warn=Terminal().warn)
+    scores = score_dota(labels, results, images, count_difficult=count_difficult, terminal=Terminal())
     print_scores(scores, json=json)
 
 

@@ -1,7 +1,7 @@
 """`surefoot score` and `surefoot merge`: any detector's result files, with no model and no images."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -9,12 +9,20 @@ import numpy as np
 import torch
 
 from surefoot import ops
-from surefoot._files import user_path
+from surefoot._engine.terminal import Terminal
+from surefoot._files import spare_inputs, user_path
 from surefoot.data._classes import class_key
-from surefoot.data._lidar.kitti_files import DONT_CARE, KittiObjects, pair_files, read_objects
-from surefoot.data._report import first_few
+from surefoot.data._lidar.kitti_files import (
+    DONT_CARE,
+    KittiObjects,
+    pair_files,
+    read_objects,
+    without_repeats,
+)
+from surefoot.data._repeats import warn_of_repeats
+from surefoot.data._report import Finding, first_few
 from surefoot.data._rotated.dataset import untangle
-from surefoot.data._rotated.label_files import classes_among
+from surefoot.data._rotated.label_files import classes_among, difficult_rule
 from surefoot.data._rotated.results import ClassResults, GroundTruth, read_results, write_results
 from surefoot.errors import InputError, _unknown_name
 from surefoot.metrics import DotaAP, KittiAP, Scores
@@ -24,16 +32,22 @@ _TILE = re.compile(r".+__[0-9.]+__[0-9]+___[0-9]+")
 
 
 def score_dota(
-    labels: Path, results: Path, images: Path | None, *, count_difficult: bool, warn: Callable[[str], None]
+    labels: Path, results: Path, images: Path | None, *, count_difficult: bool | None, terminal: Terminal
 ) -> Scores:
-    """Every image with a label file is scored, or only those that the file `images` lists."""
+    """Every image with a label file is scored, or only those that the file `images` lists.
+
+    Args:
+        count_difficult: None leaves it to the version of DOTA that the labels' folder is named for.
+    """
     ground_truth, found = GroundTruth(user_path(labels)), read_results(user_path(results))
     truths = ground_truth.read(images)
     classes = classes_among([*(name for truth in truths.values() for name in truth.names), *found])
     numbers = {class_key(name): number for number, name in enumerate(classes)}
     reported = set(map(class_key, found))
     if missing := [name for name in classes if class_key(name) not in reported]:
-        warn(f"classes with no result file score 0: {first_few(missing)}")
+        terminal.warn(f"classes with no result file score 0: {first_few(missing)}")
+    for other in ground_truth.passed_over:
+        terminal.warn(f"{other} is not used; {ground_truth.folder.name} is. To use it, give it as --labels.")
 
     owners = np.concatenate([_image_numbers(own, ground_truth) for own in found.values()])
     polygons = untangle(np.concatenate([own.polygons for own in found.values()]))[0]
@@ -43,16 +57,21 @@ def score_dota(
     )
     order = np.argsort(owners, kind="stable")
     bounds = np.searchsorted(owners[order], np.arange(len(ground_truth) + 1))
-    metric = DotaAP(classes)
+    metric, repeated, marked = DotaAP(classes), list[Finding](), Counter[bool]()
     for number, truth in truths.items():
         own = order[bounds[number] : bounds[number + 1]]
         true_labels = np.array([numbers[class_key(name)] for name in truth.names], np.int64)
-        objects = (
-            untangle(truth.polygons())[0],
-            true_labels,
-            np.array(truth.difficult, bool) & (not count_difficult),
-        )
-        metric._add_polygons(polygons[own], scores[own], guesses[own], *objects)
+        repeats = truth.repeats()
+        repeated += repeats.findings(truth.path, truth.places.__getitem__)
+        difficult = np.array(truth.difficult, bool)[repeats.kept]
+        counted = truth.counts_difficult if count_difficult is None else count_difficult
+        marked[counted] += int(difficult.sum())
+        objects = untangle(truth.polygons())[0][repeats.kept], true_labels[repeats.kept]
+        metric._add_polygons(polygons[own], scores[own], guesses[own], *objects, difficult & (not counted))
+    warn_of_repeats(repeated, terminal.warn)
+    for counted, count in (+marked).items():
+        flag = "--ignore-difficult leaves them out" if counted else "--count-difficult scores them"
+        terminal.say(difficult_rule(count, counted) + f" {flag}." * (count_difficult is None))
 
     result = metric.compute()
     result.summary["map_all_classes"] = sum(row["ap"] or 0 for row in result.per_class.values()) / len(
@@ -92,6 +111,7 @@ def merge_results(tiles: Path, out: Path, nms_threshold: float) -> tuple[int, in
             "the merged files would replace the tiles' own", source=out, hint="Choose another --out."
         )
     files = read_results(tiles)
+    spare_inputs([one.path for one in files.values()], out.resolve().glob("*"))
     rows: dict[str, list[int]] = defaultdict(list)
     placed = [_place(results) for results in files.values()]
     for row, image in enumerate(image for images, _ in placed for image in images):
@@ -140,7 +160,12 @@ def score_kitti(
 ) -> Scores:
     """With no `classes`, score those of the benchmark that the results hold."""
     files = pair_files(labels, results, frames, warn)
-    true = [read_objects(path) for path, _ in files]
+    true, repeated = list[KittiObjects](), list[Finding]()
+    for path, _ in files:
+        objects, findings = without_repeats(read_objects(path), path)
+        true.append(objects)
+        repeated += findings
+    warn_of_repeats(repeated, warn)
     found = [read_objects(path) if path else NO_OBJECTS for _, path in files]
     if any(each.scored for each in true) and not any(each.scored for each in found):
         warn("the labels have scores and the results have none: are --labels and --results swapped?")

@@ -124,6 +124,16 @@ def split_folders(parent: Path) -> dict[str, Path]:
     return splits
 
 
+def split_roots(root: Path, inner: Iterable[str]) -> dict[str, Path]:
+    """The `split_folders` that hold the folders `inner`. In mmrotate's `test/all/images`, that is `all`."""
+    splits, names = split_folders(root), tuple(inner)
+    for split, folder in splits.items():
+        whole = None if first_folder(folder, names) else first_folder(folder, ["all"])
+        if whole and first_folder(whole, names):
+            splits[split] = whole
+    return splits
+
+
 def _rank(name: str) -> bytes:
     """The same on every machine, and nearly the same order as samples are added."""
     return hashlib.sha256(os.fsencode(comparable(name))).digest()

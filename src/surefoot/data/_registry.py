@@ -12,10 +12,11 @@ from surefoot._files import user_path
 from surefoot._plugins import TASKS, import_all, load_plugins
 from surefoot.data._check import Progress
 from surefoot.data._classes import CLASS_LIST
-from surefoot.data._dataset import Dataset
+from surefoot.data._dataset import CloudDataset, Dataset
 from surefoot.data._io.folders import entries, find_file, subfolders
 from surefoot.data._io.text import reading
-from surefoot.data._listing import SPLIT_NAMES
+from surefoot.data._left_out import left_out_folders
+from surefoot.data._listing import SPLIT_NAMES, Listing
 from surefoot.data._report import Finding, first_few, shorten
 from surefoot.errors import InputError, _unknown_name
 
@@ -128,6 +129,8 @@ def read_dataset(path: str | PathLike[str], task: str | None, format: str | None
     """Its samples, listed but not checked."""
     root, name = find_dataset(path, task, format)
     dataset = read_format(formats(task)[name], root)
+    if isinstance(dataset, Listing | CloudDataset) and not dataset.report:  # which a plugin's is not
+        dataset._findings = (*left_out_folders(dataset), *dataset._findings)
     if root in (given := user_path(path).resolve()).parents:
         note = Finding("warning", given, f"is part of the dataset in {root}, all of which is used")
         dataset._findings = (note, *dataset._findings)

@@ -76,7 +76,7 @@ def test_odd_scans_get_a_warning(tmp_path, points, warning):
 
 
 def test_boxes_in_another_frame_of_reference_are_an_error(tmp_path):
-    plain_frame(tmp_path, labels=f"{PLAIN_CAR.replace('10 2 -1', '-2 1 10')}\n" * 12)
+    plain_frame(tmp_path, labels="\n".join(PLAIN_CAR.replace("10 2 -1", f"-2 1 {z}") for z in range(10, 22)))
     assert problems(tmp_path, "error") == [f"{tmp_path.name}: 12 of 12 boxes hold no points"]
     assert problems(tmp_path, "warning")[-1].endswith("likewise 2 more")
 

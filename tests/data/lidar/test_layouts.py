@@ -69,7 +69,7 @@ def test_a_reduced_scan_is_preferred_frame_by_frame(tmp_path):
 
 def test_kitti_without_lists_or_images(tmp_path):
     for number in range(10):
-        kitti_frame(tmp_path / "training", f"{number:06d}", image=None)
+        kitti_frame(tmp_path / "training", f"{number:06d}", points=cloud(seed=number), image=None)
     dataset = checked(tmp_path)
     report = dataset.report
     assert report.frames == {"train": 9, "val": 1}

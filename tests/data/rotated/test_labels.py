@@ -97,7 +97,7 @@ def test_normalised_corners_in_dota_are_refused(tmp_path):
 
 
 def test_a_slip_in_a_class_name_is_noticed(tmp_path):
-    labelled(tmp_path, f"{SHIP}\n" * 20 + SHIP.replace("ship", "shpi"))
+    labelled(tmp_path, "".join(f"{x}{SHIP[2:]}\n" for x in range(20)) + SHIP.replace("ship", "shpi"))
     assert "'shpi', which may be a misspelling of 'ship'" in problems(tmp_path, "warning")[0]
     write(tmp_path / "classes.txt", "ship")
     assert problems(tmp_path, "error") == ["a.txt: line 21: the 'shpi' box is of a class that is not listed"]

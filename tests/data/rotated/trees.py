@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from surefoot.data._registry import checked, read_dataset
-from tests.data.trees import save
+from tests.data.trees import save, seed_of
 
 SIZE = (50, 100)
 SHIP = "10 10 40 10 40 20 10 20 ship 0"
@@ -20,7 +20,9 @@ def write(path, content):
 
 
 def picture(path, **options):
-    return save(path, np.zeros((*SIZE, 3), np.uint8), **options)
+    pixels = np.zeros((*SIZE, 3), np.uint8)
+    pixels[0, :8] = np.random.default_rng(seed_of(path)).integers(0, 256, (8, 3))
+    return save(path, pixels, **options)
 
 
 def labelled(root, text=SHIP, name="a", images="images", labels="labelTxt"):

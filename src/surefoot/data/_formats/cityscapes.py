@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from surefoot.data._io.folders import subfolders
+from surefoot.data._left_out import HINT
 from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
 from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap
@@ -50,6 +51,10 @@ def read(root: Path) -> MaskFiles:
     for split in ("train", "val"):  # the test masks mark only the car's bonnet and the frame
         if split in images:
             pairs.add(split, images[split], masks.get(split), ("_leftimg8bit", "_gtfine_labelids"))
+    if masks:
+        folders = subfolders(next(iter(masks.values())).parent).values()
+        others = [folder.relative_to(root) for folder in folders if folder not in masks.values()]
+        pairs.findings.warn_of(others, root, "labelled images in no split are left out:", HINT)
     for pair in pairs._samples():
         pair.name = pair.name.rpartition("/")[2]
     return pairs.require_samples(_LAYOUT)

@@ -2,20 +2,23 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from surefoot.data._classes import class_key
 from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
 from surefoot.data._io.folders import comparable, first_folder, name_under, walk
 from surefoot.data._io.text import Line, is_number, numbers
 from surefoot.data._lidar.dataset import GREATEST_YAW, Frame, LidarDataset
 from surefoot.data._lidar.kitti_files import LABEL_FIELDS, is_word, object_rows
 from surefoot.data._lidar.listing import NOT_BOXES, Labelled, ScanFiles
-from surefoot.data._listing import LIST_FOLDERS, split_folders
+from surefoot.data._listing import LIST_FOLDERS, split_folders, split_roots
 from surefoot.data._registry import register_format
+from surefoot.data._repeats import Repeats
+from surefoot.data._report import Findings
 
 _LABEL_FOLDERS = ("labels", "label", "boxes", "annotations")
 _FILES_JUDGED = 1000
@@ -58,7 +61,16 @@ def read(root: Path) -> LidarDataset:
             problem = f"none of its {len(clouds):,} clouds has a label file, so they are left out"
             listing.findings.warn(cloud_folder, problem)
     listing.settle_splits(("train", "val", "test"))
-    return listing.dataset(LidarDataset, lambda frame: read_boxes(frame.files[1]))
+    return listing.dataset(LidarDataset, lambda frame: _labelled(frame.files[1], listing.findings))
+
+
+def _labelled(path: Path, findings: Findings) -> Labelled:
+    boxes, names, lines = read_boxes(path)
+    repeats = Repeats(map(class_key, names), boxes)
+    findings += repeats.findings(path, lambda row: f"line {lines[row]}")
+    return Labelled(
+        boxes[repeats.kept], tuple(compress(names, repeats.kept)), tuple(compress(lines, repeats.kept))
+    )
 
 
 def _parts(root: Path) -> Iterator[_Part]:
@@ -67,7 +79,7 @@ def _parts(root: Path) -> Iterator[_Part]:
     if whole.nested and whole.labels and (splits := split_folders(whole.clouds)):
         beside = split_folders(whole.labels)
         yield from (_Part(split, folder, beside.get(split), True) for split, folder in splits.items())
-    elif not whole.nested and (splits := split_folders(root)):
+    elif not whole.nested and (splits := split_roots(root, CLOUD_FOLDERS)):
         yield from (_part(split, folder) for split, folder in splits.items())
     else:
         yield whole

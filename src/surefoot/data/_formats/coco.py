@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,8 @@ from surefoot.data._classes import checked_names, class_key
 from surefoot.data._io.folders import entries, first_folder
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import MAX_BOXES, MAX_COORDINATE, MAX_WHOLE_SPLIT_BYTES, read_text
-from surefoot.data._listing import SPLIT_NAMES, FileIndex, split_folders
+from surefoot.data._left_out import folders_near
+from surefoot.data._listing import SPLIT_NAMES, FileIndex, split_folders, split_roots
 from surefoot.data._registry import register_format
 from surefoot.data._report import Finding, Findings, first_few, shorten
 from surefoot.data._rotated.label_files import IMAGE_FOLDERS, UNSPLIT, Annotations, Entry, LabelFiles
@@ -52,9 +53,9 @@ def read(root: Path) -> LabelFiles:
     return listing
 
 
-def _coco_files(root: Path) -> dict[Path, bytes]:
-    """Each with its first and last bytes."""
-    parts = [root, *split_folders(root).values()]
+def _coco_files(root: Path, parts: Iterable[Path] = ()) -> dict[Path, bytes]:
+    """Each with its first and last bytes. By default, those in `root` and in the folders of its splits."""
+    parts = list(parts or [root, *split_folders(root).values()])
     folders = [*parts, *filter(None, (first_folder(part, ["annotations"]) for part in parts))]
     files: dict[Path, bytes] = {}
     for folder in folders:
@@ -77,6 +78,15 @@ def _by_split(root: Path, findings: Findings) -> dict[str, Path]:
     groups: dict[str, list[Path]] = {}
     for path in _coco_files(root):
         groups.setdefault(_split_of(path.relative_to(root)), []).append(path)
+    for split, whole in split_roots(root, IMAGE_FOLDERS).items() if UNSPLIT not in groups else ():
+        if split not in groups and (inside := list(_coco_files(root, [whole]))):
+            groups[split] = inside
+    read = {path for paths in groups.values() for path in paths}
+    wholes = {path.parent.parent for path in read if path.parent.name.lower() == "all"}
+    near = _coco_files(root, [folder for folder in folders_near(root) if folder.parent not in wholes])
+    unread = [shorten(path, root) for path in near if path not in read]
+    hint = "A split's file goes in the dataset's folder, in annotations, or in the split's folder."
+    findings.warn_of(unread, root, "COCO files in no split are left out:", hint)
     if len(groups) > 1:
         problem = "is left out, since its name has no train, val or test in it"
         findings += [Finding("warning", path, problem) for path in groups.pop(UNSPLIT, [])]
@@ -98,6 +108,8 @@ def _entries(
     images: list[tuple[str, Annotations]], split: str, files: list[Path], root: Path, findings: Findings
 ) -> list[Entry]:
     every = FileIndex(files)
+    if (whole := Path(images[0][1].path).parent).name.lower() == "all" and whole != root:
+        files = [path for path in files if path.is_relative_to(whole)]  # Its subsets are beside it.
     own = FileIndex(path for path in files if _split_of(path.parent.relative_to(root)) == split)
     found: dict[str, Entry] = {}
     for file_name, annotations in images:

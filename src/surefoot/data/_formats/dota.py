@@ -11,14 +11,17 @@ from surefoot.data._rotated.label_files import (
     DOTA_FOLDERS,
     DOTA_VERSIONS,
     IMAGE_FOLDERS,
+    Annotations,
     LabelFiles,
     classes_among,
     find_parts,
     holds_dota,
+    is_later_dota,
     read_dota,
 )
 
 _ANY_LABELS = (*DOTA_FOLDERS, "labels", "annotations")
+_UNVERSIONED = tuple(name for name in _ANY_LABELS if name not in DOTA_VERSIONS.values())
 
 
 def recognise(root: Path, names: tuple[str, ...] = _ANY_LABELS, named: bool = False) -> bool:
@@ -28,13 +31,20 @@ def recognise(root: Path, names: tuple[str, ...] = _ANY_LABELS, named: bool = Fa
     )
 
 
-def read(root: Path, names: tuple[str, ...] = _ANY_LABELS) -> LabelFiles:
-    """`names` are those of label folders. Of several versions, the oldest is read."""
-    listing = LabelFiles(root, spelt_out=True)
+def read(root: Path, version: str | None = None) -> LabelFiles:
+    """Without a `version`, the oldest that is there is read."""
+    listing, names = LabelFiles(root, spelt_out=True), _ANY_LABELS
+    if version:
+        names = (DOTA_VERSIONS[version],)
+        names = names if recognise(root, names, named=True) else _UNVERSIONED
+
+    def read_labels(path: Path) -> Annotations:
+        return read_dota(path, bool(version) or is_later_dota(path.relative_to(root)))
+
     for part in find_parts(root, partial(first_folder, names=names)):
-        if part.labels and names == _ANY_LABELS:
+        if part.labels and not version:
             _note_other_versions(part.labels, listing.findings)
-        listing.add(part, read_dota, optional=False)
+        listing.add(part, read_labels, optional=False)
     listing.settle_splits()
     listed = find_file(root, CLASS_LIST)
     listing.classes = read_class_names(listed) if listed else classes_among(listing.object_names())
@@ -65,11 +75,10 @@ _register(
     accept=partial(recognise, named=True),
 )
 for _version in ("1.5", "2.0"):  # These are read only when they are asked for.
-    _names = (DOTA_VERSIONS[_version],)
     _register(
         f"dota-v{_version}",
         recognise=lambda root: False,
-        read=partial(read, names=_names),
-        layout=f"as dota, with labelTxt-v{_version}/",
-        accept=partial(recognise, names=_names, named=True),
+        read=partial(read, version=_version),
+        layout=f"as dota, with labelTxt-v{_version}/ or labelTxt/",
+        accept=partial(recognise, names=(DOTA_VERSIONS[_version], *_UNVERSIONED), named=True),
     )

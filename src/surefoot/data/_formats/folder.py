@@ -11,7 +11,7 @@ from surefoot.data._classes import UNLABELLED_NAMES, WORD, class_lines
 from surefoot.data._io.folders import comparable, entries, find_file, first_folder, subfolders
 from surefoot.data._io.images import IMAGE_SUFFIXES, MAX_VALUE, Colour, pack_colour, unpack_colour
 from surefoot.data._io.text import Line
-from surefoot.data._listing import SPLIT_NAMES, find_lists, split_folders
+from surefoot.data._listing import SPLIT_NAMES, find_lists, split_folders, split_roots
 from surefoot.data._registry import CLASS_LIST, register_format
 from surefoot.data._report import Finding, raise_for_errors
 from surefoot.data._segmentation import MaskScan
@@ -76,7 +76,7 @@ def _pair(root: Path, pairs: MaskFiles) -> bool:
     """Add the samples, and say whether they came without split folders."""
     images, masks = first_folder(root, _IMAGE_FOLDERS), first_folder(root, _MASK_FOLDERS)
     if not (images and masks):
-        for split, part in split_folders(root).items():
+        for split, part in split_roots(root, _IMAGE_FOLDERS).items():
             part_masks = first_folder(part, _MASK_FOLDERS) or _masks_beside(part)
             pairs.add(split, first_folder(part, _IMAGE_FOLDERS) or part, part_masks)
         return False

@@ -12,9 +12,9 @@ from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import read_text
 from surefoot.data._lidar.dataset import Frame, LidarDataset, all_boxes
 from surefoot.data._lidar.geometry import Camera, read_calibration, within
-from surefoot.data._lidar.kitti_files import DONT_CARE, KITTI_CLASSES, read_objects
+from surefoot.data._lidar.kitti_files import DONT_CARE, KITTI_CLASSES, read_objects, without_repeats
 from surefoot.data._lidar.listing import Labelled, ScanFiles
-from surefoot.data._listing import LIST_FOLDERS, SPLIT_NAMES, split_folders
+from surefoot.data._listing import LIST_FOLDERS, SPLIT_NAMES, split_roots
 from surefoot.data._registry import register_format
 from surefoot.data._report import Findings
 from surefoot.errors import InputError
@@ -71,7 +71,7 @@ def find_splits(root: Path) -> dict[str, Folders]:
         return {} if root.name.lower() in SPLIT_NAMES else {"train": inner}  # a split's root is above it
     splits: dict[str, Folders] = {}
     for parent in [*(path for name, path in inner.items() if name.startswith(_ARCHIVE)), root]:
-        for split, folder in split_folders(parent).items():
+        for split, folder in split_roots(parent, SCAN_FOLDERS).items():
             splits.setdefault(split, {}).update(subfolders(folder))
     return splits
 
@@ -127,7 +127,9 @@ def _labelled(findings: Findings, cameras: dict[str, Camera], frame: Frame) -> L
     with findings.catching(path):
         text = read_text(path)
         frame.camera = cameras.get(text) or cameras.setdefault(text, read_calibration(path))
-    frame.objects = objects = read_objects(frame.label_file)
+    objects, repeated = without_repeats(read_objects(frame.label_file), frame.label_file)
+    frame.objects = objects
+    findings += repeated
     solid = objects.select(np.array([name != DONT_CARE for name in objects.names], bool))
     return Labelled(frame.camera.to_boxes(solid), solid.names, solid.lines) if frame.camera else None
 

@@ -22,8 +22,10 @@ from surefoot.data._check import (
 from surefoot.data._dataset import Dataset
 from surefoot.data._io.clouds import read_points, verify_raw
 from surefoot.data._io.images import verify_image
+from surefoot.data._leaks import Content, find_leaks
 from surefoot.data._lidar.dataset import Facts, Frame, LidarDataset, all_boxes, finite, objects_of, points_of
 from surefoot.data._lidar.geometry import corners, count_points
+from surefoot.data._repeats import Repeats
 from surefoot.data._report import (
     DatasetReport,
     Finding,
@@ -88,7 +90,9 @@ class LidarReport(DatasetReport):
 def check(dataset: Dataset, progress: Progress | None = None, *, only: str | None = None) -> LidarDataset:
     """With a `report`, which may hold errors. Every split is read, whichever is the `only` one needed."""
     run, classes = Check(dataset, progress), dataset.classes
-    run.take(("points",), partial(_frame_of, classes), is_own=partial(_is_own, classes))
+    repeated = Findings()
+    run.take(("points",), partial(_frame_of, classes, repeated), is_own=partial(_is_own, classes))
+    run.dataset._findings = (*run.dataset._findings, *repeated)
     scan = run.scan_clouds(_FRAMES, run.dataset._samples())
     frames = {}
     for frame, facts in scan.facts.items():
@@ -109,13 +113,16 @@ def _is_own(classes: Sequence[str], sample: object) -> bool:
     return bool((sample.labels < len(classes)).all())
 
 
-def _frame_of(classes: Sequence[str], given: Given) -> Frame | None:
+def _frame_of(classes: Sequence[str], repeated: Findings, given: Given) -> Frame | None:
     sample = given.fetch()
     if given.split == "test" and sample.boxes is None and sample.labels is None:
         return None
     points, (boxes, labels) = points_of(sample), objects_of(sample, classes)
     digest = digest_of(points, boxes, labels)
     read = partial(_read_again, given, classes, digest)
+    repeats = Repeats(labels.tolist(), boxes)
+    repeated += repeats.findings(given.name, "box {}".format)
+    boxes, labels = boxes[repeats.kept], labels[repeats.kept]
     frame = Frame(given.name, Path(given.name), boxes=boxes, labels=labels, read=read, digest=digest)
     frame.facts = _facts(frame, points)
     return frame
@@ -138,7 +145,8 @@ def _facts(frame: Frame, stored: np.ndarray) -> Facts:
         extent = np.percentile(some, [_STRAY_PERCENT, 100 - _STRAY_PERCENT], axis=0).round(2).ravel().tolist()
         intensity = float(used[:, 3].max())
     box_points, problem = count_points(used, frame.boxes).tolist(), _full_scan_problem(frame.full_scan)
-    return Facts(len(stored), len(good), len(used), extent, intensity, box_points, image_size, problem)
+    sizes = len(stored), len(good), len(used)
+    return Facts(*sizes, extent, intensity, box_points, image_size, problem, digest_of(used))
 
 
 def _full_scan_problem(path: Path | None) -> str | None:
@@ -151,7 +159,7 @@ def _full_scan_problem(path: Path | None) -> str | None:
 
 
 _FRAMES = Scanner[Frame, Facts](
-    "frames.v3", attrgetter("files"), lambda frame: _facts(frame, read_points(frame.source)), Facts
+    "frames.v4", attrgetter("files"), lambda frame: _facts(frame, read_points(frame.source)), Facts
 )
 
 
@@ -165,6 +173,7 @@ def _report(run: Check, dataset: LidarDataset) -> None:
     nothing = "no training frame has an object"
     severity: Severity = "warning" if dataset.classes else "error"
     findings = [
+        *find_leaks(run, dataset._per_split(_contents), "scan"),
         *_odd_scans(dataset._source, frames),
         *_misplaced_boxes(dataset),
         *absent_classes(dataset, counts.get("train"), nothing, causes=dataset._findings, severity=severity),
@@ -175,7 +184,7 @@ def _report(run: Check, dataset: LidarDataset) -> None:
         dataset,
         LidarReport,
         findings,
-        box_digests(dataset, attrgetter("boxes")),
+        box_digests(dataset, _labelled_rows),
         frames=dataset._per_split(len),
         empty_frames=dataset._per_split(lambda part: sum(not len(one.labels) for one in part)),
         unlabelled_frames=len(dataset._unlabelled),
@@ -189,6 +198,18 @@ def _report(run: Check, dataset: LidarDataset) -> None:
         class_sizes=tuple(map(tuple, means[:, 3:6].round(3).tolist())),
         class_bottoms=tuple((means[:, 2] - means[:, 5] / 2).round(3).tolist()),
     )
+
+
+def _labelled_rows(frame: Frame) -> np.ndarray:
+    """KITTI's scores also go by occlusion, truncation and the box in the image."""
+    if not (frame.objects and frame.lines):
+        return frame.boxes
+    solid = np.isin(frame.objects.lines, [line for line, _ in frame.lines])
+    return np.column_stack([frame.boxes, frame.objects.values[solid]])
+
+
+def _contents(frames: Sequence[Frame]) -> list[Content]:
+    return [Content(one.source, one.facts.points_digest) for one in frames if one.facts and one.facts.used]
 
 
 def _empty_boxes(frames: Sequence[Frame]) -> int:

@@ -50,6 +50,7 @@ class Facts(NamedTuple):
     box_points: list[int]
     image_size: list[int]
     full_scan_problem: str | None
+    points_digest: str
 
 
 @dataclass(eq=False, repr=False)

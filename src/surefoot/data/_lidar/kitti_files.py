@@ -13,7 +13,8 @@ from surefoot.data._classes import class_key
 from surefoot.data._io.folders import comparable, first_folder, walk
 from surefoot.data._io.text import MAX_COORDINATE, Line, is_number, numbers, object_lines, read_objects_text
 from surefoot.data._listing import FileIndex, listed_names
-from surefoot.data._report import first_few
+from surefoot.data._repeats import Repeats
+from surefoot.data._report import Finding, first_few
 from surefoot.errors import InputError
 
 KITTI_CLASSES = ("Car", "Pedestrian", "Cyclist", "Van", "Truck", "Person_sitting", "Tram", "Misc")
@@ -75,6 +76,16 @@ def read_objects(path: Path) -> KittiObjects:
     values[:, : table.shape[1]] = table
     spelt = tuple(_SPELLINGS.get(class_key(name), name) for name in names)
     return KittiObjects(spelt, values, table.shape[1] == LABEL_FIELDS, tuple(lines))
+
+
+def without_repeats(objects: KittiObjects, path: Path) -> tuple[KittiObjects, list[Finding]]:
+    """The labels that were read from `path`, each once, and a warning if that drops any."""
+    boxes = objects.values[:, 3:14].copy()
+    boxes[(objects.sizes > 0).all(1), :4] = 0  # The 2D box tells apart only those that have no 3D one.
+    classes = (row if name == DONT_CARE else class_key(name) for row, name in enumerate(objects.names))
+    repeats = Repeats(classes, boxes)
+    findings = repeats.findings(path, lambda row: f"line {objects.lines[row]}")
+    return objects.select(repeats.kept) if findings else objects, findings
 
 
 def write_objects(path: Path, objects: KittiObjects) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from surefoot.data._check import IMAGES, Check, Progress, Scanner
 from surefoot.data._dataset import Dataset, Sample
+from surefoot.data._leaks import Content, find_leaks
 from surefoot.data._listing import SPLIT_NAMES
 from surefoot.data._points.dataset import (
     ATTRIBUTE_WIDTHS,
@@ -179,6 +180,10 @@ def _report(
             digests[scene] = digest_of(own.labels_digest.encode(), meanings)
     nothing = np.zeros(len(dataset.classes) + 1, np.int64)
     totals = dataset._per_split(lambda part: tuple(sum(map(counts.__getitem__, part), nothing).tolist()))
+    contents = dataset._per_split(
+        lambda part: [Content(one.source, facts[one].points_digest) for one in part if facts[one].finite]
+    )
+    findings += find_leaks(run, contents, "cloud")
     _note_odd_clouds(dataset._source, facts, findings)
     if with_images:
         _note_odd_cameras(dataset._source, facts, findings)

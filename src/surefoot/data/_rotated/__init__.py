@@ -22,6 +22,7 @@ from surefoot.data._check import (
 from surefoot.data._classes import class_key, require_few_classes
 from surefoot.data._dataset import Dataset, as_pixels
 from surefoot.data._io.images import ImageFacts
+from surefoot.data._leaks import Content, find_leaks, image_content, listed_images
 from surefoot.data._report import DatasetReport, Finding, Severity, count_columns, first_few, split_counts
 from surefoot.data._rotated.dataset import (
     NEEDS,
@@ -34,7 +35,7 @@ from surefoot.data._rotated.dataset import (
     untangle,
     unusable,
 )
-from surefoot.data._rotated.label_files import Annotations, Entry, LabelFiles
+from surefoot.data._rotated.label_files import DOTA_CLASSES, Annotations, Entry, LabelFiles, difficult_rule
 from surefoot.data._samples import Given, image_facts, is_fixed, resolved
 from surefoot.errors import InputError
 
@@ -50,6 +51,7 @@ class RotatedReport(DatasetReport):
         empty_images: How many of them have no object.
         class_objects: For each split, the number of objects of each class.
         difficult_objects: How many of each split's objects are marked difficult.
+        difficult_scored: Whether those count in each split's scores, as they do from DOTA 1.5 on.
         median_size: The (height, width) of a typical training image; (0, 0) if none can be read.
         max_size: The greatest height and the greatest width among the training images.
         most_objects: In one training image.
@@ -60,6 +62,7 @@ class RotatedReport(DatasetReport):
     empty_images: dict[str, int]
     class_objects: dict[str, tuple[int, ...]]
     difficult_objects: dict[str, int]
+    difficult_scored: dict[str, bool]
     median_size: tuple[int, int]
     max_size: tuple[int, int]
     most_objects: int
@@ -69,7 +72,12 @@ class RotatedReport(DatasetReport):
         height, width = self.median_size
         counts = split_counts(self.images)
         objects, difficult = sum(map(sum, self.class_objects.values())), sum(self.difficult_objects.values())
-        return f"{counts} images, typically {width}x{height}; {objects:,} objects, {difficult:,} difficult"
+        line = f"{counts} images, typically {width}x{height}; {objects:,} objects, {difficult:,} difficult"
+        return line + " but scored" * bool(difficult and all(self.difficult_scored.values()))
+
+    def _scoring_rule(self, split: str) -> str | None:
+        count = self.difficult_objects[split]
+        return difficult_rule(count, self.difficult_scored[split]) if count else None
 
     def class_columns(self) -> dict[str, list[str]]:
         return count_columns(self.class_objects)
@@ -81,8 +89,12 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
         return dataset
     require_few_classes(dataset.classes, dataset._source)
     run = Check(dataset, progress)
-    if not isinstance(dataset, LabelFiles):
-        run.take(NEEDS, partial(_entry_of, run), only=only)
+    if isinstance(dataset, LabelFiles):
+        contents = dataset._per_split(lambda part: [Content(entry.image) for entry in part])
+    else:
+        contents = {}
+        run.take(NEEDS, partial(_entry_of, run, contents), only=only)
+        contents |= listed_images(dataset, NEEDS, but=run.dataset.splits)
     entries = list(chain.from_iterable(run.dataset.splits.values()))
     scan, assembler = run.scan(IMAGES, (entry.image for entry in entries)), _Assembler(dataset.classes)
     sound = run.dataset._mapped(lambda entry: assembler.sample(entry, scan.facts.get(entry.image)))
@@ -90,10 +102,18 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
 
     errors = (error for entry in entries for error in entry.annotations.errors)
     findings = [*checked._findings, *scan.failures, *errors, *assembler.findings]
+    findings += find_leaks(run, contents, "image")
+    marked = checked._per_split(lambda part: sum(map(assembler.marked.__getitem__, part)))
+    scored = run.dataset._per_split(lambda part: any(one.annotations.counts_difficult for one in part))
     counts, nothing = class_objects(checked), "no training image has an object"
     findings += list(absent_classes(checked, counts.get("train"), nothing, causes=findings))
     if isinstance(dataset, LabelFiles) and dataset.spelt_out:
         findings += _misspelt_classes(checked, counts)
+        if DOTA_CLASSES[15] in dataset.classes and any(marked.values()) and not any(scored.values()):
+            problem = (
+                f"has DOTA 1.5's class {DOTA_CLASSES[15]}, but difficult objects are not scored, as in 1.0"
+            )
+            findings.append(Finding("warning", dataset.root, problem, "--format dota-v1.5 scores them."))
     training = checked.splits.get("train") or checked._samples()
     heights, widths = zip(*[sample.size for sample in training] or [(0, 0)], strict=True)
     sides = longest_edges(np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in training)]))
@@ -105,7 +125,8 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
         images=checked._per_split(len),
         empty_images=checked._per_split(lambda part: sum(not len(one.labels) for one in part)),
         class_objects=counts,
-        difficult_objects=checked._per_split(lambda part: sum(int(one.difficult.sum()) for one in part)),
+        difficult_objects=marked,
+        difficult_scored=scored,
         median_size=(median_low(heights), median_low(widths)),
         max_size=(max(heights), max(widths)),
         most_objects=max((len(sample.labels) for sample in training), default=0),
@@ -114,7 +135,7 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     return checked
 
 
-def _entry_of(run: Check, given: Given) -> Entry:
+def _entry_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Entry:
     """A user's sample, as if from a label file. Its image is not kept."""
     sample, classes = given.fetch(), run.dataset.classes
     objects = boxes, labels, difficult = given_objects(sample, classes)
@@ -122,6 +143,7 @@ def _entry_of(run: Check, given: Given) -> Entry:
     for row, corners in enumerate(corners_of(boxes).reshape(-1, 8).tolist()):
         found.add(f"box {row}", classes[labels[row]], corners, difficult[row])
     image = resolved(sample._image, as_pixels)
+    contents.setdefault(given.split, []).append(image_content(sample.name, image))
     if is_fixed(given.items) and isinstance(image, Path):
         return Entry(sample.name, image, found)
     again = partial(_image_again, given, classes, objects)
@@ -149,10 +171,15 @@ def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, tuple[int, ...]
 
 
 class _Assembler:
-    """Holds objects against their images, and keeps those that can be used."""
+    """Holds objects against their images, and keeps those that can be used.
+
+    Attributes:
+        marked: How many of each sample's objects are marked difficult.
+    """
 
     def __init__(self, classes: tuple[str, ...]) -> None:
         self.findings: list[Finding] = []
+        self.marked: dict[BoxSample, int] = {}
         self._numbers = {class_key(name): number for number, name in enumerate(classes)}
         self._class_hint = f"The listed classes are {first_few(classes, 20)}."
 
@@ -170,9 +197,14 @@ class _Assembler:
         problem = f"is outside the {sides[0]}x{sides[1]} image, so it is left out"
         self._note("warning", found, outside, problem, "Was the image resized after it was labelled?")
         self._note("warning", found, crossed & ~flat, "has edges that cross, so its corners are put in order")
-        kept = (labels >= 0) & ~flat & ~outside
-        objects = polygons[kept], labels[kept], np.array(found.difficult, bool)[kept]
-        return BoxSample(entry.name, entry.image, facts.size, *objects)
+        repeats = found.repeats()
+        self.findings += repeats.findings(found.path, found.places.__getitem__)
+        kept = (labels >= 0) & ~flat & ~outside & repeats.kept
+        marked = np.array(found.difficult, bool)[kept]
+        objects = polygons[kept], labels[kept], marked & (not found.counts_difficult)
+        sample = BoxSample(entry.name, entry.image, facts.size, *objects)
+        self.marked[sample] = int(marked.sum())
+        return sample
 
     def _note(
         self, severity: Severity, found: Annotations, which: np.ndarray, fault: str, hint: str | None = None

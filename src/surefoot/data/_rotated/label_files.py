@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot.data._classes import distinct_classes
+from surefoot.data._classes import class_key, distinct_classes
 from surefoot.data._io.folders import comparable, name_under, namesake_error, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, list_images
 from surefoot.data._io.text import (
@@ -24,7 +24,8 @@ from surefoot.data._io.text import (
     read_objects_text,
     split_fields,
 )
-from surefoot.data._listing import NOT_LABELS, Listing, find_lists, split_folders
+from surefoot.data._listing import NOT_LABELS, Listing, find_lists, split_folders, split_roots
+from surefoot.data._repeats import Repeats
 from surefoot.data._report import Finding, nothing_labelled, shorten
 from surefoot.errors import InputError
 
@@ -44,6 +45,7 @@ IMAGE_FOLDERS = ("images", "image", "imgs", "img", "jpegimages")
 UNSPLIT = ""
 DOTA_VERSIONS = {version: f"labeltxt-v{version}" for version in ("1.0", "1.5", "2.0")}
 DOTA_FOLDERS = ("labeltxt", *DOTA_VERSIONS.values(), "annfiles")
+_VERSIONED = re.compile(r"labeltxt-v(1\.0|1\.5|2\.0)|dota-v(1\.5|2\.0)_(?:train|val)", re.IGNORECASE)
 _DOWNLOAD_PART = re.compile(r"part\d+")
 # DOTA ships axis-aligned boxes, in the same form, and other notes beside its rotated boxes.
 _OTHER_LABELS = re.compile(r"hbb|task2|reclabel|^meta$", re.IGNORECASE)
@@ -59,11 +61,13 @@ class Annotations:
         places: Where in `path` each object is, such as "line 3".
         normalised: Whether corners are fractions of the image's sides, and not pixels.
         stated_size: The (height, width) that the file gives the image.
+        counts_difficult: Whether objects that are marked difficult are scored all the same.
     """
 
     path: Path | str
     normalised: bool = False
     stated_size: tuple[int, int] | None = None
+    counts_difficult: bool = False
     places: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     corners: list[Sequence[float]] = field(default_factory=list)
@@ -82,6 +86,12 @@ class Annotations:
     def polygons(self) -> np.ndarray:
         return np.array(self.corners, np.float64).reshape(-1, 4, 2)
 
+    def repeats(self) -> Repeats:
+        """Whichever corner each starts from."""
+        corners = np.sort(self.polygons().view(np.complex128)[..., 0])
+        keys = {name: class_key(name) for name in set(self.names)}
+        return Repeats(map(keys.get, self.names), corners)
+
 
 class Entry(NamedTuple):
     """`image` is a path, or a function that fetches a user's image."""
@@ -90,13 +100,29 @@ class Entry(NamedTuple):
     image: Any
     annotations: Annotations
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.image, Path(self.annotations.path)]
+
 
 def classes_among(names: Iterable[str]) -> tuple[str, ...]:
     return distinct_classes(names, DOTA_CLASSES)
 
 
-def read_dota(path: Path) -> Annotations:
-    found = Annotations(path)
+def is_later_dota(path: Path) -> bool:
+    """Whether the nearest of a label file's folders that has a version in its name is of 1.5 or 2.0."""
+    matches = filter(None, map(_VERSIONED.fullmatch, reversed(path.parts)))
+    return next((match[1] != "1.0" for match in matches), False)
+
+
+def difficult_rule(count: int, counted: bool) -> str:
+    """The development kit's script for 1.5 clears every mark. It has none for 2.0, which follows 1.5."""
+    rule = "scored like any other, by DOTA 1.5's rule" if counted else "not scored, by DOTA 1.0's rule"
+    return f"Difficult objects ({count:,}) are {rule}."
+
+
+def read_dota(path: Path, counts_difficult: bool = False) -> Annotations:
+    found = Annotations(path, counts_difficult=counts_difficult)
 
     def parse(line: Line, fields: list[str]) -> None:
         if _DOTA_HEADER.match(line.text):
@@ -165,7 +191,8 @@ def find_parts(root: Path, labels_in: Callable[[Path], Path | None]) -> list[Par
             return [Part(UNSPLIT, images, labels)]
         beside = _splits(labels)
         return [Part(split, [folder], beside.get(split)) for split, folder in splits.items()]
-    parts = [Part(split, _image_folders(part), labels_in(part)) for split, part in _splits(root).items()]
+    splits = _splits(root) | split_roots(root, IMAGE_FOLDERS)
+    parts = [Part(split, _image_folders(part), labels_in(part)) for split, part in splits.items()]
     return [part for part in parts if part.images]
 
 

@@ -23,7 +23,14 @@ from surefoot.data._io.text import (
 )
 from surefoot.data._listing import FileIndex, listed_names, split_folders
 from surefoot.data._report import first_few, raise_for_errors, shorten
-from surefoot.data._rotated.label_files import DOTA_FOLDERS, Annotations, is_dota, label_files, read_dota
+from surefoot.data._rotated.label_files import (
+    DOTA_FOLDERS,
+    Annotations,
+    is_dota,
+    is_later_dota,
+    label_files,
+    read_dota,
+)
 from surefoot.errors import InputError
 
 _FILE_NAME = re.compile(r"task1_(.+)\.txt", re.IGNORECASE)
@@ -103,10 +110,16 @@ def _read(path: Path) -> ClassResults:
 
 
 class GroundTruth:
-    """The label files in `folder`, or in its `labelTxt`, numbered in the order of their names."""
+    """The label files in `folder`, or in its `labelTxt`, numbered in the order of their names.
+
+    Attributes:
+        passed_over: The folders of other versions' labels.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = first_folder(folder, DOTA_FOLDERS) or folder
+        versions = [path for name, path in subfolders(folder).items() if name in DOTA_FOLDERS]
+        self.passed_over = [path for path in versions if path != self.folder]
         if len(split_folders(self.folder)) > 1:
             raise InputError("holds several splits", source=self.folder, hint=_WHICH_FOLDER)
         self._paths = list(label_files(self.folder, is_dota))
@@ -131,6 +144,7 @@ class GroundTruth:
             if (number := self.number_of(line.text)) is None:
                 raise line.error(f"the image {line.text!r} has no label file in {self.folder}")
             numbers.add(number)
-        found = {number: read_dota(self._paths[number]) for number in sorted(numbers)}
+        paths = {number: self._paths[number] for number in sorted(numbers)}
+        found = {number: read_dota(path, is_later_dota(path.absolute())) for number, path in paths.items()}
         raise_for_errors((error for one in found.values() for error in one.errors), self.folder)
         return found

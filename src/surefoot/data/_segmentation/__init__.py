@@ -1,6 +1,7 @@
 """Datasets with a class for every pixel: finding everything wrong with one before training starts."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -15,6 +16,7 @@ from PIL import Image
 from surefoot.data._check import Check, Progress, Scan, Scanner, absent_classes
 from surefoot.data._dataset import Dataset, as_pixels
 from surefoot.data._io.images import open_image, read_mask, unpack_colour
+from surefoot.data._leaks import Content, find_leaks, image_content, listed_images
 from surefoot.data._report import (
     DatasetReport,
     Finding,
@@ -101,9 +103,12 @@ def check(
         if len(dataset.classes) == 1:
             problem = "has fewer than the two classes that segmentation needs"
             raise InputError(problem, source=dataset._source, hint="The background is a class too.")
-        run.take(NEEDS, partial(_pair_of, run), only=only)
+        contents: dict[str, list[Content]] = {}
+        run.take(NEEDS, partial(_pair_of, run, contents), only=only)
         label_map, wanted = plain_label_map(dataset.classes), run.dataset.splits
+        contents |= listed_images(dataset, NEEDS, but=wanted)
     else:
+        contents = dataset._per_split(lambda pairs: [Content(pair.image) for pair in pairs])
         wanted = {split: dataset.splits[split] for split in dataset._parts(only)} if only else dataset.splits
         if isinstance(dataset.labels, LabelMap):
             label_map = dataset.labels
@@ -118,6 +123,7 @@ def check(
     absent = absent_classes(checked, class_pixels.get("train"), nothing, hint=hint)
     findings = [
         *scan.failures,
+        *find_leaks(run, contents, "image"),
         *_unknown_labels(checked, scan),
         *_shifting_palettes(checked, scan),
         *_misaligned_masks(scan),
@@ -142,13 +148,15 @@ def check(
     return checked
 
 
-def _pair_of(run: Check, given: Given) -> Pair:
+def _pair_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Pair:
     """What is in memory is measured at once, and files are left for the scan."""
     sources = given.read(lambda sample: (resolved(sample._image, as_pixels), resolved(sample._mask)))
     image, mask = (one if isinstance(one, Path) else given.name for one in sources)
     pair = Pair(given.name, image, mask, given)
     if not all(isinstance(one, Path) for one in sources):
         run.know(pair, _read(pair, *sources))
+    with suppress(InputError):  # `_read` has reported it.
+        contents.setdefault(given.split, []).append(image_content(given.name, sources[0]))
     return pair
 
 
@@ -188,7 +196,7 @@ def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 _MASKS = Scanner[Pair, SampleFacts](
     f"masks-{CACHE_VERSION}.v3",
-    attrgetter("image", "mask"),
+    attrgetter("files"),
     lambda pair: _read(pair, pair.image, pair.mask),
     SampleFacts,
 )

@@ -203,6 +203,10 @@ class Pair:
     mask: Any
     given: Given | None = None
 
+    @property
+    def files(self) -> list[Path]:
+        return [self.image, self.mask]
+
 
 class MaskSample(Sample):
     """Its mask holds classes or `ignore_index`. Without a `label_map`, the given one already does."""
