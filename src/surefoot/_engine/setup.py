@@ -20,6 +20,7 @@ from surefoot._engine.building import (
     starting_run,
     stored_model,
 )
+from surefoot._engine.caveats import Caveats, caveats_of
 from surefoot._engine.inference import Evaluation, Gallery, make_gallery
 from surefoot._engine.loader import Batches, TrainingData
 from surefoot._engine.run_folder import require_same, restore_weights
@@ -66,6 +67,7 @@ class Training:
     gallery: Callable[[], Gallery]
     description: Mapping[str, Any]
     facts: Mapping[str, str]
+    caveats: Caveats
 
 
 def recipe_of(task_type: type[Task], spec: ModelSpec) -> Settings:
@@ -133,7 +135,11 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
         "Data": _data_fact(dataset) + "; val is trained on too" * (settings.train_split == "trainval"),
         **task.facts(data),
     }
-    return Training(task, data, validation, partial(make_gallery, task, *shown), description, facts)
+    caveats = caveats_of(dataset, "val", settings.train_split) if validation else Caveats()
+    if sentences := [*caveats.rules, *caveats.warnings]:
+        facts["Scores"] = " ".join(sentences)
+    gallery = partial(make_gallery, task, *shown)
+    return Training(task, data, validation, gallery, description, facts, caveats)
 
 
 def open_checked(

@@ -12,6 +12,7 @@ from torch import nn
 
 from surefoot._engine.building import ModuleSpec
 from surefoot._engine.callbacks import Callbacks
+from surefoot._engine.caveats import caveats_of
 from surefoot._engine.inference import Evaluation
 from surefoot._engine.memory import advising
 from surefoot._engine.run_folder import RunFolder, load_weights, require_same
@@ -105,6 +106,8 @@ def train(
                 terminal.say(f"{out} has no checkpoint yet: starting from the first step.")
             del checkpoint
             scores = trainer.run(lambda: _begin(folder, record, fresh=not earlier))
+            if scores:
+                training.caveats.show(terminal)
             world.barrier()
             return scores
         finally:
@@ -156,6 +159,7 @@ def evaluate(task: Task, data: Path | Dataset, format: str | None, split: str) -
             type(task), _for_task(data, task.name), format, task.world, task.terminal, **options
         )
     evaluation = Evaluation(task, dataset._with_classes(task.classes), split)
+    caveats_of(dataset, split, task.settings.train_split).show(task.terminal)
     with task.terminal.bar("Scoring") as progress:
         return evaluation.scores(progress)
 
