@@ -73,6 +73,41 @@ def test_detectron2s_operators_are_there_without_its_compiled_module(project):
     assert out.startswith("[1]\nnone (Surefoot") and "[27, 1, 2]" in out
 
 
+@pytest.mark.parametrize(
+    ("version", "where", "first", "asked", "expected"),
+    [
+        ("2.1.0", "source", "", "", "original"),
+        ("2.0.0b", "source", "import torchsparse", "", "original"),
+        ("2.1.0+torch20cu118", "metadata", "", "", "original"),
+        ("2.0.0b", "source", "", "1.4", "ours"),
+        ("1.4.0", "source", "", "", "ours"),
+        ("1.1.0", "metadata", "", "", "ours"),
+    ],
+)
+def test_torchsparse_2_is_left_in_place(tmp_path, version, where, first, asked, expected):
+    for name in ("__init__.py", "nn.py"):
+        write(tmp_path / "torchsparse" / name, "")
+    if where == "source":
+        write(tmp_path / "torchsparse/version.py", f"__version__ = {version!r}")
+    else:
+        write(
+            tmp_path / f"torchsparse-{version}.dist-info/METADATA", f"Name: torchsparse\nVersion: {version}"
+        )
+    script = f"""
+        {first}
+        from importlib.util import find_spec
+        import surefoot.compat
+
+        surefoot.compat.install()
+        spec = find_spec("torchsparse")
+        if not spec.origin.endswith("_stand_ins.py"):
+            spec = find_spec("torchsparse.nn")
+        print("ours" if spec.origin.endswith("_stand_ins.py") else "original")
+    """
+    write(tmp_path / "train.py", script)
+    assert python(tmp_path, "train.py", SUREFOOT_TORCHSPARSE=asked).succeeded().out.strip() == expected
+
+
 def test_installing_after_the_original_has_loaded_is_refused(monkeypatch):
     monkeypatch.setitem(sys.modules, "mmcv._ext", ModuleType("mmcv._ext"))
     hooks = list(sys.meta_path)

@@ -82,6 +82,33 @@ def test_mistakes_are_named(device):
         functional.spcount(torch.tensor([0, 2], device=device), 2)
 
 
+def cloud(batch, sides, order):
+    """`(x, y, z, batch)` as it is collated, as `unique` sorts it, or shuffled."""
+    cells = torch.stack([torch.randint(side, (600,)) for side in (*sides, batch)], 1).unique(dim=0).int()
+    if order == "collated":
+        return cells[cells[:, 3].argsort(stable=True)]
+    return cells[torch.randperm(len(cells))] if order == "shuffled" else cells
+
+
+@pytest.mark.parametrize("order", ["collated", "sorted", "shuffled"])
+@pytest.mark.parametrize("layer", [layers.Conv3d(1, 1), layers.GlobalMaxPool(), layers.GroupNorm(1, 1)])
+def test_batch_first_coordinates_are_refused(layer, order, monkeypatch):
+    for batch, sides in [(1, (6, 6, 6)), (2, (8, 8, 8)), (4, (10, 10, 10)), (16, (2000, 2000, 40))]:
+        coords = cloud(batch, sides, order).roll(1, 1)
+        with pytest.raises(InputError, match=r"look like \(batch, x, y, z\)"):
+            layer(SparseTensor(torch.ones(len(coords), 1), coords))
+    monkeypatch.setenv("SUREFOOT_TORCHSPARSE", "1.4")
+    layers.Conv3d(1, 1)(SparseTensor(torch.ones(len(coords), 1), coords))
+
+
+@pytest.mark.parametrize("order", ["collated", "sorted", "shuffled"])
+def test_thin_clouds_and_large_batches_are_not_taken_for_batch_first(order):
+    shapes = [(1, (1, 64, 64)), (8, (1, 32, 32)), (16, (2, 99, 99)), (64, (8, 8, 8)), (32, (500, 500, 1))]
+    for batch, sides in [*shapes, (2, (1, 2, 2)), *[(64, (1, 28, 28))] * (order == "collated")]:
+        coords = cloud(batch, sides, order)
+        assert layers.Conv3d(1, 1)(SparseTensor(torch.ones(len(coords), 1), coords)).C is coords
+
+
 def test_hashes_and_queries(device):
     def hashed(words):
         value = 14695981039346656037

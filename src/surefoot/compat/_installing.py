@@ -33,7 +33,8 @@ _MENDS = {
 def install() -> None:
     """Stand in for the compiled parts of mmcv, detectron2 and torchsparse, in this process and its workers.
 
-    Call it before importing them. It imports nothing itself, and a second call does nothing.
+    Call it before importing them. It imports nothing itself, and a second call does nothing. An installed
+    torchsparse 2.x is left in place.
 
     Raises:
         InputError: One of the compiled originals is already loaded.
@@ -47,7 +48,7 @@ def install() -> None:
     if _STAND_INS in sys.meta_path:
         return
     for name in _COMPILED:
-        if name in sys.modules:
+        if name in sys.modules and not _STAND_INS.gives_way(name):
             hint = "Call install() above the script's other imports, or use: surefoot run --drop-in SCRIPT"
             problem = f"{name} is already imported, so it is too late to replace it"
             raise InputError(problem, source="surefoot.compat.install", value=name, hint=hint)

@@ -1,11 +1,14 @@
 """Serving our modules under other packages' names."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
+
+from surefoot.compat._torchsparse.release import is_left_in_place
 
 
 class StandIns:
@@ -15,10 +18,24 @@ class StandIns:
         self._homes = homes
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
-        if name not in self._homes:
+        if name not in self._homes or self.gives_way(name):
             return None
         has_children = any(other.startswith(f"{name}.") for other in self._homes)
         return ModuleSpec(name, self, origin=__file__, is_package=has_children)  # type: ignore[arg-type]
+
+    def gives_way(self, name: str) -> bool:
+        """Whether `name` is part of a torchsparse that we do not replace."""
+        if name.partition(".")[0] != "torchsparse":
+            return False
+        if loaded := sys.modules.get("torchsparse"):
+            spec = loaded.__spec__
+            return (
+                spec is not None and spec.loader is not self and (name != spec.name or is_left_in_place(spec))
+            )
+        # The finders before this one may be those that called it.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, None) for finder in later if hasattr(finder, "find_spec"))
+        return is_left_in_place(next(filter(None, specs), None))
 
     def create_module(self, _spec: ModuleSpec) -> None:
         """Python's own kind of module will do."""

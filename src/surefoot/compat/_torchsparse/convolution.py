@@ -10,6 +10,7 @@ from surefoot import ops
 from surefoot._runtime.layout import as_autocast_wants
 from surefoot.compat._shared.boxes import constant
 from surefoot.compat._torchsparse import release
+from surefoot.compat._torchsparse.columns import refuse_batch_first
 from surefoot.compat._torchsparse.hashes import sphash
 from surefoot.compat._torchsparse.offsets import get_kernel_offsets
 from surefoot.compat._torchsparse.tensors import SparseTensor, derived, make_ntuple
@@ -96,6 +97,7 @@ def _level(input: SparseTensor) -> _Level:
             hint = "Add the sample's number as a last column, as sparse_collate does."
             raise InputError("coords have 3 columns, but must be (x, y, z, batch)", source=_OP, hint=hint)
         check_coords(_OP, "coords", coords)
+        refuse_batch_first(_OP, coords, input.stride)
         cells = coords.roll(1, 1).floor_divide_(_row((1, *input.stride), coords))
         level = input.kmaps[input.stride] = _Level(coords, Index(cells, _OP))
     return level

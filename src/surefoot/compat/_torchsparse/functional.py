@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.compat._torchsparse.columns import refuse_batch_first
 from surefoot.compat._torchsparse.convolution import conv3d
 from surefoot.compat._torchsparse.hashes import sphash, sphashquery
 from surefoot.compat._torchsparse.offsets import fapply
@@ -81,6 +82,8 @@ def global_max_pool(inputs: SparseTensor) -> Tensor:
 
 def samples(voxels: SparseTensor) -> list[Tensor]:
     """The rows of each sample."""
+    if voxels.stride not in voxels.kmaps:  # Otherwise a convolution has looked.
+        refuse_batch_first("SparseTensor", voxels.coords, voxels.stride)
     batch = voxels.coords[:, -1]
     return list(batch.argsort(stable=True).split(batch.bincount().tolist()))
 
