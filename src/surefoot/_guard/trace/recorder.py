@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import inf
 
 from torch import AcceleratorError, Tensor
+from torch.nn import Parameter
 
 from surefoot._guard import gpu
 from surefoot._guard.sites import Mark
@@ -12,6 +13,7 @@ from surefoot._guard.trace import history
 from surefoot._guard.trace.casts import sources_of_cast
 from surefoot._guard.trace.history import Contents, History, How, Source, Write, has_infinity, has_nan
 from surefoot._guard.trace.measuring import Span, fills_storage, measure, whole_storage
+from surefoot._guard.trace.nans import Nans
 from surefoot._guard.trace.notes import INT32_ELEMENTS, Notes
 from surefoot._guard.trace.operators import Kind, Role
 
@@ -25,6 +27,7 @@ class Recorder:
     def __init__(self) -> None:
         self.history = History()
         self.notes = Notes()
+        self.nans = Nans(self.history, self.notes)
         self._step_of_trouble = -1
 
     @property
@@ -70,7 +73,10 @@ class Recorder:
         span = write.span
         if span is None or not -inf < span[0] <= span[1] < inf or tensor.numel() >= INT32_ELEMENTS:
             return False
-        self.history.record(tensor, write, (history.computed(write, [contents for _, contents in inputs]),))
+        known = [contents for _, contents in inputs]
+        if self.nans.unmasked:
+            self.nans.passed(self._nans_taken([tensor], known, gives_nan=False), (), computed=True)
+        self.history.record(tensor, write, (history.computed(write, known),))
         return True
 
     def outputs(
@@ -86,6 +92,7 @@ class Recorder:
         known = [contents for _, contents in inputs]
         moves = kind.role is _MOVES
         entries: list[tuple[Tensor, Write, tuple[Source, ...], Source | None, Source | None]] = []
+        given: list[Source] = []
         for tensor, span in outputs:
             write = Write(kind.name, mark, span)
             sources = history.moved(write, known, fillers) if moves else (history.computed(write, known),)
@@ -95,12 +102,17 @@ class Recorder:
                 trouble = "nan" if has_nan(span) else "infinity"
                 source = self._inherited(trouble, inputs, changed) or history.computed(write, known)
                 nan, infinity = (source, None) if has_nan(span) else (None, source)
-                if nan and inputs and not moves and not (entries and kind.has_workspace):
-                    self.notes.nan(nan)
+                if nan and inputs and not (entries and kind.has_workspace):
+                    given.append(nan)
+                    if isinstance(tensor, Parameter):
+                        self.nans.harmed(nan)
             entries.append((tensor, write, sources, nan, infinity))
             moves = False
             if tensor.numel() >= INT32_ELEMENTS:
                 self.notes.size(write, tensor)
+        if given or self.nans.unmasked:
+            taken = self._nans_taken([tensor for tensor, _ in outputs], known, gives_nan=bool(given))
+            self.nans.passed(taken, given, computed=kind.role is not _MOVES)
         for entry in entries:  # Only now, because an output may be one of the inputs.
             contents = self.history.record(*entry)
             if kind.is_copy and known:
@@ -112,6 +124,19 @@ class Recorder:
         for tensor, span in zip(statistics, self.spans(statistics), strict=True):
             if has_nan(span) and (contents := self.history.of(tensor)):
                 contents.nan = contents.nan or nan
+                if contents.nan:
+                    self.nans.harmed(contents.nan)
+
+    def _nans_taken(self, outputs: list[Tensor], inputs: list[Contents], *, gives_nan: bool) -> list[Source]:
+        """Those that a call has masked or merged. A comparison or an `argmax` does neither."""
+        if not any(tensor.is_floating_point() for tensor in outputs):
+            return []
+        taken = [contents.nan for contents in inputs]
+        for tensor in outputs:
+            overwritten = getattr(self.history.of(tensor), "nan", None)
+            if overwritten and (gives_nan or not has_nan(self.spans([whole_storage(tensor)])[0])):
+                taken.append(overwritten)
+        return [source for source in taken if source]
 
     def _inherited(self, trouble: str, inputs: Sequence[Input], changed: Sequence[Tensor]) -> Source | None:
         """The maker of an input's NaN or infinity."""

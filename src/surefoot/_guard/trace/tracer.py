@@ -34,6 +34,7 @@ class Tracer:
             undo.callback(when_imported(COMPILER, self._tell_when_compiled_code_runs))
             Hooks(undo, watcher.foreign.run)
             workers.follow(undo, watcher)
+            watcher.recorder.nans.watch_uses(undo)
             undo.enter_context(watcher)
         except BaseException:
             undo.close()
@@ -41,8 +42,13 @@ class Tracer:
 
     def stop(self) -> None:
         self._undo.close()
+        self.tell_of_unmasked_nans()
+
+    def tell_of_unmasked_nans(self) -> None:
+        self._watcher.recorder.nans.tell_unmasked()
 
     def notes(self) -> list[str]:
+        self.tell_of_unmasked_nans()
         return list(self._watcher.recorder.notes.said)
 
     def origin(self, finding: Finding, culprit: Tensor | None) -> Origin | None:

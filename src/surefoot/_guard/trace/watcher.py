@@ -43,7 +43,10 @@ class Watcher(EagerMode):
         if (kind := self._kinds.get(func)) is None:
             kind = self._kinds[func] = kind_of(func)
         if kind.role is _IGNORED or not self.blame.is_watching:
-            return kind.run(*args, **kwargs)
+            result = kind.run(*args, **kwargs)
+            if type(result) is float and result != result and self.blame.is_watching:  # From `item`.
+                self.recorder.nans.used(args)
+            return result
         if kind.role is _FOREIGN:
             return self.foreign.run(kind.name, kind.run, args, kwargs)
         mark = self._marks.mark(sys._getframe().f_back)
@@ -82,6 +85,8 @@ class Watcher(EagerMode):
         result = kind.run(*args, **kwargs)
         with no_subclass_hooks():
             outputs = tensors_in((result,))
+            if recorder.nans.unmasked:
+                recorder.nans.excuse(kind.name, args)
             if kind.is_copy and len(inputs) == len(outputs) == 1:
                 write = Write(kind.name, mark)
                 if recorder.cast(write, outputs[0], inputs[0]):
