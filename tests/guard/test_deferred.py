@@ -64,6 +64,7 @@ def test_a_fault_that_cannot_wait_gives_way_to_an_earlier_one(device):
     with pytest.raises(InputError, match="selects 3 elements") as caught:
         filled.sum().backward()
     assert caught.value.report["backward"] is None
+    assert pending().problem == caught.value.problem
 
 
 def test_a_tensor_that_was_reused_is_reported_as_it_was(device):

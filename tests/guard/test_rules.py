@@ -1,5 +1,6 @@
 """Each rule finds the first bad value and lets the last legal one pass, on every device and in both modes."""
 
+import re
 from contextlib import nullcontext
 
 import pytest
@@ -41,11 +42,65 @@ def test_legal_values_give_the_same_bits_and_random_numbers(name, deferred, devi
 
 
 @pytest.mark.parametrize("name", [name for name, misuse in MISUSES.items() if not misuse.silent])
-def test_code_that_caught_torchs_error_catches_ours(name):
+@both_modes
+def test_code_that_caught_or_matched_torchs_error_does_so_with_ours(name, deferred):
     for value in MISUSES[name].bad:
         with pytest.raises((IndexError, RuntimeError)) as torchs:
             run(name, value, "cpu")
-        assert isinstance(fault_of(run, name, value, "cpu"), torchs.type)
+        ours = fault_of(run, name, value, "cpu", deferred=deferred)
+        assert isinstance(ours, torchs.type)
+        assert isinstance(ours, IndexError) == (torchs.type is IndexError)
+        assert str(ours).endswith(str(torchs.value))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: x(3).index_select(0, tensor([3])),
+        lambda: x(3, 4).index_select(0, tensor([3])),
+        lambda: x(3, 4, 2).index_select(2, tensor([3])),
+        lambda: x(3, 4).index_add(0, tensor([3]), x(1, 4)),
+        lambda: x(0, 4)[tensor([0])],
+        lambda: x(3, 4).take_along_dim(tensor([12])),
+        lambda: F.embedding_bag(tensor([[5]]), x(5, 2), mode="max"),
+        lambda: F.embedding_bag(tensor([[5]]), x(5, 2).double()),
+        lambda: F.embedding_bag(tensor([[-1]]), x(5, 2), max_norm=1),
+        lambda: torch.sparse_coo_tensor(tensor([[3]]), x(1), (3,), check_invariants=True),
+        lambda: torch.sparse_csr_tensor(tensor([0, 1]), tensor([3]), x(1), (1, 3), check_invariants=True),
+    ],
+)
+@both_modes
+def test_torchs_words_are_those_for_these_shapes_and_options(call, deferred):
+    with pytest.raises((IndexError, RuntimeError)) as torchs:
+        call()
+    with pytest.raises(torchs.type, match=re.escape(str(torchs.value))), guard(deferred=deferred):
+        call()
+
+
+@pytest.mark.parametrize("name", [name for name, misuse in MISUSES.items() if misuse.silent])
+def test_what_torch_lets_through_cannot_end_a_loop_over_a_sequence(name):
+    assert not isinstance(fault_of(run, name, MISUSES[name].bad[0], "cpu"), IndexError)
+
+
+def test_asking_for_torchs_words_writes_nothing_and_draws_nothing():
+    values, before = x(3), torch.get_rng_state()
+    fault_of(values.index_fill_, 0, tensor([0, 3]), 7)
+    fault_of(values.bernoulli_, tensor([0.5, 0.5, 2]))
+    assert_same((values, torch.get_rng_state()), (x(3), before))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: torch.repeat_interleave(tensor([2**40, 5 - 2**40]), output_size=5),
+        lambda: F.embedding_bag(tensor([0, 1, 2]), x(5, 2), tensor([0, 2**40, 3])),
+        lambda: torch.segment_reduce(x(5), "sum", lengths=tensor([2, 2**40]), unsafe=True),
+        lambda: torch.segment_reduce(x(5), "sum", offsets=tensor([0, 2**40])),
+        lambda: F.ctc_loss(x(6, 1, 4), tensor([[2**40]]), [6], [1]),
+    ],
+)
+def test_a_kernel_that_would_leave_its_memory_is_not_asked(call):
+    assert "torch's words" not in str(fault_of(call))
 
 
 @pytest.mark.gpu

@@ -51,6 +51,37 @@ def test_a_deferred_fault_is_raised_at_exit_after_the_scripts_own_ending(tmp_pat
     assert (tmp_path / "log.txt").read_text() == "never flushed"
 
 
+def test_a_deferred_fault_that_the_script_catches_still_fails_it(tmp_path):
+    line = write(
+        tmp_path / "train.py",
+        """
+        import multiprocessing, os
+        from concurrent.futures import ProcessPoolExecutor
+        import torch
+        from surefoot._guard import session
+
+        def pick(index):
+            return torch.zeros(3)[torch.tensor([index])].item()  # FAULT
+
+        forks = multiprocessing.get_context("fork")
+        with ProcessPoolExecutor(1, forks) as pool:
+            print(pool.submit(pick, 4).exception().value)
+        leaving = forks.Process(target=lambda: (pick(5), os._exit(0)))
+        leaving.start()
+        leaving.join()
+        pick(6)
+        try:
+            session.raise_pending()  # As an optimizer's step does, but that would import the compiler.
+        except Exception:
+            print("caught")
+        """,
+    )
+    code, out, err = python(tmp_path, *RUN, "--deferred", "train.py")
+    assert (code, out.split()) == (1, ["4", "caught"])
+    assert f"index[0] is 5, but dimension 0 of size 3 allows -3..2\n  at train.py:{line}" in err
+    assert "surefoot.InputError: index: index[0] is 6" in err
+
+
 def test_spawned_forked_and_loader_workers_are_guarded(tmp_path):
     line = write(
         tmp_path / "train.py",

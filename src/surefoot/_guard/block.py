@@ -8,6 +8,7 @@ from types import TracebackType
 import torch  # noqa: F401  Under `surefoot run` this starts the guard, which must not find itself half imported.
 
 from surefoot._files import user_path
+from surefoot._guard import deferred as deferred_checks
 from surefoot._guard import ending, report_files, session
 from surefoot._guard.exceptions import hide_guard_frames
 from surefoot._guard.reporting import report_uncaught
@@ -51,12 +52,13 @@ class guard(ContextDecorator):
         self._open: list[Settings] = []
 
     def __enter__(self) -> None:
-        session.raise_pending()  # Those of an enclosing guard are not this block's to catch.
+        deferred_checks.interrupt()  # Those of an enclosing guard are not this block's to catch.
         report = self._settings.report
         if report and all(level.report != os.path.realpath(report) for level in state.levels):
             report_files.prepare(report)
         settings = replace(self._settings, report=report and os.path.realpath(report))
         ending.watch_forked_workers()
+        ending.watch_open_blocks()
         session.begin(settings)
         self._open.append(settings)
 
@@ -75,7 +77,8 @@ def _finish(error: BaseException | None) -> None:
         if not isinstance(error, InputError | KeyboardInterrupt):
             report_uncaught(pending)
             raise
-        error.add_note(f"A deferred check also failed. {pending}")
+        if getattr(error, "problem", None) != pending.problem:
+            error.add_note(f"A deferred check also failed. {pending}")
     except RuntimeError:
         if error is None:  # Otherwise the GPU was lost to that error, which says more.
             raise

@@ -1,5 +1,6 @@
 """The end of a guarded process: its uncaught exception, and faults that deferred checks still hold."""
 
+import atexit
 import ctypes
 import multiprocessing.util
 import os
@@ -8,9 +9,10 @@ from contextlib import suppress
 from functools import cache
 from types import TracebackType
 
-from surefoot._guard import session
+from surefoot._guard import deferred, session
 from surefoot._guard.exceptions import hide_guard_frames
 from surefoot._guard.reporting import report_uncaught
+from surefoot._guard.state import state
 from surefoot.errors import InputError
 
 _reported: list[BaseException] = []
@@ -34,12 +36,19 @@ def watch_forked_workers() -> None:
     multiprocessing.util.register_after_fork(watch_forked_workers, _finalize_worker)
 
 
+@cache
+def watch_open_blocks() -> None:
+    """A block may never be left, as in a generator or a daemon thread. `surefoot run` watches already."""
+    if not state.levels:
+        atexit.register(lambda: state.levels and at_exit())
+
+
 def at_exit() -> None:
-    """Runs after the script's own atexit functions."""
+    """Under `surefoot run`, it runs after the script's own atexit functions."""
     uncaught = getattr(sys, "last_value", None)
     if uncaught is not None and not any(uncaught is error for error in _reported):
         _report(uncaught)  # The script has an excepthook of its own.
-    if _show_pending() and uncaught is None:
+    if _show_pending(has_failed=uncaught is not None) and uncaught is None:
         _fail_after_shutdown()
 
 
@@ -48,7 +57,7 @@ def _finalize_worker(_: object) -> None:
 
 
 def _at_worker_exit() -> None:
-    if _show_pending():
+    if _show_pending(has_failed=isinstance(sys.exception(), Exception)):
         _fail_now()
 
 
@@ -58,9 +67,15 @@ def _report(error: BaseException) -> None:
     hide_guard_frames(error)
 
 
-def _show_pending() -> bool:
+def _show_pending(*, has_failed: bool) -> bool:
+    if state.tracer is not None:
+        state.tracer.tell_of_unmasked_nans()
     try:
+        if has_failed:  # What was raised before has been told, and may be what ends the process.
+            for level in state.levels:
+                deferred.forget(level)
         session.raise_pending()
+        deferred.raise_caught()
     except InputError as error:
         report_uncaught(error)
         print(f"surefoot.InputError: {error}", file=sys.stderr)

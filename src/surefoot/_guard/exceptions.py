@@ -24,10 +24,12 @@ class GuardError(InputError):
 
     report: dict[str, Any] | None = None
     message: str | None = None
+    torch_says: str | None = None
     call: Call | None = None
 
     def __str__(self) -> str:
-        return self.message or super().__str__()
+        own = self.message or super().__str__()
+        return f"{own}\n  in torch's words: {self.torch_says}" if self.torch_says else own
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), self.args, {name: value for name, value in vars(self).items() if name != "call"}

@@ -17,6 +17,7 @@ class Finding:
         kernel: The ATen kernel that would have read the value.
         hint: Counts, and the likely cause.
         caught_as: What torch itself raises here, on CPU and on GPU.
+        torch_says: The message of torch's own error on the CPU.
     """
 
     op: str
@@ -28,6 +29,7 @@ class Finding:
     allowed: str | None = None
     hint: str | None = None
     caught_as: tuple[type[Exception], ...] = (RuntimeError,)
+    torch_says: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Puts each rule in front of its operator's kernels, where backward passes and every thread meet it."""
 
 import sys
-import threading
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,22 +15,16 @@ from surefoot._guard import dispatch, sites
 from surefoot._guard.checking import finding_for
 from surefoot._guard.constraints import Constraint, first_broken
 from surefoot._guard.finding import Call
+from surefoot._guard.originals import with_torchs_error
 from surefoot._guard.reporting import error_for
 from surefoot._guard.rules import Guarded, guarded
-from surefoot._guard.state import rank
+from surefoot._guard.state import rank, thread
 from surefoot._runtime.internals import never_compile, no_subclass_hooks, unregister, unseen_by_modes
 
 CAPTURE_NOTICE = (
     "surefoot: this program captures a CUDA graph, in which no check can wait for its result, so the graph "
     "is not checked.\n  To check it too: surefoot run --deferred, or surefoot.guard(deferred=True)."
 )
-
-
-class _ThreadState(threading.local):
-    inside = False  # A check is running, or an operator that has passed one and needs no more.
-
-
-_thread = _ThreadState()
 
 
 class Handle:
@@ -58,15 +51,15 @@ def _checked(entry: Guarded, run: Callable[..., Any], deferred: bool, early: boo
     check = _check_later if deferred else _check_now
 
     def kernel(keys: torch.DispatchKeySet, /, *args: Any, **kwargs: Any) -> Any:
-        if _thread.inside or (early and not dispatch.has_values(args)):
+        if thread.inside or (early and not dispatch.has_values(args)):
             return run(keys, *args, **kwargs)
-        _thread.inside = True
+        thread.inside = True
         try:
             with no_subclass_hooks(), unseen_by_modes():
                 call = check(entry, Call(entry.operator, args, kwargs))
             return run(keys, *call.args, **call.kwargs)
         finally:
-            _thread.inside = False
+            thread.inside = False
 
     # Between two compiled graphs, torch.compile would try to compile this frame and those below it.
     never_compile(kernel.__code__)
@@ -98,10 +91,11 @@ def _check_later(entry: Guarded, call: Call) -> Call:
 
 def _raise_if_broken(entry: Guarded, call: Call, constraints: list[Constraint]) -> None:
     if constraints and (broken := first_broken(constraints)):
-        deferred_checks.raise_pending()  # An earlier fault may be the cause of this one.
+        deferred_checks.interrupt()  # An earlier fault may be the cause of this one.
         (_, values, limit, _), evidence = broken
         mark = sites.capture()
         finding = finding_for(entry, limit, evidence, mark.resolve().called, on_gpu=values.is_cuda)
+        finding = with_torchs_error(finding, entry, call)
         raise error_for(finding, mark, call=call, culprit=_culprit(entry, call, broken[0]))
 
 

@@ -38,6 +38,7 @@ def error_for(
         hint=finding.hint,
     )
     error.report, error.call = _describe(finding, mark.resolve(), culprit), call
+    error.torch_says = finding.torch_says
     line = (finding.op, error.report["file"], error.report["line"])
     saved = []
     if line not in state.filed:

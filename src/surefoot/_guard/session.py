@@ -31,6 +31,7 @@ def begin(settings: Settings) -> None:
     with _lock:
         if not state.levels:
             state.steps = 0
+            state.told.clear()
         if settings.report or not state.levels:
             state.filed.clear()
         _switch([*state.levels, settings])
@@ -39,6 +40,7 @@ def begin(settings: Settings) -> None:
 def end(settings: Settings) -> None:
     with _lock:
         _switch([level for level in state.levels if level is not settings])
+        deferred.forget(settings)
 
 
 def raise_pending() -> None:

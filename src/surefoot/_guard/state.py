@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,14 @@ class State:
     tracer: Any = None
     replayed: tuple[Path, float] | None = None  # The newest replay file, and the time of its fault.
     filed: set[tuple[str, str | None, int | None]] = field(default_factory=set)  # Operator, file and line.
+    told: set[tuple[str, str | None, int | None]] = field(default_factory=set)  # Deferred ones, likewise.
 
 
-state = State()
+class _Thread(threading.local):
+    inside = False  # A check is running, or an operator that has passed one and needs no more.
+
+
+state, thread = State(), _Thread()
 
 
 def rank() -> int | None:

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import sys
 import threading
 from dataclasses import dataclass, field
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -14,9 +16,10 @@ from surefoot._guard.deferred.notes import Note, in_outline
 from surefoot._guard.deferred.tables import Table
 from surefoot._guard.finding import Call
 from surefoot._guard.rules import Guarded
+from surefoot._guard.settings import Settings
 from surefoot._guard.state import state
 from surefoot._runtime.declare import kernels
-from surefoot._runtime.faults import PIECES, Fault
+from surefoot._runtime.faults import PIECES, Fault, decode
 from surefoot._runtime.internals import is_in_compilers_graphs, no_subclass_hooks, unseen_by_modes
 
 MOST_UNREAD = 1024  # A program with no optimizer has its records read after this many checks.
@@ -43,6 +46,9 @@ class _Ledger:
         self.unread: list[tuple[Table, Note]] = []  # A check's place here is its row in its table.
         self.held_bytes = 0
         self.unread_replays = 0
+        # For each open guard, a fault that has only interrupted some other call, and the first one raised.
+        self.owed: dict[Settings, tuple[Note, Fault]] = {}
+        self.raised: dict[Settings, tuple[Note, Fault]] = {}
 
 
 _ledger = _Ledger()
@@ -66,11 +72,30 @@ def is_capturing() -> bool:
 def can_defer(constraint: Constraint) -> bool:
     if constraint.limit.low > constraint.limit.high:  # No value is harmless.
         return False
+    if is_capturing():
+        return constraint.values.is_cuda  # A graph does not replay what the CPU does.
+    if _is_pool_worker():
+        return False
     if constraint.values.is_cuda:
         # Before torch.compile captures a graph, it runs it in a pool of memory where nothing may be kept.
-        return is_capturing() or not is_in_compilers_graphs()
-    # A graph does not replay what the CPU does, and the workers of a DataLoader never read their records.
-    return not is_capturing() and not multiprocessing.current_process().daemon
+        return not is_in_compilers_graphs()
+    return not multiprocessing.current_process().daemon and not _is_getting_an_item()  # Waiting is free here.
+
+
+def _is_pool_worker() -> bool:
+    """Under its parent's guard, it hands over results before it reads a record, and nobody sees its exit."""
+    process = multiprocessing.current_process()
+    home = getattr(getattr(process, "_target", None), "__module__", None)
+    serves = process.daemon or home == "concurrent.futures.process"
+    return serves and any(level.owner != os.getpid() for level in state.levels[-1:])
+
+
+def _is_getting_an_item() -> bool:
+    """A loop over a sequence ends by the `IndexError` of its `__getitem__`, so that must come at once."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "__getitem__":
+        frame = frame.f_back
+    return frame is not None
 
 
 def screen(entry: Guarded, call: Call, constraint: Constraint) -> Tensor:
@@ -91,14 +116,17 @@ def screen(entry: Guarded, call: Call, constraint: Constraint) -> Tensor:
 
 def _screen(values: Tensor, note: Note, call: Call) -> Tensor:
     if len(_ledger.unread) >= MOST_UNREAD:
-        raise_pending()
+        interrupt()
     device = values.device
     if device not in _ledger.tables:
         _ledger.tables[device] = Table(device, MOST_UNREAD)
     table = _ledger.tables[device]
-    harmless = kernels(_PACKAGE, values).screen(values, table.row(len(_ledger.unread)), note.limit)
+    record = table.row(len(_ledger.unread))
+    harmless = kernels(_PACKAGE, values).screen(values, record, note.limit)
     if harmless is values:
         return values
+    if values.is_cpu and not _ledger.unread and (fault := decode(record.tolist())):
+        note.tell(fault)  # The process may be killed before it reads the record.
     table.touch()
     outline, size = in_outline(note.entry, call)
     if _ledger.held_bytes + size <= MOST_HELD_BYTES:
@@ -136,7 +164,7 @@ def _screen_in_graph(values: Tensor, note: Note) -> Tensor:
 def before_replay() -> None:
     """An optimizer step inside a graph runs no hook, so its replays have their records read now and then."""
     if _ledger.unread_replays >= MOST_UNREAD_REPLAYS:
-        raise_pending()
+        interrupt()
 
 
 def after_replay() -> None:
@@ -149,14 +177,48 @@ def after_replay() -> None:
 
 def raise_pending() -> None:
     """Raise the first fault that has not been raised yet, and forget the others, which may follow from it."""
-    if not (_ledger.unread or _ledger.unread_replays) or is_capturing():
-        return
-    with no_subclass_hooks(), unseen_by_modes():
-        with _ledger.lock:
-            faults = _read_queued() + _read_captured()
-        if faults:
-            note, fault = faults[0]
-            raise note.error(fault)
+    if not is_capturing():
+        found = _read_first()
+        _raise(_ledger.owed.pop(state.levels[-1], found) if _ledger.owed and state.levels else found)
+
+
+def interrupt() -> None:
+    """Raise it from a call that is not to blame. Whoever catches it there, it stays pending."""
+    if not is_capturing() and (found := _read_first()):
+        for level in state.levels[-1:]:
+            _ledger.owed.setdefault(level, found)
+        _raise(found, interrupts=True)
+
+
+def raise_caught() -> None:
+    """Raise again the first fault of the guards still open. A process that ends well must have caught it."""
+    _raise(next(iter(_ledger.raised.values()), None))
+
+
+def forget(level: Settings) -> None:
+    _ledger.owed.pop(level, None)
+    _ledger.raised.pop(level, None)
+
+
+def _raise(found: tuple[Note, Fault] | None, *, interrupts: bool = False) -> None:
+    if found:
+        note, fault = found
+        with no_subclass_hooks(), unseen_by_modes():
+            raise note.error(fault, interrupts=interrupts)
+
+
+def _read_first() -> tuple[Note, Fault] | None:
+    if not (_ledger.unread or _ledger.unread_replays):
+        return None
+    with no_subclass_hooks(), unseen_by_modes(), _ledger.lock:
+        faults = _read_queued() + _read_captured()
+    if not faults:
+        return None
+    note, fault = faults[0]
+    note.tell(fault)
+    for level in state.levels[-1:]:
+        _ledger.raised.setdefault(level, faults[0])
+    return faults[0]
 
 
 def _read_queued() -> list[tuple[Note, Fault]]:

@@ -1,5 +1,7 @@
 """What is kept of a call until its record is read, and the error that it then becomes."""
 
+import sys
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -7,10 +9,12 @@ from torch import Tensor
 
 from surefoot._guard.checking import broken_by, finding_for
 from surefoot._guard.constraints import Evidence, Limit, locate
-from surefoot._guard.finding import Call
+from surefoot._guard.finding import Call, Finding
+from surefoot._guard.originals import with_torchs_error
 from surefoot._guard.reporting import error_for
 from surefoot._guard.rules import Guarded
 from surefoot._guard.sites import Mark
+from surefoot._guard.state import rank, state
 from surefoot._runtime.faults import Fault
 from surefoot.errors import InputError
 
@@ -40,14 +44,34 @@ class Note(NamedTuple):
     on_gpu: bool
     call: Call | None = None
 
-    def error(self, fault: Fault) -> InputError:
-        value = fault.as_float() if self.floats else fault.value
-        evidence = locate(value, fault.position, fault.total, self.checked, self.whole)
+    def tell(self, fault: Fault) -> None:
+        """Say that it failed, once for each line. Its error may be caught, or never be raised."""
+        finding, site = self._finding(self._evidence(fault)), self.mark.resolve()
+        if (line := (finding.op, site.file, site.line)) not in state.told:
+            state.told.add(line)
+            who = "surefoot" if rank() is None else f"surefoot (rank {rank()})"
+            what = f"{finding.op}: {finding.problem}\n  at {site}, which went on with another value"
+            print(f"{who}: a deferred check failed. {what}", file=sys.stderr, flush=True)
+
+    def error(self, fault: Fault, *, interrupts: bool = False) -> InputError:
+        """One that `interrupts` some other call is no `IndexError`, which would pass for that call's own."""
+        evidence = self._evidence(fault)
         call, evidence = self._unchanged_call(evidence) or (None, evidence)
-        finding = finding_for(
-            self.entry, self.limit, evidence, self.mark.resolve().called, on_gpu=self.on_gpu
-        )
+        finding = self._finding(evidence)
+        if call is not None:
+            finding = with_torchs_error(finding, self.entry, call)
+        if interrupts:
+            finding = replace(
+                finding, caught_as=tuple(kind for kind in finding.caught_as if kind is not IndexError)
+            )
         return error_for(finding, self.mark, call=call)
+
+    def _evidence(self, fault: Fault) -> Evidence:
+        value = fault.as_float() if self.floats else fault.value
+        return locate(value, fault.position, fault.total, self.checked, self.whole)
+
+    def _finding(self, evidence: Evidence) -> Finding:
+        return finding_for(self.entry, self.limit, evidence, self.mark.resolve().called, on_gpu=self.on_gpu)
 
     def _unchanged_call(self, recorded: Evidence) -> tuple[Call, Evidence] | None:
         """The call, if it still has the recorded fault. The program may have reused its tensors since."""
@@ -55,9 +79,8 @@ class Note(NamedTuple):
             return None
         call = self.entry.mapped(self.call, _filled)
         broken = broken_by(call)
-        if broken and repr(broken[1]._replace(extremes=None)) == repr(
-            recorded
-        ):  # NaN is not equal to itself.
+        # As text, NaN equals NaN.
+        if broken and repr(broken[1]._replace(extremes=None)) == repr(recorded):
             return call, broken[1]
         return None
 

@@ -1,5 +1,7 @@
 """Embedding tables and bags."""
 
+from torch.nn import functional
+
 from surefoot._guard.constraints import Kind, Limit
 from surefoot._guard.rules.rule import INDICES, Arguments, Constraints, as_passed, holds, within
 from surefoot._guard.rules.segments import offsets
@@ -19,6 +21,10 @@ def renormed_tokens(call: Arguments) -> Constraints:
         yield from within(call, "indices", limit, INDICES)
 
 
+def look_up_renormed(call: Arguments, op: str) -> None:
+    getattr(functional, op)(call.indices.reshape(1, -1), call.self)
+
+
 def bags(call: Arguments) -> Constraints:
     ids, rows = call.indices, _rows(call)
     if rows is None or ids.dim() != 1 or not holds(call.offsets, INDICES):
@@ -34,6 +40,12 @@ def bags(call: Arguments) -> Constraints:
         shapes = (ids.shape, whole.shape)
     yield from within(call, "indices", Limit(Kind.TOKEN, "input", 0, rows - 1, shapes=shapes), INDICES)
     yield from offsets(call, "offsets", len(ids), from_zero=True)
+
+
+def bags_are_safe(call: Arguments) -> bool:
+    """torch checks the ids, and the first and last offset, but not those between."""
+    starts = call.offsets
+    return bool(starts[0] != 0 or starts[-1] > len(call.indices) or (starts[1:] >= starts[:-1]).all())
 
 
 def _rows(call: Arguments) -> int | None:

@@ -33,6 +33,9 @@ class Rule:
         callers: Functions of `torch.nn.functional` whose name the report takes, if they led here.
         never_deferred: Torch itself waits for these values, or no copy can stand in for them.
         raises: What torch raises for a bad value, besides `RuntimeError`.
+        safe_on_cpu: Whether torch's CPU kernel stays within its memory on this faulty call. If so it is run,
+            for the words of its error. Backward kernels never are.
+        then: Where that kernel lets the fault through to the next, runs that. It is given the report's name.
     """
 
     op: str
@@ -42,6 +45,12 @@ class Rule:
     callers: tuple[str, ...] = ()
     never_deferred: bool = False
     raises: tuple[type[Exception], ...] = (IndexError,)
+    safe_on_cpu: Callable[[Arguments], bool] = lambda _: True
+    then: Callable[[Arguments, str], object] | None = None
+
+
+def never(_: Arguments) -> bool:
+    return False
 
 
 def within(call: Arguments, argument: str, limit: Limit, dtypes: tuple[torch.dtype, ...]) -> Constraints:

@@ -57,6 +57,15 @@ def repeats(call: Arguments) -> Constraints:
     yield from _lengths(call, "repeats", total)
 
 
+def repeats_are_safe(call: Arguments) -> bool:
+    """Given `output_size`, torch writes what comes before a negative count."""
+    return call.output_size is None or bool((call.repeats >= 0).all())
+
+
+def segments_are_safe(call: Arguments) -> bool:
+    return call.offsets is None and not call.unsafe
+
+
 def segments(call: Arguments) -> Constraints:
     if not (along := size_along(call.data, call.axis)):
         return
