@@ -27,7 +27,7 @@ from surefoot.data._points.voxels import Preparation
 from surefoot.data.transforms import Compose, GroundTruthSampling, RandomFlipRotateScale
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from tests.data.lidar.trees import CAR_BOX, cloud, kitti_frame
-from tests.data.points.fixtures import prepare, sequences, windows, yards  # noqa: F401
+from tests.data.points.fixtures import disk, prepare, sequences, windows, yards  # noqa: F401
 
 CAR = {"points": cloud(), "boxes": [CAR_BOX], "labels": [0]}
 WALL = {"points": cloud()[:, :3], "labels": np.arange(40) % 3 - 1}
@@ -238,7 +238,7 @@ def test_samples_are_fetched_one_at_a_time_and_let_go(task):
     assert child.exitcode == 0
 
 
-def test_no_cache_serves_other_content(yards, tmp_path):  # noqa: F811
+def test_no_cache_serves_other_content(disk, yards, tmp_path):  # noqa: F811
     for seed in (0, 1):
         frames = checked("lidar", [CAR | {"points": cloud(seed=seed)}]).split("train")
         np.testing.assert_array_equal(ObjectDatabase.build(frames, tmp_path).points, cloud(seed=seed))
@@ -285,7 +285,7 @@ def test_a_registered_format_is_opened_and_predicted_on(task, plugin):
         if task == "lidar":
             return [(frame, frame.points) for frame in find_frames([path])]
         inputs = find_inputs([path], PhotoChoice(), skip=[], warn=print)
-        return [(one.scene, read_input(one.scene, PhotoChoice())[1].rows()) for one in inputs]
+        return [(one.scene, read_input(one, PhotoChoice())[1].rows()) for one in inputs]
 
     dataset = open_dataset(root := plugin(task))
     assert (dataset.task, dataset.format, dataset.root, dataset.defaults) == (

@@ -22,12 +22,9 @@ HEX = "0123456789abcdef" * 2
 
 
 @pytest.fixture(autouse=True)
-def disk(tmp_path, monkeypatch):
-    usage = SimpleNamespace(free=2**50)
-    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+def own_cache(disk, tmp_path, monkeypatch):
     monkeypatch.setenv("SUREFOOT_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("SUREFOOT_CACHE_LIMIT", raising=False)
-    return usage
 
 
 def listed(*words):
@@ -212,6 +209,15 @@ def test_a_lowered_limit_evicts_released_entries_and_nothing_else(scans, tmp_pat
     assert all((tmp_path / "cache" / name).read_bytes() == content for name, content in OTHERS.items())
     surefoot("cache", "--clear").succeeded()
     assert {path.as_posix() for path in contents(tmp_path / "cache")} == OTHERS.keys()
+
+
+def test_checks_keep_to_the_limit_and_a_smaller_reserve(yards, disk, monkeypatch):
+    for free, limit, is_kept in ((2**20, "none", False), (2**30, "0", False), (2**30, "1MB", True)):
+        disk.free = free
+        monkeypatch.setenv("SUREFOOT_CACHE_LIMIT", limit)
+        said = surefoot("check", yards).succeeded().err
+        assert bool(listed()["kinds"]["checks"]["entries"]) == is_kept
+        assert ("dataset checks are not cached" in said) != is_kept
 
 
 def test_mistakes_are_explained(tmp_path, monkeypatch):

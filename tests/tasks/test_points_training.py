@@ -32,7 +32,7 @@ from tests.data.points.fixtures import checked, prepare
 from tests.tasks.parts import task_around
 from tests.tasks.points import ENCODER, SMALL, train_small, without_images
 
-pytestmark = pytest.mark.usefixtures("no_report")
+pytestmark = pytest.mark.usefixtures("no_report", "disk")
 MOVED = Augmentation(3.1416, (0.8, 1.2), flip=True, colour_jitter=0)
 
 

@@ -14,10 +14,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from surefoot._files import atomic_path, cache_folder
+from surefoot._files import cache_folder
 from surefoot.data._classes import checked_names, class_key
 from surefoot.data._dataset import CloudDataset, Dataset
-from surefoot.data._io.cache_room import one_process_at_a_time
+from surefoot.data._io.cache_room import Room, one_process_at_a_time
 from surefoot.data._io.folders import stamp
 from surefoot.data._io.images import ImageFacts, verify_image
 from surefoot.data._io.text import guessed_files
@@ -65,6 +65,7 @@ class Scanner(Generic[Item, Facts]):
             lines = cache.read_bytes().split(b"\n")
         except OSError:
             return {}
+        Room(cache.parent, "checks").touch(cache)
         rows: dict[str, Any] = {}
         for digest, body in pairwise(lines):
             if not digest.startswith(b"{") and digest == _digest(body):
@@ -89,9 +90,8 @@ class Scanner(Generic[Item, Facts]):
             body = json.dumps(rows, separators=(",", ":")).encode()
             return _digest(body) + b"\n" + body + b"\n"
 
-        def rewrite(path: Path) -> None:
-            with suppress(OSError), atomic_path(path, durable=False) as scratch:
-                scratch.write_bytes(block({sample: results.get(sample) for sample in keys}))
+        def rewrite(path: Path) -> bool:
+            return room.write(path, [block({sample: results.get(sample) for sample in keys})])
 
         def attempt(sample: Item) -> Facts | list[Finding]:
             result = self.attempt(sample)
@@ -100,9 +100,8 @@ class Scanner(Generic[Item, Facts]):
                     file.write(block({sample: result}))
             return result
 
-        file = None
-        if cache:
-            rewrite(cache)
+        file, room = None, Room(cache_folder() / "checks", "checks")
+        if cache and rewrite(cache):
             with suppress(OSError):
                 file = cache.open("ab", buffering=0)
         try:
@@ -111,8 +110,9 @@ class Scanner(Generic[Item, Facts]):
             if file:
                 with suppress(OSError):
                     file.close()
-        if cache:
-            rewrite(cache)
+        if cache and file and not rewrite(cache):
+            with suppress(OSError):
+                cache.unlink()  # What was appended has no room either.
 
 
 IMAGES = Scanner[Any, ImageFacts](

@@ -1,1 +1,1 @@
-from tests.data.points.fixtures import copy_of, sequences, windows, yards  # noqa: F401
+from tests.data.points.fixtures import copy_of, disk, sequences, windows, yards  # noqa: F401

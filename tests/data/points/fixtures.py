@@ -1,6 +1,7 @@
 """Generated datasets that tests share, and copies of them to spoil."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,6 +38,14 @@ def yards(tmp_path_factory):
     folder = tmp_path_factory.mktemp("yards")
     generate_yards(folder, train=3, val=2)
     return folder
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """With room for a cache, whatever the real one has."""
+    usage = SimpleNamespace(free=2**50)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: usage)
+    return usage
 
 
 @pytest.fixture

@@ -194,3 +194,11 @@ def test_a_class_called_unlabelled_is_not_learnt(tmp_path):
     report = dataset.report
     assert (dataset.classes, dataset.table.values) == (("wall", "floor"), ((1,), (2,)))
     assert report.class_points == {"train": (1, 2, 1)}
+
+
+def test_a_test_split_with_only_some_labels_is_not_dropped_silently(yards, copy_of):
+    root = copy_of(yards)
+    for name in ("clouds/test/a", "clouds/test/b", "labels/test/b"):
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        np.save(root / name, np.zeros(5, int) if "labels" in name else np.zeros((5, 3)))
+    assert any("test is not scored" in one.problem for one in checked(root).report.warnings)

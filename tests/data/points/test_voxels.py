@@ -103,7 +103,7 @@ def test_a_glimpse_is_dropped_and_unseen_voxels_are_favoured(ramps):
 
 
 @pytest.fixture
-def stored(yards, copy_of, tmp_path):
+def stored(disk, yards, copy_of, tmp_path):
     dataset = checked(copy_of(yards))
     scene, store = (
         dataset.split("val")[0],

@@ -59,7 +59,10 @@ class _LabelledClouds(PointDataset):
             hint = "List the class names in it, one a line, for the labels 0, 1, 2 and so on."
             listing.findings.error(root / CLASS_LIST, "is missing", hint)
         test = listing.splits.get("test")
-        if test and not (test[0].label_file or label_names(test[0].cloud().properties)):
+        if test and not _has_labels(test[0]):
+            if any(scene.label_file for scene in test):
+                problem = "has no labels, so test is not scored, though other clouds of it have them"
+                listing.findings.warn(test[0].source, problem, "Label all of test, or move this one out.")
             del listing.splits["test"]
         used = set(listing._samples())
         listing._unlabelled = [scene for scene in scenes if scene not in used]
@@ -76,6 +79,10 @@ class _LabelledClouds(PointDataset):
             if path := files.get(comparable(scene.name)):
                 with findings.catching(path):
                     scene.photos = read_cameras(path, images, scene.name)
+
+
+def _has_labels(scene: Scene) -> bool:
+    return bool(scene.label_file or label_names(scene.cloud().properties))
 
 
 def _splits(listing: Listing, clouds: Path, scenes: list[Scene]) -> dict[str, tuple[Scene, ...]]:

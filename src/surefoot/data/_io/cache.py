@@ -53,7 +53,7 @@ class Digests:
         room = Room(cache_folder() / "checks", "checks")
         memo = room.folder / f"{_digest([new[min(new)].parent])[:32]}.digests.v1"
         with one_process_at_a_time(memo):
-            stored = {}
+            stored: dict[str, Sequence[str]] = {}
             with suppress(OSError):
                 checksum, _, body = memo.read_bytes().partition(b"\n")
                 stored = json.loads(body) if checksum == _checksum(body) else {}
@@ -68,9 +68,7 @@ class Digests:
             finally:
                 pool.shutdown(cancel_futures=True)  # Ctrl-C should not wait for the queue, nor lose the work.
                 if unread:
-                    body = json.dumps(
-                        stored | {one: self._known[one] for one in new if one in self._known}
-                    ).encode()
+                    body = json.dumps(stored | self._known).encode()
                     room.write(memo, [_checksum(body), b"\n", body])
 
 
@@ -130,26 +128,33 @@ class ArrayCache(Cache):
     def __init__(self, folder: Path, kind: str, meaning: str, *, alone: bool = False) -> None:
         super().__init__(folder, kind)
         self._meaning, self._alone = meaning, alone
+        self._paths: dict[tuple[Path, ...], tuple[str, Path]] = {}
 
     def announce(self, sizes: Mapping[tuple[Path, ...], int], voice: Voice, *, bound: str = "") -> None:
         """Say what is yet to be stored of the samples with these files and numbers of bytes."""
         with voice.bar("Comparing with the cache") as progress:
             self.digests.learn((file for files in sizes for file in files), progress)
-        entries = {self.path(files, self._meaning): size for files, size in sizes.items()}
+        entries = {self._path(files): size for files, size in sizes.items()}
         missing = sum(size for path, size in entries.items() if not self.room.touch(path))
         self.room.announce(missing, voice, bound=bound)
 
     def load(self, files: Sequence[Path], decode: Callable[[], Arrays]) -> Arrays:
-        path = self.path(files, self._meaning)
+        path = self._path(files)
         if stored := self._stored(path):
             return stored
         with one_process_at_a_time(path if self._alone else None):
             if self._alone and (stored := self._stored(path)):
                 return stored
             arrays = decode()
-            if self.path(files, self._meaning) == path:  # Or a file changed as it was being read.
+            if self._path(files) == path:  # Or a file changed as it was being read.
                 self.write(path, {str(place): array for place, array in enumerate(arrays)})
         return arrays
+
+    def _path(self, files: Sequence[Path]) -> Path:
+        mark, known = stamp(*files), self._paths.get(key := tuple(files))
+        if not known or known[0] != mark:
+            known = self._paths[key] = mark, self.path(files, self._meaning)
+        return known[1]
 
     def _stored(self, path: Path) -> Arrays:
         # Copy-on-write, so that callers may change the arrays as they may fresh ones.

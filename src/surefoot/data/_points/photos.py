@@ -312,7 +312,9 @@ class Cropping:
         """Say what keeping them may take. Only those that a sample is given are decoded."""
         if self.decoded:
             files = {photo.path: photo for photo in photos if photo.has_file}
-            sizes = {(path,): 3 * int(_sides(one, self.scale).prod()) for path, one in files.items()}
+            sizes: dict[tuple[Path, ...], int] = {
+                (path,): 3 * int(_sides(one, self.scale).prod()) for path, one in files.items()
+            }
             self.decoded.announce(sizes, voice, bound="up to")
 
 
