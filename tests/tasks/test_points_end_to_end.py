@@ -80,7 +80,7 @@ def test_one_cloud_finds_its_cameras_and_a_loose_one_is_warned_of(demo, tmp_path
         assert "no image sees é 1" in outcome.err
         assert "for 1 cloud to" in outcome.out
     assert np.flatnonzero(np.load(tmp_path / "loose/predictions/é 1.npy") < 0).tolist() == [3]
-    predict(demo, tmp_path / "loose", tmp_path / "loose/coloured/é 1.ply").failed("would be replaced")
+    predict(demo, tmp_path / "loose", tmp_path / "loose/coloured/é 1.ply").failed("is an input")
 
 
 @pytest.mark.usefixtures("no_report")

@@ -220,8 +220,8 @@ def test_semantickitti_from_training_to_a_submission(sequences, tmp_path):
     assert read_json(run / "run.json")["options"]["in_channels"] == 3
     test = sequences / "dataset/sequences/11"
     surefoot("predict", run, test, "pictures=false", "--out", tmp_path / "out", "--device", "cpu").succeeded()
-    ((path, content),) = contents(tmp_path / "out").items()
-    assert path.as_posix() == "sequences/11/predictions/000000.label"
+    ((path, content),) = contents(tmp_path / "out/sequences").items()
+    assert path.as_posix() == "11/predictions/000000.label"
     assert len(content) == (test / "velodyne/000000.bin").stat().st_size // 4
     assert set(np.frombuffer(content, "<u4")) <= {
         10,

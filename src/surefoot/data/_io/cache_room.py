@@ -152,9 +152,8 @@ class Room:
 
     def _spare(self, used: int) -> tuple[float, float]:
         """Under the limit, and above the reserve."""
-        return math.inf if self._limit is None else self._limit - used, free_bytes(
-            self.folder
-        ) - self._reserve
+        under_limit = math.inf if self._limit is None else self._limit - used
+        return under_limit, free_bytes(self.folder) - self._reserve
 
     def _oldest_first(self) -> list[CacheFile]:
         return sorted(cache_files(self._root), key=lambda file: (file.kind == "checks", file.used))
