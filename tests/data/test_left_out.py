@@ -2,10 +2,12 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 from tests.data import trees
 from tests.data.lidar.trees import kitti_frame, plain_frame
+from tests.data.points.trees import write_window
 from tests.data.rotated.trees import SHIP, SHIP_IN_YOLO, coco, labelled, picture, write
 from tests.data.tasks import FOLDERS, TASKS, add_sample
 from tests.data.trees import check_any
@@ -63,6 +65,13 @@ def test_other_layouts_of_a_folder_that_is_no_split(tmp_path):
     plain_frame(plain_frame(tmp_path / "clouds", clouds="train", boxes="train"), "b", clouds="x", boxes="x")
     found = [left_out(tmp_path / name) for name in ("camvid", "cityscapes", "clouds")]
     assert found == [["night (1)"], ["gtFine/rain"], ["x (1)"]]
+
+
+def test_clouds_that_hold_their_own_labels(tmp_path):
+    add_sample("points", tmp_path, 0)
+    write_window(tmp_path / "raw/clouds/a.ply", np.eye(3))
+    write_window(tmp_path / "val/clouds/a.ply", np.eye(3), np.ones(3, int))
+    assert left_out(tmp_path) == ["val/clouds (1)"]
 
 
 def test_unlabelled_samples_other_versions_and_predictions_are_not_named(tmp_path):

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.data._dataset import Dataset
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, read_properties
 from surefoot.data._io.folders import comparable, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
+from surefoot.data._points.dataset import label_names
 from surefoot.data._report import Finding, first_few, shorten
 from surefoot.errors import InputError
 
@@ -29,13 +30,14 @@ class _Kind(NamedTuple):
     noun: str
     samples: tuple[str, ...]
     labels: tuple[str, ...]
+    inner_labels: bool = False  # whether a sample's own file may hold them
 
 
 _KINDS = {
     "segmentation": _Kind("image", IMAGE_SUFFIXES, IMAGE_SUFFIXES),
     "rotated": _Kind("image", IMAGE_SUFFIXES, (".txt",)),
     "lidar": _Kind("cloud", CLOUD_SUFFIXES, (".txt",)),
-    "points": _Kind("cloud", CLOUD_SUFFIXES, (".npy", ".label")),
+    "points": _Kind("cloud", CLOUD_SUFFIXES, (".npy", ".label"), inner_labels=True),
 }
 
 
@@ -84,6 +86,11 @@ def _unused_samples(parent: Path, kind: _Kind, used: set[Path]) -> Iterator[Path
     if ".txt" in kind.labels:
         for folder in (parent, *samples):
             yield from _paired([folder], [folder], kind, used, (folder != parent,) * 2)
+    elif kind.inner_labels and not labels:
+        for folder in samples:
+            first = next(walk(folder, kind.samples, recursive=True), None)
+            if first and first not in used and label_names(read_properties(first)):
+                yield from (path for path in walk(folder, kind.samples, recursive=True) if path not in used)
 
 
 def _paired(
