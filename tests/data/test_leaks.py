@@ -91,7 +91,7 @@ def test_two_coco_files_that_name_one_image(tmp_path):
 
 
 def test_trainval_holds_val_even_as_tiles(tmp_path):
-    for name in ("trainval/a__1__0___0", "trainval/b__1__0___0", "val/b", "val/c"):
+    for name in ("trainval/a__1__0___0", "trainval/b__1__0___0", "val/b", "val/a__2"):
         split, stem = name.split("/")
         labelled(tmp_path / split, name=stem)
     assert leaks(check_any(tmp_path)) == [leak("rotated")]

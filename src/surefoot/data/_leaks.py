@@ -1,6 +1,7 @@
 """Finding the images and clouds that are in two splits, by their content."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,6 +20,7 @@ from surefoot.errors import InputError
 
 _HEAD_BYTES = 4096
 _LEARNT_FROM = ("train", "val")
+_TILE_ENDING = re.compile(r"__[0-9.]+__[0-9]+___[0-9]+$")
 _HINT = "Scores on them are too high. Keep each in one split."
 
 
@@ -74,14 +76,15 @@ def find_leaks(run: Check, splits: Mapping[str, Sequence[Content]], noun: str) -
 
 
 def _is_in_trainval(content: Content, root: Path | None) -> bool:
-    path, prefix = content.source, str(root)
-    inner = str(path).removeprefix(prefix) if root and isinstance(path, Path) else ""
-    return "trainval" in inner.lower() and inner != str(path)
+    path = str(content.source)
+    return (
+        root is not None and path.startswith(str(root)) and "trainval" in path.removeprefix(str(root)).lower()
+    )
 
 
 def _whole(content: Content) -> str:
     """The name of the image, or of the one that this tile was cut from."""
-    return comparable(Path(content.source).stem).partition("__")[0]
+    return _TILE_ENDING.sub("", comparable(Path(content.source).stem))
 
 
 class _Digest(NamedTuple):
