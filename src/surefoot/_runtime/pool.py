@@ -4,6 +4,7 @@ Numba's own `parallel=True` kills forked loader workers, so kernels release the 
 """
 
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
@@ -13,6 +14,8 @@ from typing import Any
 import numba
 import torch
 
+from surefoot._runtime.kernel_cache import remove_outdated, source_key
+
 # Handing work to a thread takes about 50 microseconds.
 _LEAST_NANOSECONDS_A_THREAD = 200_000
 
@@ -20,10 +23,15 @@ _LEAST_NANOSECONDS_A_THREAD = 200_000
 def cpu_kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use. It is vectorised, but NaN and infinity keep their rules."""
     options = {"nogil": True, "fastmath": {"contract"}, "error_model": "numpy"}
+    key = source_key(sys.modules[function.__module__])
+    function.__qualname__ += f"_{key}"
     try:
-        return numba.njit(function, cache=True, **options)
+        kernel = numba.njit(function, cache=True, **options)
     except RuntimeError:  # No writable cache folder: compile again in each process.
         return numba.njit(function, **options)
+    if kernel is not function:  # NUMBA_DISABLE_JIT returns the function itself.
+        remove_outdated(kernel.stats.cache_path, function.__code__.co_filename, key)
+    return kernel
 
 
 def parallel_for(kernel: Callable[..., None], count: int, *arguments: Any, nanoseconds_each: float) -> None:
