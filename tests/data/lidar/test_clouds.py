@@ -168,7 +168,10 @@ BAD = {
     "huge.npy": (npy(POINTS).replace(b"(420, 4), }        ", b"(42000000000, 4), }"), "cut short"),
     "pickle.npy": (npy(np.array([{}])), "pickled"),
     "cut.ply": (ply(POINTS)[:-1], "holds 419 points, but its header says 420"),
-    "huge.ply": (ply(POINTS).replace(b"420", b"99999999999", 1), "line 4: .* to 268,435,456"),
+    "huge.ply": (
+        ply(POINTS).replace(b"420", b"99999999999", 1),
+        "99,999,999,999 points, more than the limit of 268,435,456",
+    ),
     "word.ply": (ply(POINTS[:2], "ascii").replace(b"2\n", b"3\n", 1) + b"\n1 2 x 4", "line 13: '1 2 x 4'"),
     "flat.ply": (ply(POINTS).replace(b"float z", b"float w"), "no 'z'; they have x, y, w, intensity"),
     "list.ply": (ply(POINTS).replace(b"float intensity", b"list uchar int i"), "line 8: a list"),

@@ -5,13 +5,24 @@ import math
 import re
 import threading
 import warnings
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from surefoot._files import user_path
-from surefoot.data._io.ply_pcd import CUT_SHORT, MAX_POINTS, Properties, read_pcd, read_ply
+from surefoot.data._io.ply_pcd import (
+    CUT_SHORT,
+    MAX_HEADER_BYTES,
+    Properties,
+    pcd_header,
+    ply_header,
+    read_pcd,
+    read_ply,
+    require_few_points,
+)
 from surefoot.data._io.text import LFS_POINTER, lfs_error, reading
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
@@ -23,10 +34,12 @@ CLOUD_FOLDERS = (
 )
 MAX_CLOUD_BYTES = 4 * 2**30
 
+_MOST_BYTES_UNCHECKED = 4 * MAX_HEADER_BYTES  # A larger file's header is checked before the rest is read.
 _COLUMNS = ("x", "y", "z", "intensity")
 _INTENSITIES = ("intensity", "reflectance", "reflectivity", "remission", "i")
 _MAX_COLUMNS = 64
 _FORM = "Save an array of shape (points, 3) or wider, whose columns start x y z intensity."
+_LABEL_FORM = "Save an array with a whole number for each point."
 _WIDTH = 4
 _OTHER_WIDTHS = (3, 5, 6, 7, 9, 10, 11)
 _MULTIPLES = (8, 12)
@@ -48,8 +61,13 @@ def read_properties(path: Path) -> Properties:
     Columns without names are x, y, z, intensity, column4 and so on.
     """
     require_cloud(path)
-    readers = {".bin": _read_raw, ".npy": _read_npy, ".pcd": read_pcd, ".ply": read_ply}
-    found = readers[path.suffix.lower()](_read_bytes(path), path)
+    check_head, read = {
+        ".bin": (_check_raw_head, _read_raw),
+        ".npy": (_npy_cloud_header, _read_npy),
+        ".pcd": (pcd_header, read_pcd),
+        ".ply": (ply_header, read_ply),
+    }[path.suffix.lower()]
+    found = read(_read_bytes(path, check_head), path)
     if isinstance(found, np.ndarray):
         names = [*_COLUMNS, *(f"column{index}" for index in range(len(_COLUMNS), found.shape[1]))]
         return dict(zip(names, found.T, strict=False))
@@ -86,13 +104,10 @@ def intensity_of(properties: Properties) -> np.ndarray | None:
 
 def read_point_labels(path: Path) -> np.ndarray:
     """`(P,)`, from a .npy file or one of SemanticKITTI's."""
-    content = _read_bytes(path)
     if path.suffix.lower() == ".npy":
-        values = _load_array(content, path, "Save an array with a whole number for each point.")
-        if values.dtype.kind not in "fiub" or values.shape[1:] not in ((), (1,)) or not values.ndim:
-            problem = f"holds {values.dtype} of shape {values.shape}, not a label a point"
-            raise InputError(problem, source=path)
-        return values.reshape(-1)
+        content = _read_bytes(path, _npy_labels_header)
+        return _load_array(content, _npy_labels_header(content, path), path, _LABEL_FORM).reshape(-1)
+    content = _read_bytes(path, lambda *_: require_few_points(path.stat().st_size // 4, path))
     if len(content) % 4:
         raise InputError(f"is cut short: {len(content):,} bytes are not whole uint32 labels", source=path)
     return np.frombuffer(content, "<u4") & _CLASS_BITS
@@ -103,11 +118,14 @@ def require_cloud(path: Path) -> None:
         raise InputError(f"is not a point cloud ({', '.join(CLOUD_SUFFIXES)})", source=path)
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path, check_head: Callable[[bytes, Path], object]) -> bytes:
     with reading(path):
-        if path.stat().st_size > MAX_CLOUD_BYTES:
+        if (size := path.stat().st_size) > MAX_CLOUD_BYTES:
             problem = f"is larger than the limit of {MAX_CLOUD_BYTES >> 30} GiB for a point cloud"
             raise InputError(problem, source=path, hint="Cut it into parts.")
+        if size > _MOST_BYTES_UNCHECKED:
+            with path.open("rb") as file:
+                check_head(file.read(MAX_HEADER_BYTES), path)
         content = path.read_bytes()
     if content.startswith(LFS_POINTER):
         raise lfs_error(path)
@@ -116,20 +134,39 @@ def _read_bytes(path: Path) -> bytes:
 
 def _read_npy(content: bytes, path: Path) -> np.ndarray | Properties:
     """`(P, 3)` or wider, or the named fields. An organised cloud, `(H, W, columns)`, is flattened."""
-    array = _load_array(content, path, _FORM)
+    array = _load_array(content, _npy_cloud_header(content, path), path, _FORM)
     if array.dtype.names:
         fields = {name.lower(): array.reshape(-1)[name] for name in array.dtype.names}
         return {name: values.copy() for name, values in fields.items() if values.dtype.kind in "fiub"}
-    if array.shape == (0,):
-        return np.empty((0, 3), np.float32)
-    if array.dtype.kind not in "fiu" or array.ndim not in (2, 3) or not 3 <= array.shape[-1] <= _MAX_COLUMNS:
-        problem = f"has the wrong width or type: it holds {array.dtype} of shape {array.shape}"
+    return np.empty((0, 3), np.float32) if array.shape == (0,) else array.reshape(-1, array.shape[-1])
+
+
+class _NpyHeader(NamedTuple):
+    shape: tuple[int, ...]
+    by_columns: bool
+    dtype: np.dtype
+    size: int
+
+
+def _npy_cloud_header(content: bytes, path: Path) -> _NpyHeader:
+    shape, _, dtype, _ = header = _npy_header(content, path, _FORM)
+    is_table = dtype.kind in "fiu" and len(shape) in (2, 3) and 3 <= shape[-1] <= _MAX_COLUMNS
+    if not (is_table or dtype.names or shape == (0,)):
+        problem = f"has the wrong width or type: it holds {dtype} of shape {shape}"
         raise InputError(problem, source=path, hint=_FORM)
-    return array.reshape(-1, array.shape[-1])
+    require_few_points(math.prod(shape[:-1] if is_table else shape), path)
+    return header
 
 
-def _load_array(content: bytes, path: Path, hint: str) -> np.ndarray:
-    """Not `np.load`, which allocates whatever the header claims."""
+def _npy_labels_header(content: bytes, path: Path) -> _NpyHeader:
+    shape, _, dtype, _ = header = _npy_header(content, path, _LABEL_FORM)
+    if dtype.kind not in "fiub" or shape[1:] not in ((), (1,)) or not shape:
+        raise InputError(f"holds {dtype} of shape {shape}, not a label a point", source=path)
+    require_few_points(shape[0], path)
+    return header
+
+
+def _npy_header(content: bytes, path: Path, hint: str) -> _NpyHeader:
     file, formats = io.BytesIO(content), np.lib.format
     try:
         major, _ = formats.read_magic(file)
@@ -140,12 +177,16 @@ def _load_array(content: bytes, path: Path, hint: str) -> np.ndarray:
         raise InputError("is not a .npy file", source=path, hint=hint) from None
     if dtype.hasobject:
         raise InputError("holds pickled objects, which are never loaded", source=path, hint=hint)
-    if shape and shape[0] > MAX_POINTS:
-        raise InputError(f"has more than the limit of {MAX_POINTS:,} points", source=path, hint=CUT_SHORT)
-    if content.startswith(formats.MAGIC_PREFIX, file.tell() + math.prod(shape) * dtype.itemsize):
+    return _NpyHeader(shape, by_columns, dtype, file.tell())
+
+
+def _load_array(content: bytes, header: _NpyHeader, path: Path, hint: str) -> np.ndarray:
+    """Not `np.load`, which allocates whatever the header claims."""
+    shape, by_columns, dtype, start = header
+    if content.startswith(np.lib.format.MAGIC_PREFIX, start + math.prod(shape) * dtype.itemsize):
         raise InputError("holds several arrays, saved one after another", source=path, hint=hint)
     try:
-        values = np.frombuffer(content, dtype, math.prod(shape), file.tell())
+        values = np.frombuffer(content, dtype, math.prod(shape), start)
         return values.reshape(shape, order="F" if by_columns else "C")
     except (ValueError, OverflowError):
         raise InputError(f"does not hold the {shape} of its header", source=path, hint=CUT_SHORT) from None
@@ -160,7 +201,11 @@ def _read_raw(content: bytes, path: Path) -> np.ndarray:
 def verify_raw(path: Path) -> None:
     """Raise where `read_points` would, from the start of the file alone."""
     with reading(path), path.open("rb") as file:
-        _check_raw(file.read(4 * _VALUES_JUDGED), path.stat().st_size, path)
+        _check_raw_head(file.read(4 * _VALUES_JUDGED), path)
+
+
+def _check_raw_head(head: bytes, path: Path) -> None:
+    _check_raw(head[: 4 * _VALUES_JUDGED], path.stat().st_size, path)
 
 
 def _check_raw(head: bytes, size: int, path: Path) -> None:

@@ -20,7 +20,7 @@ MAX_POINTS = 2**28
 _MAX_VALUES = 4096
 CUT_SHORT = "The file is cut short or damaged. Copy or export it again."
 
-_MAX_HEADER_BYTES = 2**20
+MAX_HEADER_BYTES = 2**20
 _COMMENT = re.compile(rb"(?im)^(\xef\xbb\xbf)?[ \t]*(#|comment|obj_info).*")
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
 _WHOLE_SIZES = {"char": 1, "short": 2, "int": 4, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
@@ -52,7 +52,7 @@ class _Column(NamedTuple):
 def _split_header(content: bytes, last: str, path: Path) -> tuple[list[Line], memoryview]:
     """The lines up to the one that starts with the word `last`, and what follows it."""
     ending = re.compile(rb"(?im)^[ \t]*%b(?!\S).*\n?" % last.encode())
-    if found := ending.search(content, 0, _MAX_HEADER_BYTES):
+    if found := ending.search(content, 0, MAX_HEADER_BYTES):
         # Comments may be in any encoding.
         header = decode(_COMMENT.sub(b"", content[: found.end()]), path).split("\n")
         lines = [Line(path, number, text.strip()) for number, text in enumerate(header, 1) if text.strip()]
@@ -66,6 +66,13 @@ def _whole_number(word: str, line: Line, most: int) -> int:
     if not (word.isascii() and word.isdigit() and len(word) < 20 and int(word) <= most):
         raise line.error(f"{word[:40]!r} is not a whole number from 0 to {most:,}")
     return int(word)
+
+
+def require_few_points(count: int, path: Path) -> int:
+    if count > MAX_POINTS:
+        problem = f"has {count:,} points, more than the limit of {MAX_POINTS:,}"
+        raise InputError(problem, source=path, hint=f"Cut it into parts. If it has fewer: {CUT_SHORT}")
+    return count
 
 
 def _refuse_surplus(rest: memoryview, count: int, path: Path) -> None:
@@ -155,13 +162,18 @@ class _Element:
     first_list: Line | None = None
 
 
-def read_ply(content: bytes, path: Path) -> Properties:
-    """Its vertices, in text or in either byte order."""
+def ply_header(content: bytes, path: Path) -> tuple[list[Line], memoryview, list[_Element]]:
+    """Its lines, what follows them, and the elements that they declare."""
     lines, body = _split_header(content, "end_header", path)
     if lines[0].text.lower() != "ply":
         raise InputError("is not a PLY file: its first line is not 'ply'", source=path)
+    return lines, body, _elements(lines, _BYTE_ORDERS[_encoding(lines)])
+
+
+def read_ply(content: bytes, path: Path) -> Properties:
+    """Its vertices, in text or in either byte order."""
+    lines, body, elements = ply_header(content, path)
     encoding = _encoding(lines)
-    elements = _elements(lines, _BYTE_ORDERS[encoding])
     place = next((place for place, one in enumerate(elements) if one.name == "vertex"), None)
     if place is None or not elements[place].columns:
         raise InputError("has no 'vertex' element with properties", source=path)
@@ -193,8 +205,9 @@ def _elements(lines: list[Line], byte_order: str) -> list[_Element]:
     for line in lines:
         match line.text.lower().split():
             case ["element", name, count]:
-                most = MAX_POINTS if name == "vertex" else _MAX_ELEMENTS
-                elements.append(_Element(name, _whole_number(count, line, most)))
+                elements.append(_Element(name, _whole_number(count, line, _MAX_ELEMENTS)))
+                if name == "vertex":
+                    require_few_points(elements[-1].count, line.path)
             case ["property", "list", *_] if elements:
                 elements[-1].first_list = elements[-1].first_list or line
             case ["property", kind, *words] if elements and words and kind in _PLY_TYPES:
@@ -220,12 +233,17 @@ def write_ply(path: Path, properties: Mapping[str, np.ndarray]) -> None:
         file.write(records.data)
 
 
-def read_pcd(content: bytes, path: Path) -> Properties:
+def pcd_header(content: bytes, path: Path) -> tuple[list[Line], memoryview, list[_Column], int]:
+    """Its lines, what follows them, and the columns and number of points that they declare."""
     lines, body = _split_header(content, "DATA", path)
     header = {line.text.split()[0].upper(): line for line in lines}
     if missing := [key for key in ("FIELDS", "SIZE", "TYPE") if key not in header]:
         raise InputError(f"has no {missing[0]} line in its header", source=path)
-    columns, count = _columns(header), _point_count(header)
+    return lines, body, _columns(header), _point_count(header)
+
+
+def read_pcd(content: bytes, path: Path) -> Properties:
+    lines, body, columns, count = pcd_header(content, path)
     match _words(lines[-1]):
         case ["ascii"]:
             return _text_records(body, columns, count, lines[-1])
@@ -259,14 +277,14 @@ def _columns(header: _Header) -> list[_Column]:
 
 def _point_count(header: _Header) -> int:
     stated = {
-        key: _whole_number(" ".join(_words(header[key])), header[key], MAX_POINTS)
+        key: _whole_number(" ".join(_words(header[key])), header[key], _MAX_ELEMENTS)
         for key in ("POINTS", "WIDTH", "HEIGHT")
         if key in header
     }
     count = stated.get("POINTS", stated.get("WIDTH", -1) * stated.get("HEIGHT", 1))
-    if not 0 <= count <= MAX_POINTS:
+    if count < 0:
         raise header["DATA"].error(f"the header does not give POINTS, from 0 to {MAX_POINTS:,}")
-    return count
+    return require_few_points(count, header["DATA"].path)
 
 
 def _compressed(body: memoryview, columns: list[_Column], count: int, path: Path) -> Properties:
