@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from types import SimpleNamespace
 
 import numba
 import pytest
@@ -11,6 +12,7 @@ from surefoot._doctor.gpus import Driver, ask_driver, gpu_problems
 
 H100 = Driver("580.1", ["H100"])
 CUDA_13 = {"version": "2.11.0", "cuda": "13.0"}
+ROCM_7 = {"version": "2.14.1", "cuda": None, "hip": "7.2"}
 UNSEEN = {"devices": [], "architectures": ["sm_75", "sm_90"], "complaint": None}
 
 
@@ -33,6 +35,15 @@ def test_no_c_compiler(has_gpu, severity, tmp_path, monkeypatch):
     assert found.severity == severity
     monkeypatch.setenv("CC", sys.executable)
     assert not with_remedy(machine.triton_problems(has_gpu=has_gpu), "Install gcc")
+
+
+def test_windows_needs_no_c_compiler_and_has_no_apt(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="win32", version_info=sys.version_info))
+    monkeypatch.setattr(machine.sysconfig, "get_paths", lambda _: {"include": tmp_path})
+    (found,) = machine.triton_problems(has_gpu=True)
+    assert "Python.h" in found.problem and "apt" not in found.remedy
 
 
 @pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "NUMBA_CACHE_DIR", "SUREFOOT_CACHE"])
@@ -101,6 +112,8 @@ def seeing(*capability):
         (H100, CUDA_13, UNSEEN, "warning", "hides the H100"),
         (H100, CUDA_13, seeing(12, 0), "error", "Card is sm_120"),
         (H100, CUDA_13, seeing(7, 5), "warning", "sm_80 and later"),
+        (Driver(), ROCM_7, seeing(9, 4), "warning", "never run on an AMD GPU"),
+        (Driver(), ROCM_7, UNSEEN, "warning", "rocminfo"),
     ],
 )
 def test_why_a_gpu_cannot_be_used(driver, build, seen, severity, phrase, monkeypatch):

@@ -95,11 +95,11 @@ def test_definition(check, anywhere):
     anywhere(check)
 
 
-def check_sorted_by_place():
+def check_sorted_by_place(count=70):
     from surefoot.ops._boxes import gpu_nms
 
     torch.manual_seed(0)
-    boxes, scores, groups = clusters(70, 5), torch.rand(70), torch.randint(-1, 1, (70,))
+    boxes, scores, groups = clusters(count, 5), torch.rand(count), torch.randint(-1, 1, (count,))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu_nms, "_LEAST_TO_SORT_BY_PLACE", 0)
         kept = ops.nms_rotated(boxes, scores, 0.3, groups=groups)

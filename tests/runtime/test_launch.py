@@ -1,6 +1,6 @@
 """What a kernel's binary is given, by Triton's public call and by the direct one.
 
-On a CPU, Triton binds and compiles as it always does. Only its CUDA driver is simulated.
+On a CPU, Triton binds and compiles as it always does. Only its GPU driver is simulated.
 """
 
 from types import SimpleNamespace
@@ -46,11 +46,11 @@ class Launch(NamedTuple):
 
 
 class Driver:
-    """Triton's interface to CUDA, and torch's current device and stream."""
+    """Triton's interface to a GPU, and torch's current device and stream."""
 
     def __init__(self):
         self.device, self.stream, self.launches, self.public_calls = 0, 1000, [], 0
-        self.utils = self
+        self.utils, self.target = self, ("cuda", 90, 32)
 
     def exchange(self, device):
         previous, self.device = self.device, device
@@ -63,7 +63,7 @@ class Driver:
         return self.stream + device
 
     def get_current_target(self):
-        return triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        return triton.backends.compiler.GPUTarget(*self.target)
 
     def get_device_properties(self, device):
         return {"max_shared_mem": 2**16}
@@ -171,6 +171,19 @@ def test_only_a_checked_triton_is_called_directly(driver, monkeypatch, version, 
     for _ in range(2):
         kernel.launch(1, on_gpu(), None, on_gpu(), 16, 1.0, BLOCK=64, SHIFT=7)
     assert (len(driver.launches), driver.public_calls) == (2, 1 if is_direct else 2)
+
+
+def test_on_rocm_it_launches_publicly_with_options_that_amd_takes(driver, monkeypatch):
+    driver.target = ("hip", "gfx942", 64)
+    monkeypatch.setattr(torch.version, "hip", "7.2")
+    with monkeypatch.context() as patch:
+        patch.setattr(triton, "__version__", internals.CHECKED_TRITONS[0])
+        kernel = launch.UnfusedKernel(scale_and_add)
+    kernel.jit.add_pre_run_hook(driver.count_public_call)
+    for _ in range(2):
+        kernel.launch(1, on_gpu(), None, on_gpu(), 16, 1.0, warps=32, registers=40, BLOCK=64, SHIFT=7)
+    options = driver.launches[1].binary.options
+    assert (driver.public_calls, options.num_warps, options.enable_fp_fusion) == (2, 16, False)
 
 
 def test_the_tracer_finds_where_triton_starts_kernels(kernel, driver):

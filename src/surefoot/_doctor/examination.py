@@ -15,13 +15,13 @@ from surefoot._doctor.installed import import_folders, torch_extensions
 from surefoot._doctor.probe import IMPORT_STEP, Outcome, run_probe
 from surefoot._doctor.problem import Problem
 from surefoot._guard.binaries import architectures
+from surefoot._runtime.triton_advice import how_to_get_triton
 from surefoot._version import __version__
 
 _LIBRARY_REMEDIES = {
     "torch": "Reinstall it: `pip install --force-reinstall torch torchvision`.",
     "torchvision": "It must match torch: `pip install --force-reinstall torch torchvision`.",
     "numba": "It must support this NumPy: `pip install --upgrade numba`.",
-    "triton": "Reinstall torch, whose CUDA builds for Linux bring the matching Triton.",
 }
 _MOST_DEVICES_AT_ONCE = 9
 
@@ -62,7 +62,8 @@ def examine() -> Examination:
         if examination.versions["triton"]:
             findings += machine.triton_problems(has_gpu=has_gpu)
         findings += [*machine.cache_problems(), *machine.shared_memory_problems()]
-        _examine_extensions(examination)
+        # Only NVIDIA's architectures are read from an extension.
+        _examine_extensions(examination, examination.gpus if examination.versions["cuda"] else [])
 
     if examination.versions["torch"]:
         for device, test in tests.items():
@@ -92,22 +93,27 @@ def _library_problems(libraries: Mapping[str, Outcome], *, has_gpu: bool) -> Ite
         if not failure or (name == "triton" and not has_gpu):
             continue
         if name == "gpus":
-            remedy = "Check that nvidia-smi works. After a suspend or a driver update, restart the machine."
+            tool = "rocminfo" if libraries["torch"].result["hip"] else "nvidia-smi"
+            remedy = f"Check that {tool} works. After a suspend or a driver update, restart the machine."
             yield Problem("error", "torch", f"cannot list the GPUs: {failure}", remedy)
+        elif name == "triton":
+            build = libraries["torch"].result
+            remedy = how_to_get_triton(build["version"], rocm=bool(build["hip"]))
+            yield Problem("error", name, f"cannot be loaded: {failure}", remedy)
         else:
             yield Problem("error", name, f"cannot be loaded: {failure}", _LIBRARY_REMEDIES[name])
         if name == "torch":
             return  # The others fail for its sake.
 
 
-def _examine_extensions(examination: Examination) -> None:
+def _examine_extensions(examination: Examination, cuda_gpus: list[dict[str, Any]]) -> None:
     spec = find_spec("torch")
     if not (spec and spec.origin):
         return
     torch = InstalledTorch(Path(spec.origin).parent / "lib")
     if "libc10.so" not in torch.libraries:
         return
-    gpus = {gpu["name"]: tuple(gpu["capability"]) for gpu in examination.gpus}
+    gpus = {gpu["name"]: tuple(gpu["capability"]) for gpu in cuda_gpus}
     for package, libraries in sorted(torch_extensions(import_folders()).items()):
         examination.extensions[package] = sorted(set().union(*map(architectures, libraries)))
         examination.findings += extension_problems(package, libraries, torch, gpus)

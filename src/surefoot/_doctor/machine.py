@@ -21,16 +21,21 @@ def triton_problems(*, has_gpu: bool) -> Iterator[Problem]:
     """Triton compiles a little C on first use. Without a GPU nothing here uses it, so these only warn."""
     severity: Literal["error", "warning"] = "error" if has_gpu else "warning"
     chosen = os.environ.get("CC")
-    if not any(map(shutil.which, ["gcc", "clang"] if chosen is None else [chosen])):
+    on_windows = sys.platform == "win32"
+    is_bundled = on_windows and chosen is None  # triton-windows brings TinyCC.
+    if not is_bundled and not any(map(shutil.which, ["gcc", "clang"] if chosen is None else [chosen])):
         missing = (
             "neither gcc nor clang is on PATH" if chosen is None else f"CC is {chosen!r}, which is not one"
         )
-        remedy = "Install gcc (`apt install gcc`), or set CC to the path of a C compiler."
+        first = "Unset CC" if on_windows else "Install gcc (`apt install gcc`)"
+        remedy = f"{first}, or set CC to the path of a C compiler."
         yield Problem(severity, "triton", f"needs a C compiler to run on a GPU, but {missing}", remedy)
     # Debian's own scheme points to /usr/local, where the headers are not.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     if not (header := Path(sysconfig.get_paths(scheme)["include"], "Python.h")).exists():
         remedy = f"Install Python's headers (`apt install python3.{sys.version_info.minor}-dev`)."
+        if on_windows:
+            remedy = "Use a full installation of Python, which has the folders include and libs."
         yield Problem(severity, "triton", f"needs {header} to run on a GPU, but it is missing", remedy)
     home = Path(os.environ.get("TRITON_HOME") or _home())
     if not _writable(cache := Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")):

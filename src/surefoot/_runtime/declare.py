@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from surefoot._runtime.internals import count_modes, is_transforming, jit_trace
+from surefoot._runtime.triton_advice import how_to_get_triton
 
 # Raw operators have no gradient and trust their shapes, so the namespace is marked private.
 NAMESPACE = "_surefoot"
@@ -65,9 +66,7 @@ def kernels(family: str, tensor: torch.Tensor) -> ModuleType:
 @cache
 def _load(family: str, on_gpu: bool) -> ModuleType:
     if on_gpu and find_spec("triton") is None:
-        raise ModuleNotFoundError(
-            "Surefoot's GPU operators need Triton, which comes with torch's CUDA builds for Linux. "
-            "Reinstall torch, or run on the CPU.",
-            name="triton",
-        )
+        advice = how_to_get_triton(torch.__version__, rocm=torch.version.hip is not None)
+        message = f"Surefoot's GPU operators need Triton; the CPU ones do not. {advice}"
+        raise ModuleNotFoundError(message, name="triton")
     return import_module(f"{family}.{'gpu' if on_gpu else 'cpu'}")

@@ -51,7 +51,7 @@ storage_at = _bind("_C._construct_storage_from_data_pointer")  # From an address
 
 # Triton
 
-# Those on which `direct_launcher` has run on a GPU: tests/runtime/test_launch.py does that.
+# Those on which `direct_launcher` has run on an NVIDIA GPU: tests/runtime/test_launch.py does that.
 CHECKED_TRITONS = ("3.6",)
 
 # Where kernels start, as (module, class, method). These take a kernel's arguments,

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 
@@ -16,6 +17,12 @@ from surefoot._runtime.internals import (
 )
 
 MAX_PROGRAMS = 2**31 - 1
+_MOST_WAVES = 16  # AMD's warps may have 64 threads, and a program at most 1,024.
+
+
+def on_rocm() -> bool:
+    """Whether the devices that torch calls "cuda" are AMD's."""
+    return torch.version.hip is not None
 
 
 class Kernel:
@@ -37,8 +44,9 @@ class Kernel:
         self.function = function
         self.jit = triton.jit(function, do_not_specialize=list(self.scalars))
         # Going straight to the binary skips Triton's own lookup, most of a small call's cost. That call is
-        # private, and a change in it would hand kernels the wrong memory, so other versions do without.
-        self.launches_directly = ".".join(triton.__version__.split(".")[:2]) in CHECKED_TRITONS
+        # private, and a change in it would hand kernels the wrong memory, so it is kept to where it ran.
+        version = ".".join(triton.__version__.split(".")[:2])
+        self.launches_directly = version in CHECKED_TRITONS and not on_rocm()
         self._direct: dict[tuple[Any, ...], DirectLaunch] = {}
 
     def launch(
@@ -46,13 +54,19 @@ class Kernel:
     ) -> None:
         """Run `programs` programs. The grid has one axis, since the other two stop at 65,535.
 
-        `registers` caps those of a thread, for kernels whose cold code would otherwise limit occupancy.
+        `registers` caps an NVIDIA thread's, for kernels whose cold code would otherwise limit occupancy.
         """
         if programs == 0:
             return
         if programs > MAX_PROGRAMS:
             raise OverflowError(f"{self.function.__name__} needs {programs:,} programs; split the input")
         self._run(programs, arguments, [constants[name] for name in self.constants], (warps, registers))
+
+    def options(self, warps: int, registers: int | None) -> dict[str, Any]:
+        """For Triton's compiler, which refuses one that its backend does not know."""
+        if on_rocm():
+            return {"num_warps": min(warps, _MOST_WAVES), "enable_fp_fusion": self.fuses_multiply_add}
+        return {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": self.fuses_multiply_add}
 
     def _run(
         self, programs: int, arguments: tuple[Any, ...], constants: list[Any], limits: tuple[int, int | None]
@@ -77,13 +91,7 @@ class Kernel:
             if (direct := self._direct.get(variant)) is not None:
                 direct(programs, device, (*addresses, *arguments[len(addresses) :], *constants))
                 return
-            binary = self.jit[(programs,)](
-                *arguments,
-                *constants,
-                num_warps=limits[0],
-                maxnreg=limits[1],
-                enable_fp_fusion=self.fuses_multiply_add,
-            )
+            binary = self.jit[(programs,)](*arguments, *constants, **self.options(*limits))
             if self.launches_directly and binary is not None:  # Triton's interpreter makes none.
                 self._direct[variant] = direct_launcher(binary)
         finally:

@@ -1,8 +1,18 @@
 """Compiles a recorded launch for a GPU that need not be present."""
 
+from contextlib import contextmanager
 from importlib import import_module
 
+import pytest
 import torch
+
+# Backend, threads a warp, and bytes of shared memory that a program may have.
+TARGETS = {
+    80: ("cuda", 32, 163 * 1024),
+    90: ("cuda", 32, 227 * 1024),
+    120: ("cuda", 32, 99 * 1024),
+    "gfx942": ("hip", 64, 64 * 1024),
+}
 
 _POINTER_TYPES = {
     torch.float64: "*fp64",
@@ -18,10 +28,19 @@ _POINTER_TYPES = {
 }
 
 
-def compile_launch(launch, capability):
+@contextmanager
+def as_on(target):
+    """Makes torch seem built for this target's vendor."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.version, "hip", "7.2" if TARGETS[target][0] == "hip" else None)
+        yield
+
+
+def compile_launch(launch, target):
+    """With the launcher's options, and the checks that Triton makes only when it launches."""
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    from triton.compiler import ASTSource, make_backend
 
     kernel = getattr(import_module(launch.module), launch.name)
     constants = dict(zip(kernel.constants, launch.constants, strict=True))
@@ -35,14 +54,15 @@ def compile_launch(launch, capability):
         name: kind.name.replace("uint", "u").replace("int", "i") for name, kind in kernel.scalars.items()
     }
     signature |= dict.fromkeys(kernel.constants, "constexpr")
-    warps, registers = launch.limits
-    options = {"num_warps": warps, "maxnreg": registers, "enable_fp_fusion": kernel.fuses_multiply_add}
-    source = ASTSource(kernel.jit, signature, constants, aligned)
-    return triton.compile(
-        source,
-        GPUTarget("cuda", capability, 32),
-        options,
-    )
+    backend, threads, shared_bytes = TARGETS[target]
+    gpu = GPUTarget(backend, target, threads)
+    with as_on(target):
+        options = kernel.options(*launch.limits)
+    assert set(options) <= set(vars(make_backend(gpu).parse_options({}))), options
+    binary = triton.compile(ASTSource(kernel.jit, signature, constants, aligned), gpu, options)
+    assert binary.kernel.startswith(b"\x7fELF"), launch
+    assert binary.metadata.num_warps * threads <= 1024 and binary.metadata.shared <= shared_bytes, launch
+    return binary
 
 
 def in_bfloat16(launch):

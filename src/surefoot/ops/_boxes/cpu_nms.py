@@ -8,20 +8,34 @@ from torch import Tensor
 
 from surefoot._runtime.faults import decode, record_fault
 from surefoot._runtime.pool import cpu_kernel, parallel_for
-from surefoot.ops._boxes.cpu_overlap import D, X, Y, Z, extents_meet, joint_extents, make_table, overlap
+from surefoot.ops._boxes.cpu_overlap import (
+    LEFT,
+    RIGHT,
+    D,
+    X,
+    Y,
+    Z,
+    extents_meet,
+    joint_extents,
+    make_table,
+    overlap,
+)
 
 _FAN = 32
 
 
 def suppress(
-    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, most: int, record: Tensor
 ) -> Tensor:
+    """The first `most` rows that are kept, best first."""
     order = scores.argsort(descending=True, stable=True)
     table = make_table(record, boxes)[order.numpy()]
     table[:, Z], table[:, D] = 0, 0.5  # Seen from above.
     values = scores.double().numpy()
     if decode(record.tolist()) is None:
         record_fault(record, np.isnan(values), values.view(np.int64), start=boxes.numel())
+    if np.float32(threshold) >= 1:  # No IoU is above it.
+        return order[:most]
 
     group = np.zeros(len(table), np.int64) if groups is None else groups.numpy()[order.numpy()]
     ranks = _ranks_by_place(table, group)
@@ -34,16 +48,16 @@ def suppress(
     parallel_for(
         _suppress_groups,
         len(bounds) - 1,
-        *(*tree, bounds, visits, np.float32(threshold), undecided, verdicts),
+        *(*tree, bounds, visits, np.float32(threshold), most, undecided, verdicts),
         nanoseconds_each=300 * len(table) / (len(bounds) - 1),
     )
-    return order[torch.from_numpy(np.sort(ranks[verdicts]))]
+    return order[torch.from_numpy(np.sort(ranks[verdicts])[:most])]
 
 
 def survivors(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
 ) -> Tensor:
-    kept = suppress(boxes, scores, groups, threshold, record)
+    kept = suppress(boxes, scores, groups, threshold, len(boxes), record)
     return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, kept, True)
 
 
@@ -64,16 +78,23 @@ def _suppress_groups(
     bounds: np.ndarray,
     visits: np.ndarray,
     threshold: float,
+    most: int,
     undecided: np.ndarray,
     kept: np.ndarray,
 ) -> None:
     for group in range(start, stop):
         first, last = bounds[group], bounds[group + 1] - 1
+        wanted = most
         for visit in range(first, last + 1):
             box = visits[visit]
             if not undecided[box]:
                 continue
             undecided[box], kept[box] = False, True
+            wanted -= 1
+            if wanted <= 0:  # The rest of the group cannot be among the best.
+                break
+            if table[box, LEFT] > table[box, RIGHT]:
+                continue
             for branch in range(first // _FAN**2, last // _FAN**2 + 1):
                 if not extents_meet(table, box, branches, branch):
                     continue

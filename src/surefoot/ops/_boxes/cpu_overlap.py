@@ -19,7 +19,8 @@ def make_table(record: Tensor, *arguments: Tensor) -> np.ndarray:
     sides = slice(2, 4) if width < 7 else slice(3, 6)
     bad[:, sides] |= given[:, sides] < (given[:, :2] if width == 4 else 0)
     record_fault(record, bad, given.view(np.int64))
-    given[bad.any(1)] = 0
+    if bad.any():
+        given[bad.any(1)] = 0
 
     table = np.empty((len(given), 12))
     if width == 4:
@@ -36,6 +37,9 @@ def make_table(record: Tensor, *arguments: Tensor) -> np.ndarray:
     for centre, low, high, own, other in ((X, LEFT, RIGHT, W, H), (Y, TOP, BOTTOM, H, W)):
         reach = (table[:, own] * cos + table[:, other] * sin) * 1.00001  # No rounding may hide an overlap.
         table[:, low], table[:, high] = table[:, centre] - reach, table[:, centre] + reach
+    # A box of no area overlaps nothing. With empty extents, padding on one spot is never compared.
+    if not table[:, W : H + 1].all():
+        table[(table[:, W] == 0) | (table[:, H] == 0), LEFT : RIGHT + 1] = np.inf, -np.inf
     return table
 
 

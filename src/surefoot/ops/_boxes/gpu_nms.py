@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.faults_gpu import record_fault
-from surefoot._runtime.launch import Kernel, UnfusedKernel, blocks
+from surefoot._runtime.launch import Kernel, UnfusedKernel, blocks, on_rocm
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.ops._boxes.gpu_order import best_first, kept_rows, ranks_by_place
 from surefoot.ops._boxes.gpu_overlap import overlap
@@ -28,25 +28,29 @@ from surefoot.ops._boxes.gpu_table import (
 _UNDECIDED, _KEPT, _REMOVED = map(tl.constexpr, range(3))
 _NO_RANK = tl.constexpr(2**31 - 1)
 _LEAST_TO_SORT_BY_PLACE = 8192
+# With a cap on the kept boxes, ranks are decided in stages that double in size, between these.
+_LEAST_A_STAGE, _MOST_A_STAGE = 2**14, 2**17
+_ROUNDS_TO_ONE = 1 - 2**-25  # In float32. No IoU is above that.
 
 
 def suppress(
-    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, most: int, record: Tensor
 ) -> Tensor:
-    return kept_rows(*_verdicts(boxes, scores, groups, threshold, record))
+    rows = kept_rows(*_verdicts(boxes, scores, groups, threshold, most, record))
+    return rows if most == boxes.shape[0] else rows[:most]
 
 
 def survivors(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
 ) -> Tensor:
-    order, kept = _verdicts(boxes, scores, groups, threshold, record)
+    order, kept = _verdicts(boxes, scores, groups, threshold, boxes.shape[0], record)
     return torch.empty_like(kept).scatter_(0, order, kept)
 
 
 def _verdicts(
-    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, most: int, record: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The rows, best first, and whether each of those is kept."""
+    """The rows, best first, and whether each of those is kept. They may end once `most` are."""
     count, boxes, order = boxes.shape[0], boxes.contiguous(), best_first(scores)
     ranks = ranks_by_place(boxes, groups, order) if count >= _LEAST_TO_SORT_BY_PLACE else None
     rows = order if ranks is None else order[ranks]
@@ -75,9 +79,22 @@ def _verdicts(
         boxes.numel(),
         warps=8,
     )
+    if threshold >= _ROUNDS_TO_ONE:
+        return order, torch.ones_like(order, dtype=torch.bool)
+
     kept = order.new_empty(count, dtype=torch.bool)
-    _decide.launch(count, table, *tree, kept, length, branches, threshold, warps=1, registers=64)
-    return order, kept
+    decided, stage = 0, max(most, _LEAST_A_STAGE)
+    while True:  # Each launch takes up the ranks where the last left off.
+        stage = min(stage, count - decided)
+        _decide.launch(
+            stage, table, *tree, kept, length, branches, threshold, ATOMIC=on_rocm(), warps=1, registers=64
+        )
+        decided += stage
+        if decided == count:
+            return order, kept
+        if kept[:decided].sum().item() >= most:
+            return order[:decided], kept[:decided]
+        stage = min(decided, _MOST_A_STAGE)
 
 
 @triton.jit
@@ -151,8 +168,9 @@ def _any(flags: tl.tensor) -> tl.tensor:
 @UnfusedKernel
 def _decide(
     table: tl.tensor, node_extents: tl.tensor, node_groups: tl.tensor, counters: tl.tensor, kept: tl.tensor,
-    length: tl.int64, branches: tl.int64, threshold: tl.float32,
+    length: tl.int64, branches: tl.int64, threshold: tl.float32, ATOMIC: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Triton ignores `volatile` for AMD, where a warp would wait for ever. There verdicts are `ATOMIC`."""
     nodes, leaves = branches * (1024 + 32 + 1), branches * 1024
     verdicts, lane = counters + nodes, tl.arange(0, 32)
     rank = tl.atomic_add(verdicts + 2 * leaves, 1, sem="relaxed")
@@ -177,7 +195,10 @@ def _decide(
                 )
                 while (twig < 32) & ~beaten:
                     leaf = (twigs + twig) * 32 + lane
-                    verdict = tl.load(verdicts + leaf, volatile=True)
+                    if ATOMIC:
+                        verdict = tl.atomic_or(verdicts + leaf, 0, sem="relaxed")
+                    else:
+                        verdict = tl.load(verdicts + leaf, volatile=True)
                     rival = _may_hold_rivals(node_extents, node_groups, counters, nodes, leaf, own)
                     rival &= verdict != _REMOVED
                     if _any(rival):
@@ -191,9 +212,16 @@ def _decide(
             first += 32
 
         while _any(watched >= 0) & ~beaten:
-            awaited = tl.load(verdicts + watched, watched >= 0, _REMOVED, volatile=True)
+            if ATOMIC:
+                awaited = tl.atomic_or(verdicts + watched, 0, watched >= 0, sem="relaxed")
+                awaited = tl.where(watched >= 0, awaited, _REMOVED)
+            else:
+                awaited = tl.load(verdicts + watched, watched >= 0, _REMOVED, volatile=True)
             beaten = _any(awaited == _KEPT)
             watched = tl.where(awaited == _UNDECIDED, watched, -1)
         searching = _any(crowded) & ~beaten
-    tl.store(verdicts + place, tl.where(beaten, _REMOVED, _KEPT))
+    if ATOMIC:
+        tl.atomic_xchg(verdicts + place, tl.where(beaten, _REMOVED, _KEPT), sem="relaxed")
+    else:
+        tl.store(verdicts + place, tl.where(beaten, _REMOVED, _KEPT))
     tl.store(kept + rank, ~beaten)

@@ -128,6 +128,8 @@ def _fill_table(
     # The reaches are a little generous, so that no rounding hides an overlap.
     x_reach = (w * tl.abs(cos) + h * tl.abs(sin)) * 1.00001
     y_reach = (w * tl.abs(sin) + h * tl.abs(cos)) * 1.00001
+    # A box of no area overlaps nothing. With empty extents, padding on one spot is never compared.
+    x_reach = tl.where((w > 0) & (h > 0), x_reach, -float("inf"))
     cos_rest, sin_rest = cos - cos.to(real).to(tl.float64), sin - sin.to(real).to(tl.float64)
     per_w, per_h = 0.5 / w.to(real), 0.5 / h.to(real)
     fields: tl.tuple = (x, y, w, h, cos, sin, cos_rest, sin_rest, per_w, per_h, x_reach, y_reach)

@@ -31,7 +31,7 @@ def nms_rotated(
         scores: `(N,)`, higher for better boxes.
         iou_threshold: From 0 to 1.
         groups: `(N,)` integers, such as classes or images. Boxes suppress only those of their own group.
-        max_kept: Return no more than this many, over all groups.
+        max_kept: Return no more than this many, over all groups. The search stops once it has them.
 
     Returns:
         The int64 indices of the kept boxes, best first.
@@ -136,8 +136,8 @@ def _nms(
 ) -> Tensor:
     if boxes.shape[0] == 0:
         return boxes.new_empty(0, dtype=torch.int64)
-    kept = _run(kernels(__package__, boxes).suppress, boxes, scores, threshold, groups)
-    return kept if max_kept is None else kept[:max_kept]
+    most = boxes.shape[0] if max_kept is None else min(int(max_kept), boxes.shape[0])
+    return _run(kernels(__package__, boxes).suppress, boxes, scores, groups, threshold, most)
 
 
 def _empty_mask(boxes: Tensor, *_: Any) -> Tensor:
@@ -148,11 +148,11 @@ def _empty_mask(boxes: Tensor, *_: Any) -> Tensor:
 def _nms_mask(boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None) -> Tensor:
     if boxes.shape[0] == 0:
         return _empty_mask(boxes)
-    return _run(kernels(__package__, boxes).survivors, boxes, scores, threshold, groups)
+    return _run(kernels(__package__, boxes).survivors, boxes, scores, groups, threshold)
 
 
 def _run(
-    kernel: Callable[..., Tensor], boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None
+    kernel: Callable[..., Tensor], boxes: Tensor, scores: Tensor, groups: Tensor | None, *limits: float
 ) -> Tensor:
     op, groups = _OPS[boxes.shape[1]], None if groups is None else groups.contiguous()
-    return run_on_boxes(kernel, op, ("boxes", "scores"), boxes, scores.contiguous(), groups, threshold)
+    return run_on_boxes(kernel, op, ("boxes", "scores"), boxes, scores.contiguous(), groups, *limits)

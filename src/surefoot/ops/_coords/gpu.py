@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.faults_gpu import record_fault
-from surefoot._runtime.launch import Kernel, blocks
+from surefoot._runtime.launch import Kernel, blocks, on_rocm
 
 _INSERTED, _FOUND, _WARPS = 32, 64, 1  # One warp needs no barrier to agree that it is done.
 _ODD = tl.constexpr(0x2545F4914F6CDD1D)
@@ -13,8 +13,10 @@ _ODD = tl.constexpr(0x2545F4914F6CDD1D)
 
 def insert(table: Tensor, coords: Tensor, record: Tensor | None) -> None:
     count = coords.shape[0]
-    programs = blocks(count, _INSERTED)
-    _insert.launch(programs, table, coords, record, table.shape[0], count, BLOCK=_INSERTED, warps=_WARPS)
+    block = 64 if on_rocm() else _INSERTED  # A row for each thread of the warp, so that none swaps twice.
+    _insert.launch(
+        blocks(count, block), table, coords, record, table.shape[0], count, BLOCK=block, warps=_WARPS
+    )
 
 
 def find(table: Tensor, coords: Tensor, queries: Tensor, rows: Tensor) -> None:

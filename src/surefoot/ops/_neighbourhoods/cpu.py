@@ -19,7 +19,11 @@ def find_nearest(points: Tensor, members: Tensor) -> None:
     tree = KDTree(cloud, leafsize=32, balanced_tree=False)
     for start in range(0, len(cloud), _QUERIES_AT_ONCE):
         rows = tree.indices[start : start + _QUERIES_AT_ONCE]  # In the tree's order, which stays in cache.
-        found[rows] = tree.query(cloud[rows], size, workers=torch.get_num_threads())[1].reshape(-1, size)
+        # Copies of a point share one leaf, however many they are, and a query reads it all. One asks for all.
+        queries, differs = cloud[rows], np.ones(len(rows), np.bool_)
+        differs[1:] = (queries[1:] != queries[:-1]).any(1)
+        nearest = tree.query(queries[differs], size, workers=torch.get_num_threads())[1].reshape(-1, size)
+        found[rows] = nearest if differs.all() else nearest[differs.cumsum() - 1]
 
 
 def find_axes(points: Tensor, members: Tensor, variances: Tensor, axes: Tensor) -> None:

@@ -6,7 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
-from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP, precision, whole_groups, zero_sums
+from surefoot.ops._sparse_conv.gpu_matrices import (
+    CHANNELS_A_GROUP,
+    GROUP,
+    precision,
+    stages,
+    whole_groups,
+    zero_sums,
+)
 from surefoot.ops._sparse_conv.plan import TILE
 
 
@@ -39,7 +46,7 @@ def convolve(
         TILE=TILE,
         INPUTS=size.inputs,
         OUTPUTS=size.outputs,
-        STAGES=size.stages,
+        STAGES=stages(size.stages),
         PRECISION=precision(features),
         warps=size.warps,
     )

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from surefoot._runtime.launch import on_rocm
+
 # Kernels count channels in groups, which tells Triton that rows are aligned without a compile for each width.
 GROUP = 8
 CHANNELS_A_GROUP = tl.constexpr(GROUP)
@@ -18,9 +20,14 @@ def whole_groups(tensor: Tensor, axes: int = 1) -> Tensor:
 
 def precision(tensor: Tensor) -> str:
     """Three TF32 products are as exact as one in float32, and much faster. torch's own switch allows one."""
-    if tensor.dtype != torch.float32:
+    if tensor.dtype != torch.float32 or on_rocm():  # Triton has no tf32x3 for AMD.
         return "ieee"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+
+
+def stages(wanted: int) -> int:
+    """AMD's 64 KB of shared memory hold no deeper pipeline than this."""
+    return 2 if on_rocm() else wanted
 
 
 @triton.jit
