@@ -50,7 +50,8 @@ def spare_inputs(inputs: Iterable[Path], replaced: Iterable[Path]) -> None:
 def _entry(path: Path) -> tuple[int, ...] | None:
     """Tells a name in a folder from all others. A hard link in another folder would outlive it."""
     try:
-        folder, file = path.parent.stat(), path.lstat()
+        parent = Path(os.path.realpath(path.parent))  # `new/..` is found only once `new` has been made.
+        folder, file = parent.stat(), (parent / path.name).lstat()
     except (OSError, ValueError):
         return None
     return folder.st_dev, folder.st_ino, file.st_ino

@@ -32,12 +32,12 @@ class _Format(NamedTuple):
 
 _DESCRIPTION = ("task", "model", "options", "classes", "settings")
 _TYPES = {"task": str, "model": str, "options": dict, "classes": list, "settings": dict, "step": int}
-_TYPES |= {"digests": list, "splits": dict, "dropped": list}
+_TYPES |= {"folders": list, "digests": list, "splits": dict, "dropped": list}
 _FORMATS = {
     "run": _Format(2, (*_DESCRIPTION, "samples")),
     "checkpoint": _Format(2, (*_DESCRIPTION, "step", "seconds")),
     "model": _Format(2, _DESCRIPTION),
-    "data": _Format(1, ("folder", "digests", "splits", "dropped")),
+    "data": _Format(1, ("folders", "digests", "splits", "dropped")),
     "scores": _Format(1),
     "batch": _Format(2, (*_DESCRIPTION, "step", "samples", "error")),
     "detections": _Format(1, ("objects",), "surefoot predict"),
@@ -184,7 +184,7 @@ def _checked(path: Path, header: Any, kinds: tuple[str, ...]) -> Header:
             hint="Upgrade Surefoot.",
         )
     header = Header(header)
-    header.path = path
+    header.path = path.absolute()  # It outlasts a change of the working folder.
     for key in _FORMATS[kind].required:
         value = header[key]
         names = value if key == "classes" and isinstance(value, list) else ()

@@ -72,7 +72,7 @@ def test_a_bad_step_is_never_saved(spoilt_loss, phrase, streets, tmp_path, monke
     if spoilt_loss is bad_label:
         assert f"That is in {header['samples'][1]}." in outcome.err
         assert batch["labels"][1, 5, 7] == 200
-    assert saved_steps(tmp_path) == [2]
+    assert saved_steps(tmp_path) == ([2, 3] if spoilt_loss is refusal else [2])  # That one updated nothing.
     assert not (tmp_path / "model.safetensors").exists()
 
 

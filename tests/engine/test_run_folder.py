@@ -3,11 +3,13 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from surefoot import guard
 from surefoot._engine.inference import Evaluation
 from surefoot._stored import load_tensors
 from tests.cli.program import (
@@ -143,6 +145,30 @@ def test_training_does_not_start_over_when_every_checkpoint_is_damaged(streets, 
     for path in run.glob("checkpoint-*"):
         os.truncate(path, 1000)
     train(streets, run, "--resume", **PLAN).failed(NEWEST, "cut short")
+
+
+def zero_second_half(content):
+    return content[: len(content) // 2].ljust(len(content), b"\0")
+
+
+@pytest.mark.parametrize(
+    "damage", [zero_second_half, lambda content: content.replace(b"123.675", b"123.676", 1)]
+)
+def test_damage_that_keeps_a_files_length_is_noticed(damage, streets, run):
+    for name in ("model.safetensors", "best.safetensors", NEWEST):
+        (run / name).write_bytes(damage((run / name).read_bytes()))
+        surefoot("eval", run / name, "--data", streets).failed(name, "its checksum does not match")
+    (run / "model.safetensors").unlink()
+    outcome = surefoot("eval", run, "--data", streets).succeeded()
+    assert "using checkpoint-00000002.safetensors instead" in outcome.err
+
+
+def test_a_damaged_replay_file_is_noticed(tmp_path):
+    with suppress(IndexError), guard(report=tmp_path / "fault.json"):
+        torch.ones(9999)[torch.tensor([1, 10_000] * 9999)]
+    path = tmp_path / "fault.replay.safetensors"
+    path.write_bytes(zero_second_half(path.read_bytes()))
+    surefoot("replay", path, "--device", "cpu").failed("its checksum does not match")
 
 
 def test_newer_formats_are_refused(streets, run):

@@ -203,10 +203,11 @@ def kill_a_worker_unnoticed():
 
 
 @pytest.mark.parametrize("kill", [kill_a_worker, kill_a_worker_unnoticed])
-def test_a_dead_worker_is_named(kill, streets, tmp_path):
+def test_a_dead_worker_is_named(kill, streets, unbroken, tmp_path):
     outcome = surefoot_process(training(streets, tmp_path, **PLAN, workers=2), partial(in_step, 4, kill))
     outcome.failed("a loader worker failed", "--resume", code=1)
-    assert saved_steps(tmp_path) in ([3], [3, 6])  # Batches that had already arrived are still trained on.
+    assert saved_steps(tmp_path)[0] in (3, 6)  # Batches that had already arrived are still trained on.
+    assert_resumes_exactly(streets, tmp_path, unbroken, workers=0)
 
 
 def test_too_little_shared_memory_is_named_and_does_not_hang(streets, tmp_path):

@@ -15,18 +15,20 @@ if TYPE_CHECKING:
 
 _MODELS = "Such as fast_scnn, oriented_rcnn, pointpillars or sparse_unet. `surefoot models` lists them all."
 
-Data = Annotated[Path, Option(help="The dataset's folder.")]
+Data = Annotated[Path | None, Option(help="The dataset's folder. A run remembers its own.")]
 Run = Annotated[Path, Argument(help="A run's folder, or a file of its weights.")]
-Format = Annotated[str | None, Option(help="The dataset's format, if its layout is not recognised.")]
+Format = Annotated[
+    str | None, Option(help="The dataset's format, if its layout is not recognised. A run remembers its own.")
+]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")]
 Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 
 
 def train(
     model: Annotated[str, Argument(help=_MODELS)],
-    data: Data,
     out: Annotated[Path, Option(help="The run's folder.")],
     settings: Assignments = None,
+    data: Data = None,
     steps: Annotated[int | None, Option(help="The default is the recipe's epochs over the data.")] = None,
     batch_size: Annotated[int | None, Option(help="Samples a step, over all ranks together.")] = None,
     device: Device = None,
@@ -60,6 +62,7 @@ def train(
         device=device,
         resume=resume,
         overwrite=overwrite,
+        config=config,
     )
     if scores:
         print_scores(scores)
@@ -68,8 +71,8 @@ def train(
 
 def evaluate(
     run: Run,
-    data: Data,
     settings: Assignments = None,
+    data: Data = None,
     split: Annotated[str, Option(help="train, val or test.")] = "val",
     json: Annotated[bool, Option("--json", help="Print the scores as one JSON object.")] = False,
     device: Device = None,

@@ -33,7 +33,7 @@ class Journal:
         history: list[Row],
         steps: range,
         batch_size: int,
-        tensorboard: Path,
+        tensorboard: Callable[[], Path],
         world: World,
         terminal: Terminal,
         update_bar: Callable[..., None],
@@ -80,9 +80,9 @@ class Journal:
     def has_scores(self, done: int) -> bool:
         return any(key.startswith("val/") for row in self._rows_at(done) for key in row)
 
-    def validations_since_best(self, name: str) -> int:
+    def validations_since_best(self, name: str, first_row: int) -> int:
         """Of equal scores, the first is the best."""
-        values = [row[f"val/{name}"] for row in self.history if f"val/{name}" in row]
+        values = [row[f"val/{name}"] for row in self.history[first_row:] if f"val/{name}" in row]
         return len(values) - 1 - values.index(max(values))
 
     def skip_time(self, seconds: float) -> None:
@@ -107,9 +107,9 @@ class EventFile:
     torch's writer works in a thread, which a full disk ends with a traceback.
     """
 
-    def __init__(self, folder: Path, first_step: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Callable[[], Path], first_step: int, warn: Callable[[str], None]) -> None:
         # TensorBoard reads files in the order of their names.
-        self._path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.surefoot"
+        self._folder, self._name = folder, f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.surefoot"
         self._warn, self._failed = warn, False
         self._append(Event(file_version="brain.Event:2"))
         # This hides what a killed run logged after its last checkpoint.
@@ -122,11 +122,11 @@ class EventFile:
     def _append(self, event: Event) -> None:
         if self._failed:
             return
-        event.wall_time = time.time()
+        event.wall_time, path = time.time(), self._folder() / self._name  # A replacement moves.
         try:
-            self._path.parent.mkdir(exist_ok=True)
-            with self._path.open("ab") as file:
+            path.parent.mkdir(exist_ok=True)
+            with path.open("ab") as file:
                 RecordWriter(file).write(event.SerializeToString())
         except OSError as error:
             self._failed = True
-            self._warn(f"{self._path} cannot be written ({error.strerror}); going on without TensorBoard")
+            self._warn(f"{path} cannot be written ({error.strerror}); going on without TensorBoard")

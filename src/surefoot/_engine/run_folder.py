@@ -3,14 +3,23 @@
 import errno
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from torch import Tensor, nn
 
-from surefoot._files import PARTIAL_SUFFIX
-from surefoot._stored import DamagedFileError, Stored, load_json, load_tensors, save_tensors
+from surefoot._files import PARTIAL_SUFFIX, spare_inputs
+from surefoot._stored import (
+    DamagedFileError,
+    Stored,
+    load_json,
+    load_tensors,
+    save_json,
+    save_tensors,
+    writing,
+)
 from surefoot.errors import InputError
 
 MODEL_PREFIX, OPTIMIZER_PREFIX, AVERAGE_PREFIX = "model/", "optimizer/", "ema/"
@@ -21,9 +30,14 @@ _GIVE_RUN = "Give the --out folder of `surefoot train` or `surefoot import-weigh
 
 
 class RunFolder:
+    """A run that replaces another starts in a subfolder, and moves up once it has weights of its own. Until
+    those exist, the folder means the old run; from then on it means the new one, however far it has moved.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "run.json"
+        self.data = path / "run-data.json"
         self.model = path / "model.safetensors"
         self.best = path / "best.safetensors"
         self.scores = path / "scores.json"
@@ -31,8 +45,22 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self._lock: IO[str] | None = None
 
+    @property
+    def current(self) -> "RunFolder":
+        """Where to read the run."""
+        return self._replacement if self._replacement._weights() else self
+
+    @property
+    def active(self) -> "RunFolder":
+        """Where the run that is being trained writes."""
+        return self._replacement if self._replacement.record.exists() else self
+
+    @property
+    def _replacement(self) -> "RunFolder":
+        return RunFolder(self.path / ".replacement")
+
     def stopped_batch(self, step: int, rank: int) -> Path:
-        return self.path / f"batch-{step:08d}-rank{rank}.safetensors"
+        return self.active.path / f"batch-{step:08d}-rank{rank}.safetensors"
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
@@ -43,6 +71,11 @@ class RunFolder:
         if resume and overwrite:
             raise InputError("--resume and --overwrite exclude each other", hint="Give one of them.")
         self._take_lock()
+        self._move_up()
+        if resume and self.active is not self and self._weights():
+            problem = "holds a run, and a replacement for it that stopped before its first checkpoint"
+            hint = f"Start that again with --overwrite. To resume the old run, delete {self.active.path}."
+            raise InputError(problem, source=self.path, hint=hint)
         if resume and self.record.exists():
             if self.model.exists() and not self.checkpoints():
                 hint = "Put its last checkpoint back, replace it with --overwrite, or choose another --out."
@@ -58,18 +91,54 @@ class RunFolder:
             raise InputError("already holds a run", source=self.path, hint=hint)
         return None
 
+    def spare(self, inputs: Iterable[Path]) -> None:
+        """Refuse to write a run here if that would replace one of `inputs`: a file, or a run's weights."""
+        real = RunFolder(Path(os.path.realpath(self.path)))
+        own = [*real._files(), *real._replacement._files()]
+        for path in inputs:
+            try:
+                spare_inputs([path, *RunFolder(path).current._weights()], own)
+            except InputError as error:
+                error.source = str(path)
+                raise
+
+    def spare_dataset(self, folder: Path) -> None:
+        """Among a dataset's files, one with a name that runs use may hold its labels."""
+        real = RunFolder(Path(os.path.realpath(self.path)))
+        if real.path.is_relative_to(os.path.realpath(folder)) and not real._has_own_record():
+            real.spare(path for path in real._files() if path.suffix == ".json")
+
+    def begin(self, record: Mapping[str, Any], data: Mapping[str, Any] | None, *, fresh: bool) -> None:
+        """The first change to the folder. A `fresh` run leaves earlier weights until it has its own."""
+        self._replacement._remove()
+        target = self._replacement if fresh and self._weights() else self
+        with writing(target.path):
+            target.path.mkdir(exist_ok=True)
+        if fresh:
+            target.clear()
+        if not fresh and data:  # The record must not refer to a dataset that is not listed yet.
+            save_json(target.data, "data", data)
+        save_json(target.record, "run", record)
+        if fresh and data:
+            save_json(target.data, "data", data)
+
     def release(self) -> None:
         if self._lock:
             self._lock.close()
 
     def clear(self) -> None:
         """Remove a run's own files, and no others."""
-        for path in (*self._results(), *self._extras()):
+        for path in self._files():
             path.unlink()
+
+    def save_model(self, header: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+        save_tensors(self.active.model, "model", header, weights)
+        self._move_up()
 
     def save_checkpoint(self, step: int, header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         path = self.path / f"checkpoint-{step:08d}.safetensors"
-        save_tensors(path, "checkpoint", {**header, "step": step}, tensors)
+        save_tensors(self.active.path / path.name, "checkpoint", {**header, "step": step}, tensors)
+        self._move_up()
         for old in [other for other in self.checkpoints() if other <= path][_CHECKPOINTS_KEPT:]:
             old.unlink()
         # A finished run that is being extended must not pass for finished, with its earlier weights.
@@ -92,25 +161,59 @@ class RunFolder:
             raise damage
         return None
 
-    def best_score(self) -> tuple[float, int] | None:
-        """The headline score and the step of the best weights so far."""
-        if not self.best.exists():
+    def best_score(self, val: str | None, warn: Callable[[str], None]) -> tuple[float, int] | None:
+        """The headline score and the step of the best weights so far, on the split whose digest is `val`."""
+        if self.active is not self or not self.best.exists():
             return None
         try:
             header = load_tensors(self.best, "model").header
-        except DamagedFileError:
+        except DamagedFileError as error:
+            warn(f"{error.source} {error.problem}; the next validation replaces it")
             return None
         if "score" not in header:
             raise InputError("was not written by this run", source=self.best, hint="Move it, then resume.")
+        if val_digest(header) not in (None, val):
+            aside = self.best.rename(self.path / f"best-{header['step']:08d}.safetensors")
+            warn(f"scores on the earlier val cannot be compared, so its best weights are now {aside}")
+            return None
         return header["score"], header["step"]
 
+    def _weights(self) -> list[Path]:
+        best = self.path.glob(f"best-{_STEP}.safetensors")
+        return [*self.checkpoints(), *best, *filter(os.path.exists, (self.model, self.best))]
+
     def _results(self) -> list[Path]:
-        batches = self.path.glob(f"batch-{_STEP}-rank[0-9]*.safetensors")
-        return [*self.checkpoints(), *batches, *filter(Path.exists, (self.model, self.best))]
+        return [*self.path.glob(f"batch-{_STEP}-rank[0-9]*.safetensors"), *self._weights()]
 
     def _extras(self) -> list[Path]:
         events = self.tensorboard.glob("events.out.tfevents.*.surefoot")
-        return [*events, *filter(Path.exists, (self.scores, self.report, self.record))]
+        return [*events, *filter(os.path.exists, (self.scores, self.report, self.data, self.record))]
+
+    def _files(self) -> list[Path]:
+        return [*self._results(), *self._extras()]
+
+    def _move_up(self) -> None:
+        """Put a replacement that has weights in the old run's place. After a kill it carries on: the record
+        moves first, which shows that the old files are gone, and the weights last."""
+        if (new := self.current) is self:
+            return
+        with writing(self.path):
+            if new.record.exists():
+                self.clear()
+                new.record.replace(self.record)
+            for path in (*new._extras(), *new._results()):
+                target = self.path / path.relative_to(new.path)
+                with suppress(OSError) if path.parent == new.tensorboard else nullcontext():
+                    target.parent.mkdir(exist_ok=True)
+                    path.replace(target)
+            new._remove()
+
+    def _remove(self) -> None:
+        self.clear()
+        self._remove_leftovers()
+        for folder in (self.tensorboard, self.path):
+            with suppress(OSError):
+                folder.rmdir()
 
     def _has_own_record(self) -> bool:
         try:
@@ -136,14 +239,17 @@ class RunFolder:
                 if error.errno in (errno.EACCES, errno.EAGAIN):  # Other errors: a file system without locks.
                     hint = "Stop that one first, or choose another --out."
                     raise InputError("is in use by another run", source=self.path, hint=hint) from None
-        for name in ("*.safetensors", self.record.name, self.scores.name, self.report.name):
+        self._remove_leftovers()
+
+    def _remove_leftovers(self) -> None:
+        for name in ("*.safetensors", self.record.name, self.data.name, self.scores.name, self.report.name):
             for leftover in self.path.glob(f".{name}.[0-9]*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
 
 
 def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
     """The description and weights in a run's folder, a model file or a checkpoint."""
-    folder = RunFolder(run)
+    folder = RunFolder(run).current
     if run.is_file():
         try:
             return load_tensors(run, "model", "checkpoint")
@@ -165,6 +271,11 @@ def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:
         return checkpoint
     problem = "holds no model or checkpoint" if run.exists() else "does not exist"
     raise InputError(problem, source=run, hint=_GIVE_RUN)
+
+
+def val_digest(header: Mapping[str, Any]) -> str | None:
+    """Of the split that a run is scored on, if it says."""
+    return header.get("data", {}).get("digests", {}).get("val")
 
 
 def weights_in(stored: Stored, *, averaged: bool = False) -> dict[str, Tensor]:

@@ -23,11 +23,12 @@ from surefoot._engine.building import (
 from surefoot._engine.caveats import Caveats, caveats_of
 from surefoot._engine.inference import Evaluation, Gallery, make_gallery
 from surefoot._engine.loader import Batches, TrainingData
+from surefoot._engine.run_data import RunData, require_same_on_ranks
 from surefoot._engine.run_folder import require_same, restore_weights
 from surefoot._engine.settings import OPTION, Settings
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
-from surefoot._engine.user_code import Source, blaming, name_of
+from surefoot._engine.user_code import Repeatable, Source, blaming, name_of
 from surefoot._engine.world import World
 from surefoot._stored import Stored
 from surefoot.data import Dataset
@@ -46,6 +47,7 @@ class Request:
 
     Attributes:
         values: Settings and options under their true names, a resumed run's included.
+        known: What a resumed run remembers of its dataset.
     """
 
     task_type: type[Task]
@@ -55,6 +57,7 @@ class Request:
     values: Mapping[str, object]
     transform: Any = None
     loss: Any = None
+    known: RunData | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Training:
     description: Mapping[str, Any]
     facts: Mapping[str, str]
     caveats: Caveats
+    known: RunData
 
 
 def recipe_of(task_type: type[Task], spec: ModelSpec) -> Settings:
@@ -84,7 +88,8 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     settings = recipe_of(task_type, spec).changed(spec, request.values)
     start = world.main_first(lambda: None if resumed is not None else starting_run(settings, spec, terminal))
     options = task_type.check_options(spec, settings)
-    dataset = open_checked(task_type, request.data, request.format, world, terminal, **options)
+    dataset = open_checked(task_type, request.data, request.format, request.known, world, terminal, **options)
+    known = (request.known or RunData()).followed_by(dataset, folder_of(request.data))
     _show_warnings(dataset, terminal)
 
     settings = _with_defaults(request, settings, dataset, start)
@@ -103,6 +108,7 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
         "options": {} if isinstance(spec, ModuleSpec) else run_options(model),
         "classes": dataset.classes,
         **fit.description,
+        "data": known.description,
         "user_code": {
             "module": isinstance(spec, ModuleSpec),
             "transform": name_of(request.transform),
@@ -139,28 +145,52 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     if sentences := [*caveats.rules, *caveats.warnings]:
         facts["Scores"] = " ".join(sentences)
     gallery = partial(make_gallery, task, *shown)
-    return Training(task, data, validation, gallery, description, facts, caveats)
+    return Training(task, data, validation, gallery, description, facts, caveats, known)
 
 
 def open_checked(
     task_type: type[Task],
     data: Path | Dataset,
     format: str | None,
+    known: RunData | None,
     world: World,
     terminal: Terminal,
     **options: Any,
 ) -> Any:
-    """The dataset as the task's own kind. Raises for its errors."""
+    """The dataset as the task's own kind. Raises for its errors, and if the ranks' copies differ.
 
-    def check() -> Any:
-        dataset = data if isinstance(data, Dataset) else read_dataset(data, task_type.name, format)
+    Args:
+        known: Of the run that is resumed or scored. It keeps its format, and the samples that it held out.
+    """
+
+    def check(dataset: Dataset) -> Any:
         with terminal.bar("Checking the dataset") as progress:
             dataset = checked(dataset, progress, **options)
         assert dataset.report
         dataset.report.raise_for_errors()
         return dataset
 
-    return world.main_first(check)
+    def read() -> Any:
+        if isinstance(data, Dataset):
+            return check(data)
+        chosen = known.format_for(data, task_type.name, terminal) if known and format is None else format
+        listed = read_dataset(data, task_type.name, chosen)
+        if known and (kept := known.holding_out_as_before(listed)) is not listed:
+            kept = check(kept)
+            if known.is_own(kept, data):
+                return kept
+        return check(listed)
+
+    dataset = world.main_first(read)
+    given = data.splits if isinstance(data, Dataset) else {}
+    random = [split for split, samples in given.items() if isinstance(samples, Repeatable)]
+    used = dataset._parts(options["only"]) if "only" in options else ("train", "val")
+    require_same_on_ranks(dataset, used, world, terminal, random)
+    return dataset
+
+
+def folder_of(data: Path | Dataset) -> Path | None:
+    return data.root if isinstance(data, Dataset) else data
 
 
 def trained_task(

@@ -70,6 +70,9 @@ class Stepper:
 
     Args:
         may_have_unused: Some parameters may get no gradient, which DDP then has to look for.
+
+    Attributes:
+        updated: The last call got as far as changing the parameters.
     """
 
     def __init__(self, task: Task, optimizer: Optimizer, *, may_have_unused: bool = False) -> None:
@@ -91,9 +94,11 @@ class Stepper:
         self._eager_steps_left = _EAGER_STEPS_ALONE if world.size == 1 else _EAGER_STEPS_UNDER_DDP
         self._graphs: dict[tuple[_Shapes, bool], _Captured] = {}
         self._shapes_run: set[_Shapes] = set()
+        self.updated = False
 
     def __call__(self, batch: Batch, rate: float, *, update: bool = True) -> Values:
         """Queue one batch. Without `update`, its gradients are only added to those so far."""
+        self.updated = False
         if update:
             self._optimizer.set_rate(rate)
         captured = self._graph_for(batch, update) if self.uses_graph else None
@@ -103,6 +108,7 @@ class Stepper:
             return self._step(on_device, update)
         for key, value in batch.items():
             captured.inputs[key].copy_(value, non_blocking=True)
+        self.updated = update
         captured.graph.replay()
         return captured.values
 
@@ -129,6 +135,7 @@ class Stepper:
                 values = self._task.loss(self._network, batch)
             self._optimizer.backward(values["loss"], 1 / settings.accumulate)
         if update:
+            self.updated = True
             values |= self._optimizer.step(values["loss"], keep_gradients=self._keeps_gradients)
         return Values(tuple(values), torch.stack([value.detach().float() for value in values.values()]))
 
@@ -179,11 +186,15 @@ class Inspector:
 
     Args:
         blame: Given a faulty batch's number, the batch and what went wrong, returns the error to raise.
+
+    Attributes:
+        failed: A batch was bad.
     """
 
     def __init__(self, checks: DeferredChecks, blame: Callable[[int, Batch, InputError], InputError]) -> None:
         self._checks, self._blame = checks, blame
         self._queue: deque[_Queued] = deque()
+        self.failed = False
 
     def add(self, number: int, batch: Batch, values: Values) -> None:
         on_host = values._replace(numbers=values.numbers.to("cpu", non_blocking=True))
@@ -199,6 +210,7 @@ class Inspector:
             try:
                 values = _inspect(queued)
             except InputError as error:
+                self.failed = True
                 raise self._blame(queued.number, queued.batch, error) from None
             yield queued.number, values
 

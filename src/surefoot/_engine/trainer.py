@@ -4,13 +4,14 @@ import json
 import math
 import signal
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from statistics import fmean
 from typing import Any
 
 import torch
 
+from surefoot._engine.buffer_backup import BufferBackup
 from surefoot._engine.building import backbone_parameters
 from surefoot._engine.callbacks import Callbacks, TrainingState
 from surefoot._engine.journal import Journal, Row
@@ -24,6 +25,7 @@ from surefoot._engine.run_folder import (
     OPTIMIZER_PREFIX,
     RunFolder,
     restore_weights,
+    val_digest,
 )
 from surefoot._engine.scores import format_score, metric_title
 from surefoot._engine.setup import Training
@@ -70,9 +72,14 @@ class Trainer:
         self._history: list[Row] = []
         self._unlogged: list[dict[str, float]] = []
         self._best: tuple[float, int] | None = None
+        self._first_val_row = 0  # Earlier scores in the history are of another val.
+        self._failure: Exception | None = None  # One that can wait until the ranks next agree.
         self._started = self._reported = time.perf_counter()
         if checkpoint:
             self._restore(checkpoint)
+        # The last step that was saved, and the last that every rank has found good.
+        self._saved = self._vouched = self._done
+        self._is_between_steps = True
         self._state = TrainingState(self._model, folder.path, self._total, self._done)
 
     def run(self, begin: Callable[[], None]) -> Scores | None:
@@ -80,6 +87,7 @@ class Trainer:
         settings, world, steps = self._settings, self._world, range(self._done, self._total)
         self._terminal.say("\n".join(f"{name}: {fact}" for name, fact in self._facts().items()))
         with ExitStack() as stack:
+            self._buffers = BufferBackup(self._model)
             # Workers fork first, before this process has threads for logging and drawing.
             numbers = range(steps.start * settings.accumulate, steps.stop * settings.accumulate)
             loader = stack.enter_context(closing(Loader(self._batches, numbers, settings.workers, world)))
@@ -89,9 +97,10 @@ class Trainer:
             stepper = Stepper(self._task, self._optimizer, may_have_unused=not is_built_in(self._model))
             stack.callback(stepper.close)
             world.from_main(begin)
-            self._best = world.from_main(self._folder.best_score)
+            val = val_digest(self._training.description)
+            self._best = world.from_main(lambda: self._folder.best_score(val, self._terminal.warn))
             bar = stack.enter_context(self._terminal.bar("Training"))
-            tensorboard, samples = self._folder.tensorboard, settings.samples_per_step
+            tensorboard, samples = lambda: self._folder.active.tensorboard, settings.samples_per_step
             self._journal = Journal(self._history, steps, samples, tensorboard, world, self._terminal, bar)
             self._signals = stack.enter_context(noting_stop_signals())
             self._notify("on_start")
@@ -106,31 +115,35 @@ class Trainer:
             return scores
         with deferred_checks() as checks:
             inspector = Inspector(checks, self._blame)
-            for step in steps:
-                self._step(step, loader, stepper, inspector)
-                done, last = self._done, self._done == self._total
-                interrupted = not last and self._world.any(bool(self._signals))
-                validating = self._validation_due()
-                # Scoring may outlast a scheduler's patience, or run out of memory, so it follows a save.
-                saving = last or interrupted or validating or done % self._settings.checkpoint_every == 0
-                self._log(inspector, everything=saving)
-                if stopping := self._asked_to_stop():
-                    self._log(inspector, everything=True)
+            try:
+                return self._steps(steps, loader, stepper, inspector)
+            except Exception:
+                self._rescue(stepper, inspector)
+                raise
 
-                paused = time.perf_counter()
-                if saving or stopping:
-                    self._world.barrier()  # A rank whose step was bad never gets here.
-                    self._world.from_main(self._write_checkpoint)
-                if interrupted:
-                    message = f"Stopped after step {done} and saved. Add --resume to go on."
-                    raise Interrupted(message, self._signals[0] if self._signals else signal.SIGTERM)
-                if stopping:
-                    return None
-                if validating and (scores := self._validate_on_the_way()):
-                    return scores
-                self._journal.skip_time(time.perf_counter() - paused)
-                if done - steps.start == _STEPS_TO_JUDGE_LOADING:
-                    self._warn_of_slow_loading(loader)
+    def _steps(self, steps: range, loader: Loader, stepper: Stepper, inspector: Inspector) -> Scores | None:
+        for step in steps:
+            self._step(step, loader, stepper, inspector)
+            done, last = self._done, self._done == self._total
+            validating = self._validation_due()
+            # Scoring may outlast a scheduler's patience, or run out of memory, so it follows a save.
+            saving = last or validating or done % self._settings.checkpoint_every == 0
+            self._log(inspector, everything=saving)
+            if stopping := self._asked_to_stop():
+                self._log(inspector, everything=True)
+
+            paused = time.perf_counter()
+            if saving or stopping or self._world.size == 1:  # Otherwise it can wait for the next batch.
+                self._stop_if_needed(inspector, heed_signals=not last)
+            if saving or stopping:
+                self._save()
+            if stopping:
+                return None
+            if validating and (scores := self._validate_on_the_way()):
+                return scores
+            self._journal.skip_time(time.perf_counter() - paused)
+            if done - steps.start == _STEPS_TO_JUDGE_LOADING:
+                self._warn_of_slow_loading(loader)
         return None
 
     def _step(self, step: int, loader: Loader, stepper: Stepper, inspector: Inspector) -> None:
@@ -139,16 +152,83 @@ class Trainer:
         for number in numbers:
             if number != numbers[0]:
                 self._log(inspector, everything=False)  # Or it would hold all of the step's batches.
-            batch = loader.next()
+            try:
+                batch = loader.next()
+            except Exception as error:
+                self._failure = self._failure or error
+            self._stop_if_needed(inspector, heed_signals=number == numbers[0])
+            if number == numbers[0]:
+                if not stepper.uses_graph or len(numbers) > 1:  # A graph's step cannot fail halfway.
+                    self._buffers.keep()
+                self._is_between_steps = stepper.updated = False
             seed_batch(settings.seed, number, self._world.device)
             try:
                 values = stepper(batch, rate, update=number == numbers[-1])
             except InputError as error:
+                self._rescue(stepper, inspector)  # First, since it may move the folder that the error names.
                 raise self._blame(number, batch, error) from error.__cause__
             inspector.add(number, batch, values)
-        self._done = step + 1
         if self._average:
-            self._average.update(self._done)
+            self._average.update(step + 1)
+        self._done, self._is_between_steps = step + 1, True
+
+    def _stop_if_needed(self, inspector: Inspector, *, heed_signals: bool) -> None:
+        """If any rank has had a signal, or a failure outside the network, all save and stop together.
+
+        A rank whose step was bad never gets here.
+        """
+        world = self._world
+        stopping = world.any(bool(self._failure or (heed_signals and self._signals)))
+        if world.device.type == "cpu":  # A GPU's steps are checked later.
+            self._vouched = self._done
+        if not stopping:
+            return
+        self._log(inspector, everything=True)
+        failure = world.first_failure(self._failure)
+        self._vouched = self._done
+        if failure:
+            if self._done > self._saved and world.from_main(self._go_back):
+                with self._saving_what_can_be():
+                    self._save()
+            raise failure
+        if self._done > self._saved:
+            self._save()
+        number = self._signals[0] if self._signals else signal.SIGTERM
+        if not self._done:
+            raise stopped_by(number)
+        raise Interrupted(f"Stopped after step {self._done} and saved. Add --resume to go on.", number)
+
+    def _rescue(self, stepper: Stepper, inspector: Inspector) -> None:
+        """Save the last whole step after an error, with no help from other ranks, which may be stuck."""
+        is_changed = stepper.updated and not self._is_between_steps
+        is_known_good = self._world.size == 1 or self._vouched == self._done
+        if self._done == self._saved or inspector.failed or is_changed or not is_known_good:
+            return
+        if self._world.is_main and self._go_back():
+            with self._saving_what_can_be():
+                self._failure = self._failure or RuntimeError()  # which silences the callbacks
+                if self._world.size == 1:
+                    self._log(inspector, everything=True)
+                self._write_checkpoint()
+
+    def _go_back(self) -> bool:
+        """Whether the model is now as the last whole step left it."""
+        return self._is_between_steps or self._buffers.put_back()
+
+    @contextmanager
+    def _saving_what_can_be(self) -> Iterator[None]:
+        """The error that stopped the run matters more than one in saving it."""
+        self._saved = self._done
+        try:
+            yield
+        except Exception as error:
+            self._terminal.warn(f"step {self._done} could not be saved: {error}")
+        else:
+            self._terminal.say(f"Step {self._done} is saved. Add --resume to go on from it.")
+
+    def _save(self) -> None:
+        self._saved = self._done  # A save that fails is not tried again.
+        self._world.from_main(self._write_checkpoint)
 
     def _log(self, inspector: Inspector, *, everything: bool) -> None:
         for number, values in inspector.passed(everything=everything):
@@ -162,16 +242,22 @@ class Trainer:
             if done % self._settings.log_every == 0 or done == self._total:
                 self._journal.close_window(done)
             self._state.step, self._state.values = done, means
-            self._notify("on_step")
+            if self._world.is_main and not self._failure:
+                try:
+                    self._call_back("on_step")
+                except Exception as error:
+                    self._failure = error
 
     def _notify(self, hook: str) -> None:
-        if self._world.is_main:
-            self._callbacks.call(hook, self._state)
-            if self._callbacks and (
-                name := next((key for key, one in self._frozen if one.requires_grad), None)
-            ):
-                hint = "Train the rest first, then start a second run with pretrained=THAT_RUN."
-                raise InputError(f"a callback unfroze {name}, which the optimizer does not hold", hint=hint)
+        """All ranks call it together."""
+        if self._callbacks:
+            self._world.from_main(lambda: self._call_back(hook))
+
+    def _call_back(self, hook: str) -> None:
+        self._callbacks.call(hook, self._state)
+        if self._callbacks and (name := next((key for key, one in self._frozen if one.requires_grad), None)):
+            hint = "Train the rest first, then start a second run with pretrained=THAT_RUN."
+            raise InputError(f"a callback unfroze {name}, which the optimizer does not hold", hint=hint)
 
     def _asked_to_stop(self) -> bool:
         return bool(self._callbacks) and self._world.any(self._state.stopping)
@@ -231,7 +317,7 @@ class Trainer:
             bytearray(json.dumps(self._history).encode()), dtype=torch.uint8
         )
         header = {**self._header(), "seconds": self._seconds(), "callbacks": self._callbacks.state()}
-        self._folder.save_checkpoint(self._done, header, tensors)
+        self._folder.save_checkpoint(self._done, header | {"first_val_row": self._first_val_row}, tensors)
 
     def _restore(self, checkpoint: Stored) -> None:
         self._done, self._earlier_seconds = checkpoint.header["step"], checkpoint.header["seconds"]
@@ -244,6 +330,8 @@ class Trainer:
             self._average.restore(checkpoint.under(AVERAGE_PREFIX))
         self._callbacks.restore(checkpoint.header.get("callbacks", ()))
         self._history = json.loads(checkpoint.tensors["history"].numpy().tobytes())
+        is_same_val = val_digest(checkpoint.header) in (None, val_digest(self._training.description))
+        self._first_val_row = checkpoint.header.get("first_val_row", 0) if is_same_val else len(self._history)
         self._terminal.say(f"Resuming after step {self._done}.")
 
     # Validation and results.
@@ -261,8 +349,8 @@ class Trainer:
         with self._averaged():
             scores = self._validate(report=time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS)
         self._task.in_training_mode()
-        patience = self._settings.patience
-        if scores and patience and self._journal.validations_since_best(scores.headline[0]) >= patience:
+        patience, waited = self._settings.patience, self._journal.validations_since_best
+        if scores and patience and waited(scores.headline[0], self._first_val_row) >= patience:
             self._terminal.say(
                 f"Stopping early: the last {patience} validation{'s' * (patience > 1)} gained nothing."
             )
@@ -273,8 +361,7 @@ class Trainer:
         """The model is left with the weights that were saved, in evaluation mode."""
         if self._average:
             self._average.apply()
-        if self._world.is_main:
-            save_tensors(self._folder.model, "model", self._header(), self._model.state_dict())
+        self._world.from_main(lambda: self._folder.save_model(self._header(), self._model.state_dict()))
         if scores:
             self._model.eval()
             self._world.from_main(lambda: self._write_results(scores))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,18 @@ from surefoot._engine.callbacks import Callbacks
 from surefoot._engine.caveats import caveats_of
 from surefoot._engine.inference import Evaluation
 from surefoot._engine.memory import advising
+from surefoot._engine.run_data import RunData
 from surefoot._engine.run_folder import RunFolder, load_weights, require_same
 from surefoot._engine.settings import HARMLESS_TO_CHANGE, OPTION
-from surefoot._engine.setup import Request, Training, open_checked, recipe_of, set_up, trained_task
+from surefoot._engine.setup import Request, Training, folder_of, open_checked, recipe_of, set_up, trained_task
 from surefoot._engine.stepper import training_stream
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.trainer import Trainer
 from surefoot._engine.user_code import Repeatable
 from surefoot._engine.world import World, join_world
-from surefoot._stored import Stored, save_json
+from surefoot._files import user_path
+from surefoot._stored import Header, Stored, load_json
 from surefoot._tasks.lidar import LidarDetection
 from surefoot._tasks.points import PointSegmentation
 from surefoot._tasks.rotated import RotatedDetection
@@ -58,7 +61,7 @@ def check_settings(
 
 def train(
     spec: ModelSpec,
-    data: Path | Dataset,
+    data: Path | Dataset | None,
     out: Path,
     values: Mapping[str, object],
     *,
@@ -69,20 +72,30 @@ def train(
     transform: Any = None,
     loss: Any = None,
     callbacks: Sequence[Any] = (),
+    config: Path | None = None,
 ) -> Scores | None:
-    """Train a model, and return its validation scores, if the data has such a split."""
+    """Train a model, and return its validation scores, if the data has such a split.
+
+    Args:
+        data: None for that of the run which is resumed.
+        config: The file that `values` were read from, if any.
+    """
     task_type, values, listeners = TASKS[spec.task], check_settings(spec, values), Callbacks(callbacks)
-    request = Request(task_type, spec, _for_task(data, spec.task), format, values, transform, loss)
-    folder = RunFolder(out)
+    folder, data = RunFolder(out), None if data is None else _for_task(data, spec.task)
     with (
         advising(f"{task_type.training_advice} Add --resume to keep what was saved."),
-        _naming_other_tasks(data, format),
         join_world(device) as world,
         training_stream(world.device),
     ):
         terminal = Terminal(quiet=not world.is_main)
         try:
+            world.from_main(lambda: _spare_inputs(folder, data, values, config, resume=resume))
             earlier = world.from_main(lambda: folder.claim(resume=resume, overwrite=overwrite))
+            known = world.from_main(lambda: RunData.load(out, earlier)) if earlier else None
+            if data is None:
+                assert known
+                data = world.from_main(partial(known.own_folder, out))
+            request = Request(task_type, spec, data, format, values, transform, loss)
             checkpoint = None
             if earlier:
                 require_same(out, "the model", earlier["model"], spec.name)
@@ -94,18 +107,23 @@ def train(
                     name: built[name] for name in stored.keys() & built.keys() if stored[name] is not None
                 }
                 length = {"steps": None} if "epochs" in values else {}
-                request = replace(request, values={**stored, **length, **values})
-            training = set_up(request, checkpoint, world, terminal)
+                if known and not checkpoint:  # Nothing has been trained on yet.
+                    known = RunData(known.description, known.folder)
+                request = replace(request, values={**stored, **length, **values}, known=known)
+            with _naming_other_tasks(data, format):
+                training = set_up(request, checkpoint, world, terminal)
 
-            record = _record(training)
-            changes = _changes(out, earlier, record, training.task) if checkpoint and earlier else []
+            record, changes = _record(training), []
+            if checkpoint and earlier and known:
+                changes = _changes(out, earlier, record, training.task)
+                changes += _data_changes(out, known, checkpoint, training, changes, terminal)
             trainer = Trainer(training, folder, checkpoint, listeners)
             if changes:
                 terminal.warn(f"changing {'; '.join(changes)}: this will not end as the unbroken run would")
             if resume and not checkpoint:
                 terminal.say(f"{out} has no checkpoint yet: starting from the first step.")
             del checkpoint
-            scores = trainer.run(lambda: _begin(folder, record, fresh=not earlier))
+            scores = trainer.run(lambda: folder.begin(record, training.known.to_json(out), fresh=not earlier))
             if scores:
                 training.caveats.show(terminal)
             world.barrier()
@@ -116,7 +134,11 @@ def train(
 
 def load_task(run: Path, values: Mapping[str, object], world: World, module: nn.Module | None = None) -> Task:
     terminal = Terminal(quiet=not world.is_main)
-    stored = load_weights(run, terminal.warn)
+    stored = world.together(lambda: load_weights(run, terminal.warn))
+    if len(set(world.gather(stored.header.checksum))) > 1:
+        raise InputError(
+            "is not the same on every rank", source=run, hint="Give every machine the same copy."
+        )
     task_type = task_named(stored.header["task"], run)
     return trained_task(task_type, spec_of(stored, module), stored, values, world, terminal)
 
@@ -152,12 +174,19 @@ def spec_of(stored: Stored, module: nn.Module | None = None) -> ModelSpec:
     return spec
 
 
-def evaluate(task: Task, data: Path | Dataset, format: str | None, split: str) -> Scores:
+def evaluate(task: Task, data: Path | Dataset | None, format: str | None, split: str) -> Scores:
+    """With no `data`, on the dataset that the run was trained on."""
+    header, world, terminal = task.description, task.world, task.terminal
+    assert isinstance(header, Header)
+    known = world.from_main(lambda: RunData.load(header.path.parent, header))
+    given = world.from_main(lambda: known.own_folder(header.path)) if data is None else data
     options = {**task.check_options(task.spec, task.settings), "only": split}
-    with _naming_other_tasks(data, format):
+    with _naming_other_tasks(given, format):
         dataset = open_checked(
-            type(task), _for_task(data, task.name), format, task.world, task.terminal, **options
+            type(task), _for_task(given, task.name), format, known, world, terminal, **options
         )
+    for remark in known.remarks(dataset, folder_of(given), split):
+        terminal.warn(remark)
     evaluation = Evaluation(task, dataset._with_classes(task.classes), split)
     caveats_of(dataset, split, task.settings.train_split).show(task.terminal)
     with task.terminal.bar("Scoring") as progress:
@@ -201,11 +230,39 @@ def _record(training: Training) -> dict[str, Any]:
     )
 
 
-def _begin(folder: RunFolder, record: Mapping[str, Any], *, fresh: bool) -> None:
-    """The first change to the folder, made only once everything has been checked."""
-    if fresh:
-        folder.clear()
-    save_json(folder.record, "run", record)
+def _spare_inputs(
+    folder: RunFolder,
+    data: Path | Dataset | None,
+    values: Mapping[str, object],
+    config: Path | None,
+    *,
+    resume: bool,
+) -> None:
+    """Before any other refusal, whose hint might be to add --overwrite."""
+    if data is None and not (resume and (folder.record.exists() or folder.current.record.exists())):
+        problem = f"{folder.path} holds no run to resume, so " * resume + "the dataset must be named"
+        raise InputError(problem, argument="data", hint="Give its folder with --data.")
+    if data is not None and (root := folder_of(data)):
+        folder.spare_dataset(root)
+    folder.spare([config] if config else [])
+    if isinstance(pretrained := values.get("pretrained"), str):
+        # It is not read again, and earlier releases let a run replace its own start.
+        is_started = resume and folder.checkpoints() and folder.record.exists()
+        if not (is_started and load_json(folder.record, "run")["settings"].get("pretrained") == pretrained):
+            folder.spare([user_path(pretrained)])
+
+
+def _data_changes(
+    run: Path, known: RunData, checkpoint: Stored, training: Training, others: list[str], terminal: Terminal
+) -> list[str]:
+    """Data may be added, removed or corrected, but what was trained on may not come to be scored."""
+    changes = replace(known, description=checkpoint.header.get("data", {})).changes(training.known)
+    if training.task.settings.train_split == "train":
+        known.refuse_leak(training.known, run)
+        is_resized = any(change.startswith("training samples") for change in others)
+        if training.validation and not known.splits and (changes or is_resized):
+            terminal.warn(f"{run} does not list its samples, so val may now hold some that were trained on")
+    return changes
 
 
 def _changes(run: Path, before: Mapping[str, Any], now: Mapping[str, Any], task: Task) -> list[str]:

@@ -6,7 +6,6 @@ from pathlib import Path
 from surefoot._engine.building import model_fact
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.terminal import Terminal
-from surefoot._stored import save_json, save_tensors
 from surefoot.compat._weights import pillars, segmenters
 from surefoot.compat._weights.checkpoint import read_checkpoint
 from surefoot.data._report import first_few
@@ -28,14 +27,14 @@ def import_checkpoint(
         terminal.warn(f"{path} has no readable config, so its toolbox's usual one is assumed.")
 
     folder = RunFolder(out)
+    folder.spare([path])
     try:
         if folder.model.exists() and not overwrite:
             hint = "Replace it with --overwrite, or choose another --out."
             raise InputError("already holds a run", source=out, hint=hint)
         folder.claim(resume=False, overwrite=overwrite)
-        folder.clear()
-        save_json(folder.record, "run", header | {"samples": 0, "imported_from": path.name})
-        save_tensors(folder.model, "model", header | {"step": 0}, network.state_dict())
+        folder.begin(header | {"samples": 0, "imported_from": path.name}, None, fresh=True)
+        folder.save_model(header | {"step": 0}, network.state_dict())
     finally:
         folder.release()
     terminal.say(f"Imported {model_fact(model, network, path.name)}. Classes: {first_few(header['classes'])}")

@@ -1,0 +1,39 @@
+"""Going back to the last whole step, when an error has cut the next one short."""
+
+import torch
+from torch import Tensor, nn
+
+
+class BufferBackup:
+    """Until the update, a step changes only buffers, such as batch norm's statistics.
+
+    They are joined into one tensor of each type, so that keeping them costs a step next to nothing.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._buffers = model, _stored_buffers(model)
+        groups: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        for buffer in map(Tensor.detach, self._buffers):
+            flat = buffer.view(-1) if buffer.is_contiguous() else buffer
+            groups.setdefault((buffer.dtype, buffer.device), []).append(flat)
+        self._groups = list(groups.values())
+        self._kept: list[Tensor] | None = None
+
+    def keep(self) -> None:
+        self._kept = [
+            torch.cat([one if one.ndim == 1 else one.flatten() for one in group]) for group in self._groups
+        ]
+
+    def put_back(self) -> bool:
+        """False if they were not kept, or if the model has replaced any with a new tensor."""
+        if self._kept is None or [*map(id, _stored_buffers(self._model))] != [*map(id, self._buffers)]:
+            return False
+        for group, kept in zip(self._groups, self._kept, strict=True):
+            for buffer, values in zip(group, kept.split([one.numel() for one in group]), strict=True):
+                buffer.copy_(values.view(buffer.shape))
+        return True
+
+
+def _stored_buffers(model: nn.Module) -> list[Tensor]:
+    stored = model.state_dict().keys()
+    return [buffer for name, buffer in model.named_buffers() if name in stored]
