@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -91,7 +92,10 @@ class Seeder:
         """Each has generators of its own, and may be held anywhere: by a Dataset, a closure or a module."""
         if self._pipelines is None and (library := sys.modules.get("albumentations")):
             kinds = (library.BaseCompose, library.BasicTransform)
-            found = (one for one in gc.get_objects() if issubclass(type(one), kinds))
+            everything = gc.get_objects()  # Millions, so each class is tested once, and the loops are in C.
+            classes = dict(zip(map(id, map(type, everything)), map(type, everything), strict=True))
+            wanted = {key for key, kind in classes.items() if issubclass(kind, kinds)}
+            found = compress(everything, map(wanted.__contains__, map(id, map(type, everything))))
             self._pipelines = [one for one in found if hasattr(one, "set_random_state")]
         return self._pipelines or []
 
