@@ -39,10 +39,15 @@ PLAN = {"steps": 3, "batch_size": 4, "crop": 64, "scale": "[0.5,1.2]", "checkpoi
 SGD = {**PLAN, "optimizer": "sgd", "lr": 0.01}
 
 
+_held = []
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """It stays bound, so the kernel gives it to nobody else. A server may still listen on it."""
+    _held.append(probe := socket.socket())
+    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    probe.bind(("127.0.0.1", 0))
+    return probe.getsockname()[1]
 
 
 def torchrun(*words, **variables):
