@@ -4,13 +4,18 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test lint format
+.PHONY: demo test pytest lint format
 
 demo: .venv/.installed
 	$(BIN)/surefoot demo
 
-test: lint
-	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadgroup
+# Linting takes one core, so the tests start beside it.
+test: .venv/.installed-dev
+	$(MAKE) --no-print-directory --jobs=2 lint pytest
+
+# With huge pages, glibc hands out a large tensor's memory several times faster.
+pytest: .venv/.installed-dev
+	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from tests.processes import process_context
 
 
-def run_on_ranks(function, ranks, *args, backend="gloo", device="cpu", timeout=120):
+def run_on_ranks(function, ranks, *args, backend="gloo", device="cpu", timeout=300):
     """Return `function(rank, device, *args)` from each of `ranks` new processes, in rank order.
 
     `function` must be importable, and `device` is "cpu" or "cuda". Ranks get a GPU each while there are

@@ -4,8 +4,10 @@ import gc
 
 import matplotlib.backends.backend_svg  # noqa: F401
 import torch
+import torch._dynamo  # Every optimizer imports it.
 import torch.distributed.run
 
+import surefoot._tasks.api
 import surefoot._tasks.jobs
 import tests.cli.program  # noqa: F401
 

@@ -150,7 +150,7 @@ def in_place(sample):
     return sample
 
 
-PIPELINE = A.Compose([A.RandomCrop(24, 40), A.HorizontalFlip()])
+PIPELINE = None  # Made in the test: what exists at import is frozen, and the collector does not list it.
 TRANSFORMS = {
     "a global pipeline": lambda: lambda image, mask: PIPELINE(image=image, mask=mask),
     "nn.Sequential": lambda: nn.Sequential(v2.RandomCrop((24, 40)), v2.RandomInvert()),
@@ -167,7 +167,9 @@ TRANSFORMS = {
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("kind", [*TRANSFORMS, "inside the dataset", "in place"])
-def test_random_augmentation_resumes_exactly_whatever_the_workers(kind, tmp_path):
+def test_random_augmentation_resumes_exactly_whatever_the_workers(kind, tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "PIPELINE", A.Compose([A.RandomCrop(24, 40), A.HorizontalFlip()]))
+
     def given():
         if kind == "inside the dataset":
             return {"samples": torch.utils.data.Subset(Noisy(), range(5))}

@@ -69,7 +69,8 @@ class Hooks:
     def _adopt_loaded(self) -> None:
         """`cpp_extension.load` and ctypes list what they load nowhere, so the collector is asked."""
         kinds = {id(kind) for kind in (ModuleType, ctypes.CDLL, *ctypes.CDLL.__subclasses__())}
-        for each in [each for each in gc.get_objects() if id(type(each)) in kinds]:
+        objects = [*gc.get_objects(), *sys.modules.values()]  # It lists nothing from before a `gc.freeze`.
+        for each in {id(each): each for each in objects if id(type(each)) in kinds}.values():
             if isinstance(each, ModuleType):
                 self._adopt_module(each)
             else:
