@@ -13,9 +13,8 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(MAKE) --no-print-directory --jobs=2 lint pytest
 
-# With huge pages, glibc hands out a large tensor's memory several times faster.
 pytest: .venv/.installed-dev
-	GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadgroup
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

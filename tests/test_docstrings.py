@@ -8,7 +8,6 @@ import doctest
 import inspect
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
-from multiprocessing import get_context
 from pathlib import Path
 from typing import get_origin
 from unittest.mock import patch
@@ -21,6 +20,7 @@ import surefoot
 from surefoot import ops
 from surefoot.data import _registry
 from surefoot.models import _spec
+from tests.processes import process_context
 
 # A name that two packages publish runs in the scope of the first.
 PACKAGES = (
@@ -92,7 +92,7 @@ def registers_nothing():
 def test_it_has_examples_that_hold(path, registers_nothing, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if path in CHANGES_THE_PROCESS:
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        with ProcessPoolExecutor(1, process_context()) as process:
             report = process.submit(failures, path).result()
     else:
         report = failures(path)
