@@ -162,3 +162,11 @@ def test_a_missing_key_of_the_task_is_named(stored, tmp_path):
     run = rewritten(stored / "rotated/run", tmp_path, lambda header: header.pop("mean"))
     with pytest.raises(surefoot.InputError, match=r"model\.safetensors: is damaged: it has no 'mean'"):
         surefoot.load(run, device="cpu")
+
+
+def test_a_run_finds_its_own_data(streets, tmp_path, no_report):
+    surefoot.train("fast_scnn", streets, tmp_path, steps=1, batch_size=2, crop=32, device="cpu")
+    scores = surefoot.train("fast_scnn", None, tmp_path, resume=True, steps=2, device="cpu")
+    assert surefoot.load(tmp_path, device="cpu").evaluate() == scores
+    with pytest.raises(surefoot.InputError, match="data"):
+        surefoot.train("fast_scnn", None, tmp_path / "new")

@@ -106,8 +106,13 @@ class TrainedModel:
         outcome.raise_for_failures()
         return outcome.samples
 
-    def evaluate(self, data: Data, split: str = "val", *, format: str | None = None) -> dict[str, Any]:
-        """What `surefoot eval --json` prints. `data` is as for `train`, and needs no `classes`."""
+    def evaluate(
+        self, data: Data | None = None, split: str = "val", *, format: str | None = None
+    ) -> dict[str, Any]:
+        """What `surefoot eval --json` prints. `data` is as for `train`, and needs no `classes`.
+
+        With None, it is the folder that the run was trained on.
+        """
         given = _data("evaluate", data, self.classes, str(split))
         return jobs.evaluate(self._task, given, _word(format), str(split)).to_json()
 
@@ -160,7 +165,7 @@ def load(
 
 def train(
     model: str | nn.Module,
-    data: Data,
+    data: Data | None,
     out: Location,
     transform: Callable[..., Any] | None = None,
     callbacks: Sequence[Any] = (),
@@ -178,7 +183,8 @@ def train(
         model: A name, or an nn.Module, which is trained in place. For segmentation it maps normalised images
             `(N, 3, H, W)` to logits `(N, classes, h, w)`.
         data: A folder, a `data.Dataset`, or `{"train": samples, "val": samples}` with `classes=[...]`.
-            Samples are any sequence or torch Dataset of `data.Sample`, or of `(image, mask)` pairs.
+            Samples are any sequence or torch Dataset of `data.Sample`, or of `(image, mask)` pairs. With
+            `resume`, None means the run's own folder.
         transform: Augments training samples in place of the built-in augmentation: a function of
             `(sample, rng)`, or a pipeline of albumentations or torchvision.
         callbacks: Instances of `Callback`, or functions that are called after each step.
@@ -198,7 +204,7 @@ def train(
         if switch not in (True, False):  # The text "false" would count as true, and replace a run.
             raise bad_argument("train", name, repr(switch), "True or False")
     loss = settings.pop("loss") if callable(settings.get("loss")) else None
-    classes = None if isinstance(data, str | PathLike | Dataset) else settings.pop("classes", None)
+    classes = None if isinstance(data, str | PathLike | Dataset | None) else settings.pop("classes", None)
     scores = jobs.train(
         *(
             _spec(model, task),
@@ -230,9 +236,9 @@ def _spec(model: object, task: str | None) -> ModelSpec:
     return spec
 
 
-def _data(function: str, data: object, classes: Any, split: str) -> Path | Dataset:
+def _data(function: str, data: object, classes: Any, split: str) -> Path | Dataset | None:
     """Samples with no splits are all of `split`."""
-    if isinstance(data, Dataset):
+    if isinstance(data, Dataset | None):
         return data
     if isinstance(data, str | PathLike):
         return user_path(data)

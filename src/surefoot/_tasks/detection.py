@@ -45,9 +45,8 @@ class Detection(Task):
             raise unexpected(
                 name, raw, f"{self.contract} They are a padded batch, or a list with one a sample."
             )
-        found = [
-            Detections(one.boxes.cpu().float(), one.scores.cpu().float(), one.labels.cpu()) for one in raw
-        ]
+        plain = ((field.detach().cpu() for field in one) for one in raw)
+        found = [Detections(boxes.float(), scores.float(), labels) for boxes, scores, labels in plain]
         for boxes, scores, labels in found:
             if boxes.shape[1:] != (self.box_width,) or not scores.shape == labels.shape == boxes.shape[:1]:
                 shapes = ", ".join(str(tuple(field.shape)) for field in (boxes, scores, labels))

@@ -297,7 +297,12 @@ class PointSegmentation(Task):
         for group in in_batches(prefetch(cut, range(settings.votes * len(centres)), threads)):
             batch = {name: value.to(device) for name, value in collate([one for _, one in group]).items()}
             # A piece at a time, since rows that repeat within a call would be added in any order.
-            parts = self._logits(self.network, batch).softmax(1).split([len(one.cells) for _, one in group])
+            parts = (
+                self._logits(self.network, batch)
+                .detach()
+                .softmax(1)
+                .split([len(one.cells) for _, one in group])
+            )
             for (rows, piece), own in zip(group, parts, strict=True):
                 votes[torch.from_numpy(rows).to(device)] += own[torch.from_numpy(piece.merged).to(device)]
         means = nn.functional.normalize(votes, p=1).cpu().numpy() if probabilities else None

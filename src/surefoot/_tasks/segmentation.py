@@ -344,7 +344,7 @@ class Segmentation(Task):
 
     def _logits(self, inputs: Tensor) -> Tensor:
         inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return self.output(self.network(inputs, trial=[corner_of(inputs)]), inputs).logits
+        return self.output(self.network(inputs, trial=[corner_of(inputs)]), inputs).logits.detach()
 
     def _slide(
         self, input_rows: Callable[[slice], Tensor], images: int, size: tuple[int, int]
