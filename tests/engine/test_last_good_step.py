@@ -12,8 +12,10 @@ from surefoot._engine import retry
 from surefoot._engine.inference import Evaluation
 from surefoot._engine.optimizer import MovingAverage
 from surefoot._engine.trainer import Trainer
-from tests.cli.program import assert_same_weights, history, read_json, saved_steps
+from surefoot._tasks.jobs import TASKS
+from tests.cli.program import assert_same_weights, history, read_json, saved_steps, surefoot
 from tests.engine import tiny
+from tests.engine.tiny import COMMANDS
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -160,3 +162,21 @@ def test_a_buffer_that_cannot_be_put_back_is_not_saved(data, tmp_path):
     with pytest.raises(MemoryError):
         tiny.train(data, tmp_path, checkpoint_every=2, **arguments)
     assert saved_steps(tmp_path) == [2]
+
+
+@pytest.mark.parametrize("task", ["rotated", "lidar", "points"])
+def test_every_task_goes_back_to_its_last_whole_step(task, tmp_path, monkeypatch):
+    data, kind, calls = tiny.dataset(tmp_path / "data", task), TASKS[task], count(1)
+    loss = kind.loss
+
+    def failing(*arguments):
+        values = loss(*arguments)
+        if next(calls) == 2:
+            raise MemoryError
+        return values
+
+    monkeypatch.setattr(kind, "loss", failing)
+    surefoot(*COMMANDS[task](data, tmp_path / "run")).failed("Step 1 is saved", "out of memory", code=1)
+    surefoot(*COMMANDS[task](data, tmp_path / "run", "--resume")).succeeded()
+    surefoot(*COMMANDS[task](data, tmp_path / "unbroken")).succeeded()
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")

@@ -1,5 +1,6 @@
 """No command destroys its own input, and a run that is replaced lasts until the new one has weights."""
 
+import json
 import os
 import shutil
 from pathlib import Path
@@ -11,7 +12,7 @@ from surefoot import InputError, load
 from surefoot._engine.run_folder import load_weights
 from surefoot._stored import load_tensors
 from surefoot.compat._weights import importing
-from tests.cli.program import assert_same_weights, contents, read_json, surefoot, train
+from tests.cli.program import assert_same_weights, contents, read_json, saved_steps, surefoot, train
 from tests.engine import tiny
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -66,6 +67,15 @@ def test_a_copy_of_a_run_may_be_fine_tuned_over_it(data, run, tmp_path):
     before = contents(copy)
     tiny.train(data, run, pretrained=copy, overwrite=True, **NEW)
     assert contents(copy) == before
+
+
+def test_a_run_that_has_replaced_its_own_start_still_resumes(data, run):
+    """The first release allowed that."""
+    record = read_json(run / "run.json")
+    record["settings"]["pretrained"] = str(run)
+    (run / "run.json").write_text(json.dumps(record))
+    tiny.train(data, run, pretrained=run, resume=True, **OLD | {"steps": 5})
+    assert saved_steps(run) == [4, 5]
 
 
 def test_a_config_or_labels_under_one_of_a_runs_names_are_not_replaced(data, run):

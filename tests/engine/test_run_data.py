@@ -11,21 +11,13 @@ from surefoot import InputError, load
 from surefoot._engine.inference import Evaluation
 from surefoot._stored import load_tensors
 from surefoot.data import open_dataset
-from tests.cli.program import contents, read_json, saved_steps, surefoot, training
+from tests.cli.program import contents, read_json, saved_steps, surefoot
+from tests.data.rotated.trees import write
 from tests.data.tasks import FOLDERS, TASKS, add_sample
 from tests.engine import tiny
-from tests.tasks import lidar, points, rotated
+from tests.engine.tiny import COMMANDS
 
 pytestmark = pytest.mark.usefixtures("no_report")
-
-COMMANDS = {
-    "segmentation": training,
-    "rotated": rotated.small_training,
-    "lidar": lambda *words, **settings: lidar.small_training(
-        *words, **settings, point_range=[6.4, -3.2, -3, 12.8, 3.2, 1]
-    ),
-    "points": lambda *words, **settings: points.small_training(*words, **settings, model="sparse_unet"),
-}
 
 
 def train(task, data, run, *flags):
@@ -174,9 +166,16 @@ def test_a_run_keeps_its_format(tmp_path):
         assert "not as it was" not in outcome.err
 
     other = shutil.copytree(moved, tmp_path / "other", ignore=shutil.ignore_patterns("*-v1.5"))
-    assert "is read as dota, but the run was trained on dota-v1.5" in evaluate(run, "--data", other).err
+    assert "not as it was in training (1 with other labels" in evaluate(run, "--data", other).succeeded().err
+    for split in ("train", "val"):
+        shutil.rmtree(other / split / "labelTxt")
+        write(other / split / "labels" / f"{int(split == 'val')}.txt", "0 0.1 0.1 0.5 0.1 0.5 0.5 0.1 0.5")
+    write(other / "data.yaml", "train: train/images\nval: val/images\nnames: [ship]")
+    assert "but the run was trained on dota-v1.5" in evaluate(run, "--data", other).succeeded().err
+
     forget_the_data(run)
-    assert "If that was dota-v1.5, give --format" in evaluate(run, "--data", moved).succeeded().err
+    warning = evaluate(run, "--data", moved).succeeded().err.partition("does not say which format")[2]
+    assert "--format dota-v1.5 uses it" in warning
 
 
 def test_weights_from_elsewhere_do_not_take_the_folders_dataset(flat, tmp_path):

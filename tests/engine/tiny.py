@@ -5,9 +5,20 @@ from torch import nn
 
 import surefoot
 from surefoot._engine import retry
+from tests.cli.program import training
 from tests.data.tasks import add_sample
+from tests.tasks import lidar, points, rotated
 
 PLAN = {"steps": 5, "batch_size": 2, "crop": 8, "ema": 0.5, "log_every": 1, "device": "cpu"}
+# For each task, the words that train a small model on `dataset`.
+COMMANDS = {
+    "segmentation": training,
+    "rotated": rotated.small_training,
+    "lidar": lambda *words, **settings: lidar.small_training(
+        *words, **settings, point_range=[6.4, -3.2, -3, 12.8, 3.2, 1]
+    ),
+    "points": lambda *words, **settings: points.small_training(*words, **settings, model="sparse_unet"),
+}
 
 
 def network():

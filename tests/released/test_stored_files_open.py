@@ -7,8 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import surefoot
+from surefoot._stored import load_tensors
 from tests.cli import program
 from tests.cli.program import no_report  # noqa: F401
 from tests.released.make import INPUTS, outcome
@@ -53,3 +56,16 @@ def test_a_run_resumes_with_its_history(stored, task, tmp_path):
 def test_a_fault_replays(stored, name, phrase):
     replayed = program.surefoot("replay", stored / "replays" / name, "--device", "cpu").failed()
     assert phrase in replayed.out + replayed.err
+
+
+def test_a_checksum_is_worked_out_as_it_was(tmp_path):
+    header = {
+        "format": "surefoot-model",
+        "version": 2,
+        "task": "t",
+        "model": "m",
+        "checksum": "crc32:ecf37a7e",
+    }
+    text = json.dumps(header | {"options": {}, "classes": [], "settings": {}})
+    save_file({"w": torch.tensor([1.0, 2.0])}, tmp_path / "file", {"surefoot": text})
+    assert load_tensors(tmp_path / "file", "model").header.checksum == header["checksum"]

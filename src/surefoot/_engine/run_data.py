@@ -22,7 +22,7 @@ from surefoot.data import Dataset
 from surefoot.data._dataset import SPLIT_NAMES
 from surefoot.data._io.folders import comparable
 from surefoot.data._listing import HeldOut, keep_earlier_splits
-from surefoot.data._registry import find_dataset, formats
+from surefoot.data._registry import find_dataset
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
@@ -140,11 +140,6 @@ class RunData:
             return own
         if own and recognised:
             terminal.warn(f"{folder} is read as {recognised}, but the run was trained on {own}")
-        elif not self.description and recognised and (others := _unasked_formats(folder, task)):
-            terminal.warn(
-                f"{folder} is read as {recognised}, since the run does not say which format it was trained "
-                f"on. If that was {' or '.join(others)}, give --format."
-            )
         return None
 
     def holding_out_as_before(self, dataset: Dataset) -> Dataset:
@@ -209,22 +204,29 @@ class RunData:
             raise InputError(problem, source=run, argument="data", hint=hint)
 
     def remarks(self, dataset: Dataset, folder: Path | None, split: str) -> list[str]:
-        """What to know of a score on the run's own dataset, if that is not as it was."""
+        """What to know of a score, if the dataset may not be as it was in training."""
+        assert dataset.report
         found, is_own = [], self.is_own(dataset, folder)
-        for part in dataset._parts(split) if is_own else ():
-            now, before = labelled(dataset, part), self.splits.get(part)
+        for part in dataset._parts(split):
+            now, before = labelled(dataset, part), self.splits.get(part, ())
+            if not (is_own or (folder and _names(now) == _names(before))):
+                continue
             if before and (detail := _difference(before, now)):
                 found.append(f"{part} is not as it was in training ({detail})")
             seen = _bare(now) & _bare(self._trained) - _bare(self.splits.get("val", ()))
             if part != "train" and (names := sorted(_names(seen))):
                 found.append(f"{part} has samples that the run was trained on: {first_few(names, 3)}")
-        is_held_out = dataset.report and any(isinstance(one, HeldOut) for one in dataset.report.findings)
+        is_held_out = any(isinstance(one, HeldOut) for one in dataset.report.findings)
         is_unlisted = self.description and not self.splits and "val" in dataset._parts(split)
         if is_held_out and is_unlisted and self.description["digests"]["val"] != _digest(dataset, "val"):
             found.append(
                 "val is not what the run held out. If this is its dataset, grown since, val may hold samples "
                 "that were trained on: give the run's whole folder, which lists them."
             )
+        # The check points out labels that only another format would read.
+        others = [one for one in dataset.report.warnings if "--format" in (one.hint or "")]
+        if others and not self.description:
+            found.append(f"the run does not say which format it was trained on, and {others[0]}")
         return found
 
 
@@ -295,9 +297,3 @@ def _format_of(folder: Path, task: str | None, format: str | None) -> str | None
         return find_dataset(folder, task, format).format
     except InputError:
         return None
-
-
-def _unasked_formats(folder: Path, task: str) -> list[str]:
-    """The others that read `folder` when they are named."""
-    recognised = _format_of(folder, task, None)
-    return [name for name in formats(task) if name != recognised and _format_of(folder, task, name)]
