@@ -40,7 +40,7 @@ def watch_forked_workers() -> None:
 def watch_open_blocks() -> None:
     """A block may never be left, as in a generator or a daemon thread. `surefoot run` watches already."""
     if not state.levels:
-        atexit.register(lambda: state.levels and at_exit())
+        atexit.register(lambda: at_exit() if state.levels else None)
 
 
 def at_exit() -> None:
