@@ -1,8 +1,9 @@
-"""Every registered model takes a step, resumes exactly, is scored, predicts and is fine-tuned.
+"""Every registered model takes a step, resumes exactly, is scored, predicts, is fine-tuned and exports.
 
 A new model is tested here as soon as it is registered. To make that quick, give it a row in `SMALL`.
 """
 
+import os
 import shutil
 
 import numpy as np
@@ -11,9 +12,10 @@ import torch
 
 import surefoot
 from surefoot.data import open_dataset
+from surefoot.errors import InputError
 from surefoot.models._spec import model_spec
 from tests.cli.program import assert_same_weights, history, read_json, saved_steps, weights
-from tests.tasks import lidar, points, rotated
+from tests.tasks import exported, lidar, points, rotated
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -33,6 +35,7 @@ SMALL = {
     "sparse_unet": points.SMALL,
     "deepviewagg": points.SMALL | points.ENCODER,
 }
+SLOW_TO_EXPORT = {"bisenetv2", "icnet", "lraspp", "pspnet", "rotated_faster_rcnn"}  # 20 to 30 s each.
 PLAN = {"steps": 3, "batch_size": 2, "accumulate": 2, "ema": 0.9, "checkpoint_every": 2, "device": "cpu"}
 
 
@@ -62,6 +65,33 @@ def test_a_model_works_from_its_first_step_to_its_predictions(name, request, tmp
     surefoot.train(name, data, tmp_path / "tuned", **PLAN | small | {"steps": 1, "lr": 1e-12}, pretrained=run)
     tuned = surefoot.load(tmp_path / "tuned", device="cpu").module
     torch.testing.assert_close(dict(tuned.named_parameters()), dict(trained.module.named_parameters()))
+
+
+@pytest.mark.parametrize("name", surefoot.list_models())
+def test_a_model_gives_the_same_results_in_onnx_runtime(name, request, tmp_path):
+    if name in SLOW_TO_EXPORT and "SUREFOOT_SLOW" not in os.environ:
+        pytest.skip("set SUREFOOT_SLOW=1 to export every model")
+    task = model_spec(name).task
+    data, file = request.getfixturevalue(TASKS[task][0]), tmp_path / "model.onnx"
+    settings = (
+        {"steps": 1 if task == "points" else 8, "batch_size": 2, "eval_every": 0}
+        | TASKS[task][1]
+        | SMALL.get(name, {})
+    )
+    surefoot.train(name, data, tmp_path / "run", device="cpu", **settings)
+    whole = {"tile": None} if task == "rotated" else {}
+    trained, sample = (
+        surefoot.load(tmp_path / "run", device="cpu", **whole),
+        open_dataset(data).split("val")[0],
+    )
+    if task == "points":
+        with pytest.raises(InputError, match=r"(?s)sparse voxels.*surefoot\.load"):
+            trained.export(file)
+        assert not file.exists()
+    else:
+        exported.unlogged()
+        trained.export(file, probabilities=task == "segmentation")
+        exported.COMPARISONS[task](trained, exported.opened(file), sample)
 
 
 @pytest.mark.gpu

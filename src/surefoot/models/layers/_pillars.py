@@ -91,14 +91,15 @@ class PillarEncoder(nn.Module):
         device, weight = "cuda" if points.is_cuda else "cpu", self.linear.weight
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         points = points.to(arithmetic_dtype(weight))
-        most = max(min(max_pillars, points.shape[1], self.grid.cell_count), 1)
+        # Tracing follows `min` of two sizes, but not of three.
+        most = max(min(points.shape[1], min(max_pillars, self.grid.cell_count)), 1)
         with torch.autocast(device, enabled=False):
             pillars = voxelize_padded(points, self.grid.size, self.point_range, self.max_points, most)
             inputs, rows = self._decorated(points, pillars), pillars.point_voxels
             folded, bias = self._folded(inputs, pillars.counts)
             pooled = self._pooled(F.linear(inputs.flatten(0, 1), folded), rows.flatten(), pillars.counts)
             features = (pooled + bias).relu_().to(dtype)
-        return scatter_pillars(features, pillars.cells, self.size, len(points))
+        return scatter_pillars(features, pillars.cells, self.size, points.shape[0])
 
     def _decorated(self, points: Tensor, pillars: PaddedVoxels) -> Tensor:
         """A point's offsets from its pillar's centre and mean, and its other values. Zeros if dropped."""
@@ -140,11 +141,12 @@ class PillarEncoder(nn.Module):
 
     def _pooled(self, values: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
         """The maximum over each pillar's slots, of which an empty one holds zeros."""
-        spare = len(counts) + torch.arange(len(rows), device=rows.device) % _SPARE_ROWS
+        pillars = counts.shape[0]  # `len` would fix it in an exported file.
+        spare = pillars + torch.arange(rows.shape[0], device=rows.device) % _SPARE_ROWS
         rows = torch.where(rows < 0, spare, rows)[:, None].expand_as(values)
         full = F.pad(counts, (0, _SPARE_ROWS)) == self.max_points
-        floor = values.new_zeros(len(full), 1).masked_fill_(full[:, None], -math.inf)
-        return floor.expand(-1, values.shape[1]).scatter_reduce(0, rows, values, "amax")[: len(counts)]
+        floor = values.new_zeros(full.shape[0], 1).masked_fill_(full[:, None], -math.inf)
+        return floor.expand(-1, values.shape[1]).scatter_reduce(0, rows, values, "amax")[:pillars]
 
 
 def check_counts(source: str, **counts: int) -> None:

@@ -6,6 +6,7 @@ from numbers import Integral, Real
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import wrap_torch_function
 
 from surefoot._runtime.arguments import (
     FLOATS,
@@ -27,6 +28,18 @@ def check_limits(source: str, score_threshold: object, nms_threshold: object, mo
             raise bad_argument(source, name, repr(value), "a number from 0 to 1")
     if most is not None and not (isinstance(most, Integral) and int(most) >= 0):
         raise bad_argument(source, "max_detections", repr(most), "a count of at least 0, or None")
+
+
+def check_size(source: str, name: str, value: object, least: int) -> None:
+    """`check_count`, for a count that may follow from a size which an export leaves free."""
+    if not isinstance(value, torch.SymInt):
+        check_count(source, name, value, least)
+
+
+@wrap_torch_function(lambda values, most: (values,))
+def first(values: Tensor, most: int) -> Tensor:
+    """The exporter has a form of its own for this, where the number of columns follows from a free size."""
+    return values[:, :most]
 
 
 def take(values: Tensor, rows: Tensor) -> Tensor:
@@ -60,7 +73,7 @@ def best_survivors(
 
     kept = nms_mask(boxes.flatten(0, 1), scores.flatten(), iou_threshold, groups=groups.flatten())
     kept = kept.view(batch, count) & valid
-    rows = scores.masked_fill(~kept, -math.inf).argsort(dim=1, descending=True, stable=True)[:, :most]
+    rows = first(scores.masked_fill(~kept, -math.inf).argsort(dim=1, descending=True, stable=True), most)
     return rows, take(kept, rows)
 
 
@@ -102,7 +115,7 @@ def multiclass_nms(
     valid = torch.ones_like(scores, dtype=torch.bool) if valid is None else valid
     check_tensor(source, "valid", valid, scores.shape, (torch.bool,))
     check_devices(source, boxes=boxes, scores=scores, labels=labels, valid=valid)
-    check_count(source, "max_detections", max_detections, 0)
+    check_size(source, "max_detections", max_detections, 0)
     boxes, labels = boxes.to(arithmetic_dtype(boxes)), labels.long()
     rows, real = best_survivors(boxes, scores, labels, valid, iou_threshold, max_detections)
     return Detections(

@@ -19,7 +19,7 @@ from surefoot.models.layers._assigners import (
 )
 from surefoot.models.layers._blocks import glorot_initialised, initialise_predictor
 from surefoot.models.layers._coders import BoxCoder, DeltaXYWHACoder, axis_aligned_around
-from surefoot.models.layers._postprocessing import best_survivors, multiclass_nms, take
+from surefoot.models.layers._postprocessing import best_survivors, check_size, first, multiclass_nms, take
 from surefoot.ops import convert_boxes, roi_align_rotated
 from surefoot.structures import Detections
 
@@ -84,7 +84,7 @@ class RegionProposalNetwork(nn.Module):
         Returns:
             `(B, K, 5)` `boxes`, best first and with no gradient, and which are `valid`, not padding.
         """
-        check_count(_RPN, "count", count, 1)
+        check_size(_RPN, "count", count, 1)
         return self._propose(levels, *self._grid(levels), count)
 
     def losses(
@@ -170,7 +170,7 @@ class RegionProposalNetwork(nn.Module):
         squashed = F.softsign(logits.double()).nan_to_num_(1.0).unflatten(1, (-1, each))
         order = (4 * cells.level[:, None] - squashed).flatten(1).argsort(dim=1, stable=True)
         by_level = order.split([maps.shape[2] * maps.shape[3] * each for maps in levels], 1)
-        return torch.cat([rows[:, :count] for rows in by_level], 1)
+        return torch.cat([first(rows, count) for rows in by_level], 1)
 
     def _by_anchor(self, predicted: Tensor) -> Tensor:
         return predicted.unflatten(-1, (len(self.shapes), 1 + self.coder.size))

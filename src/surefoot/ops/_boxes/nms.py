@@ -122,7 +122,7 @@ def _check(width: int, boxes: Tensor, scores: Tensor, threshold: float, groups: 
     check_devices(op, boxes=boxes, scores=scores, groups=groups)
     if not 0 <= threshold <= 1:
         raise bad_argument(op, "iou_threshold", threshold, "from 0 to 1")
-    if boxes.shape[0] > _MOST_BOXES:
+    if isinstance(boxes.shape[0], int) and boxes.shape[0] > _MOST_BOXES:  # An export may not know it.
         raise bad_argument(op, "boxes", f"{boxes.shape[0]:,} long", f"at most {_MOST_BOXES:,} long")
 
 

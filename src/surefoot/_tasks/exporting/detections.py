@@ -1,0 +1,129 @@
+"""Checking a detector's file against the model.
+
+On made-up samples a detector finds nothing, so both are run with the score threshold at 0. Many scores then
+nearly tie, and rounding decides which box NMS keeps. So where they differ, the model is run again with noise
+in its layers, and only detections that withstand the noise are held against the file.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from scipy.spatial import KDTree
+from torch import Tensor
+
+from surefoot._tasks.exporting.checks import Trial
+from surefoot._tasks.exporting.tracing import PREFIX
+from surefoot.structures import Detections
+
+THRESHOLD = "score_threshold"
+
+_COMPARISONS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
+_TOLERANCE = 0.01  # Of a score, and of a box's longest side.
+_NOISE, _NOISY_RUNS = 3e-5, 10  # Some hundred times float32's rounding.
+_FRACTION_EXCUSED = 0.02
+
+
+class Threshold(float):
+    """A number whose place `tensor` takes in comparisons with tensors.
+
+    So the threshold is one constant of the traced file, which the check can lower without tracing again.
+    """
+
+    tensor: Tensor
+
+    def __new__(cls, value: float, tensor: Tensor) -> "Threshold":
+        self = super().__new__(cls, value)
+        self.tensor = tensor
+        return self
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        _: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        def plain(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(plain, value))
+            if not isinstance(value, cls):
+                return value
+            return value.tensor if function.__name__.strip("_") in _COMPARISONS else float(value)
+
+        return function(*map(plain, args), **{name: plain(value) for name, value in (kwargs or {}).items()})
+
+
+class DetectorTrial(Trial):
+    def __init__(self, task: Any, file: onnx.ModelProto, **settings: Any) -> None:
+        self._rng, self._noisy = np.random.default_rng(0), False
+        model, lowered = deepcopy(task.model), deepcopy(file)
+        for constant in lowered.graph.initializer:
+            if constant.name == PREFIX + THRESHOLD:
+                constant.CopyFrom(onnx.numpy_helper.from_array(np.zeros((), np.float32), constant.name))
+        threshold = {THRESHOLD: Threshold(task.settings.score_threshold, torch.zeros(()))}
+        model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | threshold), with_kwargs=True)
+        for layer in model.modules():
+            if list(layer.parameters(recurse=False)):
+                layer.register_forward_hook(lambda _, __, output: self._with_noise(output))
+        super().__init__(task, lowered, model, **settings)
+
+    def compare(self, sample: np.ndarray, what: str, is_resized: bool) -> int:
+        """Returns how many detections were compared."""
+        expected = self.predict(sample, what)
+        found = Detections(*map(torch.from_numpy, self.run(sample, what)))
+        missing, extra = ~_found_in(expected, found), (~_found_in(found, expected)).sum()
+        settled, most_extra = np.ones_like(missing), 0
+        for _ in range(_NOISY_RUNS):
+            excused = _FRACTION_EXCUSED * settled.sum()
+            if (missing & settled).sum() <= excused and extra <= excused + 2 * most_extra:
+                return int((settled & ~missing).sum())
+            self._noisy = True
+            other = self.predict(self._dithered(sample) if is_resized else sample, what)
+            self._noisy = False
+            settled &= _found_in(expected, other)
+            most_extra = max(most_extra, (~_found_in(other, expected)).sum(), (~settled).sum())
+        lacks = f"lacks {missing.sum()} of the model's {len(missing)} boxes"
+        raise self.disagreement(f"it {lacks} in {what}, and has {extra} others")
+
+    def _with_noise(self, output: Any) -> Any:
+        if not (self._noisy and isinstance(output, Tensor) and output.is_floating_point()):
+            return output
+        return output * torch.as_tensor(1 + _NOISE * self._rng.standard_normal(output.shape, np.float32))
+
+    def _dithered(self, image: np.ndarray) -> np.ndarray:
+        """OpenCV's resize rounds some pixels differently on each kind of processor."""
+        return (
+            (image + self._rng.choice([-1, 0, 1], image.shape, p=[0.1, 0.8, 0.1]))
+            .clip(0, 255)
+            .astype(np.uint8)
+        )
+
+
+def _found_in(ours: Detections, theirs: Detections) -> np.ndarray:
+    """Which of `ours` has a like in `theirs`."""
+    (places, sides), (others, _) = _places(ours.boxes), _places(theirs.boxes)
+    nearby = KDTree(others).query_ball_point(places, _TOLERANCE * sides + 1e-4, p=np.inf)
+    labels, scores = theirs.labels.numpy(), theirs.scores.numpy()
+    alike = (
+        ((labels[rows] == label) & np.isclose(scores[rows], score, _TOLERANCE, 1e-6)).any()
+        for rows, label, score in zip(nearby, ours.labels.tolist(), ours.scores.tolist(), strict=True)
+    )
+    return np.fromiter(alike, bool)
+
+
+def _places(boxes: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Lengths that change little when a box does, however its angle wraps; and each box's longest side."""
+    values = np.nan_to_num(boxes.numpy()).astype(np.float64)
+    axes = values.shape[1] // 2
+    centre, sides, angle = np.split(values, [axes, 2 * axes], axis=1)
+    longest = np.abs(sides).max(1, keepdims=True)
+    if axes == 2:  # A rectangle has no heading, and a square no angle.
+        sides, reach, angle = sides.sum(1, keepdims=True), sides[:, :1] - sides[:, 1:], 2 * angle
+    else:
+        reach = longest
+    return np.hstack([centre, sides, reach * np.cos(angle), reach * np.sin(angle)]), longest[:, 0]

@@ -1,0 +1,151 @@
+"""A detector's file: one image's RGB bytes or one scan's points in, and final boxes out."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from surefoot._engine.user_code import unexpected
+from surefoot._tasks.exporting import pixels
+from surefoot._tasks.exporting.checks import clouded_noise, scattered_points
+from surefoot._tasks.exporting.detections import THRESHOLD, DetectorTrial, Threshold
+from surefoot._tasks.exporting.script import (
+    FLOAT,
+    INT64,
+    Floats,
+    Integers,
+    best_first,
+    op,
+    script,
+    where_true,
+)
+from surefoot._tasks.exporting.substitutes import Substituting, traceable
+from surefoot._tasks.exporting.tracing import PREFIX, Step, surround, trace
+from surefoot._tasks.rotated import _LEAST_SIDE, _STRIDE
+from surefoot.data._io.images import PAD_COLOUR
+from surefoot.structures import Detections
+
+_EXAMPLE_STRIDES, _EXAMPLE_POINTS = (11, 13), 5003
+_CHECKED_SIDES, _CHECKED_POINTS = ((45, 83), (290, 430)), (300, 20_000)  # Sides are the network's.
+_NO_LIMIT = 2**62
+_NAN = math.nan
+
+
+def facts(task: Any) -> dict[str, Any]:
+    names = ("score_threshold", "nms_threshold", "resize", "tile", "point_range")
+    return {name: getattr(task.settings, name) for name in names if hasattr(task.settings, name)}
+
+
+def convert(task: Any) -> onnx.ModelProto:
+    settings, divisors = task.settings, np.ones(task.box_width, np.float32)
+    if task.name == "rotated":
+        # With the strides as axes, tracing knows that the sides are multiples of them, and proves far less.
+        example, axes = torch.zeros(3, _EXAMPLE_STRIDES[0], _STRIDE, _EXAMPLE_STRIDES[1], _STRIDE), [1, 3]
+        before, given, limits = _from_pixels(task), "uint8[height, width, 3] image", {}
+        divisors[:4], least_side = settings.factor, _LEAST_SIDE
+    else:
+        example, axes = torch.zeros(1, _EXAMPLE_POINTS, 4), [1]
+        before, given = Step(_from_points, ["points"], [PREFIX + "input"]), "float[count, 4] points"
+        limits = {"max_detections": settings.max_detections, "candidates": settings.candidates}
+        least_side = -math.inf
+
+    threshold = np.array(settings.score_threshold, np.float32)
+    examples = {"input": example, THRESHOLD: torch.from_numpy(threshold)}
+    network = trace(_Detect(task, limits), examples, axes, Detections._fields)
+    if any(PREFIX + THRESHOLD in node.input for node in network.graph.node):
+        network.graph.initializer.append(onnx.numpy_helper.from_array(threshold, PREFIX + THRESHOLD))
+    constants = (
+        np.array(least_side, np.float32),
+        np.array([limits.get("max_detections", _NO_LIMIT)]),
+        divisors,
+    )
+    after = Step(_finish, [*(PREFIX + name for name in Detections._fields), *constants], Detections._fields)
+    found = f"float[objects, {task.box_width}] boxes, float[objects] scores, int64[objects] labels"
+    return surround(network, before, after, f"({given}) => ({found})")
+
+
+def check(task: Any, file: onnx.ModelProto) -> bool:
+    """Returns whether there were detections to compare."""
+    is_rotated = task.name == "rotated"
+    trial = DetectorTrial(task, file, **({"tile": None} if is_rotated else {}))
+    is_resized = is_rotated and task.settings.factor != 1
+    return sum(trial.compare(sample, what, is_resized) for sample, what in _samples(task)) > 0
+
+
+def _samples(task: Any) -> Iterator[tuple[np.ndarray, str]]:
+    rng, settings = np.random.default_rng(0), task.settings
+    if task.name == "rotated":
+        for sides in _CHECKED_SIDES:
+            height, width = (round(side / max(settings.factor, 0.1)) for side in sides)
+            yield clouded_noise(height, width, rng), f"a {height} x {width} image"
+    else:
+        for count in _CHECKED_POINTS:
+            points = scattered_points(count, settings.point_range, task.description["max_intensity"], rng)
+            yield points, f"a scan of {count:,} points"
+
+
+class _Detect(nn.Module):
+    """The model, called as `predict` calls it, on a batch of one."""
+
+    def __init__(self, task: Any, limits: dict[str, int]) -> None:
+        super().__init__()
+        self.model, self._name, self._contract = traceable(task.model), task.spec.name, task.contract
+        named = inspect.signature(self.model.forward).parameters
+        self._keywords = {name: value for name, value in limits.items() if name in named}
+        self._score_threshold, self._nms_threshold = (
+            task.settings.score_threshold,
+            task.settings.nms_threshold,
+        )
+
+    def forward(self, inputs: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
+        if inputs.ndim == 5:
+            inputs = inputs.view(1, 3, inputs.shape[1] * _STRIDE, inputs.shape[3] * _STRIDE)
+        score = Threshold(self._score_threshold, threshold)
+        with Substituting():
+            raw = self.model(
+                inputs, score_threshold=score, nms_threshold=self._nms_threshold, **self._keywords
+            )
+        if isinstance(raw, Detections) and raw.boxes.ndim == 3:
+            return tuple(field[0] for field in raw)
+        if isinstance(raw, list) and [type(one) for one in raw] == [Detections]:
+            return tuple(raw[0])
+        raise unexpected(self._name, raw, self._contract)
+
+
+def _from_pixels(task: Any) -> Step:
+    factor = task.settings.factor
+    constants = [
+        *pixels.normalisation(task.description),
+        np.array([_STRIDE]),
+        np.array(PAD_COLOUR, np.float32),
+    ]
+    if factor == 1:
+        return Step(pixels.padded, ["image", *constants], [PREFIX + "input"])
+    resize = pixels.shrunk if factor < 1 else pixels.enlarged
+    return Step(resize, ["image", *constants, np.array(factor, np.float64)], [PREFIX + "input"])
+
+
+@script
+def _from_points(points: Floats) -> Floats:
+    """An empty scan gets a row of padding, since runtimes refuse empty tensors in many operators."""
+    missing = op.Cast(op.Shape(points, end=1) < 1, to=INT64)
+    return op.Unsqueeze(op.Concat(points, op.Expand(_NAN, op.Concat(missing, [4], axis=0)), axis=0), [0])
+
+
+@script
+def _finish(
+    boxes: Floats, scores: Floats, labels: Integers, least_side: Floats, most: Integers, divisors: Floats
+) -> tuple[Floats, Floats, Integers]:
+    """Best first, with no padding, and in the image's own pixels."""
+    exact = op.Cast(boxes, to=FLOAT)
+    score = op.Cast(scores, to=FLOAT)
+    label = op.Cast(labels, to=INT64)
+    thin = (exact[:, 2] < least_side) | (exact[:, 3] < least_side)
+    real = where_true((label >= 0) & op.Not(thin))
+    rows = op.Slice(op.Gather(real, best_first(op.Gather(score, real))), [0], most)
+    return op.Gather(exact, rows) / divisors, op.Gather(score, rows), op.Gather(label, rows)
