@@ -16,7 +16,7 @@ from surefoot import InputError, ops
 from surefoot._runtime.declare import NAMESPACE
 from tests.ops.specs import SPECS
 from tests.ops.tester import runs
-from tests.ops.tester.compiler import compile_launch, in_bfloat16
+from tests.ops.tester.compiler import REPEAT_OTHERS, compile_launch, in_bfloat16
 from tests.ops.tester.spec import assert_matches_reference, results
 
 
@@ -139,7 +139,8 @@ def test_kernels_compile_for_ampere_and_hopper(op, interpreter):
     for sample in SPECS[op].other_variants:
         variants |= interpreter.run(runs.check_sample, op, sample)
     assert bool(typical) == SPECS[op].has_kernel
-    for launch, capability in [*((one, 80) for one in typical), *((one, 90) for one in variants)]:
+    for_ampere = () if op in REPEAT_OTHERS else typical
+    for launch, capability in [*((one, 80) for one in for_ampere), *((one, 90) for one in variants)]:
         assert compile_launch(launch, capability).asm["cubin"]
 
 

@@ -13,10 +13,10 @@ from tests.ops import test_nms_and_matching as nms
 from tests.ops.specs import SPECS
 from tests.ops.specs.sparse import convolution, voxels
 from tests.ops.tester import runs
-from tests.ops.tester.compiler import as_on, compile_launch
+from tests.ops.tester.compiler import REPEAT_OTHERS, as_on, compile_launch
 from tests.ops.tester.spec import results
 
-REPEAT_OTHERS = {"box_iou_3d", "nms_bev", "nms_mask", "nms_upright", "voxelize_padded", "segment_softmax"}
+# Samples that launch a kernel which the first does not.
 RARER_KERNELS = {"box_iou_rotated": "matrix", "segment_reduce": "mean, mixed, with ties"}
 
 

@@ -45,7 +45,7 @@ def _read(module: ModuleType) -> tuple[bytes, list[ModuleType]]:
         source = Path(module.__file__ or "").read_bytes()
     except (AttributeError, OSError):  # In a frozen program only the version tells.
         return b"", []
-    names = []
+    names: list[str] = []
     for origin, listed in _IMPORT.findall(source.decode(errors="replace")):
         words = re.findall(r"[\w.]+", listed)
         parent = resolve_name(origin, module.__package__) if origin else ""

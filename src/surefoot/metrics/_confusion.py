@@ -48,7 +48,7 @@ class SparseConfusion:
     def __init__(self, classes: int) -> None:
         self._classes = classes
         self._parts: list[Any] = []
-        self.add_labels(*np.empty((2, 0), np.int64), None)
+        self.add_labels(np.empty(0), np.empty(0), None)
 
     def add_labels(self, rows: np.ndarray, columns: np.ndarray, weights: np.ndarray | None) -> None:
         from scipy.sparse import csr_array

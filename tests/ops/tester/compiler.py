@@ -14,6 +14,9 @@ TARGETS = {
     "gfx942": ("hip", 64, 64 * 1024),
 }
 
+# Operators that launch only variants of another's kernels. Those are compiled for sm_90 alone.
+REPEAT_OTHERS = {"box_iou_3d", "nms_bev", "nms_mask", "nms_upright", "voxelize_padded", "segment_softmax"}
+
 _POINTER_TYPES = {
     torch.float64: "*fp64",
     torch.float32: "*fp32",

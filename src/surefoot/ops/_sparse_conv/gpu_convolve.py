@@ -6,14 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
-from surefoot.ops._sparse_conv.gpu_matrices import (
-    CHANNELS_A_GROUP,
-    GROUP,
-    precision,
-    stages,
-    whole_groups,
-    zero_sums,
-)
+from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP, dot_setup, whole_groups, zero_sums
 from surefoot.ops._sparse_conv.plan import TILE
 
 
@@ -46,9 +39,8 @@ def convolve(
         TILE=TILE,
         INPUTS=size.inputs,
         OUTPUTS=size.outputs,
-        STAGES=stages(size.stages),
-        PRECISION=precision(features),
         warps=size.warps,
+        **dot_setup(features, size.stages),
     )
     return output if outputs == wanted else output[:, :wanted].clone()
 

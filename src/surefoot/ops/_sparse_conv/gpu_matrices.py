@@ -1,5 +1,7 @@
 """What the two matrix kernels share."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -18,16 +20,14 @@ def whole_groups(tensor: Tensor, axes: int = 1) -> Tensor:
     return torch.nn.functional.pad(tensor, padding) if any(padding) else tensor
 
 
-def precision(tensor: Tensor) -> str:
+def dot_setup(tensor: Tensor, stages: int) -> dict[str, Any]:
     """Three TF32 products are as exact as one in float32, and much faster. torch's own switch allows one."""
-    if tensor.dtype != torch.float32 or on_rocm():  # Triton has no tf32x3 for AMD.
-        return "ieee"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
-
-
-def stages(wanted: int) -> int:
-    """AMD's 64 KB of shared memory hold no deeper pipeline than this."""
-    return 2 if on_rocm() else wanted
+    if on_rocm():  # It has no tf32x3, and its 64 KB of shared memory do not hold five stages.
+        return {"STAGES": 2, "PRECISION": "ieee"}
+    precision = "ieee"
+    if tensor.dtype == torch.float32:
+        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
+    return {"STAGES": stages, "PRECISION": precision}
 
 
 @triton.jit

@@ -12,14 +12,7 @@ from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot._runtime.layout import arithmetic_dtype
-from surefoot.ops._sparse_conv.gpu_matrices import (
-    CHANNELS_A_GROUP,
-    GROUP,
-    precision,
-    stages,
-    whole_groups,
-    zero_sums,
-)
+from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP, dot_setup, whole_groups, zero_sums
 from surefoot.ops._sparse_conv.plan import Pairs
 
 _LEAST_ROWS_A_SHARE = 64
@@ -63,9 +56,8 @@ def weight_gradient(
         INPUTS=size.inputs,
         OUTPUTS=size.outputs,
         PAIRS=size.pairs,
-        STAGES=stages(size.stages),
-        PRECISION=precision(features),
         warps=size.warps,
+        **dot_setup(features, size.stages),
     )
     _add_slots.launch(
         volume * blocks(inputs * outputs, _ELEMENTS),
