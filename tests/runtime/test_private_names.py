@@ -21,7 +21,7 @@ UNMARKED = {"found_inf", "grad_scale", "packed_metadata", "py_kernels", "run_sta
 STANDARD_LIBRARY = {
     *("_asdict", "_field_defaults", "_fields", "_make", "_replace"),  # Of named tuples, and public.
     *("_args_from_interpreter_flags", "_bootstrap", "_bootstrap_inner", "_config", "_current_frames"),
-    *("_exit", "_extra_reducers", "_FuncPtr", "_getframe", "_name"),
+    *("_exit", "_extra_reducers", "_FuncPtr", "_getframe", "_name", "_target"),
 }
 TAKE_A_NAME = {"around", "attrgetter", "delattr", "getattr", "hasattr", "replace", "setattr"}
 
