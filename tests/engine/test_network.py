@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from surefoot._engine.building import ModuleSpec, placed
+from surefoot._engine.building import placed
 from surefoot._engine.network import Network
 from surefoot._engine.settings import Settings
 from surefoot._engine.world import World
 from surefoot.models import create_model
-from surefoot.models._spec import model_spec
 from surefoot.models.layers import create_backbone
 from surefoot.structures import SparseTensor
 
@@ -44,7 +43,7 @@ def trained_looking(model, device=CPU):
 
 
 def network_of(model, settings=FLOAT32, device=CPU):
-    return Network(model_spec("fast_scnn"), model, settings, device)
+    return Network(model, settings, device)
 
 
 def compare(model, network, *inputs, pick=lambda output: output):
@@ -93,11 +92,15 @@ def test_sparse_models_lose_their_norms(device):
 
 
 class Squared(nn.Conv2d):
+    __module__ = "surefoot.models"
+
     def forward(self, x):
         return super().forward(x).square()
 
 
 class Wired(nn.Module):
+    __module__ = "surefoot.models"  # Only our own models are folded.
+
     def __init__(self, wiring):
         super().__init__()
         self.conv, self.other, self.squared = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), Squared(4, 4, 1)
@@ -142,11 +145,33 @@ def test_a_norm_is_folded_only_where_that_is_exact(name):
     assert compare(model, network_of(model), torch.randn(2, 4, 4, 4)).counts["batch_norm"] == WIRINGS[name][1]
 
 
-def test_a_model_that_may_branch_on_values_is_run_as_it_is():
-    model = trained_looking(Wired(lambda m, x: m.norm(m.conv(x)) if x.sum() > 0 else m.conv(x)))
-    network = Network(ModuleSpec.of(model, "segmentation"), model, FLOAT32, CPU)
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        return self.norm(self.conv(x)) if x.sum() > 0 else self.conv(x)
+
+
+@pytest.mark.parametrize("inside_ours", [False, True])
+def test_the_users_code_may_branch_so_it_is_run_as_it_is(inside_ours):
+    model = Branching()
+    if inside_ours:
+        model = Wired(lambda m, x: m.part(x))
+        model.part = Branching()
+    network = network_of(trained_looking(model))
     for sign in (1, -1):
         compare(model, network, sign * torch.ones(1, 4, 2, 2))
+
+
+def test_a_layer_that_is_replaced_between_validations_is_seen():
+    model, images = trained_looking(Wired(WIRINGS["a pair"][0])), torch.randn(2, 4, 4, 4)
+    network = network_of(model)
+    for layer in (model.conv, model.squared):
+        model.conv = layer
+        with network.renewed():
+            compare(model, network, images)
 
 
 def test_weights_are_cast_once_but_not_where_autocast_is_off():

@@ -377,14 +377,9 @@ def test_the_device_is_exchanged_and_restored():
     assert torch.cuda.current_device() == first
 
 
-def test_hooks_and_changes_in_place_are_seen():
+def test_hooks_are_seen():
     layer = nn.Linear(1, 1)
     for register in (layer.register_forward_hook, layer.register_forward_pre_hook):
         assert not internals.has_forward_hooks(layer)
         with register(print):
             assert internals.has_forward_hooks(layer)
-    before = internals.times_changed(layer.weight)
-    layer.weight.detach().zero_()
-    assert internals.times_changed(layer.weight) > before
-    with torch.inference_mode():
-        assert internals.times_changed(torch.zeros(1)) == 0

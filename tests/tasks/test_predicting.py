@@ -1,9 +1,12 @@
 """Lists, threads, probabilities, videos, bad files and a used `--out`, in every task."""
 
 import json
+import os
+import re
 import shutil
 import tarfile
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,9 +18,11 @@ from PIL import Image
 
 import surefoot
 from surefoot._engine import inference
+from surefoot._engine.terminal import Terminal
 from surefoot._stored import load_tensors, save_tensors
 from surefoot._tasks import lidar, results
 from surefoot.data import Sample
+from surefoot.data._io import video
 from tests.cli import program
 from tests.released.make import INPUTS
 
@@ -28,7 +33,7 @@ FOLDERS = {
     "points": "clouds/train",
 }
 EVERY_TASK = pytest.mark.parametrize("task", FOLDERS)
-RECORD = "surefoot-predict.json"
+RECORD = ".surefoot-predict"
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +76,11 @@ def results_in(folder):
     return {str(name): content for name, content in program.contents(folder).items() if str(name) != RECORD}
 
 
+def packed(archive):
+    with zipfile.ZipFile(archive) as file:
+        return {name: file.read(name) for name in file.namelist()}
+
+
 def assert_alike(found, expected):
     if isinstance(found, np.ndarray):
         assert found.shape == expected.shape and (found == expected).mean() > 0.999
@@ -88,9 +98,13 @@ def test_a_list_gives_what_its_samples_give_alone(task, stored, device, monkeypa
         [],
     )
     alone = [model.predict(sample) for sample in samples]
-    model.module.register_forward_pre_hook(
-        lambda _, given: sizes.append(1 if task == "points" else len(given[0]))
-    )
+    network = model._task.network
+
+    def counting(given, *others, **options):
+        sizes.append(1 if task == "points" else len(given))
+        return network(given, *others, **options)
+
+    model._task.network = counting
     for found, expected in zip(model.predict(samples), alone, strict=True):
         assert_alike(found, expected)
     assert sizes == {"lidar": [3, 1], "points": [1] * len(sizes)}.get(task, [2, 1, 1])
@@ -116,10 +130,13 @@ def test_predict_follows_changes_to_the_module(stored):
     module, first = model.module, model.predict(image)
     weights = {name: value.clone() for name, value in module.state_dict().items()}
     for label in (0, 1):
-        module.head.classifier.bias.detach()[label] += 1000 * (1 + label)
+        module.head.classifier.bias.data[label] += 1000 * (1 + label)
         assert (model.predict(image) == label).all()
     module.load_state_dict(weights)
     assert (model.predict(image) == first).all()
+    for norm in (layer for layer in module.modules() if hasattr(layer, "eps")):
+        norm.eps = 1e3
+    assert (model.predict(image) != first).any()
 
 
 @pytest.mark.parametrize(
@@ -228,18 +245,58 @@ def test_a_bad_camera_fails_only_its_own_cloud(task, damaged, stored, tmp_path):
 def test_a_sample_that_the_model_refuses_does_not_fail_its_batch(stored, tmp_path):
     def refuse_black(_, given):
         if (given[0].flatten(1).amax(1) < 0).any():
-            raise surefoot.InputError("too dark")
+            raise surefoot.InputError("too dark", source="an_operator")
 
     for name, level in zip("abc", (255, 0, 255), strict=True):
         Image.new("L", (32, 32), level).save(tmp_path / f"{name}.png")
     model = load(stored, "segmentation", batch_size=3)
     model.module.register_forward_pre_hook(refuse_black)
-    with pytest.raises(surefoot.InputError, match=r"b\.png: too dark"):
+    with pytest.raises(surefoot.InputError, match=r"b\.png: an_operator: too dark"):
         model.predict_files(tmp_path, out=tmp_path / "out")
     assert sorted(path.name for path in (tmp_path / "out/masks").iterdir()) == ["a.png", "c.png"]
 
 
+def test_a_name_that_cannot_be_written_stops_nothing_else(stored, tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "out/overlays/b.jpg").mkdir(parents=True)
+    for name in ("a" * 250, "b", "c"):
+        shutil.copy(inputs(stored, "rotated")[0], tmp_path / f"in/{name}.png")
+    done = predict(stored / "rotated/run", tmp_path / "out", tmp_path / "in")
+    assert "for 1 image" in done.failed("a.png: its result", "too long", "b.png: its result").out
+    assert (tmp_path / "out/overlays/c.jpg").exists() and list(tmp_path.glob("out/Task1_*"))
+
+
+def test_a_link_that_loops_is_named(stored, tmp_path):
+    (out := tmp_path / "loop").symlink_to(out)
+    predict(stored / "segmentation/run", out, inputs(stored, "segmentation")[0]).failed(out)
+
+
 # A folder that was used before.
+
+
+@pytest.mark.parametrize("task", ["segmentation", "points"])
+def test_results_among_a_datasets_files_are_no_inputs(task, stored, tmp_path):
+    folder = shutil.copytree(stored / task / "data", tmp_path / "data") / FOLDERS[task]
+    model = load(stored, task)
+    assert [model.predict_files(folder, out=folder) for _ in range(2)] == [2, 2]
+
+
+def test_task1_files_that_lose_images_say_so(stored, tmp_path):
+    first, second = inputs(stored, "rotated")
+    assert not predict(stored / "rotated/run", tmp_path, first).succeeded().err
+    assert "holds 1 more" in predict(stored / "rotated/run", tmp_path, second).succeeded().err
+    assert not predict(stored / "rotated/run", tmp_path, first, second).succeeded().err
+
+
+def test_odd_files_are_packed_too(stored, tmp_path):
+    out, (first, second) = tmp_path / "out", inputs(stored, "segmentation")
+    odd = shutil.copy(first, tmp_path / os.fsdecode(b"\xff.png"))
+    predict(stored / "segmentation/other.safetensors", out, first, odd, "pictures=false").succeeded()
+    os.utime(linked := (out / "masks" / first.name).rename(tmp_path / "kept.png"), (0, 0))
+    (out / "masks" / first.name).symlink_to("../../kept.png")
+    predict(stored / "segmentation/run", out, second).succeeded()
+    names = ["masks/0000.png", r"masks/\udcff.png"]
+    assert packed(out / "earlier-results-1.zip") == dict.fromkeys(names, linked.read_bytes())
 
 
 @EVERY_TASK
@@ -261,17 +318,19 @@ def test_another_models_results_are_moved_aside(task, recorded, stored, tmp_path
         (out / name).parent.mkdir(exist_ok=True)
         (out / name).write_bytes(mine[name])
 
-    assert "earlier-results" in predict(stored / task / "run", out, second).succeeded().err
+    assert "earlier-results-1.zip" in predict(stored / task / "run", out, second).succeeded().err
     predict(stored / task / "run", tmp_path / "clean", second).succeeded()
     new = results_in(tmp_path / "clean")
-    kept = {f"earlier-results/1/{name}": content for name, content in old.items() if name not in new}
-    assert results_in(out) == mine | new | kept and kept
+    kept = {name: content for name, content in old.items() if name not in new or not recorded}
+    assert packed(out / "earlier-results-1.zip") == kept != {}
+    (out / "earlier-results-1.zip").unlink()
+    assert results_in(out) == mine | new
 
 
 def test_results_that_are_all_replaced_leave_nothing_behind(stored, tmp_path):
     for run in ("other.safetensors", "run"):
         done = predict(stored / "segmentation" / run, tmp_path, *inputs(stored, "segmentation")).succeeded()
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["masks", "overlays", RECORD] and not done.err
+    assert sorted(path.name for path in tmp_path.iterdir()) == [RECORD, "masks", "overlays"] and not done.err
 
 
 def test_one_models_results_add_up(stored, tmp_path):
@@ -295,7 +354,7 @@ def test_a_detectors_pictures_do_not_make_labels_look_like_results(stored, tmp_p
     assert program.contents(data / "masks") == program.contents(stored / "segmentation/data/masks")
 
 
-def test_an_interruption_leaves_no_mixture(stored, tmp_path, monkeypatch):
+def test_an_interruption_leaves_no_mixture(stored, tmp_path, monkeypatch, capsys):
     def stop(*_):
         raise KeyboardInterrupt
 
@@ -305,8 +364,15 @@ def test_an_interruption_leaves_no_mixture(stored, tmp_path, monkeypatch):
     monkeypatch.setattr(results, "write_picture", stop)
     with pytest.raises(KeyboardInterrupt):
         load(stored, "rotated").predict_files(*images, out=tmp_path)
-    assert results_in(tmp_path / "earlier-results/1") == old and not list(tmp_path.glob("Task1_*"))
+    assert results_in(tmp_path / ".earlier-results/1") == old and not list(tmp_path.glob("Task1_*"))
     assert all(b"other-" not in path.read_bytes() for path in tmp_path.glob("detections/*"))
+    assert ".earlier-results" in capsys.readouterr().err
+
+    monkeypatch.undo()
+    load(stored, "rotated").predict_files(images[0], out=tmp_path)
+    kept = {name: content for name, content in old.items() if not (tmp_path / name).exists()}
+    assert packed(tmp_path / "earlier-results-1.zip") == kept != {}
+    assert not (tmp_path / ".earlier-results").exists()
 
 
 # Videos.
@@ -355,7 +421,7 @@ def test_a_videos_detections_name_their_frames(stored, frames, tmp_path):
     lines = [line for path in (tmp_path / "out").glob("Task1_*") for line in path.read_text().splitlines()]
     assert {line.split()[0] for line in lines} == {"clip/000000", "clip/000001"}
     predict(stored / "rotated/other.safetensors", tmp_path / "out", inputs(stored, "rotated")[0]).succeeded()
-    assert (tmp_path / "out/earlier-results/1/overlays/clip.mp4").exists()
+    assert "overlays/clip.mp4" in packed(tmp_path / "out/earlier-results-1.zip")
 
 
 def test_a_damaged_video_is_named(stored, frames, tmp_path):
@@ -365,6 +431,46 @@ def test_a_damaged_video_is_named(stored, frames, tmp_path):
     done = predict(run, tmp_path / "out", tmp_path)
     done.failed("page.mp4: is not a readable video", "cut.avi: ends after", "of the 7 frames")
     assert "whole.avi" not in done.err and len(list((tmp_path / "out/masks/whole").iterdir())) == 7
+
+
+def test_a_video_that_is_damaged_in_the_middle_fails(stored, frames, tmp_path):
+    file = cv2.VideoWriter(str(clip := tmp_path / "a.avi"), cv2.VideoWriter.fourcc(*"MJPG"), 12, (32, 32))
+    for frame in frames:
+        file.write(frame[:32, :32].copy())
+    file.release()
+    content = bytearray(clip.read_bytes())
+    start = [found.start() for found in re.finditer(b"\xff\xd8", content)][3]
+    end = content.index(b"\xff\xd9", start)
+    content[start:end] = bytes(end - start)
+    clip.write_bytes(content)
+    done = predict(stored / "segmentation/run", tmp_path / "out", clip).failed("a.avi: is damaged at frame 3")
+    assert "for 3 images" in done.out
+
+
+@pytest.mark.parametrize(("rate", "width", "written"), [(119.873, 33, 34), (25, 9000, 8190)])
+def test_any_rate_and_size_can_be_encoded(rate, width, written, tmp_path):
+    file = video.VideoWriter(tmp_path / "a.mp4", rate, frame := np.zeros((16, width, 3), np.uint8))
+    file.write(frame)
+    file.close()
+    ((shown, found),) = video.read_video(tmp_path / "a.mp4", pytest.fail)
+    assert shown.shape == (16, written, 3) and found == pytest.approx(rate, rel=1e-3)
+
+
+def test_pictures_that_cannot_be_saved_cost_no_other_video_a_frame(stored, frames, tmp_path):
+    clips = [film(tmp_path / f"{name}.avi", frames[:2]) for name in "abc"]
+    for name in "ac":
+        (tmp_path / f"out/overlays/{name}.mp4").mkdir(parents=True)
+    done = predict(stored / "rotated/run", tmp_path / "out", *clips).failed("a.mp4", "c.mp4")
+    assert "for 6 images" in done.out and list(tmp_path.glob("out/Task1_*"))
+    assert len(list(video.read_video(tmp_path / "out/overlays/b.mp4", pytest.fail))) == 2
+
+
+def test_every_rank_warns_of_its_own_videos(stored, frames, tmp_path, capsys):
+    whole, model = film(tmp_path / "a.avi", frames).read_bytes(), load(stored, "segmentation")
+    (tmp_path / "a.avi").write_bytes(whole[: len(whole) // 2])
+    model._task.terminal = Terminal(quiet=True)
+    model.predict_files(tmp_path / "a.avi", out=tmp_path / "out")
+    assert "a.avi: ends after" in capsys.readouterr().err
 
 
 def test_a_video_beside_images_must_be_named(stored, frames, tmp_path):

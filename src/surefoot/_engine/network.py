@@ -19,71 +19,66 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from surefoot._engine.settings import Settings
-from surefoot._runtime.internals import child_slots, has_forward_hooks, times_changed, tree_leaves
-from surefoot.models._spec import ModelSpec, is_built_in
+from surefoot._runtime.internals import child_slots, has_forward_hooks, tree_leaves
+from surefoot.models._spec import is_built_in
 from surefoot.models.layers._blocks import DepthwiseConv, SamePaddedDepthwiseConv
 from surefoot.models.layers._freezing import FoldedConv, FrozenNorm
 from surefoot.nn import SparseConv3d, SyncBatchNorm
 from surefoot.nn._sync_batch_norm import _SyncBatchNormAct
 from surefoot.structures import SparseTensor
 
+_KNOWN_CODE = ("surefoot.", "timm.", "torch.nn.")
+
 
 class Network:
-    """Call it as you would call the model in evaluation mode, from any thread. It applies `precision`."""
+    """Call it as you would call the model in evaluation mode, from any thread. It applies `precision`.
 
-    def __init__(self, spec: ModelSpec, model: nn.Module, settings: Settings, device: torch.device) -> None:
+    Attributes:
+        is_lent: The user holds the model, and may change it in ways that leave no trace. So it runs as it is.
+    """
+
+    def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
         self._model, self._settings, self._device = model, settings, device
-        # One trial shows how the layers are joined only if the model never branches on a value.
-        self._is_traceable = bool(spec.cuda_graph) or is_built_in(model)
         self._lock = threading.Lock()
-        self._plan: _Plan | None = None
         self._twin: nn.Module | None = None
-        self._last_seen: list[Any] | None = None
+        self.is_lent = False
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, trial: Sequence[Any] = (), **options: Any) -> Any:
-        """`trial` are cheaper inputs, on which the first call can learn how a built-in model is joined."""
-        trial = trial if trial and is_built_in(self._model) else inputs
+        """`trial` are cheaper inputs, on which the first call can learn how the model is joined."""
         with self._settings.autocast(self._device):
-            return self._current(lambda module: module(*trial, **options))(*inputs, **options)
+            return self._current(lambda module: module(*(trial or inputs), **options))(*inputs, **options)
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
-        """A block that sees the weights as they are now, and keeps no copy of them for training to carry."""
+        """A block that sees the model as it is now, and keeps no copy of it for training to carry."""
         self._twin = None
         try:
             yield
         finally:
             self._twin = None
 
-    def watch(self) -> None:
-        """The user holds the model, so from now on each call looks for changes in it."""
-        with self._lock:
-            self._last_seen = []
-
     def _current(self, try_out: Callable[[nn.Module], Any]) -> nn.Module:
-        if not self._is_traceable:
+        if self.is_lent:
             return self._model
         with self._lock:
-            if self._last_seen is not None and self._last_seen != (state := _state_of(self._model)):
-                self._last_seen, self._plan, self._twin = state, None, None
             if (twin := self._twin) is None:
-                if any(map(has_forward_hooks, self._model.modules())):
-                    twin = self._model  # They expect the values that each layer gave in training.
-                else:
-                    self._plan = self._plan or _trace(_twin_of(self._model), try_out)
+                if _is_traceable(twin := self._model):
+                    plan = _trace(_twin_of(self._model), try_out)
                     with torch.autocast(self._device.type, enabled=False):
-                        twin = _rewritten(_twin_of(self._model), self._plan)
+                        twin = _rewritten(_twin_of(self._model), plan)
                 self._twin = twin
             return twin
 
 
-def _state_of(model: nn.Module) -> list[Any]:
-    state: list[Any] = []
-    for module in model.modules():
-        state += id(module), module.training, has_forward_hooks(module)
-        state += ((one.data_ptr(), times_changed(one)) for one in _own_tensors(module))
-    return state
+def _is_traceable(model: nn.Module) -> bool:
+    """One trial shows how layers are joined only if that never depends on the input, as in our own models.
+
+    Hooks expect the values that each layer gave in training.
+    """
+    return is_built_in(model) and all(
+        type(one).__module__.startswith(_KNOWN_CODE) and not has_forward_hooks(one) for one in model.modules()
+    )
 
 
 def _own_tensors(module: nn.Module) -> Iterator[Tensor]:
@@ -93,8 +88,6 @@ def _own_tensors(module: nn.Module) -> Iterator[Tensor]:
 def _twin_of(module: nn.Module, made: dict[nn.Module, nn.Module] | None = None) -> nn.Module:
     """The same tensors in other modules, whose parameters, children and hooks can be replaced."""
     made = {} if made is None else made
-    if isinstance(module, torch.jit.ScriptModule):
-        return module
     if module not in made:
         made[module] = twin = object.__new__(type(module))
         vars(twin).update(

@@ -1,8 +1,10 @@
 """`surefoot predict`, for any task: files are decoded and results written on threads, beside the model."""
 
+import errno
+import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from copy import copy
 from dataclasses import dataclass
 from itertools import repeat, takewhile
@@ -16,10 +18,12 @@ from surefoot._stored import writing
 from surefoot.errors import InputError
 
 _FAILURES_SHOWN = 10
+# Too long, spelt in a way that the disk refuses, or taken by a folder. Other names can still be written.
+_OF_ONE_NAME = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL, errno.EEXIST, errno.EISDIR, errno.ENOTDIR)
 
 
 class Outcome(NamedTuple):
-    """`samples` have their results, which `findings` sums up. `failures` are in the order of the inputs."""
+    """`samples` have their results, which `findings` sums up."""
 
     samples: int
     findings: str
@@ -56,24 +60,39 @@ def predict_files(task: Task, inputs: Sequence[Path], out: Path) -> Outcome:
     started, world = time.perf_counter(), task.world
     # All list first, or one rank's results could be taken by another for files that it must not replace.
     writer = world.together(lambda: task.writer(inputs, out))
-    world.from_main(writer.begin)
-    shares = world.gather(world.together(lambda: _predict_share(task, writer, world.share(writer.sources))))
+    try:
+        world.from_main(writer.begin)
+        shares = world.gather(
+            world.together(lambda: _predict_share(task, writer, world.share(writer.sources)))
+        )
+    except BaseException:
+        writer.abandon()
+        raise
     written, failed = ([value for share in shares for value in share[part]] for part in (0, 1))
     findings = world.from_main(lambda: writer.finish(written, failed))
     return Outcome(len(written), findings, time.perf_counter() - started, failed, writer.record)
 
 
 def _predict_share(task: Task, writer: Writer, own: Sequence[Any]) -> tuple[list[Any], list[InputError]]:
-    written, failed = [], []
-    with task.terminal.bar("Predicting") as progress, closing(writer), ExitStack() as stages:
+    written, failed = [], list[InputError]()
+    with task.terminal.bar("Predicting") as progress, ExitStack() as stages:
+        stages.callback(lambda: failed.extend(writer.close()))
         for job in _run(task, writer, own, stages):
             if job.error:
-                job.error.source = job.error.source or str(writer.file_of(own[job.place]))
-                failed.append(copy(job.error))  # Without its traceback, which holds the sample's arrays.
+                failed.append(_of_file(job.error, str(writer.file_of(own[job.place]))))
             else:
                 written.append(job.value)
             progress(job.place + 1, len(own), f"{len(written):,} done" * (len(written) > job.place + 1))
     return written, failed
+
+
+def _of_file(error: InputError, file: str) -> InputError:
+    """It names a file, even if a model or an operator raised it."""
+    error = copy(error)  # Without its traceback, which holds the sample's arrays.
+    if error.source and error.source != file and os.sep not in error.source:
+        error.source, error.problem = None, f"{error.source}: {error.problem}"
+    error.source = error.source or file
+    return error
 
 
 def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) -> Iterator[_Job]:
@@ -83,8 +102,8 @@ def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) 
         work: Callable[[_Job], None], jobs: Iterable[_Job], threads: int, copies: int = 1
     ) -> Iterator[_Job]:
         def attempt(job: _Job) -> _Job:
-            with writing(writer.out, "detections"):  # A full disk is no fault of the sample's.
-                _attempt(lambda: work(job), job)
+            with writing(writer.out, "detections") if work is not load else nullcontext():
+                _attempt(lambda: work(job), job)  # A full disk is no fault of the sample's, and ends all.
             return job
 
         results = prefetch(attempt, jobs, threads, ahead=task.ahead, pixels=lambda job: copies * job.pixels)
@@ -94,7 +113,12 @@ def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) 
         job.loaded = task.preprocess(job.sample)
 
     def write(job: _Job) -> None:
-        job.value, job.loaded = writer.write(job.sample, job.loaded, job.value), None
+        try:
+            job.value, job.loaded = writer.write(job.sample, job.loaded, job.value), None
+        except OSError as error:
+            if error.errno not in _OF_ONE_NAME:
+                raise
+            raise InputError(f"its result {error.filename} cannot be written: {error.strerror}") from None
 
     def collect(job: _Job) -> None:
         job.value, job.sample = writer.collect(job.sample, job.value), None

@@ -84,7 +84,7 @@ class Task(ABC):
         self.world, self.device, self.terminal = world, world.device, terminal
         self.classes = tuple(description["classes"])
         self.threads = min(world.cores, self.most_threads)
-        self.network = Network(spec, model, settings, self.device)
+        self.network = Network(model, settings, self.device)
 
     # Before there is a model.
 
@@ -256,8 +256,13 @@ class Writer(ABC):
         """One thread calls this with what `write` returned, in order. What it returns must pickle."""
         return written
 
-    def close(self) -> None:  # noqa: B027
-        """Every rank calls this after its last sample, or an error."""
+    def close(self) -> Sequence[InputError]:
+        """Every rank calls this after its last sample, or an error. It gives the files left unmade."""
+        return ()
+
+    @abstractmethod
+    def abandon(self) -> None:
+        """In place of `finish`, if the call ends early."""
 
     @abstractmethod
     def finish(self, written: Sequence[Any], failures: Sequence[InputError]) -> str:

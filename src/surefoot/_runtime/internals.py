@@ -204,11 +204,6 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def times_changed(tensor: Tensor) -> int:
-    """How often it was changed in place. One made under `inference_mode` keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 class UncheckedBatchNorm(_BatchNorm):
     """torch's batch normalization for any number of dimensions. A subclass checks its own input."""
 

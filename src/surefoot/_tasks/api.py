@@ -50,16 +50,15 @@ class TrainedModel:
             raise bad_argument("load", "model", type(model).__name__, "the nn.Module that the run trained")
         world = World(choose_device(_word(device)))
         self._task = jobs.load_task(_path("load", "run", run), _plain(settings), world, model)
-        if model is not None:
-            self._task.network.watch()
+        self._task.network.is_lent = model is not None
         self.name: str = self._task.spec.name
         self.task: str = self._task.name
         self.classes: tuple[str, ...] = self._task.classes
 
     @property
     def module(self) -> nn.Module:
-        """The network itself, on this model's device. `predict` follows what you do to it."""
-        self._task.network.watch()
+        """The network itself, on this model's device. From now on `predict` runs it as it is, unfolded."""
+        self._task.network.is_lent = True
         return self._task.model
 
     def predict(

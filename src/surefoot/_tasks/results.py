@@ -7,14 +7,17 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import count
+from os.path import isdir, realpath
 from pathlib import Path
 from typing import Any, ClassVar
+from zipfile import ZipFile
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from surefoot._engine.task import Task, Writer
+from surefoot._engine.terminal import Terminal
 from surefoot._files import atomic_path
 from surefoot._stored import DamagedFileError, load_json, save_json, stamped, writing
 from surefoot._tasks.drawing import write_picture
@@ -23,8 +26,9 @@ from surefoot.data._io.video import VideoWriter, read_video
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
-EARLIER = "earlier-results"
-_RECORD = "surefoot-predict.json"
+EARLIER = ".earlier-results"  # Holds each model's in a numbered folder, until a call finishes.
+_UNRECORDED = "-unrecorded"
+_RECORD = ".surefoot-predict"  # Programs take every .json under `out` for a result.
 
 
 class ResultWriter(Writer):
@@ -46,7 +50,6 @@ class ResultWriter(Writer):
         if self.record.is_file():
             with suppress(DamagedFileError):
                 self.before = load_json(self.record, "predictions")
-        self._moved: dict[Path, Path] = {}
 
     @classmethod
     def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
@@ -71,20 +74,21 @@ class ResultWriter(Writer):
         save_json(self.record, "predictions", self._identity)
 
     def finish(self, written: Sequence[Any], failures: Sequence[InputError]) -> str:
+        listed = [{"file": error.source, "problem": error.problem} for error in failures]
         with writing(self.out, "predictions"):
             found = self.summary(written)
-            replaced = [moved for old, moved in self._moved.items() if old.exists()]
-            for path in replaced:
-                path.unlink()
-            self._remove_emptied(replaced)
-        listed = [{"file": error.source, "problem": error.problem} for error in failures]
-        save_json(self.record, "predictions", {**self._identity, "failures": listed})
-        if kept := len(self._moved) - len(replaced):
-            self.task.terminal.warn(
-                f"{self.out} held another model's results. The {kept:,} file{'s' * (kept != 1)} "
-                f"that this call did not replace went to {self._aside}."
-            )
+            save_json(self.record, "predictions", {**self._identity, "failures": listed})
+            for folder in sorted((self.out / EARLIER).glob("[0-9]*")):
+                self._pack(folder)
+        with suppress(OSError):
+            (self.out / EARLIER).rmdir()
         return found
+
+    def abandon(self) -> None:
+        if isdir(aside := self.out / EARLIER):  # noqa: PTH112 (it never raises)
+            self.task.terminal.warn(
+                f"the earlier results in {self.out} wait in {aside} until a call finishes"
+            )
 
     def path(self, *parts: str) -> Path:
         """A file under `out`. A part may hold subfolders, and they are made."""
@@ -110,28 +114,44 @@ class ResultWriter(Writer):
         return f"{counts.total():,} object{'s' * (counts.total() != 1)}" + f" ({classes})" * bool(counts)
 
     def _move_aside(self) -> None:
-        recorded, given = self.before.get("task"), {self.file_of(one).resolve() for one in self.sources}
+        recorded, given = self.before.get("task"), {realpath(self.file_of(one)) for one in self.sources}
         old = [
             path
             for name in dict.fromkeys([recorded, self.task.name])
             if name in self._of_task
             for path in self._of_task[name].results_in(self.out, name == recorded)
-            if path.is_file() and path.resolve() not in given
+            if path.is_file() and realpath(path) not in given
         ]
-        folders = (self.out / EARLIER / str(number) for number in count(1))
-        self._aside = next(folder for folder in folders if not folder.exists())
-        self._moved = {path: self._aside / path.relative_to(self.out) for path in old}
-        # Backwards, since a sample's first file is the one that tells of the others.
-        for path, moved in reversed(self._moved.items()):
-            moved.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, moved)
-        self._remove_emptied(self._moved)
-
-    def _remove_emptied(self, files: Iterable[Path]) -> None:
-        folders = {folder for path in files for folder in path.relative_to(self.out).parents[:-1]}
-        for folder in sorted(folders, reverse=True):
+        aside = _unused(self.out / EARLIER, "{}" if self.before else "{}" + _UNRECORDED)
+        for path in reversed(old := list(dict.fromkeys(old))):  # A sample's first file tells of the others.
+            (moved := aside / path.relative_to(self.out)).parent.mkdir(parents=True, exist_ok=True)
+            if path.is_symlink():  # Moved, it might lead nowhere.
+                shutil.copy2(path, moved)
+                path.unlink()
+            else:
+                shutil.move(path, moved)
+        emptied = {folder for path in old for folder in path.relative_to(self.out).parents[:-1]}
+        for folder in sorted(emptied, reverse=True):
             with suppress(OSError):
                 (self.out / folder).rmdir()
+
+    def _pack(self, folder: Path) -> None:
+        """Results that have been replaced are dropped. With no record they may be anyone's, so none is."""
+        names = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+        if not folder.name.endswith(_UNRECORDED):
+            names = [name for name in names if not (self.out / name).is_file()]
+        if names:
+            archive = _unused(self.out, "earlier-results-{}.zip")
+            with atomic_path(archive) as scratch, ZipFile(scratch, "w", strict_timestamps=False) as file:
+                for name in names:
+                    file.write(folder / name, str(name).encode(errors="backslashreplace").decode())
+            files = f"{len(names):,} file{'s' * (len(names) != 1)}"
+            self.task.terminal.warn(f"{self.out} held other results: {files} went into {archive}")
+        shutil.rmtree(folder)
+
+
+def _unused(folder: Path, form: str) -> Path:
+    return next(path for number in count(1) if not (path := folder / form.format(number)).exists())
 
 
 def names_in(folder: Path, suffix: str) -> list[str]:
@@ -162,6 +182,7 @@ class ImageWriter(ResultWriter):
         folders = [out / name for name in ("overlays", EARLIER, *skip)]
         self.sources = find_images(inputs, skip=folders, warn=task.terminal.warn)
         self._video: VideoWriter | None = None
+        self._unmade: list[InputError] = []
 
     @staticmethod
     def overlays_of(out: Path, name: str) -> list[Path]:
@@ -181,7 +202,7 @@ class ImageWriter(ResultWriter):
     def samples_in(self, source: Any) -> Iterable[Any]:
         if not isinstance(source, Video):
             return [source]
-        frames = read_video(source.source, self.task.terminal.warn)
+        frames = read_video(source.source, Terminal().warn)  # The task's own is silent on other ranks.
         return (VideoFrame(source, number, *frame) for number, frame in enumerate(frames))
 
     def write(self, sample: Any, loaded: Any, prediction: Any) -> tuple[Any, np.ndarray | None]:
@@ -202,8 +223,12 @@ class ImageWriter(ResultWriter):
             self._video.write(picture)
         return value
 
-    def close(self) -> None:
+    def close(self) -> Sequence[InputError]:
         video, self._video = self._video, None
         if video:
-            with writing(video.path, "predictions"):
-                video.close()
+            try:
+                with writing(video.path, "predictions"):
+                    video.close()
+            except InputError as error:  # It is no fault of the next video's first frame.
+                self._unmade.append(error)
+        return self._unmade

@@ -20,7 +20,7 @@ from surefoot._engine.user_code import Source
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import draw_boxes, side_by_side
 from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, corner_of, given_image, pixels_in
-from surefoot._tasks.results import ImageWriter, names_detected
+from surefoot._tasks.results import ImageWriter, names_detected, names_in
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
 from surefoot.data._inputs import Video, VideoFrame
@@ -301,6 +301,12 @@ class _BoxWriter(ImageWriter, task_name=RotatedDetection.name):
         short = {one.name: PurePosixPath(one.name).name for one in self.sources if not isinstance(one, Video)}
         keys = short if len(set(short.values())) == len(short) else {}
         write_results(self.out, self.task.classes, {keys.get(name, name): own for name, own in written})
+        earlier = set(names_in(self.out / "detections", ".json")) - {name for name, _ in written}
+        if earlier and self.before.get("weights") == self._identity["weights"]:
+            self.task.terminal.warn(
+                f"the Task1 files now list only this call's images, though {self.out / 'detections'} holds "
+                f"{len(earlier):,} more. Give all the images to one call to score them together."
+            )
         return self.counted(labels for _, (_, _, labels) in written)
 
 

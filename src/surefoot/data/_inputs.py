@@ -126,11 +126,12 @@ def find_inputs(
 ) -> list[Input]:
     """Clouds, and those in folders. Folders in `skip` hold results, and are not searched."""
     read, found, errors = cache(_read_scenes), dict[Scene, str | None](), dict[Scene, InputError]()
+    is_result = _is_in(skip)
     for given in map(_absolute, paths):
         scenes, findings = [], Findings()
         if around := _dataset_around(given, formats("points")):
             dataset, scenes_at = read(*around)
-            scenes = scenes_at.get(given, [])
+            scenes = [one for one in scenes_at.get(given, []) if not is_result(one.source)]
             if scenes and choice:
                 dataset.add_photos(scenes, choice.cameras, findings)
             found |= dict.fromkeys(scenes, dataset.format)
@@ -181,11 +182,15 @@ def _absolute(path: Path) -> Path:
 
 def _files_under(given: Path, suffixes: tuple[str, ...], skip: Sequence[Path]) -> list[tuple[str, Path]]:
     """Each with its name. A file stands for itself."""
-    skipped = [folder.resolve() for folder in skip]
     top, found = (given, walk(given, suffixes, recursive=True)) if given.is_dir() else (given.parent, [given])
-    return [
-        (name_under(top, one), one) for one in found if not any(map(one.resolve().is_relative_to, skipped))
-    ]
+    is_skipped = _is_in(skip)
+    return [(name_under(top, one), one) for one in found if not is_skipped(one)]
+
+
+def _is_in(folders: Sequence[Path]) -> Callable[[Path], bool]:
+    """By any link. `Path.resolve` would raise for one that loops."""
+    starts = tuple(os.path.realpath(folder) + os.sep for folder in folders)
+    return lambda path: os.path.realpath(path).startswith(starts)
 
 
 def _distinct(samples: Iterable[Any], hint: str, key: Callable[[str], str] = comparable) -> list[Any]:

@@ -1,5 +1,6 @@
 """Reading and writing videos, with the FFmpeg inside OpenCV."""
 
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ from surefoot.errors import InputError
 VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".webm", ".wmv")
 
 _USUAL_RATE, _MOST_RATE = 25.0, 1000.0
+_LONGEST_SIDE = 8190  # That MPEG-4 can hold.
+_TRIES_PAST_THE_END = 100
 _FRAMES_OF_DOUBT = 2  # Some containers only estimate their count.
 _REPLACE = "Copy it again, or convert it to H.264 in an .mp4 file."
 
@@ -34,6 +37,10 @@ def read_video(path: Path, warn: Callable[[str], None]) -> Iterator[tuple[np.nda
             while (frame := capture.read()[1]) is not None:
                 count, seconds = count + 1, max(seconds, capture.get(cv2.CAP_PROP_POS_MSEC) / 1000)
                 yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB, frame), rate
+            # OpenCV answers a damaged frame as it does the end.
+            if count and any(capture.grab() for _ in range(_TRIES_PAST_THE_END)):
+                problem = f"is damaged at frame {count:,}, and only those before it have results"
+                raise InputError(problem, source=path, hint=_REPLACE)
         finally:
             capture.release()
     if not count:
@@ -48,7 +55,9 @@ class VideoWriter:
 
     def __init__(self, path: Path, rate: float, first: np.ndarray) -> None:
         self.path, self._count = path, 0
-        self._size = first.shape[1] + first.shape[1] % 2, len(first) + len(first) % 2  # The codec's rule.
+        # The codec needs even sides, and a rate that is a fraction of 16-bit numbers.
+        longest, rate = max(*first.shape[:2], _LONGEST_SIDE), float(f"{rate:.4g}")
+        self._size = [2 * math.ceil(side * _LONGEST_SIDE / longest / 2) for side in first.shape[1::-1]]
         # OpenCV chooses the container by the extension, and takes only names in UTF-8.
         self._folder = TemporaryDirectory(prefix="surefoot-video-")
         self._scratch = str(Path(self._folder.name, "video.mp4"))
@@ -57,7 +66,7 @@ class VideoWriter:
         )
 
     def write(self, rgb: np.ndarray) -> None:
-        sized = rgb if rgb.shape[1::-1] == self._size else cv2.resize(rgb, self._size)
+        sized = rgb if [*rgb.shape[1::-1]] == self._size else cv2.resize(rgb, self._size)
         self._file.write(cv2.cvtColor(sized, cv2.COLOR_RGB2BGR))
         self._count += 1
 
