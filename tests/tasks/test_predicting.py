@@ -354,6 +354,16 @@ def test_a_detectors_pictures_do_not_make_labels_look_like_results(stored, tmp_p
     assert program.contents(data / "masks") == program.contents(stored / "segmentation/data/masks")
 
 
+def test_labels_beside_the_users_own_overlays_are_never_lost(stored, tmp_path):
+    data, run = shutil.copytree(stored / "segmentation/data", tmp_path / "data"), stored / "segmentation/run"
+    labels = {f"masks/{name}": content for name, content in results_in(data / "masks").items()}
+    (data / "overlays/val").mkdir(parents=True)
+    predict(run, data, data / "images").failed("did not write")
+    (data / "overlays/val/0000.jpg").write_bytes(b"mine")  # Now it looks just like a folder of results.
+    predict(run, data, data / "images").succeeded()
+    assert packed(data / "earlier-results-1.zip") == labels | {"overlays/val/0000.jpg": b"mine"}
+
+
 def test_an_interruption_leaves_no_mixture(stored, tmp_path, monkeypatch, capsys):
     def stop(*_):
         raise KeyboardInterrupt

@@ -398,17 +398,24 @@ class _MaskWriter(ImageWriter, task_name=Segmentation.name):
         super().__init__(task, inputs, out, skip=["masks"])
         self._mask_values, self._palette = task.description["mask_values"], task.description["palette"]
         # A dataset has a `masks` folder too, and predictions must never replace its labels.
-        seems_ours = (out / "overlays").exists() and not (out / "detections").exists()
-        if (out / "masks").exists() and not (self.before["task"] == task.name if self.before else seems_ours):
+        if (out / "masks").exists() and not self._owns_masks():
             hint = "They may be labels, so nothing was written. Choose another --out."
             raise InputError("holds masks that `surefoot predict` did not write", source=out, hint=hint)
+
+    def _owns_masks(self) -> bool:
+        """With no record, a picture of the same name tells, unless a detector may have drawn it."""
+        if self.before:
+            return self.before["task"] == self.task.name
+        names = names_in(self.out / "masks", ".png")
+        is_drawn = any((self.out / f"overlays/{name}.jpg").exists() for name in names)
+        is_empty = not any((self.out / "masks").iterdir())
+        return is_empty or (is_drawn and not (self.out / "detections").exists())
 
     @classmethod
     def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
         for name in names_in(out / "masks", ".png"):
-            overlays = cls.overlays_of(out, name)
-            if is_recorded or overlays[0].exists():
-                yield from (out / f"masks/{name}.png", out / f"probabilities/{name}.npy", *overlays)
+            yield from (out / f"masks/{name}.png", out / f"probabilities/{name}.npy")
+            yield from cls.overlays_of(out, name)
 
     def save(self, sample: Sample, loaded: Sample, prediction: Any) -> None:
         write_mask(
