@@ -128,6 +128,21 @@ def test_a_detector_that_exports_wrongly_is_refused_though_it_finds_nothing_in_n
     assert not (tmp_path / "a.onnx").exists()
 
 
+def test_ties_that_rounding_decides_are_not_held_against_a_file(harbours, tmp_path):  # noqa: F811
+    """The file's scores all tie. The model's rise by a rounding error from one box to the next."""
+    exported.unlogged()
+    surefoot.train(Dense(), harbours, tmp_path, task="rotated", crop=64, **PLAN)
+    trained = surefoot.load(tmp_path, model=(model := Dense()))
+    model.conv.weight.data[3], model.conv.bias.data[3] = 0, 1
+
+    def rounding(_layer, _inputs, maps):
+        if not torch.compiler.is_exporting():
+            maps[:, 3] += torch.linspace(0, 2e-6, maps[0, 3].numel()).view(maps.shape[2:])
+
+    model.conv.register_forward_hook(rounding)
+    assert trained.export(tmp_path / "a.onnx").exists()
+
+
 def test_an_operator_with_no_standard_form_is_named(summit, tmp_path):
     exported.unlogged()
     with pytest.raises(InputError, match="Surefoot's neighbourhoods, which has no form in ONNX"):

@@ -14,6 +14,7 @@ import onnx
 import torch
 from scipy.spatial import KDTree
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from surefoot._tasks.exporting.checks import Trial
 from surefoot._tasks.exporting.tracing import PREFIX
@@ -22,6 +23,7 @@ from surefoot.structures import Detections
 THRESHOLD = "score_threshold"
 
 _COMPARISONS = {"gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
+_ROUNDING = {"conv1d", "conv2d", "conv3d", "conv_transpose2d", "linear", "matmul", "sigmoid", "softmax"}
 _TOLERANCE = 0.01  # Of a score, and of a box's longest side.
 _NOISE, _NOISY_RUNS = 3e-5, 10  # Some hundred times float32's rounding.
 _FRACTION_EXCUSED = 0.02
@@ -58,18 +60,31 @@ class Threshold(float):
         return function(*map(plain, args), **{name: plain(value) for name, value in (kwargs or {}).items()})
 
 
+class _Noise(TorchFunctionMode):
+    """It reaches the scores themselves, so that it also breaks exact ties."""
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        super().__init__()
+        self._rng = rng
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if getattr(function, "__name__", "") in _ROUNDING and result.is_floating_point():
+            result *= torch.as_tensor(1 + _NOISE * self._rng.standard_normal(result.shape, np.float32))
+        return result
+
+
 class DetectorTrial(Trial):
     def __init__(self, task: Any, file: onnx.ModelProto, **settings: Any) -> None:
-        self._rng, self._noisy = np.random.default_rng(0), False
+        self._rng = np.random.default_rng(0)
         model, lowered = deepcopy(task.model), deepcopy(file)
         for constant in lowered.graph.initializer:
             if constant.name == PREFIX + THRESHOLD:
                 constant.CopyFrom(onnx.numpy_helper.from_array(np.zeros((), np.float32), constant.name))
         threshold = {THRESHOLD: Threshold(task.settings.score_threshold, torch.zeros(()))}
         model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | threshold), with_kwargs=True)
-        for layer in model.modules():
-            if list(layer.parameters(recurse=False)):
-                layer.register_forward_hook(lambda _, __, output: self._with_noise(output))
         super().__init__(task, lowered, model, **settings)
 
     def compare(self, sample: np.ndarray, what: str, is_resized: bool) -> int:
@@ -82,18 +97,12 @@ class DetectorTrial(Trial):
             excused = _FRACTION_EXCUSED * settled.sum()
             if (missing & settled).sum() <= excused and extra <= excused + 2 * most_extra:
                 return int((settled & ~missing).sum())
-            self._noisy = True
-            other = self.predict(self._dithered(sample) if is_resized else sample, what)
-            self._noisy = False
+            with _Noise(self._rng):
+                other = self.predict(self._dithered(sample) if is_resized else sample, what)
             settled &= _found_in(expected, other)
             most_extra = max(most_extra, (~_found_in(other, expected)).sum(), (~settled).sum())
         lacks = f"lacks {missing.sum()} of the model's {len(missing)} boxes"
         raise self.disagreement(f"it {lacks} in {what}, and has {extra} others")
-
-    def _with_noise(self, output: Any) -> Any:
-        if not (self._noisy and isinstance(output, Tensor) and output.is_floating_point()):
-            return output
-        return output * torch.as_tensor(1 + _NOISE * self._rng.standard_normal(output.shape, np.float32))
 
     def _dithered(self, image: np.ndarray) -> np.ndarray:
         """OpenCV's resize rounds some pixels differently on each kind of processor."""
