@@ -3,14 +3,17 @@
 from functools import partial
 from itertools import count
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from surefoot import InputError
 from surefoot._engine import retry
+from surefoot._engine.buffer_backup import BufferBackup
 from surefoot._engine.inference import Evaluation
 from surefoot._engine.optimizer import MovingAverage
+from surefoot._engine.stepper import Stepper
 from surefoot._engine.trainer import Trainer
 from surefoot._tasks.jobs import TASKS
 from tests.cli.program import assert_same_weights, history, read_json, saved_steps, surefoot
@@ -153,6 +156,21 @@ def test_a_step_that_fails_in_its_update_is_not_saved(data, tmp_path, monkeypatc
     with pytest.raises(MemoryError):
         tiny.train(data, tmp_path, checkpoint_every=2, callbacks=[trap])
     assert saved_steps(tmp_path) == [2]
+
+
+def test_a_step_that_a_graph_has_not_captured_yet_goes_back_too(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(Stepper, "uses_graph", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(Stepper, "_graph_for", lambda *_: None)
+    with pytest.raises(MemoryError):
+        tiny.train(data, tmp_path, **trapped("forward", Trap(4)))
+    assert saved_steps(tmp_path) == [3]
+
+
+def test_a_failure_to_go_back_does_not_hide_the_error(data, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(BufferBackup, "put_back", Mock(side_effect=RuntimeError("the device is lost")))
+    with pytest.raises(MemoryError):
+        tiny.train(data, tmp_path, **trapped("forward", Trap(4)))
+    assert "step 3 could not be saved: the device is lost" in capsys.readouterr().err
 
 
 def test_a_buffer_that_cannot_be_put_back_is_not_saved(data, tmp_path):

@@ -4,11 +4,13 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from surefoot import InputError, load
+from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.run_folder import load_weights
 from surefoot._stored import load_tensors
 from surefoot.compat._weights import importing
@@ -113,6 +115,21 @@ def test_a_replacement_that_fails_leaves_the_old_run(data, run, tmp_path):
     shutil.rmtree(run / ".replacement")
     tiny.train(data, run, resume=True, **OLD)
     assert_same_weights(run, reference)
+
+
+def test_a_restart_with_resume_starts_a_stopped_replacement_again(data, run, tmp_path, monkeypatch):
+    before = contents(run)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Optimizer, "step", Mock(side_effect=KeyboardInterrupt))
+        tiny.train(data, run, overwrite=True, **NEW)
+    for other in (None, data):
+        with pytest.raises(InputError, match="a replacement for it that stopped"):
+            tiny.train(other, run, resume=True, **NEW | {"steps": 9})
+    assert before.items() <= contents(run).items()
+    tiny.train(data, tmp_path / "unbroken", **NEW)
+    for copy in [*moments(run, lambda: tiny.train(data, run, resume=True, **NEW), monkeypatch)[:4], run]:
+        tiny.train(data, copy, resume=True, **NEW)
+        assert_same_weights(copy, tmp_path / "unbroken")
 
 
 def moments(run, action, monkeypatch):

@@ -47,7 +47,8 @@ def test_a_run_finds_its_dataset_and_notices_changes(task, tmp_path):
     data, run = project / "data", project / "run"
     scored = evaluate(run).succeeded()
     assert json.loads(scored.out) == read_json(run / "scores.json")["val"]
-    assert "in training" not in scored.err
+    assert scored.err.count("in training") == 1
+    assert f"Scoring on {data}, as in training." in scored.err
     assert not any(str(tmp_path).encode() in path.read_bytes() for path in run.glob("*.safetensors"))
 
     move(task, data, 0, "train", "val")
@@ -94,6 +95,40 @@ def test_growth_leaves_the_held_out_samples_as_they_were(flat, scored, tmp_path,
 
     load(shutil.copy(run / "model.safetensors", tmp_path), tiny.network()).evaluate(flat)
     assert "val is not what the run held out" in capsys.readouterr().err
+
+
+def test_fine_tuning_holds_out_nothing_that_was_trained_on(flat, scored, tmp_path):
+    tiny.train(flat, run := tmp_path / "run")
+    for number in range(19, 40):
+        add_sample("segmentation", flat, number)
+    usual = {sample.name for sample in open_dataset(flat).split("val")}
+    trained = set(map(str, range(19))) - set(scored[0])
+    assert usual & trained
+    tiny.train(flat, tmp_path / "tuned", pretrained=run)
+    tiny.train(flat, tmp_path / "tuned", resume=True, steps=6)
+    assert set(scored[1]) == set(scored[2]) == usual - trained > set(scored[0])
+
+
+def test_fine_tuning_names_what_was_trained_on_in_a_given_val(tmp_path, capsys):
+    tiny.train(data := tiny.dataset(tmp_path / "data"), run := tmp_path / "run")
+    tiny.train(data, tmp_path / "same", pretrained=run)
+    assert "was trained on" not in capsys.readouterr().err
+    move("segmentation", data, 0, "train", "val")
+    tiny.train(data, tmp_path / "tuned", pretrained=run)
+    assert f"val has samples that {run} was trained on: 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("task", ["segmentation", "rotated", "lidar"])
+def test_errors_in_test_all_stop_only_its_own_scoring(task, tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    splits = enumerate(["train", "val", "test/all"])
+    first, _, last = (add_sample(task, data, number, split, split_first=True) for number, split in splits)
+    last.write_text("junk")
+    assert "test/all is left out" in train(task, data, run).succeeded().err
+    evaluate(run).succeeded()
+    evaluate(run, "--split", "test").failed(last)
+    first.write_text("junk")
+    resume(run).failed(first.relative_to(data))
 
 
 def test_another_dataset_with_the_same_names_holds_out_its_own(flat, scored, tmp_path):

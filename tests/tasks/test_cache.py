@@ -231,3 +231,14 @@ def test_mistakes_are_explained(tmp_path, monkeypatch):
     for text in ("50", "-1GB", "1,5GB", "lots"):
         monkeypatch.setenv("SUREFOOT_CACHE_LIMIT", text)
         surefoot("cache").failed("SUREFOOT_CACHE_LIMIT", "50GB")
+
+
+def test_an_entry_that_ends_in_zeros_is_made_again(tmp_path):
+    (source := tmp_path / "source").write_text("pixels")
+    cache, arrays = ArrayCache(tmp_path / "own", "decoded", ""), (np.arange(999), np.ones(999, np.uint8))
+    cache.load([source], lambda: arrays)
+    (path,) = entries(tmp_path / "own")
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
+    np.testing.assert_equal(cache.load([source], lambda: arrays), arrays)
+    np.testing.assert_equal(cache.load([source], pytest.fail), arrays)

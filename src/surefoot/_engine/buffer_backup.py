@@ -24,6 +24,10 @@ class BufferBackup:
             torch.cat([one if one.ndim == 1 else one.flatten() for one in group]) for group in self._groups
         ]
 
+    def forget(self) -> None:
+        """There is no way back from an update."""
+        self._kept = None
+
     def put_back(self) -> bool:
         """False if they were not kept, or if the model has replaced any with a new tensor."""
         if self._kept is None or [*map(id, _stored_buffers(self._model))] != [*map(id, self._buffers)]:

@@ -63,6 +63,7 @@ class RunData:
         description: What `describe_data` gave.
         digests: Those of each state that the dataset has been trained in.
         dropped: The samples that were once in train, and no longer are.
+        is_start: It is that of a run which another is fine-tuned from.
     """
 
     description: Mapping[str, Any] = field(default_factory=dict)
@@ -70,6 +71,7 @@ class RunData:
     digests: Sequence[Any] = ()
     splits: Mapping[str, Sequence[Labelled]] = field(default_factory=dict)
     dropped: Sequence[Labelled] = ()
+    is_start: bool = False
 
     @classmethod
     def load(cls, run: Path, header: Mapping[str, Any]) -> "RunData":
@@ -143,14 +145,14 @@ class RunData:
         return None
 
     def holding_out_as_before(self, dataset: Dataset) -> Dataset:
-        """Where Surefoot chose val, it stays as it was, and new samples are for training."""
+        """Where Surefoot chose val, no sample changes sides. Only a new run holds out new ones."""
         if not (self.splits and dataset.format):
             return dataset
         earlier = {"train": {sample.name for sample in self._trained}, "val": _names(self.splits["val"])}
         if (kept := keep_earlier_splits(dataset, earlier)) is dataset:
             return dataset
         present = {sample.name for split in _SPLITS for sample in dataset.splits.get(split, ())}
-        if present & earlier["val"]:
+        if present & earlier["val"] and not self.is_start:
             kept = keep_earlier_splits(dataset, earlier | {"train": present - earlier["val"]})
         return (
             dataset if _names(kept.splits.get("val", ())) == _names(dataset.splits.get("val", ())) else kept
@@ -203,6 +205,10 @@ class RunData:
             hint = "Their scores would be too high. Put them back, or start a new run with another --out."
             raise InputError(problem, source=run, argument="data", hint=hint)
 
+    def trained_among(self, samples: Sequence[Labelled]) -> list[str]:
+        """Their names. Those that were in val too have been warned of as leaks."""
+        return sorted(_names(_bare(samples) & _bare(self._trained) - _bare(self.splits.get("val", ()))))
+
     def remarks(self, dataset: Dataset, folder: Path | None, split: str) -> list[str]:
         """What to know of a score, if the dataset may not be as it was in training."""
         assert dataset.report
@@ -213,8 +219,7 @@ class RunData:
                 continue
             if before and (detail := _difference(before, now)):
                 found.append(f"{part} is not as it was in training ({detail})")
-            seen = _bare(now) & _bare(self._trained) - _bare(self.splits.get("val", ()))
-            if part != "train" and (names := sorted(_names(seen))):
+            if part != "train" and (names := self.trained_among(now)):
                 found.append(f"{part} has samples that the run was trained on: {first_few(names, 3)}")
         is_held_out = any(isinstance(one, HeldOut) for one in dataset.report.findings)
         is_unlisted = self.description and not self.splits and "val" in dataset._parts(split)

@@ -72,10 +72,8 @@ class RunFolder:
             raise InputError("--resume and --overwrite exclude each other", hint="Give one of them.")
         self._take_lock()
         self._move_up()
-        if resume and self.active is not self and self._weights():
-            problem = "holds a run, and a replacement for it that stopped before its first checkpoint"
-            hint = f"Start that again with --overwrite. To resume the old run, delete {self.active.path}."
-            raise InputError(problem, source=self.path, hint=hint)
+        if resume and self._awaits_replacement():
+            return None
         if resume and self.record.exists():
             if self.model.exists() and not self.checkpoints():
                 hint = "Put its last checkpoint back, replace it with --overwrite, or choose another --out."
@@ -90,6 +88,18 @@ class RunFolder:
             hint = "Continue it with --resume, replace it with --overwrite, or choose another --out."
             raise InputError("already holds a run", source=self.path, hint=hint)
         return None
+
+    def require_same_replacement(self, record: Mapping[str, Any] | None) -> None:
+        """Beside a stopped replacement, --resume may mean either run. One that repeats it starts it again."""
+        if self._awaits_replacement() and not (
+            record and record.items() <= load_json(self.active.record, "run").items()
+        ):
+            problem = "holds a run, and a replacement for it that stopped before its first checkpoint"
+            hint = f"Start that again with --overwrite. To resume the old run, delete {self.active.path}."
+            raise InputError(problem, source=self.path, hint=hint)
+
+    def _awaits_replacement(self) -> bool:
+        return self.active is not self and self.current is self and bool(self._weights())
 
     def spare(self, inputs: Iterable[Path]) -> None:
         """Refuse to write a run here if that would replace one of `inputs`: a file, or a run's weights."""
@@ -110,12 +120,14 @@ class RunFolder:
 
     def begin(self, record: Mapping[str, Any], data: Mapping[str, Any] | None, *, fresh: bool) -> None:
         """The first change to the folder. A `fresh` run leaves earlier weights until it has its own."""
-        self._replacement._remove()
         target = self._replacement if fresh and self._weights() else self
+        if target is self:
+            self._replacement._remove()
         with writing(target.path):
             target.path.mkdir(exist_ok=True)
         if fresh:
-            target.clear()
+            target._remove_leftovers()
+            target.clear(but=target.record)
         if not fresh and data:  # The record must not refer to a dataset that is not listed yet.
             save_json(target.data, "data", data)
         save_json(target.record, "run", record)
@@ -126,10 +138,11 @@ class RunFolder:
         if self._lock:
             self._lock.close()
 
-    def clear(self) -> None:
+    def clear(self, but: Path | None = None) -> None:
         """Remove a run's own files, and no others."""
         for path in self._files():
-            path.unlink()
+            if path != but:
+                path.unlink()
 
     def save_model(self, header: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
         save_tensors(self.active.model, "model", header, weights)

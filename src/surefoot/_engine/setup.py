@@ -23,7 +23,7 @@ from surefoot._engine.building import (
 from surefoot._engine.caveats import Caveats, caveats_of
 from surefoot._engine.inference import Evaluation, Gallery, make_gallery
 from surefoot._engine.loader import Batches, TrainingData
-from surefoot._engine.run_data import RunData, require_same_on_ranks
+from surefoot._engine.run_data import RunData, labelled, require_same_on_ranks
 from surefoot._engine.run_folder import require_same, restore_weights
 from surefoot._engine.settings import OPTION, Settings
 from surefoot._engine.task import Task
@@ -32,8 +32,10 @@ from surefoot._engine.user_code import Repeatable, Source, blaming, name_of
 from surefoot._engine.world import World
 from surefoot._stored import Stored
 from surefoot.data import Dataset
-from surefoot.data._registry import checked, read_dataset
-from surefoot.data._report import shorten
+from surefoot.data._dataset import SPLIT_NAMES
+from surefoot.data._listing import has_test_all, ignoring_test_all
+from surefoot.data._registry import checked, find_dataset, read_dataset
+from surefoot.data._report import first_few, shorten
 from surefoot.errors import InputError
 from surefoot.models._spec import ModelSpec, is_built_in, run_options
 from surefoot.nn import SyncBatchNorm
@@ -87,8 +89,7 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     task_type, spec = request.task_type, request.spec
     settings = recipe_of(task_type, spec).changed(spec, request.values)
     start = world.main_first(lambda: None if resumed is not None else starting_run(settings, spec, terminal))
-    options = task_type.check_options(spec, settings)
-    dataset = open_checked(task_type, request.data, request.format, request.known, world, terminal, **options)
+    dataset = _open_for_training(request, settings, start, world, terminal)
     known = (request.known or RunData()).followed_by(dataset, folder_of(request.data))
     _show_warnings(dataset, terminal)
 
@@ -148,6 +149,21 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     return Training(task, data, validation, gallery, description, facts, caveats, known)
 
 
+def _open_for_training(
+    request: Request, settings: Settings, start: Stored | None, world: World, terminal: Terminal
+) -> Any:
+    """What the run that is fine-tuned was trained on is not held out now."""
+    known, options = request.known, request.task_type.check_options(request.spec, settings)
+    if start:
+        earlier = world.from_main(lambda: RunData.load(start.path.parent, start.header))
+        known = replace(earlier, description=known.description if known else {}, is_start=True)
+    dataset = open_checked(request.task_type, request.data, request.format, known, world, terminal, **options)
+    names = known.trained_among(labelled(dataset, "val")) if start and known else []
+    if names and known and known.is_own(dataset, folder_of(request.data)):
+        terminal.warn(f"val has samples that {settings.pretrained} was trained on: {first_few(names, 3)}")
+    return dataset
+
+
 def open_checked(
     task_type: type[Task],
     data: Path | Dataset,
@@ -174,10 +190,22 @@ def open_checked(
         if isinstance(data, Dataset):
             return check(data)
         chosen = known.format_for(data, task_type.name, terminal) if known and format is None else format
-        listed = read_dataset(data, task_type.name, chosen)
+        try:
+            return read_folder(data, chosen)
+        except InputError:
+            is_scored = SPLIT_NAMES.get(options.get("only", "").lower()) == "test"
+            if is_scored or not has_test_all(find_dataset(data, task_type.name, chosen).root):
+                raise
+        with ignoring_test_all():
+            dataset = read_folder(data, chosen)
+        terminal.warn("test/all is left out, since it has errors, which `surefoot check` lists")
+        return dataset
+
+    def read_folder(folder: Path, chosen: str | None) -> Any:
+        listed = read_dataset(folder, task_type.name, chosen)
         if known and (kept := known.holding_out_as_before(listed)) is not listed:
             kept = check(kept)
-            if known.is_own(kept, data):
+            if known.is_own(kept, folder):
                 return kept
         return check(listed)
 

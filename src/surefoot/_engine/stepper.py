@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from surefoot._engine.buffer_backup import BufferBackup
 from surefoot._engine.loader import Batch
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.task import Task
@@ -70,9 +71,6 @@ class Stepper:
 
     Args:
         may_have_unused: Some parameters may get no gradient, which DDP then has to look for.
-
-    Attributes:
-        updated: The last call got as far as changing the parameters.
     """
 
     def __init__(self, task: Task, optimizer: Optimizer, *, may_have_unused: bool = False) -> None:
@@ -94,23 +92,37 @@ class Stepper:
         self._eager_steps_left = _EAGER_STEPS_ALONE if world.size == 1 else _EAGER_STEPS_UNDER_DDP
         self._graphs: dict[tuple[_Shapes, bool], _Captured] = {}
         self._shapes_run: set[_Shapes] = set()
-        self.updated = False
+        self._buffers, self._is_between_steps = BufferBackup(task.model), True
+        # Several GPUs stop together only between batches, and only the main rank saves.
+        stops_whole = world.size > 1 and world.device.type == "cuda" and settings.accumulate == 1
+        self._may_go_back = world.is_main and not stops_whole
 
     def __call__(self, batch: Batch, rate: float, *, update: bool = True) -> Values:
         """Queue one batch. Without `update`, its gradients are only added to those so far."""
-        self.updated = False
+        is_first, self._is_between_steps = self._is_between_steps, False
         if update:
             self._optimizer.set_rate(rate)
         captured = self._graph_for(batch, update) if self.uses_graph else None
+        if is_first and self._may_go_back and not (captured and update):  # One replay cannot fail halfway.
+            self._buffers.keep()
         if captured is None:
             self._eager_steps_left -= update
             on_device = {key: value.to(self._device, non_blocking=True) for key, value in batch.items()}
             return self._step(on_device, update)
         for key, value in batch.items():
             captured.inputs[key].copy_(value, non_blocking=True)
-        self.updated = update
+        if update:
+            self._buffers.forget()
         captured.graph.replay()
         return captured.values
+
+    def end_step(self) -> None:
+        """Call it once the update, and whatever goes with it, is queued."""
+        self._is_between_steps = True
+
+    def go_back(self) -> bool:
+        """After an error: whether the model is now as the last whole step left it."""
+        return self._is_between_steps or self._buffers.put_back()
 
     def close(self) -> None:
         """Free the graphs. NCCL cannot shut down while one holds its kernels."""
@@ -135,7 +147,7 @@ class Stepper:
                 values = self._task.loss(self._network, batch)
             self._optimizer.backward(values["loss"], 1 / settings.accumulate)
         if update:
-            self.updated = True
+            self._buffers.forget()
             values |= self._optimizer.step(values["loss"], keep_gradients=self._keeps_gradients)
         return Values(tuple(values), torch.stack([value.detach().float() for value in values.values()]))
 

@@ -4,14 +4,13 @@ import json
 import math
 import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from statistics import fmean
 from typing import Any
 
 import torch
 
-from surefoot._engine.buffer_backup import BufferBackup
 from surefoot._engine.building import backbone_parameters
 from surefoot._engine.callbacks import Callbacks, TrainingState
 from surefoot._engine.journal import Journal, Row
@@ -79,7 +78,6 @@ class Trainer:
             self._restore(checkpoint)
         # The last step that was saved, and the last that every rank has found good.
         self._saved = self._vouched = self._done
-        self._is_between_steps = True
         self._state = TrainingState(self._model, folder.path, self._total, self._done)
 
     def run(self, begin: Callable[[], None]) -> Scores | None:
@@ -87,7 +85,6 @@ class Trainer:
         settings, world, steps = self._settings, self._world, range(self._done, self._total)
         self._terminal.say("\n".join(f"{name}: {fact}" for name, fact in self._facts().items()))
         with ExitStack() as stack:
-            self._buffers = BufferBackup(self._model)
             # Workers fork first, before this process has threads for logging and drawing.
             numbers = range(steps.start * settings.accumulate, steps.stop * settings.accumulate)
             loader = stack.enter_context(closing(Loader(self._batches, numbers, settings.workers, world)))
@@ -134,7 +131,7 @@ class Trainer:
 
             paused = time.perf_counter()
             if saving or stopping or self._world.size == 1:  # Otherwise it can wait for the next batch.
-                self._stop_if_needed(inspector, heed_signals=not last)
+                self._stop_if_needed(stepper, inspector, heed_signals=not last)
             if saving or stopping:
                 self._save()
             if stopping:
@@ -156,11 +153,7 @@ class Trainer:
                 batch = loader.next()
             except Exception as error:
                 self._failure = self._failure or error
-            self._stop_if_needed(inspector, heed_signals=number == numbers[0])
-            if number == numbers[0]:
-                if not stepper.uses_graph or len(numbers) > 1:  # A graph's step cannot fail halfway.
-                    self._buffers.keep()
-                self._is_between_steps = stepper.updated = False
+            self._stop_if_needed(stepper, inspector, heed_signals=number == numbers[0])
             seed_batch(settings.seed, number, self._world.device)
             try:
                 values = stepper(batch, rate, update=number == numbers[-1])
@@ -170,9 +163,10 @@ class Trainer:
             inspector.add(number, batch, values)
         if self._average:
             self._average.update(step + 1)
-        self._done, self._is_between_steps = step + 1, True
+        stepper.end_step()
+        self._done = step + 1
 
-    def _stop_if_needed(self, inspector: Inspector, *, heed_signals: bool) -> None:
+    def _stop_if_needed(self, stepper: Stepper, inspector: Inspector, *, heed_signals: bool) -> None:
         """If any rank has had a signal, or a failure outside the network, all save and stop together.
 
         A rank whose step was bad never gets here.
@@ -187,9 +181,7 @@ class Trainer:
         failure = world.first_failure(self._failure)
         self._vouched = self._done
         if failure:
-            if self._done > self._saved and world.from_main(self._go_back):
-                with self._saving_what_can_be():
-                    self._save()
+            world.from_main(lambda: self._rescue(stepper, inspector))  # torchrun kills all once one ends.
             raise failure
         if self._done > self._saved:
             self._save()
@@ -200,31 +192,19 @@ class Trainer:
 
     def _rescue(self, stepper: Stepper, inspector: Inspector) -> None:
         """Save the last whole step after an error, with no help from other ranks, which may be stuck."""
-        is_changed = stepper.updated and not self._is_between_steps
-        is_known_good = self._world.size == 1 or self._vouched == self._done
-        if self._done == self._saved or inspector.failed or is_changed or not is_known_good:
+        world = self._world
+        is_known_good = not inspector.failed and (world.size == 1 or self._vouched == self._done)
+        if not (world.is_main and is_known_good and self._done > self._saved):
             return
-        if self._world.is_main and self._go_back():
-            with self._saving_what_can_be():
-                self._failure = self._failure or RuntimeError()  # which silences the callbacks
-                if self._world.size == 1:
+        self._saved, self._failure = self._done, self._failure or RuntimeError()  # which silences callbacks
+        try:
+            if stepper.go_back():
+                if world.size == 1:
                     self._log(inspector, everything=True)
                 self._write_checkpoint()
-
-    def _go_back(self) -> bool:
-        """Whether the model is now as the last whole step left it."""
-        return self._is_between_steps or self._buffers.put_back()
-
-    @contextmanager
-    def _saving_what_can_be(self) -> Iterator[None]:
-        """The error that stopped the run matters more than one in saving it."""
-        self._saved = self._done
-        try:
-            yield
-        except Exception as error:
+                self._terminal.say(f"Step {self._done} is saved. Add --resume to go on from it.")
+        except Exception as error:  # The one that stopped the run matters more.
             self._terminal.warn(f"step {self._done} could not be saved: {error}")
-        else:
-            self._terminal.say(f"Step {self._done} is saved. Add --resume to go on from it.")
 
     def _save(self) -> None:
         self._saved = self._done  # A save that fails is not tried again.

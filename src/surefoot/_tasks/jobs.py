@@ -93,6 +93,7 @@ def train(
             earlier = world.from_main(lambda: folder.claim(resume=resume, overwrite=overwrite))
             known = world.from_main(lambda: RunData.load(out, earlier)) if earlier else None
             if data is None:
+                world.from_main(lambda: folder.require_same_replacement(None))
                 assert known
                 data = world.from_main(partial(known.own_folder, out))
             request = Request(task_type, spec, data, format, values, transform, loss)
@@ -114,6 +115,8 @@ def train(
                 training = set_up(request, checkpoint, world, terminal)
 
             record, changes = _record(training), []
+            if resume:
+                world.from_main(lambda: folder.require_same_replacement(record))
             if checkpoint and earlier and known:
                 changes = _changes(out, earlier, record, training.task)
                 changes += _data_changes(out, known, checkpoint, training, changes, terminal)
@@ -180,6 +183,8 @@ def evaluate(task: Task, data: Path | Dataset | None, format: str | None, split:
     assert isinstance(header, Header)
     known = world.from_main(lambda: RunData.load(header.path.parent, header))
     given = world.from_main(lambda: known.own_folder(header.path)) if data is None else data
+    if data is None:
+        terminal.say(f"Scoring on {given}, as in training.")
     options = {**task.check_options(task.spec, task.settings), "only": split}
     with _naming_other_tasks(given, format):
         dataset = open_checked(

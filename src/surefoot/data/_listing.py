@@ -4,7 +4,9 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -26,6 +28,7 @@ NOT_LABELS = frozenset({CLASS_LIST, "readme.txt", *(f"{name}.txt" for name in SP
 _HOLD_OUT_ONE_IN = 10
 _VOC_FOLDERS = ("segmentation", "main")
 _SUFFIXES = (*IMAGE_SUFFIXES, *CLOUD_SUFFIXES, ".txt")
+_ignored_all = ContextVar("ignored_all", default="")  # The split whose `all` is not read.
 
 
 @dataclass(frozen=True)
@@ -129,9 +132,24 @@ def split_roots(root: Path, inner: Iterable[str]) -> dict[str, Path]:
     splits, names = split_folders(root), tuple(inner)
     for split, folder in splits.items():
         whole = None if first_folder(folder, names) else first_folder(folder, ["all"])
-        if whole and first_folder(whole, names):
+        if whole and first_folder(whole, names) and split != _ignored_all.get():
             splits[split] = whole
     return splits
+
+
+def has_test_all(root: Path) -> bool:
+    test = split_folders(root).get("test")
+    return bool(test and first_folder(test, ["all"]))
+
+
+@contextmanager
+def ignoring_test_all() -> Iterator[None]:
+    """Release 0.1 did, so what trained there still does, whatever is wrong in that folder."""
+    token = _ignored_all.set("test")
+    try:
+        yield
+    finally:
+        _ignored_all.reset(token)
 
 
 def _rank(name: str) -> bytes:

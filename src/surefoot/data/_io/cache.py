@@ -26,6 +26,7 @@ _TYPES = {"U8": "u1", "U16": "<u2", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
 _TYPES |= {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 _TYPE_NAMES = {np.dtype(kind): name for name, kind in _TYPES.items()}
 _LENGTH_BYTES = 8
+_END = "__end__"  # A last byte that is not 0. After a power cut, a file may have its size but end in zeros.
 _THREADS = 8
 
 
@@ -84,12 +85,12 @@ class Cache:
         return entry_path(self.room.folder, self.room.kind, _digest([_HEADER, contents, *meaning]))
 
     def read(self, path: Path, access: int = mmap.ACCESS_READ) -> dict[str, np.ndarray] | None:
-        """None for a file that is missing or cut short. The library's own reader would copy each array."""
+        """None for a file that is missing or unfinished. The library's own reader would copy each array."""
         try:
             with path.open("rb") as file:
                 content = mmap.mmap(file.fileno(), 0, access=access)
             start = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
-            if start > len(content):
+            if start > len(content) or not content[-1]:
                 return None
             header = json.loads(content[_LENGTH_BYTES:start])
             if header.pop("__metadata__") != _HEADER | {"name": path.name}:
@@ -98,6 +99,7 @@ class Cache:
                 name: np.ndarray(one["shape"], _TYPES[one["dtype"]], content, start + one["data_offsets"][0])
                 for name, one in header.items()
             }
+            del arrays[_END]
         except (OSError, ValueError, KeyError, TypeError):
             return None
         self.room.touch(path)
@@ -106,7 +108,7 @@ class Cache:
     def write(self, path: Path, arrays: Mapping[str, np.ndarray], *, durable: bool = False) -> bool:
         """False if there is no room. The library's own writer would copy each array, which may be huge."""
         header: dict[str, object] = {"__metadata__": _HEADER | {"name": path.name}}
-        parts, end = [], 0
+        parts, end, arrays = [], 0, {**arrays, _END: np.ones(1, np.uint8)}
         for name, array in sorted(arrays.items(), key=lambda pair: -pair[1].itemsize):  # So all are aligned.
             offsets = end, (end := end + array.nbytes)
             header[name] = {"dtype": _TYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": offsets}
