@@ -131,6 +131,17 @@ def test_errors_in_test_all_stop_only_its_own_scoring(task, tmp_path):
     resume(run).failed(first.relative_to(data))
 
 
+def test_a_class_of_test_all_alone_does_not_stop_a_run_that_lacks_it(tmp_path):
+    data, run = tmp_path / "data", tmp_path / "run"
+    for number, split in enumerate(["train", "val", "test/all"]):
+        add_sample("rotated", data, number, split, split_first=True)
+    labels = data / "test/all/labelTxt/2.txt"
+    assert "left out" not in train("rotated", data, run).succeeded().err
+    labels.write_text(labels.read_text().replace("ship", "plane"))
+    for command in (evaluate, resume):
+        assert "test/all is left out, since it has classes" in command(run).succeeded().err
+
+
 def test_another_dataset_with_the_same_names_holds_out_its_own(flat, scored, tmp_path):
     tiny.train(flat, tmp_path / "run")
     other = shutil.copytree(flat, tmp_path / "other")

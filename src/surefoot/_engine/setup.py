@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -89,7 +90,7 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     task_type, spec = request.task_type, request.spec
     settings = recipe_of(task_type, spec).changed(spec, request.values)
     start = world.main_first(lambda: None if resumed is not None else starting_run(settings, spec, terminal))
-    dataset = _open_for_training(request, settings, start, world, terminal)
+    dataset = _open_for_training(request, settings, start, resumed, world, terminal)
     known = (request.known or RunData()).followed_by(dataset, folder_of(request.data))
     _show_warnings(dataset, terminal)
 
@@ -150,14 +151,22 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
 
 
 def _open_for_training(
-    request: Request, settings: Settings, start: Stored | None, world: World, terminal: Terminal
+    request: Request,
+    settings: Settings,
+    start: Stored | None,
+    resumed: Stored | None,
+    world: World,
+    terminal: Terminal,
 ) -> Any:
     """What the run that is fine-tuned was trained on is not held out now."""
     known, options = request.known, request.task_type.check_options(request.spec, settings)
     if start:
         earlier = world.from_main(lambda: RunData.load(start.path.parent, start.header))
         known = replace(earlier, description=known.description if known else {}, is_start=True)
-    dataset = open_checked(request.task_type, request.data, request.format, known, world, terminal, **options)
+    classes = resumed.header["classes"] if resumed else ()
+    dataset = open_checked(
+        request.task_type, request.data, request.format, known, world, terminal, classes, **options
+    )
     names = known.trained_among(labelled(dataset, "val")) if start and known else []
     if names and known and known.is_own(dataset, folder_of(request.data)):
         terminal.warn(f"val has samples that {settings.pretrained} was trained on: {first_few(names, 3)}")
@@ -171,12 +180,14 @@ def open_checked(
     known: RunData | None,
     world: World,
     terminal: Terminal,
+    run_classes: Sequence[str] = (),
     **options: Any,
 ) -> Any:
     """The dataset as the task's own kind. Raises for its errors, and if the ranks' copies differ.
 
     Args:
         known: Of the run that is resumed or scored. It keeps its format, and the samples that it held out.
+        run_classes: That run's classes.
     """
 
     def check(dataset: Dataset) -> Any:
@@ -190,16 +201,11 @@ def open_checked(
         if isinstance(data, Dataset):
             return check(data)
         chosen = known.format_for(data, task_type.name, terminal) if known and format is None else format
-        try:
-            return read_folder(data, chosen)
-        except InputError:
-            is_scored = SPLIT_NAMES.get(options.get("only", "").lower()) == "test"
-            if is_scored or not has_test_all(find_dataset(data, task_type.name, chosen).root):
-                raise
-        with ignoring_test_all():
-            dataset = read_folder(data, chosen)
-        terminal.warn("test/all is left out, since it has errors, which `surefoot check` lists")
-        return dataset
+        read_own = partial(read_folder, data, chosen)
+        is_scored = SPLIT_NAMES.get(options.get("only", "").lower()) == "test"
+        if is_scored or not has_test_all(find_dataset(data, task_type.name, chosen).root):
+            return read_own()
+        return _with_test_all_if_harmless(read_own, run_classes, terminal)
 
     def read_folder(folder: Path, chosen: str | None) -> Any:
         listed = read_dataset(folder, task_type.name, chosen)
@@ -215,6 +221,22 @@ def open_checked(
     used = dataset._parts(options["only"]) if "only" in options else ("train", "val")
     require_same_on_ranks(dataset, used, world, terminal, random)
     return dataset
+
+
+def _with_test_all_if_harmless(read: Callable[[], Any], classes: Sequence[str], terminal: Terminal) -> Any:
+    """Release 0.1 did not read it, so it may stop no command that has no use for it."""
+    whole = None
+    with suppress(InputError):
+        whole = read()
+    if whole and (not classes or set(whole.classes) <= set(classes)):
+        return whole
+    with ignoring_test_all():
+        rest = read()
+    if whole and whole.classes == rest.classes:
+        return whole
+    reason = "classes that the run lacks" if whole else "errors, which `surefoot check` lists"
+    terminal.warn(f"test/all is left out, since it has {reason}")
+    return rest
 
 
 def folder_of(data: Path | Dataset) -> Path | None:

@@ -188,7 +188,7 @@ def evaluate(task: Task, data: Path | Dataset | None, format: str | None, split:
     options = {**task.check_options(task.spec, task.settings), "only": split}
     with _naming_other_tasks(given, format):
         dataset = open_checked(
-            type(task), _for_task(given, task.name), format, known, world, terminal, **options
+            type(task), _for_task(given, task.name), format, known, world, terminal, task.classes, **options
         )
     for remark in known.remarks(dataset, folder_of(given), split):
         terminal.warn(remark)

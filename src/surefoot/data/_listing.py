@@ -138,13 +138,13 @@ def split_roots(root: Path, inner: Iterable[str]) -> dict[str, Path]:
 
 
 def has_test_all(root: Path) -> bool:
-    test = split_folders(root).get("test")
-    return bool(test and first_folder(test, ["all"]))
+    tests = (folder for name, folder in subfolders(root).items() if SPLIT_NAMES.get(name) == "test")
+    return any(first_folder(folder, ["all"]) for folder in tests)
 
 
 @contextmanager
 def ignoring_test_all() -> Iterator[None]:
-    """Release 0.1 did, so what trained there still does, whatever is wrong in that folder."""
+    """In it, formats find no test split in `test/all`."""
     token = _ignored_all.set("test")
     try:
         yield
