@@ -3,7 +3,6 @@
 A new model is tested here as soon as it is registered. To make that quick, give it a row in `SMALL`.
 """
 
-import os
 import shutil
 
 import numpy as np
@@ -35,7 +34,6 @@ SMALL = {
     "sparse_unet": points.SMALL,
     "deepviewagg": points.SMALL | points.ENCODER,
 }
-SLOW_TO_EXPORT = {"bisenetv2", "icnet", "lraspp", "pspnet", "rotated_faster_rcnn"}  # 20 to 30 s each.
 PLAN = {"steps": 3, "batch_size": 2, "accumulate": 2, "ema": 0.9, "checkpoint_every": 2, "device": "cpu"}
 
 
@@ -69,8 +67,6 @@ def test_a_model_works_from_its_first_step_to_its_predictions(name, request, tmp
 
 @pytest.mark.parametrize("name", surefoot.list_models())
 def test_a_model_gives_the_same_results_in_onnx_runtime(name, request, tmp_path):
-    if name in SLOW_TO_EXPORT and "SUREFOOT_SLOW" not in os.environ:
-        pytest.skip("set SUREFOOT_SLOW=1 to export every model")
     task = model_spec(name).task
     data, file = request.getfixturevalue(TASKS[task][0]), tmp_path / "model.onnx"
     settings = (
