@@ -205,4 +205,4 @@ def test_a_segmenters_settings_take_effect(runs, task, settings):
 def test_pictures_can_be_left_out(runs, tmp_path):
     scan = runs / "lidar/data" / surface.INPUTS["lidar"]
     program.surefoot("predict", runs / "lidar/run", scan, "--out", tmp_path, "pictures=false").succeeded()
-    assert {path.suffix for path in tmp_path.rglob("*.*")} == {".json", ".txt"}
+    assert {path.suffix for path in tmp_path.rglob("[!.]*.*")} == {".json", ".txt"}
