@@ -83,7 +83,7 @@ def failures(path):
 @pytest.fixture
 def registers_nothing():
     surefoot.list_models()  # The built-in ones register on first use, and must stay.
-    _registry.formats()
+    _registry.all_formats()
     with patch.dict(_spec._MODELS), patch.dict(_registry._FORMATS):
         yield
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from surefoot.data._registry import formats
+from surefoot.data._registry import all_formats
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,7 +33,7 @@ def test_the_segmentation_examples_run():
 
 def test_the_data_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("surefoot.data._registry._FORMATS", formats())
+    monkeypatch.setattr("surefoot.data._registry._FORMATS", {(f.task, f.name): f for f in all_formats()})
     names = run_examples("data.md")
     assert (names["crop"].mask.shape, names["opened"].format) == ((32, 32), "npz")
 

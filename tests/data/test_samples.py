@@ -275,13 +275,14 @@ def test_a_worker_forked_during_a_fetch_can_fetch():
 
 @pytest.fixture
 def registry(monkeypatch, tmp_path):
-    monkeypatch.setattr(_registry, "_FORMATS", _registry.formats())
+    monkeypatch.setattr(_registry, "_FORMATS", {(one.task, one.name): one for one in _registry.all_formats()})
     monkeypatch.setenv("SUREFOOT_CACHE", str(tmp_path / "cache"))
 
 
 def test_the_formats_are_tried_in_their_released_order():
     names = ["dota", "dota-v1.5", "dota-v2.0", "yolo", "coco", "ade20k", "cityscapes", "camvid", "folder"]
-    assert list(_registry.formats())[-len(names) :] == names
+    order = [one.name for one in _registry.all_formats()]
+    assert sorted(names, key=order.index) == names
 
 
 @pytest.mark.parametrize("task", ["segmentation", "rotated"])

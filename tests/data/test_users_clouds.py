@@ -274,7 +274,7 @@ def plugin(tmp_path):
         register_format("xyz", task=task, recognise=lambda root: any(root.glob("train/*.xyz")), read=read)
         return tmp_path
 
-    _registry.formats()
+    _registry.all_formats()
     with patch.dict(_registry._FORMATS):
         yield register
 

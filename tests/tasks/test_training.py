@@ -137,5 +137,7 @@ def test_tensorboard_reads_the_history(plain):
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    manual = "".join(
+        (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("training", "prediction")
+    )
     assert [name for name in SegmentationSettings().to_json() if f"| `{name}` |" not in manual] == []

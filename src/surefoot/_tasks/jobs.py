@@ -33,7 +33,7 @@ from surefoot._tasks.points import PointSegmentation
 from surefoot._tasks.rotated import RotatedDetection
 from surefoot._tasks.segmentation import Segmentation
 from surefoot.data import Dataset
-from surefoot.data._registry import UnknownLayoutError, find_dataset, formats
+from surefoot.data._registry import UnknownLayoutError, find_dataset
 from surefoot.data._samples import is_fixed
 from surefoot.errors import InputError, _unknown_name
 from surefoot.metrics import Scores
@@ -219,9 +219,9 @@ def _naming_other_tasks(data: Path | Dataset, format: str | None) -> Iterator[No
     except UnknownLayoutError as error:
         with suppress(InputError):
             assert isinstance(data, Path)
-            found = formats()[find_dataset(data, None, format).format]
+            found = find_dataset(data, None, format)
             error.problem = (
-                f"is laid out as {found.name!r}, which is for {', '.join(list_models(found.task))}"
+                f"is laid out as {found.format!r}, which is for {', '.join(list_models(found.task))}"
             )
             error.hint = f"Choose the model to suit the data, or give other data. {error.hint}"
         raise

@@ -1,7 +1,7 @@
 """Labelling each point of a cloud, by its shape and by the images that see it."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,15 +19,13 @@ from surefoot._engine.retry import retrying
 from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
-from surefoot._files import atomic_path, spare_inputs
-from surefoot._tasks.drawing import side_by_side, write_picture
-from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_legend
+from surefoot._tasks.drawing import side_by_side
+from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette
 from surefoot._tasks.inputs import Normalizer
-from surefoot._tasks.results import EARLIER, ResultWriter, names_in
+from surefoot._tasks.point_results import LabelWriter
 from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
-from surefoot.data._inputs import Input, find_inputs, read_input, result_file
+from surefoot.data._inputs import Input, read_input
 from surefoot.data._io.cache import ArrayCache
-from surefoot.data._io.ply_pcd import write_ply
 from surefoot.data._points.dataset import ATTRIBUTE_WIDTHS, UNLABELLED, LabelTable, Scene, scene_in_memory
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
 from surefoot.data._points.store import Entry
@@ -44,8 +42,7 @@ _MOST_POINTS_WHOLE = 150_000
 _RANGE = 20.0
 _LARGEST_CROP, _CROP_MULTIPLE = 384, 32
 _MOST_THREADS_CUTTING = 8
-_GALLERY_WIDTH, _PICTURE_WIDTH = 720, 1400
-_PICTURES, _COLOURED = "pictures", "coloured"
+_GALLERY_WIDTH = 720
 
 
 @dataclass(frozen=True)
@@ -373,67 +370,7 @@ class PointSegmentation(Task):
         return note, [*zip(self.classes, palette(self.table), strict=True), ("no label", NO_LABEL)]
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
-        return _LabelWriter(self, inputs, out)
-
-
-class _LabelWriter(ResultWriter, task_name=PointSegmentation.name):
-    """Labels with the values, and where it can be in the layout, of the dataset that was trained on."""
-
-    def __init__(self, task: PointSegmentation, inputs: Sequence[Path], out: Path) -> None:
-        skip = [out / name for name in (_PICTURES, _COLOURED, "predictions", "probabilities", EARLIER)]
-        super().__init__(task, out)
-        self.sources = find_inputs(inputs, task.choice, skip=skip, warn=task.terminal.warn)
-        task.announce_inputs(self.sources)
-        self._values = np.array([*(own[0] for own in task.table.values), task.table.ignored[0]], np.int32)
-        replaced = [self._label_file(one)[0] for one in self.sources]
-        for name in (one.scene.name for one in self.sources):
-            replaced += out / _COLOURED / f"{name}.ply", out / "probabilities" / f"{name}.npy"
-        spare_inputs(map(self.file_of, self.sources), replaced)
-
-    @classmethod
-    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
-        for name in names_in(out / "predictions", ".npy"):
-            yield from (out / f"predictions/{name}.npy", out / f"probabilities/{name}.npy")
-        for path in out.glob("sequences/*/predictions/*.label"):
-            yield from (path, out / f"probabilities/{path.parents[1].name}/{path.stem}.npy")
-        for name in names_in(out / _COLOURED, ".ply"):
-            if (picture := out / _PICTURES / f"{name}.jpg").exists() or is_recorded:
-                yield from (out / _COLOURED / f"{name}.ply", picture)
-
-    def _label_file(self, given: Input) -> tuple[Path, type[np.integer]]:
-        trained_on = self.task.description["data_format"]
-        return result_file(trained_on if given.format == trained_on else None, self.out, given.scene)
-
-    def write(self, sample: Input, loaded: Loaded, prediction: Labelled) -> tuple[str, int, bool]:
-        name, table, labels = loaded.scene.name, self.task.table, prediction.point_labels
-        (path, kind), values = self._label_file(sample), self._values[labels]
-        with (
-            atomic_path(self.path(str(path.relative_to(self.out))), durable=False) as scratch,
-            scratch.open("wb") as file,
-        ):
-            if path.suffix == ".npy":
-                np.save(file, values.astype(kind))
-            else:
-                file.write(values.astype(kind).data)
-        if (soft := prediction.point_probabilities) is not None:
-            self.save_probabilities(name, soft)
-        if self.task.settings.pictures:
-            assert loaded.points is not None
-            colours = np.array([*palette(table), NO_LABEL], np.uint8)[labels]
-            columns = zip(
-                (*"xyz", "red", "green", "blue", "label"), [*loaded.points.T, *colours.T, values], strict=True
-            )
-            write_ply(self.path(_COLOURED, f"{name}.ply"), dict(columns))
-            picture = Painter(prediction.prepared, palette(table), _PICTURE_WIDTH).draw(
-                prediction.voxel_labels
-            )
-            picture = with_legend(picture, prediction.voxel_labels, table)
-            write_picture(self.path(_PICTURES, f"{name}.jpg"), picture)
-        return name, len(labels), bool(len(prediction.prepared.views.images))
-
-    def summary(self, written: Sequence[tuple[str, int, bool]]) -> str:
-        self.task.warn_of_unseen([name for name, _, is_seen in written if not is_seen], len(written))
-        return f"{sum(points for _, points, _ in written):,} points"
+        return LabelWriter(self, inputs, out)
 
 
 def _usual_image_size(source: Source) -> tuple[int, int]:

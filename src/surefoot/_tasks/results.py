@@ -17,12 +17,8 @@ import torch
 from torch import Tensor
 
 from surefoot._engine.task import Task, Writer
-from surefoot._engine.terminal import Terminal
 from surefoot._files import atomic_path
 from surefoot._stored import DamagedFileError, load_json, save_json, stamped, writing
-from surefoot._tasks.drawing import write_picture
-from surefoot.data._inputs import Video, VideoFrame, find_images
-from surefoot.data._io.video import VideoWriter, read_video
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
@@ -172,63 +168,3 @@ def _digest(task: Task) -> str:
         if isinstance(value, Tensor):
             digest.update(value.reshape(-1).contiguous().view(torch.uint8).numpy(force=True).data)
     return digest.hexdigest()
-
-
-class ImageWriter(ResultWriter):
-    """For images and videos. A picture is `overlays/NAME.jpg`, or a frame of `overlays/VIDEO.mp4`."""
-
-    def __init__(self, task: Task, inputs: Sequence[Path], out: Path, skip: Sequence[str] = ()) -> None:
-        super().__init__(task, out)
-        folders = [out / name for name in ("overlays", EARLIER, *skip)]
-        self.sources = find_images(inputs, skip=folders, warn=task.terminal.warn)
-        self._video: VideoWriter | None = None
-        self._unmade: list[InputError] = []
-
-    @staticmethod
-    def overlays_of(out: Path, name: str) -> list[Path]:
-        video, _, frame = name.rpartition("/")
-        return [
-            out / f"overlays/{name}.jpg",
-            *[out / f"overlays/{video}.mp4"] * (video != "" and frame.isdigit()),
-        ]
-
-    def save(self, sample: Any, loaded: Any, prediction: Any) -> Any:
-        """As `write`, for all but the picture."""
-        raise NotImplementedError
-
-    def picture(self, loaded: Any, prediction: Any) -> np.ndarray:
-        raise NotImplementedError
-
-    def samples_in(self, source: Any) -> Iterable[Any]:
-        if not isinstance(source, Video):
-            return [source]
-        frames = read_video(source.source, Terminal().warn)  # The task's own is silent on other ranks.
-        return (VideoFrame(source, number, *frame) for number, frame in enumerate(frames))
-
-    def write(self, sample: Any, loaded: Any, prediction: Any) -> tuple[Any, np.ndarray | None]:
-        value = self.save(sample, loaded, prediction)
-        picture = self.picture(loaded, prediction) if self.task.settings.pictures else None
-        if picture is None or isinstance(sample, VideoFrame):
-            return value, picture
-        write_picture(self.path("overlays", f"{sample.name}.jpg"), picture)
-        return value, None
-
-    def collect(self, sample: Any, written: tuple[Any, np.ndarray | None]) -> Any:
-        value, picture = written
-        if picture is not None:
-            path = self.path("overlays", f"{sample.video.name}.mp4")
-            if not (self._video and self._video.path == path):
-                self.close()
-                self._video = VideoWriter(path, sample.rate, picture)
-            self._video.write(picture)
-        return value
-
-    def close(self) -> Sequence[InputError]:
-        video, self._video = self._video, None
-        if video:
-            try:
-                with writing(video.path, "predictions"):
-                    video.close()
-            except InputError as error:  # It is no fault of the next video's first frame.
-                self._unmade.append(error)
-        return self._unmade

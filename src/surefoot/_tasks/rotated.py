@@ -1,10 +1,10 @@
 """Detection of rotated boxes, in images of any size."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import cv2
@@ -12,21 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from surefoot import ops
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import draw_boxes, side_by_side
+from surefoot._tasks.image_results import BoxWriter, outlines_of
 from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, corner_of, given_image, pixels_in
-from surefoot._tasks.results import ImageWriter, names_detected, names_in
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
-from surefoot.data._inputs import Video, VideoFrame
 from surefoot.data._io.images import PAD_COLOUR
 from surefoot.data._rotated.dataset import BoxSample
-from surefoot.data._rotated.results import write_results
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 from surefoot.metrics import DotaAP, Metric
@@ -41,7 +38,6 @@ _PIXELS_A_BATCH = {"cuda": 2**22, "cpu": 2**20}
 _LEAST_SIDE = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
 _PANEL_SIDES = (480, 800)
 _LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects to specks.
-_LONGEST_PICTURE = 8192
 
 
 @dataclass(frozen=True)
@@ -259,7 +255,7 @@ class RotatedDetection(Detection):
         return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
 
     def picture(self, image: np.ndarray, found: Detections, long_side: int) -> np.ndarray:
-        polygons, scores, labels = _outlines(above(found, self.settings.draw_threshold))
+        polygons, scores, labels = outlines_of(above(found, self.settings.draw_threshold))
         return draw_boxes(image, polygons, labels, self.classes, scores, long_side=long_side)
 
     def gallery_key(self, split: str) -> tuple[str, Legend]:
@@ -267,52 +263,7 @@ class RotatedDetection(Detection):
         return f"{note} {self.settings.draw_threshold:g}.", self.legend
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
-        return _BoxWriter(self, inputs, out)
-
-
-class _BoxWriter(ImageWriter, task_name=RotatedDetection.name):
-    """`Task1_CLASS.txt` and `detections/NAME.json`."""
-
-    @classmethod
-    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
-        for name in names_detected(out):
-            yield from (out / f"detections/{name}.json", *cls.overlays_of(out, name))
-        yield from out.glob("Task1_*.txt")
-
-    def save(self, sample: Any, loaded: Tiled, prediction: Detections) -> Any:
-        (height, width), outlines = loaded.image.shape[:2], _outlines(prediction)
-        boxes = prediction.boxes.double().numpy()
-        objects = self.task.objects(
-            prediction,
-            box=np.hstack([boxes[:, :4].round(2), boxes[:, 4:].round(5)]),
-            polygon=outlines[0].reshape(-1, 8).round(2),
-        )
-        origin = {"image": str(sample.source)} | (
-            {"frame": sample.number} if isinstance(sample, VideoFrame) else {}
-        )
-        self.save_detections(sample.name, {**origin, "width": width, "height": height, "objects": objects})
-        return sample.name, outlines
-
-    def picture(self, loaded: Tiled, prediction: Detections) -> np.ndarray:
-        return self.task.picture(loaded.image, prediction, min(max(loaded.image.shape[:2]), _LONGEST_PICTURE))
-
-    def summary(self, written: Sequence[Any]) -> str:
-        """DOTA knows an image by its file's name alone, so folders are kept only if they are needed."""
-        short = {one.name: PurePosixPath(one.name).name for one in self.sources if not isinstance(one, Video)}
-        keys = short if len(set(short.values())) == len(short) else {}
-        write_results(self.out, self.task.classes, {keys.get(name, name): own for name, own in written})
-        earlier = set(names_in(self.out / "detections", ".json")) - {name for name, _ in written}
-        if earlier and self.before.get("weights") == self._identity["weights"]:
-            self.task.terminal.warn(
-                f"the Task1 files now list only this call's images, though {self.out / 'detections'} holds "
-                f"{len(earlier):,} more. Give all the images to one call to score them together."
-            )
-        return self.counted(labels for _, (_, _, labels) in written)
-
-
-def _outlines(found: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """`(N, 4, 2)` polygons, scores and labels."""
-    return ops.box_corners(found.boxes.double()).numpy(), found.scores.numpy(), found.labels.numpy()
+        return BoxWriter(self, inputs, out)
 
 
 def _whole_strides(side: float) -> int:

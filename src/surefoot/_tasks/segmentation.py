@@ -1,13 +1,13 @@
 """Semantic segmentation."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import cv2
 import numpy as np
@@ -20,7 +20,8 @@ from surefoot._engine.loader import Batch, Draw, TrainingData
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
-from surefoot._tasks.drawing import comparison, overlay, write_mask
+from surefoot._tasks.drawing import comparison
+from surefoot._tasks.image_results import MaskWriter, WithProbabilities
 from surefoot._tasks.inputs import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -30,7 +31,6 @@ from surefoot._tasks.inputs import (
     pixels_in,
     stacked,
 )
-from surefoot._tasks.results import ImageWriter, names_in
 from surefoot.data import Sample
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.data.transforms._masks import random_crop
@@ -138,11 +138,6 @@ class SegmentationData(TrainingData):
             )
             jitter_colours(images[slot], rng, settings.colour_jitter)
         return {"images": torch.from_numpy(images), "labels": _label_tensor(labels)}
-
-
-class WithProbabilities(NamedTuple):
-    labels: np.ndarray
-    probabilities: np.ndarray
 
 
 class Segmentation(Task):
@@ -388,48 +383,7 @@ class Segmentation(Task):
         return note, list(zip(self.classes, self._palette, strict=True))
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
-        return _MaskWriter(self, inputs, out)
-
-
-class _MaskWriter(ImageWriter, task_name=Segmentation.name):
-    """`masks/NAME.png`, and if asked `probabilities/NAME.npy`."""
-
-    def __init__(self, task: Segmentation, inputs: Sequence[Path], out: Path) -> None:
-        super().__init__(task, inputs, out, skip=["masks"])
-        self._mask_values, self._palette = task.description["mask_values"], task.description["palette"]
-        # A dataset has a `masks` folder too, and predictions must never replace its labels.
-        if (out / "masks").exists() and not self._owns_masks():
-            hint = "They may be labels, so nothing was written. Choose another --out."
-            raise InputError("holds masks that `surefoot predict` did not write", source=out, hint=hint)
-
-    def _owns_masks(self) -> bool:
-        """With no record, a picture of the same name tells, unless a detector may have drawn it."""
-        if self.before:
-            return self.before["task"] == self.task.name
-        names = names_in(self.out / "masks", ".png")
-        is_drawn = any((self.out / f"overlays/{name}.jpg").exists() for name in names)
-        is_empty = not any((self.out / "masks").iterdir())
-        return is_empty or (is_drawn and not (self.out / "detections").exists())
-
-    @classmethod
-    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
-        for name in names_in(out / "masks", ".png"):
-            yield from (out / f"masks/{name}.png", out / f"probabilities/{name}.npy")
-            yield from cls.overlays_of(out, name)
-
-    def save(self, sample: Sample, loaded: Sample, prediction: Any) -> None:
-        write_mask(
-            self.path("masks", f"{sample.name}.png"), _labels(prediction), self._mask_values, self._palette
-        )
-        if isinstance(prediction, WithProbabilities):
-            self.save_probabilities(sample.name, prediction.probabilities)
-
-    def picture(self, loaded: Sample, prediction: Any) -> np.ndarray:
-        return overlay(loaded.image, _labels(prediction), self._palette)
-
-
-def _labels(prediction: Any) -> np.ndarray:
-    return prediction.labels if isinstance(prediction, WithProbabilities) else prediction
+        return MaskWriter(self, inputs, out)
 
 
 def _training_sample(

@@ -53,7 +53,11 @@ def require_few_classes(classes: Sequence[str], source: Path | str) -> None:
 
 
 def read_class_names(path: Path) -> tuple[str, ...]:
-    """One name a line. Either each has its number, before or after it, or they count from 0."""
+    return tuple(read_classes(path).values())
+
+
+def read_classes(path: Path) -> dict[int, str]:
+    """By number, in order. One name a line: each has its number, before or after it, or they count from 0."""
     lines = class_lines(path)
     names = [" ".join(line.text.strip(PADDING).split()) for line in lines]
     for form in (_NUMBER_FIRST, _NUMBER_LAST):
@@ -63,11 +67,11 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         if form is _NUMBER_LAST and not _are_numbered_last(numbered):
             continue
         if len(numbered) == len(names):
-            return checked_names(in_number_order(numbered, path), path)
+            return by_number(numbered, path)
         if len(numbered) > 1 and 2 * len(numbered) > len(names):
             hint = "Give every class its number, or none; start a title with #."
             raise lines[matches.index(None)].error("has no number, but other classes do", hint)
-    return checked_names(names, path)
+    return dict(enumerate(checked_names(names, path)))
 
 
 def class_lines(path: Path) -> list[Line]:
@@ -92,6 +96,18 @@ def _starts_with_a_header(texts: Sequence[str]) -> bool:
 def _are_numbered_last(numbered: Sequence[tuple[int, str]]) -> bool:
     names = {class_key(name) for _, name in numbered}
     return len(names) == len(numbered) > 1 and min(numbered)[0] <= 1
+
+
+def by_number(numbered: Iterable[tuple[int, str]], source: Path) -> dict[int, str]:
+    """Checked, and in order. The numbers may have gaps."""
+    names: dict[int, str] = {}
+    for number, name in numbered:
+        if number in names:
+            problem = f"gives the number {number} to both {names[number]!r} and {name!r}"
+            raise InputError(problem, source=source, hint="Give each class its own number.")
+        names[number] = name
+    numbers = sorted(names)
+    return dict(zip(numbers, checked_names([names[number] for number in numbers], source), strict=True))
 
 
 def in_number_order(numbered: Sequence[tuple[int, str]], source: Path) -> list[str]:

@@ -279,7 +279,7 @@ def _dataset_around(path: Path, known: Mapping[str, Format]) -> tuple[Format, Pa
             with suppress(InputError, OSError):  # A folder that cannot be listed.
                 if folder.is_dir() and format.recognise(folder):
                     return format, folder
-    found = locate(real := path.resolve(), known) if known and path.is_dir() else None
+    found = locate(real := path.resolve(), [*known.values()]) if known and path.is_dir() else None
     if found and found.root.is_relative_to(real):
         return known[found.format], path / found.root.relative_to(real)
     return None

@@ -1,6 +1,7 @@
 """The dataset formats, and opening a dataset from whichever folder of it the user names."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -22,6 +23,7 @@ from surefoot.errors import InputError, _unknown_name
 
 _SEARCH_DEPTH = 2
 _SEARCH_WIDTH = 100
+_GIVE_FOLDER = "Give the dataset's folder; unpack it first if it is an archive."
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,12 @@ class Format:
     accept: Callable[[Path], bool]
     priority: int
     refuse: Callable[[Path], None] | None
+    suits: Callable[[Path], bool] | None
+    parts: Mapping[str, re.Pattern[str]]
+    suffixes: frozenset[str]
 
 
-_FORMATS: dict[str, Format] = {}
+_FORMATS: dict[tuple[str, str], Format] = {}
 
 
 def register_format(
@@ -53,11 +58,14 @@ def register_format(
     accept: Callable[[Path], bool] | None = None,
     priority: int = 0,
     refuse: Callable[[Path], None] | None = None,
+    suits: Callable[[Path], bool] | None = None,
+    parts: Mapping[str, str] | None = None,
+    suffixes: Iterable[str] = (),
 ) -> None:
     """Let `open_dataset` and the commands read one more kind of folder.
 
     Args:
-        name: What `--format` calls it.
+        name: What `--format` calls it. A format that serves several tasks registers once for each.
         task: "segmentation", "rotated", "lidar" or "points".
         recognise: Whether a folder is laid out so. It is asked of many folders, so it should read little.
         read: Lists a folder's samples. Give them paths or functions, and they are read only when needed.
@@ -66,6 +74,12 @@ def register_format(
         accept: A looser `recognise`, for when the user names this format.
         priority: Higher ones are tried first. Surefoot's own are below 0.
         refuse: Is given a folder that nothing recognises, and may raise an `InputError` that says why.
+        suits: A looser `recognise`, for folders that can train this task but were made for another.
+        parts: The files that it needs, from which the error about an unknown folder says what is missing.
+            Each description has a regular expression, which is searched for in the lower-case paths below
+            the folder, as in `{"labels, as ann/NAME.json": r"ann/.*[.]json$"}`.
+        suffixes: Of files that the user may name in place of the folder, such as ".yaml". `recognise` and
+            `read` are then given that file.
 
     Example:
         >>> def read(root):
@@ -86,22 +100,43 @@ def register_format(
             problem = f"`{argument}` is {function!r}, but must be a function of a folder's path"
             raise InputError(problem, source="register_format", argument=argument)
     names = frozenset(folder.lower() for folder in folders)
-    _FORMATS[name.lower()] = Format(
-        name.lower(), task, recognise, read, layout, names, accept or recognise, priority, refuse
+    _FORMATS[task, name.lower()] = Format(
+        name.lower(),
+        task,
+        recognise,
+        read,
+        layout,
+        names,
+        accept or recognise,
+        priority,
+        refuse,
+        suits,
+        {part: re.compile(pattern) for part, pattern in (parts or {}).items()},
+        frozenset(suffix.lower() for suffix in suffixes),
     )
 
 
-def formats(task: str | None = None) -> dict[str, Format]:
+def formats(task: str) -> dict[str, Format]:
+    """By name, in the order that they are tried."""
+    return {format.name: format for format in all_formats() if format.task == task}
+
+
+def all_formats() -> list[Format]:
     """In the order that they are tried."""
     earlier = dict(_FORMATS)  # which outrank built-in ones of the same name
     import_all("surefoot.data._formats")
     _FORMATS.update(earlier)
     load_plugins()
-    ordered = sorted(_FORMATS.values(), key=lambda format: (-format.priority, format.name))
-    return {format.name: format for format in ordered if task in (None, format.task)}
+    return sorted(_FORMATS.values(), key=lambda format: (-format.priority, format.name))
 
 
-def open_dataset(path: str | PathLike[str], format: str | None = None) -> Dataset:
+def open_dataset(
+    path: str | PathLike[str],
+    format: str | None = None,
+    *,
+    task: str | None = None,
+    columns: Sequence[str] | None = None,
+) -> Dataset:
     """Open and check the dataset at, just above or just below `path`.
 
     Its errors are raised, and its warnings are in `report.warnings`. A sample's files are read when its
@@ -109,6 +144,8 @@ def open_dataset(path: str | PathLike[str], format: str | None = None) -> Datase
 
     Args:
         format: Its name, if it should not be recognised from the folder.
+        task: Which to read it for, if it suits several.
+        columns: What each column holds, in clouds whose files do not say.
 
     Example:
         >>> for folder, pixels in [("images", "9 200"), ("masks", "0 1")]:
@@ -119,7 +156,7 @@ def open_dataset(path: str | PathLike[str], format: str | None = None) -> Datase
         >>> dataset.task, sample.image.shape, sample.mask.tolist()
         ('segmentation', (1, 2, 3), [[0, 1]])
     """
-    dataset = checked(read_dataset(path, None, format))
+    dataset = checked(read_dataset(path, task, format), **({"columns": tuple(columns)} if columns else {}))
     assert dataset.report
     dataset.report.raise_for_errors()
     return dataset
@@ -127,7 +164,7 @@ def open_dataset(path: str | PathLike[str], format: str | None = None) -> Datase
 
 def read_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Dataset:
     """Its samples, listed but not checked."""
-    root, name = find_dataset(path, task, format)
+    root, name, task = find_dataset(path, task, format)
     dataset = read_format(formats(task)[name], root)
     if isinstance(dataset, Listing | CloudDataset) and not dataset.report:  # which a plugin's is not
         dataset._findings = (*left_out_folders(dataset), *dataset._findings)
@@ -156,6 +193,7 @@ def checked(dataset: Dataset, progress: Progress | None = None, **options: Any) 
 class Located(NamedTuple):
     root: Path
     format: str
+    task: str
 
 
 class UnknownLayoutError(InputError):
@@ -164,43 +202,51 @@ class UnknownLayoutError(InputError):
 
 def find_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Located:
     """The dataset at, just above or just below `path`. Its format is among those of `task`, if given."""
-    known = tried = formats(task)
+    if task is not None and task not in TASKS:
+        raise _unknown_name("task", str(task), TASKS)
+    known = tried = [one for one in all_formats() if task in (None, one.task)]
     if format is not None:
-        if (format := format.lower()) not in known:
-            raise _unknown_name("dataset format", format, known)
-        tried = {format: replace(known[format], recognise=known[format].accept)}
-    if found := locate(given := _existing_folder(path), tried):
+        if not (named := [one for one in known if one.name == format.lower()]):
+            raise _unknown_name("dataset format", format.lower(), dict.fromkeys(one.name for one in known))
+        tried = [*named, *(replace(one, recognise=one.accept) for one in named)]
+    given = _existing(path, frozenset().union(*(one.suffixes for one in known)))
+    looser = [replace(one, recognise=one.suits) for one in tried if one.suits]
+    if found := locate(given, tried) or locate(given, looser):
         return found
-    for one in known.values():
+    if not given.is_dir():
+        raise UnknownLayoutError("does not describe a dataset", source=path, hint=_GIVE_FOLDER)
+    for one in known:
         if one.refuse:
             one.refuse(given)
     content = first_few([entry.name + "/" * entry.is_dir() for entry in entries(given)]) or "nothing"
-    layouts = [f"{name}: {one.layout}" for name, one in tried.items()]
+    layouts = dict.fromkeys(f"{one.name}: {one.layout}" for one in tried)
     problem = f"is not laid out as {format or 'a known dataset'}; it holds {content}"
     raise UnknownLayoutError(problem, source=given, hint="\n    ".join(["The known layouts are", *layouts]))
 
 
-def locate(given: Path, known: Mapping[str, Format]) -> Located | None:
+def locate(given: Path, known: Sequence[Format]) -> Located | None:
     """The first of the `known` formats that recognises a folder has it."""
+    if not given.is_dir():
+        takers = (one for one in known if given.suffix.lower() in one.suffixes and one.recognise(given))
+        return next((Located(given, one.name, one.task) for one in takers), None)
     found = _at_or_above(given, known) or _below(given, known, _SEARCH_DEPTH)
     if len(found) > 1:
-        names = first_few([f"{shorten(root, given)} ({name})" for root, name in found])
+        names = first_few([f"{shorten(root, given)} ({name})" for root, name, _ in found])
         raise InputError(f"holds several datasets: {names}", source=given, hint="Give the folder of one.")
     return found[0] if found else None
 
 
-def _existing_folder(path: str | PathLike[str]) -> Path:
+def _existing(path: str | PathLike[str], suffixes: frozenset[str]) -> Path:
     given = user_path(path).resolve()
     with reading(path):
-        if given.is_dir():
+        if given.is_dir() or (given.suffix.lower() in suffixes and given.is_file()):
             return given
         problem = "is not a folder" if given.exists() else "does not exist"
-    hint = "Give the dataset's folder; unpack it first if it is an archive."
-    raise InputError(problem, source=path, hint=hint)
+    raise InputError(problem, source=path, hint=_GIVE_FOLDER)
 
 
-def _at_or_above(given: Path, known: Mapping[str, Format]) -> list[Located]:
-    inner_folders = set(SPLIT_NAMES).union(*(format.folders for format in known.values()))
+def _at_or_above(given: Path, known: Sequence[Format]) -> list[Located]:
+    inner_folders = set(SPLIT_NAMES).union(*(format.folders for format in known))
     for folder in [given, *given.parents[:_SEARCH_DEPTH]]:
         if (found := _at(folder, known)) and not _is_one_split(folder, known):
             return found
@@ -209,7 +255,7 @@ def _at_or_above(given: Path, known: Mapping[str, Format]) -> list[Located]:
     return _at(given, known)
 
 
-def _below(parent: Path, known: Mapping[str, Format], depth: int) -> list[Located]:
+def _below(parent: Path, known: Sequence[Format], depth: int) -> list[Located]:
     try:
         children = list(subfolders(parent).values())[:_SEARCH_WIDTH] if depth else []
     except InputError:
@@ -217,14 +263,14 @@ def _below(parent: Path, known: Mapping[str, Format], depth: int) -> list[Locate
     return [one for child in children for one in _at(child, known) or _below(child, known, depth - 1)]
 
 
-def _at(root: Path, known: Mapping[str, Format]) -> list[Located]:
+def _at(root: Path, known: Sequence[Format]) -> list[Located]:
     try:
-        return next(([Located(root, name)] for name, format in known.items() if format.recognise(root)), [])
+        return next(([Located(root, one.name, one.task)] for one in known if one.recognise(root)), [])
     except InputError:  # a folder that cannot be listed is not the one we are looking for
         return []
 
 
-def _is_one_split(root: Path, known: Mapping[str, Format]) -> bool:
+def _is_one_split(root: Path, known: Sequence[Format]) -> bool:
     """Whether `root` is the `train` of `train/images`, which looks like a whole dataset by itself."""
     if root.name.lower() not in SPLIT_NAMES or not _at(root.parent, known):
         return False

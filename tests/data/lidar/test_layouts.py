@@ -177,7 +177,7 @@ def test_other_scans_to_predict_on(tmp_path):
     }
     for given, problem in refusals.items():
         with pytest.raises(InputError, match=problem):
-            find_frames([tmp_path / given])
+            _ = [frame.points for frame in find_frames([tmp_path / given])]
 
 
 def test_a_scan_called_test_has_its_labels(tmp_path):
