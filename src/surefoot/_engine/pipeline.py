@@ -4,9 +4,10 @@ import errno
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat, takewhile
 from operator import attrgetter
 from pathlib import Path
@@ -18,6 +19,7 @@ from surefoot._stored import writing
 from surefoot.errors import InputError
 
 _FAILURES_SHOWN = 10
+_SECONDS_A_LINE = 30  # Of progress within one file, where there is no terminal for a bar.
 # Too long, spelt in a way that the disk refuses, or taken by a folder. Other names can still be written.
 _OF_ONE_NAME = (errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL, errno.EEXIST, errno.EISDIR, errno.ENOTDIR)
 
@@ -50,6 +52,7 @@ class _Job:
     place: int
     sample: Any
     pixels: int = 0
+    is_streamed: bool = False
     loaded: Any = None
     value: Any = None  # The prediction, and then what the writer made of it.
     error: InputError | None = None
@@ -76,8 +79,18 @@ def predict_files(task: Task, inputs: Sequence[Path], out: Path) -> Outcome:
 def _predict_share(task: Task, writer: Writer, own: Sequence[Any]) -> tuple[list[Any], list[InputError]]:
     written, failed = [], list[InputError]()
     with task.terminal.bar("Predicting") as progress, ExitStack() as stages:
+        said = time.monotonic()
+
+        def report(job: _Job, done: int, total: int) -> None:
+            nonlocal said
+            note = f"{done / max(total, 1):.0%} of {writer.file_of(own[job.place]).name}"
+            progress(job.place + done / max(total, 1), len(own), note)
+            if not task.terminal.draws_bars and time.monotonic() - said > _SECONDS_A_LINE:
+                task.terminal.say(f"Predicted {note}")
+                said = time.monotonic()
+
         stages.callback(lambda: failed.extend(writer.close()))
-        for job in _run(task, writer, own, stages):
+        for job in _run(task, writer, own, stages, report):
             if job.error:
                 failed.append(_of_file(job.error, str(writer.file_of(own[job.place]))))
             else:
@@ -95,7 +108,13 @@ def _of_file(error: InputError, file: str) -> InputError:
     return error
 
 
-def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) -> Iterator[_Job]:
+def _run(
+    task: Task,
+    writer: Writer,
+    sources: Sequence[Any],
+    stages: ExitStack,
+    report: Callable[[_Job, int, int], None],
+) -> Iterator[_Job]:
     """Every job in order, finished or with its error. Closing `stages` waits for their threads."""
 
     def stage(
@@ -110,15 +129,23 @@ def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) 
         return stages.enter_context(closing(results))
 
     def load(job: _Job) -> None:
-        job.loaded = task.preprocess(job.sample)
+        if not job.is_streamed:
+            job.loaded = task.preprocess(job.sample)
+
+    def stream(job: _Job) -> None:
+        with _blaming_name():
+            job.value = writer.stream(job.sample, partial(report, job))
+
+    def streamed(job: _Job) -> _Job:
+        if job.is_streamed:
+            with writing(writer.out, "detections"):
+                _attempt(partial(stream, job), job)
+        return job
 
     def write(job: _Job) -> None:
-        try:
-            job.value, job.loaded = writer.write(job.sample, job.loaded, job.value), None
-        except OSError as error:
-            if error.errno not in _OF_ONE_NAME:
-                raise
-            raise InputError(f"its result {error.filename} cannot be written: {error.strerror}") from None
+        if not job.is_streamed:
+            with _blaming_name():
+                job.value, job.loaded = writer.write(job.sample, job.loaded, job.value), None
 
     def collect(job: _Job) -> None:
         job.value, job.sample = writer.collect(job.sample, job.value), None
@@ -127,16 +154,27 @@ def _run(task: Task, writer: Writer, sources: Sequence[Any], stages: ExitStack) 
     # A video's frames can only be decoded in order, so one thread does that.
     decoded = stages.enter_context(closing(prefetch(lambda _: next(listed, None), repeat(0), 1, ahead=2)))
     jobs: Iterator[Any] = takewhile(bool, decoded)
-    jobs = _predicted(task, stage(load, jobs, task.threads))
+    jobs = map(streamed, _predicted(task, stage(load, jobs, task.threads)))
     jobs = stage(write, jobs, task.threads, len(task.classes) if task.writes_probabilities else 1)
     return stage(collect, jobs, 1)
+
+
+@contextmanager
+def _blaming_name() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _OF_ONE_NAME:
+            raise
+        raise InputError(f"its result {error.filename} cannot be written: {error.strerror}") from None
 
 
 def _listed(task: Task, writer: Writer, sources: Sequence[Any]) -> Generator[_Job, None, None]:
     for place, source in enumerate(sources):
         try:
             for sample in writer.samples_in(source):
-                yield _Job(place, sample, task.pixels(sample))
+                is_streamed = writer.is_streamed(sample)
+                yield _Job(place, sample, 0 if is_streamed else task.pixels(sample), is_streamed)
         except InputError as error:
             yield _Job(place, source, error=error)
 
@@ -155,7 +193,8 @@ def _predicted(task: Task, jobs: Iterable[_Job]) -> Iterator[_Job]:
                 job.value = prediction
 
     for batch in task.batches(jobs, attrgetter("loaded")):
-        _attempt(lambda: predict(*batch), batch[0])  # noqa: B023
+        if not batch[0].is_streamed:  # It was not loaded, so it is alone.
+            _attempt(lambda: predict(*batch), batch[0])  # noqa: B023
         yield from batch
 
 

@@ -252,6 +252,18 @@ class Writer(ABC):
     def write(self, sample: Any, loaded: Any, prediction: Any) -> Any:
         """This runs on threads."""
 
+    def is_streamed(self, sample: Any) -> bool:
+        """Whether it is too large to hold, as its header tells, and so goes to `stream`."""
+        return False
+
+    def stream(self, sample: Any, progress: Callable[[int, int], None]) -> Any:
+        """Read, predict and write a sample piece by piece, on the model's thread. Return what `write` would.
+
+        Args:
+            progress: Takes how much is done, and of how much.
+        """
+        raise NotImplementedError
+
     def collect(self, sample: Any, written: Any) -> Any:
         """One thread calls this with what `write` returned, in order. What it returns must pickle."""
         return written
