@@ -124,7 +124,7 @@ def test_paths_that_are_not_one_dataset(tmp_path):
     save(tmp_path / "a/photos/cat.jpg", stripes([0]))
     for path, format, message in [
         ("", None, r"several datasets: a \(camvid\), b \(ade20k\)"),
-        ("a/photos", None, r"(?s)it holds cat\.jpg.*cityscapes: leftImg8bit.*folder: images/"),
+        ("a/photos", None, r"it holds cat\.jpg\n"),
         ("a", "cityscapes", "is not laid out as cityscapes"),
         ("a", "camvids", "Did you mean 'camvid'"),
         ("a/train.txt", None, "is not a folder"),

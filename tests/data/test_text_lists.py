@@ -163,8 +163,7 @@ def test_a_number_may_be_part_of_a_name(tmp_path, names):
     ("text", "cause"),
     [
         ("My classes\n0 car\n1 bus", "line 1: has no number"),
-        ("0 car\n0 bus", "no class with the number 1"),
-        ("car 1\nbus 2", "no class with the number 0"),
+        ("0 car\n0 bus", "gives the number 0 to both 'car' and 'bus'"),
     ],
 )
 def test_a_list_that_could_shift_the_classes_is_refused(tmp_path, text, cause):

@@ -88,7 +88,7 @@ class RunData:
             return cls(description)
         # A run is often moved together with its data.
         places = [Path(os.path.normpath(run.resolve() / place)) for place in stored["folders"]]
-        folder = next(filter(os.path.isdir, places), places[0] if places else None)
+        folder = next(filter(os.path.exists, places), places[0] if places else None)
         splits = {split: _parsed(lines) for split, lines in stored["splits"].items()}
         return cls(description, folder, stored["digests"], splits, _parsed(stored["dropped"]))
 
@@ -123,7 +123,7 @@ class RunData:
         if self.folder is None:
             problem, hint = "does not say where its dataset is", "Give the dataset's folder with --data."
             raise InputError(problem, source=run, argument="data", hint=hint)
-        if not os.path.isdir(self.folder):  # noqa: PTH112 (it never raises)
+        if not os.path.exists(self.folder):  # noqa: PTH110 (it never raises)
             problem, hint = (
                 f"was trained on {self.folder}, which is not there",
                 "Give its new place with --data.",

@@ -114,8 +114,11 @@ class RunFolder:
 
     def spare_dataset(self, folder: Path) -> None:
         """Among a dataset's files, one with a name that runs use may hold its labels."""
-        real = RunFolder(Path(os.path.realpath(self.path)))
-        if real.path.is_relative_to(os.path.realpath(folder)) and not real._has_own_record():
+        real, folder = RunFolder(Path(os.path.realpath(self.path))), Path(os.path.realpath(folder))
+        if (
+            real.path.is_relative_to(folder.parent if folder.is_file() else folder)
+            and not real._has_own_record()
+        ):
             real.spare(path for path in real._files() if path.suffix == ".json")
 
     def begin(self, record: Mapping[str, Any], data: Mapping[str, Any] | None, *, fresh: bool) -> None:

@@ -36,7 +36,7 @@ from surefoot.data import Dataset
 from surefoot.data._dataset import SPLIT_NAMES
 from surefoot.data._listing import has_test_all, ignoring_test_all
 from surefoot.data._registry import checked, find_dataset, read_dataset
-from surefoot.data._report import first_few, shorten
+from surefoot.data._report import first_few, shorten, summarised
 from surefoot.errors import InputError
 from surefoot.models._spec import ModelSpec, is_built_in, run_options
 from surefoot.nn import SyncBatchNorm
@@ -276,7 +276,7 @@ def _data_fact(dataset: Dataset) -> str:
 
 
 def _show_warnings(dataset: Any, terminal: Terminal) -> None:
-    findings = dataset.report.warnings
+    findings = summarised(dataset.report.warnings, dataset.report.root)
     for finding in findings[:_WARNINGS_SHOWN]:
         terminal.warn(f"{shorten(finding.file, dataset.report.root)}: {finding.problem}")
     if len(findings) > _WARNINGS_SHOWN:

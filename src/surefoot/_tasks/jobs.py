@@ -33,7 +33,8 @@ from surefoot._tasks.points import PointSegmentation
 from surefoot._tasks.rotated import RotatedDetection
 from surefoot._tasks.segmentation import Segmentation
 from surefoot.data import Dataset
-from surefoot.data._registry import UnknownLayoutError, find_dataset
+from surefoot.data._nearest import UnknownLayoutError
+from surefoot.data._registry import find_dataset
 from surefoot.data._samples import is_fixed
 from surefoot.errors import InputError, _unknown_name
 from surefoot.metrics import Scores
@@ -223,7 +224,7 @@ def _naming_other_tasks(data: Path | Dataset, format: str | None) -> Iterator[No
             error.problem = (
                 f"is laid out as {found.format!r}, which is for {', '.join(list_models(found.task))}"
             )
-            error.hint = f"Choose the model to suit the data, or give other data. {error.hint}"
+            error.hint = "Choose the model to suit the data, or give other data."
         raise
 
 

@@ -138,6 +138,7 @@ def split_roots(root: Path, inner: Iterable[str]) -> dict[str, Path]:
 
 
 def has_test_all(root: Path) -> bool:
+    root = root if root.is_dir() else root.parent
     tests = (folder for name, folder in subfolders(root).items() if SPLIT_NAMES.get(name) == "test")
     return any(first_folder(folder, ["all"]) for folder in tests)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from importlib import import_module
@@ -18,6 +19,7 @@ from surefoot.data._io.folders import entries, find_file, subfolders
 from surefoot.data._io.text import reading
 from surefoot.data._left_out import left_out_folders
 from surefoot.data._listing import SPLIT_NAMES, Listing
+from surefoot.data._nearest import UnknownLayoutError, unknown_layout
 from surefoot.data._report import Finding, first_few, shorten
 from surefoot.errors import InputError, _unknown_name
 
@@ -69,7 +71,7 @@ def register_format(
         task: "segmentation", "rotated", "lidar" or "points".
         recognise: Whether a folder is laid out so. It is asked of many folders, so it should read little.
         read: Lists a folder's samples. Give them paths or functions, and they are read only when needed.
-        layout: What the folder holds, for the error about a folder that nothing recognises.
+        layout: What the folder holds, in a line, for the error about a folder that is not laid out so.
         folders: Names of folders inside it. Given one of those, Surefoot looks upwards for the whole.
         accept: A looser `recognise`, for when the user names this format.
         priority: Higher ones are tried first. Surefoot's own are below 0.
@@ -156,7 +158,7 @@ def open_dataset(
         >>> dataset.task, sample.image.shape, sample.mask.tolist()
         ('segmentation', (1, 2, 3), [[0, 1]])
     """
-    dataset = checked(read_dataset(path, task, format), **({"columns": tuple(columns)} if columns else {}))
+    dataset = checked_with_columns(read_dataset(path, task, format), columns)
     assert dataset.report
     dataset.report.raise_for_errors()
     return dataset
@@ -190,14 +192,23 @@ def checked(dataset: Dataset, progress: Progress | None = None, **options: Any) 
     return import_module(f"surefoot.data._{dataset.task}").check(dataset, progress, **options)
 
 
+def checked_with_columns(
+    dataset: Dataset, columns: Sequence[str] | None, progress: Progress | None = None
+) -> Dataset:
+    """`columns` are as the user gave them, perhaps in one text with commas."""
+    if columns is None:
+        return checked(dataset, progress)
+    if dataset.task not in ("lidar", "points"):
+        problem = f"is for the {dataset.task} task, whose images have no columns"
+        raise InputError(problem, source=dataset.root, argument="columns", hint="Leave columns out.")
+    names = columns.split(",") if isinstance(columns, str) else columns
+    return checked(dataset, progress, columns=tuple(name.strip() for name in names))
+
+
 class Located(NamedTuple):
     root: Path
     format: str
     task: str
-
-
-class UnknownLayoutError(InputError):
-    """A folder that no format recognises."""
 
 
 def find_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Located:
@@ -210,18 +221,31 @@ def find_dataset(path: str | PathLike[str], task: str | None, format: str | None
             raise _unknown_name("dataset format", format.lower(), dict.fromkeys(one.name for one in known))
         tried = [*named, *(replace(one, recognise=one.accept) for one in named)]
     given = _existing(path, frozenset().union(*(one.suffixes for one in known)))
-    looser = [replace(one, recognise=one.suits) for one in tried if one.suits]
-    if found := locate(given, tried) or locate(given, looser):
+    if found := _locate_loosely(given, tried):
         return found
     if not given.is_dir():
         raise UnknownLayoutError("does not describe a dataset", source=path, hint=_GIVE_FOLDER)
     for one in known:
         if one.refuse:
             one.refuse(given)
-    content = first_few([entry.name + "/" * entry.is_dir() for entry in entries(given)]) or "nothing"
-    layouts = dict.fromkeys(f"{one.name}: {one.layout}" for one in tried)
-    problem = f"is not laid out as {format or 'a known dataset'}; it holds {content}"
-    raise UnknownLayoutError(problem, source=given, hint="\n    ".join(["The known layouts are", *layouts]))
+    entries(given)  # A folder that cannot be listed is said to be so.
+    raise unknown_layout(given, all_formats(), task, format and format.lower())
+
+
+def suited_tasks(path: str | PathLike[str], format: str | None = None) -> list[str]:
+    """Those that can find a dataset at `path`."""
+    given, known = user_path(path).resolve(), all_formats()
+    tasks = []
+    for task in TASKS:
+        own = [one for one in known if one.task == task and (format or one.name).lower() == one.name]
+        with suppress(InputError):
+            tasks += [task] if _locate_loosely(given, own) else []
+    return tasks
+
+
+def _locate_loosely(given: Path, known: Sequence[Format]) -> Located | None:
+    looser = [replace(one, recognise=one.suits) for one in known if one.suits]
+    return locate(given, known) or locate(given, looser)
 
 
 def locate(given: Path, known: Sequence[Format]) -> Located | None:

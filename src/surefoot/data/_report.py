@@ -1,9 +1,10 @@
 """What a dataset check has to say, whatever the task."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,6 +12,11 @@ from surefoot.errors import InputError
 
 Severity = Literal["error", "warning"]
 _ERRORS_NAMED = 5
+_SIMILAR_SHOWN = 3
+# What differs between two reports of one fault: quoted values, lists, files' names and numbers.
+_PARTICULARS = re.compile(
+    r"""; likewise .*|(?<!\w)'[^']*'|"[^"]*"|\S*(?:[\d/]|\w\.\w)\S*(?:(?:,| and|) -?\d\S*)*"""
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,23 @@ class Findings(list[Finding]):
             self.append(Finding.of(file, error))
 
 
+def summarised(findings: Iterable[Finding], root: Path | None) -> list[Finding]:
+    """With one finding for each fault that repeats, which counts the others and names their first files."""
+    kinds: dict[tuple[str, ...], list[Finding]] = {}
+    for one in findings:
+        kind = (_PARTICULARS.sub("#", text) for text in (one.problem[:1000], (one.hint or "")[:1000]))
+        kinds.setdefault((one.severity, *kind), []).append(one)
+    summary = []
+    for first, *rest in kinds.values():
+        if not rest or (len(rest) < _SIMILAR_SHOWN and any(one.problem != first.problem for one in rest)):
+            summary += [first, *rest]
+            continue
+        files = dict.fromkeys(one.file for one in rest if one.file != first.file)
+        where = f", also in {first_few([shorten(file, root) for file in files], 3)}" if files else ""
+        summary.append(replace(first, problem=f"{first.problem} ({len(rest):,} more like this{where})"))
+    return summary
+
+
 def raise_for_errors(findings: Iterable[Finding], root: Path | None) -> None:
     """Raise one `InputError` that names the first few files with errors, if there are any."""
     errors = [finding for finding in findings if finding.severity == "error"]
@@ -77,11 +100,11 @@ def raise_for_errors(findings: Iterable[Finding], root: Path | None) -> None:
         return
     if len(errors) == 1:
         raise InputError(errors[0].problem, source=errors[0].file, hint=errors[0].hint)
+    lines, errors = [f"the dataset has {len(errors):,} errors"], summarised(errors, root)
     named = errors[:_ERRORS_NAMED]
-    lines = [f"the dataset has {len(errors)} errors"]
     lines += [f"{shorten(error.file, root)}: {error.problem}" for error in named]
     if len(errors) > len(named):
-        lines.append(f"and {len(errors) - len(named)} more, which `surefoot check --json` lists")
+        lines.append(f"and {len(errors) - len(named)} more, which `surefoot check` lists")
     hints = dict.fromkeys(error.hint for error in named if error.hint)
     raise InputError("\n  ".join(lines), source=root, hint="\n  ".join(hints) or None)
 
@@ -97,7 +120,7 @@ def shorten(path: Path | str, root: Path | None) -> Path | str:
 
 def first_few(items: Sequence[object], limit: int = 8) -> str:
     shown = ", ".join(map(str, items[:limit]))
-    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
 @dataclass(frozen=True, kw_only=True)
