@@ -16,7 +16,7 @@ from surefoot.data import _classes as classes
 from surefoot.data._formats import coco as coco_json
 from surefoot.data._formats import yolo as yolo_yaml
 from surefoot.data._formats.clouds import read_boxes
-from surefoot.data._io import clouds, images, ply_pcd, text, yaml_text
+from surefoot.data._io import clouds, images, records, text, yaml_text
 from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._report import raise_for_errors
 from surefoot.data._rotated.label_files import read_dota
@@ -27,7 +27,7 @@ from tests.data.rotated.trees import coco, write
 from tests.data.test_images import png
 
 GIB = 2**30
-POINTS = str(ply_pcd.MAX_POINTS + 1).encode()
+POINTS = str(records.MAX_POINTS + 1).encode()
 LINES = b"1\n" * (text.MAX_BOXES + 1)
 
 
@@ -43,7 +43,11 @@ def description(path):
 PAST = {
     "wide.png": (png(40_000, 27_000, 8), 3 * GIB, images.read_image),
     "scan.bin": (b"", clouds.MAX_CLOUD_BYTES + 16, clouds.read_points),
-    "scan.ply": (b"ply\nformat ascii 1.0\nelement vertex %b\nend_header\n" % POINTS, 0, clouds.read_points),
+    "scan.ply": (
+        b"ply\nformat ascii 1.0\nelement vertex %b\nproperty int x\nend_header\n" % POINTS,
+        0,
+        clouds.read_points,
+    ),
     "scan.pcd": (b"FIELDS x\nSIZE 4\nTYPE F\nPOINTS %b\nDATA binary\n" % POINTS, 0, clouds.read_points),
     "scan.npy": (
         npy(np.ones((1, 3))).replace(b"(1, 3), }        ", b"(%b, 3), }" % POINTS),
@@ -94,7 +98,7 @@ def test_the_manual_states_the_limits():
     rows = (Path(__file__).parents[2] / "docs/files.md").read_text().splitlines()
     limits = {
         "Pixels": f"{images.MAX_PIXELS:,}",
-        "Points": f"{ply_pcd.MAX_POINTS:,}, in {clouds.MAX_CLOUD_BYTES // GIB} GiB",
+        "Points": f"{records.MAX_POINTS:,}, in {clouds.MAX_CLOUD_BYTES // GIB} GiB",
         "Boxes": f"{text.MAX_BOXES:,}",
         "Classes": f"{classes.MAX_CLASSES:,}",
         "A COCO": f"{text.MAX_WHOLE_SPLIT_BYTES // GIB} GiB",

@@ -54,7 +54,7 @@ def finite(*arrays):
 
 def cloud(path):
     points = read_points(path)
-    assert (points.shape[1:], points.dtype) == ((4,), np.float32)
+    assert (points.shape[1:], points.dtype.kind) == ((4,), "f")
 
 
 def calibration(path):

@@ -9,7 +9,8 @@ import pytest
 from surefoot import InputError
 from surefoot.data import read_points
 from surefoot.data._io.clouds import read_point_labels
-from surefoot.data._io.ply_pcd import MAX_POINTS, write_ply
+from surefoot.data._io.ply_pcd import write_ply
+from surefoot.data._io.records import MAX_POINTS
 
 MANY, SIDE = MAX_POINTS + 1, 2**14 + 1
 PLY = (

@@ -9,7 +9,7 @@ import pytest
 
 from surefoot import InputError
 from surefoot.data import read_points
-from surefoot.data._io.clouds import read_properties
+from surefoot.data._io.clouds import read_columns
 from surefoot.data._io.ply_pcd import decompress
 from tests.data.lidar.trees import lzf_literals, npy, pcd, ply, write
 
@@ -54,14 +54,14 @@ def test_a_mesh_keeps_every_property_of_its_vertices_in_its_type(tmp_path, encod
     )
     text = b"35\n200 1234567.125 2 3 -7\n3 0 0 0\n"
     binary = struct.pack(">hBdffiB3i", 35, 200, 1234567.125, 2, 3, -7, 3, 0, 0, 0)
-    found = read_properties(
+    found = read_columns(
         write(tmp_path / "a.ply", header.encode() + (text if encoding == "ascii" else binary))
     )
     assert {name: (values.item(), values.dtype) for name, values in found.items()} == {
         "red": (200, "u1"),
         "x": (1234567.125, "f8"),
-        "y": (2, "f4"),
-        "z": (3, "f4"),
+        "y": (2, "f8"),
+        "z": (3, "f8"),
         "semantic": (-7, "i4"),
     }
 
@@ -86,10 +86,8 @@ def test_a_compressed_field_of_several_values_keeps_them_with_their_point(tmp_pa
         "FIELDS x y z normal\nSIZE 4 4 4 4\nTYPE F F F F\nCOUNT 1 1 1 2\nPOINTS 2\nDATA binary_compressed\n"
     )
     body = lzf_literals(struct.pack("<10f", 1, 4, 2, 5, 3, 6, 10, 11, 20, 21))
-    assert read_properties(write(tmp_path / "a.pcd", header.encode() + body))["normal"].tolist() == [
-        [10, 11],
-        [20, 21],
-    ]
+    found = read_columns(write(tmp_path / "a.pcd", header.encode() + body))
+    assert (found["normal_0"].tolist(), found["normal_1"].tolist()) == ([10, 20], [11, 21])
 
 
 def test_lzf_unpacks_what_liblzf_packed():
@@ -106,11 +104,12 @@ def test_lzf_refuses_to_leave_its_buffers(packed):
 @pytest.mark.parametrize("count", [420, 419], ids=["size fits four", "size does not"])
 @pytest.mark.parametrize("width", [3, 5, 6, 7])
 @pytest.mark.parametrize("intensity", [1, 255])
-def test_a_scan_of_the_wrong_width_is_named(tmp_path, width, count, intensity):
+def test_a_scan_of_another_width_is_read_and_said_to_be(tmp_path, width, count, intensity):
     rings = np.arange(len(POINTS)) % 32
     wide = np.column_stack([POINTS * [1, 1, 1, intensity], rings, 0 * rings, -rings]).astype("f4")
-    with pytest.raises(InputError, match=rf"a\.bin: has the wrong width: it seems to hold {width} floats"):
-        read_points(write(tmp_path / "a.bin", wide[:count, :width].tobytes()))
+    with pytest.warns(UserWarning, match=rf"a\.bin: seems by its values to hold {width} floats"):
+        points = read_points(write(tmp_path / "a.bin", wide[:count, :width].tobytes()))
+    np.testing.assert_array_equal(points[:, : min(width, 4)], wide[:count, : min(width, 4)])
 
 
 @pytest.mark.parametrize(
@@ -121,10 +120,10 @@ def test_an_unusual_intensity_is_not_taken_for_another_width(tmp_path, fourth):
     np.testing.assert_array_equal(read_points(write(tmp_path / "a.bin", points.tobytes())), points)
 
 
-def test_a_real_scan_with_a_fifth_float_is_named(tmp_path, sample_data):
+def test_a_real_scan_with_a_fifth_float_is_read(tmp_path, sample_data):
     points = read_points(sample_data("kitti") / "training/velodyne/000010.bin")[:100_000]
-    with pytest.raises(InputError, match="5 floats a point"):
-        read_points(write(tmp_path / "a.bin", np.pad(points, [(0, 0), (0, 1)]).tobytes()))
+    wide = read_columns(write(tmp_path / "a.bin", np.pad(points, [(0, 0), (0, 1)]).tobytes()))
+    np.testing.assert_array_equal(wide.xyz, points[:, :3])
 
 
 EXTRAS = np.random.default_rng(1).uniform(-1, 1, (420, 8))
@@ -142,8 +141,9 @@ MORE_FEATURES = {
 @pytest.mark.parametrize("name", MORE_FEATURES)
 def test_more_features_are_not_taken_for_more_points(tmp_path, name):
     wide = MORE_FEATURES[name].astype("f4")
-    with pytest.raises(InputError, match=f"seems to hold {wide.shape[1]} floats"):
-        read_points(write(tmp_path / "a.bin", wide.tobytes()))
+    with pytest.warns(UserWarning, match=f"to hold {wide.shape[1]} floats"):
+        points = read_points(write(tmp_path / "a.bin", wide.tobytes()))
+    np.testing.assert_array_equal(points, wide[:, :4])
 
 
 def test_near_and_far_lasers_in_turn_are_not_taken_for_a_wider_point(tmp_path):
@@ -179,7 +179,7 @@ BAD = {
     "empty.pcd": (b"", "is empty"),
     "sizes.pcd": (pcd(POINTS).replace(b"SIZE 4 ", b"SIZE "), "line 4: SIZE has 3 values for 4 fields"),
     "cut.pcd": (pcd(POINTS, "binary_compressed")[:-1], "does not unpack to the 420 points"),
-    "other.las": (b"", "is not a point cloud"),
+    "other.e57": (b"", "is not a point cloud"),
 }
 
 

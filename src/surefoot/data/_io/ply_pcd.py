@@ -2,24 +2,29 @@
 
 import re
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from surefoot._files import atomic_path
+from surefoot.data._io.columns import SKIPPED, CloudFile, Columns
+from surefoot.data._io.records import (
+    CHUNK_BYTES,
+    CUT_SHORT,
+    Field,
+    binary_chunks,
+    read_at,
+    require_few_points,
+    text_chunks,
+)
 from surefoot.data._io.text import Line, decode
 from surefoot.errors import InputError
 
 Properties = dict[str, np.ndarray]
 
-MAX_POINTS = 2**28
 _MAX_VALUES = 4096
-CUT_SHORT = "The file is cut short or damaged. Copy or export it again."
-
 MAX_HEADER_BYTES = 2**20
 _COMMENT = re.compile(rb"(?im)^(\xef\xbb\xbf)?[ \t]*(#|comment|obj_info).*")
 _BYTE_ORDERS = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
@@ -39,24 +44,15 @@ _GREATEST_RATIO = 88  # In LZF, three bytes can stand for 264.
 _Header = dict[str, Line]
 
 
-class _Column(NamedTuple):
-    name: str
-    dtype: np.dtype
-    values: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.dtype.itemsize * self.values
-
-
-def _split_header(content: bytes, last: str, path: Path) -> tuple[list[Line], memoryview]:
-    """The lines up to the one that starts with the word `last`, and what follows it."""
+def _split_header(path: Path, last: str) -> tuple[list[Line], int]:
+    """The lines up to the one that starts with the word `last`, and where that ends."""
+    content = read_at(path, 0, MAX_HEADER_BYTES)
     ending = re.compile(rb"(?im)^[ \t]*%b(?!\S).*\n?" % last.encode())
-    if found := ending.search(content, 0, MAX_HEADER_BYTES):
+    if found := ending.search(content):
         # Comments may be in any encoding.
         header = decode(_COMMENT.sub(b"", content[: found.end()]), path).split("\n")
         lines = [Line(path, number, text.strip()) for number, text in enumerate(header, 1) if text.strip()]
-        return lines, memoryview(content)[found.end() :]
+        return lines, found.end()
     problem = f"is not a {path.suffix[1:].upper()} file: no line of its header starts with {last!r}"
     hint = "Its lines must end in LF or CRLF." if b"\r" in content and b"\n" not in content else None
     raise InputError(problem if content else "is empty", source=path, hint=hint)
@@ -68,112 +64,21 @@ def _whole_number(word: str, line: Line, most: int) -> int:
     return int(word)
 
 
-def require_few_points(count: int, path: Path) -> int:
-    if count > MAX_POINTS:
-        problem = f"has {count:,} points, more than the limit of {MAX_POINTS:,}"
-        raise InputError(problem, source=path, hint=f"Cut it into parts. If it has fewer: {CUT_SHORT}")
-    return count
-
-
-def _refuse_surplus(rest: memoryview, count: int, path: Path) -> None:
-    """`rest` follows the last point. PCL pads its files with zeros."""
-    if bytes(rest).strip(b"\0\r\n "):
-        hint = "Its header is wrong, or its line ends were converted as if it were text. Export it again."
-        raise InputError(f"holds more than the {count:,} points of its header", source=path, hint=hint)
-
-
-def _binary_records(
-    body: memoryview, columns: Sequence[_Column], count: int, path: Path, *, ends_file: bool = True
-) -> Properties:
-    size = sum(column.size for column in columns)
-    if len(body) < count * size:
-        problem = f"holds {len(body) // size:,} points, but its header says {count:,}"
-        raise InputError(problem, source=path, hint=CUT_SHORT)
-    if ends_file:
-        _refuse_surplus(body[count * size :], count, path)
-    # Numbered, since padding can have one name several times.
-    record = np.dtype([(str(index), one.dtype, (one.values,)) for index, one in enumerate(columns)])
-    records = np.frombuffer(body, record, count)
-    return _named(columns, [records[str(index)] for index in range(len(columns))])
-
-
-def _text_records(
-    body: memoryview,
-    columns: Sequence[_Column],
-    count: int,
-    last: Line,
-    skip: int = 0,
-    *,
-    ends_file: bool = True,
-) -> Properties:
-    """`last` is the end of the header, and `skip` lines lie between it and the points."""
-    width = sum(column.values for column in columns)
-    # Programs that follow the locale write decimal commas.
-    texts = decode(bytes(body).rstrip(b"\0\x1a").replace(b",", b"."), last.path).split("\n")
-
-    def lines() -> Iterator[tuple[int, str]]:
-        filled = (pair for pair in enumerate(texts, last.number + 1) if pair[1].strip())
-        return islice(filled, skip, skip + count + ends_file)
-
-    rows = [text for _, text in lines()]
-    if len(rows) > count:
-        problem = f"holds more than the {count:,} points of its header"
-        raise InputError(problem, source=last.path, hint="Correct the count, or export it again.")
-    if len(rows) < count:
-        problem = f"holds {len(rows):,} points, but its header says {count:,}"
-        raise InputError(problem, source=last.path, hint=CUT_SHORT)
-    table = _table(rows, width) if rows else np.empty((0, width))
-    if table is None:
-        number, text = next(pair for pair in lines() if _table([pair[1]], width) is None)
-        raise Line(last.path, number, text).error(f"{text.strip()[:60]!r} is not {width} numbers")
-    parts = np.split(table, np.cumsum([column.values for column in columns])[:-1], axis=1)
-    return _named(columns, [_as_declared(part, one.dtype) for part, one in zip(parts, columns, strict=True)])
-
-
-def _named(columns: Sequence[_Column], arrays: Sequence[np.ndarray]) -> Properties:
-    """From `(P, values)` arrays. Each is copied, in this machine's byte order."""
-    return {
-        column.name.lower(): (array[:, 0] if column.values == 1 else array).astype(array.dtype.type)
-        for column, array in zip(columns, arrays, strict=True)
-        if column.name != "_"
-    }
-
-
-def _table(rows: list[str], width: int) -> np.ndarray | None:
-    try:
-        table = np.loadtxt(rows, comments=None, ndmin=2)
-    except ValueError:
-        return None
-    return table if table.shape == (len(rows), width) else None
-
-
-def _as_declared(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Values that the declared whole-number type cannot hold stay as they were written."""
-    with np.errstate(all="ignore"):
-        cast = values.astype(dtype)
-    return cast if dtype.kind == "f" or np.array_equal(cast, values) else values
-
-
 @dataclass
 class _Element:
     name: str
     count: int
-    columns: list[_Column] = field(default_factory=list)
+    columns: list[Field] = field(default_factory=list)
     first_list: Line | None = None
 
 
-def ply_header(content: bytes, path: Path) -> tuple[list[Line], memoryview, list[_Element]]:
-    """Its lines, what follows them, and the elements that they declare."""
-    lines, body = _split_header(content, "end_header", path)
+def open_ply(path: Path) -> CloudFile:
+    """Its vertices, in text or in either byte order."""
+    lines, start = _split_header(path, "end_header")
     if lines[0].text.lower() != "ply":
         raise InputError("is not a PLY file: its first line is not 'ply'", source=path)
-    return lines, body, _elements(lines, _BYTE_ORDERS[_encoding(lines)])
-
-
-def read_ply(content: bytes, path: Path) -> Properties:
-    """Its vertices, in text or in either byte order."""
-    lines, body, elements = ply_header(content, path)
     encoding = _encoding(lines)
+    elements = _elements(lines, _BYTE_ORDERS[encoding])
     place = next((place for place, one in enumerate(elements) if one.name == "vertex"), None)
     if place is None or not elements[place].columns:
         raise InputError("has no 'vertex' element with properties", source=path)
@@ -185,9 +90,11 @@ def read_ply(content: bytes, path: Path) -> Properties:
     ends_file = not any(element.count for element in elements[place + 1 :])
     if encoding == "ascii":
         skip = sum(element.count for element in earlier)
-        return _text_records(body, vertices.columns, vertices.count, lines[-1], skip, ends_file=ends_file)
-    start = sum(element.count * column.size for element in earlier for column in element.columns)
-    return _binary_records(body[start:], vertices.columns, vertices.count, path, ends_file=ends_file)
+        chunks = text_chunks(start, vertices.columns, vertices.count, lines[-1], skip, ends_file=ends_file)
+    else:
+        start += sum(element.count * column.size for element in earlier for column in element.columns)
+        chunks = binary_chunks(path, start, vertices.columns, vertices.count, ends_file=ends_file)
+    return CloudFile(vertices.count, chunks)
 
 
 def _encoding(lines: list[Line]) -> str:
@@ -206,14 +113,12 @@ def _elements(lines: list[Line], byte_order: str) -> list[_Element]:
         match line.text.lower().split():
             case ["element", name, count]:
                 elements.append(_Element(name, _whole_number(count, line, _MAX_ELEMENTS)))
-                if name == "vertex":
-                    require_few_points(elements[-1].count, line.path)
             case ["property", "list", *_] if elements:
                 elements[-1].first_list = elements[-1].first_list or line
             case ["property", kind, *words] if elements and words and kind in _PLY_TYPES:
                 if len(elements[-1].columns) == _MAX_VALUES:
                     raise line.error(f"is past the limit of {_MAX_VALUES:,} properties")
-                elements[-1].columns.append(_Column("_".join(words), np.dtype(byte_order + _PLY_TYPES[kind])))
+                elements[-1].columns.append(Field("_".join(words), np.dtype(byte_order + _PLY_TYPES[kind])))
             case ["element" | "property", *_]:
                 hint = "These lines are 'element NAME COUNT', then 'property TYPE NAME'."
                 raise line.error(f"{line.text[:60]!r} is malformed", hint)
@@ -233,24 +138,19 @@ def write_ply(path: Path, properties: Mapping[str, np.ndarray]) -> None:
         file.write(records.data)
 
 
-def pcd_header(content: bytes, path: Path) -> tuple[list[Line], memoryview, list[_Column], int]:
-    """Its lines, what follows them, and the columns and number of points that they declare."""
-    lines, body = _split_header(content, "DATA", path)
+def open_pcd(path: Path) -> CloudFile:
+    lines, start = _split_header(path, "DATA")
     header = {line.text.split()[0].upper(): line for line in lines}
     if missing := [key for key in ("FIELDS", "SIZE", "TYPE") if key not in header]:
         raise InputError(f"has no {missing[0]} line in its header", source=path)
-    return lines, body, _columns(header), _point_count(header)
-
-
-def read_pcd(content: bytes, path: Path) -> Properties:
-    lines, body, columns, count = pcd_header(content, path)
+    columns, count = _columns(header), _point_count(header)
     match _words(lines[-1]):
         case ["ascii"]:
-            return _text_records(body, columns, count, lines[-1])
-        case ["binary"]:
-            return _binary_records(body, columns, count, path)
-        case ["binary_compressed"]:
-            return _compressed(body, columns, count, path)
+            return CloudFile(count, text_chunks(start, columns, count, lines[-1]))
+        case ["binary_compressed"] if count:
+            return CloudFile(count, _compressed(path, start, columns, count))
+        case ["binary" | "binary_compressed"]:
+            return CloudFile(count, binary_chunks(path, start, columns, count))
     raise lines[-1].error("DATA is not ascii, binary or binary_compressed")
 
 
@@ -258,7 +158,7 @@ def _words(line: Line) -> list[str]:
     return line.text.lower().split()[1:]
 
 
-def _columns(header: _Header) -> list[_Column]:
+def _columns(header: _Header) -> list[Field]:
     names = _words(header["FIELDS"])
     for key in ("SIZE", "TYPE", "COUNT"):
         if key in header and len(_words(header[key])) != len(names):
@@ -272,7 +172,7 @@ def _columns(header: _Header) -> list[_Column]:
     if not 0 < sum(counts) <= _MAX_VALUES:
         raise header["FIELDS"].error(f"a point has {sum(counts):,} values, not 1 to {_MAX_VALUES:,}")
     fields = zip(names, types, counts, strict=True)
-    return [_Column(name, np.dtype(f"<{kind}"), count) for name, kind, count in fields if count]
+    return [Field(name, np.dtype(f"<{kind}"), count) for name, kind, count in fields if count]
 
 
 def _point_count(header: _Header) -> int:
@@ -283,27 +183,29 @@ def _point_count(header: _Header) -> int:
     }
     count = stated.get("POINTS", stated.get("WIDTH", -1) * stated.get("HEIGHT", 1))
     if count < 0:
-        raise header["DATA"].error(f"the header does not give POINTS, from 0 to {MAX_POINTS:,}")
-    return require_few_points(count, header["DATA"].path)
+        raise header["DATA"].error("the header does not give POINTS")
+    return count
 
 
-def _compressed(body: memoryview, columns: list[_Column], count: int, path: Path) -> Properties:
-    """All the values of one field come before those of the next."""
-    if not count:
-        return _binary_records(body, columns, 0, path)
-    packed, size = _SIZES.unpack_from(body) if len(body) >= _SIZES.size else (0, 0)
+def _compressed(path: Path, start: int, columns: list[Field], count: int) -> Iterator[Columns]:
+    """All the values of one field come before those of the next, so the file is unpacked whole."""
+    require_few_points(count, path)
+    packed, size = _SIZES.unpack(read_at(path, start, _SIZES.size).ljust(_SIZES.size, b"\0"))
     if size != count * sum(column.size for column in columns):
-        columns = [column for column in columns if column.name != "_"]  # some writers leave padding out
+        columns = [column for column in columns if column.name != SKIPPED]  # some writers leave padding out
     content = None
     if size and size == count * sum(column.size for column in columns):
-        content = decompress(bytes(body[_SIZES.size :][:packed]), size)
+        content = decompress(read_at(path, start + _SIZES.size, packed), size)
     if content is None:
         problem = f"does not unpack to the {count:,} points of its header"
         raise InputError(problem, source=path, hint=CUT_SHORT)
     ends = np.cumsum([count * column.size for column in columns])
     parts = np.split(np.frombuffer(content, np.uint8), ends[:-1])
     arrays = [part.view(one.dtype).reshape(count, -1) for part, one in zip(parts, columns, strict=True)]
-    return _named(columns, arrays)
+    step = CHUNK_BYTES * count // size + 1
+    for first in range(0, count, step):
+        rows = (array[first : first + step] for array in arrays)
+        yield Columns.of_fields(zip((one.name for one in columns), rows, strict=True), path)
 
 
 def decompress(packed: bytes, size: int) -> bytes | None:

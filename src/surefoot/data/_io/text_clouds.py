@@ -1,0 +1,124 @@
+"""Clouds as bare text: a line of numbers a point, perhaps under a row of titles."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from surefoot.data._io.columns import (
+    AXES,
+    COLOURS,
+    MAX_COLUMNS,
+    NORMALS,
+    SKIPPED,
+    CloudFile,
+    Columns,
+    canonical,
+    usual_names,
+)
+from surefoot.data._io.records import CHUNK_BYTES, Rows, size_of, table_of, text_blocks, wrong_count
+from surefoot.data._io.text import Line, is_comment, is_number, split_fields
+from surefoot.errors import InputError
+
+# What a suffix and a width say of the columns: Open3D's files, and Leica's.
+_CONVENTIONS = {
+    (".xyzrgb", 6): (*AXES, *COLOURS),
+    (".xyzn", 6): (*AXES, *NORMALS),
+    (".pts", 7): (*AXES, "intensity", *COLOURS),
+}
+_USUAL_WIDTH = 4
+_COUNT = re.compile(r"\s*([0-9]{1,15})[\s,;]*")
+_EMPTY = " \t,;|\"'"
+_BETWEEN_COMMAS = str.maketrans(",;|", "   ")
+_DECIMAL_COMMAS = str.maketrans(",;|", ".  ")
+
+
+def open_text(path: Path, columns: Sequence[str] | None) -> CloudFile:
+    blocks = text_blocks(path)
+    rows = next(blocks, [])
+    start = next((place for place, (_, text) in enumerate(rows) if _is_point(text)), None)
+    if start is None:
+        if any(
+            not _is_remark(text) and not _has_axes(_titles(text)) and text.strip() != "0" for _, text in rows
+        ):
+            raise InputError(
+                "has no line of numbers", source=path, hint="A point is a line: x y z and so on."
+            )
+        return CloudFile(0, iter([Columns.of_table(np.empty((0, len(columns or AXES))), columns, path)]))
+    first = Line(path, *rows[start])
+    width = len(split_fields(first.text.strip(), _USUAL_WIDTH))
+    titles = _names([Line(path, *row) for row in rows[:start]], width, columns)
+    if not len(AXES) <= width <= (len(titles or ()) or MAX_COLUMNS):
+        raise first.error(f"has {width:,} values, not x, y, z and at most {MAX_COLUMNS - len(AXES)} more")
+    columns = columns or _CONVENTIONS.get((path.suffix.lower(), width))
+    stated = _COUNT.fullmatch(rows[start - 1][1]) if start else None
+    tables = _tables(chain([rows[start - bool(stated) :]], blocks), first, width, bool(stated))
+    chunks = (
+        Columns.of_fields(zip(titles, table.T, strict=True), path)
+        if titles
+        else Columns.of_table(table, columns, path)
+        for table in tables
+    )
+    return CloudFile(round((len(rows) - start) * max(size_of(path) / CHUNK_BYTES, 1)), chunks)
+
+
+def _is_remark(text: str) -> bool:
+    text = text.strip(_EMPTY)
+    return not text or is_comment(text) or text.startswith("//")
+
+
+def _is_point(text: str) -> bool:
+    if _is_remark(text) or _COUNT.fullmatch(text):
+        return False
+    fields = split_fields(text.strip(), _USUAL_WIDTH)
+    return 2 * sum(is_number(field) or field.lower() == "nan" for field in fields) > len(fields)
+
+
+def _titles(text: str) -> list[str]:
+    """CloudCompare starts them with `//` and NumPy with `#`. pandas leaves that of its index empty."""
+    text = text.lstrip("#/ ").rstrip(_EMPTY)
+    titles = re.split(r"[,;|\t]", text) if re.search(r"[,;|\t]", text) else text.split()
+    return [re.sub(r"[(\[].*", "", title).strip(_EMPTY) or SKIPPED for title in titles]  # Without units.
+
+
+def _has_axes(titles: Sequence[str]) -> bool:
+    return set(AXES) <= set(map(canonical, titles))
+
+
+def _names(above: Sequence[Line], width: int, columns: Sequence[str] | None) -> list[str] | None:
+    """The titles over the first point. Ones that we cannot follow are never replaced by a guess."""
+    for line in reversed(above):
+        titles = _titles(line.text)
+        if len(titles) == width and _has_axes(titles):
+            return titles
+    for line in [] if columns else reversed(above):
+        titles, hint = _titles(line.text), f"Name them, as in columns={','.join(usual_names(width))}."
+        if _has_axes(titles):
+            raise line.error(f"has {len(titles)} titles over {width} columns", hint)
+        if len(titles) == width and not _is_remark(line.text):
+            raise line.error(f"the titles {line.text.strip()[:60]!r} do not include x, y and z", hint)
+    return None
+
+
+def _tables(blocks: Iterator[Rows], first: Line, width: int, has_counts: bool) -> Iterator[np.ndarray]:
+    """With `has_counts`, the number of each scan's points stands above them, as in PTS."""
+    is_separator = len(first.text.translate(_BETWEEN_COMMAS).split()) == width
+    marks, stated, done = _BETWEEN_COMMAS if is_separator and "," in first.text else _DECIMAL_COMMAS, 0, 0
+    for block in blocks:
+        rows = []
+        for row in block:
+            if has_counts and (count := _COUNT.fullmatch(row[1])):
+                stated += int(count[1])
+            elif not _is_remark(row[1]):
+                rows.append(row)
+        texts = [_unquoted(text, width) if '"' in text else text.translate(marks) for _, text in rows]
+        done += len(rows)
+        yield table_of(rows, texts, width, first.path)
+    if has_counts and done != stated:
+        raise wrong_count(done, stated, first.path)
+
+
+def _unquoted(text: str, width: int) -> str:
+    return " ".join(split_fields(text, width)).replace(",", ".")
