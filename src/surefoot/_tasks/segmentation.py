@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 from statistics import median_low
 from typing import Any, ClassVar, Literal
@@ -31,6 +30,7 @@ from surefoot._tasks.inputs import (
     pixels_in,
     stacked,
 )
+from surefoot._tasks.sliding import slide
 from surefoot.data import Sample
 from surefoot.data.transforms._basic import jitter_colours
 from surefoot.data.transforms._masks import random_crop
@@ -323,45 +323,37 @@ class Segmentation(Task):
             settings = replace(settings, inference="sliding")
         size = settings.input_size(height, width)
         if settings.inference == "sliding" and size == (height, width):
-            yield from self._slide(
-                lambda rows: self.normalize(images[:, rows].to(self.device)), len(images), size
-            )
+            yield from self.slide(lambda rows, _: self.normalize(images[:, rows].to(self.device)), size)
             return
         inputs = self.normalize(images.to(self.device))
         if size != (height, width):
             shrinks = size[0] < height or size[1] < width
             inputs = F.interpolate(inputs, size, mode="bilinear", antialias=shrinks)
-        if settings.inference == "whole":
-            yield slice(None), self._logits(inputs)
-        else:
-            bands = self._slide(lambda rows: inputs[:, :, rows], len(images), size)
-            yield slice(None), torch.cat([band for _, band in bands], dim=2)
+        yield slice(None), self.logits_of(inputs, settings.inference)
+
+    def logits_of(self, inputs: Tensor, inference: str) -> Tensor:
+        if inference == "whole":
+            return self._logits(inputs)
+        bands = self.slide(lambda rows, _: inputs[:, :, rows], (inputs.shape[2], inputs.shape[3]))
+        return torch.cat([band for _, band in bands], dim=2)
 
     def _logits(self, inputs: Tensor) -> Tensor:
         inputs = inputs.contiguous(memory_format=torch.channels_last)
         return self.output(self.network(inputs, trial=[corner_of(inputs)]), inputs).logits.detach()
 
-    def _slide(
-        self, input_rows: Callable[[slice], Tensor], images: int, size: tuple[int, int]
+    def slide(
+        self, read: Callable[[slice, slice], Tensor], size: tuple[int, int], **options: Any
     ) -> Iterator[tuple[slice, Tensor]]:
-        """The mean logits of overlapping windows. Only one row of windows is held at full resolution."""
-        (height, width), overlap = size, self.settings.overlap
-        tall, wide = min(self.settings.window[0], height), min(self.settings.window[1], width)
-        lefts = _window_starts(width, wide, overlap)
-        windows_a_batch = max(1, PIXELS_A_BATCH // (images * tall * wide))
-        sums = torch.zeros(images, len(self.classes), tall, width, device=self.device)
-        counts = sums.new_zeros(tall, width)
-        for top, next_top in pairwise([*_window_starts(height, tall, overlap), height]):
-            inputs = input_rows(slice(top, top + tall))
-            for first in range(0, len(lefts), windows_a_batch):
-                spans = [slice(left, left + wide) for left in lefts[first : first + windows_a_batch]]
-                logits = self._logits(torch.cat([inputs[..., span] for span in spans]))
-                for span, window in zip(spans, logits.float().split(images), strict=True):
-                    sums[..., span] += ops.resize_bilinear(window, (tall, wide), self.align_corners)
-                    counts[:, span] += 1
-            finished = next_top - top
-            yield slice(top, next_top), sums[:, :, :finished] / counts[:finished]
-            sums, counts = (F.pad(part[..., finished:, :], (0, 0, 0, finished)) for part in (sums, counts))
+        return slide(
+            self._logits,
+            read,
+            size,
+            window=self.settings.window,
+            overlap=self.settings.overlap,
+            align_corners=self.align_corners,
+            pixels_a_batch=PIXELS_A_BATCH,
+            **options,
+        )
 
     # Scoring, drawing and files.
 
@@ -439,11 +431,6 @@ def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[f
 def _label_tensor(labels: np.ndarray) -> Tensor:
     """torch can do little with uint16."""
     return torch.from_numpy(labels if labels.dtype == np.uint8 else labels.astype(np.int32))
-
-
-def _window_starts(length: int, window: int, overlap: float) -> list[int]:
-    """Evenly strided, with the last pulled back to end at the edge."""
-    return [*range(0, length - window, max(1, round(window * (1 - overlap)))), length - window]
 
 
 def _is_huge(size: Sequence[int]) -> bool:
