@@ -67,7 +67,7 @@ def test_malformed_dota_line(tmp_path, line, problem):
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
-        ("0 0.5 0.5 0.1 0.1", "upright box"),
+        ("0 0.5 0.5 0.1 0.1 30", "'class cx cy w h' and an angle;"),
         ("1" + SHIP_IN_YOLO[1:], "class 1 is not one of 0..0"),
         ("0.5" + SHIP_IN_YOLO[1:], "class 0.5"),
         ("0 10 10 40 10 40 20 10 20", "40 is far outside 0..1"),

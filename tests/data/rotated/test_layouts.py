@@ -122,7 +122,7 @@ def test_yolo_without_names_or_a_label_file(tmp_path):
 @pytest.mark.parametrize(
     ("description", "problem"),
     [
-        ("names:\n  0: a\n  2: b", "no class with the number 1"),
+        ("names:\n  0: a\n  00: b", "the number 0 to both"),
         ("names: [a, A]", "both named"),
         ("names: a", "not a list"),
         ("nc: 1\nnames: [a\nb: c", "line 3"),
@@ -209,7 +209,8 @@ def test_masks_and_upright_coco_boxes_are_not_claimed(tmp_path):
     write(flat(tmp_path, [0, 1]) / "all.json", coco([1, 2, 3, 4]))
     write((tmp_path / "masks").rename(tmp_path / "labels") / "notes.txt", "drawn in 2020")
     assert check_any(tmp_path).format == "folder"
-    with pytest.raises(InputError, match="only upright boxes"):
+    picture(tmp_path / "a.png")
+    with pytest.raises(InputError, match="COCO dataset of 1 axis-aligned box"):
         check_any(tmp_path, "coco")
 
 

@@ -3,22 +3,21 @@
 from functools import partial
 from pathlib import Path
 
-from surefoot.data._classes import read_class_names
+from surefoot.data._classes import read_classes
 from surefoot.data._io.folders import find_file, first_folder, subfolders
 from surefoot.data._registry import CLASS_LIST, register_format
 from surefoot.data._report import Findings
 from surefoot.data._rotated.label_files import (
     DOTA_FOLDERS,
     DOTA_VERSIONS,
-    IMAGE_FOLDERS,
     Annotations,
     LabelFiles,
     classes_among,
-    find_parts,
-    holds_dota,
     is_later_dota,
     read_dota,
 )
+from surefoot.data._shapes.lines import holds_dota
+from surefoot.data._shapes.listing import IMAGE_FOLDERS, find_parts
 
 _ANY_LABELS = (*DOTA_FOLDERS, "labels", "annotations")
 _UNVERSIONED = tuple(name for name in _ANY_LABELS if name not in DOTA_VERSIONS.values())
@@ -33,7 +32,8 @@ def recognise(root: Path, names: tuple[str, ...] = _ANY_LABELS, named: bool = Fa
 
 def read(root: Path, version: str | None = None) -> LabelFiles:
     """Without a `version`, the oldest that is there is read."""
-    listing, names = LabelFiles(root, spelt_out=True), _ANY_LABELS
+    listing, names = LabelFiles(root), _ANY_LABELS
+    listing.spelt_out = True
     if version:
         names = (DOTA_VERSIONS[version],)
         names = names if recognise(root, names, named=True) else _UNVERSIONED
@@ -46,8 +46,15 @@ def read(root: Path, version: str | None = None) -> LabelFiles:
             _note_other_versions(part.labels, listing.findings)
         listing.add(part, read_labels, optional=False)
     listing.settle_splits()
-    listed = find_file(root, CLASS_LIST)
-    listing.classes = read_class_names(listed) if listed else classes_among(listing.object_names())
+    if listed := find_file(root, CLASS_LIST):
+        classes = read_classes(listed)
+        listing.classes = tuple(classes.values())
+        by_number = {str(number): name for number, name in classes.items()}
+        # Labels may give a class by its number, unless a name is a number too.
+        for _, _, found in listing.entries() if not any(map(str.isdecimal, listing.classes)) else ():
+            found.names = [by_number.get(name, name) for name in found.names]
+    else:
+        listing.classes = classes_among(listing.object_names())
     return listing
 
 
@@ -73,6 +80,10 @@ _register(
     read=read,
     layout="images/ and labelTxt/, either flat or with splits (train/images/)",
     accept=partial(recognise, named=True),
+    parts={
+        "images, as train/images/NAME.png": r"(^|/)images/.*[.](jpe?g|png|bmp|tiff?)$",
+        "labels, as train/labelTxt/NAME.txt": r"(^|/)(labeltxt[^/]*|annfiles)/.*[.]txt$",
+    },
 )
 for _version in ("1.5", "2.0"):  # These are read only when they are asked for.
     _register(

@@ -35,8 +35,9 @@ from surefoot.data._rotated.dataset import (
     untangle,
     unusable,
 )
-from surefoot.data._rotated.label_files import DOTA_CLASSES, Annotations, Entry, LabelFiles, difficult_rule
+from surefoot.data._rotated.label_files import DOTA_CLASSES, Annotations, LabelFiles, difficult_rule
 from surefoot.data._samples import Given, image_facts, is_fixed, resolved
+from surefoot.data._shapes.listing import Entry
 from surefoot.errors import InputError
 
 _RARE_FRACTION = 0.05
@@ -90,7 +91,7 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     require_few_classes(dataset.classes, dataset._source)
     run = Check(dataset, progress)
     if isinstance(dataset, LabelFiles):
-        contents = dataset._per_split(lambda part: [Content(entry.image) for entry in part])
+        contents = dataset._per_split(lambda part: [_content_of(run, entry) for entry in part])
     else:
         contents = {}
         run.take(NEEDS, partial(_entry_of, run, contents), only=only)
@@ -135,6 +136,19 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     return checked
 
 
+def _content_of(run: Check, entry: Entry) -> Content:
+    """An image that is inside its label file is read here."""
+    if isinstance(entry.image, Path):
+        return Content(entry.image)
+    try:
+        pixels = entry.image()
+    except InputError as error:
+        run.know(entry.image, [Finding.of(entry.annotations.path, error)])
+        return Content(Path(entry.annotations.path))
+    run.know(entry.image, image_facts(pixels))
+    return image_content(entry.name, pixels)
+
+
 def _entry_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Entry:
     """A user's sample, as if from a label file. Its image is not kept."""
     sample, classes = given.fetch(), run.dataset.classes
@@ -167,7 +181,11 @@ def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, tuple[int, ...]
         if nearest := get_close_matches(name, common, n=1, cutoff=0.75):
             image = next(one._image for one in chain(*dataset.splits.values()) if label in one.labels)
             problem = f"has an object of the rare class {name!r}"
-            yield Finding("warning", image, f"{problem}, which may be a misspelling of {nearest[0]!r}")
+            yield Finding(
+                "warning",
+                image if isinstance(image, Path) else image.path,
+                f"{problem}, which may be a misspelling of {nearest[0]!r}",
+            )
 
 
 class _Assembler:
@@ -188,7 +206,8 @@ class _Assembler:
             return None
         found, sides = entry.annotations, np.array(facts.size[::-1])
         self.findings += _misfits(entry, facts)
-        polygons, crossed = untangle(found.polygons() * (sides if found.normalised else 1))
+        drawn = found.polygons(sides if found.normalised else 1)
+        polygons, crossed = untangle(drawn)
         labels = np.array([self._numbers.get(class_key(name), -1) for name in found.names], np.int64)
         flat, outside = unusable(polygons, facts.size)
 
@@ -197,7 +216,7 @@ class _Assembler:
         problem = f"is outside the {sides[0]}x{sides[1]} image, so it is left out"
         self._note("warning", found, outside, problem, "Was the image resized after it was labelled?")
         self._note("warning", found, crossed & ~flat, "has edges that cross, so its corners are put in order")
-        repeats = found.repeats()
+        repeats = found.repeats(drawn)
         self.findings += repeats.findings(found.path, found.places.__getitem__)
         kept = (labels >= 0) & ~flat & ~outside & repeats.kept
         marked = np.array(found.difficult, bool)[kept]
@@ -222,7 +241,7 @@ def _misfits(entry: Entry, facts: ImageFacts) -> Iterator[Finding]:
     if (height, width) != facts.size:
         problem = f"is {facts.size[1]}x{facts.size[0]}, but {Path(found.path).name} says {width}x{height}"
         hint = "Its boxes would not fit. Was it resized, or does it have an EXIF rotation?"
-        yield Finding("error", entry.image, problem, hint)
+        yield Finding("error", entry.image if isinstance(entry.image, Path) else found.path, problem, hint)
     elif facts.orientation != 1:
         problem = "has an EXIF rotation; its boxes are taken to fit the upright picture"
         hint = "If they were drawn on the picture as stored, remove the EXIF tag."

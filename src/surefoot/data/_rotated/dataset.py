@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import cv2
 import numpy as np
 
 from surefoot.data._classes import MAX_CLASSES
@@ -131,6 +132,17 @@ def corners_of(boxes: np.ndarray) -> np.ndarray:
     cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])
     along, across = np.stack([cos, sin], 1) * boxes[:, 2:3] / 2, np.stack([-sin, cos], 1) * boxes[:, 3:4] / 2
     return boxes[:, None, :2] + np.stack([-along - across, along - across, along + across, across - along], 1)
+
+
+def four_corners(points: np.ndarray) -> np.ndarray:
+    """A quadrilateral as it is, closed or not. Of other `(K, 2)` points, the least rectangle around them."""
+    if len(points) == 4 or (len(points) == 5 and (points[0] == points[4]).all()):
+        return points[:4].astype(np.float64)
+    offsets = points - points[0]  # OpenCV has only float32, so it gives only the angle.
+    angle = math.radians(cv2.minAreaRect(offsets.astype(np.float32))[2])
+    axes = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]]).round(15)
+    (left, top), (right, bottom) = (offsets @ axes.T).min(0), (offsets @ axes.T).max(0)
+    return points[0] + np.array([(left, top), (right, top), (right, bottom), (left, bottom)]) @ axes
 
 
 def areas(polygons: np.ndarray) -> np.ndarray:

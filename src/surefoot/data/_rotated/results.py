@@ -26,11 +26,10 @@ from surefoot.data._report import first_few, raise_for_errors, shorten
 from surefoot.data._rotated.label_files import (
     DOTA_FOLDERS,
     Annotations,
-    is_dota,
     is_later_dota,
-    label_files,
     read_dota,
 )
+from surefoot.data._shapes.lines import is_dota, label_files
 from surefoot.errors import InputError
 
 _FILE_NAME = re.compile(r"task1_(.+)\.txt", re.IGNORECASE)

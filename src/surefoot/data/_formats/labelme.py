@@ -1,0 +1,18 @@
+"""LabelMe's and X-AnyLabeling's JSON, read for rotated boxes."""
+
+from surefoot.data._registry import register_format
+from surefoot.data._rotated.from_shapes import as_boxes, is_for_boxes
+from surefoot.data._shapes import labelme
+
+register_format(
+    "labelme",
+    task="rotated",
+    recognise=lambda root: is_for_boxes(labelme.kind(root), root),
+    read=lambda root: as_boxes(labelme.read(root), "LabelMe"),
+    layout="images, each with a JSON file of rotated boxes or polygons",
+    folders=labelme.FOLDERS,
+    accept=lambda root: labelme.kind(root) not in (None, "polygons"),
+    suits=lambda root: labelme.kind(root) in ("rotated", "polygons"),
+    parts=labelme.PARTS,
+    priority=-35,
+)
