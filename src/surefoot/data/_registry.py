@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -42,7 +42,7 @@ class Format:
     priority: int
     refuse: Callable[[Path], None] | None
     suits: Callable[[Path], bool] | None
-    parts: Mapping[str, re.Pattern[str]]
+    parts: Mapping[str, re.Pattern[str]] = field(hash=False)
     suffixes: frozenset[str]
 
 
