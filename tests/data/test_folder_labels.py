@@ -53,7 +53,7 @@ def test_jpeg_masks_are_refused_when_opening(tmp_path):
     [
         ("sky\ncar", [0, 1, 255], [0, 1, 255]),
         ("sky\ncar", [0, 255], [0, 1]),
-        ("0 sky\n1 car", [0, 255], [0, 255]),
+        ("0 sky\n1 car\n255 void", [0, 255], [0, 255]),
         ("Unlabeled\nsky\ncar", [0, 1, 2], [255, 0, 1]),
         ("0 unlabelled\nsky\ncar", [0, 1, 2], [255, 0, 1]),
         ("255 unlabelled\nsky\ncar", [0, 1, 255], [0, 1, 255]),

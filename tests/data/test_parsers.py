@@ -28,6 +28,8 @@ from surefoot.data._io.ply_pcd import decompress
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._rotated.results import read_results
+from surefoot.data._segmentation.class_list import read_class_list
+from surefoot.data._segmentation.dataset import read_mask_file
 from surefoot.errors import InputError
 from tests.damage import check_parser
 from tests.data import trees
@@ -99,6 +101,11 @@ FILES = {
         lambda path: finite(*read_results(path.parent)["ship"][3:]),
     ),
     "numbered.txt": ("id,name\n0,ship\n1,small car\n2,bus", read_class_names),
+    "labelmap.txt": ("# label:color_rgb:parts:actions\nbackground:0,0,0::\ncar:9,8,7::\n", read_class_list),
+    "class_names.txt": ("_background_\ncar", read_class_list),
+    "_classes.csv": ("Pixel Value, Class\n0, background\n1, car", read_class_list),
+    "label_colors.txt": ("0 0 0 background\n9 8 7 car", read_class_list),
+    "mask.npy": (lidar.npy(np.eye(3, dtype=np.int32)), read_mask_file),
     "names.txt": ("ship 0\nsmall car 1\n", read_class_names),
     **{f"points_{kind}.txt": (text, read) for kind, (read, text, _) in POINT_FILES.items()},
     **{name: (write(POINTS[:24]), cloud) for name, write in CLOUDS.items()},

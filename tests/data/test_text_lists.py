@@ -2,8 +2,8 @@ import pytest
 
 from surefoot import InputError
 from surefoot.data._classes import read_class_names
-from surefoot.data._formats.folder import read_class_list
 from surefoot.data._io.text import read_lines
+from surefoot.data._segmentation.class_list import read_class_list
 from tests.data import trees
 from tests.data.trees import open_dataset
 

@@ -7,6 +7,7 @@ from surefoot.data._io.folders import entries, find_file, subfolders
 from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
 from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, make_palette
+from surefoot.data._segmentation.label_maps import unless_listed
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
 
@@ -58,7 +59,7 @@ def recognise(root: Path, named: bool = False) -> bool:
 def read(root: Path) -> MaskFiles:
     found = subfolders(root)
     masks = split_folders(found["annotations"])
-    pairs = MaskFiles(root, LABEL_MAP, crop=(512, 512), short_side=512)
+    pairs = MaskFiles(root, unless_listed(root, LABEL_MAP), crop=(512, 512), short_side=512)
     for split, images in split_folders(found["images"]).items():
         pairs.add(split, images, masks.get(split))
     return pairs.require_samples(_LAYOUT)
@@ -92,4 +93,8 @@ register_format(
     accept=partial(recognise, named=True),
     refuse=refuse_full_release,
     priority=-40,
+    parts={
+        "images, as images/training/ADE_train_00000001.jpg": r"(training|validation)/ade_[^/]*[.]jpg$",
+        "masks, as annotations/training/ADE_train_00000001.png": r"annotations/.*ade_[^/]*[.]png$",
+    },
 )

@@ -3,11 +3,12 @@
 from functools import partial
 from pathlib import Path
 
+from surefoot.data._classes import CLASS_LIST
 from surefoot.data._io.folders import find_file, subfolders
-from surefoot.data._listing import find_lists
-from surefoot.data._registry import CLASS_LIST, register_format
+from surefoot.data._registry import register_format
 from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap
-from surefoot.data._segmentation.pairing import MaskFiles
+from surefoot.data._segmentation.label_maps import unless_listed
+from surefoot.data._segmentation.pairing import IMAGE_PATTERN, MaskFiles
 
 _LAYOUT = "train/ and trainannot/, val/ and valannot/"
 _SPLITS = ("train", "val", "test")
@@ -36,18 +37,23 @@ _LABEL_MAP = LabelMap(
 def recognise(root: Path, named: bool = False) -> bool:
     found = subfolders(root)
     has_layout = any(split in found and f"{split}annot" in found for split in _SPLITS)
-    # People put their own data in this layout too, and a class list is the sign of it.
-    return has_layout and (named or not find_file(root, CLASS_LIST))
+    # With a class list of its own, it is a plain folder.
+    return _is_unsplit(found) or (has_layout and (named or not find_file(root, CLASS_LIST)))
+
+
+def _is_unsplit(found: dict[str, Path]) -> bool:
+    """As CVAT exports a task that has no subsets."""
+    return {"default", "defaultannot"} <= found.keys() and found.keys().isdisjoint(_SPLITS)
 
 
 def read(root: Path) -> MaskFiles:
-    found, pairs = subfolders(root), MaskFiles(root, _LABEL_MAP)
+    found, pairs = subfolders(root), MaskFiles(root, unless_listed(root, _LABEL_MAP))
     for split in _SPLITS:
         if split in found:
             pairs.add(split, found[split], found.get(f"{split}annot"))
-    if lists := find_lists(root):
-        pairs.apply_lists(lists)
-    return pairs.require_samples(_LAYOUT)
+    if is_flat := _is_unsplit(found):
+        pairs.add("train", found["default"], found["defaultannot"])
+    return pairs.settle_splits(_LAYOUT, is_flat=is_flat)
 
 
 register_format(
@@ -59,4 +65,8 @@ register_format(
     folders=("trainannot", "valannot", "testannot"),
     accept=partial(recognise, named=True),
     priority=-42,
+    parts={
+        "images, as train/NAME.png": rf"(^|/)(train|val)/[^/]*{IMAGE_PATTERN}",
+        "masks, as trainannot/NAME.png": r"(^|/)(train|val|default)annot/[^/]*[.]png$",
+    },
 )

@@ -1,15 +1,18 @@
-"""Cityscapes, read straight from the `labelIds` masks of the download."""
+"""Cityscapes, read from the `labelIds` masks of the download, or else from `labelTrainIds`."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from surefoot.data._io.folders import subfolders
+from surefoot.data._io.folders import folder_at, subfolders, walk
+from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._left_out import HINT
 from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
 from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap
+from surefoot.data._segmentation.label_maps import unless_listed
 from surefoot.data._segmentation.pairing import MaskFiles
 
-_LAYOUT = "leftImg8bit/SPLIT/CITY/*_leftImg8bit.png and gtFine/SPLIT/CITY/*_gtFine_labelIds.png"
+_LAYOUT = "leftImg8bit/SPLIT/CITY/*_leftImg8bit.png and gtFine/SPLIT/CITY/*_gtFine_label[Train]Ids.png"
 
 # The 19 classes that the benchmark scores, by label id. It ignores the other ids up to 33.
 _SCORED = {
@@ -37,8 +40,15 @@ LABEL_MAP = LabelMap(
     classes=tuple(name for name, _ in _SCORED.values()),
     palette=tuple(colour for _, colour in _SCORED.values()),
     meanings=dict.fromkeys(range(34), UNLABELLED) | {value: index for index, value in enumerate(_SCORED)},
-    hint="Cityscapes labelIds run 0..33. A 255 is a sign of conversion to train ids: use the originals.",
+    hint="Cityscapes labelIds run 0..33. A 255 is a sign of train ids: name those *_labelTrainIds.png.",
 )
+_TRAIN_ID_MAP = replace(
+    LABEL_MAP,
+    meanings={index: index for index in range(len(_SCORED))} | {255: UNLABELLED},
+    hint="Cityscapes labelTrainIds run 0..18, with 255 for unlabelled. For other classes, add a classes.txt.",
+)
+_MAPS = {"_gtfine_labelids": LABEL_MAP, "_gtfine_labeltrainids": _TRAIN_ID_MAP}
+_UNSPLIT = "default"  # CVAT's name for a task without subsets
 
 
 def recognise(root: Path) -> bool:
@@ -47,25 +57,40 @@ def recognise(root: Path) -> bool:
 
 def read(root: Path) -> MaskFiles:
     images, masks = (_part(root, name) for name in ("leftimg8bit", "gtfine"))
-    pairs = MaskFiles(root, LABEL_MAP, crop=(512, 1024))
-    for split in ("train", "val"):  # the test masks mark only the car's bonnet and the frame
-        if split in images:
-            pairs.add(split, images[split], masks.get(split), ("_leftimg8bit", "_gtfine_labelids"))
+    # The test masks mark only the car's bonnet and the frame.
+    splits = [split for split in ("train", "val", _UNSPLIT) if split in images]
+    ending = _ending([masks[split] for split in splits if split in masks])
+    pairs = MaskFiles(root, unless_listed(root, _MAPS[ending]), crop=(512, 1024))
+    for split in splits:
+        pairs.add(split, images[split], masks.get(split), ("_leftimg8bit", ending))
     if masks:
         folders = subfolders(next(iter(masks.values())).parent).values()
         others = [folder.relative_to(root) for folder in folders if folder not in masks.values()]
         pairs.findings.warn_of(others, root, "labelled images in no split are left out:", HINT)
     for pair in pairs._samples():
         pair.name = pair.name.rpartition("/")[2]
+    if _UNSPLIT in pairs.splits:
+        hint = "To choose them yourself, use train and val folders."
+        pairs.splits = pairs.hold_out(pairs.splits[_UNSPLIT], "image", hint)
     return pairs.require_samples(_LAYOUT)
+
+
+def _ending(folders: list[Path]) -> str:
+    """That of the kind of mask of which there are more. With as many of each, the download's own."""
+
+    def count(ending: str) -> int:
+        suffixes = tuple(ending + suffix for suffix in IMAGE_SUFFIXES)
+        return sum(1 for folder in folders for _ in walk(folder, suffixes, recursive=True))
+
+    return max(_MAPS, key=count)
 
 
 def _part(root: Path, name: str) -> dict[str, Path]:
     """The split folders of one archive, which may have been unpacked into a folder of its own."""
-    found = subfolders(root)
-    if name not in found and (wrapper := found.get(f"{name}_trainvaltest")):
-        found = subfolders(wrapper)
-    return split_folders(found[name]) if name in found else {}
+    folder = folder_at(root, name) or folder_at(root, f"{name}_trainvaltest", name)
+    if not (folder := folder or folder_at(root, "imgsfine", name)):
+        return {}
+    return split_folders(folder) or {key: path for key, path in subfolders(folder).items() if key == _UNSPLIT}
 
 
 register_format(
@@ -76,4 +101,8 @@ register_format(
     layout=_LAYOUT,
     folders=("leftimg8bit", "gtfine", "leftimg8bit_trainvaltest", "gtfine_trainvaltest"),
     priority=-41,
+    parts={
+        "images, as leftImg8bit/train/CITY/NAME_leftImg8bit.png": r"leftimg8bit/.*_leftimg8bit[.]\w+$",
+        "masks, as gtFine/train/CITY/NAME_gtFine_labelIds.png": r"gtfine/.*_gtfine_label(train)?ids[.]png$",
+    },
 )

@@ -1,5 +1,6 @@
 """Datasets with a class for every pixel: finding everything wrong with one before training starts."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from PIL import Image
 
 from surefoot.data._check import Check, Progress, Scan, Scanner, absent_classes
 from surefoot.data._dataset import Dataset, as_pixels
-from surefoot.data._io.images import open_image, read_mask, unpack_colour
+from surefoot.data._io.images import open_image, unpack_colour
 from surefoot.data._leaks import Content, find_leaks, image_content, listed_images
 from surefoot.data._report import (
     DatasetReport,
@@ -37,12 +38,18 @@ from surefoot.data._segmentation.dataset import (
     as_mask,
     describe_values,
     plain_label_map,
+    read_mask_file,
     size_error,
 )
+from surefoot.data._segmentation.foreground import Histogram, ignored_foreground
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
 
 _MAX_COLOURS = 4096
+_BLACK_AND_WHITE = (
+    "The masks are mostly 0 and 255, so other values probably come from anti-aliasing, resizing or JPEG. "
+    "Threshold the masks, or export them again."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,16 +128,19 @@ def check(
     class_pixels = {split: tuple(counts[:UNLABELLED]) for split, counts in pixels.items()}
     nothing, hint = "no training mask has a labelled pixel", "They cannot be learnt. Is the class list right?"
     absent = absent_classes(checked, class_pixels.get("train"), nothing, hint=hint)
+    histograms = {split: _histograms(label_map, scan, pairs) for split, pairs in wanted.items()}
+    # In Python, 255 is unlabelled by contract; and a split that is only scored may well lack objects.
+    may_refuse = isinstance(dataset, MaskFiles) and "train" in wanted
     findings = [
         *scan.failures,
         *find_leaks(run, contents, "image"),
         *_unknown_labels(checked, scan),
         *_shifting_palettes(checked, scan),
         *_misaligned_masks(scan),
+        *ignored_foreground(checked, histograms, may_refuse=may_refuse),
         *notes,
         *checked._findings,
         *(absent if not only or "train" in wanted else ()),
-        *_mixed_binary_masks(checked, scan),
         *_blank_masks(label_map, scan),
     ]
     training = [scan.facts[pair] for pair in wanted.get("train", ()) if pair in scan.facts]
@@ -165,8 +175,8 @@ def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
     with failures.catching(pair.image):
         image = image_facts(pixels)
     with failures.catching(pair.mask):
-        mask = read_mask(labels) if isinstance(labels, Path) else as_mask(labels)
-        if isinstance(labels, Path):
+        mask = read_mask_file(labels) if isinstance(labels, Path) else as_mask(labels)
+        if isinstance(labels, Path) and labels.suffix.lower() != ".npy":
             with open_image(labels) as opened:
                 opened.picture.verify()  # decoding skips PNG checksums, and a flipped bit is another label
         values, counts = _count(mask.values)
@@ -206,6 +216,14 @@ def _keys(label_map: LabelMap, facts: SampleFacts) -> list[int]:
     return facts.colours if label_map.by_colour else facts.values
 
 
+def _histograms(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[Histogram]:
+    return [
+        Histogram(pair.mask, dict(zip(_keys(label_map, facts), facts.counts, strict=True)))
+        for pair in samples
+        if (facts := scan.facts.get(pair))
+    ]
+
+
 def _label_digests(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[tuple[str, str]]:
     """Of each mask's values, and of what they mean."""
 
@@ -243,6 +261,12 @@ def _unknown_labels(dataset: SegmentationDataset, scan: MaskScan) -> Iterator[Fi
 
 def _likely_fix(dataset: SegmentationDataset, scan: MaskScan) -> str:
     label_map, count = dataset._label_map, len(dataset.classes)
+    if count == 2 and not label_map.by_colour and label_map.foreground_hint:
+        pixels = Counter[int]()
+        for facts in scan.facts.values():
+            pixels.update(dict(zip(facts.values, facts.counts, strict=True)))
+        if {value for value, _ in pixels.most_common(2)} == {0, 255}:
+            return _BLACK_AND_WHITE
     if not label_map.shifted_hint or label_map.by_colour or dataset.mask_values != tuple(range(count)):
         return label_map.hint
     seen = {value for facts in scan.facts.values() if not facts.is_colour for value in facts.values}
@@ -286,16 +310,6 @@ def _misaligned_masks(scan: MaskScan) -> Iterator[Finding]:
             problem = "has an EXIF rotation that keeps its size; its mask is taken to fit the upright picture"
             hint = "If the mask was drawn on the picture as stored, remove the EXIF tag."
             yield Finding("warning", sample.image, problem, hint)
-
-
-def _mixed_binary_masks(dataset: SegmentationDataset, scan: MaskScan) -> Iterator[Finding]:
-    if dataset.mask_values != (0, 1) or dataset._label_map.meanings.get(255) != UNLABELLED:
-        return
-    masks = [(sample.mask, facts.values) for sample, facts in scan.facts.items() if 255 in facts.values]
-    if masks and not any(1 in values for _, values in masks):
-        problem = "255 is read as unlabelled, but no mask with 255 also has 1: it may be the foreground"
-        hint = dataset._label_map.foreground_hint.format(first=dataset.classes[0])
-        yield Finding("warning", masks[0][0], problem, hint)
 
 
 def _blank_masks(label_map: LabelMap, scan: MaskScan) -> Iterator[Finding]:

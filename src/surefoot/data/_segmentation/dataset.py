@@ -3,9 +3,10 @@
 import colorsys
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from surefoot.data._io.images import (
     unpack_colour,
     verify_image,
 )
+from surefoot.data._io.text import reading
 from surefoot.data._samples import Given, as_sample, image_of, naming, resolved
 from surefoot.errors import InputError
 
@@ -42,7 +44,8 @@ class LabelMap:
         colour_hint: The likely fix for a colour mask where numbers are expected.
         by_colour: Whether the keys of `meanings` are packed colours.
         shifted_hint: The fix if values run to `{count}`, one too far. Empty if the map is fixed.
-        foreground_hint: Likewise, if 255 seems to stand for the class after `{first}`.
+        foreground_hint: Likewise, if `{white}` seems to stand for a class. The first class is `{first}`.
+        assumed: The values that are unlabelled by custom, and not because the dataset says so.
     """
 
     classes: tuple[str, ...]
@@ -53,6 +56,11 @@ class LabelMap:
     by_colour: bool = False
     shifted_hint: str = ""
     foreground_hint: str = ""
+    assumed: tuple[int, ...] = ()
+
+    def with_usual_unlabelled(self) -> Self:
+        assumed = tuple(value for value in (255, MAX_VALUE) if value not in self.meanings)
+        return replace(self, meanings=self.meanings | dict.fromkeys(assumed, UNLABELLED), assumed=assumed)
 
     @property
     def ignore_index(self) -> int:
@@ -133,15 +141,21 @@ def plain_label_map(classes: tuple[str, ...]) -> LabelMap:
     return LabelMap(
         classes,
         make_palette(count),
-        with_usual_unlabelled({index: index for index in range(count)}),
+        {index: index for index in range(count)} | {MAX_VALUE: UNLABELLED},
         f"With {count} classes, a mask holds 0..{count - 1}, and {unlabelled} for unlabelled pixels.",
         shifted_hint="If so, subtract 1 from the masks; if {count} is, make it -1. Or a class is missing.",
-        foreground_hint="If it is, give `mask > 0` as the mask.",
-    )
+        foreground_hint="If it is, give `mask > 0` as the mask. If it is not, make it -1.",
+    ).with_usual_unlabelled()
 
 
-def with_usual_unlabelled(meanings: dict[int, int]) -> dict[int, int]:
-    return meanings | {value: UNLABELLED for value in (255, MAX_VALUE) if value not in meanings}
+def read_mask_file(path: Path) -> RawMask:
+    if path.suffix.lower() != ".npy":
+        return read_mask(path)
+    with reading(path), naming(str(path)):
+        try:
+            return as_mask(np.array(np.lib.format.open_memmap(path, "r")))
+        except (ValueError, EOFError, SyntaxError, TokenError, TypeError, OverflowError) as error:
+            raise InputError(f"is not a NumPy array of numbers ({error})") from None
 
 
 def as_mask(mask: np.ndarray) -> RawMask:
@@ -251,7 +265,7 @@ class MaskSample(Sample):
         with naming(self.name):
             source = resolved(self._mask)
             if isinstance(source, Path):
-                return self._label_map.apply(read_mask(source), source)
+                return self._label_map.apply(read_mask_file(source), source)
             return self._label_map.apply(as_mask(source), self.name)
 
 

@@ -1,7 +1,7 @@
 """Matching images with their masks, and with splits by their folders and by lists such as `train.txt`."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -10,11 +10,14 @@ from typing import Any, Self
 from surefoot.data._io.folders import comparable, name_under, named_files
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import PADDING, Line, read_lines
-from surefoot.data._listing import SPLIT_NAMES, Listing
+from surefoot.data._listing import SPLIT_NAMES, Listing, find_lists
 from surefoot.data._report import Findings
 from surefoot.data._segmentation.dataset import LabelMap, Pair
 from surefoot.errors import InputError
 
+IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
+IMAGE_PATTERN = rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})$"
+_HOLD_OUT = "To choose them yourself, use train and val folders, or list their names in val.txt."
 _MASK_ENDINGS = ("_mask", "-mask", "_label", "_labels", "_seg", "_segmentation", "_gt", "_l")
 _NO_MASK = "has no mask"
 _SAME_NAME = "Images and masks are matched by file name."
@@ -37,26 +40,43 @@ class MaskFiles(Listing):
 
     def add(self, split: str, images: Path, masks: Path | None, endings: tuple[str, str] = ("", "")) -> None:
         """Pair the files under two folders. With `endings`, only names that end so are images and masks."""
-        image_files, mask_files = map(self._by_name, (images, masks), endings)
+        image_files, mask_files = map(self.by_name, (images, masks), endings)
+        self.require_masks(self.add_files(split, images, image_files, mask_files, endings[0]), masks)
+
+    def add_files(
+        self,
+        split: str,
+        images: Path,
+        image_files: Mapping[str, Path],
+        mask_files: dict[str, Path],
+        image_ending: str = "",
+    ) -> list[Path]:
+        """Pair the files that `by_name` has found. Gives the images that lack a mask, if others have one."""
         if not mask_files:
             if image_files and split != "test":  # test labels are often withheld
                 problem = f"none of its {len(image_files)} images has a mask"
                 self.findings.warn(images, f"{problem}, so the {split} split is left out")
-            return
-        samples = []
+            return []
+        samples, bare = [], []
         for key, image in image_files.items():
             candidates = [key + ending for ending in (image.suffix.lower(), *_MASK_ENDINGS)]
             candidates = [key, *(candidate for candidate in candidates if candidate not in image_files)]
             if match := next((candidate for candidate in candidates if candidate in mask_files), None):
                 name = name_under(images, image)
-                samples.append(Pair(name[: len(name) - len(endings[0])], image, mask_files.pop(match)))
+                samples.append(Pair(name[: len(name) - len(image_ending)], image, mask_files.pop(match)))
             else:
-                hint = f"Add its mask to {masks}, or move the image away. {_SAME_NAME}"
-                self.findings.error(image, _NO_MASK, hint)
+                bare.append(image)
         for mask in mask_files.values():
             self.findings.warn(mask, "has no image, so it is left out", _SAME_NAME)
         if samples:
             self.splits[split] = tuple(samples)
+        return bare
+
+    def require_masks(self, bare: Iterable[Path], place: object) -> None:
+        for image in bare:
+            self.findings.error(
+                image, _NO_MASK, f"Add its mask to {place}, or move the image away. {_SAME_NAME}"
+            )
 
     def apply_lists(self, lists: Mapping[str, Sequence[Path]]) -> None:
         """Give each listed split the samples that its list names. Other splits keep what no list takes."""
@@ -81,6 +101,15 @@ class MaskFiles(Listing):
             if samples := listed.get(split, rest):
                 self.splits[split] = samples
 
+    def settle_splits(self, layout: str, *, is_flat: bool) -> Self:
+        """Lists outrank folders. With neither, some images are held out."""
+        if lists := find_lists(self.root):
+            self.apply_lists(lists)
+        self.require_samples(layout)
+        if is_flat and not lists:
+            self.splits = self.hold_out(self.splits["train"], "image", _HOLD_OUT)
+        return self
+
     def require_samples(self, layout: str) -> Self:
         if not self.splits:
             examples = {finding.problem: Path(finding.file).name for finding in reversed(self.findings)}
@@ -89,8 +118,17 @@ class MaskFiles(Listing):
             raise InputError(f"holds no image with a mask{details}", source=self.root, hint=hint)
         return self
 
-    def _by_name(self, folder: Path | None, ending: str) -> dict[str, Path]:
-        files = named_files(folder, tuple(ending + suffix for suffix in IMAGE_SUFFIXES), self.findings)
+    def by_name(
+        self,
+        folder: Path | None,
+        ending: str = "",
+        suffixes: Sequence[str] = IMAGE_SUFFIXES,
+        *,
+        nested: bool = True,
+    ) -> dict[str, Path]:
+        files = named_files(
+            folder, tuple(ending + suffix for suffix in suffixes), self.findings, nested=nested
+        )
         return {key.removesuffix(ending): path for key, path in files.items()}
 
     def _listed(self, split: str, path: Path, index: dict, taken: dict[Pair, Path]) -> tuple[Pair, ...]:
@@ -111,6 +149,15 @@ class MaskFiles(Listing):
         if found or split != "test":  # the test files are often left out, and their list left in
             self.findings += problems
         return tuple(found)
+
+
+def masks_among(files: Iterable[Path]) -> set[Path]:
+    """Each NAME_mask.png, or the like, that has an image NAME beside it."""
+    images = [
+        (path, path.parent, comparable(path.stem)) for path in files if path.suffix.lower() in IMAGE_SUFFIXES
+    ]
+    wanted = {(folder, f"{name}_mask") for _, folder, name in images}
+    return {path for path, folder, name in images if (folder, name) in wanted}
 
 
 def _resolve(line: Line, index: dict[tuple[str, ...], list[Pair]], own: frozenset[Pair]) -> Pair | str:
