@@ -26,18 +26,18 @@ _SCAN_ANGLE_DEGREES = 0.006  # Its unit from point format 6 on.
 
 
 def open_las(path: Path) -> CloudFile:
-    with _opened(path) as reader:
-        return CloudFile(reader.header.point_count, (_columns(points, path) for points in _records(path)))
+    with open_reader(path) as reader:
+        return CloudFile(reader.header.point_count, (_columns(points, path) for points in point_chunks(path)))
 
 
 def crs_unit(path: Path) -> str | None:
     """That of x and y, as "metre", "foot", "US survey foot" or "degree". None if the file does not say."""
     import rasterio
 
-    with _opened(path) as reader:
+    with open_reader(path) as reader:
         own = reader.header.vlrs.get_by_id(_PROJECTION)
         contents = {one.record_id: bytes(one.record_data_bytes()) for one in own}
-        for user, number, start, size in _extended_records(path, reader.header):
+        for user, number, start, size in extended_records(path, reader.header):
             if user == _PROJECTION:
                 contents[number] = read_at(path, start, min(size, MAX_LAS_HEADER_BYTES))
     directory = contents.get(_GEO_KEYS, b"")
@@ -59,7 +59,7 @@ def crs_unit(path: Path) -> str | None:
     return None
 
 
-def _extended_records(path: Path, header: Any) -> Iterator[tuple[str, int, int, int]]:
+def extended_records(path: Path, header: Any) -> Iterator[tuple[str, int, int, int]]:
     """The user, number, start and size of each EVLR. laspy would load them, and waveforms can be huge."""
     start, end = header.start_of_first_evlr, size_of(path)
     for _ in range(min(header.number_of_evlrs, _MOST_EVLRS)):
@@ -72,7 +72,7 @@ def _extended_records(path: Path, header: Any) -> Iterator[tuple[str, int, int, 
 
 
 @contextmanager
-def _decoding(path: Path) -> Iterator[None]:
+def decoding(path: Path) -> Iterator[None]:
     try:
         yield
     except (InputError, MemoryError, KeyboardInterrupt, SystemExit):
@@ -82,7 +82,7 @@ def _decoding(path: Path) -> Iterator[None]:
         raise InputError(problem, source=path, hint=CUT_SHORT) from None
 
 
-def _opened(path: Path) -> Any:
+def open_reader(path: Path) -> Any:
     """laspy believes the sizes in a header, so they are first held against that of the file."""
     import laspy
 
@@ -97,12 +97,12 @@ def _opened(path: Path) -> Any:
         raise InputError(problem, source=path, hint=CUT_SHORT)
     if not _HEADER.size + records * _VLR_BYTES <= start <= size:
         raise InputError("does not hold the header that it declares", source=path, hint=CUT_SHORT)
-    with _decoding(path):
+    with decoding(path):
         return laspy.open(path, read_evlrs=False)
 
 
-def _records(path: Path) -> Iterator[Any]:
-    with _opened(path) as reader:
+def point_chunks(path: Path) -> Iterator[Any]:
+    with open_reader(path) as reader:
         header = reader.header
         count, size = header.point_count, header.point_format.size
         if not (np.isfinite([header.scales, header.offsets]).all() and header.scales.all()):
@@ -113,13 +113,13 @@ def _records(path: Path) -> Iterator[Any]:
             raise wrong_count(found, count, path)
         step = CHUNK_BYTES // size + 1
         for _ in range(0, max(count, 1), step):
-            with _decoding(path):
+            with decoding(path):
                 points = reader.read_points(step)
             yield points
 
 
 def _columns(points: Any, path: Path) -> Columns:
-    with _decoding(path), np.errstate(all="ignore"):
+    with decoding(path), np.errstate(all="ignore"):
         names = [*AXES, *list(points.point_format.dimension_names)[len(AXES) :]]
         fields = {name: np.asarray(points[name]) for name in names}
     if points.point_format.id >= 6:

@@ -1,0 +1,159 @@
+"""A copy of a LAS or LAZ file with new classes. All but the points is copied as bytes, so nothing is lost."""
+
+import shutil
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from surefoot._files import atomic_path
+from surefoot.data._io.las import decoding, extended_records, open_reader, point_chunks
+from surefoot.data._io.records import read_at, size_of
+
+EXTRA_DIMENSION = "prediction"
+
+_OFFSET = struct.Struct("<Q")
+_WAVEFORMS_AT, _EVLRS_AT = 227, 235  # Where the header says that they start.
+_COPC, _COPC_PAGES, _COPC_ROOT_AT = "copc", 1000, 375 + 54 + 40
+_COPC_NODE = np.dtype([("key", "<i4", 4), ("start", "<u8"), ("bytes", "<i4"), ("points", "<i4")])
+
+Classes = Iterable[np.ndarray]  # The codes of consecutive points, in chunks of any length.
+
+
+def highest_code(path: Path) -> int:
+    """Point formats 0 to 5 share the byte of the class with three flags."""
+    with open_reader(path) as reader:
+        return 31 if reader.header.point_format.id < 6 else 255
+
+
+def write_classified(source: Path, path: Path, classes: Classes) -> None:
+    """With `classes` as the classification. Withheld points keep theirs, and COPC stays COPC."""
+
+    def changed() -> Iterator[np.ndarray]:
+        for points, codes in _paired(source, classes):
+            points.classification = np.where(points.withheld, points.classification, codes).astype(np.uint8)
+            yield points.array
+
+    with open_reader(source) as reader:
+        header = reader.header
+    start, records = header.offset_to_point_data, list(extended_records(source, header))
+    tail = header.start_of_first_evlr if records else size_of(source)
+    if start <= (waveforms := header.start_of_waveform_data_packet_record) < tail:
+        tail = waveforms
+    with atomic_path(path, durable=False) as scratch, scratch.open("w+b") as file:
+        file.write(read_at(source, 0, start))
+        if is_compressed := header.are_points_compressed and header.point_count:
+            _compress(changed(), file, source, header)
+        else:
+            file.writelines(array.tobytes() for array in changed())
+            tail = file.tell()
+        moved = file.tell() - tail
+        with source.open("rb") as original:
+            original.seek(tail)
+            shutil.copyfileobj(original, file)
+        pages = [one[2:] for one in records if one[:2] == (_COPC, _COPC_PAGES)] if is_compressed else []
+        places = [_WAVEFORMS_AT] * (waveforms >= tail) + [_EVLRS_AT] * bool(records)
+        for place in places + [_COPC_ROOT_AT] * bool(pages):
+            file.seek(place)
+            file.write(_OFFSET.pack(_OFFSET.unpack(read_at(source, place, _OFFSET.size))[0] + moved))
+        for page_start, size in pages:
+            file.flush()
+            tables = _chunk_table(source, header), _chunk_table(scratch, header)
+            file.seek(page_start + moved)
+            file.write(_moved_nodes(read_at(source, page_start, size), start, *tables, moved))
+
+
+def write_with_extra_dimension(source: Path, path: Path, classes: Classes) -> None:
+    """For codes that the classification cannot hold. laspy writes the header anew, and no COPC index."""
+    import laspy
+
+    with open_reader(source) as reader:
+        header = reader.header
+    extended = [
+        laspy.VLR(user, number, record_data=read_at(source, start, size))
+        for user, number, start, size in extended_records(source, header)
+        if user != _COPC
+    ]
+    with decoding(source):
+        header.vlrs[:] = [one for one in header.vlrs if one.user_id != _COPC]
+        if EXTRA_DIMENSION in header.point_format.dimension_names:
+            header.remove_extra_dim(EXTRA_DIMENSION)
+        header.add_extra_dim(laspy.ExtraBytesParams(EXTRA_DIMENSION, np.int32))
+    options = {"header": header, "do_compress": header.are_points_compressed, "encoding_errors": "ignore"}
+    with atomic_path(path, durable=False) as scratch, laspy.open(scratch, "w", **options) as writer:
+        for points, codes in _paired(source, classes):
+            wider = laspy.PackedPointRecord.zeros(len(points), header.point_format)
+            for name in wider.array.dtype.names:
+                wider.array[name] = codes if name == EXTRA_DIMENSION else points.array[name]
+            writer.write_points(wider)
+        if extended:
+            writer.write_evlrs(laspy.vlrs.vlrlist.VLRList(extended))
+
+
+def _paired(source: Path, classes: Classes) -> Iterator[tuple[Any, np.ndarray]]:
+    chunks, codes = iter(classes), np.empty(0, np.int32)
+    for points in point_chunks(source):
+        while len(codes) < len(points):
+            codes = np.append(codes, next(chunks))
+        yield points, codes[: len(points)]
+        codes = codes[len(points) :]
+
+
+def _laz_record(header: Any) -> Any:
+    import lazrs
+
+    return lazrs.LazVlr(header.vlrs.get("LasZipVlr")[0].record_data)
+
+
+def _chunk_table(path: Path, header: Any) -> list[tuple[int, int]]:
+    """The points and the bytes of each compressed chunk."""
+    import lazrs
+
+    with decoding(path), path.open("rb") as file:
+        file.seek(header.offset_to_point_data)
+        return lazrs.read_chunk_table(file, _laz_record(header))
+
+
+def _compress(arrays: Iterable[np.ndarray], file: IO[bytes], source: Path, header: Any) -> None:
+    """In the chunks that the source has, since its header is kept."""
+    import lazrs
+
+    record = _laz_record(header)
+    if not record.uses_variable_size_chunks():
+        compressor = lazrs.ParLasZipCompressor(file, record)
+        for array in arrays:
+            compressor.compress_many(array.view(np.uint8))
+    else:
+        compressor, done = lazrs.LasZipCompressor(file, record), 0
+        starts = np.cumsum([points for points, _ in _chunk_table(source, header)])
+        for array in arrays:
+            cuts = np.unique(starts[(starts >= done) & (starts < done + len(array)) & (starts > 0)]) - done
+            for number, part in enumerate(np.split(array, cuts)):
+                if number:
+                    compressor.finish_current_chunk()
+                compressor.compress_many(part.view(np.uint8))
+            done += len(array)
+    compressor.done()
+    file.seek(0, 2)
+
+
+def _moved_nodes(
+    pages: bytes, start: int, before: Sequence[tuple[int, int]], after: Sequence[tuple[int, int]], moved: int
+) -> bytes:
+    """COPC's octree says where each node's chunk lies, or with -1 points, the page that goes on from it."""
+
+    def chunks(table: Sequence[tuple[int, int]]) -> np.ndarray:
+        firsts = accumulate((size for _, size in table), initial=start + _OFFSET.size)
+        return np.array(
+            [(first, size) for first, (points, size) in zip(firsts, table, strict=False) if points]
+        )
+
+    nodes = np.frombuffer(pages, _COPC_NODE, len(pages) // _COPC_NODE.itemsize).copy()
+    old, new, is_chunk = chunks(before), chunks(after), nodes["points"] > 0
+    places = np.searchsorted(old[:, 0], nodes["start"][is_chunk]).clip(max=len(new) - 1)
+    nodes["start"][is_chunk], nodes["bytes"][is_chunk] = new[places].T
+    nodes["start"][nodes["points"] < 0] = nodes["start"][nodes["points"] < 0].astype(np.int64) + moved
+    return nodes.tobytes()
