@@ -45,7 +45,9 @@ def write_geojson(
             lost += not feature["geometry"]
         file.write("\n]}\n")
     if lost:
-        return f"has {lost:,} of its boxes off the Earth, so they have no geometry in GeoJSON. Is its CRS right?"
+        return (
+            f"has {lost:,} of its boxes off the Earth, so they have no geometry in GeoJSON. Is its CRS right?"
+        )
     return warning
 
 

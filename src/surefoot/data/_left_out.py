@@ -46,6 +46,8 @@ def left_out_folders(dataset: Dataset) -> list[Finding]:
     root, kind = dataset.root, _KINDS[dataset.task or ""]
     if root is None or any(finding.severity == "error" for finding in dataset._findings):
         return []
+    if any(getattr(sample, "drawn", None) for sample in chain(*dataset.splits.values())):
+        kind = _KINDS["rotated"]  # Its masks are shapes in such files.
     used = {path for sample in chain(*dataset.splits.values()) for path in sample.files}
     unused: list[Path] = []
     for parent in folders_near(root):

@@ -44,8 +44,8 @@ LABEL_MAP = LabelMap(
 )
 _TRAIN_ID_MAP = replace(
     LABEL_MAP,
-    meanings={index: index for index in range(len(_SCORED))} | {255: UNLABELLED},
-    hint="Cityscapes labelTrainIds run 0..18, with 255 for unlabelled. For other classes, add a classes.txt.",
+    meanings={index: index for index in range(len(_SCORED))} | dict.fromkeys((19, 255), UNLABELLED),
+    hint="Cityscapes labelTrainIds run 0..18, and 255 or 19 is unlabelled. For others, add a classes.txt.",
 )
 _MAPS = {"_gtfine_labelids": LABEL_MAP, "_gtfine_labeltrainids": _TRAIN_ID_MAP}
 _UNSPLIT = "default"  # CVAT's name for a task without subsets

@@ -1,13 +1,17 @@
 """Pascal VOC's tree of masks, as the benchmark, CVAT and labelme2voc lay it out."""
 
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from surefoot.data._io.folders import find_file, first_folder, folder_at, name_under, subfolders, walk
-from surefoot.data._io.images import IMAGE_SUFFIXES
+from surefoot.data._io.images import IMAGE_SUFFIXES, pack_colour
 from surefoot.data._listing import SPLIT_NAMES, FileIndex, find_lists, listed_names, split_folders
 from surefoot.data._registry import register_format
+from surefoot.data._report import Finding
+from surefoot.data._segmentation import MaskScan
 from surefoot.data._segmentation.class_list import find_class_lists, voc_colour
 from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, Pair
 from surefoot.data._segmentation.label_maps import listed_or_inferred
@@ -51,7 +55,7 @@ def read(root: Path) -> MaskFiles:
                 bare += pairs.add_files(name, folder, pairs.by_name(folder), pairs.by_name(own, "", suffixes))
     pairs.require_samples(_LAYOUT)
     if not class_lists and _is_benchmark(root, pairs._samples()):
-        pairs.labels = _LABEL_MAP
+        pairs.labels = _benchmark_labels
     if lists := _lists(root):
         bare = _divide(pairs, lists, bare)
     elif is_flat:
@@ -79,6 +83,14 @@ def _is_benchmark(root: Path, pairs: list[Pair]) -> bool:
     main = folder_at(root, "imagesets", "main")
     has_its_lists = main and all(find_file(main, f"{name}_train.txt") for name in ("aeroplane", "tvmonitor"))
     return bool(has_its_lists) or all(_BENCHMARK_NAME.fullmatch(pair.name) for pair in pairs)
+
+
+def _benchmark_labels(scan: Callable[[], MaskScan]) -> tuple[LabelMap, list[Finding]]:
+    """Copies that were saved again hold the palette's colours in place of its numbers."""
+    if not any(facts.is_colour for facts in scan().facts.values()):
+        return _LABEL_MAP, []
+    meanings = {pack_colour(voc_colour(value)): index for value, index in _LABEL_MAP.meanings.items()}
+    return replace(_LABEL_MAP, meanings=meanings, by_colour=True), []
 
 
 def _lists(root: Path) -> dict[str, list[Path]]:

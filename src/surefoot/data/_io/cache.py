@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from surefoot.data._io.cache_room import Room, Voice, one_process_at_a_time
 from surefoot.data._io.folders import stamp
 
 Arrays = tuple[np.ndarray, ...]
+Sources = tuple[Path | str, ...]  # A sample's files, and digests of whatever else decides its arrays.
 
 _HEADER = {"format": "surefoot-cache", "version": "2"}
 _TYPES = {"U8": "u1", "U16": "<u2", "I16": "<i2", "I32": "<i4", "I64": "<i8"}
@@ -130,17 +132,17 @@ class ArrayCache(Cache):
     def __init__(self, folder: Path, kind: str, meaning: str, *, alone: bool = False) -> None:
         super().__init__(folder, kind)
         self._meaning, self._alone = meaning, alone
-        self._paths: dict[tuple[Path, ...], tuple[str, Path]] = {}
+        self._paths: dict[Sources, tuple[str, Path]] = {}
 
-    def announce(self, sizes: Mapping[tuple[Path, ...], int], voice: Voice, *, bound: str = "") -> None:
+    def announce(self, sizes: Mapping[Any, int], voice: Voice, *, bound: str = "") -> None:
         """Say what is yet to be stored of the samples with these files and numbers of bytes."""
         with voice.bar("Comparing with the cache") as progress:
-            self.digests.learn((file for files in sizes for file in files), progress)
+            self.digests.learn((one for files in sizes for one in files if isinstance(one, Path)), progress)
         entries = {self._path(files): size for files, size in sizes.items()}
         missing = sum(size for path, size in entries.items() if not self.room.touch(path))
         self.room.announce(missing, voice, bound=bound)
 
-    def load(self, files: Sequence[Path], decode: Callable[[], Arrays]) -> Arrays:
+    def load(self, files: Sequence[Path | str], decode: Callable[[], Arrays]) -> Arrays:
         path = self._path(files)
         if stored := self._stored(path):
             return stored
@@ -152,10 +154,12 @@ class ArrayCache(Cache):
                 self.write(path, {str(place): array for place, array in enumerate(arrays)})
         return arrays
 
-    def _path(self, files: Sequence[Path]) -> Path:
-        mark, known = stamp(*files), self._paths.get(key := tuple(files))
+    def _path(self, sources: Sequence[Path | str]) -> Path:
+        files = [one for one in sources if isinstance(one, Path)]
+        mark, known = stamp(*files), self._paths.get(key := tuple(sources))
         if not known or known[0] != mark:
-            known = self._paths[key] = mark, self.path(files, self._meaning)
+            digests = (one for one in sources if isinstance(one, str))
+            known = self._paths[key] = mark, self.path(files, self._meaning, *digests)
         return known[1]
 
     def _stored(self, path: Path) -> Arrays:

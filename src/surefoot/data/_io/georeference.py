@@ -1,13 +1,9 @@
 """Where an image lies on a map, as its header or the files beside it say."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-
-from surefoot.data._io.text import read_text
-from surefoot.errors import InputError
 
 
 @dataclass(frozen=True)

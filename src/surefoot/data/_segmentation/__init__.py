@@ -16,6 +16,7 @@ from PIL import Image
 
 from surefoot.data._check import Check, Progress, Scan, Scanner, absent_classes
 from surefoot.data._dataset import Dataset, as_pixels
+from surefoot.data._io.folders import stamp
 from surefoot.data._io.images import open_image, unpack_colour
 from surefoot.data._leaks import Content, find_leaks, image_content, listed_images
 from surefoot.data._report import (
@@ -137,6 +138,7 @@ def check(
         *_unknown_labels(checked, scan),
         *_shifting_palettes(checked, scan),
         *_misaligned_masks(scan),
+        *_overhanging_shapes(scan),
         *ignored_foreground(checked, histograms, may_refuse=may_refuse),
         *notes,
         *checked._findings,
@@ -173,9 +175,14 @@ def _pair_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Pa
 def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
     failures = Findings()
     with failures.catching(pair.image):
-        image = image_facts(pixels)
+        image = image_facts(pixels() if pair.embedded else pixels)
+    if failures and pair.drawn:
+        return failures
     with failures.catching(pair.mask):
-        mask = read_mask_file(labels) if isinstance(labels, Path) else as_mask(labels)
+        if pair.drawn:
+            mask = pair.drawn.draw(image.size, pair.name)
+        else:
+            mask = read_mask_file(labels) if isinstance(labels, Path) else as_mask(labels)
         if isinstance(labels, Path) and labels.suffix.lower() != ".npy":
             with open_image(labels) as opened:
                 opened.picture.verify()  # decoding skips PNG checksums, and a flipped bit is another label
@@ -204,10 +211,20 @@ def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return present, histogram[present]
 
 
-_MASKS = Scanner[Pair, SampleFacts](
+class _MaskScanner(Scanner[Pair, SampleFacts]):
+    def key(self, sample: Pair) -> str:
+        """Shapes count, and not their file, whose other images need not be drawn again when it changes."""
+        return (
+            f"{sample.image}\n{stamp(sample.image)}\n{sample.drawn.digest}"
+            if sample.drawn
+            else super().key(sample)
+        )
+
+
+_MASKS = _MaskScanner(
     f"masks-{CACHE_VERSION}.v3",
     attrgetter("files"),
-    lambda pair: _read(pair, pair.image, pair.mask),
+    lambda pair: _read(pair, pair.embedded or pair.image, pair.drawn or pair.mask),
     SampleFacts,
 )
 
@@ -310,6 +327,16 @@ def _misaligned_masks(scan: MaskScan) -> Iterator[Finding]:
             problem = "has an EXIF rotation that keeps its size; its mask is taken to fit the upright picture"
             hint = "If the mask was drawn on the picture as stored, remove the EXIF tag."
             yield Finding("warning", sample.image, problem, hint)
+
+
+def _overhanging_shapes(scan: MaskScan) -> Iterator[Finding]:
+    for sample, facts in scan.facts.items():
+        if shape := sample.drawn and sample.drawn.overhanging(facts.image_size):
+            height, width = facts.image_size
+            problem = f"{shape.place}: reaches far outside its image {sample.name}, which is {width}x{height}"
+            yield Finding(
+                "warning", sample.mask, problem, "Was the image resized or cropped after labelling?"
+            )
 
 
 def _blank_masks(label_map: LabelMap, scan: MaskScan) -> Iterator[Finding]:

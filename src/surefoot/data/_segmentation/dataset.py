@@ -1,7 +1,7 @@
 """A checked segmentation dataset: what the values in its masks mean, and its samples."""
 
 import colorsys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from surefoot.data._classes import class_key
 from surefoot.data._dataset import Dataset, LazySplit, Sample
 from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.images import (
@@ -23,11 +24,14 @@ from surefoot.data._io.images import (
     verify_image,
 )
 from surefoot.data._io.text import reading
-from surefoot.data._samples import Given, as_sample, image_of, naming, resolved
+from surefoot.data._report import first_few
+from surefoot.data._samples import Given, as_sample, image_facts, image_of, naming, resolved
+from surefoot.data._segmentation.drawn import DrawnMask
 from surefoot.errors import InputError
 
 NEEDS = ("image", "mask")
 UNLABELLED = -1
+BACKGROUND = "background"
 CACHE_VERSION = 2  # raise it whenever a file would be read differently
 
 _UNKNOWN = -2
@@ -46,6 +50,7 @@ class LabelMap:
         shifted_hint: The fix if values run to `{count}`, one too far. Empty if the map is fixed.
         foreground_hint: Likewise, if `{white}` seems to stand for a class. The first class is `{first}`.
         assumed: The values that are unlabelled by custom, and not because the dataset says so.
+        by_name: Whether objects are labelled by name, so that the order of the classes is not the dataset's.
     """
 
     classes: tuple[str, ...]
@@ -57,6 +62,7 @@ class LabelMap:
     shifted_hint: str = ""
     foreground_hint: str = ""
     assumed: tuple[int, ...] = ()
+    by_name: bool = False
 
     def with_usual_unlabelled(self) -> Self:
         assumed = tuple(value for value in (255, MAX_VALUE) if value not in self.meanings)
@@ -73,7 +79,7 @@ class LabelMap:
         if self.by_colour:
             return tuple(indices)
         first = {index: value for value, index in reversed(self.meanings.items())}
-        return tuple(first[index] for index in indices)
+        return tuple(first.get(index, index) for index in indices)
 
     @property
     def allowed(self) -> str:
@@ -148,6 +154,11 @@ def plain_label_map(classes: tuple[str, ...]) -> LabelMap:
     ).with_usual_unlabelled()
 
 
+def name_key(name: str) -> str:
+    """As `class_key`, and the same for every tool's spelling of the background."""
+    return BACKGROUND if name.lower().strip("_") == BACKGROUND else class_key(name)
+
+
 def read_mask_file(path: Path) -> RawMask:
     if path.suffix.lower() != ".npy":
         return read_mask(path)
@@ -210,12 +221,21 @@ class Pair:
         name: Unique in its split. It holds slashes where the images are in subfolders.
         image: Its file, as `mask` is. For what is in memory, the sample's name.
         given: A user's sample, which is fetched again whenever it is needed.
+        drawn: The mask, if the file `mask` holds shapes.
+        embedded: Gives the pixels, if the file `image` holds them among its shapes.
     """
 
     name: str
     image: Any
     mask: Any
     given: Given | None = None
+    drawn: DrawnMask | None = None
+    embedded: Callable[[], np.ndarray] | None = None
+
+    @property
+    def cache_key(self) -> tuple[Any, ...]:
+        """The files that decide its pixels. A digest stands for shapes, whose file may serve every image."""
+        return self.image, self.drawn.digest if self.drawn else self.mask
 
     @property
     def files(self) -> list[Path]:
@@ -229,7 +249,9 @@ class MaskSample(Sample):
         self, name: str, image: Any, mask: Any, label_map: LabelMap | None, cache: ArrayCache | None = None
     ) -> None:
         self.name, self._image, self._mask, self._label_map = name, image, mask, label_map
-        self._cache = cache if isinstance(image, Path) and isinstance(mask, Path) else None
+        file = getattr(image, "path", image) if isinstance(mask, DrawnMask) else image
+        self._cache_key = file, mask.digest if isinstance(mask, DrawnMask) else mask
+        self._cache = cache if isinstance(file, Path) and isinstance(mask, Path | DrawnMask) else None
 
     @property
     def image(self) -> np.ndarray:
@@ -245,10 +267,11 @@ class MaskSample(Sample):
         return sample.replace(**changes) if changes else sample
 
     def _both(self) -> tuple[np.ndarray, ...]:
-        return self._cache.load((self._image, self._mask), self._decode) if self._cache else self._decode()
+        return self._cache.load(self._cache_key, self._decode) if self._cache else self._decode()
 
     def _decode(self) -> tuple[np.ndarray, np.ndarray]:
-        image, mask = self._read_image(), self._read_mask()
+        image = self._read_image()
+        mask = self._read_mask(image.shape[:2])
         if mask.shape != image.shape[:2]:
             orientation = verify_image(self._image).orientation if isinstance(self._image, Path) else 1
             with naming(str(self._mask) if isinstance(self._mask, Path) else self.name):
@@ -259,9 +282,12 @@ class MaskSample(Sample):
         with naming(self.name):
             return image_of(self._image)
 
-    def _read_mask(self) -> np.ndarray:
+    def _read_mask(self, image_size: Sequence[int] | None = None) -> np.ndarray:
         if self._label_map is None:
             return self._mask
+        if isinstance(self._mask, DrawnMask):
+            size = image_size or image_facts(resolved(self._image)).size
+            return self._label_map.apply(self._mask.draw(size, self.name), self._mask.path)
         with naming(self.name):
             source = resolved(self._mask)
             if isinstance(source, Path):
@@ -303,11 +329,27 @@ class SegmentationDataset(Dataset):
         return dataset
 
     def _announce_cache(self, splits: Sequence[str], voice: Any) -> None:
-        pairs = [(pair.image, pair.mask) for split in splits for pair in self._pairs.splits[split]]
+        pairs = [pair for split in splits for pair in self._pairs.splits[split]]
         pixels = sum(sum(self.report.class_pixels[one]) + self.report.ignored_pixels[one] for one in splits)
         each = (3 + np.min_scalar_type(self.ignore_index).itemsize) * pixels // max(len(pairs), 1)
-        files = [pair for pair in pairs if all(isinstance(one, Path) for one in pair)]
+        files = [pair.cache_key for pair in pairs if all(isinstance(one, Path) for one in pair.files)]
         self._cache.announce(dict.fromkeys(files, each), voice, bound="about")
+
+    def _with_classes(self, classes: Sequence[str]) -> Self:
+        """Shapes may be of just some of the model's classes, and in any order."""
+        if not self._label_map.by_name:
+            return super()._with_classes(classes)
+        known = {name_key(name): index for index, name in enumerate(classes)}
+        places = [known.get(name_key(name), UNLABELLED) for name in self.classes]
+        used = np.sum(list(self.report.class_pixels.values()), axis=0)
+        if unknown := [name for index, name in enumerate(self.classes) if used[index] and places[index] < 0]:
+            problem = f"has pixels of classes that the model lacks: {first_few(unknown)}"
+            raise InputError(problem, source=self._source, hint=f"The model's are {first_few(classes, 20)}.")
+        meanings = {value: [*places, UNLABELLED][index] for value, index in self._label_map.meanings.items()}
+        label_map = LabelMap(tuple(classes), make_palette(len(classes)), meanings, "", by_name=True)
+        dataset = type(self)(self._pairs.splits, label_map)._adopt(self)
+        dataset.report = self.report
+        return dataset
 
     def _conform(self, sample: Any, source: str) -> MaskSample:
         with naming(source):
@@ -318,7 +360,7 @@ class SegmentationDataset(Dataset):
 
 def _fetch(label_map: LabelMap, pair: Pair) -> MaskSample:
     if not pair.given:
-        return MaskSample(pair.name, pair.image, pair.mask, label_map)
+        return MaskSample(pair.name, pair.embedded or pair.image, pair.drawn or pair.mask, label_map)
     sample = pair.given.fetch()
     return MaskSample(sample.name, sample._image, sample._mask, label_map)
 

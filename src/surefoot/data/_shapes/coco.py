@@ -71,14 +71,18 @@ def read(root: Path) -> LabelledImages:
     """A shape's `record` is its annotation. It is the `segmentation`, or without one the box."""
     listing, files = LabelledImages(root), list_images(root, recursive=True)
     spellings: dict[str, str] = {}
+    ids: dict[str, str] = {}
     for split, path in _by_split(root, listing.findings).items():
         classes, images, notes = read_coco(path)
         listing.findings += notes
-        spellings |= {class_key(name): name for name in classes if class_key(name) not in spellings}
+        spellings |= {class_key(name): name for name in classes.values() if class_key(name) not in spellings}
+        ids = {class_key(name): key for key, name in classes.items()} | ids
         if images:
             listing.splits[split] = _entries(images, split, files, root, listing.findings)
     listing.settle_splits()
     listing.classes = checked_names(list(spellings.values()), root)
+    numbers = tuple(int(ids[key]) for key in spellings if re.fullmatch("[0-9]{1,9}", ids[key]))
+    listing.numbers = numbers if len(set(numbers)) == len(spellings) else ()
     return listing
 
 
@@ -159,7 +163,7 @@ def _entries(
 class CocoFile(NamedTuple):
     """`images` has each image's `file_name` and objects."""
 
-    classes: list[str]
+    classes: dict[str, str]  # by id
     images: list[tuple[str, Drawing]]
     findings: list[Finding]
 
@@ -171,7 +175,7 @@ def read_coco(path: Path) -> CocoFile:
     images = _by_id(content, "images", "file_name", path)
     objects = records(content, "annotations", path, _FORM) if "annotations" in content else []
     if not objects:
-        return CocoFile([], [], [Finding("warning", path, "has no annotations, so it is left out")])
+        return CocoFile({}, [], [Finding("warning", path, "has no annotations, so it is left out")])
     crowded, count = Counter(_id(one.get("image_id")) for one in objects).most_common(1)[0]
     if count > MAX_BOXES:
         problem = f"gives the image {crowded} more than the limit of {MAX_BOXES:,} boxes"
@@ -202,7 +206,7 @@ def read_coco(path: Path) -> CocoFile:
         }
         roots -= {_id(one.get("category_id")) for one in objects}
         in_order = [key for key in in_order if key not in roots]
-    classes = [categories[key]["name"].strip() for key in in_order]
+    classes = {key: categories[key]["name"].strip() for key in in_order}
     return CocoFile(classes, [(image["file_name"], found[key]) for key, image in images.items()], findings)
 
 

@@ -1,0 +1,58 @@
+"""YOLO's, COCO's and LabelMe's polygons and masks, read for segmentation."""
+
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+
+from surefoot.data._registry import register_format
+from surefoot.data._rotated.coco_angles import settle_angles
+from surefoot.data._segmentation.drawn import as_labelme, as_pycocotools, as_ultralytics
+from surefoot.data._segmentation.from_shapes import as_masks
+from surefoot.data._segmentation.pairing import MaskFiles
+from surefoot.data._shapes import coco, labelme, yolo
+
+
+def read_yolo(given: Path) -> MaskFiles:
+    return as_masks(yolo.read(given), "YOLO", as_ultralytics)
+
+
+def read_coco(root: Path) -> MaskFiles:
+    listing = coco.read(root)
+    outlined = [(one.annotations, list(one.annotations.shapes)) for one in listing.entries()]
+    if any(shape.kind == "rotated" for shape in listing.shapes()):
+        settle_angles(listing)
+        for drawing, shapes in outlined:  # An outline says more than its box does.
+            both = zip(shapes, drawing.shapes, strict=True)
+            drawing.shapes = [box if shape.kind == "rotated" else shape for shape, box in both]
+    return as_masks(listing, "COCO", as_pycocotools)
+
+
+def read_labelme(root: Path) -> MaskFiles:
+    listing = labelme.read(root)
+    # Its shapes have only names, and labelme2voc numbers a bare list from the background.
+    if listing.numbers == tuple(range(len(listing.classes))):
+        listing.numbers = ()
+    return as_masks(listing, "LabelMe", as_labelme, fills_boxes=True)
+
+
+def _register(
+    name: str, parser: ModuleType, read: Callable[[Path], MaskFiles], layout: str, priority: int
+) -> None:
+    register_format(
+        name,
+        task="segmentation",
+        recognise=lambda root: parser.kind(root) == "polygons",
+        read=read,
+        layout=layout,
+        folders=parser.FOLDERS,
+        suits=lambda root: parser.kind(root) is not None,  # Plain boxes too, to be told why not.
+        parts=parser.PARTS,
+        suffixes=getattr(parser, "SUFFIXES", ()),
+        priority=priority,
+    )
+
+
+# Mask files outrank these, where a dataset has both.
+_register("yolo", yolo, read_yolo, "images/ and labels/ of polygons, and data.yaml", -101)
+_register("coco", coco, read_coco, "JSON files with polygons or run-length masks, and their images", -102)
+_register("labelme", labelme, read_labelme, "images, each with a JSON file of polygons or other shapes", -103)
