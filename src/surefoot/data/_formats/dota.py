@@ -1,5 +1,6 @@
 """DOTA as it is downloaded, and any dataset with its label files."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,20 +19,30 @@ from surefoot.data._rotated.label_files import (
 )
 from surefoot.data._shapes.lines import holds_dota
 from surefoot.data._shapes.listing import IMAGE_FOLDERS, find_parts
+from surefoot.data._shapes.yolo_yaml import SUFFIXES, read_description
+from surefoot.errors import InputError
 
 _ANY_LABELS = (*DOTA_FOLDERS, "labels", "annotations")
 _UNVERSIONED = tuple(name for name in _ANY_LABELS if name not in DOTA_VERSIONS.values())
 
 
 def recognise(root: Path, names: tuple[str, ...] = _ANY_LABELS, named: bool = False) -> bool:
-    return any(
+    return (root := _folder_of(root)).is_dir() and any(
         labels and (named or _is_own(labels) or holds_dota(labels))
         for _, _, labels in find_parts(root, partial(first_folder, names=names))
     )
 
 
-def read(root: Path, version: str | None = None) -> LabelFiles:
+def _folder_of(given: Path) -> Path:
+    """Roboflow exports these labels with a data.yaml, as "YOLOv5 Oriented Bounding Boxes"."""
+    with suppress(InputError):  # The format that such files are made for reports it.
+        return given if given.is_dir() else read_description(given).root
+    return given
+
+
+def read(given: Path, version: str | None = None) -> LabelFiles:
     """Without a `version`, the oldest that is there is read."""
+    root = _folder_of(given)
     listing, names = LabelFiles(root), _ANY_LABELS
     listing.spelt_out = True
     if version:
@@ -80,6 +91,7 @@ _register(
     read=read,
     layout="images/ and labelTxt/, either flat or with splits (train/images/)",
     accept=partial(recognise, named=True),
+    suffixes=SUFFIXES,
     parts={
         "images, as train/images/NAME.png": r"(^|/)images/.*[.](jpe?g|png|bmp|tiff?)$",
         "labels, as train/labelTxt/NAME.txt": r"(^|/)(labeltxt[^/]*|annfiles)/.*[.]txt$",

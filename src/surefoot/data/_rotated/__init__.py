@@ -35,11 +35,13 @@ from surefoot.data._rotated.dataset import (
     untangle,
     unusable,
 )
+from surefoot.data._rotated.doubts import doubts
 from surefoot.data._rotated.label_files import DOTA_CLASSES, Annotations, LabelFiles, difficult_rule
 from surefoot.data._samples import Given, image_facts, is_fixed, resolved
 from surefoot.data._shapes.listing import Entry
 from surefoot.errors import InputError
 
+_MOST_NORMALISED = 1.5  # Corners may lie beyond the image.
 _RARE_FRACTION = 0.05
 _MOST_CLASSES_COMPARED = 300
 
@@ -115,6 +117,8 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
                 f"has DOTA 1.5's class {DOTA_CLASSES[15]}, but difficult objects are not scored, as in 1.0"
             )
             findings.append(Finding("warning", dataset.root, problem, "--format dota-v1.5 scores them."))
+    if isinstance(dataset, LabelFiles):
+        findings += doubts(checked)
     training = checked.splits.get("train") or checked._samples()
     heights, widths = zip(*[sample.size for sample in training] or [(0, 0)], strict=True)
     sides = longest_edges(np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in training)]))
@@ -247,6 +251,8 @@ def _misfits(entry: Entry, facts: ImageFacts) -> Iterator[Finding]:
         hint = "If they were drawn on the picture as stored, remove the EXIF tag."
         yield Finding("warning", entry.image if isinstance(entry.image, Path) else entry.name, problem, hint)
     values = chain.from_iterable(found.corners)
-    if not found.normalised and 0 < max(values, default=0) <= 1:
+    if not found.normalised and 0 < max(values, default=0) <= _MOST_NORMALISED:
         hint = "This format is in pixels. Multiply by the image's width and height."
-        yield Finding("error", found.path, f"{found.places[0]}: no corner is past 1, as if normalised", hint)
+        yield Finding(
+            "error", found.path, f"{found.places[0]}: every corner is near 0..1, as if normalised", hint
+        )

@@ -97,9 +97,14 @@ def read_dota(path: Path, counts_difficult: bool = False) -> Annotations:
         corners = numbers(fields[:8], line, _DOTA_FORM)
         *words, flag = fields[8:] if len(fields) > 9 else (fields[8], "0")
         if len(fields) != 10 and not _is_name(words):
-            raise line.error(f"after the corners comes {' '.join(fields[8:12])!r}, not a class", _DOTA_FORM)
+            cause = ", as if the class came first, as in YOLO" * (len(fields) == 9 and fields[0].isdecimal())
+            raise line.error(
+                f"after the corners comes {' '.join(fields[8:12])!r}, not a class{cause}", _DOTA_FORM
+            )
         if (difficult := _DIFFICULT.get(_ZERO_DECIMALS.sub("", flag).lower())) is None:
-            raise line.error(f"difficult is {flag[:40]!r}", _DOTA_FORM)
+            raise line.error(
+                f"difficult is {flag[:40]!r}" + ", like a confidence" * flag.startswith("0."), _DOTA_FORM
+            )
         found.add(f"line {line.number}", " ".join(words), corners, difficult)
 
     return parse_lines(path, found, parse)

@@ -44,6 +44,7 @@ _FIVE_NUMBERS = re.compile(rb'"bbox"\s*:\s*\[(?:[^,\[\]]{1,200},){4}[^,\[\]]{1,2
 _COCO_KEYS = re.compile(rb'"(?:images|annotations|categories)"\s*:\s*\[')
 _OWN_KEYS = re.compile(rb'"(?:file_name|category_id)"\s*:')
 _LISTED_OBJECT = re.compile(r"[\[,]\s*(?=\{)")
+_OTHER_TASKS = re.compile("(captions|person_keypoints|image_info|labels|panoptic|stuff)_")
 _FILES_JUDGED = 30
 _OBJECTS_JUDGED = 500
 _BOX_KEY = re.compile(r'"bbox"\s*:')
@@ -127,6 +128,8 @@ def _by_split(root: Path, findings: Findings) -> dict[str, Path]:
         problem = "is left out, since its name has no train, val or test in it"
         findings += [Finding("warning", path, problem) for path in groups.pop(UNSPLIT, [])]
     for split, paths in groups.items():
+        # COCO's own download, and CVAT, put captions and keypoints beside the objects.
+        paths[:] = [path for path in paths if not _OTHER_TASKS.match(path.name)] or paths
         if len(paths) > 1:
             names = first_few([shorten(path, root) for path in paths])
             problem = f"has several {split or 'COCO'} files: {names}"

@@ -1,5 +1,6 @@
 """YOLO's label files, as Ultralytics, Roboflow and CVAT lay them out: a class and a box or polygon a line."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import chain, islice
@@ -8,14 +9,22 @@ from pathlib import Path
 import numpy as np
 
 from surefoot.data._classes import CLASS_LIST, MAX_CLASSES, read_classes
-from surefoot.data._io.folders import find_file, first_folder, walk
+from surefoot.data._io.folders import find_file, first_folder, subfolders, walk
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import Line, count_of, numbers
-from surefoot.data._listing import NOT_LABELS
+from surefoot.data._listing import NOT_LABELS, SPLIT_NAMES
 from surefoot.data._report import first_few
 from surefoot.data._shapes import Drawing, Kind, Shape, box_corners, is_quadrilateral
 from surefoot.data._shapes.lines import holds_dota, parse_lines
-from surefoot.data._shapes.listing import IMAGE_FOLDERS, LabelledImages, Part, find_parts, has_masks
+from surefoot.data._shapes.listing import (
+    IMAGE_FOLDERS,
+    UNSPLIT,
+    LabelledImages,
+    Part,
+    find_parts,
+    has_masks,
+    split_of,
+)
 from surefoot.data._shapes.other_kinds import other_kind, wrong_count
 from surefoot.data._shapes.yolo_yaml import SUFFIXES as SUFFIXES
 from surefoot.data._shapes.yolo_yaml import Description, read_description
@@ -28,6 +37,7 @@ PARTS = {
     "class names, as data.yaml": r"^[^/]*[.]ya?ml$",
 }
 _FORM = "A line is 'class x1 y1 x2 y2 x3 y3 ...': a class's number, then fractions of the image's sides."
+_MIXED_FOLDER = re.compile("|".join([*SPLIT_NAMES, *IMAGE_FOLDERS, r"obj_\w+_data"]))
 _FILES_JUDGED = 30
 
 
@@ -40,11 +50,13 @@ def kind(given: Path) -> Kind | None:
             description = read_description(given)
         except InputError:  # which `read` raises again
             return "empty" if not given.is_dir() or (parts and not has_masks(given)) else None
-        if not (description.classes or description.sources):
-            return None
         parts = _parts(description)
+        if not (
+            description.classes or description.sources or any(part.labels in part.images for part in parts)
+        ):
+            return None
         folders = [part.labels for part in parts if part.labels]
-        if given.is_dir() and (not parts or has_masks(given) or any(map(holds_dota, folders))):
+        if any(map(holds_dota, folders)) or (given.is_dir() and (not parts or has_masks(given))):
             return None
     drawings = (read_labels(path, {}) for folder in folders for path in _first_files(folder))
     seen = set()
@@ -69,7 +81,8 @@ def read(given: Path) -> LabelledImages:
         )
         raise InputError(problem, source=given, hint="Export oriented boxes (OBB) or polygons.")
     folders = [root, *filter(None, [_labels_in(root), *(part.labels for part in parts)])]
-    if not classes and (listed := next(filter(None, (find_file(one, CLASS_LIST) for one in folders)), None)):
+    lists = (find_file(folder, name) for name in (CLASS_LIST, "obj.names") for folder in folders)
+    if not classes and (listed := next(filter(None, lists), None)):
         classes = read_classes(listed)
 
     listing = LabelledImages(root)
@@ -94,6 +107,8 @@ def read_labels(path: Path, classes: Mapping[int, str]) -> Drawing:
     found = Drawing(path, normalised=True)
 
     def parse(line: Line, fields: list[str]) -> None:
+        if fields == ["YOLO_OBB"]:
+            raise line.error("is labelImg_OBB's title: its lines have a centre, sides and an angle", _FORM)
         label, *values = numbers(fields, line, _FORM)
         if len(values) % 2 or len(values) < 4:
             raise line.error(f"has {count_of(fields)}{wrong_count(values)}", _FORM)
@@ -101,9 +116,9 @@ def read_labels(path: Path, classes: Mapping[int, str]) -> Drawing:
             hint = "Classes count from 0. Is one missing from the list?" if classes else _FORM
             raise line.error(f"class {fields[0]} is not one of {_numbers_of(classes)}", hint)
         if min(values) < -1 or max(values) > 2:
-            raise line.error(
-                f"the value {max(values, key=abs):g} is far outside 0..1, as if in pixels", _FORM
-            )
+            is_box = len(values) == 6 and 0 <= min(values[:4]) <= max(values[:4]) <= 1
+            cause = "like an angle after 'cx cy w h'" if is_box else "as if in pixels"
+            raise line.error(f"the value {max(values, key=abs):g} is far outside 0..1, {cause}", _FORM)
         name = classes[int(label)] if classes else str(int(label))
         kind, points = (
             ("rectangle", box_corners(*values)) if len(values) == 4 else ("polygon", np.array(values))
@@ -130,8 +145,29 @@ def _has_lists(description: Description) -> bool:
 def _parts(description: Description) -> list[Part]:
     root, sources = description.root, description.sources
     if not sources or _has_lists(description):
-        return find_parts(root, _labels_in)
+        parts = find_parts(root, _labels_in)
+        return (
+            parts if any(part.labels for part in parts) else _mixed_parts(root) or parts or _bare_parts(root)
+        )
     return [Part(split, [path], _labels_of(path, root)) for split, paths in sources.items() for path in paths]
+
+
+def _mixed_parts(root: Path) -> list[Part]:
+    """Darknet, labelImg and CVAT's YOLO 1.1 keep each label file beside its image."""
+    folders = subfolders(root)
+    named = [(split_of(Path(name)), path) for name, path in folders.items() if _MIXED_FOLDER.fullmatch(name)]
+    parts = []
+    for split, folder in named if folders else [(UNSPLIT, root)]:
+        if stems := {path.stem for path in list_images(folder)}:
+            files = (path for path in _first_files(folder) if path.stem in stems)
+            if any(read_labels(path, {}).shapes for path in files):
+                parts.append(Part(split, [folder], folder))
+    return parts
+
+
+def _bare_parts(root: Path) -> list[Part]:
+    images = first_folder(root, IMAGE_FOLDERS)
+    return [Part(UNSPLIT, [images], None)] if images else []
 
 
 def _refuse_unlabelled(parts: list[Part], root: Path) -> None:
