@@ -21,7 +21,7 @@ from surefoot._stored import Stored, is_stored
 from surefoot.data._classes import class_key
 from surefoot.errors import InputError
 from surefoot.models import DatasetStatistics
-from surefoot.models._pretrained import misfit_error, misfits
+from surefoot.models._pretrained import misfit_error, misfits, with_input_channels
 from surefoot.models._spec import ModelSpec, build_model, is_built_in
 from surefoot.nn import SyncBatchNorm
 
@@ -97,7 +97,7 @@ def new_model(
     stored = resumed or start
     model = _build(spec, len(classes), (_options_in(stored, spec) if stored else {}) | asked)
     if start:
-        _start_from(start, model, spec, same_classes, terminal)
+        _start_from(start, model, spec, same_classes, len(fit.description.get("mean", ())), terminal)
     return model
 
 
@@ -106,10 +106,13 @@ def _as_lists(value: object) -> object:
 
 
 def _start_from(
-    start: Stored, model: nn.Module, spec: ModelSpec, same_classes: bool, terminal: Terminal
+    start: Stored, model: nn.Module, spec: ModelSpec, same_classes: bool, bands: int, terminal: Terminal
 ) -> None:
     """Copy the weights. The layers that tell classes apart stay as they are unless the classes agree."""
     weights, own = weights_in(start, averaged=True), model.state_dict()
+    if bands and (before := len(start.header.get("mean", ()))) != bands:
+        terminal.say(f"{start.path} takes {before} bands, so the first layers are adapted to {bands}.")
+        weights = with_input_channels(weights, own, bands)
     fresh = {key for key in own.keys() ^ weights.keys() if key.startswith(_OPTIONAL_LAYERS)}
     if not same_classes:
         if spec.class_layers:

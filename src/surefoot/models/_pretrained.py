@@ -39,6 +39,23 @@ def misfits(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> dict
     return faults | {key: "has no place in it" for key in weights if key not in wanted}
 
 
+def with_input_channels(
+    weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], channels: int
+) -> dict[str, Tensor]:
+    """Fit the first layers to `channels` bands. Each answers an image whose bands are equal as it did."""
+    fitted = dict(weights)
+    for key in weights.keys() & wanted.keys():
+        weight, shape = weights[key], wanted[key].shape
+        if weight.ndim != 4 or weight.shape == shape or shape != (len(weight), channels, *weight.shape[2:]):
+            continue
+        if channels < weight.shape[1]:  # The bands that are gone are spread over the rest.
+            fitted[key] = weight[:, :channels] + weight[:, channels:].sum(1, keepdim=True) / channels
+        else:
+            sources = torch.arange(channels, device="cpu") % weight.shape[1]
+            fitted[key] = weight[:, sources] / sources.bincount()[sources].view(-1, 1, 1)
+    return fitted
+
+
 def misfit_error(source: str, backbone: str, faults: Mapping[str, str], hint: str) -> InputError:
     key, fault = next(iter(faults.items()))
     others = f", and {len(faults) - 1} more tensors do not fit" if len(faults) > 1 else ""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from surefoot.errors import InputError
 from surefoot.models._spec import register_model
+from surefoot.models.layers._backbones import check_channels
 
 CLASS_LAYERS = r".*\.classifier\."
 
@@ -29,10 +30,11 @@ class SegmenterOutput(NamedTuple):
 
 
 class Segmenter(nn.Module):
-    """A network from normalised float RGB images, ``(N, 3, H, W)``, to a `SegmenterOutput`.
+    """A network from normalised float images, ``(N, in_channels, H, W)``, to a `SegmenterOutput`.
 
     Attributes:
         num_classes: Channels of the logits.
+        in_channels: Bands of the images: the option of that name, or else 3.
         align_corners: How the logits are to be resized to the image.
         auxiliary_weights: The loss weight of each auxiliary head; the main head's is 1.
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
@@ -55,6 +57,7 @@ class Segmenter(nn.Module):
     def __init__(self, num_classes: int, **options: Any) -> None:
         super().__init__()
         self.num_classes = num_classes
+        self.in_channels = options.get("in_channels", 3)
         self.options = options
         self.auxiliary_weights: tuple[float, ...] = ()
         self.auxiliary_heads = nn.ModuleList()
@@ -65,14 +68,15 @@ class Segmenter(nn.Module):
             yield from self.get_submodule("backbone").parameters()
 
     def forward(self, images: Tensor) -> SegmenterOutput:
-        if images.ndim != 4 or images.shape[1] != 3 or not images.is_floating_point():
+        if images.ndim != 4 or images.shape[1] != self.in_channels or not images.is_floating_point():
+            allowed = f"floating point, (N, {self.in_channels}, H, W)"
             raise InputError(
-                f"images must be floating point, (N, 3, H, W), not {images.dtype}, {tuple(images.shape)}",
+                f"images must be {allowed}, not {images.dtype}, {tuple(images.shape)}",
                 source=type(self).__name__,
                 argument="images",
                 value=tuple(images.shape),
-                allowed="floating point, (N, 3, H, W)",
-                hint="Pass a batch of RGB images, channels before rows, normalised by mean and deviation.",
+                allowed=allowed,
+                hint="Pass a batch of images, channels before rows, normalised by mean and deviation.",
             )
         main, others = self._features(images)
         logits = self.head(main)
@@ -87,6 +91,12 @@ class Segmenter(nn.Module):
     def _features(self, images: Tensor) -> tuple[Tensor | Sequence[Tensor], Sequence[Tensor]]:
         """The main head's input, and one for each auxiliary head."""
         raise NotImplementedError
+
+
+def channels_option(in_channels: int) -> dict[str, Any]:
+    """For a built-in model's `options`. Runs on RGB images store none, as they never have."""
+    check_channels("the model", in_channels)
+    return {} if in_channels == 3 else {"in_channels": in_channels}
 
 
 def add_segmenter(name: str, build: Callable[..., Segmenter]) -> None:

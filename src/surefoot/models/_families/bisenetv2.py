@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
-from surefoot.models._spec import register_model
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
+from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, FCNHead, SeparableConv
 from surefoot.models.layers._blocks import he_initialised, spatial_mean
 from surefoot.models.layers._heads import auxiliary_head
@@ -16,12 +16,14 @@ from surefoot.ops import resize_bilinear
 class BiSeNetV2(Segmenter):
     """Logits at 1/8; auxiliary logits at 1/4, 1/8, 1/16 and 1/32."""
 
-    def __init__(self, num_classes: int, *, auxiliary: bool = True) -> None:
-        super().__init__(num_classes, auxiliary=auxiliary)
+    def __init__(self, num_classes: int, *, auxiliary: bool = True, in_channels: Count = 3) -> None:
+        super().__init__(num_classes, auxiliary=auxiliary, **channels_option(in_channels))
         self.detail = nn.Sequential(
-            _detail_stage(3, 64, depth=2), _detail_stage(64, 64, depth=3), _detail_stage(64, 128, depth=3)
+            _detail_stage(in_channels, 64, depth=2),
+            _detail_stage(64, 64, depth=3),
+            _detail_stage(64, 128, depth=3),
         )
-        self.stem = Stem()
+        self.stem = Stem(in_channels)
         self.stages = nn.ModuleList(
             [
                 _semantic_stage(16, 32, depth=2),
@@ -33,9 +35,9 @@ class BiSeNetV2(Segmenter):
         self.aggregation = GuidedAggregation(128)
         self.head = FCNHead(128, 1024, num_classes)
         if auxiliary:
-            for in_channels, channels in ((16, 16), (32, 64), (64, 256), (128, 1024)):
+            for stage_channels, channels in ((16, 16), (32, 64), (64, 256), (128, 1024)):
                 self._add_auxiliary_head(
-                    auxiliary_head(in_channels, channels, num_classes, depth=2), weight=1.0
+                    auxiliary_head(stage_channels, channels, num_classes, depth=2), weight=1.0
                 )
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -46,9 +48,9 @@ class BiSeNetV2(Segmenter):
 
 
 class Stem(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, in_channels: int) -> None:
         super().__init__()
-        self.first = ConvNorm(3, 16, 3, stride=2)
+        self.first = ConvNorm(in_channels, 16, 3, stride=2)
         self.convs = nn.Sequential(ConvNorm(16, 8, 1), ConvNorm(8, 16, 3, stride=2))
         self.merge = ConvNorm(32, 16, 3)
 

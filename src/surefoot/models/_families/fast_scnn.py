@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
-from surefoot.models._spec import register_model
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
+from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, PyramidPooling, SeparableConv
 from surefoot.models.layers._heads import SegmentationHead, auxiliary_head
 from surefoot.nn import SyncBatchNorm
@@ -13,10 +13,12 @@ from surefoot.ops import resize_bilinear
 class FastSCNN(Segmenter):
     """Logits at 1/8; auxiliary logits at 1/32 and 1/8."""
 
-    def __init__(self, num_classes: int, *, auxiliary: bool = True) -> None:
-        super().__init__(num_classes, auxiliary=auxiliary)
+    def __init__(self, num_classes: int, *, auxiliary: bool = True, in_channels: Count = 3) -> None:
+        super().__init__(num_classes, auxiliary=auxiliary, **channels_option(in_channels))
         self.downsample = nn.Sequential(
-            ConvNorm(3, 32, 3, stride=2), SeparableConv(32, 48, stride=2), SeparableConv(48, 64, stride=2)
+            ConvNorm(in_channels, 32, 3, stride=2),
+            SeparableConv(32, 48, stride=2),
+            SeparableConv(48, 64, stride=2),
         )
         self.stages = nn.Sequential(
             _stage(64, 64, stride=2), _stage(64, 96, stride=2), _stage(96, 128, stride=1)

@@ -5,8 +5,8 @@ from os import PathLike
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
-from surefoot.models._spec import register_model
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
+from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, FCNHead, PyramidPooling, create_backbone
 from surefoot.models.layers._heads import auxiliary_head
 from surefoot.ops import resize_bilinear
@@ -24,13 +24,20 @@ class ICNet(Segmenter):
         backbone: str | None = None,
         pretrained: str | PathLike | None = None,
         auxiliary: bool = True,
+        in_channels: Count = 3,
     ) -> None:
-        resnet = create_backbone(backbone, pretrained, dilated=True, choices=BACKBONES)
-        super().__init__(num_classes, backbone=resnet.name, auxiliary=auxiliary)
+        resnet = create_backbone(
+            backbone, pretrained, dilated=True, choices=BACKBONES, in_channels=in_channels
+        )
+        super().__init__(
+            num_classes, backbone=resnet.name, auxiliary=auxiliary, **channels_option(in_channels)
+        )
         self.backbone = resnet
         resnet.maxpool.ceil_mode = True
         self.fine = nn.Sequential(
-            ConvNorm(3, 32, 3, stride=2), ConvNorm(32, 32, 3, stride=2), ConvNorm(32, 64, 3, stride=2)
+            ConvNorm(in_channels, 32, 3, stride=2),
+            ConvNorm(32, 32, 3, stride=2),
+            ConvNorm(32, 64, 3, stride=2),
         )
         self.project_medium = ConvNorm(resnet.channels[1], 256, 1)
         self.pyramid = PyramidPooling(resnet.channels[3], 512, 512, input_first=False)

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
-from surefoot.models._spec import register_model
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
+from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, create_backbone
 from surefoot.models.layers._blocks import averaging_matrix, he_initialised, pool_separably
 from surefoot.models.layers._heads import SegmentationHead
@@ -29,9 +29,14 @@ class LRASPP(Segmenter):
         backbone: str | None = None,
         pretrained: str | PathLike | None = None,
         auxiliary: bool = True,
+        in_channels: Count = 3,
     ) -> None:
-        network = create_backbone(backbone, pretrained, dilated=True, choices=BACKBONES)
-        super().__init__(num_classes, backbone=network.name, auxiliary=auxiliary)
+        network = create_backbone(
+            backbone, pretrained, dilated=True, choices=BACKBONES, in_channels=in_channels
+        )
+        super().__init__(
+            num_classes, backbone=network.name, auxiliary=auxiliary, **channels_option(in_channels)
+        )
         self.backbone = network
         self.head = SegmentationHead(Decoder(*network.channels), WIDTH, num_classes)
         for module in self.head.modules():

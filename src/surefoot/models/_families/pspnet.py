@@ -4,8 +4,8 @@ from os import PathLike
 
 from torch import Tensor
 
-from surefoot.models._segmenter import CLASS_LAYERS, Segmenter
-from surefoot.models._spec import register_model
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
+from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import FCNHead, PyramidPooling, create_backbone
 from surefoot.models.layers._heads import SegmentationHead
 
@@ -22,10 +22,15 @@ class PSPNet(Segmenter):
         backbone: str | None = None,
         pretrained: str | PathLike | None = None,
         auxiliary: bool = True,
+        in_channels: Count = 3,
         align_corners: bool = False,
     ) -> None:
-        network = create_backbone(backbone, pretrained, dilated=True, choices=BACKBONES)
-        super().__init__(num_classes, backbone=network.name, auxiliary=auxiliary)
+        network = create_backbone(
+            backbone, pretrained, dilated=True, choices=BACKBONES, in_channels=in_channels
+        )
+        super().__init__(
+            num_classes, backbone=network.name, auxiliary=auxiliary, **channels_option(in_channels)
+        )
         if align_corners:  # Earlier runs do not store this option, and must still resume.
             self.align_corners = self.options["align_corners"] = True
         self.backbone = network

@@ -11,6 +11,7 @@ from annotated_types import Ge
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot.models._segmenter import channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import (
     FPN,
@@ -30,7 +31,7 @@ _USUAL_AREA = 1024 * 1024
 
 
 class RotatedDetector(nn.Module):
-    """A two-stage detector of `(cx, cy, w, h, theta)` boxes in normalised float RGB images of any size.
+    """A two-stage detector of `(cx, cy, w, h, theta)` boxes in normalised float images of any size.
 
     Args:
         num_classes: Without the background.
@@ -42,6 +43,7 @@ class RotatedDetector(nn.Module):
         anchor_size: The side of the square anchor at stride 4. Each further level doubles it.
         proposals: For an image.
         samples: How many of an image's proposals a step trains on. It trains on half as many anchors.
+        in_channels: Bands of the images.
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
@@ -71,6 +73,7 @@ class RotatedDetector(nn.Module):
         anchor_size: Annotated[float, Ge(1)] = 32,
         proposals: Count = 2000,
         samples: Annotated[int, Ge(4)] = 512,
+        in_channels: Count = 3,
     ) -> None:
         super().__init__()
         sizes = {
@@ -85,13 +88,14 @@ class RotatedDetector(nn.Module):
             if isinstance(value, bool) or not least <= value < math.inf:
                 raise bad_argument(self._name, option, value, f"a number of at least {least}")
         freeze = pretrained is not None if freeze is None else freeze
-        self.num_classes = num_classes
-        self.backbone = create_backbone(backbone, pretrained, freeze=freeze)
+        self.num_classes, self.in_channels = num_classes, in_channels
+        self.backbone = create_backbone(backbone, pretrained, freeze=freeze, in_channels=in_channels)
         self.pyramid = FPN(self.backbone.channels, width, extra_level=True)
         anchors = AnchorGenerator(anchor_size, angles=self._anchor_angles, stride=self.backbone.strides[0])
         self.proposer = RegionProposalNetwork(width, num_classes, anchors, **self._rpn_design)
         self.head = RoIHead(width, head_width, num_classes, self.backbone.strides, **self._head_design)
         self.options: dict[str, Any] = {"backbone": self.backbone.name, "freeze": freeze, **sizes}
+        self.options |= channels_option(in_channels)
 
     def backbone_parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that ``pretrained`` fills."""
@@ -110,7 +114,7 @@ class RotatedDetector(nn.Module):
         """Find the objects or, given the ground truth, compute the losses.
 
         Args:
-            images: `(B, 3, H, W)`.
+            images: `(B, in_channels, H, W)`.
             boxes: `(B, G, 5)`, in pixels and radians.
             labels: `(B, G)` classes, with -1 in the rows that are padding.
             score_threshold: Detections score more than this.
@@ -157,7 +161,7 @@ class RotatedDetector(nn.Module):
         return self.options[option] * max(images.shape[2] * images.shape[3], _USUAL_AREA) // _USUAL_AREA
 
     def _check_images(self, images: Tensor) -> None:
-        check_tensor(self._name, "images", images, ("B", 3, "H", "W"), FLOATS)
+        check_tensor(self._name, "images", images, ("B", self.in_channels, "H", "W"), FLOATS)
         check_devices(self._name, model=self.proposer.shapes, images=images)
         if 0 in images.shape[2:]:
             raise bad_argument(

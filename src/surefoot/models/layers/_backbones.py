@@ -13,7 +13,13 @@ from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument
 from surefoot.errors import InputError, _unknown_name
-from surefoot.models._pretrained import hub_architecture, misfit_error, misfits, read_weights
+from surefoot.models._pretrained import (
+    hub_architecture,
+    misfit_error,
+    misfits,
+    read_weights,
+    with_input_channels,
+)
 from surefoot.models.layers._freezing import Wiring, freeze_norms, parameters_behind
 from surefoot.nn import SyncBatchNorm
 
@@ -32,7 +38,7 @@ _ANY_SIZE: tuple[dict[str, Any], ...] = (
     {"dynamic_img_size": True, "dynamic_img_pad": True},
     {"strict_img_size": False},
 )
-_TRIAL_IMAGE = (1, 3, 96, 128)
+_TRIAL_SIZE = (96, 128)
 
 
 @torch.inference_mode(False)  # The trial run needs autograd.
@@ -43,8 +49,9 @@ def create_backbone(
     freeze: bool = False,
     dilated: bool = False,
     choices: Sequence[str] | None = None,
+    in_channels: int = 3,
 ) -> Any:
-    """A timm model, from `(N, 3, H, W)` images to a list of `(N, C, h, w)` feature maps, finest first.
+    """A timm model, from `(N, in_channels, H, W)` images to a list of `(N, C, h, w)` maps, finest first.
 
     It gives four maps, at strides 4 to 32, and needs sides of at least 32. Its norms are `SyncBatchNorm`s,
     and only parameters that the maps depend on ask for a gradient.
@@ -55,6 +62,7 @@ def create_backbone(
         freeze: Fix the batch norms, and the layers up to stride 4.
         dilated: Stay at stride 8, as mmsegmentation's ResNets and MobileNets do. There are only those.
         choices: The names to allow. The first is the default.
+        in_channels: The images' bands. Unless 3, the pretrained first layer is adapted, and never frozen.
 
     Returns:
         A module in training mode, with the attributes `name`, and `channels` and `strides` for each map.
@@ -71,6 +79,7 @@ def create_backbone(
     """
     if freeze and dilated:
         raise bad_argument("create_backbone", "freeze", freeze, "False for a dilated backbone")
+    check_channels("create_backbone", in_channels)
     candidates = choices or (_DILATED if dilated else _RECOGNISED)
     published = None if pretrained is None else hub_architecture(pretrained)
     for each, source in ((name, None), (published, str(pretrained))):
@@ -80,14 +89,14 @@ def create_backbone(
         if each is not None:
             _check_name(each, dilated)
     if pretrained is None:
-        return _build(name or candidates[0], dilated, freeze)
+        return _build(name or candidates[0], dilated, freeze, in_channels)
 
     weights = read_weights(pretrained)
     name = name or published or _nearest(weights, candidates, dilated)[0]
-    backbone = _build(name, dilated, freeze)
+    backbone = _build(name, dilated, freeze, in_channels)
     body = backbone if dilated else backbone.body
     own = body.state_dict()
-    kept = _without_classifier(weights, own, dilated)
+    kept = with_input_channels(_without_classifier(weights, own, dilated), own, in_channels)
     if faults := misfits(kept, own):
         nearest, fits = _nearest(weights, candidates, dilated)
         if fits:
@@ -100,6 +109,11 @@ def create_backbone(
         raise misfit_error(str(pretrained), name, faults, hint)
     body.load_state_dict(own | kept)
     return backbone
+
+
+def check_channels(source: str, in_channels: int) -> None:
+    if isinstance(in_channels, bool) or not isinstance(in_channels, int) or in_channels < 1:
+        raise bad_argument(source, "in_channels", in_channels, "a whole number of at least 1")
 
 
 class PyramidBackbone(nn.Module):
@@ -150,13 +164,13 @@ def _check_name(name: str, dilated: bool) -> None:
     )
 
 
-def _build(name: str, dilated: bool, freeze: bool) -> Any:
+def _build(name: str, dilated: bool, freeze: bool, in_channels: int) -> Any:
     if dilated:
-        return _body(name, dilated)
+        return _body(name, dilated, in_channels)
     try:
-        backbone = PyramidBackbone(name, _body(name, dilated)).eval()
+        backbone = PyramidBackbone(name, _body(name, dilated, in_channels)).eval()
         with torch.enable_grad():
-            wiring = Wiring(backbone, torch.zeros(_TRIAL_IMAGE))
+            wiring = Wiring(backbone, torch.zeros(1, in_channels, *_TRIAL_SIZE))
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         hint = "Choose one that does, such as a ResNet, ConvNeXt, EfficientNet, Swin or ViT."
         problem = f"timm's {name} gives no feature maps for images of any size ({error})"
@@ -165,7 +179,9 @@ def _build(name: str, dilated: bool, freeze: bool) -> Any:
     # DDP expects a gradient for every parameter that asks for one.
     trained = parameters_behind(wiring.outputs)
     if freeze and backbone.has_fine_stage:
-        trained -= parameters_behind(wiring.outputs[:1])
+        # What a first layer has learnt from red, green and blue is only a start for other bands.
+        first = wiring.first_weights if in_channels != 3 else set()
+        trained -= parameters_behind(wiring.outputs[:1]) - first
     for parameter in backbone.parameters():
         parameter.requires_grad_(parameter in trained)
     if freeze:
@@ -175,18 +191,18 @@ def _build(name: str, dilated: bool, freeze: bool) -> Any:
     return backbone.train()
 
 
-def _body(name: str, dilated: bool) -> nn.Module:
+def _body(name: str, dilated: bool, in_channels: int = 3) -> nn.Module:
     """The module that holds timm's tensors."""
     import timm
 
     if dilated:
         from surefoot.models.layers._dilated import DilatedMobileNet, DilatedResNet
 
-        return DilatedResNet(name) if name.startswith("resnet") else DilatedMobileNet(name)
+        return (DilatedResNet if name.startswith("resnet") else DilatedMobileNet)(name, in_channels)
     for options in _ANY_SIZE:
         with suppress(TypeError):
-            return timm.create_model(name, features_only=True, **options)
-    return timm.create_model(name, features_only=True)
+            return timm.create_model(name, features_only=True, in_chans=in_channels, **options)
+    return timm.create_model(name, features_only=True, in_chans=in_channels)
 
 
 def _nearest(weights: Mapping[str, Tensor], candidates: Sequence[str], dilated: bool) -> tuple[str, bool]:
@@ -195,7 +211,9 @@ def _nearest(weights: Mapping[str, Tensor], candidates: Sequence[str], dilated: 
     for name in candidates:
         with torch.device("meta"):
             own = _body(name, dilated).state_dict()
-        counts[name] = len(misfits(_without_classifier(weights, own, dilated), own))
+        counts[name] = len(
+            misfits(with_input_channels(_without_classifier(weights, own, dilated), own, 3), own)
+        )
         if not counts[name]:
             return name, True
     return min(counts, key=counts.__getitem__), False

@@ -25,7 +25,7 @@ class DilatedResNet(nn.Module):
         name: ``resnet18``, ``resnet50`` or ``resnet101``; a final ``c`` swaps the 7x7 stem for three 3x3s.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, in_channels: int = 3) -> None:
         super().__init__()
         self.name, self.strides = name, [4, 8, 8, 8]
         basic = name.startswith("resnet18")
@@ -33,6 +33,7 @@ class DilatedResNet(nn.Module):
             resnet.BasicBlock if basic else LeanBottleneck,
             _DEPTHS[name.removesuffix("c")],
             num_classes=0,
+            in_chans=in_channels,
             output_stride=8,
             norm_layer=SyncBatchNorm,
             **({"stem_type": "deep", "stem_width": 32} if name.endswith("c") else {}),
@@ -72,9 +73,10 @@ class DilatedMobileNet(nn.Module):
     V2 gives two maps at stride 8; V3 gives strides 2, 4 and 8.
     """
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, in_channels: int = 3) -> None:
         super().__init__()
-        source: Any = SyncBatchNorm.convert_sync_batchnorm(timm.create_model(name, num_classes=0))
+        source: Any = timm.create_model(name, num_classes=0, in_chans=in_channels)
+        SyncBatchNorm.convert_sync_batchnorm(source)
         self.conv_stem, self.bn1, self.blocks = source.conv_stem, source.bn1, source.blocks
         is_v2 = name.startswith("mobilenetv2")
         self.name, self.strides = name, [8, 8] if is_v2 else [2, 4, 8]

@@ -20,9 +20,11 @@ class Wiring:
     Attributes:
         outputs: What it gave.
         conv_before: The convolution that feeds each batch norm, where each serves only the other.
+        first_weights: Those of the convolutions that no parameter comes before.
     """
 
     def __init__(self, backbone: nn.Module, image: Tensor) -> None:
+        self.first_weights: set[Tensor] = set()
         calls: Counter[nn.Module] = Counter()
         made_by: dict[Any, nn.Conv2d] = {}
         fed_by: dict[nn.Module, Any] = {}
@@ -31,6 +33,8 @@ class Wiring:
             calls[layer] += 1
             if isinstance(layer, nn.Conv2d):
                 made_by[output.grad_fn] = layer
+                if not inputs[0].requires_grad:
+                    self.first_weights.add(layer.weight)
             else:
                 fed_by[layer] = inputs[0].grad_fn
 
