@@ -99,6 +99,7 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     if resumed:
         require_same(resumed.path.parent, "classes", resumed.header["classes"], list(dataset.classes))
     source = Source(dataset, settings.train_split, request.transform)
+    source.resumed, source.start = (one.header if one else None for one in (resumed, start))
     fit = task_type.fit(spec, settings, source)
     model = world.main_first(lambda: new_model(spec, fit, dataset.classes, resumed, start, terminal))
     frozen = frozen_norms(model)

@@ -117,7 +117,15 @@ class Repeatable:
 
 
 class Source:
-    """The training samples, after the user's transform. Each depends on its index and generator alone."""
+    """The training samples, after the user's transform. Each depends on its index and generator alone.
+
+    Attributes:
+        resumed: The header of the run that goes on, whose measurements of the data must be kept.
+        start: That of the run that is fine-tuned.
+    """
+
+    resumed: Mapping[str, Any] | None = None
+    start: Mapping[str, Any] | None = None
 
     def __init__(self, dataset: Any, split: str, transform: Any = None) -> None:
         self.dataset, self.split, self.samples = dataset, split, dataset.split(split)
