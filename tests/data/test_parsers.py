@@ -33,6 +33,7 @@ from surefoot.data._segmentation.dataset import read_mask_file
 from surefoot.errors import InputError
 from tests.damage import check_parser
 from tests.data import trees
+from tests.data.clouds.files import SAMPLES as MORE_CLOUDS
 from tests.data.lidar import trees as lidar
 from tests.data.lidar.test_clouds import FORMS as CLOUDS
 from tests.data.lidar.test_clouds import POINTS
@@ -109,6 +110,7 @@ FILES = {
     "names.txt": ("ship 0\nsmall car 1\n", read_class_names),
     **{f"points_{kind}.txt": (text, read) for kind, (read, text, _) in POINT_FILES.items()},
     **{name: (write(POINTS[:24]), cloud) for name, write in CLOUDS.items()},
+    **{name: (write(), cloud) for name, write in MORE_CLOUDS.items()},
     "labels.npy": (lidar.npy(np.arange(9)), read_point_labels),
     "scan.label": (np.arange(48, 57, dtype="<u4").tobytes(), read_point_labels),
     "image.jpg": (picture("JPEG", exif=trees.exif(6)), image),

@@ -10,7 +10,15 @@ from typing import IO, Any
 import numpy as np
 
 from surefoot._files import atomic_path
-from surefoot.data._io.las import decoding, extended_records, open_reader, point_chunks
+from surefoot.data._io.las import (
+    chunk_table,
+    decoding,
+    end_of_points,
+    extended_records,
+    laz_record,
+    open_reader,
+    point_chunks,
+)
 from surefoot.data._io.records import read_at, size_of
 
 EXTRA_DIMENSION = "prediction"
@@ -40,9 +48,7 @@ def write_classified(source: Path, path: Path, classes: Classes) -> None:
     with open_reader(source) as reader:
         header = reader.header
     start, records = header.offset_to_point_data, list(extended_records(source, header))
-    tail = header.start_of_first_evlr if records else size_of(source)
-    if start <= (waveforms := header.start_of_waveform_data_packet_record) < tail:
-        tail = waveforms
+    tail, waveforms = end_of_points(source, header), header.start_of_waveform_data_packet_record
     with atomic_path(path, durable=False) as scratch, scratch.open("w+b") as file:
         file.write(read_at(source, 0, start))
         if is_compressed := header.are_points_compressed and header.point_count:
@@ -55,13 +61,13 @@ def write_classified(source: Path, path: Path, classes: Classes) -> None:
             original.seek(tail)
             shutil.copyfileobj(original, file)
         pages = [one[2:] for one in records if one[:2] == (_COPC, _COPC_PAGES)] if is_compressed else []
-        places = [_WAVEFORMS_AT] * (waveforms >= tail) + [_EVLRS_AT] * bool(records)
+        places = [_WAVEFORMS_AT] * (tail <= waveforms < size_of(source)) + [_EVLRS_AT] * bool(records)
         for place in places + [_COPC_ROOT_AT] * bool(pages):
             file.seek(place)
             file.write(_OFFSET.pack(_OFFSET.unpack(read_at(source, place, _OFFSET.size))[0] + moved))
         for page_start, size in pages:
             file.flush()
-            tables = _chunk_table(source, header), _chunk_table(scratch, header)
+            tables = chunk_table(source, header), chunk_table(scratch, header)
             file.seek(page_start + moved)
             file.write(_moved_nodes(read_at(source, page_start, size), start, *tables, moved))
 
@@ -73,12 +79,13 @@ def write_with_extra_dimension(source: Path, path: Path, classes: Classes) -> No
     with open_reader(source) as reader:
         header = reader.header
     extended = [
-        laspy.VLR(user, number, record_data=read_at(source, start, size))
+        laspy.VLR(user.encode("ascii", "replace").decode(), number, record_data=read_at(source, start, size))
         for user, number, start, size in extended_records(source, header)
         if user != _COPC
     ]
     with decoding(source):
         header.vlrs[:] = [one for one in header.vlrs if one.user_id != _COPC]
+        header.version = max(header.version, laspy.header.Version(1, 1))  # laspy cannot write 1.0.
         if EXTRA_DIMENSION in header.point_format.dimension_names:
             header.remove_extra_dim(EXTRA_DIMENSION)
         header.add_extra_dim(laspy.ExtraBytesParams(EXTRA_DIMENSION, np.int32))
@@ -102,40 +109,23 @@ def _paired(source: Path, classes: Classes) -> Iterator[tuple[Any, np.ndarray]]:
         codes = codes[len(points) :]
 
 
-def _laz_record(header: Any) -> Any:
-    import lazrs
-
-    return lazrs.LazVlr(header.vlrs.get("LasZipVlr")[0].record_data)
-
-
-def _chunk_table(path: Path, header: Any) -> list[tuple[int, int]]:
-    """The points and the bytes of each compressed chunk."""
-    import lazrs
-
-    with decoding(path), path.open("rb") as file:
-        file.seek(header.offset_to_point_data)
-        return lazrs.read_chunk_table(file, _laz_record(header))
-
-
 def _compress(arrays: Iterable[np.ndarray], file: IO[bytes], source: Path, header: Any) -> None:
     """In the chunks that the source has, since its header is kept."""
     import lazrs
 
-    record = _laz_record(header)
-    if not record.uses_variable_size_chunks():
-        compressor = lazrs.ParLasZipCompressor(file, record)
-        for array in arrays:
-            compressor.compress_many(array.view(np.uint8))
-    else:
-        compressor, done = lazrs.LasZipCompressor(file, record), 0
-        starts = np.cumsum([points for points, _ in _chunk_table(source, header)])
-        for array in arrays:
-            cuts = np.unique(starts[(starts >= done) & (starts < done + len(array)) & (starts > 0)]) - done
-            for number, part in enumerate(np.split(array, cuts)):
-                if number:
-                    compressor.finish_current_chunk()
-                compressor.compress_many(part.view(np.uint8))
-            done += len(array)
+    table, record = chunk_table(source, header), laz_record(header)
+    starts = np.cumsum(
+        [points for points, _ in table if points and record.uses_variable_size_chunks()], dtype=int
+    )
+    compressor, done = lazrs.LasZipCompressor(file, record), 0
+    for array in arrays:
+        for number, part in enumerate(
+            np.split(array, starts[(starts >= done) & (starts < done + len(array))] - done)
+        ):
+            if number:
+                compressor.finish_current_chunk()
+            compressor.compress_many(part.view(np.uint8))
+        done += len(array)
     compressor.done()
     file.seek(0, 2)
 
