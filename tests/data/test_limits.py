@@ -20,7 +20,7 @@ from surefoot.data._report import raise_for_errors
 from surefoot.data._rotated.label_files import read_dota
 from surefoot.data._rotated.results import read_results
 from surefoot.data._shapes import coco as coco_json
-from surefoot.data._shapes import yolo_yaml
+from surefoot.data._shapes import voc, yolo_yaml
 from tests.cli.program import train
 from tests.data.lidar.trees import npy
 from tests.data.rotated.trees import coco, write
@@ -59,6 +59,7 @@ PAST = {
     "boxes.txt": (LINES, 0, read_boxes),
     "classes.txt": (b"", text.MAX_TEXT_BYTES + 1, classes.read_class_names),
     "all.json": (b"", text.MAX_WHOLE_SPLIT_BYTES + 1, coco_json.read_coco),
+    "a.xml": (b"<annotation>", voc.MAX_BYTES + 1, voc.parse),
     "Task1_a.txt": (b"", text.MAX_WHOLE_SPLIT_BYTES + 1, lambda path: read_results(path.parent)),
     "data.yaml": (b"names:", 200 * 2**20, description),
     "deep.yaml": (b"names: " + b"[" * 100_000, 0, description),
@@ -104,6 +105,7 @@ def test_the_manual_states_the_limits():
         "A COCO": f"{text.MAX_WHOLE_SPLIT_BYTES // GIB} GiB",
         "Any other text": f"{text.MAX_TEXT_BYTES >> 20} MiB",
         "YOLO's": f"{yolo_yaml.MAX_BYTES >> 20} MiB, nested {yaml_text.MAX_NESTING} deep",
+        "An XML": f"{voc.MAX_BYTES >> 20} MiB",
         "A settings": f"{config_file.MAX_BYTES >> 10} KiB",
     }
     for subject, limit in limits.items():

@@ -152,7 +152,11 @@ PARTS = [
     ("dota", "val.txt", "images/a.png\n"),
     ("yolo", "labels/a.txt", rotated.SHIP_IN_YOLO),
     ("yolo", "data.yaml", "train: images\nnc: 1\nnames:\n  0: ship"),
+    ("yolo", "labels/b.txt", f"{rotated.SHIP_IN_YOLO} 0.1 0.3\n0 0.5 0.5 0.2 0.2"),
     ("coco", "all.json", rotated.coco(file_name="images/a.png")),
+    ("coco", "shapes.json", rotated.coco(*rotated.COCO_SHAPES, file_name="images/a.png")),
+    ("labelme", "images/a.json", rotated.labelme(*rotated.LABELME_SHAPES)),
+    ("voc", "images/a.xml", rotated.voc(*rotated.VOC_BOXES.values())),
 ]
 
 

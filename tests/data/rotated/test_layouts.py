@@ -210,7 +210,7 @@ def test_masks_and_upright_coco_boxes_are_not_claimed(tmp_path):
     write((tmp_path / "masks").rename(tmp_path / "labels") / "notes.txt", "drawn in 2020")
     assert check_any(tmp_path).format == "folder"
     picture(tmp_path / "a.png")
-    with pytest.raises(InputError, match="COCO dataset of 1 axis-aligned box"):
+    with pytest.raises(InputError, match="COCO dataset of axis-aligned boxes"):
         check_any(tmp_path, "coco")
 
 

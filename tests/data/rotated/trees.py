@@ -42,6 +42,55 @@ def coco(*boxes, file_name="a.png", **changes):
     return json.dumps(content | changes, indent=1)
 
 
+def labelme(*shapes, **changes):
+    """The text of a LabelMe file. A shape is its type and points, and perhaps more fields."""
+    shapes = [
+        {"label": "ship", "shape_type": kind, "points": points, **dict(*more)}
+        for kind, points, *more in shapes
+    ]
+    content = {
+        "shapes": shapes,
+        "imagePath": "a.png",
+        "imageData": None,
+        "imageHeight": 50,
+        "imageWidth": 100,
+    }
+    return json.dumps(content | changes)
+
+
+def tags(**values):
+    return "".join(f"<{tag}>{value}</{tag}>" for tag, value in values.items())
+
+
+def voc(*boxes):
+    objects = "".join(tags(object=tags(name="ship") + box) for box in boxes)
+    return tags(annotation=tags(filename="old", size=tags(width=100, height=50)) + objects)
+
+
+# Each of these is a box of 50 x 10 around (50, 25), with its right end lower: its sine is 0.6.
+BAR = [[33, 6], [73, 36], [67, 44], [27, 14]]
+FLAT_BAR = [value for corner in BAR for value in corner]
+RADIANS, DEGREES = 0.6435011088, 36.86989765
+_DIOR = [
+    f"{axis}_{corner}" for corner in ("left_top", "right_top", "right_bottom", "left_bottom") for axis in "xy"
+]
+VOC_BOXES = {
+    "roLabelImg": tags(type="robndbox", robndbox=tags(cx=50, cy=25, w=50, h=10, angle=RADIANS)),
+    "CVAT": tags(
+        bndbox=tags(xmin=25, ymin=20, xmax=75, ymax=30),
+        attributes=tags(attribute=tags(name="rotation", value=DEGREES)),
+    ),
+    "SSDD": tags(rotated_bndbox=tags(**{f"{'xy'[n % 2]}{n // 2 + 1}": v for n, v in enumerate(FLAT_BAR)})),
+    "DIOR": tags(robndbox=tags(**dict(zip(_DIOR, FLAT_BAR, strict=True))), angle=7),
+}
+LABELME_SHAPES = [("rotation", BAR), ("polygon", [[1, 1], [9, 1], [5, 4]]), ("circle", [[9, 9], [9, 5]])]
+COCO_SHAPES = [
+    {"bbox": [50, 25, 50, 10, DEGREES], "segmentation": [FLAT_BAR]},
+    {"bbox": [5, 20, 50, 10], "attributes": {"rotation": 30}},
+    {"segmentation": {"size": SIZE, "counts": [60, 5, 45, 5, 4885]}},
+]
+
+
 def open_and_check(root, format=None):
     dataset = checked(read_dataset(root, "rotated", format))
     return dataset, dataset.report

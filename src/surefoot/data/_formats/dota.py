@@ -82,6 +82,7 @@ def _note_other_versions(labels: Path, findings: Findings) -> None:
             )
 
 
+_IMAGES = {"images, as train/images/NAME.png": r"(^|/)images/.*[.](jpe?g|png|bmp|tiff?)$"}
 _register = partial(
     register_format, task="rotated", folders=(*IMAGE_FOLDERS, *_ANY_LABELS, "trainval"), priority=-30
 )
@@ -93,7 +94,7 @@ _register(
     accept=partial(recognise, named=True),
     suffixes=SUFFIXES,
     parts={
-        "images, as train/images/NAME.png": r"(^|/)images/.*[.](jpe?g|png|bmp|tiff?)$",
+        **_IMAGES,
         "labels, as train/labelTxt/NAME.txt": r"(^|/)(labeltxt[^/]*|annfiles)/.*[.]txt$",
     },
 )
@@ -103,5 +104,6 @@ for _version in ("1.5", "2.0"):  # These are read only when they are asked for.
         recognise=lambda root: False,
         read=partial(read, version=_version),
         layout=f"as dota, with labelTxt-v{_version}/ or labelTxt/",
+        parts={**_IMAGES, f"labels, as train/labelTxt-v{_version}/NAME.txt": rf"(^|/)labeltxt-v{_version}/"},
         accept=partial(recognise, names=(DOTA_VERSIONS[_version], *_UNVERSIONED), named=True),
     )

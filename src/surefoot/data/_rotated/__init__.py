@@ -35,7 +35,7 @@ from surefoot.data._rotated.dataset import (
     untangle,
     unusable,
 )
-from surefoot.data._rotated.doubts import doubts
+from surefoot.data._rotated.doubts import lost_angles
 from surefoot.data._rotated.label_files import DOTA_CLASSES, Annotations, LabelFiles, difficult_rule
 from surefoot.data._samples import Given, image_facts, is_fixed, resolved
 from surefoot.data._shapes.listing import Entry
@@ -118,7 +118,7 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
             )
             findings.append(Finding("warning", dataset.root, problem, "--format dota-v1.5 scores them."))
     if isinstance(dataset, LabelFiles):
-        findings += doubts(checked)
+        findings += lost_angles(checked)
     training = checked.splits.get("train") or checked._samples()
     heights, widths = zip(*[sample.size for sample in training] or [(0, 0)], strict=True)
     sides = longest_edges(np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in training)]))

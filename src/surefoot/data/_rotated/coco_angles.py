@@ -11,6 +11,7 @@ import numpy as np
 
 from surefoot.data._check import object_problems
 from surefoot.data._report import Finding
+from surefoot.data._rotated.doubts import mirrored_angles
 from surefoot.data._shapes import Drawing, Shape, box_corners, is_axis_aligned, is_quadrilateral
 from surefoot.data._shapes.coco import BOX_FORM, has_five_numbers, stated_box
 from surefoot.data._shapes.listing import LabelledImages
@@ -63,10 +64,15 @@ def settle_angles(listing: LabelledImages) -> None:
                 except InputError as error:
                     drawing.fail(error, shape.place)
     for path, places in files.items():
-        shapes, findings = _settled([drawing.shapes[row] for drawing, row in places], path)
+        shapes, findings = _settled(stated := [drawing.shapes[row] for drawing, row in places], path)
         listing.findings += findings
         for (drawing, row), shape in zip(places, shapes, strict=True):
             drawing.shapes[row] = shape
+        is_stated = any(_shows_angle(one) or "bbox_mode" in one.record for one in stated)
+        if not (findings or is_stated):
+            listing.findings += mirrored_angles(
+                [one for one in listing.entries() if one.annotations.path == path]
+            )
 
 
 def _settled(shapes: list[Shape], path: Path | str) -> tuple[list[Shape], list[Finding]]:

@@ -30,7 +30,7 @@ def as_boxes(drawn: LabelledImages, tool: str) -> LabelFiles:
     usable = sum(kinds[kind] for kind in _WITH_AREA)
     unread = sum(len(entry.annotations.errors) for entry in drawn.entries())  # which may be the rotated ones
     if usable == kinds["rectangle"] > unread:
-        problem = f"is a {tool} dataset of {usable:,} axis-aligned boxes, none with a rotation"
+        problem = f"is a {tool} dataset of axis-aligned boxes ({usable:,}), none with a rotation"
         raise InputError(problem, source=drawn.root, hint=_DRAW_ROTATED)
     if kinds["rectangle"] and kinds["polygon"]:
         problem = (
@@ -57,12 +57,20 @@ def as_boxes(drawn: LabelledImages, tool: str) -> LabelFiles:
 
 def _boxes_of(drawing: Drawing) -> Annotations:
     found = Annotations(drawing.path, drawing.normalised, drawing.stated_size, list(drawing.errors))
-    for shape in drawing.shapes:
+    objects: dict[object, list[Shape]] = {}
+    for row, shape in enumerate(drawing.shapes):
         if shape.kind in _WITH_AREA and shape.name != _NOT_CLASSES[0]:
-            try:
-                found.add(shape.place, shape.name, _outline(shape).ravel().tolist(), shape.difficult)
-            except InputError as error:
-                found.fail(error, shape.place)
+            # In LabelMe, the pieces of one object share a label and a group.
+            group = (
+                shape.record.get("group_id") if shape.kind == "polygon" and "points" in shape.record else None
+            )
+            objects.setdefault(row if group is None else (shape.name, str(group)), []).append(shape)
+    for first, *others in objects.values():
+        try:
+            points = np.concatenate([_outline(shape) for shape in (first, *others)])
+            found.add(first.place, first.name, points.ravel().tolist(), first.difficult)
+        except InputError as error:
+            found.fail(error, first.place)
     return found
 
 

@@ -192,8 +192,7 @@ def read_coco(path: Path) -> CocoFile:
         try:
             annotations = _look_up(found, one, "image_id")
             name = _look_up(categories, one, "category_id")["name"].strip()
-            difficult = any(one.get(key) not in (None, 0, "0") for key in _NOT_SCORED)
-            annotations.shapes.append(Shape(place, name, *_geometry(one), difficult, one))
+            annotations.shapes.append(Shape(place, name, *_geometry(one), _is_difficult(one), one))
         except InputError as error:
             findings.error(path, f"{place}: {error.problem}", error.hint)
     in_order = sorted(categories, key=lambda key: (len(key), key))
@@ -250,6 +249,12 @@ def _places(text: str, objects: list[dict[str, Any]]) -> Iterator[str]:
 
 def has_five_numbers(record: Mapping[str, Any]) -> bool:
     return isinstance(box := record.get("bbox"), list) and len(box) == 5
+
+
+def _is_difficult(record: dict[str, Any]) -> bool:
+    """CVAT, which writes `attributes`, sets `iscrowd` on whatever was painted as a mask."""
+    is_painted = "attributes" in record and isinstance(record.get("segmentation"), dict)
+    return any(record.get(key) not in (None, 0, "0") for key in _NOT_SCORED[is_painted:])
 
 
 def _geometry(record: dict[str, Any]) -> tuple[str, tuple[np.ndarray, ...]]:

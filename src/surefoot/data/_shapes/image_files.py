@@ -24,7 +24,7 @@ _DEPTH = 2
 
 
 class Parsed(NamedTuple):
-    """`image` is the path that the file states, and `embedded` a function that gives the copy that it holds."""
+    """`image` is the path that the file states, and `embedded` gives the copy that it holds."""
 
     drawing: Drawing
     image: str = ""
@@ -71,7 +71,7 @@ class ImageFiles:
                 parsed = self.parse(path)
                 image = _image_of(path, parsed, index, root)
                 if image is None:
-                    problem = f"has no image, neither {parsed.image[:200]!r} nor one of its own name, so it is left out"
+                    problem = f"has no image, of its own name or {parsed.image[:200]!r}, so it is left out"
                     listing.findings.warn(path, problem)
                     continue
                 if used.setdefault(image, path) != path:
@@ -128,7 +128,7 @@ def _namesakes(path: Path, index: FileIndex) -> list[Path]:
 
 
 def _image_of(path: Path, parsed: Parsed, index: FileIndex, root: Path) -> Any:
-    """Files are renamed in pairs, and the path inside goes stale, so an image of the same name comes first."""
+    """Files are renamed in pairs, and the path inside goes stale, so a namesake comes first."""
     stated = Path(os.path.normpath(path.parent / parsed.image.replace("\\", "/")))
     named, split = index.find(str(stated)) if parsed.image else [], split_of(path.parent.relative_to(root))
 

@@ -21,14 +21,17 @@ def ends_of(path: Path, count: int = _BYTES_JUDGED) -> bytes:
 
 def parse_object(path: Path, text: str) -> dict[str, Any]:
     """Empty if the text is JSON of another type."""
+    return content if isinstance(content := parse_json(path, text), dict) else {}
+
+
+def parse_json(path: Path, text: str) -> Any:
     try:
-        content = json.loads(text)
+        return json.loads(text)
     except json.JSONDecodeError as error:
         problem = f"line {error.lineno}: is not valid JSON at column {error.colno} ({error.msg})"
         raise InputError(problem, source=path, position=(error.lineno,)) from None
     except (RecursionError, ValueError):
         raise InputError("is nested too deeply, or has an endless number", source=path) from None
-    return content if isinstance(content, dict) else {}
 
 
 def records(content: dict[str, Any], key: str, path: Path, hint: str) -> list[dict[str, Any]]:

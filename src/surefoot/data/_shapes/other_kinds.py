@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from surefoot.data._report import Finding
@@ -23,6 +24,8 @@ def wrong_count(values: Sequence[float]) -> str:
         return ", like YOLO pose: an axis-aligned box, then keypoints with their visibility"
     if len(values) > 6 and max(map(abs, values[:-1])) <= 2:
         return ", like corners with a confidence or a track's number after them, as predictions have"
+    if len(values) > 4 and _starts_with_a_box(np.array([values])).all():
+        return ", like an axis-aligned box with other numbers after it"
     return ", but needs a class and an x and a y for each corner"
 
 
@@ -47,60 +50,56 @@ def _starts_with_a_box(values: np.ndarray) -> np.ndarray:
 
 def _has_visibilities(values: np.ndarray) -> np.ndarray:
     flags = values[:, 6::3]
-    return (
-        np.isin(flags, (0, 1, 2)).all(1)
-        & flags.any(1)
-        & (values.shape[1] % 3 == 1)
-        & _starts_with_a_box(values)
-    )
+    is_shaped = values.shape[1] % 3 == 1 and flags.any()
+    return np.isin(flags, (0, 1, 2)).all(1) & is_shaped & _starts_with_a_box(values)
 
 
-def _is_parallelogram(values: np.ndarray) -> np.ndarray:
+def _is_parallelogram(values: np.ndarray, slack: float = 0.1) -> np.ndarray:
     """Of the first four vertices. A rectangle becomes one when the image's sides become 1."""
     if values.shape[1] not in (8, 10):
         return np.zeros(len(values), bool)
     a, b, c, d = values[:, :8].reshape(-1, 4, 2).swapaxes(0, 1)
-    return np.linalg.norm(a + c - b - d, axis=1) <= 0.1 * np.linalg.norm(a - c, axis=1)
+    return np.linalg.norm(a + c - b - d, axis=1) <= slack * np.linalg.norm(a - c, axis=1)
 
 
-def _turns_one_way(values: np.ndarray) -> np.ndarray:
-    points = values.reshape(len(values), -1, 2) @ (1, 1j)
-    edges = np.roll(points, -1, axis=1) - points
-    turns = (edges.conj() * np.roll(edges, -1, axis=1)).imag
-    return (turns >= -1e-7).all(1) | (turns <= 1e-7).all(1)
+def _solidity(row: np.ndarray) -> float:
+    """The fraction of its convex hull that a polygon fills. Where edges cross, areas cancel."""
+    points = row.reshape(-1, 2).astype(np.float32)
+    return cv2.contourArea(points) / max(cv2.contourArea(cv2.convexHull(points)), 1e-12)
 
 
 def _is_pose(values: np.ndarray) -> np.ndarray:
-    """Keypoints lie in their box, or at zero if they are not labelled."""
+    """Keypoints lie in or near their box, or at zero if they are not labelled."""
     points = values[:, 4:].reshape(len(values), -1, 2)
-    inside = (np.abs(points - values[:, None, :2]) <= values[:, None, 2:4] / 2 + _MARGIN).all(2)
-    fits = (inside | (points <= 0).all(2)).all(1) & _starts_with_a_box(values)
-    # An outline's second vertex is near its others. A box's sides, taken for a vertex, are anywhere.
-    outline = np.concatenate([values[:, None, :2], points], axis=1)
-    beyond = np.abs(values[:, 2:4] - outline.mean(1)) > np.ptp(outline, axis=1)
-    is_odd = beyond.any(1) | ~_turns_one_way(values) if values.shape[1] == 8 else beyond.any(1)
-    return fits & ~_is_parallelogram(values) & (is_odd.mean() >= 0.5)
+    inside = (np.abs(points - values[:, None, :2]) <= 0.6 * values[:, None, 2:4] + _MARGIN).all(2)
+    unlabelled = (points <= 0).all(2)
+    fits = ((inside | unlabelled).mean(1) > 0.6) & _starts_with_a_box(values)
+    # An outline's second vertex is near its others, and its edges do not cross.
+    others = np.concatenate([values[:, None, :2], points], axis=1)
+    is_odd = _is_far(values[:, 2:4], others) | (np.array(list(map(_solidity, values))) < 0.7)
+    is_odd |= unlabelled.sum(1) > 1
+    if values.shape[1] == 8:  # Perspective skews a rectangle only so far.
+        is_odd |= ~_is_parallelogram(values, 0.5)
+    return fits & (_is_parallelogram(values).mean() < 0.5) & (is_odd.mean() >= 0.5)
+
+
+def _is_far(point: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return (np.abs(point - others.mean(1)) > np.ptp(others, axis=1)).any(1)
 
 
 def _has_two_extras(values: np.ndarray) -> np.ndarray:
-    """Real triangles are rare, and do not all begin with what could be a box."""
-    return (
-        _starts_with_a_box(values) & (values.shape[1] == 6) & (len(values) >= 3) & _has_a_far_vertex(values)
-    )
-
-
-def _has_a_far_vertex(values: np.ndarray) -> bool:
-    points = values.reshape(len(values), -1, 2)
-    return bool(np.median(np.ptp(points, axis=1).max(1)) > 0.5)
+    """Real triangles that span half of the image do not all begin with what could be a box."""
+    spans = np.ptp(values.reshape(len(values), -1, 2), axis=1).max(1)
+    are_varied = len(np.unique(values, axis=0)) >= 3
+    return _starts_with_a_box(values) & (values.shape[1] == 6 and are_varied and np.median(spans) > 0.5)
 
 
 def _has_a_tail(values: np.ndarray) -> np.ndarray:
     """Four corners, and two numbers that are not a point of their outline."""
     if values.shape[1] != 10:
         return np.zeros(len(values), bool)
-    corners = values[:, :8].reshape(-1, 4, 2)
-    beyond = np.abs(values[:, 8:] - corners.mean(1)) > np.ptp(corners, axis=1)
-    return _is_parallelogram(values) & (beyond.any(1).mean() >= 0.5)
+    is_far = _is_far(values[:, 8:], values[:, :8].reshape(-1, 4, 2))
+    return _is_parallelogram(values) & (is_far.mean() >= 0.5)
 
 
 def _has_xs_first(values: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ MAX_BYTES = 16 * 2**20
 FOLDERS = (*IMAGE_FOLDERS, "annotations", "annotation", "labels", "xml", "xmls", "oriented bounding boxes")
 PARTS = {
     "an XML file for each image, as Annotations/NAME.xml": r"(?<![.]aux)[.]xml$",
-    "images, as JPEGImages/NAME.jpg": r"[.](jpe?g|png|bmp|tiff?)$",
+    "images, as JPEGImages/NAME.jpg": r"(^|/)jpegimages[^/]*/",
 }
 _FORM = (
     "An <object> has a <name>, and a <robndbox> with <cx>, <cy>, <w>, <h> and <angle> in radians clockwise."

@@ -10,6 +10,7 @@ import yaml
 
 from surefoot.data._classes import by_number
 from surefoot.data._io.folders import entries, first_folder
+from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import read_text
 from surefoot.data._io.yaml_text import TextLoader, naming_lines
 from surefoot.data._listing import SPLIT_NAMES
@@ -85,6 +86,9 @@ def read_description(given: Path) -> Description:
         raise InputError(
             "gives its splits as both folders and lists", source=path, hint="Use one or the other."
         )
+    if any(source.is_file() and source.suffix.lower() in IMAGE_SUFFIXES for source in places):
+        hint = "Give each split a folder, or a text file that lists its images."
+        raise InputError("gives a split as the paths of single images", source=path, hint=hint)
     if "train" not in sources:
         sources = {}
     elif not all(place.is_relative_to(root) for place in places):
