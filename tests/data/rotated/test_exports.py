@@ -276,7 +276,7 @@ def test_the_path_of_a_yaml_file(tmp_path, place, text):
 
 
 def test_a_yaml_file_that_leads_nowhere_says_so(tmp_path):
-    with pytest.raises(InputError, match="'images/train', are not in /gone/ships\n.*Set 'path'"):
+    with pytest.raises(InputError, match=r"'images/train', are not in /gone/ships\n.*Set 'path'"):
         open_dataset(write(tmp_path / "data.yaml", "path: /gone/ships\ntrain: images/train\nnames: [ship]"))
 
 
@@ -380,3 +380,21 @@ def test_a_yolo_dataset_without_labels(tmp_path, folder):
     for given in (tmp_path, path):
         with pytest.raises(InputError, match="YOLO dataset, but its 2 images have no label files"):
             open_dataset(given)
+
+
+def test_a_yaml_file_does_not_hide_labels_of_another_format(tmp_path):
+    exported(tmp_path / "train", "coco", BAR).joinpath("labels").mkdir()
+    write(tmp_path / "data.yaml", "train: train/images\nnames: [ship]")
+    assert open_dataset(tmp_path).format == "coco"
+
+
+def test_a_folder_of_labels_leads_to_its_dataset(tmp_path):
+    picture(tmp_path / "JPEGImages/a.png")
+    write(tmp_path / "Annotations/a.xml", voc(VOC_BOXES["roLabelImg"]))
+    assert open_dataset(tmp_path / "Annotations").root == tmp_path
+
+
+def test_lists_beside_a_yaml_file_lead_to_the_images(tmp_path):
+    labelled(tmp_path / "ships", in_yolo(BAR), labels="labels")
+    write(tmp_path / "code/one.txt", str(tmp_path / "ships/images/a.png"))
+    assert_same(polygons(write(tmp_path / "code/a.yaml", "train: one.txt\nnames: [ship]")), BAR)

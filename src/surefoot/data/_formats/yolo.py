@@ -21,6 +21,7 @@ register_format(
     folders=yolo.FOLDERS,
     accept=accept,
     suits=lambda given: yolo.kind(given) == "polygons",
+    refuse=yolo.refuse_unlabelled,
     parts=yolo.PARTS,
     suffixes=yolo.SUFFIXES,
     priority=-33,

@@ -34,7 +34,8 @@ def mirrored_angles(entries: Sequence[Entry]) -> Iterator[Finding]:
     for _, image, drawing in entries[:: len(entries) // _IMAGES_JUDGED + 1]:
         boxes = [shape.parts[0] for shape in drawing.shapes if shape.kind == "rotated"]
         boxes = [box for box in boxes if abs(_lean(box)[1]) > 0.4][:_BOXES_AN_IMAGE]
-        if boxes and len(votes) < _ENOUGH_VOTES and pixels < _MOST_PIXELS:
+        is_affordable = pixels + math.prod(drawing.stated_size or ()) < _MOST_PIXELS
+        if boxes and len(votes) < _ENOUGH_VOTES and is_affordable:
             with suppress(InputError):  # which the check reports
                 picture = read_image(image)
                 pixels += math.prod(picture.shape[:2])

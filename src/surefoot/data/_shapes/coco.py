@@ -46,7 +46,7 @@ _OWN_KEYS = re.compile(rb'"(?:file_name|category_id)"\s*:')
 _LISTED_OBJECT = re.compile(r"[\[,]\s*(?=\{)")
 _OTHER_TASKS = re.compile("(captions|person_keypoints|image_info|labels|panoptic|stuff)_")
 _FILES_JUDGED = 30
-_OBJECTS_JUDGED = 500
+_OBJECTS_JUDGED, _STARTS_TRIED = 500, 20_000
 _BOX_KEY = re.compile(r'"bbox"\s*:')
 # By the length of a box: detectron2's BoxMode, as a number or a name.
 _MODES = {4: (None, 1, "XYWH_ABS"), 5: (None, 4, "XYWHA_ABS")}
@@ -94,7 +94,7 @@ def _judged(root: Path) -> Iterable[bytes]:
 def _shapes_in(ends: bytes) -> Iterator[Shape]:
     """Of the annotations that are whole in a part of a file."""
     text, decoder = ends.decode("latin-1"), json.JSONDecoder()
-    for match in _LISTED_OBJECT.finditer(text):
+    for match in islice(_LISTED_OBJECT.finditer(text), _STARTS_TRIED):
         with suppress(ValueError, RecursionError, InputError):
             if "category_id" in (record := decoder.raw_decode(text, match.end())[0]):
                 yield Shape("", "", *_geometry(record))

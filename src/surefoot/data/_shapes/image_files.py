@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from surefoot.data._classes import CLASS_LIST, checked_names, distinct_classes, read_classes
 from surefoot.data._io.folders import comparable, entries, find_file, name_under, subfolders, walk
-from surefoot.data._io.images import list_images
+from surefoot.data._io.images import IMAGE_SUFFIXES, list_images
 from surefoot.data._listing import SPLIT_NAMES, FileIndex
 from surefoot.data._report import first_few, shorten
 from surefoot.data._shapes import Drawing, Kind, kind_of
@@ -52,7 +52,10 @@ class ImageFiles:
     skip: re.Pattern[str] | None = None
 
     def kind(self, root: Path) -> Kind | None:
-        """By a few files of each folder. None if `root` is not such a dataset."""
+        """By a few files of each folder. None if `root` is not such a dataset, or is only its labels."""
+        is_inner = root.name.lower() in self.folders and root.name.lower() not in IMAGE_FOLDERS
+        if is_inner and not any(walk(root, IMAGE_SUFFIXES, recursive=True)):
+            return None
         if not (files := list(filter(self._is_own, self._first_files(root, _DEPTH)))):
             return None
         return kind_of(shape for path in files for shape in self._drawing(path).shapes)

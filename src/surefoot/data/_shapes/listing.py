@@ -19,7 +19,7 @@ UNSPLIT = ""
 _DOWNLOAD_PART = re.compile(r"part\d+")
 _SAME_NAME = "Images and label files are matched by name."
 _MASK_FOLDER = re.compile(
-    r"mask|annot$|^(annotations?|ann_dir|labels?|gt|gtfine|segmentationclass)$", re.IGNORECASE
+    r"mask|annot$|_labels$|^(annotations?|ann_dir|labels?|gt|gtfine|segmentationclass)$", re.IGNORECASE
 )
 
 

@@ -12,9 +12,10 @@ from surefoot.data._classes import CLASS_LIST, MAX_CLASSES, read_classes
 from surefoot.data._io.folders import find_file, first_folder, subfolders, walk
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import Line, count_of, numbers
-from surefoot.data._listing import NOT_LABELS, SPLIT_NAMES
+from surefoot.data._listing import NOT_LABELS, SPLIT_NAMES, split_folders
 from surefoot.data._report import first_few
 from surefoot.data._shapes import Drawing, Kind, Shape, box_corners, is_quadrilateral
+from surefoot.data._shapes.json_text import ends_of
 from surefoot.data._shapes.lines import holds_dota, parse_lines
 from surefoot.data._shapes.listing import (
     IMAGE_FOLDERS,
@@ -49,22 +50,32 @@ def kind(given: Path) -> Kind | None:
         try:
             description = read_description(given)
         except InputError:  # which `read` raises again
-            return "empty" if not given.is_dir() or (parts and not has_masks(given)) else None
-        parts = _parts(description)
-        if not (
-            description.classes or description.sources or any(part.labels in part.images for part in parts)
-        ):
+            return "empty" if not given.is_dir() or _awaits_labels(given) else None
+        is_described, parts = bool(description.classes or description.sources), _parts(description)
+        folders = [one.labels for one in parts if one.labels and (is_described or one.labels in one.images)]
+        if any(map(holds_dota, folders)) or (folders and given.is_dir() and has_masks(given)):
             return None
-        folders = [part.labels for part in parts if part.labels]
-        if any(map(holds_dota, folders)) or (given.is_dir() and (not parts or has_masks(given))):
-            return None
-    drawings = (read_labels(path, {}) for folder in folders for path in _first_files(folder))
+        if not any(any(_first_files(folder)) for folder in folders):
+            return "empty" if is_described and (not given.is_dir() or _awaits_labels(given)) else None
+    drawings = (read_labels(path, {}) for folder in folders for path in _first_files(folder, filled=True))
     seen = set()
     for shape in (shape for drawing in drawings for shape in drawing.shapes):
         if shape.kind == "polygon" and not is_quadrilateral(shape.parts[0]):
             return "polygons"
         seen.add(shape.kind)
     return "rotated" if "polygon" in seen else "axis-aligned" if seen else "empty"
+
+
+def _awaits_labels(root: Path) -> bool:
+    """Whether it has a folder for them, and none of another format's."""
+    has_folder = any(_labels_in(folder) for folder in (root, *split_folders(root).values()))
+    return has_folder and not has_masks(root) and not any(walk(root, (".json", ".xml"), recursive=True))
+
+
+def refuse_unlabelled(root: Path) -> None:
+    """For a folder that no format reads, though it has a YOLO dataset's description and images."""
+    if (description := read_description(root)).classes:
+        _require_labels(_parts(description), root)
 
 
 def has_labels_folder(given: Path) -> bool:
@@ -90,7 +101,7 @@ def read(given: Path) -> LabelledImages:
     for part in parts:
         listing.add(part, partial(read_labels, classes=classes), optional=True)
     if not any(listing.splits.values()):
-        _refuse_unlabelled(parts, root)
+        _require_labels(parts, root)
     listing.settle_splits(description.sources if _has_lists(description) else None)
     if not classes:
         last = max((int(shape.name) for shape in listing.shapes()), default=0)
@@ -133,9 +144,10 @@ def _numbers_of(classes: Mapping[int, str]) -> str:
     return first_few(list(classes), 20) if 0 < len(classes) <= last - first else f"{first}..{last}"
 
 
-def _first_files(folder: Path) -> Iterator[Path]:
+def _first_files(folder: Path, filled: bool = False) -> Iterator[Path]:
     files = walk(folder, (".txt",), recursive=True)
-    return islice((path for path in files if path.name.lower() not in NOT_LABELS), _FILES_JUDGED)
+    labels = (path for path in files if path.name.lower() not in NOT_LABELS)
+    return islice((path for path in labels if not filled or ends_of(path, 1)), _FILES_JUDGED)
 
 
 def _has_lists(description: Description) -> bool:
@@ -170,7 +182,7 @@ def _bare_parts(root: Path) -> list[Part]:
     return [Part(UNSPLIT, [images], None)] if images else []
 
 
-def _refuse_unlabelled(parts: list[Part], root: Path) -> None:
+def _require_labels(parts: list[Part], root: Path) -> None:
     if any(part.labels and any(_first_files(part.labels)) for part in parts):
         return
     images = {

@@ -13,7 +13,7 @@ from surefoot.data._io.folders import entries, first_folder
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import read_text
 from surefoot.data._io.yaml_text import TextLoader, naming_lines
-from surefoot.data._listing import SPLIT_NAMES
+from surefoot.data._listing import SPLIT_NAMES, listed_names
 from surefoot.data._report import Finding, first_few
 from surefoot.errors import InputError
 
@@ -91,8 +91,8 @@ def read_description(given: Path) -> Description:
         raise InputError("gives a split as the paths of single images", source=path, hint=hint)
     if "train" not in sources:
         sources = {}
-    elif not all(place.is_relative_to(root) for place in places):
-        root = Path(os.path.commonpath([_above_images(place) for place in places]))
+    elif path == given:
+        root = _holder(root, places)
     return Description(root, classes, sources, findings, "kpt_shape" in content)
 
 
@@ -170,7 +170,19 @@ def _inside(root: Path, stated: Any) -> Path | None:
     return None if found == root / "images" and len(parts) > 1 and parts[-2].lower() in SPLIT_NAMES else found
 
 
+def _holder(root: Path, sources: list[Path]) -> Path:
+    """The dataset's own folder, which is `root` unless the splits lead away from that."""
+    if sources[0].is_file():
+        if first_folder(root, ["images", *SPLIT_NAMES]):
+            return root
+        lines = (line for source in sources for line in listed_names(source)[:1])
+        images = (_existing(line.path.parent, line.text) or _existing(root, line.text) for line in lines)
+        sources = [image.parent for image in images if image] or [root]
+    common = Path(os.path.commonpath(list(map(_above_images, sources))))
+    return common.parent if common != root and common.name.lower() in SPLIT_NAMES else common
+
+
 def _above_images(source: Path) -> Path:
     """The folder that holds both a split's images and its labels."""
-    named = (folder.parent for folder in (source, *source.parents) if folder.name.lower() == "images")
-    return source.parent if source.is_file() else next(named, source)
+    named = (folder.parent for folder in (source, *source.parents[:2]) if folder.name.lower() == "images")
+    return next(named, source)
