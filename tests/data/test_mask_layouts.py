@@ -80,10 +80,23 @@ def test_voc_lists_may_name_frames_without_a_mask_but_not_missing_ones(tmp_path)
     write(tmp_path / "ImageSets/Segmentation/Validation.txt", "b")
     dataset = open_dataset(tmp_path)
     assert dataset.report.images == {"train": 1, "val": 1}
-    assert "without a mask are left out: JPEGImages/c" in warnings(dataset)
+    assert [one.problem for one in dataset.report.warnings][1:] == [
+        "images without a mask are left out: JPEGImages/c"
+    ]
     write(tmp_path / "ImageSets/Segmentation/Validation.txt", "b\nd")
     with pytest.raises(InputError, match="line 2: 'd'"):
         open_dataset(tmp_path)
+
+
+def test_the_benchmarks_masks_saved_again_as_colours(tmp_path):
+    voc(tmp_path, [BLACK, (0, 64, 128), (224, 224, 192)], ["2007_000032"])
+    assert first_row(open_dataset(tmp_path)) == [0, 20, 255]
+
+
+def test_arrays_in_a_plain_folder(tmp_path):
+    trees.flat(tmp_path, [0, 1, 2]).joinpath("masks/0.png").unlink()
+    np.save(tmp_path / "masks/0.npy", stripes([4, 0, -1], np.int64))
+    assert first_row(open_dataset(tmp_path)) == [1, 0, 255]
 
 
 def test_a_voc_tree_for_each_split_must_agree_on_the_classes(tmp_path):

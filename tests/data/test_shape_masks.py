@@ -251,7 +251,7 @@ def test_caches_and_digests_follow_each_images_own_shapes(tmp_path):
 
 
 def test_a_run_on_embedded_images_scores_other_exports_and_predicts_the_datasets_numbers(tmp_path):
-    data, run, image = tmp_path / "data", tmp_path / "run", photo(tmp_path / "x.png")
+    data, run, image = tmp_path / "data", tmp_path / "run", photo(tmp_path / "new/x.png")
     for name in ("train/a", "train/b", "val/c"):
         embedded = base64.b64encode(photo(tmp_path / f"{name}.png").read_bytes()).decode()
         labelme(data, ("kite", "polygon", KITE), ("sliver", "polygon", SLIVER), name=name, imageData=embedded)
@@ -260,12 +260,16 @@ def test_a_run_on_embedded_images_scores_other_exports_and_predicts_the_datasets
         open_dataset(data).split("val")[0].image, Image.open(tmp_path / "val/c.png")
     )
     train(data, run, f"decoded_cache={tmp_path / 'decoded'}", steps=1).succeeded()
-    surefoot("predict", run, image, "--out", tmp_path / "out", "--device", "cpu").succeeded()
-    assert set(np.unique(Image.open(tmp_path / "out/masks/x.png"))) <= {9, 20, 40}
+    photo(image.with_stem("x_mask"))
+    surefoot("predict", run, image.parent, "--out", tmp_path / "out", "--device", "cpu").succeeded()
+    (predicted,) = (tmp_path / "out/masks").iterdir()
+    assert set(np.unique(Image.open(predicted))) <= {9, 20, 40}
 
     def scored(name):
         other = coco(tmp_path / name, [{"segmentation": [SLIVER]}], categories=[(3, name)], split="val")
         return surefoot("eval", run, "--data", other, "--json", "--device", "cpu")
 
-    assert json.loads(scored("sliver").succeeded().out)
+    scored("sliver").succeeded()
+    other = open_dataset(tmp_path / "sliver")._with_classes(["_background_", "kite", "Sliver"])
+    assert np.unique(other.split("val")[0].mask).tolist() == [0, 2]
     assert "classes that the model lacks: boat" in scored("boat").err

@@ -32,6 +32,7 @@ from surefoot.data._points.photos import PhotoChoice, sized
 from surefoot.data._registry import Format, formats, locate, read_format
 from surefoot.data._report import Findings, first_few, raise_for_errors
 from surefoot.data._samples import Given
+from surefoot.data._segmentation.pairing import masks_among
 from surefoot.errors import InputError
 
 _DEEPEST_CLOUD = 5  # KITTI-360's windows are this many folders below its root.
@@ -73,6 +74,10 @@ def find_images(
         if not (found := _files_under(path, (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES), skip)):
             hint = "Give images, videos or folders of them, outside the folders that the results go to."
             raise InputError("holds no image to predict", source=path, hint=hint)
+        if masks := masks_among(file for _, file in found):
+            names = first_few(sorted(file.name for file in masks), 3)
+            warn(f"{path} holds masks beside their images, which are left out unless they are named: {names}")
+            found = [(name, file) for name, file in found if file not in masks]
         moving = {file: Video(name, file) for name, file in found if file.suffix.lower() in VIDEO_SUFFIXES}
         images += (ImageFile(name, file) for name, file in found if file not in moving)
         # Beside images, a video is often the one that they were taken from.

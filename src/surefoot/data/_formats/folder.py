@@ -74,7 +74,7 @@ def _masks_in(parent: Path, names: Iterable[str] = _MASK_FOLDERS) -> Path | None
 def _holds_masks(folder: Path) -> bool:
     """Boxes and clouds have `labels` and `annotations` too, at times with a picture among them."""
     if "mask" in folder.name.lower():
-        return True
+        return any(walk(folder, (*IMAGE_SUFFIXES, ".npy"), recursive=True))
     files = [path.suffix.lower() for path in islice(walk(folder, ("",), recursive=True), _FILES_JUDGED)]
     return 0 < len(files) <= 3 * sum(suffix in IMAGE_SUFFIXES for suffix in files)
 

@@ -106,7 +106,7 @@ def _divide(pairs: MaskFiles, lists: dict[str, list[Path]], bare: list[Path]) ->
         split: [image for line in listed_names(path) for image in index.find(line.text)]
         for split, (path,) in lists.items()
     }
-    by_image = dict.fromkeys(chain(*named.values())) | {pair.image: pair for pair in pairs._samples()}
+    by_image = dict.fromkeys(chain(*named.values()), ()) | {one.image: one for one in pairs._samples()}
     divided = pairs.divide(by_image, lists, "image")
     pairs.splits = {split: kept for split, part in divided.items() if (kept := tuple(filter(None, part)))}
     pairs.require_samples(_LAYOUT)

@@ -19,7 +19,6 @@ from surefoot.data._shapes.pixels import run_lengths, small_mask
 from surefoot.errors import InputError
 
 MAX_OUTLINE = 4_000_000  # pixels; pycocotools keeps five points for each
-_HIDDEN = 0.9
 _LINE_WIDTH, _POINT_RADIUS = 10, 5  # labelme's
 _RESIZED = "Its shapes would not fit. Was the image resized, or does it have an EXIF rotation?"
 
@@ -84,7 +83,7 @@ class DrawnMask:
 
 
 def as_pycocotools(mask: np.ndarray, regions: Sequence[Region]) -> np.ndarray:
-    """Later objects cover earlier ones, but one that larger ones would all but hide stays on top."""
+    """Later objects cover earlier ones, but one that larger ones would mostly hide stays on top."""
     if not regions:
         return mask
     size = mask.shape
@@ -96,7 +95,7 @@ def as_pycocotools(mask: np.ndarray, regions: Sequence[Region]) -> np.ndarray:
     for owner in np.argsort(-areas, kind="stable").tolist():
         if areas[owner] and (larger := areas > areas[owner]).any():
             places = _places(runs[owner - 1])
-            if len(hidden := places[larger[owners[places]]]) >= _HIDDEN * len(places):
+            if 2 * len(hidden := places[larger[owners[places]]]) > len(places):
                 owners[hidden] = owner
     values = np.array([mask[0, 0], *(value for _, value in regions)], mask.dtype)
     return np.ascontiguousarray(values[owners].reshape(size[::-1]).T)

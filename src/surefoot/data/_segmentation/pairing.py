@@ -41,6 +41,7 @@ class MaskFiles(Listing):
     def add(self, split: str, images: Path, masks: Path | None, endings: tuple[str, str] = ("", "")) -> None:
         """Pair the files under two folders. With `endings`, only names that end so are images and masks."""
         image_files, mask_files = map(self.by_name, (images, masks), endings)
+        mask_files = mask_files or self.by_name(masks, endings[1], (".npy",))
         self.require_masks(self.add_files(split, images, image_files, mask_files, endings[0]), masks)
 
     def add_files(
