@@ -1,4 +1,4 @@
-"""Boxes on a map, as GeoJSON. RFC 7946 asks for longitude and latitude on WGS 84, and rings that turn left."""
+"""Boxes on a map, as GeoJSON. RFC 7946 asks for WGS 84, longitude first, and counterclockwise rings."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping

@@ -7,7 +7,8 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from surefoot.data._io.text import MAX_COORDINATE, is_number, read_text
+from surefoot.data._io.text import MAX_COORDINATE, is_number
+from surefoot.data._io.xml_text import read_xml
 from surefoot.data._shapes import Drawing, Shape, box_corners
 from surefoot.data._shapes.image_files import ImageFiles, Parsed
 from surefoot.data._shapes.listing import IMAGE_FOLDERS
@@ -49,17 +50,7 @@ def parse(path: Path) -> Parsed:
 
 
 def _root_of(path: Path) -> Element:
-    from defusedxml import DefusedXmlException, ElementTree
-
-    try:
-        root = ElementTree.fromstring(read_text(path, MAX_BYTES).lstrip())
-    except ElementTree.ParseError as error:
-        raise InputError(f"is not valid XML ({error})", source=path) from None
-    except DefusedXmlException:
-        problem = "declares XML entities, which are never expanded"
-        raise InputError(
-            problem, source=path, hint="Remove its <!DOCTYPE>, and write the values out."
-        ) from None
+    root = read_xml(path, MAX_BYTES)
     if root.tag != "annotation":
         raise InputError(f"starts with <{root.tag[:40]}>, and not VOC's <annotation>", source=path)
     return root
