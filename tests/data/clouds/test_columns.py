@@ -119,6 +119,7 @@ BAD = {
     "flat.bin": (POINTS.tobytes(), "xyij", "has no 'z'"),
     "ragged.xyz": (b"1 2 3\n\n4 5\n6 7 8", None, "line 3: '4 5' is not 3 numbers"),
     "word.xyz": (b"1 2 x\n4 5 6\n", None, "line 1: '1 2 x' is not 3 numbers"),
+    "marks.xyz": (b"1,000.5 2,000.5 3\n4 5 6\n", None, "line 1: .* is not 3 numbers"),
     "prose.txt": (b"Read me first\n", None, "has no line of numbers"),
     "other.csv": (b"lat,lon,alt\n1,2,3\n", None, "do not include x, y and z"),
     "short.csv": (b"x,y,z\n1,2,3,4\n", None, "has 3 titles over 4 columns"),

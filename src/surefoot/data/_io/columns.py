@@ -212,7 +212,7 @@ def _likely_names(table: np.ndarray) -> list[str]:
                 names[start : start + 3] = NORMALS
         for start in range(3, len(names) - 2):
             three, is_free = some[:, start : start + 3], not set(names[start : start + 3]) & set(NORMALS)
-            if is_free and ((three >= 0) & (three < 256) & (three % 1 == 0)).all():
+            if is_free and (three >= 0).all() and ((three <= 1).all() or (three == three % 256 // 1).all()):
                 names[start : start + 3] = COLOURS
                 break
     return names

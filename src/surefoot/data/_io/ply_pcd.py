@@ -32,6 +32,7 @@ _WHOLE_SIZES = {"char": 1, "short": 2, "int": 4, "int8": 1, "int16": 2, "int32":
 _PLY_TYPES = {
     **{name: f"i{size}" for name, size in _WHOLE_SIZES.items()},
     **{f"u{name}": f"u{size}" for name, size in _WHOLE_SIZES.items()},
+    "bool": "u1",
     "float": "f4",
     "double": "f8",
     **{f"float{8 * size}": f"f{size}" for size in (2, 4, 8)},

@@ -119,16 +119,16 @@ def _is_one_point(values: np.ndarray, width: int, each: int) -> bool:
     Spread cannot tell, since a sensor may fire near and far lasers in turn. But those fire the same way,
     while colours, normals and padding point elsewhere, or are tiny or whole numbers.
     """
-    groups = values[: len(values) // width * width].reshape(-1, width // each, each)[..., :2]
-    groups = groups[groups[:, 0].any(1)]
+    groups = values[: len(values) // width * width].reshape(-1, width // each, each)[..., :3]
+    whole = (groups % 1 == 0).all(0)
+    groups = groups[groups[:, 0, :2].any(1), :, :2]
     if len(groups) < _LEAST_POINTS_COMPARED:
         return False
     reach = np.linalg.norm(groups, axis=2)
     heading = (groups / np.maximum(reach, 1e-30)[..., None]).mean(0)
     elsewhere = np.linalg.norm(heading[1:] - heading[0], axis=1) > 0.6
     tiny = (reach[:, 1:].max(0) < 1.5) & (np.median(reach[:, 0]) > 3)
-    whole = (groups % 1 == 0).all(0).any(1)
-    return bool((elsewhere | tiny | (whole[1:] & ~whole[0])).all())
+    return bool((elsewhere | tiny | (whole[1:] & ~whole[0]).any(1)).all())
 
 
 def _spread(values: np.ndarray, width: int) -> float:

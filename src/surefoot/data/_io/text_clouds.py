@@ -19,7 +19,7 @@ from surefoot.data._io.columns import (
     usual_names,
 )
 from surefoot.data._io.records import CHUNK_BYTES, Rows, size_of, table_of, text_blocks, wrong_count
-from surefoot.data._io.text import Line, is_comment, is_number, split_fields
+from surefoot.data._io.text import Line, is_comment, split_fields
 from surefoot.errors import InputError
 
 # What a suffix and a width say of the columns: Open3D's files, and Leica's.
@@ -30,6 +30,7 @@ _CONVENTIONS = {
 }
 _USUAL_WIDTH = 4
 _COUNT = re.compile(r"\s*([0-9]{1,15})[\s,;]*")
+_LIKE_A_NUMBER = re.compile(r"(?i)\W*(\d|nan$|inf$)")  # A misspelt point must not pass for a title.
 _EMPTY = " \t,;|\"'"
 _BETWEEN_COMMAS = str.maketrans(",;|", "   ")
 _DECIMAL_COMMAS = str.maketrans(",;|", ".  ")
@@ -73,7 +74,7 @@ def _is_point(text: str) -> bool:
     if _is_remark(text) or _COUNT.fullmatch(text):
         return False
     fields = split_fields(text.strip(), _USUAL_WIDTH)
-    return 2 * sum(is_number(field) or field.lower() == "nan" for field in fields) > len(fields)
+    return 2 * sum(map(bool, map(_LIKE_A_NUMBER.match, fields))) > len(fields)
 
 
 def _titles(text: str) -> list[str]:
