@@ -8,8 +8,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from surefoot._tasks.drawing import class_colour, draw_lines, font, with_tags
+from surefoot.data._io.images import Colour
 from surefoot.data._lidar.geometry import Camera, footprints, within
-from surefoot.data._points.dataset import Colour, LabelTable
+from surefoot.data._points.labels import LabelTable
 from surefoot.data._points.voxels import Prepared
 from surefoot.structures import Detections
 

@@ -22,13 +22,18 @@ from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import side_by_side
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette
 from surefoot._tasks.inputs import Normalizer
+from surefoot._tasks.point_features import asked_features, fit_features
 from surefoot._tasks.point_results import LabelWriter
 from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
 from surefoot.data._inputs import Input, read_input
 from surefoot.data._io.cache import ArrayCache
-from surefoot.data._points.dataset import ATTRIBUTE_WIDTHS, UNLABELLED, LabelTable, Scene, scene_in_memory
+from surefoot.data._io.columns import column_names
+from surefoot.data._points.dataset import Scene, scene_in_memory
+from surefoot.data._points.features import SWITCHED, Features, columns_of
+from surefoot.data._points.labels import UNLABELLED, LabelTable
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
 from surefoot.data._points.store import Entry
+from surefoot.data._points.survey import usual_voxel_size
 from surefoot.data._points.voxels import Preparation, Prepared, Views, Voxels
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
@@ -59,7 +64,9 @@ class PointSettings(Settings):
     clip_norm: float | None = setting(10, above=0)
     loss: Literal["ce"] = "ce"
 
-    voxel_size: float = setting(0.05, above=0)
+    voxel_size: Literal["auto"] | float = setting("auto", above=0, fitted=True)
+    columns: tuple[str, ...] | None = setting(None, inference=True)
+    features: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
     intensity: Switch = setting("auto", fitted=True)
     colour: Switch = setting("auto", fitted=True)
     crop: tuple[int, int] | None = setting(None, min=32, max=8192, fitted=True)
@@ -82,9 +89,9 @@ class PointSettings(Settings):
     max_range: Literal["auto"] | float = setting("auto", above=0, inference=True, fitted=True)
     image_budget: float = setting(4.0, above=0, inference=True)
 
-    @property
-    def attributes(self) -> tuple[str, ...]:
-        return tuple(name for name in ATTRIBUTE_WIDTHS if getattr(self, name) is True)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "columns", column_names(self.columns) if self.columns else None)
 
 
 class Loaded(NamedTuple):
@@ -136,28 +143,34 @@ class PointSegmentation(Task):
     @classmethod
     def check_options(cls, spec: ModelSpec, settings: Any) -> dict[str, Any]:
         choice = PhotoChoice(settings.cameras, settings.frame_step, settings.frame_reach)
-        return {"choice": choice if spec.uses_images else None}
+        # Whoever asks for these, as runs of release 0.1 do, takes a bare table's columns by their places.
+        guess = not any(name.startswith(("intensity", "column")) for name in asked_features(settings))
+        return {"choice": choice if spec.uses_images else None, "columns": settings.columns, "guess": guess}
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
-        return {name: start["settings"][name] for name in ATTRIBUTE_WIDTHS}
+        own = {name: start["settings"].get(name) for name in ("features", *SWITCHED)}
+        taken = asked_features(replace(settings, **own))
+        if settings.features != "auto" and set(asked_features(settings)) != set(taken):
+            problem = f"the run that is fine-tuned takes {first_few(taken) or 'no features'}"
+            raise InputError(problem, argument="features", hint="Leave features out: that run decides them.")
+        return own
 
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
-        dataset, report = source.dataset, source.dataset.report
+        dataset, report, features = source.dataset, source.dataset.report, fit_features(settings, source)
         usual = {
+            "voxel_size": usual_voxel_size([scene.facts.survey for scene in source.samples]),
             "radius": None if report.median_points <= _MOST_POINTS_WHOLE else "cylinder",
             "max_range": _RANGE,
-            **{name: name in report.attributes for name in ATTRIBUTE_WIDTHS},
         }
         settings = replace(
-            settings, **{key: one for key, one in usual.items() if getattr(settings, key) == "auto"}
+            settings,
+            columns=dataset.columns,
+            features=features.names,
+            **{name: name in features.names for name in SWITCHED},
+            **{key: one for key, one in usual.items() if getattr(settings, key) == "auto"},
         )
-        if missing := [name for name in settings.attributes if name not in report.attributes]:
-            hint = f"All of them have: {first_few(report.attributes) or 'nothing but x, y and z'}."
-            raise InputError(
-                f"not every cloud has {missing[0]}", source=dataset.root, argument=missing[0], hint=hint
-            )
         size = _usual_image_size(source) if spec.uses_images else None
         if size and not settings.crop:
             sides = (
@@ -165,8 +178,8 @@ class PointSegmentation(Task):
             )
             settings = replace(settings, crop=tuple(min(side, _LARGEST_CROP) for side in sides))
         description = {"labels": dataset.table.to_json(), "data_format": dataset.format, "image_size": size}
-        # A voxel's input is a 1, its height, and its attributes.
-        channels = 2 + sum(ATTRIBUTE_WIDTHS[name] for name in settings.attributes)
+        description["feature_scales"] = features.scales
+        channels = 2 + len(columns_of(features.names))  # A 1 and the voxel's height come first.
         return Fit(settings, description, {"in_channels": channels}, {"image_size": size})
 
     def __init__(self, *arguments: Any) -> None:
@@ -176,7 +189,10 @@ class PointSegmentation(Task):
         settings, image_size = self.settings, self.description["image_size"]
         self.table = LabelTable.from_json(self.classes, self.description["labels"])
         self.choice = self.check_options(self.spec, settings)["choice"]
-        self._preparation = Preparation(settings.voxel_size, settings.attributes, settings.max_range, None)
+        self._features = Features(asked_features(settings), self.description.get("feature_scales", {}))
+        self._told: set[str] = set()
+        self._unused: list[str] = []
+        self._preparation = Preparation(settings.voxel_size, self._features.names, settings.max_range, None)
         self._how = Augmentation(settings.max_rotation, settings.scale, settings.flip, settings.colour_jitter)
         self._normalize, self._cropping = Normalizer(self.device), None
         self._cache: SceneCache | None = None
@@ -208,7 +224,8 @@ class PointSegmentation(Task):
                 f"Points further than max_range, {self.settings.max_range:g} m, are not seen."
             )
             raise InputError("no camera sees any training point", source=source.dataset.root, hint=hint)
-        return PointData(source, entries, self.settings.radius, self._cropping, self._how)
+        self._unused = [name for name in source.dataset.report.features if name not in self._features.names]
+        return PointData(source, entries, self.settings.radius, self._cropping, self._how, self._features)
 
     def usual_length(self) -> tuple[int, int]:
         return 60 if self.settings.radius else 30, 8000
@@ -249,18 +266,25 @@ class PointSegmentation(Task):
             if cropping
             else ""
         )
-        return {"Samples": f"{shape} in voxels of {settings.voxel_size:g} m{images}"}
+        unused = f"; features= could add {', '.join(self._unused)}" * bool(self._unused)
+        return {
+            "Samples": f"{shape} in voxels of {settings.voxel_size:g} m{images}",
+            "Features": ", ".join(["height", *self._features.names]) + unused,
+        }
 
     # Predicting.
 
     def preprocess(self, sample: Entry | Input) -> Loaded:
         if isinstance(sample, Entry):
             return Loaded(*sample.open(to_score=True), weights=self._weights(sample.scene))
-        scene, cloud = read_input(sample, self.choice)
+        scene = replace(sample.scene, columns=self.settings.columns or sample.scene.columns)
+        scene, cloud = read_input(sample._replace(scene=scene), self.choice)
+        for problem, hint in cloud.notes:
+            self._warn_once(problem, f"{scene.source}: {problem}. {hint}")
         return Loaded(scene, self._preparation.voxels(scene, cloud), points=cloud.points)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Loaded:
-        scene, cloud = scene_in_memory(sample, views, self._preparation.attributes)
+        scene, cloud = scene_in_memory(sample, views, self.settings.columns, self._features.names)
         scene = scene if self.choice else replace(scene, photos=())
         return Loaded(scene, self._preparation.voxels(scene, cloud))
 
@@ -277,6 +301,11 @@ class PointSegmentation(Task):
                 np.empty(0, np.int16),
                 np.empty((0, len(self.classes)), np.float32) if probabilities else None,
             )
+        for name in self._features.unlike_training(voxels.attributes):
+            hint = "It may be on another scale, or another column: expect worse labels."
+            self._warn_once(
+                name, f"the {name} of {scene.name} is far from that of the training clouds. {hint}"
+            )
         centres = voxels.grid(settings.radius * settings.grid) if settings.radius else np.zeros((1, 2))
 
         def cut(number: int) -> Any:
@@ -287,7 +316,9 @@ class PointSegmentation(Task):
                 else np.arange(len(voxels))
             )
             how = self._how if vote else None
-            return rows, make_piece(prepared, rows, self._cropping, how, np.random.default_rng(number))
+            return rows, make_piece(
+                prepared, rows, self._cropping, how, np.random.default_rng(number), self._features
+            )
 
         threads = min(self.world.cores, _MOST_THREADS_CUTTING)
         votes = torch.zeros(len(voxels), len(self.classes), device=device)
@@ -309,6 +340,11 @@ class PointSegmentation(Task):
         self.warn_of_unseen([] if len(prediction.prepared.views.images) else [loaded.scene.name])
         soft = prediction.point_probabilities
         return prediction.point_labels if soft is None else soft
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            self.terminal.warn(text)
 
     def warn_of_unseen(self, names: Sequence[str], total: int = 1) -> None:
         if self.choice and names:

@@ -23,6 +23,7 @@ from surefoot._engine.world import World
 from surefoot.data import Sample
 from surefoot.data._io.cache import Cache
 from surefoot.data._points.dataset import Scene
+from surefoot.data._points.features import Features, unit_vectors
 from surefoot.data._points.photos import Cropping
 from surefoot.data._points.store import Entry, Store, files_of
 from surefoot.data._points.voxels import Preparation, Prepared, Voxels, distinct_cells
@@ -112,6 +113,7 @@ _GROUND_PERCENTILE = 10
 _NOISE_VOXELS = 0.02  # 1 mm, at 5 cm.
 _MOST_SHIFT = 100
 _FEATURE_NOISE = 0.003
+_NO_FEATURES = Features()
 _VOXELS_A_BATCH, _PIXELS_A_BATCH = 300_000, 8_000_000
 
 
@@ -139,6 +141,7 @@ def make_piece(
     cropping: Cropping | None,
     how: Augmentation | None,
     rng: np.random.Generator,
+    features: Features = _NO_FEATURES,
     transform: Callable[[Sample], Sample] | None = None,
 ) -> Piece:
     voxels, size = prepared.voxels, prepared.voxels.size.item()
@@ -149,17 +152,21 @@ def make_piece(
     )
     if transform:
         points, attributes, labels = _transformed(
-            transform, points, attributes, labels, keep_rows=bool(cropping)
+            transform, points, attributes, labels, features, keep_rows=bool(cropping)
         )
     ground = np.percentile(points[:, 2], _GROUND_PERCENTILE) if len(points) else 0.0
+    attributes, normals, matrix = features.scaled(attributes), features.place("normals"), np.eye(3)
     if how and len(points):
-        points, ground = _moved(points - [*points[:, :2].mean(0), ground], size, how, rng), 0.0
+        points, matrix = _moved(points - [*points[:, :2].mean(0), ground], size, how, rng)
+        ground = 0.0
+    if "normals" in features.names:  # To stay square to a stretched surface, they take the inverse transpose.
+        attributes[:, normals] = unit_vectors(attributes[:, normals] @ np.linalg.inv(matrix))
     shift = rng.uniform(0, _MOST_SHIFT, 3) if how else 0
     cells = np.floor(points / size + shift).astype(np.int64)
     kept, merged = distinct_cells(cells)
-    features = np.column_stack([np.ones(len(kept)), points[kept, 2] - ground, attributes[kept]])
+    inputs = np.column_stack([np.ones(len(kept)), points[kept, 2] - ground, attributes[kept]])
     seen = _seen(prepared, rows[kept], cropping, how, rng) if cropping else {}
-    return Piece(cells[kept], features.astype(np.float32), labels[kept], merged, seen)
+    return Piece(cells[kept], inputs.astype(np.float32), labels[kept], merged, seen)
 
 
 def _transformed(
@@ -167,12 +174,12 @@ def _transformed(
     points: np.ndarray,
     attributes: np.ndarray,
     labels: np.ndarray,
+    features: Features,
     *,
     keep_rows: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The user's transform sees a row a voxel, with intensity and colour in a `Sample`'s units."""
-    split = attributes.shape[1] % 3  # Intensity has one column, and colour three.
-    rows = np.hstack([points, np.expm1(attributes[:, :split]), 255 * attributes[:, split:]])
+    """The user's transform sees a row a voxel, with its features in a `Sample`'s units."""
+    rows = np.hstack([points, features.for_sample(attributes)])
     result = transform(Sample(points=rows, labels=labels))
     changed = result.points
     if changed.shape[1] != rows.shape[1] or (keep_rows and len(changed) != len(rows)):
@@ -180,8 +187,7 @@ def _transformed(
         raise InputError(
             f"turned points {rows.shape} into {changed.shape}", source="the transform", hint=hint
         )
-    intensity, colour = changed[:, 3 : 3 + split].clip(min=0), changed[:, 3 + split :]
-    return changed[:, :3], np.hstack([np.log1p(intensity), colour / 255]), result.labels
+    return changed[:, :3], features.from_sample(changed[:, 3:]), result.labels
 
 
 def collate(samples: Sequence[Piece]) -> Batch:
@@ -217,14 +223,17 @@ def in_batches(pieces: Iterable[tuple[np.ndarray, Piece]]) -> Iterator[list[tupl
     yield group
 
 
-def _moved(points: np.ndarray, size: float, how: Augmentation, rng: np.random.Generator) -> np.ndarray:
+def _moved(
+    points: np.ndarray, size: float, how: Augmentation, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """The points, and the matrix that moved them."""
     yaw, stretch = rng.uniform(-how.max_rotation, how.max_rotation), rng.uniform(*how.scale, 3)
     if how.flip and rng.random() < 0.5:
         stretch[0] *= -1
     x, y, z = (points + rng.normal(0, _NOISE_VOXELS * size, points.shape)).T
-    return (
-        np.column_stack([np.cos(yaw) * x - np.sin(yaw) * y, np.sin(yaw) * x + np.cos(yaw) * y, z]) * stretch
-    )
+    cos, sin = np.cos(yaw), np.sin(yaw)
+    matrix = stretch[:, None] * np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
+    return np.column_stack([cos * x - sin * y, sin * x + cos * y, z]) * stretch, matrix
 
 
 def _seen(
@@ -270,9 +279,10 @@ class PointData(TrainingData):
         radius: float | None,
         cropping: Cropping | None,
         how: Augmentation,
+        features: Features = _NO_FEATURES,
     ) -> None:
         self._entries, self._radius, self._cropping, self._how = entries, radius, cropping, how
-        self._source = source
+        self._source, self._features = source, features
         self._scenes, self._classes = np.arange(len(entries)), np.empty(0, int)
         if radius:
             opened = (entry.open().voxels for entry in entries)
@@ -300,7 +310,7 @@ class PointData(TrainingData):
             rows = np.arange(len(voxels))
         source, name = self._source, prepared.scene.name
         transform = partial(source.transformed, rng=rng, name=name) if source.transform else None
-        return make_piece(prepared, rows, self._cropping, self._how, rng, transform)
+        return make_piece(prepared, rows, self._cropping, self._how, rng, self._features, transform)
 
 
 def _balanced(centres: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

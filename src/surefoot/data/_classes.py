@@ -56,8 +56,12 @@ def read_class_names(path: Path) -> tuple[str, ...]:
     return tuple(read_classes(path).values())
 
 
-def read_classes(path: Path) -> dict[int, str]:
-    """By number, in order. One name a line: each has its number, before or after it, or they count from 0."""
+def read_classes(path: Path, *, merged: bool = False) -> dict[int, str]:
+    """By number, in order. One name a line: each has its number, before or after it, or they count from 0.
+
+    Args:
+        merged: A name may stand after several numbers.
+    """
     lines = class_lines(path)
     names = [" ".join(line.text.strip(PADDING).split()) for line in lines]
     for form in (_NUMBER_FIRST, _NUMBER_LAST):
@@ -67,7 +71,7 @@ def read_classes(path: Path) -> dict[int, str]:
         if form is _NUMBER_LAST and not _are_numbered_last(numbered):
             continue
         if len(numbered) == len(names):
-            return by_number(numbered, path)
+            return by_number(numbered, path, merged=merged)
         if len(numbered) > 1 and 2 * len(numbered) > len(names):
             hint = "Give every class its number, or none; start a title with #."
             raise lines[matches.index(None)].error("has no number, but other classes do", hint)
@@ -98,7 +102,7 @@ def _are_numbered_last(numbered: Sequence[tuple[int, str]]) -> bool:
     return len(names) == len(numbered) > 1 and min(numbered)[0] <= 1
 
 
-def by_number(numbered: Iterable[tuple[int, str]], source: Path) -> dict[int, str]:
+def by_number(numbered: Iterable[tuple[int, str]], source: Path, *, merged: bool = False) -> dict[int, str]:
     """Checked, and in order. The numbers may have gaps."""
     names: dict[int, str] = {}
     for number, name in numbered:
@@ -107,6 +111,9 @@ def by_number(numbered: Iterable[tuple[int, str]], source: Path) -> dict[int, st
             raise InputError(problem, source=source, hint="Give each class its own number.")
         names[number] = name
     numbers = sorted(names)
+    if merged:
+        checked_names(list(dict.fromkeys(names.values())), source)
+        return {number: names[number] for number in numbers}
     return dict(zip(numbers, checked_names([names[number] for number in numbers], source), strict=True))
 
 

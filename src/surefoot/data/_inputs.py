@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
-from itertools import starmap
 from operator import attrgetter
 from os import PathLike
 from pathlib import Path
@@ -20,15 +19,17 @@ from surefoot.data._classes import file_safe
 from surefoot.data._dataset import Dataset, Sample
 from surefoot.data._formats import clouds as plain
 from surefoot.data._formats import kitti
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, TEXT_SUFFIXES
 from surefoot.data._io.folders import comparable, first_folder, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, verify_image
 from surefoot.data._io.video import VIDEO_SUFFIXES
 from surefoot.data._lidar.dataset import Frame, points_of
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.listing import ScanFiles
-from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of, numbered_classes
+from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of
+from surefoot.data._points.labels import numbered_classes
 from surefoot.data._points.photos import PhotoChoice, sized
+from surefoot.data._points.rooms import loose_scenes
 from surefoot.data._registry import Format, formats, locate, read_format
 from surefoot.data._report import Findings, first_few, raise_for_errors
 from surefoot.data._samples import Given
@@ -214,10 +215,11 @@ def _no_cloud(folder: Path) -> InputError:
 
 def _loose_scenes(given: Path, skip: Sequence[Path]) -> list[Scene]:
     if not given.is_dir():
-        return [Scene(given.stem if given.suffix.lower() in CLOUD_SUFFIXES else given.name, given)]
-    if not (found := _files_under(given, CLOUD_SUFFIXES, skip)):
+        is_cloud = given.suffix.lower() in (*CLOUD_SUFFIXES, *TEXT_SUFFIXES)
+        return loose_scenes(given, [(given.stem if is_cloud else given.name, given)])
+    if not (found := loose_scenes(given, _files_under(given, CLOUD_SUFFIXES, skip))):
         raise _no_cloud(given)
-    return list(starmap(Scene, found))
+    return found
 
 
 def _distinct_names(clouds: Sequence[Path]) -> list[str]:
@@ -302,12 +304,12 @@ def _read_scenes(format: Format, root: Path) -> tuple[PointDataset, dict[Path, l
         scenes = sorted(dict.fromkeys([*dataset._samples(), *dataset._unlabelled]), key=attrgetter("name"))
         return dataset, _by_path(scenes, root)
     samples = _plugin_samples(dataset, root)
-    scenes = [Scene(name, at, read=partial(one.read, _cloud_of), given=one) for name, at, one in samples]
+    scenes = [Scene(name, at, read=partial(_cloud_of, one), given=one) for name, at, one in samples]
     return PointDataset(dataset, numbered_classes(dataset.classes)), _by_path(scenes, root)
 
 
-def _cloud_of(sample: Sample) -> Cloud:
-    return cloud_of(sample._points)
+def _cloud_of(given: Given, columns: Sequence[str] | None) -> Cloud:
+    return given.read(lambda sample: cloud_of(sample._points, columns))
 
 
 def _plugin_samples(dataset: Dataset, root: Path) -> list[tuple[str, Path, Given]]:

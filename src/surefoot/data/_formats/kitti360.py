@@ -5,15 +5,23 @@ Cameras 0 and 1 are perspective, and 2 and 3 fisheyes.
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from surefoot.data._classes import CLASS_LIST
 from surefoot.data._io.calibration import KeyedFile, Lens, read_poses
 from surefoot.data._io.folders import find_file, folder_at, numbered_files, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._listing import Listing, listed_names
-from surefoot.data._points.dataset import PointDataset, Scene, published_classes
+from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._points.labels import (
+    UNLABELLED,
+    listed_classes,
+    own_or_published,
+    published_classes,
+)
 from surefoot.data._points.photos import Photo
 from surefoot.data._registry import register_format
 from surefoot.data._report import Findings
@@ -59,7 +67,7 @@ def recognise(root: Path) -> bool:
 class _Kitti360(PointDataset):
     def __init__(self, root: Path) -> None:
         # Its colours were taken from its images, and the published recipe has none.
-        listing = Listing(root, radius="cylinder", colour=False)
+        listing = Listing(root, radius="cylinder", colour=False, voxel_size=0.05)
         windows, unlabelled = dict[str, Scene](), list[Scene]()
         for number, drive, part in _drives(root):
             static = folder_at(drive, "static")
@@ -77,7 +85,9 @@ class _Kitti360(PointDataset):
             hint = f"Download the accumulated point clouds, which unpack as {place}."
             listing.findings.error(root, "is KITTI-360 without its 3D windows", hint)
         listing._unlabelled = unlabelled
-        super().__init__(listing, TABLE)
+        names = find_file(root, CLASS_LIST)
+        own = listed_classes(names, (0, UNLABELLED)) if names else None
+        super().__init__(listing, partial(own_or_published, own, TABLE) if own else TABLE)
 
     def add_photos(self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: Findings) -> None:
         drives = dict.fromkeys(scene.source.parents[1].name for scene in scenes)
@@ -204,4 +214,8 @@ register_format(
     layout="data_3d_semantics/ (PLY windows) and, for images, calibration/, data_poses/ and data_2d_raw/",
     folders=("data_3d_semantics", *_IMAGES, "data_3d_raw", "data_poses", "calibration"),
     priority=-10,
+    parts={
+        "windows, as data_3d_semantics/train/DRIVE/static/NAME.ply": r"drive_[0-9]{4}_sync/static/.*\.ply$",
+        "poses, as data_poses/DRIVE/poses.txt": r"(^|/)data_poses/",
+    },
 )

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from surefoot.data._classes import read_class_names
+import numpy as np
+
 from surefoot.data._io.calibration import Lens, as_pose, data_lines
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, open_cloud
+from surefoot.data._io.columns import AXES, COLOURS, usual_names
 from surefoot.data._io.folders import (
     comparable,
     find_file,
@@ -20,12 +23,17 @@ from surefoot.data._io.folders import (
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import Line, numbers, split_fields
 from surefoot.data._listing import FileIndex, Listing, find_lists, split_folders
-from surefoot.data._points.dataset import PointDataset, Scene, label_names, numbered_classes
+from surefoot.data._points.dataset import PointDataset, Scene, is_las, label_names
+from surefoot.data._points.features import RETURNS
+from surefoot.data._points.labels import las_classes, listed_classes
 from surefoot.data._points.photos import Photo
 from surefoot.data._registry import CLASS_LIST, register_format
 from surefoot.data._report import Findings
 from surefoot.errors import InputError
 
+_FOLDERS = (*CLOUD_FOLDERS, "las", "laz", "tiles")
+_LABEL_SUFFIXES = (".npy", ".label")
+_MOST_RETURNS = 15
 _LENS_VALUES = {"pinhole": 4, "fisheye": 7, "equirectangular": 0}
 _MARKS = " \t,;|\"'"
 _MODEL = re.compile(rf"(?<=[{_MARKS}])({'|'.join(_LENS_VALUES)})(?=[{_MARKS}])", re.IGNORECASE | re.ASCII)
@@ -36,37 +44,76 @@ _FORM = (
 
 
 def recognise(root: Path, *, named: bool = False) -> bool:
-    clouds, labels = first_folder(root, CLOUD_FOLDERS), folder_at(root, "labels")
+    clouds, labels = first_folder(root, _FOLDERS), folder_at(root, "labels")
     if not (clouds and any(walk(clouds, CLOUD_SUFFIXES, recursive=True))):
         return False
     if named or folder_at(root, "cameras"):
         return True
-    has_boxes = any(any(walk(one, (".txt",), recursive=True)) for one in (labels, clouds) if one)
+    has_boxes = any(any(walk(one, (".txt", ".json"), recursive=True)) for one in (labels, clouds) if one)
     return find_file(root, CLASS_LIST) is not None and not has_boxes
+
+
+def suits(root: Path) -> bool:
+    """Clouds with labels, beside boxes or in no folder of their own. LAS needs no list of classes."""
+    first = next(iter(_scenes(root)), None)
+    if not (first and (is_las(first) or find_file(root, CLASS_LIST))):
+        return False
+    has_boxes = folder_at(root, "labels") or folder_at(first.source.parents[1], "labels")
+    try:
+        return _has_labels(first, None if has_boxes else first)
+    except InputError:  # The check will say what is wrong with it.
+        return not has_boxes
+
+
+def _scenes(root: Path) -> list[Scene]:
+    """In `clouds/`, or else in `root` and its splits, each of which may have its own `clouds/`."""
+    top = first_folder(root, _FOLDERS) or root
+    labels = named_files(folder_at(root, "labels"), _LABEL_SUFFIXES)
+    clouds = named_files(top, CLOUD_SUFFIXES, nested=top != root)
+    scenes = [Scene(name_under(top, path), path, labels.get(key)) for key, path in clouds.items()]
+    for split in split_folders(root).values() if top == root else ():
+        inner, own = first_folder(split, _FOLDERS), named_files(folder_at(split, "labels"), _LABEL_SUFFIXES)
+        for key, path in named_files(inner or split, CLOUD_SUFFIXES).items():
+            name = f"{split.name}/{name_under(inner or split, path)}"
+            if path not in own.values():
+                scenes.append(Scene(name, path, own.get(key) or labels.get(comparable(name))))
+    return scenes
 
 
 class _LabelledClouds(PointDataset):
     def __init__(self, root: Path) -> None:
-        names, folder = find_file(root, CLASS_LIST), first_folder(root, CLOUD_FOLDERS)
-        assert folder
-        table = numbered_classes(read_class_names(names) if names else ())
-        labels = named_files(folder_at(root, "labels"), (".npy", ".label"))
-        clouds, listing = named_files(folder, CLOUD_SUFFIXES), Listing(root)
-        scenes = [Scene(name_under(folder, path), path, labels.get(key)) for key, path in clouds.items()]
-        if names:
+        names, folder = find_file(root, CLASS_LIST), first_folder(root, _FOLDERS) or root
+        listing, scenes = Listing(root), _scenes(root)
+        are_las = all(map(is_las, scenes))
+        if names or (are_las and not any(scene.label_file for scene in scenes)):
             listing.splits = _splits(listing, folder, scenes)
         else:
             hint = "List the class names in it, one a line, for the labels 0, 1, 2 and so on."
             listing.findings.error(root / CLASS_LIST, "is missing", hint)
         test = listing.splits.get("test")
-        if test and not _has_labels(test[0]):
+        if test and not _has_labels(test[0], next(iter(listing.splits.get("train", ())), None)):
             if any(scene.label_file for scene in test):
                 problem = "has no labels, so test is not scored, though other clouds of it have them"
                 listing.findings.warn(test[0].source, problem, "Label all of test, or move this one out.")
             del listing.splits["test"]
         used = set(listing._samples())
         listing._unlabelled = [scene for scene in scenes if scene not in used]
-        super().__init__(listing, table)
+        table = listed_classes(names) if names else las_classes
+        super().__init__(listing, table, also_takes=RETURNS if are_las else ())
+
+    def guess_columns(self, findings: Findings) -> Sequence[str] | None:
+        """Bare tables are often x y z r g b, with the label last unless it has a file."""
+        scene = self._samples()[0]
+        names = (*AXES, *COLOURS, *(() if scene.label_file else ["label"]))
+        with suppress(InputError):  # The check reads it again.
+            cloud = next(open_cloud(scene.source).chunks)
+            if cloud.assumed and tuple(cloud) == usual_names(len(names)) and len(cloud["x"]):
+                colours = np.column_stack(list(cloud.values())[3:6])
+                if np.isin(colours, range(256)).all() and (colours.max(0) > _MOST_RETURNS).all():
+                    problem = f"has no names for its columns, which by their values are {', '.join(names)}"
+                    findings.warn(scene.source, problem, "Say what they are with columns=.")
+                    return names
+        return None
 
     def add_photos(self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: Findings) -> None:
         if cameras:
@@ -81,8 +128,22 @@ class _LabelledClouds(PointDataset):
                     scene.photos = read_cameras(path, images, scene.name)
 
 
-def _has_labels(scene: Scene) -> bool:
-    return bool(scene.label_file or label_names(scene.cloud().properties))
+def _has_labels(scene: Scene, trained: Scene | None) -> bool:
+    """A bare table has them if it is as wide as a `trained` one that has no file of labels."""
+    if scene.label_file:
+        return True
+    for chunk in open_cloud(scene.source).chunks:
+        names = label_names(chunk)
+        if not names and len(chunk) > len(AXES) and tuple(chunk) == usual_names(len(chunk)):
+            if not trained or trained.label_file:
+                return False
+            return list(next(open_cloud(trained.source).chunks)) == list(chunk)
+        # Every LAS file has a classification, which is all 0 or all 1 until somebody fills it in.
+        if not (is_las(scene) and names == ["classification"] and not np.any(chunk[names[0]] > 1)):
+            return bool(names)
+        if len(np.unique(chunk[names[0]])) > 1:
+            return True
+    return False
 
 
 def _splits(listing: Listing, clouds: Path, scenes: list[Scene]) -> dict[str, tuple[Scene, ...]]:
@@ -136,9 +197,14 @@ register_format(
     task="points",
     recognise=recognise,
     accept=partial(recognise, named=True),
+    suits=suits,
     read=_LabelledClouds,
-    layout="classes.txt, clouds/ (.ply, .pcd, .npy with a label a point) "
+    layout="classes.txt, clouds/ (.ply, .pcd, .las, .npy with a label a point) "
     "and, for images, cameras/ and images/",
-    folders=(*CLOUD_FOLDERS, "cameras", "images", "labels"),
+    folders=(*_FOLDERS, "cameras", "images", "labels"),
     priority=-12,
+    parts={
+        "clouds with a label a point, as clouds/NAME.ply": r"\.(ply|pcd|la[sz]|npy|bin|xyz|pts)$",
+        "a list of classes, as classes.txt": r"(^|/)classes\.txt$",
+    },
 )

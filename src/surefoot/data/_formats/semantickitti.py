@@ -1,16 +1,24 @@
 """SemanticKITTI: the odometry scans with their labels and, if they were downloaded, the colour images."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
+from surefoot.data._classes import CLASS_LIST
 from surefoot.data._io.calibration import KeyedFile, read_poses
 from surefoot.data._io.folders import find_file, folder_at, is_digits, numbered_files, subfolders
 from surefoot.data._io.images import IMAGE_SUFFIXES
-from surefoot.data._listing import Listing
-from surefoot.data._points.dataset import PointDataset, Scene, published_classes
+from surefoot.data._listing import Listing, find_lists, listed_names
+from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._points.labels import (
+    LabelTable,
+    listed_classes,
+    own_or_published,
+    published_classes,
+)
 from surefoot.data._points.photos import Photo
 from surefoot.data._registry import register_format
 from surefoot.data._report import Findings
@@ -42,6 +50,7 @@ TABLE = published_classes(
 )
 
 _VALIDATION, _FIRST_TEST = 8, 11
+_VOIDS = (0, 255, 0xFFFF)  # The last is what -1 leaves in a label's 16 bits.
 _CALIBRATION = (
     "It needs P2 and Tr. The calib.txt that comes with the images has no Tr: "
     "unpack the odometry calibration files over it."
@@ -54,7 +63,8 @@ def recognise(root: Path) -> bool:
 
 class _SemanticKitti(PointDataset):
     def __init__(self, root: Path) -> None:
-        listing, unlabelled = Listing(root, radius=None, max_range=50.0), list[Scene]()
+        listing, unlabelled = Listing(root, radius=None, max_range=50.0, voxel_size=0.05), list[Scene]()
+        own, lists = _own_classes(root), _sequence_lists(root)
         splits, findings = listing.splits, listing.findings
         for folder in _sequences(root):
             scans = numbered_files(folder_at(folder, "velodyne"), (".bin",))
@@ -65,6 +75,8 @@ class _SemanticKitti(PointDataset):
             ]
             number = int(folder.name)
             split = "val" if number == _VALIDATION else "train" if number < _FIRST_TEST else "test"
+            if lists:
+                split = lists.get(number, "unlisted" if "train" in lists.values() else "train")
             splits[split] = (*splits.get(split, ()), *(one for one in scenes if one.label_file))
             unlabelled += (bare := [scene for scene in scenes if not scene.label_file])
             if labels or split != "test":
@@ -72,8 +84,10 @@ class _SemanticKitti(PointDataset):
             spare = [path.name for frame, path in labels.items() if frame not in scans]
             hint = "The scans are the velodyne download of KITTI's odometry benchmark."
             findings.warn_of(spare, folder, "label files with no scan are left out:", hint)
-        listing._unlabelled = unlabelled
-        super().__init__(listing, TABLE)
+        unlisted = splits.pop("unlisted", ())
+        findings.warn_of([one.name for one in unlisted], root, "scans in no list are left out:")
+        listing._unlabelled = [*unlabelled, *unlisted]
+        super().__init__(listing, partial(own_or_published, own, TABLE) if own else TABLE)
 
     def add_photos(self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: Findings) -> None:
         if unknown := set(cameras or ()) - {2, 3}:
@@ -92,6 +106,27 @@ class _SemanticKitti(PointDataset):
 def _sequences(root: Path) -> list[Path]:
     parent = folder_at(root, "sequences")
     return [folder for name, folder in subfolders(parent).items() if is_digits(name)] if parent else []
+
+
+def _own_classes(root: Path) -> LabelTable | None:
+    """The list may be beside the `dataset` folder that the downloads unpack to."""
+    places = [root, root.parent] if root.name.lower() == "dataset" else [root]
+    path = next(filter(None, (find_file(place, CLASS_LIST) for place in places)), None)
+    return listed_classes(path, _VOIDS) if path else None
+
+
+def _sequence_lists(root: Path) -> dict[int, str]:
+    """The split of each sequence. Empty unless there are lists, and they hold just sequences' numbers."""
+    lines = [(line, split) for split, paths in find_lists(root).items() for line in listed_names(paths[0])]
+    if not all(is_digits(line.text) and len(line.text) < 6 for line, _ in lines):
+        return {}
+    present, splits = {int(folder.name) for folder in _sequences(root)}, dict[int, str]()
+    for line, split in lines:
+        if int(line.text) not in present and split != "test":
+            raise line.error(f"there is no sequence {line.text}")
+        if splits.setdefault(int(line.text), split) != split:
+            raise line.error(f"sequence {line.text} is in {splits[int(line.text)]} too")
+    return splits
 
 
 def _pose(folder: Path, scenes: list[Scene], cameras: Sequence[int], findings: Findings) -> None:
@@ -133,4 +168,8 @@ register_format(
     layout="sequences/NN/ with velodyne/, labels/ and, for images, image_2/, calib.txt and poses.txt",
     folders=("sequences", *(f"{number:02d}" for number in range(22))),
     priority=-11,
+    parts={
+        "scans, as sequences/00/velodyne/000000.bin": r"(^|/)[0-9]+/velodyne/[^/]+\.bin$",
+        "labels, as sequences/00/labels/000000.label": r"(^|/)[0-9]+/labels/[^/]+\.label$",
+    },
 )

@@ -1,7 +1,7 @@
 """Clouds as bare text: a line of numbers a point, perhaps under a row of titles."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -36,8 +36,9 @@ _BETWEEN_COMMAS = str.maketrans(",;|", "   ")
 _DECIMAL_COMMAS = str.maketrans(",;|", ".  ")
 
 
-def open_text(path: Path, columns: Sequence[str] | None) -> CloudFile:
-    blocks = text_blocks(path)
+def open_text(path: Path, columns: Sequence[str] | None, mend: Callable[[Rows], Rows] = list) -> CloudFile:
+    """`mend` puts right the known faults of a dataset's lines."""
+    blocks = map(mend, text_blocks(path))
     rows = next(blocks, [])
     start = next((place for place, (_, text) in enumerate(rows) if _is_point(text)), None)
     if start is None:

@@ -1,5 +1,6 @@
 """Clouds with a label a point: reading each with its chosen images, and what `surefoot check` says."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,23 +11,27 @@ from statistics import median_low
 import numpy as np
 
 from surefoot.data._check import IMAGES, Check, Progress, Scanner
+from surefoot.data._classes import CLASS_LIST, require_few_classes
 from surefoot.data._dataset import Dataset, Sample
+from surefoot.data._io.columns import column_names
+from surefoot.data._io.las import crs_unit
 from surefoot.data._leaks import Content, find_leaks
 from surefoot.data._listing import SPLIT_NAMES
 from surefoot.data._points.dataset import (
-    ATTRIBUTE_WIDTHS,
-    UNLABELLED,
     Cloud,
     Facts,
-    LabelTable,
     PointDataset,
     Scene,
     bounds_of,
     cloud_of,
+    is_las,
     label_names,
-    stored_labels,
+    label_property,
 )
+from surefoot.data._points.features import SWITCHED, features_of, values_of
+from surefoot.data._points.labels import UNLABELLED, LabelTable
 from surefoot.data._points.photos import PhotoChoice, sized
+from surefoot.data._points.survey import label_problem, note_units, some_rows, survey
 from surefoot.data._report import (
     DatasetReport,
     Finding,
@@ -54,6 +59,8 @@ class PointReport(DatasetReport):
         images: How many each split uses.
         class_points: For each split, the points of each class, and last those with no label.
         attributes: Those of intensity and colour that every cloud has.
+        features: All that every cloud has, and so a model could take.
+        values: The numbers that stand for each class in the files.
     """
 
     clouds: dict[str, int]
@@ -62,16 +69,22 @@ class PointReport(DatasetReport):
     class_points: dict[str, tuple[int, ...]]
     median_points: int
     attributes: tuple[str, ...]
+    features: tuple[str, ...]
+    values: list[list[int]]
 
     def has_labels(self, split: str) -> bool:
         return any(self.class_points.get(SPLIT_NAMES.get(split.lower(), split), ())[:-1])
 
     def summary(self) -> str:
         counts, images = split_counts(self.clouds, self.unlabelled_clouds), sum(self.images.values())
-        return f"{counts} clouds, typically {self.median_points:,} points; {images:,} images"
+        features = f"; with {', '.join(self.features)}" * bool(self.features)
+        return f"{counts} clouds, typically {self.median_points:,} points; {images:,} images{features}"
 
     def class_columns(self) -> dict[str, list[str]]:
-        return {split: fractions(counts) for split, counts in self.class_points.items()}
+        columns = {split: fractions(counts) for split, counts in self.class_points.items()}
+        if all(own == [label] for label, own in enumerate(self.values)):
+            return columns
+        return {"in the files": [*(first_few(own, 3) for own in self.values), ""], **columns}
 
 
 def check(
@@ -80,28 +93,33 @@ def check(
     *,
     only: str | None = None,
     choice: PhotoChoice | None = _USUAL_PHOTOS,
+    columns: Sequence[str] | None = None,
+    guess: bool = True,
 ) -> PointDataset:
     """With a `report`, which may hold errors. Every split is read, whichever is the `only` one needed.
 
-    With no `choice`, cameras and images are left alone.
+    With no `choice`, cameras and images are left alone. With no `columns`, a format may `guess` them.
     """
     run, is_listed = Check(dataset, progress), isinstance(dataset, PointDataset)
     if is_listed and not (dataset.report or any(dataset.splits.values())):
         raise_for_errors(dataset._findings, dataset.root)
         raise nothing_labelled("cloud", dataset._source, dataset._findings)
-    convert = partial(_scene_of, dataset.classes)
+    columns = column_names(columns) if columns else getattr(dataset, "columns", None)
+    convert = partial(_scene_of, dataset.classes, columns)
     run.take(("points",), convert, is_own=lambda one: is_listed and isinstance(one, Scene))
     if not isinstance(own := run.dataset, PointDataset):
         values = tuple((label,) for label in range(len(own.classes)))
         own = run.dataset = PointDataset(own, LabelTable(own.classes, values, (UNLABELLED,)))
-    scenes = {one: one._with(photos=(), pose=np.eye(4), table=own.table) for one in own._samples()}
     findings = Findings(own._findings)
+    own.columns = columns or (own.guess_columns(findings) if guess else None)
+    scenes = {one: one._with(photos=(), pose=np.eye(4), columns=own.columns) for one in own._samples()}
     if choice:
         own.add_photos(list(scenes.values()), choice.cameras, findings)
     scan = run.scan_clouds(_SCENES, list(scenes.values()))
     findings += scan.failures
+    _settle_classes(own, list(scan.facts.values()), findings)
     for scene, facts in scan.facts.items():
-        scene.facts = facts
+        scene.facts, scene.table = facts, own.table
     if choice:
         _choose_photos(run, scan.facts, choice, findings)
     order = dict.fromkeys(("train", "val", "test", *own.splits))
@@ -111,46 +129,85 @@ def check(
     return own
 
 
-def _scene_of(classes: Sequence[str], given: Given) -> Scene | None:
+def _scene_of(classes: Sequence[str], columns: Sequence[str] | None, given: Given) -> Scene | None:
     sample = given.fetch()
-    if (cloud := _labelled_cloud(sample, classes, needed=given.split != "test")) is None:
+    if (cloud := _labelled_cloud(sample, classes, columns, needed=given.split != "test")) is None:
         return None
     scene = Scene(given.name, Path(given.name), digest=_digest(cloud), given=given if sample.views else None)
     scene.read, scene.facts = partial(_read_again, given, classes, scene.digest), _facts(scene, cloud)
     return scene
 
 
-def _labelled_cloud(sample: Sample, classes: Sequence[str], *, needed: bool) -> Cloud | None:
+def _labelled_cloud(
+    sample: Sample, classes: Sequence[str], columns: Sequence[str] | None, *, needed: bool
+) -> Cloud | None:
     """None if it has no labels, and none are `needed`."""
-    cloud, labels = cloud_of(sample._points), labels_of(sample)
+    cloud, labels = cloud_of(sample._points, columns), labels_of(sample)
     if labels is None and label_names(cloud.properties):
-        labels = stored_labels(cloud, Path(sample.name), None)
+        labels = label_property(Path(sample.name), cloud.properties)
     if labels is None and not needed:
         return None
     return cloud._replace(labels=checked_labels(labels, len(cloud.points), "point", classes))
 
 
 def _digest(cloud: Cloud) -> str:
-    return digest_of(cloud.points, cloud.labels, *cloud.attributes().values())
+    return digest_of(cloud.labels, *cloud.properties.values())
 
 
-def _read_again(given: Given, classes: Sequence[str], digest: str) -> Cloud:
-    cloud = given.read(partial(_labelled_cloud, classes=classes, needed=False))
+def _read_again(given: Given, classes: Sequence[str], digest: str, columns: Sequence[str] | None) -> Cloud:
+    cloud = given.read(partial(_labelled_cloud, classes=classes, columns=columns, needed=False))
     if cloud is None or _digest(cloud) != digest:
         raise given.changed()
     return cloud
 
 
 def _facts(scene: Scene, cloud: Cloud) -> Facts:
-    labels = stored_labels(cloud, scene.source, scene.label_file)
+    labels, is_finite = scene.stored_labels(cloud), np.isfinite(cloud.points).all(1)
     values, counts = np.unique(labels, return_counts=True)
-    finite = cloud.points[np.isfinite(cloud.points).all(1)]
-    histogram = values[:_MOST_VALUES].tolist(), counts[:_MOST_VALUES].tolist()
-    attributes, digests = list(cloud.attributes()), cloud.digests(labels)
-    return Facts(len(cloud.points), len(finite), bounds_of(finite), attributes, *histogram, *digests)
+    finite, rows = cloud.points[is_finite], np.flatnonzero(is_finite)
+    some = {name: column[rows[some_rows(len(rows))]] for name, column in cloud.properties.items()}
+    # A second classification may be a feature, but not the one that is to be learnt.
+    answers = [name for name in label_names(some) if np.array_equal(cloud.properties[name], labels)]
+    return Facts(
+        len(cloud.points),
+        len(finite),
+        bounds_of(finite),
+        {name: _moments(values_of(some, name)) for name in features_of(some) if name not in answers},
+        values[:_MOST_VALUES].tolist(),
+        counts[:_MOST_VALUES].tolist(),
+        survey(finite, labels[is_finite]),
+        crs_unit(scene.source) if not scene.read and is_las(scene) else None,
+        cloud.notes,
+        *cloud.digests(labels),
+    )
 
 
-_SCENES = Scanner[Scene, Facts]("points.v3", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
+def _moments(values: np.ndarray) -> list[float]:
+    known = values[np.isfinite(values)].astype(np.float64)
+    return [float(known.mean()), float(known.std())] if len(known) else [0.0, 0.0]
+
+
+class _SceneScanner(Scanner[Scene, Facts]):
+    def key(self, sample: Scene) -> str:
+        return f"{super().key(sample)}\n{sample.reading}"
+
+
+_SCENES = _SceneScanner("points.v4", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
+
+
+def _settle_classes(dataset: PointDataset, facts: Sequence[Facts], findings: Findings) -> None:
+    """Find the table, if it depends on the labels, and say if those seem to be something else."""
+    values = sorted({value for own in facts for value in own.values})
+    if dataset.find_table:
+        dataset.table = dataset.find_table(values)
+        dataset.classes = dataset.table.classes
+    nameless = [name for name in dataset.classes if dataset.find_table and name.startswith("class ")]
+    known = len(dataset.table.meanings) if not nameless else 0
+    if problem := label_problem([own.values for own in facts], [own.survey for own in facts], known):
+        findings.warn(dataset._source, *problem)
+    require_few_classes(dataset.classes, dataset._source)
+    hint = f"Give each number a line in {CLASS_LIST}, as in '2 ground' or '0 unlabelled'."
+    findings.warn_of(nameless, dataset._source, "some classes have no names:", hint)
 
 
 def _choose_photos(run: Check, facts: Mapping[Scene, Facts], choice: PhotoChoice, findings: Findings) -> None:
@@ -185,6 +242,10 @@ def _report(
     )
     findings += find_leaks(run, contents, "cloud")
     _note_odd_clouds(dataset._source, facts, findings)
+    _note_odd_columns(dataset, facts, findings)
+    note_units({one.name: (own.survey, own.unit) for one, own in facts.items()}, dataset._source, findings)
+    having = Counter(name for own in facts.values() for name in own.features)
+    features = tuple(name for name, count in having.items() if count == len(facts))
     if with_images:
         _note_odd_cameras(dataset._source, facts, findings)
     if "train" in totals and not any(finding.severity == "error" for finding in findings):
@@ -199,9 +260,9 @@ def _report(
         images=dataset._per_split(_count_images),
         class_points=totals,
         median_points=median_low([own.points for own in facts.values()] or [0]),
-        attributes=tuple(
-            one for one in ATTRIBUTE_WIDTHS if all(one in own.attributes for own in facts.values())
-        ),
+        attributes=tuple(name for name in SWITCHED if name in features),
+        features=features,
+        values=list(map(list, dataset.table.values)),
     )
 
 
@@ -223,6 +284,18 @@ def _note_odd_clouds(root: Path | str, facts: Mapping[Scene, Facts], findings: F
             findings.warn(scene.source, "has no finite points" if own.points else "has no points")
     partly = [scene.name for scene, own in facts.items() if 0 < own.finite < own.points]
     findings.warn_of(partly, root, "points that are not finite are dropped from")
+
+
+def _note_odd_columns(dataset: PointDataset, facts: Mapping[Scene, Facts], findings: Findings) -> None:
+    notes: dict[tuple[str, ...], list[Scene]] = {}
+    for scene, own in facts.items():
+        for note in own.notes:
+            notes.setdefault(tuple(note), []).append(scene)
+    for (problem, hint), (first, *others) in notes.items():
+        findings.warn(first.source, problem + f"; likewise {len(others):,} more" * bool(others), hint)
+    for name in (*SWITCHED, *dataset.also_takes):
+        if len(bare := [scene.name for scene, own in facts.items() if name not in own.features]) < len(facts):
+            findings.warn_of(bare, dataset._source, f"no model can take {name}, which some clouds lack:")
 
 
 def _note_odd_cameras(root: Path | str, facts: Mapping[Scene, Facts], findings: Findings) -> None:

@@ -1,19 +1,23 @@
-"""Scenes, which are clouds with the images that see them, what their labels mean, and datasets of them."""
+"""Scenes, which are clouds with the images that see them, and datasets of them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from surefoot.data._classes import UNLABELLED_NAMES
+from surefoot.data._classes import class_key
 from surefoot.data._dataset import CloudDataset, Dataset, LazySplit, Sample
-from surefoot.data._io.clouds import intensity_of, read_point_labels, read_properties
-from surefoot.data._io.images import Colour
-from surefoot.data._io.ply_pcd import Properties
+from surefoot.data._io.clouds import read_columns, read_point_labels
+from surefoot.data._io.columns import AXES, Columns, canonical, unit_colours
+from surefoot.data._io.las import LAS_SUFFIXES
+from surefoot.data._points.features import SWITCHED, columns_of, features_of, values_of
+from surefoot.data._points.labels import LabelTable, numbered_classes
 from surefoot.data._points.photos import Photo, given_photos, photos_in_memory
+from surefoot.data._points.survey import Survey
 from surefoot.data._report import Findings, first_few
 from surefoot.data._samples import (
     Given,
@@ -27,50 +31,45 @@ from surefoot.data._samples import (
 )
 from surefoot.errors import InputError
 
-ATTRIBUTE_WIDTHS = {"intensity": 1, "colour": 3}
-UNLABELLED = -1
-
 _LABELS = ("semantic", "semanticid", "label", "labels", "class", "classification")
-_COLOURS = (("red", "green", "blue"), ("r", "g", "b"))
-_COLUMNS = {"intensity": ("intensity",), "colour": _COLOURS[0]}
+_RARER_LABELS = ("sem_class", "semantic_label", "class_id")
 _BY_WIDTH = {3: (), 4: ("intensity",), 6: ("colour",), 7: ("intensity", "colour")}
-_USUAL_VOID = 255
 _IN_MEMORY = "the cloud"
 
 
 class Cloud(NamedTuple):
-    """`(P, 3)` points as precise as they were stored, some perhaps not finite, and all their properties."""
+    """`(P, 3)` points as precise as they were stored, some perhaps not finite, and all their properties.
+
+    Attributes:
+        labels: A user's, which outrank any property.
+        notes: What had to be assumed in reading it, each with a hint, for the user to be told.
+    """
 
     points: np.ndarray
-    properties: Properties
-    labels: np.ndarray | None = None  # A user's, which outrank any property.
+    properties: dict[str, np.ndarray]
+    labels: np.ndarray | None = None
+    notes: tuple[tuple[str, str], ...] = ()
 
     def rows(self) -> np.ndarray:
         """As a `Sample` has them: the points, then any intensity as stored, then any colour from 0 to 255."""
-        intensity, colour = intensity_of(self.properties), self.attributes().get("colour")
-        columns = [self.points, intensity, None if colour is None else 255 * colour]
+        colour = unit_colours(self.properties)
+        columns = [self.points, self.properties.get("intensity"), None if colour is None else 255 * colour]
         return np.column_stack([one for one in columns if one is not None]).astype(self.points.dtype)
 
-    def attributes(self) -> dict[str, np.ndarray]:
-        """Those of `ATTRIBUTE_WIDTHS` that it has, as `(P, width)` float32 of the order of 1."""
-        found = {}
-        if (intensity := intensity_of(self.properties)) is not None:
-            found["intensity"] = np.log1p(_tame(intensity))[:, None]
-        for names in _COLOURS:
-            if all(name in self.properties and self.properties[name].ndim == 1 for name in names):
-                colours = _tame(np.column_stack([self.properties[name] for name in names]))
-                top, is_float = colours.max(initial=0), self.properties[names[0]].dtype.kind == "f"
-                found["colour"] = colours / (1 if is_float and top <= 1 else 255 if top < 256 else 65535)
-        return found
-
-    def digests(self, labels: np.ndarray) -> tuple[str, str]:
-        """Of its points with their attributes, and of its `stored_labels`."""
-        return digest_of(self.points, *self.attributes().values()), digest_of(labels.astype(np.int32))
+    def digests(self, labels: np.ndarray) -> tuple[str, str, str]:
+        """Of its points with their intensity and colour, of its other columns, and of its stored labels."""
+        usual = [name for name in features_of(self.properties) if name in SWITCHED]
+        others = [name for name in self.properties if name not in (*AXES, *columns_of(usual))]
+        return (
+            digest_of(self.points, *(values_of(self.properties, name) for name in usual)),
+            digest_of(" ".join([*usual, *others]).encode(), *map(self.properties.get, others)),
+            digest_of(labels.astype(np.int32)),
+        )
 
     def weights(self, name: str, source: Path) -> np.ndarray:
         """`(P,)` float64: the property by which its points count in the scores."""
-        values = self.properties.get(name.lower(), self.properties.get(f"scalar_{name.lower()}"))
-        if values is None or values.ndim != 1:
+        values = self.properties.get(canonical(name))
+        if values is None:
             problem = (
                 f"has no {name} to weigh its points by: they have {first_few(list(self.properties), 12)}"
             )
@@ -85,37 +84,59 @@ class Cloud(NamedTuple):
 
 
 class Facts(NamedTuple):
-    """`bounds` are of the finite points, if there are any, and `counts` of each stored label in `values`."""
+    """`bounds` are of the finite points, if there are any, and `counts` of each stored label in `values`.
+
+    Attributes:
+        features: Those that it has besides its labels, each with its mean and its deviation.
+        measures: Its `survey`, as JSON holds it.
+        unit: That of its CRS.
+    """
 
     points: int
     finite: int
     bounds: list[float]
-    attributes: list[str]
+    features: dict[str, list[float]]
     values: list[int]
     counts: list[int]
+    measures: Sequence[Any] | None
+    unit: str | None
+    notes: Sequence[Sequence[str]]
     points_digest: str
+    columns_digest: str
     labels_digest: str
 
-
-def read_cloud(path: Path) -> Cloud:
-    properties = read_properties(path)
-    points = np.column_stack([properties[axis] for axis in "xyz"])
-    return Cloud(points.astype(np.result_type(points, np.float32), copy=False), properties)
+    @property
+    def survey(self) -> Survey | None:
+        return Survey(*self.measures) if self.measures else None
 
 
-def cloud_of(source: Any, attributes: Sequence[str] | None = None) -> Cloud:
-    """From a user's points. Without `attributes`, their width says which they have."""
+def cloud_from(columns: Columns) -> Cloud:
+    points = columns.xyz.astype(columns.precision, copy=False)
+    notes = ((columns.assumed, columns.hint or ""),) if columns.assumed else ()
+    return Cloud(points, columns | dict(zip(AXES, points.T, strict=True)), notes=notes)
+
+
+def read_cloud(path: Path, columns: Sequence[str] | None = None) -> Cloud:
+    return cloud_from(read_columns(path, columns))
+
+
+def cloud_of(
+    source: Any, columns: Sequence[str] | None = None, features: Sequence[str] | None = None
+) -> Cloud:
+    """From a user's points: `columns` if as many, or else a model's `features`, or what their width says."""
     if isinstance(rows := resolved(source), Path):
-        cloud = read_cloud(rows)
-        if "column4" not in cloud.properties:
+        cloud = read_cloud(rows, columns)
+        if columns or not cloud.notes:
             return cloud
-        rows = np.column_stack(list(cloud.properties.values()))  # A saved array means what the array does.
-    if attributes is None:
-        checked_points(rows, tuple(_BY_WIDTH), "x, y, z, perhaps intensity, and perhaps red, green, blue")
-        attributes = _BY_WIDTH[rows.shape[1]]
-    names = [*"xyz", *(column for attribute in attributes for column in _COLUMNS[attribute])]
-    checked_points(rows, (len(names),), ", ".join(names))
-    return Cloud(rows[:, :3].astype(np.result_type(rows, np.float32)), dict(zip(names, rows.T, strict=True)))
+        rows = np.column_stack(list(cloud.properties.values())).astype(cloud.points.dtype)  # As its array.
+    widths = sorted({len(columns), len(columns) - (columns[-1] == "label")}) if columns else []
+    if columns and (features is None or (rows is not None and rows.ndim == 2 and rows.shape[1] in widths)):
+        return cloud_from(Columns.of_table(checked_points(rows, widths, ", ".join(columns)), columns, ""))
+    if features is None:
+        forms = "x, y, z, perhaps intensity, and perhaps red, green, blue. Name other columns with columns="
+        features = _BY_WIDTH[checked_points(rows, tuple(_BY_WIDTH), forms).shape[1]]
+    names = [*AXES, *columns_of(features)]
+    return cloud_from(Columns.of_table(checked_points(rows, (len(names),), ", ".join(names)), names, ""))
 
 
 def bounds_of(points: np.ndarray) -> list[float]:
@@ -123,34 +144,27 @@ def bounds_of(points: np.ndarray) -> list[float]:
     return [float(end(column)) for end in (np.min, np.max) for column in points.T] if len(points) else []
 
 
-def stored_labels(cloud: Cloud, source: Path, label_file: Path | None) -> np.ndarray:
+def label_names(properties: dict[str, np.ndarray]) -> list[str]:
+    usual, rarer = ([name for name in names if name in properties] for names in (_LABELS, _RARER_LABELS))
+    if "return_number" in properties and len(usual) > 1:  # Every LAS file has a classification.
+        usual = [name for name in usual if name != "classification"]
+    return usual or rarer
+
+
+def label_property(path: Path, properties: dict[str, np.ndarray]) -> np.ndarray:
     """Each point's value, as int64."""
-    if cloud.labels is not None:
-        return cloud.labels
-    if label_file is None:
-        return _whole_numbers(_label_property(source, cloud.properties), source)
-    values = read_point_labels(label_file)
-    if len(values) != len(cloud.points):
-        problem = f"has {len(values):,} labels, but {source.name} has {len(cloud.points):,} points"
-        hint = "They must be in step. One of the two was cropped, cut short or comes from another frame."
-        raise InputError(problem, source=label_file, hint=hint)
-    return _whole_numbers(values, label_file)
-
-
-def label_names(properties: Properties) -> list[str]:
-    return [name for label in _LABELS for name in (label, f"scalar_{label}") if name in properties]
-
-
-def _label_property(path: Path, properties: Properties) -> np.ndarray:
     names = label_names(properties)
     if len(names) > 1:
         problem = f"has several properties that could be its labels: {first_few(names)}"
         raise InputError(problem, source=path, hint="Keep one of them, or rename the others.")
-    if not names or properties[names[0]].ndim != 1:
+    if not names:
         problem = f"has no labels: its points have {first_few(list(properties), 12)}"
-        hint = f"Name their property 'label' or 'semantic', or save them as labels/{path.stem}.npy."
+        hint = (
+            f"Name their property 'label' or 'semantic', or save them as labels/{path.stem}.npy. "
+            "For a file that names no columns, say which they are, as in columns=x,y,z,label."
+        )
         raise InputError(problem, source=path, hint=hint)
-    return properties[names[0]]
+    return _whole_numbers(properties[names[0]], path)
 
 
 def _whole_numbers(values: np.ndarray, source: Path) -> np.ndarray:
@@ -160,65 +174,6 @@ def _whole_numbers(values: np.ndarray, source: Path) -> np.ndarray:
         problem = f"the label of point {odd[0]:,} is {values[odd[0]]}, which is not a whole number"
         raise InputError(problem, source=source, position=(int(odd[0]),), hint="Use -1 for no label.")
     return whole
-
-
-def _tame(values: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.nan_to_num(values.astype(np.float32), posinf=0).clip(min=0)
-
-
-@dataclass(frozen=True)
-class LabelTable:
-    """
-    Attributes:
-        values: Those of each class. Predictions are written as the first.
-        ignored: The values that are neither trained on nor scored. The first marks a point with no place.
-        colours: The dataset's own, if it has any.
-    """
-
-    classes: tuple[str, ...]
-    values: tuple[tuple[int, ...], ...]
-    ignored: tuple[int, ...]
-    colours: tuple[Colour, ...] | None = None
-
-    def labels(self, stored: np.ndarray, source: Path) -> np.ndarray:
-        """The int16 class of each value, or `UNLABELLED`."""
-        meanings = dict.fromkeys(self.ignored, UNLABELLED)
-        meanings |= {value: label for label, values in enumerate(self.values) for value in values}
-        known, labels = np.array(sorted(meanings.items())).T
-        places = np.searchsorted(known, stored).clip(max=len(known) - 1)
-        if len(unknown := stored[known[places] != stored]):
-            problem = f"has labels that mean no class: {first_few(np.unique(unknown).tolist())}"
-            classes = [f"{own[0]} {name}" for name, own in zip(self.classes, self.values, strict=True)]
-            hint = f"The classes are {first_few(classes, 20)}; {first_few(self.ignored)} mean no label."
-            raise InputError(problem, source=source, value=unknown[0].item(), hint=hint)
-        return labels.astype(np.int16)[places]
-
-    def to_json(self) -> dict[str, Any]:
-        """Without the classes, which every run stores."""
-        return {"values": self.values, "ignored": self.ignored, "colours": self.colours}
-
-    @classmethod
-    def from_json(cls, classes: Sequence[str], stored: Mapping[str, Any]) -> Self:
-        colours = tuple(map(tuple, stored["colours"])) if stored["colours"] else None
-        return cls(tuple(classes), tuple(map(tuple, stored["values"])), tuple(stored["ignored"]), colours)
-
-
-def numbered_classes(names: Sequence[str]) -> LabelTable:
-    """Values count from 0. -1 means no label, as do "unlabelled" and, unless it is a class, 255."""
-    classes = {number: name for number, name in enumerate(names) if name.lower() not in UNLABELLED_NAMES}
-    listed = [number for number in range(len(names)) if number not in classes]
-    ignored = (*listed, UNLABELLED, *([_USUAL_VOID] if len(names) <= _USUAL_VOID else []))
-    return LabelTable(tuple(classes.values()), tuple((number,) for number in classes), ignored)
-
-
-def published_classes(
-    rows: Mapping[str, tuple[tuple[int, ...], Colour]], others: Iterable[int]
-) -> LabelTable:
-    """`rows` has each class's values and colour. Those of `others` that no class has are ignored."""
-    values, colours = zip(*rows.values(), strict=True)
-    ignored = tuple(value for value in others if not any(value in own for own in values))
-    return LabelTable(tuple(rows), values, ignored, colours)
 
 
 @dataclass(eq=False, repr=False)
@@ -231,8 +186,9 @@ class Scene(Sample):
         pose: From the cloud to the world.
         frame: Its number, if it is one scan of a drive.
         table: What its stored labels mean. Without one, it has no `labels`.
-        read: For a user's sample, gives its cloud, of which `digest` is.
+        read: For a user's sample, gives its cloud, of which `digest` is, from `columns`.
         given: That sample, if it has views.
+        columns: What its columns are, if its file does not say.
     """
 
     name: str
@@ -242,10 +198,11 @@ class Scene(Sample):
     pose: np.ndarray = field(default_factory=partial(np.eye, 4))
     frame: int | None = None
     table: LabelTable | None = None
-    read: Callable[[], Cloud] | None = None
+    read: Callable[[Sequence[str] | None], Cloud] | None = None
     digest: str = ""
     given: Given | None = None
     facts: Facts | None = None
+    columns: Sequence[str] | None = None
 
     @property
     def points(self) -> np.ndarray:
@@ -264,27 +221,81 @@ class Scene(Sample):
     def files(self) -> list[Path]:
         return [self.source, self.label_file] if self.label_file else [self.source]
 
+    @property
+    def reading(self) -> str:
+        """All that, besides its `files`, decides what is read."""
+        return " ".join(self.columns or ())
+
     def cloud(self) -> Cloud:
-        return self.read() if self.read else read_cloud(self.source)
+        return self.read(self.columns) if self.read else read_cloud(self.source, self.columns)
+
+    def stored_labels(self, cloud: Cloud) -> np.ndarray:
+        """Each point's value, as int64."""
+        if cloud.labels is not None:
+            return cloud.labels
+        if self.label_file is None:
+            return label_property(self.source, cloud.properties)
+        return self.checked_labels(read_point_labels(self.label_file), cloud)
+
+    def checked_labels(self, values: np.ndarray, cloud: Cloud) -> np.ndarray:
+        """Those of its label file."""
+        if len(values) != len(cloud.points):
+            problem = f"has {len(values):,} labels, but {self.source.name} has {len(cloud.points):,} points"
+            hint = "They must be in step. One of the two was cropped, cut short or comes from another frame."
+            raise InputError(problem, source=self.label_file, hint=hint)
+        return _whole_numbers(values, self.files[-1])
 
     def labels_of(self, cloud: Cloud, table: LabelTable) -> np.ndarray:
         """`(P,)` int16."""
-        return table.labels(stored_labels(cloud, self.source, self.label_file), self.files[-1])
+        return table.labels(self.stored_labels(cloud), self.files[-1])
 
     def _view(self, photo: Photo) -> tuple[Any, np.ndarray]:
         return photo.camera(self.pose, np.zeros(3)), photo.read()
 
 
+def is_las(scene: Scene) -> bool:
+    return scene.source.suffix.lower() in LAS_SUFFIXES
+
+
 class PointDataset(CloudDataset):
-    """Its splits are tuples of scenes. A format may register a subclass, made from a root, as its `read`."""
+    """Its splits are tuples of scenes. A format may register a subclass, made from a root, as its `read`.
+
+    Args:
+        table: Or a function that the check calls with the stored labels that occur, in order.
+        columns: Those of its files that do not name theirs.
+        also_takes: Features that a model gets by default, besides intensity and colour.
+    """
 
     task = "points"
     root: Path
 
-    def __init__(self, listed: Dataset, table: LabelTable) -> None:
-        super().__init__(listed.splits, table.classes)
+    def __init__(
+        self,
+        listed: Dataset,
+        table: LabelTable | Callable[[Sequence[int]], LabelTable],
+        *,
+        columns: Sequence[str] | None = None,
+        also_takes: Sequence[str] = (),
+    ) -> None:
+        self.table, self.find_table = (numbered_classes(()), table) if callable(table) else (table, None)
+        super().__init__(listed.splits, self.table.classes)
         self._adopt(listed)
-        self.table = table
+        self.columns, self.also_takes = columns, also_takes
+
+    def guess_columns(self, findings: Findings) -> Sequence[str] | None:
+        """Where neither the files, the format nor the user says."""
+        return None
+
+    def _with_classes(self, classes: Sequence[str]) -> Self:
+        """Classes that were found in the labels may be only some of a model's."""
+        own = dict(zip(map(class_key, self.classes), self.table.values, strict=True))
+        keys = list(map(class_key, classes))
+        if not (self.find_table and own.keys() < set(keys)):
+            return super()._with_classes(classes)
+        dataset, values = copy(self), tuple(own.get(key, ()) for key in keys)
+        dataset.classes = tuple(classes)
+        dataset.table = replace(self.table, classes=dataset.classes, values=values, colours=None)
+        return dataset
 
     def add_photos(self, scenes: Sequence[Scene], cameras: Sequence[int] | None, findings: Findings) -> None:
         """Give each scene every image that may see it, from those `cameras`."""
@@ -304,19 +315,25 @@ class PointDataset(CloudDataset):
     def _conform(self, sample: Any, source: str) -> Sample:
         with naming(source):
             made = as_sample(sample, ("points", "labels"))
-            points = cloud_of(rows := made.points).points
+            rows, others = made.points, set(getattr(self.report, "features", ())) - set(SWITCHED)
+            # The task, which knows what the model takes, counts other columns.
+            points = cloud_of(rows[:, :3] if others and rows.ndim == 2 else rows).points
             require_rows(rows, "point", {"it must be finite": np.isfinite(rows)})
             labels = checked_labels(made.labels, len(points), "point", self.classes)
         return Sample(points=rows, labels=labels, views=made.views, name=made.name)
 
 
-def scene_in_memory(sample: Any, views: Sequence[Any], attributes: Sequence[str]) -> tuple[Scene, Cloud]:
-    """To predict on. Unless it is a `Sample`, its columns are x, y, z and the `attributes` of the model."""
+def scene_in_memory(
+    sample: Any, views: Sequence[Any], columns: Sequence[str] | None, features: Sequence[str]
+) -> tuple[Scene, Cloud]:
+    """To predict on, for a model of these `features`. A `Sample` may have any that its width stands for."""
     with naming("predict"):
         if isinstance(sample, Scene) and not views:
             return sample, sample.cloud()
         if isinstance(sample, Sample):
-            cloud, views = cloud_of(sample._given()["points"]), views or sample.views
+            points, views = resolved(sample._given()["points"]), views or sample.views
+            is_plain = not columns and set(features) <= set(SWITCHED)
+            cloud = cloud_of(points, columns, None if is_plain else features)
         else:
-            cloud = cloud_of(sample, attributes)
+            cloud = cloud_of(sample, columns, features)
         return Scene(_IN_MEMORY, Path(_IN_MEMORY), photos=photos_in_memory(views)), cloud

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from surefoot.data._io.cache import Cache
-from surefoot.data._points.dataset import Scene, stored_labels
+from surefoot.data._points.dataset import Scene
 from surefoot.data._points.voxels import Preparation, Prepared, Views, Voxels, compared
 from surefoot.errors import InputError
 
-VERSION = 2  # Raise it whenever a scene would be prepared differently.
+VERSION = 3  # Raise it whenever a scene would be prepared differently.
 _FILES_KEPT_OPEN = 64
 _FOR_SCORING = ("of_points", "point_labels")
 
@@ -24,9 +24,9 @@ def files_of(scene: Scene) -> list[Path]:
     return list(chain.from_iterable(compared(scene.photos).values()))
 
 
-def _content(scene: Scene) -> tuple[str, str]:
+def _content(scene: Scene) -> tuple[str, str, str]:
     assert scene.facts, "only a checked scene is stored"
-    return scene.facts.points_digest, scene.facts.labels_digest
+    return scene.facts.points_digest, scene.facts.columns_digest, scene.facts.labels_digest
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Entry(NamedTuple):
 
     def voxelize(self) -> Voxels:
         scene, cloud = self.scene, self.scene.cloud()
-        cloud = cloud._replace(labels=(labels := stored_labels(cloud, scene.source, scene.label_file)))
+        cloud = cloud._replace(labels=(labels := scene.stored_labels(cloud)))
         # What is stored under the old content's name would be served to every copy of the dataset.
         again = self.store.entry(scene, is_scored=self.is_scored)
         if cloud.digests(labels) != _content(scene) or again.path != self.path:

@@ -13,8 +13,11 @@ import torch
 
 from surefoot.data._io.calibration import Lens
 from surefoot.data._io.images import read_image
-from surefoot.data._points.dataset import UNLABELLED, Cloud, LabelTable, Scene
+from surefoot.data._points.dataset import Cloud, Scene
+from surefoot.data._points.features import SWITCHED, features_of, values_of
+from surefoot.data._points.labels import UNLABELLED, LabelTable
 from surefoot.data._points.photos import Photo
+from surefoot.data._report import first_few
 from surefoot.errors import InputError
 from surefoot.structures import map_views
 
@@ -175,11 +178,14 @@ class Preparation:
     table: LabelTable | None
 
     def voxels(self, scene: Scene, cloud: Cloud) -> Voxels:
-        found = cloud.attributes() if self.attributes else {}
+        found = features_of(cloud.properties)
         if missing := [name for name in self.attributes if name not in found]:
-            hint = f"Add it to the cloud, or train with {missing[0]}=false."
-            raise InputError(f"has no {missing[0]}, which the model takes", source=scene.source, hint=hint)
-        attributes = np.hstack([cloud.points[:, :0], *(found[name] for name in self.attributes)])
+            problem = f"has no {missing[0]}, which the model takes; it has {first_few([*'xyz', *found], 20)}"
+            setting = f"{missing[0]}=false" if missing[0] in SWITCHED else "other features="
+            hint = f"Add it to the cloud, name the file's columns with columns=, or train with {setting}."
+            raise InputError(problem, source=scene.source, hint=hint)
+        values = (values_of(cloud.properties, name) for name in self.attributes)
+        attributes = np.hstack([np.empty((len(cloud.points), 0), np.float32), *values])
         labels, classes = np.full(len(cloud.points), UNLABELLED, np.int16), 0
         if self.table:
             labels = scene.labels_of(cloud, self.table)

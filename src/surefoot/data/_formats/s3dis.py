@@ -1,0 +1,98 @@
+"""S3DIS as downloaded, others' rooms in its layout, and the arrays that PointNet's script makes of it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from surefoot.data._classes import CLASS_LIST, UNLABELLED_NAMES, checked_names, class_key, distinct_classes
+from surefoot.data._io.clouds import CLOUD_FOLDERS
+from surefoot.data._io.folders import find_file, name_under, subfolders, walk
+from surefoot.data._listing import Listing
+from surefoot.data._points.dataset import PointDataset, Scene
+from surefoot.data._points.labels import UNLABELLED, LabelTable, listed_classes, numbered_classes
+from surefoot.data._points.rooms import AREA, ROOM_COLUMNS, S3DIS, Room, is_room, objects_in, split_rooms
+from surefoot.data._registry import register_format
+from surefoot.data._report import first_few
+
+_CLUTTER = {"stairs": "clutter"}  # It is in the download, but not among the benchmark's classes.
+
+
+def _areas(root: Path) -> list[Path]:
+    return [folder for name, folder in subfolders(root).items() if AREA.fullmatch(name)]
+
+
+def _arrays(root: Path) -> Iterator[Path]:
+    """`Area_1_office_1.npy`, or `Area_1/office_1.npy`."""
+    if root.name.lower() not in (*CLOUD_FOLDERS, "labels", "predictions"):  # Those are another layout's.
+        yield from (path for path in walk(root, (".npy",), recursive=False) if AREA.match(path.name))
+        for area in _areas(root):
+            yield from walk(area, (".npy",), recursive=False)
+
+
+def recognise(root: Path) -> bool:
+    rooms = (room for area in _areas(root) for room in subfolders(area).values())
+    return any(map(is_room, rooms)) or any(_arrays(root))
+
+
+class _S3dis(PointDataset):
+    def __init__(self, root: Path) -> None:
+        listing, names = Listing(root), find_file(root, CLASS_LIST)
+        folders = [room for area in _areas(root) for room in subfolders(area).values()]
+        rooms = {folder: objects for folder in folders if (objects := objects_in(folder))}
+        kinds = distinct_classes((kind for objects in rooms.values() for kind in objects.values()), ())
+        table = listed_classes(names) if names else _classes(kinds, listing)
+        values = {class_key(name): own[0] for name, own in zip(table.classes, table.values, strict=True)}
+        values = {kind: values[other] for kind, other in _CLUTTER.items() if other in values} | values
+        values |= dict.fromkeys(map(class_key, UNLABELLED_NAMES), UNLABELLED)
+        scenes: list[Scene] = []
+        for folder, objects in rooms.items():
+            if unknown := [path for path, kind in objects.items() if class_key(kind) not in values]:
+                hint = f"Add the class to {CLASS_LIST}, or name the file unlabelled_1.txt."
+                listing.findings.error(unknown[0], f"{objects[unknown[0]]!r} is not in {CLASS_LIST}", hint)
+            else:
+                own = {path: values[class_key(kind)] for path, kind in objects.items()}
+                scenes.append(Room(_name(folder), folder, objects=own))
+        bare = {one: text for one in folders if one not in rooms and (text := _text(one))}
+        unlabelled = [Room(_name(one), one, objects={text: 0}) for one, text in bare.items()]
+        listing._unlabelled = unlabelled
+        listing.findings.warn_of(
+            [one.name for one in unlabelled], root, "rooms with no Annotations are left out:"
+        )
+        scenes = scenes if rooms else [Scene(name_under(root, path), path) for path in _arrays(root)]
+        listing.splits = split_rooms(listing, scenes)
+        for scene in (*scenes, *unlabelled):
+            scene.columns = ROOM_COLUMNS
+        super().__init__(listing, table, columns=ROOM_COLUMNS)
+
+
+def _name(room: Path) -> str:
+    return f"{room.parent.name}/{room.name}"
+
+
+def _text(room: Path) -> Path | None:
+    """That of all its points. One room of the download spells its name otherwise."""
+    texts = list(walk(room, (".txt",), recursive=False))
+    return texts[0] if len(texts) == 1 else find_file(room, f"{room.name.lower()}.txt")
+
+
+def _classes(kinds: tuple[str, ...], listing: Listing) -> LabelTable:
+    usual = {*S3DIS.classes, *_CLUTTER, *map(class_key, UNLABELLED_NAMES)}
+    if not (others := [kind for kind in kinds if class_key(kind) not in usual]):
+        return S3DIS
+    problem = f"has classes that S3DIS lacks, so its classes are the names of its files: {first_few(others)}"
+    listing.findings.warn(listing.root, problem, f"To set their numbers, list them in {CLASS_LIST}.")
+    return numbered_classes(checked_names(kinds, listing.root))
+
+
+register_format(
+    "s3dis",
+    task="points",
+    recognise=recognise,
+    read=_S3dis,
+    layout="Area_N/ROOM/Annotations/CLASS_N.txt, or Area_N_ROOM.npy of x y z r g b label",
+    folders=[f"area_{number}" for number in range(1, 7)],
+    priority=-13,
+    parts={
+        "areas, as Area_1/office_1/": r"(^|/)area[_ -]?[0-9]+[/_]",
+        "objects, as Area_1/office_1/Annotations/wall_1.txt": r"/annotations/[^/]+_[0-9]+\.txt$",
+    },
+)

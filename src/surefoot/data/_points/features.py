@@ -1,0 +1,105 @@
+"""What a point model takes besides the points' places: which columns, and on what scale."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from surefoot.data._io.columns import AXES, COLOURS, NORMALS, canonical, unit_colours
+
+SWITCHED = ("intensity", "colour")  # These have settings of their own, and a place in a `Sample`'s points.
+RETURNS = ("return_number", "number_of_returns")
+
+_GROUPS = {"colour": COLOURS, "normals": NORMALS}
+_SPELLINGS = {"normal": NORMALS, **dict.fromkeys(("color", "colors", "colours", "rgb"), COLOURS), **_GROUPS}
+_MOST_DEVIATIONS = 10
+
+
+def features_of(columns: Iterable[str]) -> tuple[str, ...]:
+    """The features that these columns make, in the order that a model takes them."""
+    names = dict.fromkeys(name for name in columns if name not in AXES)
+    groups = {group: own for group, own in _GROUPS.items() if set(own) <= names.keys()}
+    taken = {*_GROUPS, *(name for own in groups.values() for name in own)}
+    first = [*(["intensity"] if "intensity" in names else []), *groups]
+    return tuple(dict.fromkeys([*first, *(name for name in names if name not in taken)]))
+
+
+def feature_names(asked: Iterable[str]) -> tuple[str, ...]:
+    """From a user's words, as in `RGB` or `nx, ny, nz`."""
+    return features_of(column for name in map(canonical, asked) for column in _SPELLINGS.get(name, [name]))
+
+
+def columns_of(features: Iterable[str]) -> list[str]:
+    return [column for name in features for column in _GROUPS.get(name, [name])]
+
+
+def values_of(columns: dict[str, np.ndarray], feature: str) -> np.ndarray:
+    """`(P, width)` float32, as voxels average them. Only a column of no known kind keeps its NaNs."""
+    if feature == "colour" and (colours := unit_colours(columns)) is not None:
+        return colours
+    with np.errstate(all="ignore"):
+        values = np.column_stack([columns[name] for name in columns_of([feature])]).astype(np.float32)
+    if feature not in ("intensity", "normals"):
+        return np.where(np.isfinite(values), values, np.nan)
+    values = np.nan_to_num(values, posinf=0, neginf=0)
+    return unit_vectors(values) if feature == "normals" else _compressed(values)
+
+
+def unit_vectors(vectors: np.ndarray) -> np.ndarray:
+    """Zeros stay as they are."""
+    lengths = np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True)
+    return (vectors / lengths.clip(min=1e-12)).astype(vectors.dtype)
+
+
+def _compressed(intensity: np.ndarray) -> np.ndarray:
+    """Reflectance in decibels is negative."""
+    return np.sign(intensity) * np.log1p(np.abs(intensity))
+
+
+@dataclass(frozen=True)
+class Features:
+    """Those of one model. Each method takes `(N, width)` values: the `values_of` each name, side by side.
+
+    Attributes:
+        scales: The mean and the deviation in training of those that are one column. Release 0.1 had none.
+    """
+
+    names: tuple[str, ...] = ()
+    scales: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+    def place(self, name: str) -> slice:
+        """Its columns, which are none if it is not taken."""
+        if name not in self.names:
+            return slice(0)
+        start = len(columns_of(self.names[: self.names.index(name)]))
+        return slice(start, start + len(columns_of([name])))
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
+        """What the network gets. A value that is missing counts as the mean."""
+        values = values.copy()
+        if "intensity" not in self.scales:
+            values[:, self.place("intensity")] = values[:, self.place("intensity")].clip(min=0)
+        for name, (mean, deviation) in self.scales.items():
+            own = np.nan_to_num((values[:, self.place(name)] - mean) / deviation)
+            values[:, self.place(name)] = own.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+        return values
+
+    def unlike_training(self, values: np.ndarray) -> list[str]:
+        """The names of those whose mean is far from what it was."""
+        means = self.scaled(values).mean(0)
+        return [name for name in self.scales if abs(means[self.place(name)].item()) > _MOST_DEVIATIONS / 3]
+
+    def for_sample(self, values: np.ndarray) -> np.ndarray:
+        """In a `Sample`'s units: as stored, with colour from 0 to 255, and finite."""
+        values, intensity = values.astype(np.float64), self.place("intensity")
+        for name, (mean, _) in self.scales.items():
+            values[:, self.place(name)] = np.nan_to_num(values[:, self.place(name)], nan=mean)
+        values[:, intensity] = np.sign(values[:, intensity]) * np.expm1(np.abs(values[:, intensity]))
+        values[:, self.place("colour")] *= 255
+        return values
+
+    def from_sample(self, values: np.ndarray) -> np.ndarray:
+        values, intensity = values.astype(np.float64), self.place("intensity")
+        values[:, intensity] = _compressed(values[:, intensity])
+        values[:, self.place("colour")] /= 255
+        return values
