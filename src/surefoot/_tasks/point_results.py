@@ -43,7 +43,8 @@ class LabelWriter(ResultWriter, task_name="points"):
 
     def _label_file(self, given: Input) -> tuple[Path, type[np.integer]]:
         trained_on = self.task.description["data_format"]
-        return result_file(trained_on if given.format == trained_on else None, self.out, given.scene)
+        path, kind = result_file(trained_on if given.format == trained_on else None, self.out, given.scene)
+        return path, kind if self._values.max() <= np.iinfo(kind).max else np.int32
 
     def write(self, sample: Input, loaded: Any, prediction: Any) -> tuple[str, int, bool]:
         name, table, labels = loaded.scene.name, self.task.table, prediction.point_labels

@@ -139,7 +139,7 @@ def test_no_change_leaves_a_stale_scene(stored, monkeypatch, tmp_path):
     for change in ({"voxel_size": 0.2}, {"max_range": 19}, {"attributes": ("colour",)}, {"table": table}):
         assert not replace(store, how=replace(store.how, **change)).entry(scene).is_ready()
     with monkeypatch.context() as patch:
-        patch.setattr("surefoot.data._points.store.VERSION", 3)
+        patch.setattr("surefoot.data._points.store.VERSION", 0)
         assert not store.entry(scene).is_ready()
     assert store.entry(scene).is_ready()
 

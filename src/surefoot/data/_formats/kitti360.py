@@ -67,7 +67,7 @@ def recognise(root: Path) -> bool:
 class _Kitti360(PointDataset):
     def __init__(self, root: Path) -> None:
         # Its colours were taken from its images, and the published recipe has none.
-        listing = Listing(root, radius="cylinder", colour=False, voxel_size=0.05)
+        listing = Listing(root, radius="cylinder", colour=False)
         windows, unlabelled = dict[str, Scene](), list[Scene]()
         for number, drive, part in _drives(root):
             static = folder_at(drive, "static")

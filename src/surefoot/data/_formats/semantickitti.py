@@ -63,7 +63,7 @@ def recognise(root: Path) -> bool:
 
 class _SemanticKitti(PointDataset):
     def __init__(self, root: Path) -> None:
-        listing, unlabelled = Listing(root, radius=None, max_range=50.0, voxel_size=0.05), list[Scene]()
+        listing, unlabelled = Listing(root, radius=None, max_range=50.0), list[Scene]()
         own, lists = _own_classes(root), _sequence_lists(root)
         splits, findings = listing.splits, listing.findings
         for folder in _sequences(root):
