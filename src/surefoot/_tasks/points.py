@@ -22,6 +22,7 @@ from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import side_by_side
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette
 from surefoot._tasks.inputs import Normalizer
+from surefoot._tasks.point_blocks import usual_radius
 from surefoot._tasks.point_features import asked_features, fit_features
 from surefoot._tasks.point_results import LabelWriter
 from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
@@ -159,6 +160,7 @@ class PointSegmentation(Task):
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
         dataset, report, features = source.dataset, source.dataset.report, fit_features(settings, source)
+        is_auto = settings.radius == "auto"
         usual = {
             "voxel_size": usual_voxel_size([scene.facts.survey for scene in source.samples]),
             "radius": None if report.median_points <= _MOST_POINTS_WHOLE else "cylinder",
@@ -179,6 +181,10 @@ class PointSegmentation(Task):
             settings = replace(settings, crop=tuple(min(side, _LARGEST_CROP) for side in sides))
         description = {"labels": dataset.table.to_json(), "data_format": dataset.format, "image_size": size}
         description["feature_scales"] = features.scales
+        if (source.resumed or {}).get("cloud_radius") or (
+            is_auto and not settings.radius and not source.resumed
+        ):
+            description["cloud_radius"] = usual_radius(source.samples, settings.voxel_size)
         channels = 2 + len(columns_of(features.names))  # A 1 and the voxel's height come first.
         return Fit(settings, description, {"in_channels": channels}, {"image_size": size})
 
@@ -192,7 +198,7 @@ class PointSegmentation(Task):
         self._features = Features(asked_features(settings), self.description.get("feature_scales", {}))
         self._told: set[str] = set()
         self._unused: list[str] = []
-        self._preparation = Preparation(settings.voxel_size, self._features.names, settings.max_range, None)
+        self.preparation = Preparation(settings.voxel_size, self._features.names, settings.max_range, None)
         self._how = Augmentation(settings.max_rotation, settings.scale, settings.flip, settings.colour_jitter)
         self._normalize, self._cropping = Normalizer(self.device), None
         self._cache: SceneCache | None = None
@@ -209,7 +215,7 @@ class PointSegmentation(Task):
     def _entries(self, dataset: Any, split: str) -> list[Entry]:
         if self._cache is None:
             self._cache = SceneCache(self.settings, self.world, self.terminal)
-        scenes, how = dataset.split(split), replace(self._preparation, table=dataset.table)
+        scenes, how = dataset.split(split), replace(self.preparation, table=dataset.table)
         entries = self._cache.entries(scenes, how, unscored=set(dataset.splits.get("train", ())))
         if self._cropping:
             photos = (photo for scene in scenes for photo in scene.photos)
@@ -280,13 +286,13 @@ class PointSegmentation(Task):
         scene = replace(sample.scene, columns=self.settings.columns or sample.scene.columns)
         scene, cloud = read_input(sample._replace(scene=scene), self.choice)
         for problem, hint in cloud.notes:
-            self._warn_once(problem, f"{scene.source}: {problem}. {hint}")
-        return Loaded(scene, self._preparation.voxels(scene, cloud), points=cloud.points)
+            self.warn_once(problem, f"{scene.source}: {problem}. {hint}")
+        return Loaded(scene, self.preparation.voxels(scene, cloud), points=cloud.points)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Loaded:
         scene, cloud = scene_in_memory(sample, views, self.settings.columns, self._features.names)
         scene = scene if self.choice else replace(scene, photos=())
-        return Loaded(scene, self._preparation.voxels(scene, cloud))
+        return Loaded(scene, self.preparation.voxels(scene, cloud))
 
     def predict_batch(self, batch: Sequence[Loaded], probabilities: bool = False) -> list[Labelled]:
         return [self._label(loaded, probabilities) for loaded in batch]
@@ -294,27 +300,30 @@ class PointSegmentation(Task):
     def _label(self, loaded: Loaded, probabilities: bool) -> Labelled:
         """By the votes of overlapping cylinders. Votes after the first see the scene augmented."""
         scene, voxels, settings, device = loaded.scene, loaded.voxels, self.settings, self.device
-        prepared = Prepared(scene, voxels, loaded.views or self._preparation.views(scene, voxels, device))
+        prepared = Prepared(scene, voxels, loaded.views or self.preparation.views(scene, voxels, device))
         if not len(voxels):
             return Labelled(
                 prepared,
                 np.empty(0, np.int16),
                 np.empty((0, len(self.classes)), np.float32) if probabilities else None,
             )
+        centres = voxels.grid(settings.radius * settings.grid) if settings.radius else np.zeros((1, 2))
+        votes = self.votes(prepared, centres, settings.radius)
+        means = nn.functional.normalize(votes, p=1).cpu().numpy() if probabilities else None
+        return Labelled(prepared, votes.argmax(1).short().cpu().numpy(), means)
+
+    def votes(self, prepared: Prepared, centres: np.ndarray, radius: float | None) -> Tensor:
+        """`(voxels, classes)`: the sum of the probabilities that these cylinders give each voxel."""
+        scene, voxels, settings, device = prepared.scene, prepared.voxels, self.settings, self.device
         for name in self._features.unlike_training(voxels.attributes):
             hint = "It may be on another scale, or another column: expect worse labels."
-            self._warn_once(
+            self.warn_once(
                 name, f"the {name} of {scene.name} is far from that of the training clouds. {hint}"
             )
-        centres = voxels.grid(settings.radius * settings.grid) if settings.radius else np.zeros((1, 2))
 
         def cut(number: int) -> Any:
             vote, place = divmod(number, len(centres))
-            rows = (
-                voxels.cylinder(centres[place], settings.radius)
-                if settings.radius
-                else np.arange(len(voxels))
-            )
+            rows = voxels.cylinder(centres[place], radius) if radius else np.arange(len(voxels))
             how = self._how if vote else None
             return rows, make_piece(
                 prepared, rows, self._cropping, how, np.random.default_rng(number), self._features
@@ -333,15 +342,14 @@ class PointSegmentation(Task):
             )
             for (rows, piece), own in zip(group, parts, strict=True):
                 votes[torch.from_numpy(rows).to(device)] += own[torch.from_numpy(piece.merged).to(device)]
-        means = nn.functional.normalize(votes, p=1).cpu().numpy() if probabilities else None
-        return Labelled(prepared, votes.argmax(1).short().cpu().numpy(), means)
+        return votes
 
     def result(self, loaded: Loaded, prediction: Labelled) -> np.ndarray:
         self.warn_of_unseen([] if len(prediction.prepared.views.images) else [loaded.scene.name])
         soft = prediction.point_probabilities
         return prediction.point_labels if soft is None else soft
 
-    def _warn_once(self, kind: str, text: str) -> None:
+    def warn_once(self, kind: str, text: str) -> None:
         if kind not in self._told:
             self._told.add(kind)
             self.terminal.warn(text)

@@ -2,8 +2,9 @@
 
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -128,15 +129,20 @@ def _elements(lines: list[Line], byte_order: str) -> list[_Element]:
 
 def write_ply(path: Path, properties: Mapping[str, np.ndarray]) -> None:
     """Each property is one-dimensional, and keeps its type."""
-    kinds = {name: values.dtype.str[1:] for name, values in properties.items()}
-    records = np.empty(len(properties["x"]), [(name, f"<{kind}") for name, kind in kinds.items()])
-    for name, values in properties.items():
-        records[name] = values
-    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {len(records)}"]
+    write_ply_chunks(path, len(properties["x"]), [properties])
+
+
+def write_ply_chunks(path: Path, count: int, chunks: Iterable[Mapping[str, np.ndarray]]) -> None:
+    """`count` points in all, in the types of the first chunk."""
+    first = next(chunks := iter(chunks))
+    kinds = {name: values.dtype.str[1:] for name, values in first.items()}
+    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {count}"]
     lines += [*(f"property {_PLY_NAMES[kind]} {name}" for name, kind in kinds.items()), "end_header\n"]
+    record = np.dtype([(name, f"<{kind}") for name, kind in kinds.items()])
     with atomic_path(path, durable=False) as scratch, scratch.open("wb") as file:
         file.write("\n".join(lines).encode())
-        file.write(records.data)
+        for properties in chain([first], chunks):
+            file.write(np.rec.fromarrays(list(properties.values()), record).data)
 
 
 def open_pcd(path: Path) -> CloudFile:

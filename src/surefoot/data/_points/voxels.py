@@ -96,11 +96,19 @@ class Voxels:
 
 
 def voxelize(
-    points: np.ndarray, attributes: np.ndarray, labels: np.ndarray, size: float, classes: int, source: Path
+    points: np.ndarray,
+    attributes: np.ndarray,
+    labels: np.ndarray,
+    size: float,
+    classes: int,
+    source: Path,
+    origin: np.ndarray | None = None,
 ) -> Voxels:
+    """The parts of one cloud are given its `origin`, so that they share a grid."""
     finite = np.flatnonzero(np.isfinite(points).all(1))
     places = points[finite].astype(np.float64)
-    origin = places.min(0) if len(places) else np.zeros(3)
+    if origin is None:
+        origin = places.min(0) if len(places) else np.zeros(3)
     places -= origin
     if not (extent := places.max(initial=0)) < size * MOST_VOXELS_A_SIDE:
         problem = f"is {extent:.3g} across, past the limit of {MOST_VOXELS_A_SIDE:,} voxels of {size:g}"
@@ -177,15 +185,19 @@ class Preparation:
     max_range: float
     table: LabelTable | None
 
-    def voxels(self, scene: Scene, cloud: Cloud) -> Voxels:
-        found = features_of(cloud.properties)
+    def values(self, scene: Scene, columns: dict[str, np.ndarray]) -> np.ndarray:
+        """`(P, width)`: the attributes of each point."""
+        found = features_of(columns)
         if missing := [name for name in self.attributes if name not in found]:
             problem = f"has no {missing[0]}, which the model takes; it has {first_few([*'xyz', *found], 20)}"
             setting = f"{missing[0]}=false" if missing[0] in SWITCHED else "other features="
             hint = f"Add it to the cloud, name the file's columns with columns=, or train with {setting}."
             raise InputError(problem, source=scene.source, hint=hint)
-        values = (values_of(cloud.properties, name) for name in self.attributes)
-        attributes = np.hstack([np.empty((len(cloud.points), 0), np.float32), *values])
+        values = (values_of(columns, name) for name in self.attributes)
+        return np.hstack([np.empty((len(columns["x"]), 0), np.float32), *values])
+
+    def voxels(self, scene: Scene, cloud: Cloud) -> Voxels:
+        attributes = self.values(scene, cloud.properties)
         labels, classes = np.full(len(cloud.points), UNLABELLED, np.int16), 0
         if self.table:
             labels = scene.labels_of(cloud, self.table)

@@ -1,0 +1,271 @@
+"""Labelling a cloud that is too large to hold, with its points in any order.
+
+The points are sorted into blocks on disk, and made voxels. Each block then runs the cylinders whose centres
+it holds, with a margin of its neighbours' voxels, and sends the votes back to the blocks that those came
+from. So the voxels and the cylinders are those that the whole cloud would have, and none is run twice.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.data._io.clouds import open_cloud
+from surefoot.data._io.columns import COLOURS, Columns
+from surefoot.data._points.dataset import Scene
+from surefoot.data._points.labels import UNLABELLED
+from surefoot.data._points.voxels import Prepared, Views, Voxels, voxelize
+from surefoot.errors import InputError
+
+BLOCK_POINTS = 2**20
+
+_POINTS_SAMPLED = 400_000
+_MOST_POINTS_A_CYLINDER = 300_000  # Where we choose the radius.
+_LEAST_RADIUS_VOXELS = 16
+_SHARES = {"survey": (0, 5), "sort": (5, 10), "voxelize": (15, 10), "vote": (25, 70), "count": (95, 5)}
+
+
+def usual_radius(scenes: Iterable[Any], voxel_size: float) -> float:
+    """Of cylinders that are as wide as these checked clouds."""
+    sides = [np.ptp(np.reshape(one.facts.bounds or [0] * 6, (2, 3)), axis=0)[:2].max() for one in scenes]
+    return max(float(np.median(sides)) / 2, _LEAST_RADIUS_VOXELS * voxel_size)
+
+
+class _Shelf:
+    """Arrays under numbers, in a file with no name, which not even a killed process leaves behind."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = TemporaryFile(dir=folder)  # noqa: SIM115
+        self.places: dict[int, list[int]] = defaultdict(list)
+
+    def put(self, number: int, *arrays: np.ndarray) -> None:
+        self.places[number].append(self._file.seek(0, 2))
+        self._width = len(arrays)
+        for array in arrays:
+            np.save(self._file, array)
+
+    def parts(self, number: int) -> Iterator[list[np.ndarray]]:
+        for place in self.places.get(number, ()):
+            self._file.seek(place)
+            yield [np.load(self._file) for _ in range(self._width)]
+
+    def get(self, number: int) -> list[np.ndarray]:
+        return [np.concatenate(parts) for parts in zip(*self.parts(number), strict=True)]
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class _Cut(NamedTuple):
+    """A k-d tree over x and y, in voxels. Its leaves are the numbers of blocks."""
+
+    axis: int
+    at: float
+    below: "_Cut | int"
+    above: "_Cut | int"
+
+
+def _plan(cells: np.ndarray, most: float, narrowest: float, number: int = 1) -> _Cut | int:
+    """Halve a sample of the points until a block has at `most` so many of them."""
+    if len(cells) <= most or (sides := np.ptp(cells, axis=0)).max() < narrowest:
+        return number
+    values = cells[:, axis := int(sides.argmax())]
+    at = max(np.ceil(np.median(values)), values.min() + 1)
+    below, above = (
+        _plan(cells[(values >= at) == side], most, narrowest, 2 * number + side) for side in (0, 1)
+    )
+    return _Cut(axis, at, below, above)
+
+
+def _route(plan: _Cut | int, places: np.ndarray, reach: float = 0) -> Iterator[tuple[int, np.ndarray]]:
+    """Each block, with the rows of `places` that are in it or within `reach` of it."""
+    waiting = [(plan, np.arange(len(places)))]
+    while waiting:
+        node, rows = waiting.pop()
+        if len(rows) and isinstance(node, int):
+            yield node, rows
+        elif len(rows) and isinstance(node, _Cut):
+            beyond = places[rows, node.axis] - node.at
+            waiting += (node.below, rows[beyond < reach]), (node.above, rows[beyond >= -reach])
+
+
+def _groups(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each number, with the rows that have it."""
+    order = np.argsort(numbers, kind="stable")
+    for rows in np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1):
+        yield int(numbers[rows[0]]), rows
+
+
+class LargeCloud:
+    """Making one reads the file once, `label` reads it again, and `results` can then be read many times.
+
+    Attributes:
+        sample: `(K, 3)` of its points, chosen at random. `label` gives them their `sample_labels`.
+    """
+
+    def __init__(self, task: Any, scene: Scene, scratch: Path, progress: Callable[[int, int], None]) -> None:
+        self._task, self._scene, self._scratch, self._progress = task, scene, scratch, progress
+        self._size: float = task.settings.voxel_size
+        self._shelves: list[_Shelf] = []
+        estimate, chunks = open_cloud(scene.source, scene.columns)
+        self._rate, rng = min(_POINTS_SAMPLED / max(estimate, 1), 1), np.random.default_rng(0)
+        self._origin, self._brightest, self._starts, samples = np.full(3, np.inf), 0.0, [0], []
+        for chunk in chunks:
+            if chunk.assumed:
+                task.warn_once(chunk.assumed, f"{scene.source}: {chunk.assumed}. {chunk.hint}")
+            if len(self._starts) == 1:
+                task.preparation.values(scene, chunk)  # So that a missing column is refused at once.
+            xyz, rows = _finite(chunk)
+            self._origin = np.minimum(self._origin, xyz.min(0, initial=np.inf))
+            for values in (chunk[name] for name in COLOURS if name in chunk):
+                self._brightest = max(self._brightest, values[np.isfinite(values)].max(initial=0))
+            is_sampled = rng.random(len(rows)) < self._rate
+            samples.append((xyz[is_sampled], rows[is_sampled] + self._starts[-1]))
+            self._starts.append(self._starts[-1] + len(chunk["x"]))
+            self._report("survey", self._starts[-1] / max(estimate, self._starts[-1], 1))
+        self.sample, self._sampled = map(np.concatenate, zip(*samples, strict=True))
+        self.sample_labels = np.full(len(self.sample), UNLABELLED, np.int16)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def close(self) -> None:
+        for shelf in self._shelves:
+            shelf.close()
+
+    def radius_within(self, most: float) -> float:
+        """The widest at which no cylinder holds too many points."""
+        least = _LEAST_RADIUS_VOXELS * self._size
+        radius = min(most, np.ptp(self.sample[:, :2], axis=0).max() if len(self.sample) else least)
+        while radius > least:
+            squares = np.floor((self.sample[:, :2] - self._origin[:2]) / (radius * math.sqrt(math.pi)))
+            fullest = np.unique(squares @ [1, 1j], return_counts=True)[1].max()
+            if fullest / self._rate <= _MOST_POINTS_A_CYLINDER:
+                break
+            radius /= 1.5
+        return float(f"{max(radius, least):.3g}")
+
+    def label(self, radius: float) -> None:
+        points, voxels, members, votes, self._results = self._shelves = [
+            _Shelf(self._scratch) for _ in range(5)
+        ]
+        cells, most = self._cells(self.sample)[:, :2], BLOCK_POINTS * self._rate
+        reach = radius / self._size + 2
+        plan = _plan(cells, most, 2 * reach)  # Narrower ones would be all margin.
+        with closing(points):
+            self._sort(_plan(cells, most, 1), points)
+            self._voxelize(points, plan, reach, voxels, members)
+        with closing(voxels):
+            self._vote(voxels, plan, radius, votes)
+        with closing(members), closing(votes):
+            self._count(members, votes, self._task.writes_probabilities)
+
+    def results(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each of the file's `chunks`, its labels, and its probabilities or no columns."""
+        width = len(self._task.classes) * self._task.writes_probabilities
+        for number, count in enumerate(np.diff(self._starts)):
+            labels, means = np.full(count, UNLABELLED, np.int16), np.zeros((count, width), np.float16)
+            for rows, own_labels, own_means in self._results.parts(number):
+                labels[rows], means[rows] = own_labels, own_means
+            yield labels, means
+
+    def chunks(self) -> Iterator[Columns]:
+        counts = iter(np.diff(self._starts))
+        for chunk in open_cloud(self._scene.source, self._scene.columns).chunks:
+            if len(chunk["x"]) != next(counts, None):
+                raise InputError("changed while it was being predicted", source=self._scene.source)
+            yield chunk
+
+    def _report(self, step: str, fraction: float) -> None:
+        start, share = _SHARES[step]
+        self._progress(round(10 * (start + share * fraction)), 1000)
+
+    def _cells(self, xyz: np.ndarray) -> np.ndarray:
+        return np.floor((xyz - self._origin) / self._size)
+
+    def _voxels(self, xyz: np.ndarray, values: np.ndarray) -> Voxels:
+        labels = np.full(len(xyz), UNLABELLED, np.int16)
+        return voxelize(xyz, values, labels, self._size, 0, self._scene.source, self._origin)
+
+    def _sort(self, plan: _Cut | int, points: _Shelf) -> None:
+        """A block that overflows, as with millions of points in one place, goes on under a new number."""
+        numbers, counts = dict[tuple[int, int], int](), defaultdict[int, int](int)
+        for start, chunk in zip(self._starts, self.chunks(), strict=False):
+            xyz, finite = _finite(chunk)
+            # Colours are scaled by the highest in their cloud, so each chunk ends with that of the file.
+            for name, values in chunk.items():
+                chunk[name] = np.append(values, np.array(self._brightest * (name in COLOURS), values.dtype))
+            features = self._task.preparation.values(self._scene, chunk)[finite]
+            for block, rows in _route(plan, self._cells(xyz)):
+                number = numbers.setdefault((block, counts[block] // (2 * BLOCK_POINTS)), len(numbers))
+                points.put(number, finite[rows] + start, xyz[rows], features[rows])
+                counts[block] += len(rows)
+            self._report("sort", start / max(len(self), 1))
+
+    def _voxelize(
+        self, points: _Shelf, plan: _Cut | int, reach: float, voxels: _Shelf, members: _Shelf
+    ) -> None:
+        for done, number in enumerate(points.places):
+            indices, xyz, features = points.get(number)
+            made = self._voxels(xyz, features)
+            members.put(number, indices, made.of_points)
+            cells, values = np.empty((len(made), 3), np.int32), np.hstack([made.points, made.attributes])
+            cells[made.of_points] = self._cells(xyz)
+            for block, rows in _route(plan, cells, reach):
+                homes = np.column_stack([np.full(len(rows), number), rows]).astype(np.int32)
+                voxels.put(block, cells[rows], values[rows], homes)
+            self._report("voxelize", done / len(points.places))
+
+    def _vote(self, voxels: _Shelf, plan: _Cut | int, radius: float, votes: _Shelf) -> None:
+        for done, block in enumerate(voxels.places):
+            cells, values, homes = voxels.get(block)
+            # From the cells' middles, since a mean may round into the next.
+            made = self._voxels(self._origin + (cells + 0.5) * self._size, values)
+            made = replace(
+                made, points=made.attributes[:, :3].copy(), attributes=made.attributes[:, 3:].copy()
+            )
+            centres = made.grid(radius * self._task.settings.grid)
+            if (own := dict(_route(plan, centres / self._size)).get(block)) is not None:
+                prepared = Prepared(self._scene, made, Views.none(len(made)))
+                sums = self._task.votes(prepared, centres[own], radius).cpu().numpy()
+                reached = np.flatnonzero(sums.any(1)[made.of_points])
+                for number, rows in _groups(homes[reached, 0]):
+                    votes.put(number, homes[reached[rows], 1], sums[made.of_points[reached[rows]]])
+            self._report("vote", (done + 1) / len(voxels.places))
+
+    def _count(self, members: _Shelf, votes: _Shelf, probabilities: bool) -> None:
+        for done, number in enumerate(members.places):
+            indices, of_points = members.get(number)
+            sums = np.zeros((of_points.max() + 1, len(self._task.classes)), np.float32)
+            for rows, own in votes.parts(number):
+                sums[rows] += own
+            labels = sums.argmax(1).astype(np.int16)[of_points]
+            means = (sums / sums.sum(1, keepdims=True) if probabilities else sums[:, :0]).astype(np.float16)
+            for chunk, rows in _groups(np.searchsorted(self._starts, indices, side="right") - 1):
+                places = (indices[rows] - self._starts[chunk]).astype(np.int32)
+                self._results.put(chunk, places, labels[rows], means[of_points[rows]])
+            _, theirs, own = np.intersect1d(self._sampled, indices, assume_unique=True, return_indices=True)
+            self.sample_labels[theirs] = labels[own]
+            self._report("count", done / len(members.places))
+
+    def overview(self, across: int) -> tuple[Prepared, np.ndarray]:
+        """The sample as voxels that are large enough to fill a picture, and their labels."""
+        extent = np.ptp(self.sample, axis=0).max() if len(self.sample) else 0
+        size, classes = max(extent / across, self._size), len(self._task.classes)
+        made = voxelize(
+            self.sample, self.sample[:, :0], self.sample_labels, size, classes, self._scene.source
+        )
+        return Prepared(self._scene, made, Views.none(len(made))), made.labels
+
+
+def _finite(chunk: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """Its points that are, and their rows."""
+    xyz = chunk.xyz
+    rows = np.flatnonzero(np.isfinite(xyz).all(1))
+    return xyz[rows], rows
