@@ -192,6 +192,7 @@ def test_labelme_shapes_cover_as_many_pixels_as_labelme_gives_them(tmp_path, kin
         (None, (0, 1, 2)),
         ("__ignore__\n_background_\na\nb", (0, 1, 2)),
         ("a\nb", (0, 1, 2)),
+        ("a\nb\nbackground", (2, 0, 1)),
         ("4 a\n300 b", (0, 4, 300)),
     ],
 )

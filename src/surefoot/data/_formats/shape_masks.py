@@ -6,8 +6,9 @@ from types import ModuleType
 
 from surefoot.data._registry import register_format
 from surefoot.data._rotated.coco_angles import settle_angles
+from surefoot.data._segmentation.dataset import BACKGROUND, name_key
 from surefoot.data._segmentation.drawn import as_labelme, as_pycocotools, as_ultralytics
-from surefoot.data._segmentation.from_shapes import as_masks
+from surefoot.data._segmentation.from_shapes import IGNORE, as_masks
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.data._shapes import coco, labelme, yolo
 
@@ -30,7 +31,8 @@ def read_coco(root: Path) -> MaskFiles:
 def read_labelme(root: Path) -> MaskFiles:
     listing = labelme.read(root)
     # Its shapes have only names, and labelme2voc numbers a bare list from the background.
-    if listing.numbers == tuple(range(len(listing.classes))):
+    keys = set(map(name_key, listing.classes))
+    if listing.numbers == tuple(range(len(listing.classes))) and (BACKGROUND not in keys or IGNORE in listing.classes):
         listing.numbers = ()
     return as_masks(listing, "LabelMe", as_labelme, fills_boxes=True)
 

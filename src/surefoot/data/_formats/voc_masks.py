@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
+from surefoot.data._formats import folder as plain
 from surefoot.data._io.folders import find_file, first_folder, folder_at, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, pack_colour
 from surefoot.data._listing import SPLIT_NAMES, FileIndex, find_lists, listed_names, split_folders
@@ -116,7 +117,8 @@ def _divide(pairs: MaskFiles, lists: dict[str, list[Path]], bare: list[Path]) ->
 register_format(
     "voc",
     task="segmentation",
-    recognise=recognise,
+    recognise=lambda root: recognise(root) and not plain.recognise(root),
+    accept=recognise,
     read=read,
     layout=_LAYOUT,
     folders=("jpegimages", *_MASK_FOLDERS, "segmentationobject", "imagesets"),

@@ -19,6 +19,7 @@ CLASS_LISTS = (
     "_classes.csv",
     "label_colors.txt",
     "class_dict.csv",
+    "labels.txt",
 )
 _NUMBER = re.compile(r"[(\[]?([-+]?[0-9]{1,9}(?:\.[0-9]*)?(?:[eE][-+][0-9]{1,2})?)[)\]]?")
 _HEX_COLOUR = re.compile(r"#([0-9a-fA-F]{6})")

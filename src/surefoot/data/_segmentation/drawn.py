@@ -86,19 +86,21 @@ def as_pycocotools(mask: np.ndarray, regions: Sequence[Region]) -> np.ndarray:
     """Later objects cover earlier ones, but one that larger ones would mostly hide stays on top."""
     if not regions:
         return mask
-    size = mask.shape
-    runs = [_coco_runs(shape, size) for shape, _ in regions]
-    areas = np.array([0, *(counts[1::2].sum() for counts in runs)])
-    owners = np.zeros(mask.size, np.min_scalar_type(len(regions)))  # down each column, as runs are
-    for owner, counts in enumerate(runs, start=1):
-        owners[_places(counts)] = owner
-    for owner in np.argsort(-areas, kind="stable").tolist():
-        if areas[owner] and (larger := areas > areas[owner]).any():
-            places = _places(runs[owner - 1])
-            if 2 * len(hidden := places[larger[owners[places]]]) > len(places):
-                owners[hidden] = owner
+    # The columns are cut wherever a run ends. Each piece has one owner, and pieces are far fewer than pixels.
+    ends = [_coco_runs(shape, mask.shape).cumsum() for shape, _ in regions]
+    cuts = np.unique(np.concatenate([[0], *ends]))
+    lengths = np.diff(cuts)
+    covered = [np.empty(0, np.int64), *(_filled(np.diff(cuts.searchsorted(one), prepend=0)) for one in ends)]
+    areas = np.array([lengths[pieces].sum() for pieces in covered])
+    owners = np.zeros(len(lengths), np.int64)
+    for owner, pieces in enumerate(covered):
+        owners[pieces] = owner
+    for owner in np.argsort(-areas, kind="stable"):
+        hidden = covered[owner][areas[owners[covered[owner]]] > areas[owner]]
+        if 2 * lengths[hidden].sum() > areas[owner]:
+            owners[hidden] = owner
     values = np.array([mask[0, 0], *(value for _, value in regions)], mask.dtype)
-    return np.ascontiguousarray(values[owners].reshape(size[::-1]).T)
+    return cv2.transpose(values[owners].repeat(lengths).reshape(mask.shape[::-1]))
 
 
 def _coco_runs(shape: Shape, size: tuple[int, ...]) -> np.ndarray:
@@ -117,8 +119,8 @@ def _coco_runs(shape: Shape, size: tuple[int, ...]) -> np.ndarray:
         return run_lengths({"size": list(size), "counts": rle["counts"].decode()})[0]
 
 
-def _places(counts: np.ndarray) -> np.ndarray:
-    """Of the pixels in every second run. A whole mask for each object would cost far more."""
+def _filled(counts: np.ndarray) -> np.ndarray:
+    """The places in every second run."""
     lengths = counts[1::2]
     return np.arange(lengths.sum()) + np.repeat(counts[::2].cumsum()[: len(lengths)], lengths)
 
