@@ -13,8 +13,8 @@ from surefoot._engine import config_file
 from surefoot._tasks import segmentation
 from surefoot._tasks.drawing import write_picture
 from surefoot.data import _classes as classes
-from surefoot.data._formats.clouds import read_boxes
 from surefoot.data._io import clouds, images, records, text, yaml_text
+from surefoot.data._lidar.box_text import read_boxes
 from surefoot.data._lidar.kitti_files import read_objects
 from surefoot.data._report import raise_for_errors
 from surefoot.data._rotated.label_files import read_dota

@@ -21,12 +21,14 @@ from surefoot._stored import load_json, load_tensors
 from surefoot.compat._weights.config_text import parse_config
 from surefoot.data import read_image, read_points
 from surefoot.data._classes import read_class_names
-from surefoot.data._formats.clouds import read_boxes
 from surefoot.data._io.clouds import read_point_labels
 from surefoot.data._io.images import read_mask, verify_image
 from surefoot.data._io.ply_pcd import decompress
+from surefoot.data._lidar.box_json import levelled, read_cuboids, read_setup
+from surefoot.data._lidar.box_text import read_boxes
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.kitti_files import read_objects
+from surefoot.data._report import Findings
 from surefoot.data._rotated.results import read_results
 from surefoot.data._segmentation.class_list import read_class_list
 from surefoot.data._segmentation.dataset import read_mask_file
@@ -34,6 +36,7 @@ from surefoot.errors import InputError
 from tests.damage import check_parser
 from tests.data import trees
 from tests.data.clouds.files import SAMPLES as MORE_CLOUDS
+from tests.data.lidar import test_tools as tools
 from tests.data.lidar import trees as lidar
 from tests.data.lidar.test_clouds import FORMS as CLOUDS
 from tests.data.lidar.test_clouds import POINTS
@@ -58,6 +61,10 @@ def finite(*arrays):
 def cloud(path):
     points = read_points(path)
     assert (points.shape[1:], points.dtype.kind) == ((4,), "f")
+
+
+def cuboids(path):
+    finite(levelled({path: read_cuboids(path)}, None, path.parent, Findings())[path].boxes)
 
 
 def calibration(path):
@@ -96,6 +103,13 @@ FILES = {
     "kitti_labels.txt": (f"{lidar.CAR}\n{lidar.DONT_CARE}\n", lambda path: finite(read_objects(path).values)),
     "kitti_results.txt": (f"{lidar.CAR} 0.5\n", lambda path: finite(read_objects(path).values)),
     "boxes.txt": (f"{lidar.PLAIN_CAR}\n" * 2, lambda path: finite(read_boxes(path).boxes)),
+    "untransformed.txt": (
+        "Car 0 0 0 0 0 0 0 1.5 1.6 4 10 2 -1 0.5",
+        lambda path: finite(read_boxes(path).boxes),
+    ),
+    "sustech.json": (json.dumps([tools.psr()]), cuboids),
+    "labelcloud.json": (json.dumps({"objects": [tools.centroid((0, 1, 90)), tools.vertices()]}), cuboids),
+    "_classes.json": (tools.setup(), read_setup),
     "calib.txt": (lidar.CALIBRATION, calibration),
     "Task1_ship.txt": (
         "a 0.5 10 10 40 10 40 20 10 20",

@@ -55,6 +55,8 @@ class Settings:
     NEUTRAL_OPTIONS: ClassVar[Mapping[str, object]] = {}
     # The defaults when the user's own transform does the augmenting.
     NO_AUGMENTATION: ClassVar[Mapping[str, object]] = {}
+    # Settings that runs from before them do not record, with the values that keep such runs as they were.
+    UNRECORDED: ClassVar[Mapping[str, object]] = {}
 
     steps: int | None = setting(None, min=1)
     epochs: Literal["auto"] | float = setting("auto", above=0)

@@ -260,7 +260,8 @@ def trained_task(
         hint = f"Leave it out. A trained run can change: {', '.join(sorted(changeable))}."
         raise InputError(f"{name.removeprefix(OPTION)} can be set only in training", argument=name, hint=hint)
     # The folder that training used may be on another machine.
-    trained = replace(kind().changed(spec, header["settings"], stored.path), decoded_cache="auto", model={})
+    recorded = {**kind.UNRECORDED, **header["settings"]}
+    trained = replace(kind().changed(spec, recorded, stored.path), decoded_cache="auto", model={})
     settings = trained.changed(spec, values)
     unset = [name for name, default in kind.marked("fitted").items() if getattr(settings, name) == default]
     settings = replace(settings, **{name: getattr(trained, name) for name in unset})

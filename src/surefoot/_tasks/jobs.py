@@ -102,7 +102,8 @@ def train(
             if earlier:
                 require_same(out, "the model", earlier["model"], spec.name)
                 checkpoint = world.from_main(lambda: folder.load_checkpoint(terminal.warn))
-                stored = task_type.settings_type.named(spec, earlier["settings"], folder.record)
+                kind = task_type.settings_type
+                stored = kind.named(spec, {**kind.UNRECORDED, **earlier["settings"]}, folder.record)
                 # The options that a fine-tuned run ended up with may not be those that were asked of it.
                 built = {OPTION + name: value for name, value in earlier["options"].items()}
                 stored |= {

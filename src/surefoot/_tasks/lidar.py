@@ -1,39 +1,35 @@
 """Detection of 3D boxes in LiDAR scans."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 import cv2
 import numpy as np
 from torch import Tensor, nn
 
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
-from surefoot._engine.settings import Settings, setting
+from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
 from surefoot._tasks.detection import Detection, above, select
-from surefoot._tasks.drawing import write_picture
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
-from surefoot._tasks.inputs import given_array
-from surefoot._tasks.results import ResultWriter, names_detected
-from surefoot.data._inputs import find_frames
-from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes
+from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
+from surefoot._tasks.scan_results import ScanWriter
+from surefoot.data._io.columns import column_names
+from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, extent_of
 from surefoot.data._lidar.geometry import within
-from surefoot.data._lidar.kitti_files import read_objects, write_objects
+from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, Origin, is_far, shifted
 from surefoot.data._report import first_few
-from surefoot.data._samples import checked_points, naming
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
 from surefoot.errors import InputError
 from surefoot.metrics import Box3DAP, KittiAP, Metric
-from surefoot.metrics._kitti import objects_counted, warn_of_few_objects
+from surefoot.metrics._kitti import objects_counted, warn_of_few_objects, why_unseen
 from surefoot.models._spec import ModelSpec
 from surefoot.structures import Detections
-
-Scan = tuple[Any, np.ndarray]  # A frame, if it is one, and its `(P, 4)` points.
 
 _POINT_ROWS, _BOX_ROWS = 1024, 16  # Padded lengths are multiples of these.
 _MOST_BOX_ROWS_UNNEEDED = 256
@@ -42,7 +38,7 @@ _NEAR_THE_MIDDLE = (0.75, 0.25, 1)  # In sides of the range. A sensor may face a
 _LEAST_FRACTION_IN_RANGE = 0.9
 _ODD_INTENSITY = 10  # Times more or less than in training.
 _SCANS_A_BATCH = {"cuda": 4, "cpu": 1}
-_GALLERY_SIDE, _PICTURE_SIDE = 800, 1280
+_GALLERY_SIDE = 800
 
 
 @dataclass(frozen=True)
@@ -56,6 +52,7 @@ class LidarSettings(Settings):
         "max_rotation": 0,
         "scale": (1, 1),
     }
+    UNRECORDED: ClassVar = {"fov_only": True, "origin": NO_SHIFT}
 
     batch_size: int = setting(6, min=1, inference=True)
     lr: float = setting(3e-3, above=0)
@@ -65,6 +62,12 @@ class LidarSettings(Settings):
 
     classes: tuple[str, ...] | None = setting(None, fitted=True)
     point_range: tuple[float, float, float, float, float, float] | None = setting(None, fitted=True)
+    columns: tuple[str, ...] | None = setting(None, inference=True, fitted=True)
+    features: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
+    fov_only: Switch = setting("auto", inference=True, fitted=True)
+    origin: Literal["auto", "centre"] | tuple[float, float, float] = setting(
+        "auto", inference=True, fitted=True
+    )
 
     ground_truth_sampling: tuple[int, ...] = setting((15,), min=0, max=1000)
     flip: bool = True
@@ -80,6 +83,8 @@ class LidarSettings(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.columns:
+            column_names(self.columns)
         if (bounds := self.point_range) and not all(bounds[axis] < bounds[axis + 3] for axis in range(3)):
             hint = "Give the least x, y and z, then the greatest: [0,-39.68,-3,69.12,39.68,1]."
             raise InputError(f"point_range is {bounds}, which is empty", argument="point_range", hint=hint)
@@ -88,7 +93,10 @@ class LidarSettings(Settings):
 class LidarData(TrainingData):
     """Nearly every batch has the same shape: room for a large frame, and for all that may be sampled in."""
 
-    def __init__(self, source: Source, how: Augmentation, database: ObjectDatabase | None) -> None:
+    def __init__(
+        self, source: Source, inputs: ScanInputs, how: Augmentation, database: ObjectDatabase | None
+    ) -> None:
+        self._inputs = inputs
         self._source, self._how, self._database, report = source, how, database, source.dataset.report
         points, boxes = float(min(report.most_points, 2 * report.median_points)), report.most_objects
         if database:
@@ -105,16 +113,16 @@ class LidarData(TrainingData):
         return self._source.name(index)
 
     def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Points are `(N, P, 4)`, padded with NaN; boxes `(N, G, 7)`; labels `(N, G)`, padded with -1."""
+        """Points are `(N, P, C)`, padded with NaN; boxes `(N, G, 7)`; labels `(N, G)`, padded with -1."""
         points, boxes, labels = zip(*(self._transform(*draw) for draw in draws), strict=True)
         return {
-            "points": padded(points, self._point_rows, math.nan),
+            "points": padded([*map(self._inputs.scaled, points)], self._point_rows, math.nan),
             "boxes": padded(boxes, self._box_rows, 0),
             "labels": padded(labels, self._box_rows, -1),
         }
 
     def _transform(self, index: int, rng: np.random.Generator) -> Any:
-        frame = self._source.samples[index]
+        frame = self._source.samples[index].about(self._inputs.origin)
         if self._source.transform:
             frame = self._source.transformed(frame, rng, frame.name)
         return training_scene(frame, rng, self._how, self._database)
@@ -127,35 +135,72 @@ class LidarDetection(Detection):
     contract = (
         "In training, a detector takes points (N, P, 4) padded with NaN, boxes (N, G, 7) and labels "
         "(N, G) padded with -1, and returns a dict of losses. Otherwise it takes the points with the "
-        "keywords score_threshold and nms_threshold, and returns Detections."
+        "keywords score_threshold and nms_threshold, and returns Detections. With features=, a point has "
+        "x, y, z and those."
     )
     training_advice = "Lower --batch-size. A new run can also take a coarser grid or a smaller point_range=."
     inference_advice = "Lower batch_size= or candidates=, or use --device cpu."
+    _unused: Sequence[str] = ()
+
+    @classmethod
+    def check_options(cls, spec: ModelSpec, settings: Any) -> dict[str, Any]:
+        return {"columns": settings.columns, "fov_only": settings.fov_only}
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
+        features = start["settings"].get("features", "auto")
+        if settings.features != "auto" and feature_columns(settings.features) != feature_columns(features):
+            problem = (
+                f"takes {first_few(['x', 'y', 'z', *feature_columns(features)], 20)}, which cannot change"
+            )
+            raise InputError(
+                problem, source=settings.pretrained, argument="features", hint="Leave features out."
+            )
         is_usable = not settings.classes and set(start["classes"]) <= set(dataset.classes)
-        return {"classes": start["classes"]} if is_usable else {}
+        return {"features": features} | ({"classes": start["classes"]} if is_usable else {})
 
     @classmethod
     def choose_classes(cls, settings: Any, dataset: Any) -> Any:
-        return dataset._with_classes(dataset.choose_classes(settings.classes))
+        chosen = dataset._with_classes(dataset.choose_classes(settings.classes))
+        return chosen._with_features(feature_columns(settings.features))
 
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
-        dataset, (boxes, labels) = source.dataset, _learnable(source.samples)
+        settings, dataset, frames = _with_origin(settings), source.dataset, source.samples
+        boxes, labels = _learnable(frames, settings.origin)
         if (counts := len(settings.ground_truth_sampling)) not in (1, len(dataset.classes)):
             hint = f"Give one for all classes, or one for each of {first_few(dataset.classes)}."
             name = "ground_truth_sampling"
             raise InputError(f"{name} has {counts} counts", argument=name, hint=hint)
-        own_range = dataset.defaults.get("point_range") or _extent(dataset.report.point_range, boxes)
+        usual = dataset.defaults.get("point_range") if settings.origin == NO_SHIFT else None
+        own_range = usual or _extent(extent_of(dataset.splits.get("train") or frames, settings.origin), boxes)
         # A model may round the data's own range to its grid, but must keep one that was asked for.
-        options = (
+        options: dict[str, Any] = (
             {"point_range": settings.point_range or own_range} if settings.point_range or not spec.fit else {}
         )
+        features, earlier = feature_columns(settings.features), source.resumed or source.start
+        if len(features) != 1:
+            options["point_width"] = 3 + len(features)
+        if (
+            settings.features != "auto"
+            and INTENSITY in features
+            and not earlier
+            and INTENSITY not in _columns(frames)
+        ):
+            hint = f"Besides x, y and z, they have {first_few(_columns(frames), 20) or 'nothing'}."
+            raise InputError("no scan has an intensity", source=dataset.root, argument="features", hint=hint)
+        with_cameras = [frame.is_cropped for frame in frames if frame.camera]
+        settings = replace(
+            settings,
+            classes=dataset.classes,
+            point_range=settings.point_range or tuple(own_range),
+            columns=settings.columns or frames[0].reading.columns,
+            fov_only=all(with_cameras) if with_cameras else settings.fov_only,
+        )
+        scales = earlier.get("feature_scales", {}) if earlier else feature_scales(frames, features)
         return Fit(
-            replace(settings, classes=dataset.classes, point_range=settings.point_range or tuple(own_range)),
-            {"max_intensity": dataset.report.max_intensity},
+            settings,
+            {"max_intensity": dataset.report.max_intensity, "feature_scales": scales},
             options,
             {"boxes": boxes, "labels": labels, "point_range": tuple(own_range)},
         )
@@ -166,24 +211,29 @@ class LidarDetection(Detection):
             "point_range"
         ):
             self.settings = replace(self.settings, point_range=tuple(map(float, bounds)))
+        self.inputs = ScanInputs(self.settings, self.description)
 
     def training_data(self, source: Source) -> TrainingData:
         settings, bounds, database = self.settings, self.settings.point_range, None
         self._check_coverage(source)
+        self._unused = [name for name in _columns(source.samples) if name not in self.inputs.reading.features]
         counts = settings.ground_truth_sampling * (len(self.classes) // len(settings.ground_truth_sampling))
         if any(counts):
             folder = settings.cache("objects")
             database = self.world.main_first(
-                partial(ObjectDatabase.build, source.samples, folder, voice=self.terminal)
+                partial(
+                    ObjectDatabase.build, source.samples, folder, voice=self.terminal, origin=settings.origin
+                )
             )
         how = Augmentation(
             bounds, counts, settings.flip, settings.max_rotation, settings.scale, pivot_of(bounds)
         )
-        return LidarData(source, how, database)
+        return LidarData(source, self.inputs, how, database)
 
     def _check_coverage(self, source: Source) -> None:
-        boxes, bounds, warn = _learnable(source.samples)[0], self.settings.point_range, self.terminal.warn
-        hint = f"The data spans {list(source.dataset.report.point_range)}."
+        origin, bounds, warn = self.settings.origin, self.settings.point_range, self.terminal.warn
+        boxes = _learnable(source.samples, origin)[0]
+        hint = f"The data spans {list(extent_of(source.samples, origin))}{self._about()}."
         if not len(boxes):
             warn(f"no training frame has a box of {first_few(self.classes)} with points in it")
         elif not (inside := within(boxes, bounds).mean()):
@@ -203,31 +253,46 @@ class LidarDetection(Detection):
     def facts(self, data: TrainingData) -> dict[str, str]:
         bounds = self.settings.point_range
         spans = ", ".join(f"{'xyz'[axis]} {bounds[axis]:g} to {bounds[axis + 3]:g}" for axis in range(3))
-        return {"Range": f"{spans} m"}
+        facts, features = {"Range": f"{spans} m{self._about()}"}, self.inputs.reading.features
+        if self._unused or features != (INTENSITY,):
+            unused = f"; not used, unless features= names them: {first_few(self._unused, 20)}"
+            facts["Inputs"] = ", ".join(["x", "y", "z", *features]) + unused * bool(self._unused)
+        return facts
+
+    def _about(self) -> str:
+        origin = self.inputs.origin
+        place = "each scan's centre" if origin == "centre" else f"({', '.join(map(str, origin))})"
+        return f" about {place}" * self.inputs.is_shifted
+
+    def samples(self, dataset: Any, split: str) -> Sequence[Frame]:
+        return dataset._with_features(self.inputs.reading.features).split(split)
 
     def preprocess(self, sample: Frame) -> Scan:
-        return sample, sample.points
+        return self.inputs.of_frame(sample)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Scan:
-        with naming("predict"):
-            points = checked_points(given_array(sample, "points"), (3, 4), "x, y, z and perhaps intensity")
-        points = np.pad(points.astype(np.float32), ((0, 0), (0, 4 - points.shape[1])))
-        if len(points):
-            self.warn_of_intensity(float(np.nan_to_num(points[:, 3], posinf=0).max()))
-        return None, points
+        scan = self.inputs.of_array(sample)
+        if len(scan.points):
+            self.warn_of_intensity(self.inputs.most_intensity(scan.points))
+        return scan
 
     def batch_share(self, loaded: Scan) -> tuple[Hashable, float]:
         return None, 1 / _SCANS_A_BATCH[self.device.type]
 
     def predict_batch(self, batch: Sequence[Scan], probabilities: bool = False) -> list[Detections]:
-        clouds, most = [points for _, points in batch], self.settings.max_detections
+        clouds, most = [self.inputs.scaled(scan.points) for scan in batch], self.settings.max_detections
         points = padded(clouds, max(map(len, clouds)), math.nan).to(self.device)
         found = self.detect(points, [points[:1]], max_detections=most, candidates=self.settings.candidates)
-        return [select(one, slice(most)) for one in found]
+        return [
+            self.inputs.restored(select(one, slice(most)), scan)
+            for one, scan in zip(found, batch, strict=True)
+        ]
 
     def warn_of_intensity(self, most: float) -> None:
         trained = self.description["max_intensity"]
-        if max(most, trained) > _ODD_INTENSITY * min(most, trained):
+        if INTENSITY in self.inputs.reading.features and max(most, trained) > _ODD_INTENSITY * min(
+            most, trained
+        ):
             self.terminal.warn(
                 f"intensities reach {most:g} here, but {trained:g} in training. "
                 "They are used as stored, so give them the same scale."
@@ -249,19 +314,29 @@ class LidarDetection(Detection):
             hint = "Its difficulties need KITTI's labels and calibration. Use metric=iou."
             raise InputError("cannot be scored with metric=kitti", source=dataset.root, hint=hint)
         if asked != "iou" and labels:
-            counted = objects_counted(labels, self.classes)
-            if asked == "kitti" or any(counted.values()):
+            counted, unseen = (
+                objects_counted(labels, self.classes, by_image=asked == "auto"),
+                why_unseen(labels),
+            )
+            is_all_around = any(one.camera and not one.is_cropped for one in dataset.split(split))
+            if asked == "kitti" or (any(counted.values()) and not is_all_around):
+                if unseen:
+                    self.terminal.warn(unseen)
                 warn_of_few_objects(counted, self.terminal.warn)
                 return KittiAP(self.classes, device=self.device)
-            self.terminal.warn(
-                "no label's 2D box is tall and visible enough for KITTI's AP, so scoring is by 3D IoU alone"
+            reason = (
+                "KITTI's AP is for what the camera sees"
+                if is_all_around
+                else "no label's 2D box is tall and visible enough for KITTI's AP"
             )
+            self.terminal.warn(f"{reason}, so scoring is by 3D IoU alone")
         return Box3DAP(self.classes, device=self.device)
 
     def draw(self, loaded: Scan) -> tuple[str, np.ndarray]:
-        (frame, points), found = loaded, above(self.predict(loaded), self.settings.draw_threshold)
+        frame, found = loaded.frame, above(self.predict(loaded), self.settings.draw_threshold)
         view = BirdsEye(self.settings.point_range, _GALLERY_SIDE)
-        picture = view.draw(points, found, self.classes, frame.boxes[frame.labels != OTHER])
+        truth = shifted(frame.boxes[frame.labels != OTHER], loaded.origin)
+        picture = view.draw(loaded.points, loaded.local(found), self.classes, truth)
         if not frame.camera or (image := frame.image) is None:
             return frame.name, picture
         image = draw_on_image(image, frame.camera, found, self.classes)
@@ -273,84 +348,28 @@ class LidarDetection(Detection):
         return f"{note} {self.settings.draw_threshold:g}.", [*self.legend, ("ground truth", LABEL_COLOUR)]
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
-        return _ScanWriter(self, inputs, out)
+        return ScanWriter(self, inputs, out)
 
 
-class _Written(NamedTuple):
-    file: str
-    labels: np.ndarray
-    intensity: float
-    in_range: bool
-    has_camera: bool
+def _with_origin(settings: LidarSettings) -> LidarSettings:
+    """A range in map coordinates becomes one about its middle, or about the origin that was given."""
+    origin, bounds = settings.origin, np.reshape(settings.point_range or [0] * 6, (2, 3))
+    if origin == NO_SHIFT or not is_far(middle := bounds.mean(0)):
+        return replace(settings, origin=NO_SHIFT if origin == "auto" else origin)
+    origin = tuple(middle.round().tolist()) if isinstance(origin, str) else origin
+    return replace(settings, origin=origin, point_range=tuple((bounds - origin).round(6).ravel().tolist()))
 
 
-class _ScanWriter(ResultWriter, task_name=LidarDetection.name):
-    """`detections/NAME.json`, pictures, and for a scan with a camera KITTI's `NAME.txt`."""
-
-    def __init__(self, task: LidarDetection, inputs: Sequence[Path], out: Path) -> None:
-        super().__init__(task, out)
-        self.sources, self._view = find_frames(inputs), BirdsEye(task.settings.point_range, _PICTURE_SIDE)
-        # Labels and calibration have the same names as results, so a slip in --out would destroy them.
-        for frame in self.sources:
-            if frame.camera and (path := out / f"{frame.name}.txt").is_file() and not _holds_results(path):
-                hint = "Use another --out."
-                raise InputError("is not a result file, and would be replaced", source=path, hint=hint)
-
-    @classmethod
-    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
-        for name in names_detected(out):
-            yield from (out / f"detections/{name}.json", out / f"birds_eye/{name}.png")
-            if _holds_results(out / f"{name}.txt"):
-                yield from (out / f"{name}.txt", out / f"camera/{name}.jpg")
-
-    def write(self, sample: Frame, loaded: Scan, prediction: Detections) -> _Written:
-        (frame, points), task = loaded, self.task
-        image = frame.image if frame.camera and task.settings.pictures else None
-        objects = task.objects(prediction, box=prediction.boxes.double().numpy().round(6))
-        self.save_detections(frame.name, {"cloud": str(frame.source), "objects": objects})
-        if frame.camera:
-            names = [each["class"] for each in objects]
-            results = frame.camera.to_objects(prediction.boxes.numpy(), names, prediction.scores.numpy())
-            write_objects(self.path(f"{frame.name}.txt"), results)
-        if task.settings.pictures:
-            drawn = above(prediction, task.settings.draw_threshold)
-            write_picture(
-                self.path("birds_eye", f"{frame.name}.png"), self._view.draw(points, drawn, task.classes)
-            )
-            if frame.camera and image is not None:
-                picture = draw_on_image(image, frame.camera, drawn, task.classes)
-                write_picture(self.path("camera", f"{frame.name}.jpg"), picture)
-        in_range, intensity = within(points, task.settings.point_range).any(), points[:, 3].max(initial=0)
-        return _Written(
-            frame.source.name, prediction.labels.numpy(), float(intensity), bool(in_range), bool(frame.camera)
-        )
-
-    def summary(self, written: Sequence[_Written]) -> str:
-        terminal = self.task.terminal
-        if written:
-            self.task.warn_of_intensity(max(one.intensity for one in written))
-        if empty := [one.file for one in written if not one.in_range]:
-            listed = ", ".join(f"{bound:g}" for bound in self.task.settings.point_range)
-            terminal.warn(f"no point is within the model's range of [{listed}] in {first_few(empty, 3)}")
-        if bare := [one.file for one in written if not one.has_camera]:
-            terminal.say(
-                f"The boxes of {first_few(bare, 3)} are in {self.out / 'detections'}. "
-                "KITTI's result files need a calib folder beside a velodyne folder."
-            )
-        return self.counted(one.labels for one in written)
+def _columns(frames: Sequence[Frame]) -> list[str]:
+    """Those that any has, besides x, y and z."""
+    return list(dict.fromkeys(name for frame in frames if frame.facts for name in frame.facts.columns))
 
 
-def _holds_results(path: Path) -> bool:
-    try:
-        objects = read_objects(path)
-    except InputError:
-        return False
-    return objects.scored or not objects
-
-
-def _learnable(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray]:
+def _learnable(frames: Sequence[Frame], origin: Origin = NO_SHIFT) -> tuple[np.ndarray, np.ndarray]:
     """The boxes and labels of the objects that are of a chosen class and have points."""
-    boxes, labels, box_points = all_boxes(frames)
+    boxes, labels, box_points = all_boxes(
+        frames if origin == NO_SHIFT else [one.about(origin) for one in frames]
+    )
     kept = (labels != OTHER) & (box_points > 0)
     return boxes[kept].astype(np.float64), labels[kept]
 

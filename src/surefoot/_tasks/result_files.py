@@ -26,7 +26,13 @@ from surefoot.data._rotated.label_files import classes_among, difficult_rule
 from surefoot.data._rotated.results import ClassResults, GroundTruth, read_results, write_results
 from surefoot.errors import InputError, _unknown_name
 from surefoot.metrics import DotaAP, KittiAP, Scores
-from surefoot.metrics._kitti import BENCHMARK_CLASSES, NO_OBJECTS, objects_counted, warn_of_few_objects
+from surefoot.metrics._kitti import (
+    BENCHMARK_CLASSES,
+    NO_OBJECTS,
+    objects_counted,
+    warn_of_few_objects,
+    why_unseen,
+)
 
 _TILE = re.compile(r".+__[0-9.]+__[0-9]+___[0-9]+")
 
@@ -174,6 +180,8 @@ def score_kitti(
 
     labelled, reported = _class_names(true), _class_names(found)
     classes = _as_spelt(classes, [*labelled, *reported]) if classes else _default(labelled, reported, warn)
+    if unseen := why_unseen(true):
+        warn(unseen)
     warn_of_few_objects(objects_counted(true, classes), warn)
     metric = KittiAP(classes, device=device)
     for pair in zip(true, found, strict=True):

@@ -23,11 +23,13 @@ from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, TEXT_SUFFIXE
 from surefoot.data._io.folders import comparable, first_folder, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, verify_image
 from surefoot.data._io.video import VIDEO_SUFFIXES
-from surefoot.data._lidar.dataset import Frame, points_of
+from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.listing import ScanFiles
 from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of
 from surefoot.data._points.labels import numbered_classes
+from surefoot.data._lidar.scans import USUAL_READING, Reading
+from surefoot.data._lidar.scans import cloud_of as columns_of
 from surefoot.data._points.photos import PhotoChoice, sized
 from surefoot.data._points.rooms import loose_scenes
 from surefoot.data._registry import Format, formats, locate, read_format
@@ -95,22 +97,22 @@ def find_images(
     return [*_distinct(images, _RENAME, key=str), *named.values()]
 
 
-def find_frames(paths: Iterable[Path]) -> list[Frame]:
+def find_frames(paths: Iterable[Path], reading: Reading = USUAL_READING) -> list[Frame]:
     """Frames without boxes, from clouds, folders and plugins' datasets. Those of KITTI get cameras."""
     clouds: dict[Path, None] = {}
     listed: list[Frame] = []
-    beside, read = cache(_files_beside), cache(_plugin_frames)
+    beside, read = cache(_files_beside), cache(partial(_plugin_frames, reading))
     # These two are searched without their `read`, which needs labels.
     known = {name: one for name, one in formats("lidar").items() if one.read not in (kitti.read, plain.read)}
     for given in map(_absolute, paths):
         if (around := _dataset_around(given, known)) and (frames := read(*around).get(given)):
             listed += frames
         else:
-            clouds |= dict.fromkeys(_scans(given))
+            clouds |= dict.fromkeys(_scans(given, reading.fov_only))
     # A file of another kind only fails, and must not change the names of the rest.
     true = [path for path in clouds if path.suffix.lower() in CLOUD_SUFFIXES]
     names = dict(zip(true, _distinct_names(true), strict=True))
-    frames = [_frame(names.get(path, path.name), path, beside) for path in clouds]
+    frames = [replace(_frame(names.get(path, path.name), path, beside), reading=reading) for path in clouds]
     hint = "Predict on them one at a time, each with its own --out."
     return _distinct(frames + listed, hint) if listed else frames
 
@@ -232,14 +234,15 @@ def _distinct_names(clouds: Sequence[Path]) -> list[str]:
     return [path.as_posix() for path in whole]
 
 
-def _scans(path: Path) -> list[Path]:
+def _scans(path: Path, fov_only: bool) -> list[Path]:
     if not path.is_dir():
         return [path]
     if clouds := list(walk(path, CLOUD_SUFFIXES, recursive=False)):
         return clouds
     is_split = first_folder(path, kitti.SCAN_FOLDERS)
     splits = [subfolders(path)] if is_split else kitti.find_splits(path).values()
-    scans = [files for folders in splits if (files := kitti.find_files(folders, ScanFiles(path)).clouds)]
+    found = (kitti.find_files(folders, ScanFiles(path)) for folders in splits)
+    scans = [one.clouds | ({} if fov_only else one.passed_over) for one in found if one.clouds]
     if len(scans) > 1:
         hint = f"Give one, such as {next(iter(scans[-1].values())).parents[1]}."
         raise InputError("holds the scans of several splits", source=path, hint=hint)
@@ -292,9 +295,11 @@ def _dataset_around(path: Path, known: Mapping[str, Format]) -> tuple[Format, Pa
     return None
 
 
-def _plugin_frames(format: Format, root: Path) -> dict[Path, list[Frame]]:
+def _plugin_frames(reading: Reading, format: Format, root: Path) -> dict[Path, list[Frame]]:
     samples = _plugin_samples(read_format(format, root), root)
-    return _by_path([Frame(name, at, read=partial(one.read, points_of)) for name, at, one in samples], root)
+    read = partial(columns_of, columns=reading.columns)
+    frames = [Frame(name, at, read=partial(one.read, read), reading=reading) for name, at, one in samples]
+    return _by_path(frames, root)
 
 
 def _read_scenes(format: Format, root: Path) -> tuple[PointDataset, dict[Path, list[Scene]]]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from surefoot import ops
+from surefoot.data._io.columns import map_shift
 from surefoot.errors import InputError
 from surefoot.metrics._metric import Metric, Scores, as_array
 from surefoot.metrics._quadrilaterals import best_overlaps
@@ -206,7 +207,11 @@ class Box3DAP(_AveragePrecision):
         true_boxes, true_labels = self._boxes("sample", sample, 7, least_label=-1)
         ignored = _difficult(sample, len(true_labels)) | (true_labels < 0)
         ignored |= getattr(sample, "box_points", 1) == 0
-        pair = [torch.tensor(each, dtype=torch.float32, device=self._device) for each in (boxes, true_boxes)]
+        origin = np.pad(map_shift(true_boxes), (0, 4))  # float32 would round map coordinates.
+        pair = [
+            torch.tensor(each - origin, dtype=torch.float32, device=self._device)
+            for each in (boxes, true_boxes)
+        ]
         footprints = [each[:, _FOOTPRINT] for each in pair]
         parts = []
         for overlaps, thresholds in (

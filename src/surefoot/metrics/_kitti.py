@@ -59,8 +59,19 @@ class Objects(NamedTuple):
     def heights(self) -> np.ndarray:
         return self.image_boxes[:, 3] - self.image_boxes[:, 1]
 
+    @property
+    def unseen(self) -> np.ndarray:
+        """Those with no 2D box or behind the camera, though not marked as cut off. KITTI itself has none."""
+        is_missing = (self.heights == 0) | (self.cuboids[:, 1] < 0) & (self.cuboids[:, 3] > 0)
+        return (
+            is_missing
+            & (self.names != "DontCare")
+            & (self.truncation <= DIFFICULTIES["hard"].most_truncation)
+        )
+
     def within(self, difficulty: Difficulty) -> np.ndarray:
-        visible = (self.occlusion <= difficulty.most_occlusion) & (self.heights > difficulty.least_height)
+        is_tall = (self.heights > difficulty.least_height) | self.unseen
+        visible = (self.occlusion <= difficulty.most_occlusion) & is_tall
         return visible & (self.truncation <= difficulty.most_truncation)
 
     def boxes(self, measure: str, rows: np.ndarray | slice = slice(None)) -> Boxes:
@@ -93,10 +104,11 @@ def kitti_curves(
 def kitti_scores(
     labels: Objects, results: Objects, classes: Sequence[str], device: torch.device
 ) -> dict[str, ClassScores]:
-    """AP in percent. It is None for a measure that the results lack the fields for."""
+    """AP in percent. It is None for a measure that the labels or the results lack the fields for."""
     return {
         name: {
-            measure: _sampled(curve, _can_measure(results, name, measure)) for measure, curve in own.items()
+            measure: _sampled(curve, _can_measure(labels, results, name, measure))
+            for measure, curve in own.items()
         }
         for name, own in kitti_curves(labels, results, classes, device).items()
     }
@@ -110,6 +122,8 @@ def _contest(
     eligible = own_objects | (labels.names == _LOOKALIKES.get(name, name))
     # The official evaluator lets a small detection of any class stand in for an object.
     small = np.abs(results.heights) < difficulty.least_height
+    if (unseen := labels.unseen).any():  # Then the image does not bound what is labelled.
+        small &= ~results.unseen & labels.heights[~unseen & (labels.names != "DontCare")].any()
     close = pairs.overlaps > _least_iou(name)
     pairs = pairs.select(close & eligible[pairs.objects] & (own_detections | small)[pairs.detections])
     excused = np.zeros(len(small), bool)
@@ -125,10 +139,12 @@ def _contest(
     )
 
 
-def _can_measure(results: Objects, name: str, measure: str) -> bool:
+def _can_measure(labels: Objects, results: Objects, name: str, measure: str) -> bool:
     """Files mark what they leave out: with -1 for a corner or a side, and with -10 for alpha."""
     own = results.names == name
     if measure in ("2d", "aos"):
+        if labels.unseen[labels.names == name].any():
+            return False
         given = results.heights[own] != 0
     else:
         given = (results.cuboids[own, 3 : 5 if measure == "bev" else 6] > 0).all(1)
@@ -191,7 +207,9 @@ class KittiAP(Metric):
             allowed, hint = "a sample of a dataset in KITTI's layout", "For other data, use Box3DAP."
             raise bad_argument(self._name, "sample", repr(sample), allowed, hint)
         names = [self.classes[label] for label in labels]
-        self._add_objects(sample.objects, sample.camera.to_objects(boxes, names, scores))
+        self._add_objects(
+            sample.objects, sample.camera.to_objects(boxes, names, scores, fov_only=sample.is_cropped)
+        )
 
     def _add_objects(self, labels: KittiObjects, results: KittiObjects) -> None:
         self._records.append((labels, results))
@@ -221,11 +239,25 @@ class KittiAP(Metric):
         return KittiScores(summary, rows, nested)
 
 
-def objects_counted(labels: Sequence[KittiObjects], classes: Sequence[str]) -> dict[str, int]:
-    """How many of each class are tall and visible enough in the image for the moderate difficulty."""
+def objects_counted(
+    labels: Sequence[KittiObjects], classes: Sequence[str], *, by_image: bool = False
+) -> dict[str, int]:
+    """How many of each class count at the moderate difficulty. With `by_image`, they need a 2D box."""
     objects = joined(labels, classes)
-    names = objects.names[objects.within(DIFFICULTIES["moderate"])]
+    names = objects.names[objects.within(DIFFICULTIES["moderate"]) & ~(objects.unseen & by_image)]
     return {name: int((names == name).sum()) for name in classes}
+
+
+def why_unseen(labels: Sequence[KittiObjects]) -> str | None:
+    """A warning, if the scores depart from the official evaluator's."""
+    objects = joined(labels, ())
+    if not (count := objects.unseen.sum()):
+        return None
+    total = (objects.names != "DontCare").sum()
+    return (
+        f"{count:,} of {total:,} labels have no 2D boxes in the image. They count as tall enough for every "
+        "difficulty, and their classes get no 2D scores. The official evaluator would ignore them."
+    )
 
 
 def warn_of_few_objects(counted: Mapping[str, int], warn: Callable[[str], None]) -> None:

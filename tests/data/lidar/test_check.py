@@ -23,7 +23,7 @@ def test_every_fault_is_named_with_its_file(tmp_path):
     for name in "012345":
         kitti_frame(tmp_path, name)
     write(tmp_path / "calib/1.txt", CALIBRATION.replace(" -1.0", ""))
-    write(tmp_path / "velodyne/2.bin", np.pad(cloud(), [(0, 0), (0, 1)]).tobytes())
+    write(tmp_path / "velodyne/2.bin", cloud().tobytes()[:-2])
     write(tmp_path / "label_2/3.txt", CAR.replace("1.6", "-1"))
     write(tmp_path / "image_2/4.png", "")
     (tmp_path / "calib/5.txt").unlink()
@@ -31,7 +31,7 @@ def test_every_fault_is_named_with_its_file(tmp_path):
     write(tmp_path / "label_2/0.txt", f"{CAR}\n{CAR.replace('9.0', '49.0')}")
     assert [problem.split(", but")[0] for problem in sorted(problems(tmp_path, "error"))] == [
         "1.txt: line 4: Tr_velo_to_cam has 11 numbers",
-        "2.bin: has the wrong width: it seems to hold 5 floats a point",
+        "2.bin: has the wrong width or length: 638 bytes are not whole points of 4 float32 values",
         "3.txt: line 1: the 'Car' box has a side of -1",
         "4.png: is empty",
         "5.bin: has no calibration file",

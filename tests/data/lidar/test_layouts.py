@@ -62,7 +62,7 @@ def test_a_reduced_scan_is_preferred_frame_by_frame(tmp_path):
         kitti_frame(tmp_path, name, scans=scans)
     frames = open_dataset(tmp_path).split("train")
     assert [frame.source.parent.name for frame in frames] == ["velodyne", "velodyne_reduced"]
-    write(tmp_path / "velodyne/1.bin", np.pad(cloud(), [(0, 0), (0, 1)]).tobytes())
+    write(tmp_path / "velodyne/1.bin", cloud().tobytes()[:-2])
     (warning,) = problems(tmp_path, "warning")
     assert warning.startswith("1.bin: has the wrong width")
 

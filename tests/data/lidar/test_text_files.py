@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data._formats.clouds import read_boxes
+from surefoot.data._lidar.box_text import read_boxes
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.kitti_files import read_objects, write_objects
 from tests.data.lidar.trees import CALIBRATION, CAR, CAR_BOX, DONT_CARE, PLAIN_CAR, write

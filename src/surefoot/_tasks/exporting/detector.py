@@ -11,12 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._engine.user_code import unexpected
-from surefoot._tasks.exporting import pixels
-from surefoot._tasks.exporting.checks import clouded_noise, scattered_points
+from surefoot._tasks.exporting import pixels, scans
+from surefoot._tasks.exporting.checks import clouded_noise
 from surefoot._tasks.exporting.detections import THRESHOLD, DetectorTrial, Threshold
 from surefoot._tasks.exporting.script import (
+    DOUBLE,
     FLOAT,
     INT64,
+    Doubles,
     Floats,
     Integers,
     best_first,
@@ -33,12 +35,12 @@ from surefoot.structures import Detections
 _EXAMPLE_STRIDES, _EXAMPLE_POINTS = (11, 13), 5003
 _CHECKED_SIDES, _CHECKED_POINTS = ((45, 83), (290, 430)), (300, 20_000)  # Sides are the network's.
 _NO_LIMIT = 2**62
-_NAN = math.nan
 
 
 def facts(task: Any) -> dict[str, Any]:
     names = ("score_threshold", "nms_threshold", "resize", "tile", "point_range")
-    return {name: getattr(task.settings, name) for name in names if hasattr(task.settings, name)}
+    own = {name: getattr(task.settings, name) for name in names if hasattr(task.settings, name)}
+    return own if task.name == "rotated" else own | scans.facts(task)
 
 
 def convert(task: Any) -> onnx.ModelProto:
@@ -49,8 +51,8 @@ def convert(task: Any) -> onnx.ModelProto:
         before, given, limits = _from_pixels(task), "uint8[height, width, 3] image", {}
         divisors[:4], least_side = settings.factor, _LEAST_SIDE
     else:
-        example, axes = torch.zeros(1, _EXAMPLE_POINTS, 4), [1]
-        before, given = Step(_from_points, ["points"], [PREFIX + "input"]), "float[count, 4] points"
+        example, axes = torch.zeros(1, _EXAMPLE_POINTS, len(task.inputs.mean)), [1]
+        before, given = scans.before(task)
         limits = {"max_detections": settings.max_detections, "candidates": settings.candidates}
         least_side = -math.inf
 
@@ -64,8 +66,11 @@ def convert(task: Any) -> onnx.ModelProto:
         np.array([limits.get("max_detections", _NO_LIMIT)]),
         divisors,
     )
-    after = Step(_finish, [*(PREFIX + name for name in Detections._fields), *constants], Detections._fields)
-    found = f"float[objects, {task.box_width}] boxes, float[objects] scores, int64[objects] labels"
+    raw, kind = [*(PREFIX + name for name in Detections._fields), *constants], "float"
+    after = Step(_finish, raw, Detections._fields)
+    if task.name != "rotated" and task.inputs.is_shifted:
+        after, kind = Step(_finish_on_map, [*raw, scans.ORIGIN], Detections._fields), "double"
+    found = f"{kind}[objects, {task.box_width}] boxes, float[objects] scores, int64[objects] labels"
     return surround(network, before, after, f"({given}) => ({found})")
 
 
@@ -85,8 +90,7 @@ def _samples(task: Any) -> Iterator[tuple[np.ndarray, str]]:
             yield clouded_noise(height, width, rng), f"a {height} x {width} image"
     else:
         for count in _CHECKED_POINTS:
-            points = scattered_points(count, settings.point_range, task.description["max_intensity"], rng)
-            yield points, f"a scan of {count:,} points"
+            yield scans.made_up(task, count, rng), f"a scan of {count:,} points"
 
 
 class _Detect(nn.Module):
@@ -131,13 +135,6 @@ def _from_pixels(task: Any) -> Step:
 
 
 @script
-def _from_points(points: Floats) -> Floats:
-    """An empty scan gets a row of padding, since runtimes refuse empty tensors in many operators."""
-    missing = op.Cast(op.Shape(points, end=1) < 1, to=INT64)
-    return op.Unsqueeze(op.Concat(points, op.Expand(_NAN, op.Concat(missing, [4], axis=0)), axis=0), [0])
-
-
-@script
 def _finish(
     boxes: Floats, scores: Floats, labels: Integers, least_side: Floats, most: Integers, divisors: Floats
 ) -> tuple[Floats, Floats, Integers]:
@@ -149,3 +146,17 @@ def _finish(
     real = where_true((label >= 0) & op.Not(thin))
     rows = op.Slice(op.Gather(real, best_first(op.Gather(score, real))), [0], most)
     return op.Gather(exact, rows) / divisors, op.Gather(score, rows), op.Gather(label, rows)
+
+
+@script
+def _finish_on_map(
+    boxes: Floats,
+    scores: Floats,
+    labels: Integers,
+    least_side: Floats,
+    most: Integers,
+    divisors: Floats,
+    origin: Doubles,
+) -> tuple[Doubles, Floats, Integers]:
+    local, score, label = _finish(boxes, scores, labels, least_side, most, divisors)
+    return op.Cast(local, to=DOUBLE) + op.Pad(origin, [0, 4]), score, label

@@ -1,4 +1,4 @@
-"""A plain folder of clouds, each with a text file of boxes: one a line, in the frame of the cloud."""
+"""A plain folder of clouds, each with a file of boxes in the frame of the cloud: text, or a tool's JSON."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -6,71 +6,107 @@ from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from surefoot.data._classes import class_key
 from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
-from surefoot.data._io.folders import comparable, first_folder, name_under, walk
-from surefoot.data._io.text import Line, is_number, numbers
-from surefoot.data._lidar.dataset import GREATEST_YAW, Frame, LidarDataset
-from surefoot.data._lidar.kitti_files import LABEL_FIELDS, is_word, object_rows
+from surefoot.data._io.folders import comparable, find_file, first_folder, name_under, subfolders, walk
+from surefoot.data._lidar import box_json
+from surefoot.data._lidar.box_text import read_boxes
+from surefoot.data._lidar.dataset import Frame, LidarDataset, place_in
 from surefoot.data._lidar.listing import NOT_BOXES, Labelled, ScanFiles
-from surefoot.data._listing import LIST_FOLDERS, split_folders, split_roots
+from surefoot.data._listing import LIST_FOLDERS, SPLIT_NAMES, split_folders, split_roots
 from surefoot.data._registry import register_format
 from surefoot.data._repeats import Repeats
-from surefoot.data._report import Findings
+from surefoot.errors import InputError
 
 _LABEL_FOLDERS = ("labels", "label", "boxes", "annotations")
 _FILES_JUDGED = 1000
-_NUMBERS = 7
-_FORM = "A line is 'x y z dx dy dz yaw class': the centre and the sides in metres, and the yaw in radians."
+_SCENE_FOLDERS = ("lidar", "pcd")  # SUSTechPOINTS', beside `label`
 
 
 class _Part(NamedTuple):
-    """Only a folder that is named for clouds is searched below its top, which `nested` says."""
+    """Only a folder that is named for clouds is searched below its top, which `nested` says.
+
+    Attributes:
+        scene: What its frames' names start with.
+    """
 
     split: str
     clouds: Path
     labels: Path | None
     nested: bool
+    scene: str = ""
+
+    def matching(self, suffix: str) -> list[Path]:
+        """Among its first label files with that suffix, those that are named after a cloud."""
+        stems = {comparable(path.stem) for path in _first(self.clouds, CLOUD_SUFFIXES, self.nested)}
+        labels = _first(self.labels, (suffix,), self.nested) if stems and self.labels else []
+        return [path for path in labels if comparable(path.stem) in stems]
 
 
 def recognise(root: Path, *, named: bool = False) -> bool:
     for part in _parts(root):
-        stems = _first_stems(part.clouds, CLOUD_SUFFIXES, part.nested)
-        if stems and part.labels:
-            is_apart = named and part.labels != part.clouds
-            if is_apart or stems & _first_stems(part.labels, (".txt",), part.nested):
-                return True
+        is_apart = named and part.labels not in (None, part.clouds)
+        if is_apart and _first(part.clouds, CLOUD_SUFFIXES, part.nested):
+            return True
+        if part.matching(".txt") or any(named or box_json.holds_boxes(one) for one in part.matching(".json")):
+            return True
     return False
 
 
+def refuse(root: Path) -> None:
+    for part in _parts(root):
+        if part.labels != part.clouds and (labels := part.matching(".json")):
+            problem = "has JSON labels for its clouds, but no boxes as SUSTechPOINTS or labelCloud write them"
+            raise InputError(problem, source=labels[0].parent, hint=box_json.FORM)
+
+
 def read(root: Path) -> LidarDataset:
-    listing = ScanFiles(root)
-    for split, cloud_folder, label_folder, nested in _parts(root):
-        clouds = listing.files(cloud_folder, CLOUD_SUFFIXES, nested=nested)
-        labels = listing.files(label_folder, (".txt",), nested=nested, of=clouds)
-        if labels:
-            listing.splits[split] = [
-                Frame(name_under(cloud_folder, clouds[key]), clouds[key], label_file=labels[key])
-                for key in listing.pair(clouds, labels)
-            ]
-        elif split == "test":
-            listing._unlabelled = list(clouds.values())
-        elif clouds:
-            problem = f"none of its {len(clouds):,} clouds has a label file, so they are left out"
-            listing.findings.warn(cloud_folder, problem)
+    listing, parts = ScanFiles(root), list(_parts(root))
+    is_json = not any(part.matching(".txt") for part in parts) and any(one.matching(".json") for one in parts)
+    for part in parts:
+        _list(part, ".json" if is_json else ".txt", listing)
+    folders = [*(part.labels for part in parts if part.labels), *(part.clouds for part in parts), root]
+    setup_file = next(filter(None, (find_file(one, box_json.LABELCLOUD_CLASSES) for one in folders)), None)
+    setup = box_json.read_setup(setup_file) if setup_file else box_json.LabelCloudSetup()
+    if is_json or setup_file:  # The tools write no file for a scan that nobody has worked on.
+        listing.excuse_unlabelled()
     listing.settle_splits(("train", "val", "test"))
-    return listing.dataset(LidarDataset, lambda frame: _labelled(frame.files[1], listing.findings))
+
+    cuboids = {}
+    for frame in listing._samples() if is_json else ():
+        with listing.findings.catching(frame.label_file):
+            cuboids[frame.label_file] = box_json.read_cuboids(frame.label_file)
+    from_json = box_json.levelled(cuboids, setup.unit, root, listing.findings)
+
+    def labelled(frame: Frame) -> Labelled | None:
+        path = frame.files[1]
+        found = from_json.get(path) if is_json else read_boxes(path, length_first=setup.length_first)
+        if found is None:
+            return None
+        repeats = Repeats(map(class_key, found.names), found.boxes)
+        listing.findings += repeats.findings(path, lambda row: place_in(path, found.lines[row]))
+        names, lines = (tuple(compress(each, repeats.kept)) for each in (found.names, found.lines))
+        return Labelled(found.boxes[repeats.kept], names, lines)  # type: ignore[arg-type]
+
+    return listing.dataset(LidarDataset, labelled, setup.classes)
 
 
-def _labelled(path: Path, findings: Findings) -> Labelled:
-    boxes, names, lines = read_boxes(path)
-    repeats = Repeats(map(class_key, names), boxes)
-    findings += repeats.findings(path, lambda row: f"line {lines[row]}")
-    return Labelled(
-        boxes[repeats.kept], tuple(compress(names, repeats.kept)), tuple(compress(lines, repeats.kept))
-    )
+def _list(part: _Part, suffix: str, listing: ScanFiles) -> None:
+    clouds = listing.files(part.clouds, CLOUD_SUFFIXES, nested=part.nested)
+    if labels := listing.files(part.labels, (suffix,), nested=part.nested, of=clouds):
+        listing.splits.setdefault(part.split, []).extend(
+            Frame(part.scene + name_under(part.clouds, clouds[key]), clouds[key], label_file=labels[key])
+            for key in listing.pair(clouds, labels)
+        )
+        if suffix == ".txt" and (others := part.matching(".json")) and box_json.holds_boxes(others[0]):
+            problem = "the .txt labels are read, and not the JSON ones beside them:"
+            hint = "To use the JSON files, move the others away."
+            listing.findings.warn_of([path.name for path in others], others[0].parent, problem, hint)
+    elif part.split == "test":
+        listing._unlabelled = [*listing._unlabelled, *clouds.values()]
+    elif clouds:
+        problem = f"none of its {len(clouds):,} clouds has a label file, so they are left out"
+        listing.findings.warn(part.clouds, problem)
 
 
 def _parts(root: Path) -> Iterator[_Part]:
@@ -80,9 +116,29 @@ def _parts(root: Path) -> Iterator[_Part]:
         beside = split_folders(whole.labels)
         yield from (_Part(split, folder, beside.get(split), True) for split, folder in splits.items())
     elif not whole.nested and (splits := split_roots(root, CLOUD_FOLDERS)):
-        yield from (_part(split, folder) for split, folder in splits.items())
+        for split, folder in splits.items():
+            yield from _scenes(split, folder) or [_part(split, folder)]
     else:
-        yield whole
+        scenes = _scenes("train", root)
+        yield from scenes if len(scenes) > 1 and not _is_split(root) else [whole]
+
+
+def _is_split(folder: Path) -> bool:
+    """Then the dataset is the folder above."""
+    return folder.name.lower() in SPLIT_NAMES
+
+
+def _scenes(split: str, folder: Path) -> list[_Part]:
+    """SUSTechPOINTS keeps each recording in a folder of its own."""
+    children = subfolders(folder)
+    if children.keys() & {*CLOUD_FOLDERS, *_LABEL_FOLDERS} or _first(folder, CLOUD_SUFFIXES, False):
+        return []
+    scenes = [
+        _Part(split, clouds, first_folder(child, ["label"]), True, f"{child.name}/")
+        for child in children.values()
+        if (clouds := first_folder(child, _SCENE_FOLDERS))
+    ]
+    return scenes if any(scene.matching(".json") for scene in scenes) else []
 
 
 def _part(split: str, folder: Path) -> _Part:
@@ -91,36 +147,9 @@ def _part(split: str, folder: Path) -> _Part:
     return _Part(split, clouds or folder, labels or clouds or folder, bool(clouds))
 
 
-def _first_stems(folder: Path, suffixes: tuple[str, ...], nested: bool) -> set[str]:
+def _first(folder: Path, suffixes: tuple[str, ...], nested: bool) -> list[Path]:
     files = islice(walk(folder, suffixes, recursive=nested), _FILES_JUDGED)
-    return {comparable(path.stem) for path in files if path.name.lower() not in NOT_BOXES}
-
-
-def read_boxes(path: Path) -> Labelled:
-    """A class is a name, first or last, or a whole number, last."""
-    rows = [(*_parse(line, fields), line.number) for line, fields in object_rows(path, _NUMBERS + 1)]
-    boxes, names, lines = zip(*rows, strict=True) if rows else ((), (), ())
-    return Labelled(np.array(boxes, np.float32).reshape(-1, _NUMBERS), names, lines)
-
-
-def _parse(line: Line, fields: list[str]) -> tuple[list[float], str]:
-    if len(fields) >= LABEL_FIELDS and not is_number(fields[0]):
-        hint = "KITTI's labels need its layout, with label_2/, calib/ and velodyne/."
-        raise line.error(f"has {len(fields)} fields, like a KITTI label", hint)
-    values, words = fields[:_NUMBERS], fields[_NUMBERS:]
-    if is_word(fields[0]) and not is_word(fields[-1]):
-        values, words = fields[-_NUMBERS:], fields[:-_NUMBERS]
-    if not words or (len(words) > 1 and any(map(is_number, words))):
-        raise line.error(f"has {len(fields)} fields, but needs {_NUMBERS + 1}", _FORM)
-    box, name = numbers(values, line, _FORM), " ".join(words)
-    if abs(box[-1]) > GREATEST_YAW:
-        raise line.error(f"the yaw is {box[-1]:g}, as if in degrees", _FORM)
-    if is_number(name):
-        (number,) = numbers(words, line, _FORM)
-        if number < 0 or not number.is_integer():
-            raise line.error(f"the class is {name[:40]!r}, not a name or a whole number", _FORM)
-        name = str(int(number))
-    return box, name
+    return [path for path in files if path.name.lower() not in NOT_BOXES]
 
 
 register_format(
@@ -128,8 +157,15 @@ register_format(
     task="lidar",
     recognise=recognise,
     accept=partial(recognise, named=True),
+    refuse=refuse,
     read=read,
-    layout="points/ (.bin, .npy, .ply, .pcd) and labels/ (.txt), either flat or with splits (train/points/)",
+    layout="points/ (.bin, .npy, .pcd, .las...) and labels/ (.txt, .json), flat or in splits (train/points/)",
     folders=(*CLOUD_FOLDERS, *_LABEL_FOLDERS, *LIST_FOLDERS),
+    parts={
+        "clouds, as points/NAME.pcd": rf"\.({'|'.join(suffix[1:] for suffix in CLOUD_SUFFIXES)})$",
+        "3D boxes for each cloud under its name, as labels/NAME.txt or labels/NAME.json": (
+            rf"(^|/)({'|'.join(_LABEL_FOLDERS)})/.*\.(txt|json)$"
+        ),
+    },
     priority=-21,
 )

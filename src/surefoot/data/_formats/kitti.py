@@ -40,12 +40,12 @@ class SplitFiles(NamedTuple):
 
 
 class _Kitti(LidarDataset):
-    _misplaced_hint = (
-        "Check that calib/ belongs to these scans. Labels are in the camera's frame, and in its view."
-    )
+    _misplaced_hint = "Check that calib/ belongs to these scans. Labels are in the camera's frame."
 
     def _measured_defaults(self) -> dict[str, Any]:
         """KITTI's range, unless this is another sensor's data, which is often converted to its layout."""
+        if not all(frame.is_cropped for frame in self._samples()):
+            return {"fov_only": False}
         boxes, labels, box_points = all_boxes(self.splits.get("train", ()))
         learnt = [self.classes.index(name) for name in self.choose_classes()]
         boxes = boxes[np.isin(labels, learnt) & (box_points > 0)].astype(np.float64)
@@ -169,5 +169,10 @@ register_format(
     read=read,
     layout="training/ with velodyne/, label_2/ and calib/",
     folders=(*SCAN_FOLDERS, "label_2", "calib", "image_2", *LIST_FOLDERS),
+    parts={
+        "scans, as training/velodyne/000000.bin": r"(^|/)velodyne(_reduced)?/[^/]+\.(bin|npy|pcd|ply)$",
+        "labels, as training/label_2/000000.txt": r"(^|/)label_2/[^/]+\.txt$",
+        "calibration, as training/calib/000000.txt": r"(^|/)calib/[^/]+\.txt$",
+    },
     priority=-20,
 )

@@ -197,15 +197,15 @@ def is_number(field: str) -> bool:
     return _NUMBER.fullmatch(field) is not None
 
 
-def numbers(fields: Sequence[str], line: Line, hint: str) -> list[float]:
+def numbers(fields: Sequence[str], line: Line, hint: str, limit: float = MAX_COORDINATE) -> list[float]:
     """Raise unless every field is a finite number of a size that a coordinate could have."""
     try:
         values = list(map(float, fields))
     except ValueError:
         values = _with_decimal_commas(fields, line, hint)
     for field, value in zip(fields, values, strict=True):
-        if not abs(value) <= MAX_COORDINATE:
-            raise line.error(f"{field!r} is not a number within {MAX_COORDINATE:,.0f} of zero", hint)
+        if not abs(value) <= limit:
+            raise line.error(f"{field!r} is not a number within {limit:,.0f} of zero", hint)
     return values
 
 

@@ -1,5 +1,6 @@
 """LiDAR scans with 3D boxes: reading every frame of a dataset, and what `surefoot check` says of it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,6 +8,7 @@ from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from statistics import median_low
+from typing import Literal
 
 import numpy as np
 
@@ -20,11 +22,24 @@ from surefoot.data._check import (
     object_problems,
 )
 from surefoot.data._dataset import Dataset
-from surefoot.data._io.clouds import read_points, verify_raw
+from surefoot.data._io.clouds import open_cloud
+from surefoot.data._io.columns import AXES, NEAR_ORIGIN, Columns, column_names
 from surefoot.data._io.images import verify_image
 from surefoot.data._leaks import Content, find_leaks
-from surefoot.data._lidar.dataset import Facts, Frame, LidarDataset, all_boxes, finite, objects_of, points_of
-from surefoot.data._lidar.geometry import corners, count_points
+from surefoot.data._lidar.dataset import (
+    Facts,
+    Frame,
+    LidarDataset,
+    all_boxes,
+    extent_of,
+    finite,
+    objects_of,
+    place_in,
+    reading_digest,
+)
+from surefoot.data._lidar.doubts import doubts
+from surefoot.data._lidar.geometry import count_points
+from surefoot.data._lidar.scans import STRAY_FRACTION, Reading, centre_of, cloud_of, feature_values, is_far
 from surefoot.data._repeats import Repeats
 from surefoot.data._report import (
     DatasetReport,
@@ -35,13 +50,14 @@ from surefoot.data._report import (
     first_few,
     split_counts,
 )
-from surefoot.data._samples import Given, digest_of
+from surefoot.data._samples import Given, digest_of, naming
 from surefoot.errors import InputError
 
 _LEAST_BOXES_JUDGED = 10
-_FAR_METRES = 1000
 _POINTS_JUDGED = 2048
-_STRAY_PERCENT = 1
+_MOST_FRACTION_UNSEEN = 0.01
+_CENTIMETRE = 0.01
+_HUGE = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +70,7 @@ class LidarReport(DatasetReport):
         unlabelled_frames: The scans of a test split without labels, which are not read.
         class_objects: For each split, the number of objects of each class.
         empty_boxes: How many of each split's boxes hold no points.
-        median_points: In a frame, after cropping to the camera's view.
+        median_points: In a frame, after any cropping to the camera's view.
         most_points: Likewise.
         most_objects: In one frame.
         point_range: The least x, y and z, then the greatest, of the boxes and of a typical frame's points.
@@ -87,13 +103,23 @@ class LidarReport(DatasetReport):
         return columns | {"mean size": [size if n else "" for size, n in zip(sizes, trained, strict=True)]}
 
 
-def check(dataset: Dataset, progress: Progress | None = None, *, only: str | None = None) -> LidarDataset:
+def check(
+    dataset: Dataset,
+    progress: Progress | None = None,
+    *,
+    only: str | None = None,
+    columns: Sequence[str] | None = None,
+    fov_only: Literal["auto"] | bool = "auto",
+) -> LidarDataset:
     """With a `report`, which may hold errors. Every split is read, whichever is the `only` one needed."""
-    run, classes = Check(dataset, progress), dataset.classes
-    repeated = Findings()
-    run.take(("points",), partial(_frame_of, classes, repeated), is_own=partial(_is_own, classes))
-    run.dataset._findings = (*run.dataset._findings, *repeated)
-    scan = run.scan_clouds(_FRAMES, run.dataset._samples())
+    run, classes, noticed = Check(dataset, progress), dataset.classes, Findings()
+    columns = columns or dataset.defaults.get("columns")
+    reading = Reading(column_names(columns) if columns else None)
+    run.take(("points",), partial(_frame_of, classes, reading, noticed), is_own=partial(_is_own, classes))
+    reading = replace(reading, fov_only=_crops(run.dataset, fov_only, noticed))
+    run.dataset = run.dataset._mapped(partial(_read_as, reading))
+    run.dataset._findings = (*run.dataset._findings, *noticed)
+    scan = run.scan_clouds(_scanner(run.dataset._samples()), run.dataset._samples())
     frames = {}
     for frame, facts in scan.facts.items():
         counts = np.array(facts.box_points, np.int64)
@@ -101,9 +127,41 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     own = run.dataset._mapped(frames.get)
     if not isinstance(own, LidarDataset):
         own = LidarDataset(own.splits, classes)._adopt(own)
-    own.defaults = own._measured_defaults() | own.defaults
+    measured = own._measured_defaults() | ({"columns": reading.columns} if columns else {})
+    if any(one.box_points.any() and one.facts and is_far(one.facts.centre) for one in frames.values()):
+        measured["origin"] = "centre"
+    own.defaults = measured | own.defaults
     _report(run, own)
     return own
+
+
+def _crops(dataset: Dataset, asked: Literal["auto"] | bool, findings: Findings) -> bool:
+    """Whether scans are cropped to their camera's view: by default, if that is all that is labelled."""
+    by_camera = defaultdict(list)
+    for frame in dataset._samples():
+        if frame.camera:
+            by_camera[frame.camera].append(frame.boxes)
+    seen = [camera.image_boxes(np.concatenate(boxes)).any(1) for camera, boxes in by_camera.items()]
+    total, outside = sum(map(len, seen)), sum(int((~own).sum()) for own in seen)
+    if asked is False or outside <= _MOST_FRACTION_UNSEEN * total:
+        return asked is not False
+    problem = f"{outside:,} of {total:,} boxes lie outside the camera's view"
+    if asked == "auto":
+        hint = "All of them are learnt and predicted. fov_only=true crops scans, as for KITTI itself."
+        findings.warn(dataset._source, f"{problem}, so scans are not cropped to it", hint)
+    else:
+        findings.warn(dataset._source, f"{problem}, to which scans are cropped", "fov_only=false keeps them.")
+    return asked is True
+
+
+def _read_as(reading: Reading, frame: Frame) -> Frame:
+    """A frame of another dataset keeps the names of its columns, unless there are new ones."""
+    if frame.read:
+        return frame
+    frame = replace(frame, reading=replace(reading, columns=reading.columns or frame.reading.columns))
+    if frame.full_scan and not reading.fov_only:
+        frame.source, frame.full_scan = frame.full_scan, None
+    return frame
 
 
 def _is_own(classes: Sequence[str], sample: object) -> bool:
@@ -113,68 +171,82 @@ def _is_own(classes: Sequence[str], sample: object) -> bool:
     return bool((sample.labels < len(classes)).all())
 
 
-def _frame_of(classes: Sequence[str], repeated: Findings, given: Given) -> Frame | None:
+def _frame_of(classes: Sequence[str], reading: Reading, repeated: Findings, given: Given) -> Frame | None:
     sample = given.fetch()
     if given.split == "test" and sample.boxes is None and sample.labels is None:
         return None
-    points, (boxes, labels) = points_of(sample), objects_of(sample, classes)
-    digest = digest_of(points, boxes, labels)
-    read = partial(_read_again, given, classes, digest)
+    with naming(given.name):
+        cloud, (boxes, labels) = cloud_of(sample, reading.columns), objects_of(sample, classes)
+    digest = digest_of(*cloud.values(), boxes, labels)
+    read = partial(_read_again, given, classes, reading, digest)
     repeats = Repeats(labels.tolist(), boxes)
     repeated += repeats.findings(given.name, "box {}".format)
     boxes, labels = boxes[repeats.kept], labels[repeats.kept]
     frame = Frame(given.name, Path(given.name), boxes=boxes, labels=labels, read=read, digest=digest)
-    frame.facts = _facts(frame, points)
+    frame.facts = _facts(frame, cloud)
     return frame
 
 
-def _read_again(given: Given, classes: Sequence[str], digest: str) -> np.ndarray:
-    points, objects = given.read(lambda sample: (points_of(sample), objects_of(sample, classes)))
-    if digest_of(points, *objects) != digest:
+def _read_again(given: Given, classes: Sequence[str], reading: Reading, digest: str) -> Columns:
+    cloud, objects = given.read(lambda one: (cloud_of(one, reading.columns), objects_of(one, classes)))
+    if digest_of(*cloud.values(), *objects) != digest:
         raise given.changed()
-    return points
+    return cloud
 
 
-def _facts(frame: Frame, stored: np.ndarray) -> Facts:
+def _facts(frame: Frame, cloud: Columns) -> Facts:
     image_size = list(verify_image(frame.image_file).size) if frame.image_file else []
-    good = finite(stored)
+    good = finite(Reading().points(cloud, frame.source), cloud)
     used = frame.sized(image_size).in_view(good)
-    extent, intensity = [], 0.0
+    extent, intensity, step = [], 0.0, len(good) // _POINTS_JUDGED + 1
+    remarks = [[cloud.assumed, cloud.hint or ""]] if cloud.assumed else []
     if len(used):
         some = used[:: -(-len(used) // _POINTS_JUDGED), :3].astype(np.float64)
-        extent = np.percentile(some, [_STRAY_PERCENT, 100 - _STRAY_PERCENT], axis=0).round(2).ravel().tolist()
+        extent = np.quantile(some, [STRAY_FRACTION, 1 - STRAY_FRACTION], axis=0).round(2).ravel().tolist()
         intensity = float(used[:, 3].max())
-    box_points, problem = count_points(used, frame.boxes).tolist(), _full_scan_problem(frame.full_scan)
-    sizes = len(stored), len(good), len(used)
-    return Facts(*sizes, extent, intensity, box_points, image_size, problem, digest_of(used))
+        if (
+            cloud.precision == np.float32
+            and (gap := np.spacing(np.float32(np.abs(extent).max()))) > _CENTIMETRE
+        ):
+            hint = "Export them again in float64, as LAS, or with an origin nearby."
+            remarks.append([f"has map coordinates in float32, which has rounded them to {gap:.2g} m", hint])
+    names, columns = [name for name in cloud if name not in AXES], {}
+    for name, values in zip(names, feature_values(cloud, names), strict=True):
+        some = np.nan_to_num(values[::step].astype(np.float64)).clip(-_HUGE, _HUGE)
+        columns[name] = [float(some.mean()), float(some.std())] if len(some) else [0.0, 0.0]
+    return Facts(
+        *(len(cloud["x"]), len(good), len(used), extent, intensity, count_points(used, frame.boxes).tolist()),
+        *(image_size, _full_scan_problem(frame), digest_of(used), centre_of(used).tolist(), columns, remarks),
+    )
 
 
-def _full_scan_problem(path: Path | None) -> str | None:
+def _full_scan_problem(frame: Frame) -> str | None:
     try:
-        if path and path.suffix.lower() == ".bin":
-            verify_raw(path)
+        if frame.full_scan and frame.full_scan.suffix.lower() == ".bin":
+            open_cloud(frame.full_scan, frame.reading.columns)
     except InputError as error:
         return error.problem
     return None
 
 
-_FRAMES = Scanner[Frame, Facts](
-    "frames.v4", attrgetter("files"), lambda frame: _facts(frame, read_points(frame.source)), Facts
-)
+def _scanner(frames: Sequence[Frame]) -> Scanner[Frame, Facts]:
+    name = f"frames-{reading_digest(frames)}.v5"
+    return Scanner(name, attrgetter("files"), lambda frame: _facts(frame, frame.cloud()), Facts)
 
 
 def _report(run: Check, dataset: LidarDataset) -> None:
     frames, counts = dataset._samples(), class_objects(dataset)
     training = dataset.splits.get("train") or tuple(chain.from_iterable(dataset.splits.values()))
     scans = [frame.facts for frame in training]
-    boxes, labels, box_points = all_boxes(training)
+    boxes, labels, _ = all_boxes(training)
     means = np.array([_mean_box(boxes, labels == label) for label in range(len(dataset.classes))])
     means = means.reshape(-1, 7)
     nothing = "no training frame has an object"
     severity: Severity = "warning" if dataset.classes else "error"
     findings = [
         *find_leaks(run, dataset._per_split(_contents), "scan"),
-        *_odd_scans(dataset._source, frames),
+        *doubts(run, dataset),
+        *_odd_scans(dataset._source, frames, is_centred="origin" in dataset.defaults),
         *_misplaced_boxes(dataset),
         *absent_classes(dataset, counts.get("train"), nothing, causes=dataset._findings, severity=severity),
         *dataset._findings,
@@ -194,7 +266,7 @@ def _report(run: Check, dataset: LidarDataset) -> None:
         most_points=max((scan.used for scan in scans), default=0),
         most_objects=max((len(frame.labels) for frame in training), default=0),
         max_intensity=max((scan.max_intensity for scan in scans), default=0.0),
-        point_range=_point_range(scans, boxes[box_points > 0]),
+        point_range=extent_of(training),
         class_sizes=tuple(map(tuple, means[:, 3:6].round(3).tolist())),
         class_bottoms=tuple((means[:, 2] - means[:, 5] / 2).round(3).tolist()),
     )
@@ -220,13 +292,7 @@ def _mean_box(boxes: np.ndarray, own: np.ndarray) -> np.ndarray:
     return (boxes[own] if own.any() else boxes).mean(0, np.float64) if len(boxes) else np.ones(7)
 
 
-def _point_range(scans: Sequence[Facts], boxes: np.ndarray) -> tuple[float, ...]:
-    typical = np.median([scan.extent for scan in scans if scan.extent] or [[0.0] * 6], axis=0)
-    places = np.concatenate([typical.reshape(2, 3), corners(boxes).reshape(-1, 3)])
-    return tuple(np.concatenate([places.min(0), places.max(0)]).round(2).tolist())
-
-
-def _odd_scans(root: Path | str, frames: Iterable[Frame]) -> Findings:
+def _odd_scans(root: Path | str, frames: Iterable[Frame], is_centred: bool) -> Findings:
     facts, found = [(frame.source, frame.facts) for frame in frames if frame.facts], Findings()
     for cloud, scan in facts:
         if not scan.stored:
@@ -237,9 +303,17 @@ def _odd_scans(root: Path | str, frames: Iterable[Frame]) -> Findings:
             found.warn(cloud, f"the camera sees none of its {scan.stored:,} points")
     partly = [cloud.name for cloud, scan in facts if 0 < scan.finite < scan.stored]
     found.warn_of(partly, root, "points that are not finite are dropped from")
-    far = [cloud.name for cloud, scan in facts if max(map(abs, scan.extent), default=0) > _FAR_METRES]
+    far = [cloud.name for cloud, scan in facts if max(map(abs, scan.extent), default=0) > NEAR_ORIGIN]
     hint = "Use metres, and an origin near the scans."
-    found.warn_of(far, root, f"scans lie more than {_FAR_METRES:,} from the origin:", hint)
+    found.warn_of(
+        [] if is_centred else far, root, f"scans lie more than {NEAR_ORIGIN:,.0f} from the origin:", hint
+    )
+    remarked = defaultdict(list)
+    for cloud, scan in facts:
+        for problem, hint in scan.remarks:
+            remarked[problem, hint].append(cloud)
+    for (problem, hint), (first, *others) in remarked.items():
+        found.warn(first, problem + f"; likewise {len(others):,} more" * bool(others), hint)
     if unit := [cloud.name for cloud, scan in facts if 0 < scan.max_intensity <= 1]:
         large = [cloud.name for cloud, scan in facts if scan.max_intensity > 16]
         problem = f"intensities end at 1 in {first_few(unit, 3)}, but are far larger in"
@@ -259,8 +333,9 @@ def _misplaced_boxes(dataset: LidarDataset) -> Iterator[Finding]:
 def _odd_frame(frame: Frame, classes: Sequence[str]) -> Iterator[Finding]:
     def describe(row: int) -> str:
         place, name = frame.lines[row] if frame.lines else (row, [*classes, "other"][frame.labels[row]])
-        box = f"{'line' if frame.lines else 'box'} {place}: the {name!r} box"
-        return f"{box}, {np.hypot(*frame.boxes[row, :2]):.0f} m away, holds no points"
+        box = f"{place_in(frame.label_file, place) if frame.lines else f'box {place}'}: the {name!r} box"
+        distance = "" if is_far(frame.boxes[row, :2]) else f", {np.hypot(*frame.boxes[row, :2]):.0f} m away,"
+        return f"{box}{distance} holds no points"
 
     hint = "Such a box is scored, but not trained on. A few are usual, far away or hidden."
     for problem in object_problems(frame.box_points == 0, describe):

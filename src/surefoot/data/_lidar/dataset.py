@@ -4,25 +4,36 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from surefoot.data._classes import class_key
 from surefoot.data._dataset import CloudDataset, Sample
-from surefoot.data._io.clouds import read_points
+from surefoot.data._io.clouds import read_columns
+from surefoot.data._io.columns import AXES, Columns
 from surefoot.data._io.images import read_image
-from surefoot.data._lidar.geometry import Camera, count_points
+from surefoot.data._lidar.geometry import Camera, corners, count_points
 from surefoot.data._lidar.kitti_files import KittiObjects
+from surefoot.data._lidar.scans import (
+    INTENSITY,
+    NO_SHIFT,
+    USUAL_READING,
+    Origin,
+    Reading,
+    cloud_of,
+    narrowed,
+    shifted,
+)
 from surefoot.data._samples import (
     as_sample,
     checked_boxes,
     checked_labels,
     checked_points,
+    digest_of,
     labels_of,
     naming,
     require_rows,
-    resolved,
 )
 from surefoot.errors import InputError, _unknown_name
 
@@ -38,8 +49,11 @@ class Facts(NamedTuple):
     Attributes:
         stored: How many points it has.
         finite: How many of those are finite.
-        used: How many of those the camera sees, if there is one.
+        used: How many of those the camera sees, if scans are cropped to its view.
         extent: The least and the greatest x, y and z of the used points, but for strays. Empty without any.
+        centre: Of the used points, as `centre_of` gives it.
+        columns: For each besides x, y and z, its mean and its standard deviation.
+        remarks: What the file left open or has lost, each with a hint.
     """
 
     stored: int
@@ -51,6 +65,9 @@ class Facts(NamedTuple):
     image_size: list[int]
     full_scan_problem: str | None
     points_digest: str
+    centre: list[float]
+    columns: dict[str, list[float]]
+    remarks: list[list[str]]
 
 
 @dataclass(eq=False, repr=False)
@@ -59,15 +76,15 @@ class Frame(Sample):
 
     Attributes:
         source: What messages call it. Unless it has `read`, this is the file of its points.
-        camera: In KITTI's layout, where only what it sees is labelled.
+        camera: In KITTI's layout, where often only what it sees is labelled.
         objects: In KITTI's layout, the label file as it is, for scoring.
-        boxes: `(N, 7)` float32.
+        boxes: `(N, 7)` float32, or float64 in map coordinates.
         labels: `(N,)` int64. `OTHER` marks an object of a class that is not being learnt.
         box_points: `(N,)`: how many points each box holds.
         label_file: If a format listed it. In KITTI's layout it also has a `calibration_file`.
         full_scan: In KITTI's layout, the one that is passed over for a reduced scan.
-        lines: The number of each box's line in `label_file`, and its class as written there.
-        read: For a user's sample, gives its `(P, 4)` points. `digest` is of those and its boxes.
+        lines: The number of each box's line or object in `label_file`, and its class as written there.
+        read: For a user's sample, gives its columns, or its `points`. `digest` is of those and its boxes.
     """
 
     name: str
@@ -82,14 +99,26 @@ class Frame(Sample):
     calibration_file: Path | None = None
     full_scan: Path | None = None
     lines: Sequence[tuple[int, str]] = ()
-    read: Callable[[], np.ndarray] | None = None
+    read: Callable[[], Columns | np.ndarray] | None = None
+    reading: Reading = USUAL_READING
     digest: str = ""
     facts: Facts | None = None
 
     @property
     def points(self) -> np.ndarray:
-        """`(P, 4)` float32: the points that are finite and, if there is a camera, in its view."""
-        return self.in_view(finite(self.read() if self.read else read_points(self.source)))
+        """x, y, z and the features of the points that are finite and, if it is cropped, in view."""
+        cloud = self.cloud()
+        return cloud if isinstance(cloud, np.ndarray) else self.points_in(cloud)
+
+    @property
+    def is_cropped(self) -> bool:
+        return bool(self.camera and self.reading.fov_only)
+
+    def cloud(self) -> Any:
+        return self.read() if self.read else read_columns(self.source, self.reading.columns)
+
+    def points_in(self, cloud: Columns) -> np.ndarray:
+        return self.in_view(finite(self.reading.points(cloud, self.source), cloud))
 
     @property
     def image(self) -> np.ndarray | None:
@@ -105,7 +134,19 @@ class Frame(Sample):
         return super().replace(**own | changes)
 
     def in_view(self, points: np.ndarray) -> np.ndarray:
-        return points.compress(self.camera.sees(points), axis=0) if self.camera else points
+        return (
+            points.compress(self.camera.sees(points), axis=0) if self.camera and self.is_cropped else points
+        )
+
+    def origin(self, origin: Origin) -> np.ndarray:
+        """`(3,)` float64, for a frame that has been checked."""
+        assert self.facts or origin != "centre"
+        return np.array(self.facts.centre if self.facts and origin == "centre" else origin, np.float64)
+
+    def about(self, origin: Origin) -> "Frame":
+        """As the model sees it: in float32, and with that origin."""
+        place = self.origin(origin)
+        return replace(self, boxes=shifted(self.boxes, place), read=lambda: shifted(self.points, place))
 
     def sized(self, image_size: Sequence[int]) -> "Frame":
         """With the true size of its image, if it has one."""
@@ -120,6 +161,7 @@ class LidarDataset(CloudDataset):
     task = "lidar"
     _class_rule = "shared"
     _misplaced_hint = "Boxes must be in the frame and the unit of the cloud, with z at the centre."
+    _features: tuple[str, ...] = (INTENSITY,)
 
     def choose_classes(self, names: Sequence[str] | None = None) -> tuple[str, ...]:
         """`names` as the dataset spells them. By default those of its `defaults`, or else all."""
@@ -133,24 +175,39 @@ class LidarDataset(CloudDataset):
         """Those that a format can tell only once the scans have been read."""
         return {}
 
+    def _with_features(self, features: tuple[str, ...]) -> Self:
+        """Whose frames' points have these after x, y and z. Raises for a scan that lacks one."""
+
+        def chosen(frame: Frame) -> Frame:
+            reading = replace(frame.reading, features=features)
+            if frame.facts and frame.facts.stored:
+                reading.require_features([*AXES, *frame.facts.columns], frame.source)
+            return replace(frame, reading=reading)
+
+        dataset = self._mapped(chosen)
+        dataset._features = features
+        return dataset
+
     def _conform(self, sample: Any, source: str) -> Frame:
         with naming(source):
             made = as_sample(sample, ("points", "boxes", "labels"))
-            points, (boxes, labels) = points_of(made), objects_of(made, self.classes)
+            points, (boxes, labels) = points_of(made, self._features), objects_of(made, self.classes)
+            points, boxes = (shifted(rows, np.zeros(3)) for rows in (points, boxes))
             require_rows(points, "point", {"it must be finite": np.isfinite(points)})
         counts = count_points(points, boxes)
         return Frame(made.name, Path(source), boxes=boxes, labels=labels, box_points=counts, read=points.view)
 
 
-def points_of(sample: Sample) -> np.ndarray:
-    """A user's, checked, as a new `(P, 4)` float32 array."""
-    if isinstance(found := resolved(sample._points), Path):
-        return read_points(found)
-    given = checked_points(found, (3, 4), "x, y, z and perhaps intensity")
-    points = np.zeros((len(given), 4), np.float32)
-    with np.errstate(all="ignore"):
-        points[:, : given.shape[1]] = given
-    return points
+def place_in(label_file: Path | None, number: int) -> str:
+    return f"{'object' if label_file and label_file.suffix.lower() == '.json' else 'line'} {number}"
+
+
+def points_of(sample: Sample, features: tuple[str, ...] = (INTENSITY,)) -> np.ndarray:
+    """Those that a transform takes or gives, checked, as a new array of x, y, z and the `features`."""
+    if features == (INTENSITY,):
+        return USUAL_READING.points(cloud_of(sample), None)
+    given = checked_points(sample.points, (3 + len(features),), ", ".join([*AXES, *features]))
+    return given.astype(np.result_type(given, np.float32))
 
 
 def objects_of(sample: Sample, classes: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -165,7 +222,7 @@ def objects_of(sample: Sample, classes: Sequence[str]) -> tuple[np.ndarray, np.n
 
 
 def boxes_of(given: np.ndarray | None) -> np.ndarray:
-    boxes = checked_boxes(given, 7, np.float32, _BOX)
+    boxes = narrowed(checked_boxes(given, 7, np.float64, _BOX))
     rules = {
         "it must be finite": np.isfinite(boxes),
         "every side must be above zero": boxes[:, 3:6] > 0,
@@ -182,6 +239,24 @@ def all_boxes(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     return boxes, labels, box_points
 
 
-def finite(points: np.ndarray) -> np.ndarray:
-    good = np.isfinite(points)
-    return points if good.all() else points.compress(good.all(1), axis=0)
+def reading_digest(frames: Sequence[Frame]) -> str:
+    """For the names of caches, which go by the files alone."""
+    return digest_of(sorted({repr(frame.reading) for frame in frames}))[:8]
+
+
+def extent_of(frames: Sequence[Frame], origin: Origin = NO_SHIFT) -> tuple[float, ...]:
+    """The least x, y and z about `origin`, then the greatest, of the boxes and a typical frame's points."""
+    extents, places = [], []
+    for frame in frames:
+        if frame.facts and frame.facts.extent:
+            extents.append(np.reshape(frame.facts.extent, (2, 3)) - frame.origin(origin))
+            places.append(frame.boxes[frame.box_points > 0] - np.pad(frame.origin(origin), (0, 4)))
+    typical = np.median(extents or [np.zeros((2, 3))], axis=0)
+    every = np.concatenate([typical, corners(np.concatenate([np.empty((0, 7)), *places])).reshape(-1, 3)])
+    return tuple(np.concatenate([every.min(0), every.max(0)]).round(2).tolist())
+
+
+def finite(points: np.ndarray, cloud: Columns) -> np.ndarray:
+    """The intensity counts whether or not it is a feature, so that a box's points are always the same."""
+    good, intensity = np.isfinite(points), np.isfinite(cloud.get(INTENSITY, 0))
+    return points if good.all() and intensity.all() else points.compress(good.all(1) & intensity, axis=0)

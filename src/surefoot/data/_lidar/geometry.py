@@ -68,6 +68,8 @@ def points_of_boxes(points: np.ndarray, boxes: np.ndarray) -> list[np.ndarray]:
     from surefoot.ops import points_in_boxes
 
     rows: list[np.ndarray] = []
+    kind = np.result_type(points, boxes)
+    points, boxes = points.astype(kind, copy=False), boxes.astype(kind, copy=False)
     step = max(1, _PAIRS_AT_ONCE // max(1, len(points)))
     for start in range(0, len(boxes), step):
         inside = points_in_boxes(torch.from_numpy(points), torch.from_numpy(boxes[start : start + step]))
@@ -114,15 +116,17 @@ class Camera:
             return np.where(behind.all(2, keepdims=True), np.nan, ends[..., :2] / ends[..., 2:])
 
     def to_boxes(self, objects: KittiObjects) -> np.ndarray:
-        """`(N, 7)` float32. Each stands upright in the LiDAR frame, on its labelled location."""
+        """`(N, 7)` float64. Each stands upright in the LiDAR frame, on its labelled location."""
         to_lidar = np.linalg.inv(self.from_lidar)
         centres = objects.locations @ to_lidar[:3, :3].T + to_lidar[:3, 3]
         centres[:, 2] += objects.sizes[:, 0] / 2
         x, y = self._level_to_lidar() @ [np.cos(objects.rotations), -np.sin(objects.rotations)]
-        return np.column_stack([centres, objects.sizes[:, ::-1], np.arctan2(y, x)]).astype(np.float32)
+        return np.column_stack([centres, objects.sizes[:, ::-1], np.arctan2(y, x)])
 
-    def to_objects(self, boxes: np.ndarray, names: Sequence[str], scores: np.ndarray) -> KittiObjects:
-        """Results, for those of the boxes that reach into the image."""
+    def to_objects(
+        self, boxes: np.ndarray, names: Sequence[str], scores: np.ndarray, *, fov_only: bool = True
+    ) -> KittiObjects:
+        """Results. Boxes that do not reach into the image are left out, or else get a 2D box of zeros."""
         boxes = np.asarray(boxes, np.float64)
         undersides = boxes[:, :3] - boxes[:, 5:6] * [0, 0, 0.5]
         x, z = np.linalg.solve(self._level_to_lidar(), [np.cos(boxes[:, 6]), np.sin(boxes[:, 6])])
@@ -132,10 +136,13 @@ class Camera:
         objects.rotations[:] = np.arctan2(-z, x)
         bearings = np.arctan2(objects.locations[:, 0], objects.locations[:, 2])
         objects.alpha[:] = wrap(objects.rotations - bearings)
-        objects.image_boxes[:] = self.outlines(boxes).clip(0, np.tile(self.size[::-1], 2) - 1)
-        objects.scores[:] = scores
-        left, top, right, bottom = objects.image_boxes.T
-        return objects.select((right > left) & (bottom > top))
+        objects.image_boxes[:], objects.scores[:] = self.image_boxes(boxes), scores
+        return objects.select(objects.image_boxes.any(1)) if fov_only else objects
+
+    def image_boxes(self, boxes: np.ndarray) -> np.ndarray:
+        """The `outlines`, clipped to the image. Zeros for a box that does not reach into it."""
+        clipped = self.outlines(boxes).clip(0, np.tile(self.size[::-1], 2) - 1)
+        return np.where((clipped[:, 2:] > clipped[:, :2]).all(1, keepdims=True), clipped, 0)
 
     def outlines(self, boxes: np.ndarray) -> np.ndarray:
         """`(N, 4)`: left, top, right and bottom, not clipped to the image. NaN if behind the camera."""

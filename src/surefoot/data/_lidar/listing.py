@@ -1,27 +1,30 @@
 """From the files that a format finds to its dataset: pairing them, splitting them and reading labels."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.data._classes import class_key, distinct_classes, read_class_names, require_few_classes
+from surefoot.data._classes import class_key, distinct_classes, read_classes, require_few_classes
 from surefoot.data._io.folders import find_file, is_digits, named_files
-from surefoot.data._lidar.dataset import OTHER, Frame, LidarDataset
+from surefoot.data._lidar.dataset import OTHER, Frame, LidarDataset, place_in
 from surefoot.data._lidar.kitti_files import KITTI_CLASSES
+from surefoot.data._lidar.scans import narrowed
 from surefoot.data._listing import NOT_LABELS, Listing, find_lists
 from surefoot.data._registry import CLASS_LIST
 from surefoot.data._report import Finding, first_few, nothing_labelled
 from surefoot.errors import InputError
 
-NOT_BOXES = NOT_LABELS | {"trainval.txt"}
+NOT_BOXES = NOT_LABELS | {"trainval.txt", "_classes.json"}
+FARTHEST = 1e8  # Eastings that start with the number of their zone reach 6e7.
+_PLACEHOLDER = "unassigned"  # labelCloud's class for a new box
 _NO_LABELS = "has no label file"
 _SAME_NAME = "The files of a frame are matched by name."
 
 
 class Labelled(NamedTuple):
-    """A label file. `boxes` is `(N, 7)` float32, and `lines` has the number of each one's line."""
+    """A label file. `boxes` is `(N, 7)` float64, and `lines` has the number of each one's line or object."""
 
     boxes: np.ndarray
     names: tuple[str, ...]
@@ -60,51 +63,73 @@ class ScanFiles(Listing):
         frames = self.splits.pop("train")
         if lists := find_lists(self.root, set(listable) - self.splits.keys()):
             splits = self.divide({frame.source: frame for frame in frames}, lists, "scan")
-            self._excuse_unlisted()
+            self.excuse_unlabelled()  # The lists name any scan of theirs that has no labels.
         else:
             hint = "To choose them yourself, list their names in ImageSets/train.txt and ImageSets/val.txt."
             splits = self.hold_out(frames, "frame", hint)
         self.splits = splits | self.splits
 
-    def dataset(self, kind: type[LidarDataset], read: Callable[[Frame], Labelled | None]) -> LidarDataset:
-        """`read` raises for a frame's label file. It gives None for another error, which it has noted."""
+    def dataset(
+        self,
+        kind: type[LidarDataset],
+        read: Callable[[Frame], Labelled | None],
+        offered: Mapping[int, str] | None = None,
+    ) -> LidarDataset:
+        """
+        Args:
+            read: Raises for a frame's label file. It gives None for another error, which it has noted.
+            offered: The classes of an annotation tool, whose labels may have others too.
+        """
         sound = {}
         for frame in self._samples():
             with self.findings.catching(frame.label_file):
                 if found := read(frame):
-                    _require_solid(found)
+                    _require_solid(found, frame.label_file)
                     sound[frame] = found
-        classes = _classes(self.root, (name for found in sound.values() for name in found.names))
-        numbers = {str(number): number for number in range(len(classes))}
-        numbers |= {class_key(name): number for number, name in enumerate(classes)}
+        names = dict.fromkeys(name for found in sound.values() for name in found.names)
+        classes, numbered = _classes(self.root, names, offered or {})
+        places = {class_key(name): place for place, name in enumerate(classes)}
+        places = {str(number): places[class_key(name)] for number, name in numbered.items()} | places
         for frame, found in list(sound.items()):
-            frame.boxes, frame.lines = found.boxes, tuple(zip(found.lines, found.names, strict=True))
-            frame.labels = np.array([numbers.get(class_key(name), OTHER) for name in found.names], np.int64)
+            frame.boxes, frame.lines = (
+                narrowed(found.boxes),
+                tuple(zip(found.lines, found.names, strict=True)),
+            )
+            frame.labels = np.array([places.get(class_key(name), OTHER) for name in found.names], np.int64)
             if OTHER in frame.labels:
                 line, name = frame.lines[frame.labels.argmin()]
-                problem = f"line {line}: the class {name!r} is not in {CLASS_LIST}"
-                self.findings.error(frame.label_file, problem, f"It lists, from 0: {first_few(classes, 20)}.")
+                problem = f"{place_in(frame.label_file, line)}: the class {name!r} is not in {CLASS_LIST}"
+                listed = first_few([f"{number} {name}" for number, name in numbered.items()], 20)
+                self.findings.error(frame.label_file, problem, f"It lists: {listed}.")
                 del sound[frame]
         return kind(self.splits, classes)._adopt(self)._mapped(lambda one: one if one in sound else None)
 
-    def _excuse_unlisted(self) -> None:
-        """The lists decide what is needed, and name any listed scan that has no labels."""
+    def excuse_unlabelled(self) -> None:
+        """Scans with no label file get a warning, in place of their errors."""
         if bare := [Path(finding.file) for finding in self.findings if finding.problem == _NO_LABELS]:
             self.findings[:] = [finding for finding in self.findings if finding.problem != _NO_LABELS]
             names = [path.name for path in bare]
             self.findings.warn_of(names, bare[0].parent, "scans with no label file are left out:")
 
 
-def _require_solid(found: Labelled) -> None:
-    sides = found.boxes[:, 3:6].min(1)
+def _require_solid(found: Labelled, path: Path) -> None:
+    sides = narrowed(found.boxes)[:, 3:6].min(1)
     for row in (sides <= 0).nonzero()[0]:
-        problem = f"line {found.lines[row]}: the {found.names[row]!r} box has a side of {sides[row]:g}"
-        raise InputError(problem, hint="Every side must be above zero.")
+        box = f"{place_in(path, found.lines[row])}: the {found.names[row]!r} box"
+        hint = "Every side must be above zero. Are these 2D labels, two corners, or fields in another order?"
+        raise InputError(f"{box} has a side of {sides[row]:g}", hint=hint)
 
 
-def _classes(root: Path, names: Iterable[str]) -> tuple[str, ...]:
+def _classes(
+    root: Path, names: Collection[str], offered: Mapping[int, str]
+) -> tuple[tuple[str, ...], Mapping[int, str]]:
+    """Their names in order, and the numbers that labels may give in place of names."""
     if listed := find_file(root, CLASS_LIST):
-        return read_class_names(listed)
-    classes = distinct_classes(names, KITTI_CLASSES)
+        numbered = read_classes(listed)
+        return tuple(numbered.values()), numbered
+    numbered = {number: name for number, name in offered.items() if name != _PLACEHOLDER or name in names}
+    known = {*map(str, numbered), *map(class_key, numbered.values())}
+    others = distinct_classes((name for name in names if class_key(name) not in known), KITTI_CLASSES)
+    classes = (*numbered.values(), *(sorted(others, key=int) if all(map(is_digits, others)) else others))
     require_few_classes(classes, root)
-    return tuple(sorted(classes, key=int)) if all(map(is_digits, classes)) else classes
+    return classes, numbered

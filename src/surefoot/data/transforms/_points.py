@@ -18,6 +18,7 @@ from surefoot.data._io.cache_room import Voice
 from surefoot.data._lidar import check
 from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, boxes_of, objects_of, points_of
 from surefoot.data._lidar.geometry import points_of_boxes, within, wrap
+from surefoot.data._lidar.scans import Origin, shifted
 from surefoot.data._samples import checked_points, digest_of, naming
 from surefoot.data.transforms._basic import _bad_argument, check_scale, holds, read_sample
 from surefoot.errors import InputError
@@ -25,8 +26,7 @@ from surefoot.ops import box_iou_rotated, first_box_of_points
 
 _FROM_ABOVE = [0, 1, 3, 4, 6]
 # Raise it whenever the same files would give other points, or the points are stored otherwise.
-_POINT_BYTES = 16
-_VERSION = 1
+_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,9 @@ class RandomFlipRotateScale:
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, type(self).__name__, "points")
         with naming(sample.name or type(self).__name__):
-            points = checked_points(sample.points, (3, 4, 6, 7), "x, y, z and their attributes")
+            points = sample.points
+            width = max(points.shape[-1], 3) if points.ndim else 3
+            points = checked_points(points, (width,), "x, y, z and any other columns")
             boxes = boxes_of(np.empty(0) if sample.boxes is None else sample.boxes)
         scene = Scene(points.astype(np.result_type(points, np.float32)), boxes, sample.labels)
         drawn = draw(rng, self.flip, self.max_rotation, self.scale)
@@ -129,7 +131,7 @@ class GroundTruthSampling:
 
 
 class Scene(NamedTuple):
-    """`(P, 4)` float32, `(G, 7)` float32 and `(G,)` int64. There may be no points, and no boxes."""
+    """`(P, 3 + features)` and `(G, 7)` floats, and `(G,)` int64. There may be no points, and no boxes."""
 
     points: np.ndarray
     boxes: np.ndarray
@@ -161,9 +163,9 @@ class ObjectDatabase:
     """The points of every training object, for pasting into other frames.
 
     Attributes:
-        points: `(M, 4)` float32, object after object, each where it was scanned.
+        points: `(M, 3 + features)`, object after object, each where it was scanned.
         starts: The first row of each object, then `M`.
-        boxes: `(N, 7)` float32.
+        boxes: `(N, 7)`.
         choices: For each label, the objects that have enough points.
     """
 
@@ -179,22 +181,28 @@ class ObjectDatabase:
         folder: Path | None,
         min_points: int = 5,
         voice: Voice | None = None,
+        origin: Origin | None = None,
     ) -> Self:
-        """Cut the objects out, or map them from `folder`. One copy there serves any choice of classes."""
-        boxes, labels, counts = all_boxes(frames)
+        """Cut the objects out, or map them from `folder`. One copy there serves any choice of classes.
+
+        Args:
+            origin: What each frame's objects are moved about, in float32. None leaves them as they are.
+        """
+        boxes, labels, counts = all_boxes([frame.about(origin) for frame in frames] if origin else frames)
+        width = 3 + len(frames[0].reading.features) if frames else 4
 
         def cut_out() -> tuple[np.ndarray]:
             with voice.bar("Cutting out objects") if voice else nullcontext() as progress:
-                return (_cut_out(frames, progress),)
+                return (_cut_out(frames, width, origin, progress),)
 
         if folder is None:
             (points,) = cut_out()
         else:
-            meaning = f"objects v{_VERSION} {_digest(frames)}"
+            meaning = f"objects v{_VERSION} {_digest(frames)} {origin}"
             cache = ArrayCache(folder, "objects", meaning, alone=True)
             clouds = tuple(frame.source for frame in frames if frame.box_points.any() and not frame.digest)
             if voice:
-                cache.announce({clouds: _POINT_BYTES * int(counts.sum())}, voice)
+                cache.announce({clouds: 4 * width * int(counts.sum())}, voice)
             (points,) = cache.load(clouds, cut_out)
         usable = (labels >= 0) & (counts >= max(1, min_points))
         choices = {int(one): np.flatnonzero(usable & (labels == one)) for one in np.unique(labels[usable])}
@@ -230,7 +238,12 @@ def sample_ground_truth(
     indices, labels = rng.permutation(np.concatenate(drawn)).T  # so that no class always gives way
     free = _without_collisions(database.boxes[indices], scene.boxes)
     boxes = database.boxes[indices[free]]
-    outside = first_box_of_points(torch.from_numpy(scene.points), torch.from_numpy(boxes)).numpy() < 0
+    outside = (
+        first_box_of_points(
+            torch.from_numpy(scene.points), torch.from_numpy(boxes.astype(scene.points.dtype))
+        ).numpy()
+        < 0
+    )
     points = np.concatenate([scene.points.compress(outside, axis=0), *map(database.points_of, indices[free])])
     return Scene(points, np.concatenate([scene.boxes, boxes]), np.concatenate([scene.labels, labels[free]]))
 
@@ -272,19 +285,22 @@ def _digest(frames: Sequence[Frame]) -> str:
     parts = []
     for frame in frames:
         view = (frame.camera.projection, frame.camera.from_lidar, frame.camera.size) if frame.camera else ()
-        parts += [frame.digest, frame.boxes, frame.box_points, *view]
+        parts += [frame.digest, repr(frame.reading), frame.boxes, frame.box_points, *view]
     return digest_of(*parts)
 
 
-def _cut_out(frames: Sequence[Frame], progress: Progress | None) -> np.ndarray:
-    parts = [np.empty((0, 4), np.float32)]
+def _cut_out(
+    frames: Sequence[Frame], width: int, origin: Origin | None, progress: Progress | None
+) -> np.ndarray:
+    parts = [np.empty((0, width), np.float32)]
     for done, frame in enumerate(frames, start=1):
         if frame.box_points.any():
             points = frame.points
             rows = points_of_boxes(points, frame.boxes)
             if list(map(len, rows)) != frame.box_points.tolist():
                 raise InputError("has changed since it was checked", source=frame.source, hint="Start again.")
-            parts.append(points[np.concatenate(rows)])
+            own = points[np.concatenate(rows)]
+            parts.append(shifted(own, frame.origin(origin)) if origin else own)
         if progress:
             progress(done, len(frames))
     return np.concatenate(parts)

@@ -1,0 +1,108 @@
+"""What a LiDAR detector is given: which columns, on what scale, and about which origin."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from surefoot._tasks.inputs import given_array
+from surefoot.data._io.columns import AXES, COLOURS, NORMALS, Columns, canonical, column_names
+from surefoot.data._lidar.dataset import Frame
+from surefoot.data._lidar.scans import INTENSITY, Reading, centre_of, shifted
+from surefoot.data._samples import checked_points, naming
+from surefoot.structures import Detections
+
+_GROUPS = dict.fromkeys(("colour", "color", "rgb"), COLOURS) | dict.fromkeys(("normals", "normal"), NORMALS)
+_MOST_UNSCALED_INTENSITY = 256
+
+
+class Scan(NamedTuple):
+    """
+    Attributes:
+        frame: None for an array.
+        points: `(P, 3 + features)` float32, about `origin`, which is float64.
+        remark: What its file left open.
+    """
+
+    frame: Any
+    points: np.ndarray
+    origin: np.ndarray
+    remark: str | None = None
+
+    def local(self, found: Detections) -> Detections:
+        """From the cloud's coordinates to those of `points`."""
+        return found._replace(boxes=torch.from_numpy(shifted(found.boxes.numpy(), self.origin)))
+
+
+class ScanInputs:
+    """Of a run.
+
+    Attributes:
+        is_shifted: Whether it has an origin of its own. Boxes are then given in float64.
+        mean: What is subtracted from each column, and `std` what then divides it.
+    """
+
+    def __init__(self, settings: Any, description: Mapping[str, Any]) -> None:
+        columns = column_names(settings.columns) if settings.columns else None
+        self.reading = Reading(columns, feature_columns(settings.features), settings.fov_only is not False)
+        self.origin = (0, 0, 0) if settings.origin == "auto" else settings.origin
+        self.is_shifted = self.origin == "centre" or any(self.origin)
+        scales = description.get("feature_scales", {})
+        pairs = [scales.get(name, (0, 1)) for name in (*AXES, *self.reading.features)]
+        self.mean, self.std = np.array(pairs, np.float32).T
+
+    def of_frame(self, frame: Frame) -> Scan:
+        cloud = frame.cloud()
+        remark = f"{cloud.assumed}. {cloud.hint}" if cloud.assumed else None
+        return self._scan(frame, frame.points_in(cloud), remark)
+
+    def of_array(self, sample: object) -> Scan:
+        """It has the run's `columns`, or else x, y, z and the features. A lone intensity is optional."""
+        own = (*AXES, *self.reading.features)
+        forms = [self.reading.columns, own, AXES if own[3:] == (INTENSITY,) else None]
+        if not own[3:]:
+            forms.append((*AXES, INTENSITY))
+        by_width = {len(form): form for form in reversed(forms) if form}
+        described = ", or ".join(" ".join(by_width[width]) for width in sorted(by_width))
+        with naming("predict"):
+            table = checked_points(given_array(sample, "points"), sorted(by_width), described)
+        cloud = Columns.of_table(table, by_width[table.shape[1]], "predict")
+        return self._scan(None, self.reading.points(cloud, "predict"))
+
+    def _scan(self, frame: Frame | None, points: np.ndarray, remark: str | None = None) -> Scan:
+        origin = centre_of(points) if self.origin == "centre" else np.array(self.origin, np.float64)
+        return Scan(frame, shifted(points, origin), origin, remark)
+
+    def scaled(self, points: np.ndarray) -> np.ndarray:
+        return (points - self.mean) / self.std if self.mean.any() or (self.std != 1).any() else points
+
+    def restored(self, found: Detections, scan: Scan) -> Detections:
+        """In the cloud's coordinates."""
+        if not self.is_shifted:
+            return found
+        return found._replace(boxes=found.boxes.double() + torch.from_numpy(np.pad(scan.origin, (0, 4))))
+
+    def most_intensity(self, points: np.ndarray) -> float:
+        if INTENSITY not in self.reading.features:
+            return 0.0
+        values = points[:, 3 + self.reading.features.index(INTENSITY)]
+        return float(np.nan_to_num(values, posinf=0).max(initial=0))
+
+
+def feature_columns(features: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The columns that the setting stands for."""
+    names = (INTENSITY,) if features == "auto" else map(canonical, features or ())
+    columns = (column for name in names for column in _GROUPS.get(name, [name]))
+    return tuple(dict.fromkeys(column for column in columns if column not in AXES))
+
+
+def feature_scales(frames: Sequence[Frame], features: Sequence[str]) -> dict[str, list[float]]:
+    """The mean and deviation of each. An intensity of up to 8 bits stays as it is, as is usual."""
+    scans, scales = [frame.facts for frame in frames if frame.facts and frame.facts.used], {}
+    for name in features if scans else ():
+        if name != INTENSITY or max(scan.max_intensity for scan in scans) > _MOST_UNSCALED_INTENSITY:
+            means, deviations = np.array([scan.columns.get(name, (0, 0)) for scan in scans]).T
+            deviation = np.sqrt(np.square(deviations).mean() + means.var())
+            scales[name] = [float(means.mean()), float(np.float32(deviation)) or 1.0]
+    return scales
