@@ -140,7 +140,10 @@ def test_results_replace_results_but_never_labels_or_calibration(demo, scan, tmp
 
 def test_mistakes_are_named(demo, scan, tmp_path):
     write(tmp_path / "wide.bin", np.pad(find_frames([scan])[0].points[:2000], ((0, 0), (0, 1))).tobytes())
-    predict(demo, tmp_path / "out", tmp_path / "wide.bin").failed("wide.bin")
+    assert (
+        "wide.bin: seems by its values to hold 5"
+        in predict(demo, tmp_path / "out", tmp_path / "wide.bin").err
+    )
     predict(demo, tmp_path / "wide.bin", scan).failed("wide.bin", "cannot be written")
     predict(demo, tmp_path / "out", demo / "data/training/image_2").failed("holds no point cloud")
     predict(demo, tmp_path / "out", scan, "min_scores=0").failed("Did you mean 'min_score'?")

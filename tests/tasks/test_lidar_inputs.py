@@ -1,4 +1,4 @@
-"""What a LiDAR detector is given, and where its boxes end up: columns, map coordinates and the camera's view."""
+"""What a LiDAR detector is given, and where its boxes end up: columns, origins and the camera's view."""
 
 import json
 
@@ -43,6 +43,10 @@ def marked(box=CAR, others=CARS):
     return np.vstack([street(others), [*box[:3], 1]])
 
 
+def marked_at(place):
+    return marked() + np.append(place, 0)
+
+
 def trained(data, out, **settings):
     model = Beacon()
     surefoot.train(model, data, out, **PLAN | settings)
@@ -58,8 +62,8 @@ def exported(run, path, points):
 
 
 def on_map(root):
-    for split, shift in (("train", UTM), ("val", UTM + (9000.123, -4000.456, 80))):
-        plain_frame(root / split, labels=lines([CAR + np.pad(shift, (0, 4))]), points=marked() + [*shift, 0])
+    for split, shift in (("train", UTM), ("val", np.add(UTM, (9000.123, -4000.456, 80)))):
+        plain_frame(root / split, labels=lines([CAR + np.pad(shift, (0, 4))]), points=marked_at(shift))
     return root
 
 
@@ -71,7 +75,7 @@ def test_map_coordinates_keep_their_millimetres(tmp_path):
     np.testing.assert_allclose(points[points[:, 3] == 1, :3], boxes[:, :3], atol=1e-4)
     assert (points.dtype, points.abs().max() < 60, run.evaluate()["ap70"]) == (torch.float32, True, 100)
 
-    elsewhere = marked() + [*UTM + 70_000.789, 0]
+    elsewhere = marked_at(UTM + 70_000.789)
     np.save(tmp_path / "new.npy", elsewhere := np.vstack([[np.nan] * 4, [0] * 4, elsewhere]))
     run.predict_files(tmp_path / "new.npy", out=tmp_path / "out")
     (written,) = load_json(tmp_path / "out/detections/new.json", "detections")["objects"]
@@ -81,19 +85,15 @@ def test_map_coordinates_keep_their_millimetres(tmp_path):
 
 
 def test_a_range_on_the_map_fixes_the_origin(tmp_path):
-    bounds = [*UTM - (60, 60, 5), *UTM + (60, 60, 5)]
+    bounds = np.add(UTM, [(-60, -60, -5), (60, 60, 5)]).ravel()
     _, run = trained(on_map(tmp_path / "data"), tmp_path / "run", point_range=bounds)
     settings = load_json(tmp_path / "run/run.json", "run")["settings"]
     assert (settings["origin"], settings["point_range"]) == (UTM.tolist(), [-60, -60, -5, 60, 60, 5])
-    np.testing.assert_allclose(
-        run.predict(marked() + [*UTM, 0]).boxes[0, :3].numpy() - UTM, CAR[:3], atol=1e-4
-    )
+    np.testing.assert_allclose(run.predict(marked_at(UTM)).boxes[0, :3].numpy() - UTM, CAR[:3], atol=1e-4)
 
 
 def test_rounded_map_coordinates_get_a_warning(tmp_path):
-    plain_frame(
-        tmp_path, labels=lines([CAR + np.pad(UTM, (0, 4))]), points=(marked() + [*UTM, 0]).astype("f4")
-    )
+    plain_frame(tmp_path, labels=lines([CAR + np.pad(UTM, (0, 4))]), points=marked_at(UTM).astype("f4"))
     assert "float32, which has rounded them to 2 m" in problems(tmp_path, "warning")[0]
 
 
@@ -173,4 +173,4 @@ def test_labels_with_no_2d_boxes_are_scored_in_3d(tmp_path, image_box):
     )
     car = scores(done)["Car"]
     assert (car["3d"]["r40"], car["bev"]["r40"], car["2d"]["r40"]) == ([100] * 3, [100] * 3, [None] * 3)
-    assert "48 of 48 labels have no 2D boxes" in done.stderr
+    assert "48 of 48 labels have no 2D boxes" in done.err

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from surefoot._tasks.inputs import given_array
-from surefoot.data._io.columns import AXES, COLOURS, NORMALS, Columns, canonical, column_names
+from surefoot.data._io.columns import AXES, Columns, column_names
 from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.scans import INTENSITY, Reading, centre_of, shifted
+from surefoot.data._points.features import columns_of, feature_names
 from surefoot.data._samples import checked_points, naming
 from surefoot.structures import Detections
 
-_GROUPS = dict.fromkeys(("colour", "color", "rgb"), COLOURS) | dict.fromkeys(("normals", "normal"), NORMALS)
 _MOST_UNSCALED_INTENSITY = 256
 
 
@@ -91,10 +91,9 @@ class ScanInputs:
 
 
 def feature_columns(features: str | Sequence[str] | None) -> tuple[str, ...]:
-    """The columns that the setting stands for."""
-    names = (INTENSITY,) if features == "auto" else map(canonical, features or ())
-    columns = (column for name in names for column in _GROUPS.get(name, [name]))
-    return tuple(dict.fromkeys(column for column in columns if column not in AXES))
+    """The columns that the setting stands for, in its order."""
+    names = (INTENSITY,) if features == "auto" else features or ()
+    return tuple(dict.fromkeys(column for name in names for column in columns_of(feature_names([name]))))
 
 
 def feature_scales(frames: Sequence[Frame], features: Sequence[str]) -> dict[str, list[float]]:

@@ -26,10 +26,10 @@ from surefoot.data._io.video import VIDEO_SUFFIXES
 from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.listing import ScanFiles
-from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of
-from surefoot.data._points.labels import numbered_classes
 from surefoot.data._lidar.scans import USUAL_READING, Reading
 from surefoot.data._lidar.scans import cloud_of as columns_of
+from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of
+from surefoot.data._points.labels import numbered_classes
 from surefoot.data._points.photos import PhotoChoice, sized
 from surefoot.data._points.rooms import loose_scenes
 from surefoot.data._registry import Format, formats, locate, read_format

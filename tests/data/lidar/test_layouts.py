@@ -172,7 +172,7 @@ def test_other_scans_to_predict_on(tmp_path):
         "kitti": "several splits",
         "kitti/testing": "000001.bin: has no calibration file",
         "plain/labels": "holds no point cloud",
-        "plain/labels/a.txt": "is not a point cloud",
+        "plain/labels/a.txt": "is not 8 numbers",
         "absent": "does not exist",
     }
     for given, problem in refusals.items():

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -148,6 +147,8 @@ def _causes(judged: _Judged) -> _Causes:
         if not found:
             break
         _, cause, wins = max(found, key=lambda one: one[0])
+        if cause in _SWAPS.values():  # A taller box gains points too, if the fault is its place.
+            _, cause, wins = next((one for one in found if one[1] in _LEVELS), (0, cause, wins))
         boxes = mends.pop(cause)(boxes, written)
         evidence = f"{wins} of the {len(boxes)} that were tried hold more points once that is corrected"
         causes.append(f"boxes miss their objects, and {cause}: {evidence}")
@@ -188,30 +189,20 @@ def _mends(*, is_kitti: bool) -> dict[str, Mend]:
     """By the cause that each would show. Of two that do equally well, the first is named."""
     mends: dict[str, Mend] = {}
     if is_kitti:
-        mends["their location seems to be the centre, not the underside"] = lambda boxes, _: _raised(
-            boxes, -1
-        )
+        mends[_LEVELS[1]] = lambda boxes, _: _raised(boxes, -1)
         mends["they seem to be in the LiDAR's frame, not the camera's"] = lambda _, written: written
         mends["their rotation seems to be in degrees"] = lambda boxes, written: _turned(
             boxes, boxes[:, 6] + written[:, 6] - np.radians(written[:, 6])
         )
     else:
-        mends["z seems to be the underside, not the centre"] = lambda boxes, _: _raised(boxes, 1)
+        mends[_LEVELS[0]] = lambda boxes, _: _raised(boxes, 1)
         mends["their yaw seems to be in degrees"] = lambda boxes, _: _turned(boxes, np.radians(boxes[:, 6]))
         mends["they seem to be in a camera's frame, with y down and z forward"] = _from_camera
         mends["they seem to be two corners, not a centre and sides"] = lambda boxes, _: np.column_stack(
             [(boxes[:, :3] + boxes[:, 3:6]) / 2, boxes[:, 3:6] - boxes[:, :3], boxes[:, 6]]
         )
     mends["their yaw seems to have the other sign"] = lambda boxes, _: _turned(boxes, -boxes[:, 6])
-    for order in list(permutations(range(3)))[1:]:
-        moved = [name for side, name in enumerate(("length", "width", "height")) if order[side] != side]
-        names = ", ".join(("length", "width", "height")[order.index(side)] for side in range(3))
-        cause = (
-            f"their {' and '.join(moved)} seem to be swapped"
-            if len(moved) == 2
-            else f"their sides seem to be swapped, and read as {names}"
-        )
-        cause += ", or their yaw to be a right angle off" * (order == (1, 0, 2))
+    for order, cause in _SWAPS.items():
         mends[cause] = _reordered(order, is_kitti)
     mends["the vertical axis seems to be mirrored"] = lambda boxes, _: (
         _raised(_raised(boxes, -1) * _UPSIDE_DOWN, 1) if is_kitti else boxes * _UPSIDE_DOWN
@@ -227,6 +218,17 @@ def _mends(*, is_kitti: bool) -> dict[str, Mend]:
     return mends
 
 
+_LEVELS = (
+    "z seems to be the underside, not the centre",
+    "their location seems to be the centre, not the underside",
+)
+_SWAPS = {
+    (1, 0, 2): "their length and width seem to be swapped, or their yaw to be a right angle off",
+    (2, 1, 0): "their length and height seem to be swapped",
+    (0, 2, 1): "their width and height seem to be swapped",
+    (1, 2, 0): "their sides seem to be swapped, with the height in the length's place",
+    (2, 0, 1): "their sides seem to be swapped, with the length in the height's place",
+}
 _UPSIDE_DOWN = (1, 1, -1, 1, 1, 1, 1)
 _MAPS = {
     "the y axis, from left to right, seems to be mirrored": [[1, 0], [0, -1]],
