@@ -32,7 +32,9 @@ def read_labelme(root: Path) -> MaskFiles:
     listing = labelme.read(root)
     # Its shapes have only names, and labelme2voc numbers a bare list from the background.
     keys = set(map(name_key, listing.classes))
-    if listing.numbers == tuple(range(len(listing.classes))) and (BACKGROUND not in keys or IGNORE in listing.classes):
+    if listing.numbers == tuple(range(len(listing.classes))) and (
+        BACKGROUND not in keys or IGNORE in listing.classes
+    ):
         listing.numbers = ()
     return as_masks(listing, "LabelMe", as_labelme, fills_boxes=True)
 

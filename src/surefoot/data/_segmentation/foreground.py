@@ -11,7 +11,7 @@ from surefoot.data._io.images import unpack_colour
 from surefoot.data._report import Finding, Severity
 from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, SegmentationDataset
 
-_SPECK = 64  # So many pixels of a mask, or one in ten thousand, are a slip and not an object.
+_SPECK = 64  # So many pixels of a mask, or a hundredth of its white ones, are a slip and not an object.
 _DWARFS = 20
 _LEAST_GREY = 50
 
@@ -65,7 +65,7 @@ def _ignored_white(label_map: LabelMap, masks: Sequence[Histogram], white: int) 
         return Finding(severity, mask.source, f"{problem}but {cause}: {verdict}", hint)
 
     def is_bare(mask: Histogram) -> bool:
-        return sum(objects_in(mask).values()) <= max(_SPECK, sum(mask.pixels.values()) // 10_000)
+        return sum(objects_in(mask).values()) <= max(_SPECK, mask.pixels[white] // 100)
 
     whites = [mask for mask in masks if white in mask.pixels]
     first, probably, maybe = whites[0], "it is probably the foreground", "it may be the foreground"

@@ -27,29 +27,30 @@ def run_lengths(rle: Mapping[str, Any]) -> tuple[np.ndarray, tuple[int, int]]:
         raise InputError(f"its mask's size, {str(size)[:40]}, is not a height and a width", hint=_RLE_FORM)
     if (pixels := size[0] * size[1]) > MAX_PIXELS:
         raise InputError(f"its mask has more than the limit of {MAX_PIXELS:,} pixels")
-    counts = _unpacked(counts) if isinstance(counts, str) else counts
-    if not (
-        isinstance(counts, list)
-        and all(type(one) is int and one >= 0 for one in counts)
-        and sum(counts) == pixels
-    ):
+    if isinstance(counts, str):
+        runs = _unpacked(counts)
+    else:
+        is_whole = isinstance(counts, list) and all(type(one) is int and 0 <= one <= pixels for one in counts)
+        runs = np.array(counts, np.int64) if is_whole else None
+    if runs is None or runs.sum() != pixels or not 0 <= runs.min() <= runs.max() <= pixels:
         raise InputError(f"its mask's counts do not add up to {size[1]}x{size[0]} pixels", hint=_RLE_FORM)
-    return np.array(counts, np.int64), (size[0], size[1])
+    return runs, (size[0], size[1])
 
 
-def _unpacked(text: str) -> list[int] | None:
+def _unpacked(text: str) -> np.ndarray | None:
     """Each character has five bits of a signed number, lowest first, and one that says that more follow."""
-    counts: list[int] = []
-    value = digits = 0
-    for code in (ord(character) - 48 for character in text):
-        if not 0 <= code < 64 or digits == _DIGITS:
-            return None
-        value, digits = value + (code % 32 << 5 * digits), digits + 1
-        if code < 32:
-            value -= (code >= 16) << 5 * digits
-            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
-            value = digits = 0
-    return None if digits else counts
+    codes = np.frombuffer(text.encode(errors="surrogatepass"), np.uint8).astype(np.int64) - 48
+    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] > 31:
+        return None
+    ends = np.flatnonzero(codes < 32)
+    if (digits := np.diff(ends, prepend=-1)).max() > _DIGITS:
+        return None
+    starts = ends + 1 - digits
+    counts = np.add.reduceat(codes % 32 << 5 * (np.arange(len(codes)) - starts.repeat(digits)), starts)
+    counts -= codes[ends] // 16 << 5 * digits
+    for first in (1, 2):  # From the fourth on, each is given as its difference from the last but one.
+        counts[first::2] = counts[first::2].cumsum()
+    return counts
 
 
 def small_mask(shape: Shape) -> np.ndarray:
