@@ -23,7 +23,7 @@ _USUAL_NAMES = ("data", "dataset")
 _HAS_NAMES = re.compile(r"""^[ \t]*["']?names["']?[ \t]*:""", re.MULTILINE | re.IGNORECASE)
 _HAS_TRAIN = re.compile(r"""^["']?train["']?[ \t]*:[ \t]*[^\s#]""", re.MULTILINE | re.IGNORECASE)
 _NAMES_FORM = "Write 'names: [plane, ship]', or under 'names:' one indented line such as '0: plane' for each."
-_NOTHING = ("", "~", "null", [])
+_NOTHING: tuple[object, ...] = ("", "~", "null", [])
 _FOLDERS_ABOVE = 2
 
 
