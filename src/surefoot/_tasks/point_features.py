@@ -1,12 +1,9 @@
 """Choosing the features of a point model, from its settings and the training clouds, and measuring them."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from surefoot._engine.user_code import Source
-from surefoot.data._points.dataset import Facts, is_las
+from surefoot.data._points.dataset import is_las, moments_of
 from surefoot.data._points.features import SWITCHED, Features, columns_of, feature_names
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
@@ -36,11 +33,8 @@ def fit_features(settings: Any, source: Source) -> Features:
         usual = [name for name in SWITCHED if getattr(settings, name) == "auto"]
         usual += [] if source.resumed or source.transform else dataset.also_takes
         # LAS has these fields whether or not anything was recorded in them.
-        has_blanks = all(map(is_las, source.samples))
-        usual = [
-            one for one in usual if one in available and not (has_blanks and not _moments(facts, one)[1])
-        ]
-        names = feature_names([*names, *usual])
+        blank = dataset.report.constant if all(map(is_las, source.samples)) else ()
+        names = feature_names([*names, *(name for name in usual if name in available and name not in blank)])
     if "normals" in names and source.transform:
         hint = "Leave normals out of features, or use the built-in augmentation, which rotates them."
         raise InputError("normals would not follow the transform", argument="features", hint=hint)
@@ -49,14 +43,5 @@ def fit_features(settings: Any, source: Source) -> Features:
     # Weights that learnt from unscaled intensity go on with it. Others suit any sensor's, once it is scaled.
     if source.start and not source.start.get("feature_scales"):
         return Features(names)
-    measured = {name: _moments(facts, name) for name in names if len(columns_of([name])) == 1}
+    measured = {name: moments_of(facts, name) for name in names if len(columns_of([name])) == 1}
     return Features(names, {name: [mean, deviation or 1.0] for name, (mean, deviation) in measured.items()})
-
-
-def _moments(facts: Sequence[Facts], name: str) -> tuple[float, float]:
-    """The mean and the deviation over all the clouds' points. The latter is 0 if only rounding varies."""
-    means, deviations = np.array([own.features[name] for own in facts]).T
-    weights = [own.finite for own in facts]
-    mean = float(np.average(means, weights=weights))
-    deviation = float(np.sqrt(np.average(deviations**2 + (means - mean) ** 2, weights=weights)))
-    return mean, deviation if deviation > 1e-7 * abs(mean) else 0.0

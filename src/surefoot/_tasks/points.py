@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import median_low
+from statistics import median_low, mode
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, c
 from surefoot.data._inputs import Input, read_input
 from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.columns import column_names
-from surefoot.data._points.dataset import Scene, scene_in_memory
+from surefoot.data._io.las import crs_unit
+from surefoot.data._points.dataset import Scene, is_las, scene_in_memory
 from surefoot.data._points.features import SWITCHED, Features, columns_of
 from surefoot.data._points.labels import UNLABELLED, LabelTable
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
@@ -181,6 +183,7 @@ class PointSegmentation(Task):
             settings = replace(settings, crop=tuple(min(side, _LARGEST_CROP) for side in sides))
         description = {"labels": dataset.table.to_json(), "data_format": dataset.format, "image_size": size}
         description["feature_scales"] = features.scales
+        description["unit"] = mode(scene.facts.unit or "metre" for scene in source.samples)
         if (source.resumed or {}).get("cloud_radius") or (
             is_auto and not settings.radius and not source.resumed
         ):
@@ -230,7 +233,10 @@ class PointSegmentation(Task):
                 f"Points further than max_range, {self.settings.max_range:g} m, are not seen."
             )
             raise InputError("no camera sees any training point", source=source.dataset.root, hint=hint)
-        self._unused = [name for name in source.dataset.report.features if name not in self._features.names]
+        report = source.dataset.report
+        self._unused = [
+            name for name in report.features if name not in (*self._features.names, *report.constant)
+        ]
         return PointData(source, entries, self.settings.radius, self._cropping, self._how, self._features)
 
     def usual_length(self) -> tuple[int, int]:
@@ -365,6 +371,13 @@ class PointSegmentation(Task):
 
     def announce_inputs(self, inputs: Sequence[Input]) -> None:
         """What the user should hear before the first of many clouds is predicted."""
+        trained = self.description.get("unit", "metre")
+        for scene in filter(is_las, (one.scene for one in inputs)):
+            with suppress(InputError):  # A damaged file fails in its turn.
+                unit = crs_unit(scene.source) or trained
+                if unit != trained and not ("foot" in unit and "foot" in trained):
+                    problem = f"the unit of its CRS is the {unit}, but the run was trained on the {trained}"
+                    self._warn_once(unit, f"{scene.source}: {problem}. Reproject it, or expect poor labels.")
         if not self._cropping:
             return
         if not any(one.scene.photos for one in inputs):

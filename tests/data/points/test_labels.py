@@ -119,6 +119,18 @@ def test_labels_that_are_something_else(tmp_path, labels_of, phrase):
     assert phrase in "".join(map(str, check_any(made.folder(tmp_path, write)).warnings))
 
 
+def test_ground_that_is_only_sampled_is_not_taken_for_noise(tmp_path):
+    def write(path, xyz, labels):
+        made.las(path, xyz, 1 + ((labels == 0) & (np.arange(len(xyz)) % 3 == 0)))
+
+    assert not said(open_dataset(made.folder(tmp_path, write, None, "las", points=2000)))
+
+
+def test_a_tile_that_was_never_classified(tmp_path):
+    made.las(tmp_path / "a.las", made.yard()[0], np.ones(400, int))
+    assert "as if never classified, in a" in said(open_dataset(tmp_path))
+
+
 def test_instance_ids_with_no_list_of_classes(tmp_path):
     for objects in (7, 9, 12):
         made.arrays(folder := tmp_path / f"train/{objects}", objects)

@@ -60,7 +60,7 @@ def suits(root: Path) -> bool:
         return False
     has_boxes = folder_at(root, "labels") or folder_at(first.source.parents[1], "labels")
     try:
-        return _has_labels(first, None if has_boxes else first)
+        return (is_las(first) and not has_boxes) or _has_labels(first, None if has_boxes else first)
     except InputError:  # The check will say what is wrong with it.
         return not has_boxes
 

@@ -27,6 +27,7 @@ from surefoot.data._points.dataset import (
     is_las,
     label_names,
     label_property,
+    moments_of,
 )
 from surefoot.data._points.features import SWITCHED, features_of, values_of
 from surefoot.data._points.labels import UNLABELLED, LabelTable
@@ -60,6 +61,7 @@ class PointReport(DatasetReport):
         class_points: For each split, the points of each class, and last those with no label.
         attributes: Those of intensity and colour that every cloud has.
         features: All that every cloud has, and so a model could take.
+        constant: Those of them that have one value throughout, as LAS's unused fields do.
         values: The numbers that stand for each class in the files.
     """
 
@@ -70,6 +72,7 @@ class PointReport(DatasetReport):
     median_points: int
     attributes: tuple[str, ...]
     features: tuple[str, ...]
+    constant: tuple[str, ...]
     values: list[list[int]]
 
     def has_labels(self, split: str) -> bool:
@@ -77,7 +80,8 @@ class PointReport(DatasetReport):
 
     def summary(self) -> str:
         counts, images = split_counts(self.clouds, self.unlabelled_clouds), sum(self.images.values())
-        features = f"; with {', '.join(self.features)}" * bool(self.features)
+        varying = [name for name in self.features if name not in self.constant]
+        features = f"; with {', '.join(varying)}" * bool(varying)
         return f"{counts} clouds, typically {self.median_points:,} points; {images:,} images{features}"
 
     def class_columns(self) -> dict[str, list[str]]:
@@ -192,7 +196,7 @@ class _SceneScanner(Scanner[Scene, Facts]):
         return f"{super().key(sample)}\n{sample.reading}"
 
 
-_SCENES = _SceneScanner("points.v4", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
+_SCENES = _SceneScanner("points.v5", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
 
 
 def _settle_classes(dataset: PointDataset, facts: Sequence[Facts], findings: Findings) -> None:
@@ -262,6 +266,7 @@ def _report(
         median_points=median_low([own.points for own in facts.values()] or [0]),
         attributes=tuple(name for name in SWITCHED if name in features),
         features=features,
+        constant=tuple(name for name in features if not moments_of(list(facts.values()), name)[1]),
         values=list(map(list, dataset.table.values)),
     )
 
@@ -282,6 +287,8 @@ def _note_odd_clouds(root: Path | str, facts: Mapping[Scene, Facts], findings: F
     for scene, own in facts.items():
         if not own.finite:
             findings.warn(scene.source, "has no finite points" if own.points else "has no points")
+    bare = [scene.name for scene, own in facts.items() if is_las(scene) and own.values in ([0], [1])]
+    findings.warn_of(bare, root, "every point has the same code, 0 or 1, as if never classified, in")
     partly = [scene.name for scene, own in facts.items() if 0 < own.finite < own.points]
     findings.warn_of(partly, root, "points that are not finite are dropped from")
 

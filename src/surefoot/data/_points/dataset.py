@@ -110,6 +110,15 @@ class Facts(NamedTuple):
         return Survey(*self.measures) if self.measures else None
 
 
+def moments_of(facts: Sequence[Facts], feature: str) -> tuple[float, float]:
+    """The mean and the deviation over all the clouds' points. The latter is 0 if only rounding varies."""
+    means, deviations = np.array([own.features[feature] for own in facts]).T
+    weights = np.array([own.finite for own in facts]) / max(sum(own.finite for own in facts), 1)
+    mean = float(weights @ means)
+    deviation = float(np.sqrt(weights @ (deviations**2 + (means - mean) ** 2)))
+    return mean, deviation if deviation > 1e-7 * abs(mean) else 0.0
+
+
 def cloud_from(columns: Columns) -> Cloud:
     points = columns.xyz.astype(columns.precision, copy=False)
     notes = ((columns.assumed, columns.hint or ""),) if columns.assumed else ()

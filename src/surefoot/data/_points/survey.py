@@ -16,7 +16,7 @@ _LEAST_POINTS, _MOST_POINTS = 200, 20_000
 _POINTS_A_CELL = 32
 _PATCH = 2000
 _TILE_WIDTH = 40
-_MOST_UNEVENNESS = 2.5
+_MOST_UNEVENNESS = 3
 _TALLEST, _SPARSEST = 150, 5  # In metres: of what stands in one place, and between points.
 _TALLEST_IN_CENTIMETRES = 1500
 _ROUNDED_BEYOND = 2**17  # From here on, float32's steps are over a centimetre.
@@ -33,6 +33,7 @@ class Survey(NamedTuple):
         local_height: Of the points around the typical one.
         rounding: The step to which float32 has rounded map coordinates, or 0.
         coherence: How often neighbours share a label: 0 as often as by chance, and 1 always.
+        is_layered: Whether the labels depend on height, as they do where the ground is only sampled.
     """
 
     width: float
@@ -43,6 +44,7 @@ class Survey(NamedTuple):
     is_in_degrees: bool
     rounding: float
     coherence: float
+    is_layered: bool
 
 
 def some_rows(count: int) -> np.ndarray | slice:
@@ -54,10 +56,12 @@ def survey(points: np.ndarray, labels: np.ndarray) -> Survey | None:
     """Of finite points. None if they are too few to judge by."""
     if len(points) < _LEAST_POINTS:
         return None
-    some = points[some_rows(len(points))].astype(np.float64).clip(-1e15, 1e15)
+    rows = some_rows(len(points))
+    some = points[rows].astype(np.float64).clip(-1e15, 1e15)
     low, high = np.percentile(some, (1, 99), axis=0)
     width, height = float((high - low)[:2].max()), float((high - low)[2])
-    inside = some[((some >= low) & (some <= high)).all(1)] - low
+    is_inside = ((some >= low) & (some <= high)).all(1)
+    inside = some[is_inside] - low
     if not (width and len(inside)):
         return None
     across = np.ceil(np.sqrt(len(some) / _POINTS_A_CELL))
@@ -77,7 +81,16 @@ def survey(points: np.ndarray, labels: np.ndarray) -> Survey | None:
         bool(reach <= 360 and width < 1 and height > 20 * width),
         float(np.spacing(np.float32(reach))) if is_rounded else 0.0,
         _coherence(points, labels),
+        _is_layered(inside[:, 2] - bottoms[owners], labels[rows][is_inside]),
     )
+
+
+def _is_layered(heights: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the commonest label goes with the points' order of height, by four standard errors."""
+    values, counts = np.unique(labels, return_counts=True)
+    is_commonest, ranks = labels == values[counts.argmax()], np.searchsorted(np.sort(heights), heights)
+    covariance = np.mean((is_commonest - is_commonest.mean()) * ranks)
+    return bool(abs(covariance) * np.sqrt(len(labels)) > 4 * is_commonest.std() * ranks.std())
 
 
 def _coherence(points: np.ndarray, labels: np.ndarray) -> float:
@@ -108,7 +121,7 @@ def usual_voxel_size(surveys: Sequence[Survey | None]) -> float:
     return min(_VOXELS, key=lambda one: abs(np.log(one / size)))
 
 
-def unit_problem(own: Survey | None, unit: str | None) -> tuple[str, str] | None:
+def _unit_problem(own: Survey | None, unit: str | None) -> tuple[str, str] | None:
     """With its hint. `unit` is that of the file's CRS, which is believed."""
     if "degree" in (unit or "") or (not unit and own and own.is_in_degrees):
         problem = "x and y are degrees, by the CRS" if unit else "x and y seem to be degrees"
@@ -136,7 +149,7 @@ def note_units(
     """`clouds` have a survey and the unit of a CRS, by name."""
     found: dict[tuple[str, str], list[str]] = {}
     for name, (own, unit) in clouds.items():
-        if problem := unit_problem(own, unit):
+        if problem := _unit_problem(own, unit):
             size = f" ({own.width:,.5g} wide and {own.height:,.5g} high)" if own else ""
             found.setdefault(problem, []).append(name + size * (problem not in found))
     for (text, hint), names in found.items():
@@ -166,7 +179,7 @@ def label_problem(
         return "the labels seem to be instance ids: each cloud counts from the start, to its own end", hint
     if is_too_many:
         return f"the labels seem to be instance ids: they have {count:,} values, each in patches", hint
-    if coherence < _LEAST_COHERENCE:
+    if coherence < _LEAST_COHERENCE and 2 * sum(one.is_layered for one in surveys if one) < len(surveys):
         cause = "they may be intensity or another column, or in another order than the points"
         return f"neighbouring points share a label no more often than by chance: {cause}", hint
     return None
