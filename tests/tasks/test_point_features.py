@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from rasterio import CRS
 
 import surefoot
 from surefoot import InputError
@@ -15,6 +16,7 @@ from tests.cli.program import no_report  # noqa: F401
 from tests.data.points import made
 
 pytestmark = pytest.mark.usefixtures("no_report")
+SMALL = {"stem_width": 4, "widths": [4], "depths": [1], "decoder_widths": [4, 4], "voxel_size": 0.125}
 
 
 class Spy(torch.nn.Module):
@@ -38,7 +40,7 @@ def train(data, out, channels, classes=2, **settings):
 def rich(path, xyz, labels):
     columns = dict(zip(("red", "green", "blue"), made.colours(labels).T, strict=True))
     columns |= dict(zip(("normal_x", "normal_y", "normal_z"), 5 * made.normals(labels).T, strict=True))
-    echo = np.where(np.arange(len(xyz)) % 50, 3000.0 + 400 * labels, np.nan)
+    echo = np.where(np.arange(len(xyz)) % 50, 1.7e9 + 0.4 * labels, np.nan)
     made.ply(path, xyz, **columns, scalar_Echo=echo, reflectance=-20 + xyz[:, 0], label=labels.astype("u1"))
 
 
@@ -46,7 +48,7 @@ def test_any_column_is_an_input_on_a_measured_scale(tmp_path):
     data = made.folder(tmp_path / "data", rich)
     spy, record = train(data, tmp_path / "run", 10, features="Echo,x,normal,RGB,intensity")
     assert record["settings"]["features"] == ["intensity", "colour", "normals", "echo"]
-    np.testing.assert_allclose(record["feature_scales"]["echo"], [3100, 173], rtol=0.01)
+    np.testing.assert_allclose(record["feature_scales"]["echo"], [1.7e9 + 0.1, 0.173], rtol=0, atol=0.002)
     inputs = spy.seen[-1][1]
     np.testing.assert_allclose(
         [inputs[:, [2, 9]].mean(0), inputs[:, [2, 9]].std(0)], [[0, 0], [1, 1]], atol=0.15
@@ -149,13 +151,29 @@ def test_an_aerial_tile_gets_its_own_voxels_and_returns_and_may_lack_classes(tmp
     assert list(scores["per_class"]) == ["ground", "building"]
 
 
+def test_predicting_warns_of_other_units_and_scales(tmp_path):
+    def write(path, xyz, labels, wkt=None, scale=1):
+        made.las(path, xyz, labels, wkt, intensity=(scale * (20 + xyz[:, 0])).astype("u2"))
+
+    data = made.folder(tmp_path / "data", write, suffix="las")
+    surefoot.train("sparse_unet", data, tmp_path / "run", device="cpu", steps=1, workers=0, **SMALL)
+    write(tmp_path / "a.las", *made.yard(), CRS.from_epsg(2263).to_wkt(), 256)
+    phrases = "is the US survey foot, but the run was trained on the metre", "the intensity of a is far from"
+    for given, is_odd in ((data, False), (tmp_path / "a.las", True)):
+        said = (
+            program.surefoot("predict", tmp_path / "run", given, "--out", tmp_path / f"{is_odd}")
+            .succeeded()
+            .err
+        )
+        assert [phrase in " ".join(said.split()) for phrase in phrases] == [is_odd] * 2
+
+
 def test_map_coordinates_give_what_local_ones_do_and_results_have_the_datasets_numbers(tmp_path):
     def write(path, xyz, labels, shift=made.MAP):
         made.ply(path, (xyz * 64).round() / 64 + shift, label=np.int32([2, 40_000])[labels])
 
     data = made.folder(tmp_path / "data", write, "2 ground\n40000 wall\n")
-    small = {"stem_width": 4, "widths": [4], "depths": [1], "decoder_widths": [4, 4], "voxel_size": 0.125}
-    surefoot.train("sparse_unet", data, tmp_path / "run", device="cpu", steps=1, workers=0, **small)
+    surefoot.train("sparse_unet", data, tmp_path / "run", device="cpu", steps=1, workers=0, **SMALL)
     write(tmp_path / "in/far.ply", *made.yard())
     write(tmp_path / "in/near.ply", *made.yard(), shift=0)
     out = tmp_path / "out"

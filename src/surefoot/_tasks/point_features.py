@@ -27,6 +27,7 @@ def fit_features(settings: Any, source: Source) -> Features:
             raise InputError(f"features has {name}, but {name} is false", argument=name, hint="Keep one.")
         if name not in available:
             hint = f"Besides their labels, all of them have: {first_few(available, 30) or 'x, y and z'}."
+            hint += " Where files do not name their columns, columns= does."
             argument = name if name in SWITCHED else "features"
             raise InputError(f"not every cloud has {name}", source=dataset.root, argument=argument, hint=hint)
     if settings.features == "auto":

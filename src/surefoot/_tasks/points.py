@@ -201,7 +201,9 @@ class PointSegmentation(Task):
         self._features = Features(asked_features(settings), self.description.get("feature_scales", {}))
         self._told: set[str] = set()
         self._unused: list[str] = []
-        self.preparation = Preparation(settings.voxel_size, self._features.names, settings.max_range, None)
+        self.preparation = Preparation(
+            settings.voxel_size, self._features.names, settings.max_range, None, self._features.offsets
+        )
         self._how = Augmentation(settings.max_rotation, settings.scale, settings.flip, settings.colour_jitter)
         self._normalize, self._cropping = Normalizer(self.device), None
         self._cache: SceneCache | None = None
@@ -377,7 +379,7 @@ class PointSegmentation(Task):
                 unit = crs_unit(scene.source) or trained
                 if unit != trained and not ("foot" in unit and "foot" in trained):
                     problem = f"the unit of its CRS is the {unit}, but the run was trained on the {trained}"
-                    self._warn_once(unit, f"{scene.source}: {problem}. Reproject it, or expect poor labels.")
+                    self.warn_once(unit, f"{scene.source}: {problem}. Reproject it, or expect poor labels.")
         if not self._cropping:
             return
         if not any(one.scene.photos for one in inputs):

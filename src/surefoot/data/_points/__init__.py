@@ -196,7 +196,7 @@ class _SceneScanner(Scanner[Scene, Facts]):
         return f"{super().key(sample)}\n{sample.reading}"
 
 
-_SCENES = _SceneScanner("points.v5", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
+_SCENES = _SceneScanner("points.v6", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
 
 
 def _settle_classes(dataset: PointDataset, facts: Sequence[Facts], findings: Findings) -> None:

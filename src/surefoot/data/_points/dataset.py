@@ -116,7 +116,7 @@ def moments_of(facts: Sequence[Facts], feature: str) -> tuple[float, float]:
     weights = np.array([own.finite for own in facts]) / max(sum(own.finite for own in facts), 1)
     mean = float(weights @ means)
     deviation = float(np.sqrt(weights @ (deviations**2 + (means - mean) ** 2)))
-    return mean, deviation if deviation > 1e-7 * abs(mean) else 0.0
+    return mean, deviation if deviation > 1e-14 * abs(mean) else 0.0
 
 
 def cloud_from(columns: Columns) -> Cloud:

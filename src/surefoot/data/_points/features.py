@@ -13,6 +13,7 @@ RETURNS = ("return_number", "number_of_returns")
 _GROUPS = {"colour": COLOURS, "normals": NORMALS}
 _SPELLINGS = {"normal": NORMALS, **dict.fromkeys(("color", "colors", "colours", "rgb"), COLOURS), **_GROUPS}
 _MOST_DEVIATIONS = 10
+_FAR = 1000
 
 
 def features_of(columns: Iterable[str]) -> tuple[str, ...]:
@@ -34,13 +35,14 @@ def columns_of(features: Iterable[str]) -> list[str]:
 
 
 def values_of(columns: dict[str, np.ndarray], feature: str) -> np.ndarray:
-    """`(P, width)` float32, as voxels average them. Only a column of no known kind keeps its NaNs."""
+    """`(P, width)`, as voxels average them. A column of no known kind is float64, and keeps its NaNs."""
     if feature == "colour" and (colours := unit_colours(columns)) is not None:
         return colours
     with np.errstate(all="ignore"):
-        values = np.column_stack([columns[name] for name in columns_of([feature])]).astype(np.float32)
+        stored = np.column_stack([columns[name] for name in columns_of([feature])])
+        values = stored.astype(np.float32)
     if feature not in ("intensity", "normals"):
-        return np.where(np.isfinite(values), values, np.nan)
+        return np.where(np.isfinite(values), stored.astype(np.float64), np.nan)
     values = np.nan_to_num(values, posinf=0, neginf=0)
     return unit_vectors(values) if feature == "normals" else _compressed(values)
 
@@ -58,7 +60,7 @@ def _compressed(intensity: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Features:
-    """Those of one model. Each method takes `(N, width)` values: the `values_of` each name, side by side.
+    """Those of one model. Each method takes `(N, width)` values: the `values_of` each name, less `offsets`.
 
     Attributes:
         scales: The mean and the deviation in training of those that are one column. Release 0.1 had none.
@@ -66,6 +68,11 @@ class Features:
 
     names: tuple[str, ...] = ()
     scales: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+    @property
+    def offsets(self) -> dict[str, float]:
+        """For those that float32 would round away, as it does a time stamp."""
+        return {name: mean for name, (mean, _) in self.scales.items() if abs(mean) > _FAR}
 
     def place(self, name: str) -> slice:
         """Its columns, which are none if it is not taken."""
@@ -80,7 +87,9 @@ class Features:
         if "intensity" not in self.scales:
             values[:, self.place("intensity")] = values[:, self.place("intensity")].clip(min=0)
         for name, (mean, deviation) in self.scales.items():
-            own = np.nan_to_num((values[:, self.place(name)] - mean) / deviation)
+            own = np.nan_to_num(
+                (values[:, self.place(name)] - (mean - self.offsets.get(name, 0))) / deviation
+            )
             values[:, self.place(name)] = own.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
         return values
 
@@ -93,7 +102,9 @@ class Features:
         """In a `Sample`'s units: as stored, with colour from 0 to 255, and finite."""
         values, intensity = values.astype(np.float64), self.place("intensity")
         for name, (mean, _) in self.scales.items():
-            values[:, self.place(name)] = np.nan_to_num(values[:, self.place(name)], nan=mean)
+            values[:, self.place(name)] = np.nan_to_num(
+                values[:, self.place(name)] + self.offsets.get(name, 0), nan=mean
+            )
         values[:, intensity] = np.sign(values[:, intensity]) * np.expm1(np.abs(values[:, intensity]))
         values[:, self.place("colour")] *= 255
         return values
@@ -102,4 +113,6 @@ class Features:
         values, intensity = values.astype(np.float64), self.place("intensity")
         values[:, intensity] = _compressed(values[:, intensity])
         values[:, self.place("colour")] /= 255
+        for name, offset in self.offsets.items():
+            values[:, self.place(name)] -= offset
         return values

@@ -3,8 +3,8 @@
 The voxels' order makes any upright cylinder cheap to read, and training maps just the rows that it needs.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -184,6 +184,7 @@ class Preparation:
     attributes: tuple[str, ...]
     max_range: float
     table: LabelTable | None
+    offsets: Mapping[str, float] = field(default_factory=dict)  # To take off some `attributes`.
 
     def values(self, scene: Scene, columns: dict[str, np.ndarray]) -> np.ndarray:
         """`(P, width)`: the attributes of each point."""
@@ -193,7 +194,10 @@ class Preparation:
             setting = f"{missing[0]}=false" if missing[0] in SWITCHED else "other features="
             hint = f"Add it to the cloud, name the file's columns with columns=, or train with {setting}."
             raise InputError(problem, source=scene.source, hint=hint)
-        values = (values_of(columns, name) for name in self.attributes)
+        values = (
+            (values_of(columns, name) - self.offsets.get(name, 0)).astype(np.float32)
+            for name in self.attributes
+        )
         return np.hstack([np.empty((len(columns["x"]), 0), np.float32), *values])
 
     def voxels(self, scene: Scene, cloud: Cloud) -> Voxels:
