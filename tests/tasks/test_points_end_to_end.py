@@ -8,7 +8,7 @@ import pytest
 
 from surefoot._demo.points import generate_yards
 from surefoot._tasks.drawing import class_colour
-from surefoot.data._io.clouds import read_properties
+from surefoot.data._io.clouds import read_columns
 from surefoot.data._io.images import read_image
 from surefoot.data._io.ply_pcd import write_ply
 from tests.cli.program import contents, read_json, surefoot, training, weights
@@ -45,7 +45,7 @@ def test_a_short_demo_learns_and_shows_it(demo):
 
 def test_scores_count_every_point_of_the_files(demo):
     names = ("val/0000", "val/0001")
-    truth = np.concatenate([read_properties(demo / f"data/clouds/{name}.ply")["label"] for name in names])
+    truth = np.concatenate([read_columns(demo / f"data/clouds/{name}.ply")["label"] for name in names])
     found = np.concatenate([np.load(demo / f"predictions/predictions/{name}.npy") for name in names])
     ious = [
         ((truth == one) & (found == one)).sum() / ((truth == one) | (found == one)).sum() for one in range(6)
@@ -59,7 +59,7 @@ def test_overlapping_cylinders_vote(demo):
 
 def test_the_coloured_cloud_has_the_points_in_their_order(demo):
     given, written = (
-        read_properties(demo / f"{top}/val/0000.ply") for top in ("data/clouds", "predictions/coloured")
+        read_columns(demo / f"{top}/val/0000.ply") for top in ("data/clouds", "predictions/coloured")
     )
     np.testing.assert_array_equal(written["y"], given["y"])
     np.testing.assert_array_equal(written["label"], np.load(demo / "predictions/predictions/val/0000.npy"))
@@ -71,7 +71,7 @@ def test_one_cloud_finds_its_cameras_and_a_loose_one_is_warned_of(demo, tmp_path
     assert "no image" not in predict(demo, tmp_path / "out", cloud).succeeded().err
     assert contents(tmp_path / "out").items() <= contents(demo / "predictions").items()
 
-    loose = {axis: read_properties(cloud)[axis] for axis in "xyz"}
+    loose = {axis: read_columns(cloud)[axis] for axis in "xyz"}
     loose["z"][3] = np.nan
     (tmp_path / "loose").mkdir()
     write_ply(tmp_path / "loose/é 1.PLY", loose)

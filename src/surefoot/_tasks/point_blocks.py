@@ -26,7 +26,7 @@ from surefoot.errors import InputError
 BLOCK_POINTS = 2**20
 
 _POINTS_SAMPLED = 400_000
-_MOST_POINTS_A_CYLINDER = 300_000  # Where we choose the radius.
+_MOST_VOXELS_A_CYLINDER = 300_000  # Where we choose the radius.
 _LEAST_RADIUS_VOXELS = 16
 _SHARES = {"survey": (0, 5), "sort": (5, 10), "voxelize": (15, 10), "vote": (25, 70), "count": (95, 5)}
 
@@ -103,19 +103,19 @@ def _groups(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 
 class LargeCloud:
-    """Making one reads the file once, `label` reads it again, and `results` can then be read many times.
+    """Making one surveys the file. After `voxelize` and `label`, its `results` can be read many times.
 
     Attributes:
         sample: `(K, 3)` of its points, chosen at random. `label` gives them their `sample_labels`.
     """
 
     def __init__(self, task: Any, scene: Scene, scratch: Path, progress: Callable[[int, int], None]) -> None:
-        self._task, self._scene, self._scratch, self._progress = task, scene, scratch, progress
+        self._task, self._scene, self._progress = task, scene, progress
         self._size: float = task.settings.voxel_size
-        self._shelves: list[_Shelf] = []
         estimate, chunks = open_cloud(scene.source, scene.columns)
         self._rate, rng = min(_POINTS_SAMPLED / max(estimate, 1), 1), np.random.default_rng(0)
         self._origin, self._brightest, self._starts, samples = np.full(3, np.inf), 0.0, [0], []
+        highest = -self._origin
         for chunk in chunks:
             if chunk.assumed:
                 task.warn_once(chunk.assumed, f"{scene.source}: {chunk.assumed}. {chunk.hint}")
@@ -123,14 +123,18 @@ class LargeCloud:
                 task.preparation.values(scene, chunk)  # So that a missing column is refused at once.
             xyz, rows = _finite(chunk)
             self._origin = np.minimum(self._origin, xyz.min(0, initial=np.inf))
+            highest = np.maximum(highest, xyz.max(0, initial=-np.inf))
             for values in (chunk[name] for name in COLOURS if name in chunk):
                 self._brightest = max(self._brightest, values[np.isfinite(values)].max(initial=0))
             is_sampled = rng.random(len(rows)) < self._rate
             samples.append((xyz[is_sampled], rows[is_sampled] + self._starts[-1]))
             self._starts.append(self._starts[-1] + len(chunk["x"]))
             self._report("survey", self._starts[-1] / max(estimate, self._starts[-1], 1))
+        self._voxels(np.stack([self._origin, highest]), np.empty((2, 0)))  # It refuses too wide a cloud.
         self.sample, self._sampled = map(np.concatenate, zip(*samples, strict=True))
         self.sample_labels = np.full(len(self.sample), UNLABELLED, np.int16)
+        self._shelves = [_Shelf(scratch) for _ in range(6)]
+        self._points, self._members, self._own, self._near, self._votes, self._results = self._shelves
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -139,32 +143,48 @@ class LargeCloud:
         for shelf in self._shelves:
             shelf.close()
 
+    def voxelize(self) -> None:
+        with closing(self._points):
+            self._sort(_plan(self._cells(self.sample)[:, :2], BLOCK_POINTS * self._rate, 1))
+            rng, samples = np.random.default_rng(0), [np.empty((0, 2), np.int32)]
+            for done, number in enumerate(self._points.places):
+                indices, xyz, features = self._points.get(number)
+                made = self._voxels(xyz, features)
+                cells = np.empty((len(made), 3), np.int32)
+                cells[made.of_points] = self._cells(xyz)
+                self._members.put(number, indices, made.of_points)
+                self._own.put(number, cells, np.hstack([made.points, made.attributes]))
+                samples.append(cells[rng.random(len(made)) < self._rate, :2])
+                self._report("voxelize", done / len(self._points.places))
+        self._voxel_sample = np.concatenate(samples)
+
     def radius_within(self, most: float) -> float:
-        """The widest at which no cylinder holds too many points."""
-        least = _LEAST_RADIUS_VOXELS * self._size
-        radius = min(most, np.ptp(self.sample[:, :2], axis=0).max() if len(self.sample) else least)
-        while radius > least:
-            squares = np.floor((self.sample[:, :2] - self._origin[:2]) / (radius * math.sqrt(math.pi)))
-            fullest = np.unique(squares @ [1, 1j], return_counts=True)[1].max()
-            if fullest / self._rate <= _MOST_POINTS_A_CYLINDER:
+        """The widest at which no cylinder holds too many voxels."""
+        cells = self._voxel_sample
+        radius = min(most / self._size, cells.max(initial=0))
+        while radius > _LEAST_RADIUS_VOXELS:
+            squares = np.floor(cells / (radius * math.sqrt(math.pi)))
+            if (
+                np.unique(squares @ [1, 1j], return_counts=True)[1].max() / self._rate
+                <= _MOST_VOXELS_A_CYLINDER
+            ):
                 break
-            radius /= 1.5
-        return float(f"{max(radius, least):.3g}")
+            radius /= 1.25
+        return float(f"{max(radius, _LEAST_RADIUS_VOXELS) * self._size:.3g}")
 
     def label(self, radius: float) -> None:
-        points, voxels, members, votes, self._results = self._shelves = [
-            _Shelf(self._scratch) for _ in range(5)
-        ]
-        cells, most = self._cells(self.sample)[:, :2], BLOCK_POINTS * self._rate
         reach = radius / self._size + 2
-        plan = _plan(cells, most, 2 * reach)  # Narrower ones would be all margin.
-        with closing(points):
-            self._sort(_plan(cells, most, 1), points)
-            self._voxelize(points, plan, reach, voxels, members)
-        with closing(voxels):
-            self._vote(voxels, plan, radius, votes)
-        with closing(members), closing(votes):
-            self._count(members, votes, self._task.writes_probabilities)
+        plan = _plan(self._voxel_sample, BLOCK_POINTS * self._rate, 2 * reach)  # Narrower is all margin.
+        with closing(self._own):
+            for number in self._own.places:
+                cells, values = self._own.get(number)
+                for block, rows in _route(plan, cells, reach):
+                    homes = np.column_stack([np.full(len(rows), number), rows]).astype(np.int32)
+                    self._near.put(block, cells[rows], values[rows], homes)
+        with closing(self._near):
+            self._vote(plan, radius)
+        with closing(self._members), closing(self._votes):
+            self._count(self._task.writes_probabilities)
 
     def results(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each of the file's `chunks`, its labels, and its probabilities or no columns."""
@@ -193,7 +213,7 @@ class LargeCloud:
         labels = np.full(len(xyz), UNLABELLED, np.int16)
         return voxelize(xyz, values, labels, self._size, 0, self._scene.source, self._origin)
 
-    def _sort(self, plan: _Cut | int, points: _Shelf) -> None:
+    def _sort(self, plan: _Cut | int) -> None:
         """A block that overflows, as with millions of points in one place, goes on under a new number."""
         numbers, counts = dict[tuple[int, int], int](), defaultdict[int, int](int)
         for start, chunk in zip(self._starts, self.chunks(), strict=False):
@@ -204,27 +224,13 @@ class LargeCloud:
             features = self._task.preparation.values(self._scene, chunk)[finite]
             for block, rows in _route(plan, self._cells(xyz)):
                 number = numbers.setdefault((block, counts[block] // (2 * BLOCK_POINTS)), len(numbers))
-                points.put(number, finite[rows] + start, xyz[rows], features[rows])
+                self._points.put(number, finite[rows] + start, xyz[rows], features[rows])
                 counts[block] += len(rows)
             self._report("sort", start / max(len(self), 1))
 
-    def _voxelize(
-        self, points: _Shelf, plan: _Cut | int, reach: float, voxels: _Shelf, members: _Shelf
-    ) -> None:
-        for done, number in enumerate(points.places):
-            indices, xyz, features = points.get(number)
-            made = self._voxels(xyz, features)
-            members.put(number, indices, made.of_points)
-            cells, values = np.empty((len(made), 3), np.int32), np.hstack([made.points, made.attributes])
-            cells[made.of_points] = self._cells(xyz)
-            for block, rows in _route(plan, cells, reach):
-                homes = np.column_stack([np.full(len(rows), number), rows]).astype(np.int32)
-                voxels.put(block, cells[rows], values[rows], homes)
-            self._report("voxelize", done / len(points.places))
-
-    def _vote(self, voxels: _Shelf, plan: _Cut | int, radius: float, votes: _Shelf) -> None:
-        for done, block in enumerate(voxels.places):
-            cells, values, homes = voxels.get(block)
+    def _vote(self, plan: _Cut | int, radius: float) -> None:
+        for done, block in enumerate(self._near.places):
+            cells, values, homes = self._near.get(block)
             # From the cells' middles, since a mean may round into the next.
             made = self._voxels(self._origin + (cells + 0.5) * self._size, values)
             made = replace(
@@ -236,14 +242,14 @@ class LargeCloud:
                 sums = self._task.votes(prepared, centres[own], radius).cpu().numpy()
                 reached = np.flatnonzero(sums.any(1)[made.of_points])
                 for number, rows in _groups(homes[reached, 0]):
-                    votes.put(number, homes[reached[rows], 1], sums[made.of_points[reached[rows]]])
-            self._report("vote", (done + 1) / len(voxels.places))
+                    self._votes.put(number, homes[reached[rows], 1], sums[made.of_points[reached[rows]]])
+            self._report("vote", (done + 1) / len(self._near.places))
 
-    def _count(self, members: _Shelf, votes: _Shelf, probabilities: bool) -> None:
-        for done, number in enumerate(members.places):
-            indices, of_points = members.get(number)
+    def _count(self, probabilities: bool) -> None:
+        for done, number in enumerate(self._members.places):
+            indices, of_points = self._members.get(number)
             sums = np.zeros((of_points.max() + 1, len(self._task.classes)), np.float32)
-            for rows, own in votes.parts(number):
+            for rows, own in self._votes.parts(number):
                 sums[rows] += own
             labels = sums.argmax(1).astype(np.int16)[of_points]
             means = (sums / sums.sum(1, keepdims=True) if probabilities else sums[:, :0]).astype(np.float16)
@@ -252,7 +258,7 @@ class LargeCloud:
                 self._results.put(chunk, places, labels[rows], means[of_points[rows]])
             _, theirs, own = np.intersect1d(self._sampled, indices, assume_unique=True, return_indices=True)
             self.sample_labels[theirs] = labels[own]
-            self._report("count", done / len(members.places))
+            self._report("count", done / len(self._members.places))
 
     def overview(self, across: int) -> tuple[Prepared, np.ndarray]:
         """The sample as voxels that are large enough to fill a picture, and their labels."""

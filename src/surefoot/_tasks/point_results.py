@@ -94,6 +94,7 @@ class LabelWriter(ResultWriter, task_name="points"):
         task = self.task
         scene = replace(sample.scene, columns=task.settings.columns or sample.scene.columns)
         with closing(point_blocks.LargeCloud(task, scene, self.out, progress)) as cloud:
+            cloud.voxelize()
             if not (radius := task.settings.radius):
                 radius = cloud.radius_within(task.description.get("cloud_radius", math.inf))
                 task.terminal.say(
@@ -120,7 +121,7 @@ class LabelWriter(ResultWriter, task_name="points"):
         """`labels` gives them a chunk at a time, in step with the `(P, 3)` chunks of `places`."""
         (path, kind), scene, values = self._label_file(sample), sample.scene, self._values
         _save(self.path(str(path.relative_to(self.out))), (count,), kind, (values[own] for own in labels()))
-        if is_las(scene):
+        if _is_copied(scene):
             self._classify(scene, (values[own] for own in labels()))
         elif self.task.settings.pictures:
             colours = np.array([*palette(self.task.table), NO_LABEL], np.uint8)
@@ -153,8 +154,13 @@ class LabelWriter(ResultWriter, task_name="points"):
         return f"{sum(points for _, points, _ in written):,} points"
 
 
+def _is_copied(scene: Scene) -> bool:
+    """A user's function may give other points than the file has."""
+    return is_las(scene) and not scene.read
+
+
 def _cloud_file(scene: Scene) -> str:
-    if is_las(scene):
+    if _is_copied(scene):
         return f"{_CLASSIFIED}/{scene.name}{scene.source.suffix.lower()}"
     return f"{_COLOURED}/{scene.name}.ply"
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.data._dataset import Dataset
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, read_properties
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, read_columns
 from surefoot.data._io.folders import comparable, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._points.dataset import label_names
@@ -91,7 +91,7 @@ def _unused_samples(parent: Path, kind: _Kind, used: set[Path]) -> Iterator[Path
     elif kind.inner_labels and not labels:
         for folder in samples:
             first = next(walk(folder, kind.samples, recursive=True), None)
-            if first and first not in used and label_names(read_properties(first)):
+            if first and first not in used and label_names(read_columns(first)):
                 yield from (path for path in walk(folder, kind.samples, recursive=True) if path not in used)
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 from surefoot import InputError
 from surefoot.data._formats import kitti360, semantickitti
 from surefoot.data._inputs import find_inputs
-from surefoot.data._io.clouds import read_properties
+from surefoot.data._io.clouds import read_columns
 from surefoot.data._io.ply_pcd import write_ply
 from surefoot.data._points.photos import PhotoChoice
 from tests.cli.program import surefoot
@@ -172,7 +172,7 @@ def test_a_plain_folder_with_lists_label_files_and_litter(yards, tmp_path):
 )
 def test_an_odd_cloud_is_named(yards, copy_of, change, message):
     root = copy_of(yards)
-    cloud = read_properties(root / "clouds/val/0001.ply")
+    cloud = read_columns(root / "clouds/val/0001.ply")
     change(cloud)
     write_ply(root / "clouds/val/0001.ply", cloud)
     assert message in said(root)

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from surefoot._files import user_path
-from surefoot.data._io.columns import AXES, CloudFile, Columns, map_shift
+from surefoot.data._io.columns import CloudFile, Columns, map_shift
 from surefoot.data._io.las import LAS_SUFFIXES, open_las
 from surefoot.data._io.npy import open_npy, read_npy_labels
-from surefoot.data._io.ply_pcd import Properties, open_pcd, open_ply
+from surefoot.data._io.ply_pcd import open_pcd, open_ply
 from surefoot.data._io.raw_scans import open_raw
 from surefoot.data._io.records import read_at, require_few_points, size_of
 from surefoot.data._io.text import LFS_POINTER, lfs_error
@@ -90,16 +90,3 @@ def read_point_labels(path: Path) -> np.ndarray:
 def _refuse_pointer(path: Path) -> None:
     if read_at(path, 0, len(LFS_POINTER)) == LFS_POINTER:
         raise lfs_error(path)
-
-
-def read_properties(path: Path, columns: Sequence[str] | None = None) -> Properties:
-    cloud = read_columns(path, columns)
-    return cloud | {axis: cloud[axis].astype(cloud.precision) for axis in AXES}
-
-
-def intensity_of(properties: Properties) -> np.ndarray | None:
-    return properties.get("intensity")
-
-
-def verify_raw(path: Path) -> None:
-    open_cloud(path)

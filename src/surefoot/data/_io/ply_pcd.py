@@ -23,8 +23,6 @@ from surefoot.data._io.records import (
 from surefoot.data._io.text import Line, decode
 from surefoot.errors import InputError
 
-Properties = dict[str, np.ndarray]
-
 _MAX_VALUES = 4096
 MAX_HEADER_BYTES = 2**20
 _COMMENT = re.compile(rb"(?im)^(\xef\xbb\xbf)?[ \t]*(#|comment|obj_info).*")

@@ -121,6 +121,7 @@ def _is_one_point(values: np.ndarray, width: int, each: int) -> bool:
     """
     groups = values[: len(values) // width * width].reshape(-1, width // each, each)[..., :3]
     whole = (groups % 1 == 0).all(0)
+    whole = whole[:, :2].all(1, keepdims=True) if each == _WIDTH else whole  # Four is the likelier.
     groups = groups[groups[:, 0, :2].any(1), :, :2]
     if len(groups) < _LEAST_POINTS_COMPARED:
         return False
