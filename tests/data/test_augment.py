@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data.transforms._masks import PAD_COLOUR, random_crop
+from surefoot.data._io.images import PAD_COLOUR
+from surefoot.data.transforms._masks import random_crop
 
 IGNORE = 255
 

@@ -128,7 +128,7 @@ def test_two_bit_mask_is_not_stretched(tmp_path):
         ("renamed.png", stripes([0, 1]), {"format": "JPEG"}, "JPEG"),
         ("a.webp", stripes([0, 1]), {}, "lossy"),
         ("a.png", stripes([(0, 0, 0, 0), (0, 0, 0, 255)]), {}, "alpha"),
-        ("a.tif", stripes([0, -1], np.int32), {}, "value -1 at row 0, column 1"),
+        ("a.tif", stripes([0, -2], np.int32), {}, "value -2 at row 0, column 1"),
         ("a.tif", stripes([0, 0.5], np.float32), {}, "value 0.5"),
         ("a.tif", stripes([0]), {"save_all": True, "append_images": [Image.new("L", (1, 4))]}, "pages"),
     ],
@@ -145,12 +145,12 @@ def deep_picture(path, brightest, channels):
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("suffix", ["png", "tif"])
-def test_a_16_bit_image_must_use_more_than_12_of_its_bits(tmp_path, suffix, channels):
+def test_a_16_bit_image_read_as_rgb_must_use_more_than_12_of_its_bits(tmp_path, suffix, channels):
     path = tmp_path / f"a.{suffix}"
-    for reader in (read_image, verify_image):
-        for brightest in (200, 4095):
-            with pytest.raises(InputError, match=f"a.{suffix}: .*no value above {brightest:,}"):
-                reader(deep_picture(path, brightest, channels))
+    for brightest in (200, 4095):
+        with pytest.raises(InputError, match=f"a.{suffix}: .*no value above {brightest:,}"):
+            read_image(deep_picture(path, brightest, channels))
+        assert read_image(path, bands="all").tolist() == [[[brightest] * channels] * 8] * 4
     assert [read_image(deep_picture(path, one, channels)).max() for one in (0, 4096, 65535)] == [0, 16, 255]
 
 

@@ -84,7 +84,7 @@ def test_a_step_that_would_leave_the_labels_behind_is_refused():
         (lambda: Compose(ColorJitter()), "a list of callables"),
         (lambda: Compose([lambda sample, rng: None])(Sample(IMAGE), rng()), "returned NoneType"),
         (lambda: ColorJitter()(IMAGE, rng()), "was given ndarray"),
-        (lambda: ColorJitter()(Sample(IMAGE / 255), rng()), "must be uint8"),
+        (lambda: ColorJitter()(Sample(IMAGE > 0), rng()), "is bool"),
         (lambda: RandomScaledCrop((8, 8))(Sample(IMAGE), rng()), "it has no mask"),
         (
             lambda: RandomScaledCrop((8, 8))(Sample(IMAGE, IMAGE[1:, :, 0], name="a"), rng()),

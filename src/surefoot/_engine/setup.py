@@ -101,6 +101,8 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     source = Source(dataset, settings.train_split, request.transform)
     source.resumed, source.start = (one.header if one else None for one in (resumed, start))
     fit = task_type.fit(spec, settings, source)
+    for warning in fit.warnings:
+        terminal.warn(warning)
     model = world.main_first(lambda: new_model(spec, fit, dataset.classes, resumed, start, terminal))
     frozen = frozen_norms(model)
     if world.size > 1:

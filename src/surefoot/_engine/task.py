@@ -29,12 +29,14 @@ class Fit(NamedTuple):
         description: JSON that is stored with the weights, from which the task works without the dataset.
         options: For the model, if it takes them.
         statistics: Fields of the `DatasetStatistics` that the model fits itself to.
+        warnings: For the user.
     """
 
     settings: Any
     description: Mapping[str, Any]
     options: Mapping[str, Any] = {}
     statistics: Mapping[str, Any] = {}
+    warnings: Sequence[str] = ()
 
 
 class Task(ABC):

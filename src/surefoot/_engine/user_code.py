@@ -138,6 +138,10 @@ class Source:
     def name(self, index: int) -> str:
         return self.dataset._name(self.split, index)
 
+    def use_bands(self, bands: Any) -> None:
+        self.dataset = self.dataset._with_bands(bands)
+        self.samples = self.dataset.split(self.split)
+
     def use_cache(self, folder: Path | None, terminal: Terminal, *, alone: bool = False) -> None:
         if folder:
             self.dataset = self.dataset._cached(folder, alone=alone)

@@ -121,7 +121,7 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
             self.save_probabilities(sample.name, prediction.probabilities)
 
     def picture(self, loaded: Sample, prediction: Any) -> np.ndarray:
-        return overlay(loaded.image, labels_of(prediction), self._palette)
+        return overlay(self.task.bands.picture(loaded.image), labels_of(prediction), self._palette)
 
 
 def labels_of(prediction: Any) -> np.ndarray:

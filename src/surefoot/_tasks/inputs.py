@@ -14,9 +14,10 @@ from torch import Tensor
 from surefoot._files import user_path
 from surefoot._runtime.arguments import bad_argument
 from surefoot.data import Sample
+from surefoot.data._bands import Bands
 from surefoot.data._dataset import as_pixels
-from surefoot.data._io.images import open_image
-from surefoot.data._samples import as_image, naming
+from surefoot.data._io.images import image_size
+from surefoot.data._samples import naming, resolved
 from surefoot.errors import InputError
 
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
@@ -36,10 +37,11 @@ def given_array(sample: Any, field: str) -> np.ndarray:
     return as_pixels(value)
 
 
-def given_image(sample: Any) -> np.ndarray:
-    """`(H, W, 3)` RGB bytes, from any form that training takes."""
+def given_image(sample: Any, bands: Bands) -> np.ndarray:
+    """As a run with these bands takes it, from any form that training takes."""
     with naming("predict"):
-        return as_image(given_array(sample, "image"))
+        own = sample._given()["image"] if isinstance(sample, Sample) else None
+        return bands.open(given_array(sample, "image") if own is None else resolved(own, as_pixels))[:, :]
 
 
 def pixels_in(sample: Sample) -> int:
@@ -47,25 +49,25 @@ def pixels_in(sample: Sample) -> int:
     if size := getattr(sample, "size", None):
         return size[0] * size[1]
     if isinstance(sample._image, str | PathLike):
-        with suppress(InputError), open_image(user_path(sample._image)) as opened:
-            return opened.picture.width * opened.picture.height
+        with suppress(InputError):
+            return math.prod(image_size(user_path(sample._image)))
     return math.prod(sorted(getattr(sample._image, "shape", [0]))[-2:])
 
 
 def stacked(images: Sequence[np.ndarray]) -> Tensor:
-    """`(N, H, W, 3)`. A lone image is not copied if torch can use it as it is."""
+    """`(N, H, W, bands)`. A lone image is not copied if torch can use it as it is."""
     if len(images) > 1:
         return torch.from_numpy(np.stack(images))
     return torch.from_numpy(np.require(images[0], requirements=["C", "W"]))[None]
 
 
 def corner_of(images: Tensor) -> Tensor:
-    """Enough of `(N, 3, H, W)` images for a trial run."""
+    """Enough of `(N, bands, H, W)` images for a trial run."""
     return images[:1, :, :_TRIAL_SIDE, :_TRIAL_SIDE]
 
 
 class Normalizer:
-    """Turns `(N, H, W, 3)` RGB bytes into channels-last floats, in one kernel."""
+    """Turns `(N, H, W, bands)` bytes, in one kernel, or floats into channels-last floats. NaN becomes 0."""
 
     def __init__(
         self, device: torch.device, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
@@ -75,4 +77,7 @@ class Normalizer:
         self._offset = -torch.tensor(self.mean, device=device) * self._scale
 
     def __call__(self, images: Tensor) -> Tensor:
-        return torch.addcmul(self._offset, images, self._scale).permute(0, 3, 1, 2)
+        normalised = torch.addcmul(self._offset, images, self._scale)
+        if images.is_floating_point():
+            normalised = normalised.nan_to_num_(0.0, 0.0, 0.0)
+        return normalised.permute(0, 3, 1, 2)

@@ -1,7 +1,7 @@
 """Detection of rotated boxes, in images of any size."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -18,13 +18,21 @@ from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing import draw_boxes, side_by_side
+from surefoot._tasks.image_bands import (
+    ImageSettings,
+    band_facts,
+    contract_for,
+    fit_bands,
+    inherited_bands,
+    run_bands,
+)
 from surefoot._tasks.image_results import BoxWriter, outlines_of
-from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD, Normalizer, corner_of, given_image, pixels_in
+from surefoot._tasks.inputs import Normalizer, corner_of, given_image, pixels_in
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
-from surefoot.data._io.images import PAD_COLOUR
+from surefoot.data._bands import Bands, Windows, resized
 from surefoot.data._rotated.dataset import BoxSample
-from surefoot.data.transforms._basic import jitter_colours
+from surefoot.data.transforms._basic import jitter_bands, jitter_colours
 from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 from surefoot.metrics import DotaAP, Metric
 from surefoot.models._spec import ModelSpec
@@ -41,7 +49,7 @@ _LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects
 
 
 @dataclass(frozen=True)
-class RotatedSettings(Settings):
+class RotatedSettings(ImageSettings):
     """docs/rotated.md says what each means."""
 
     ALIASES: ClassVar = {**Settings.ALIASES, "turn": "rotate90", "rotate": "rotate_probability"}
@@ -85,6 +93,7 @@ class RotatedData(TrainingData):
     def __init__(self, source: Source, settings: RotatedSettings) -> None:
         assert settings.crop
         self._source, self._settings, self._size = source, settings, settings.crop
+        self._bands = source.dataset._bands
         height, width = (round(side / settings.factor) for side in settings.crop)
         self._sites = plan_sites(source.samples, window=(height, width))
         needed = min(max(len(sample.labels) for sample in source.samples), _MOST_ROWS_UNNEEDED)
@@ -97,8 +106,8 @@ class RotatedData(TrainingData):
         return self._sites[index].sample.name
 
     def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Images are `(N, H, W, 3)` bytes, boxes `(N, G, 5)` and labels `(N, G)`, with -1 for padding."""
-        images = np.empty((len(draws), *self._size, 3), np.uint8)
+        """Images are `(N, H, W, bands)`, boxes `(N, G, 5)` and labels `(N, G)`, with -1 for padding."""
+        images = np.empty((len(draws), *self._size, self._bands.count), self._bands.dtype)
         objects = [self._transform(*draw, out=image) for draw, image in zip(draws, images, strict=True)]
         boxes, labels = zip(*objects, strict=True)
         return {
@@ -113,8 +122,10 @@ class RotatedData(TrainingData):
             sample = self._source.transformed(site.sample, rng, site.sample.name)
             same_objects = len(sample.labels) == len(site.sample.labels)
             site = Site(sample, site.members if same_objects else np.arange(len(sample.labels)))
-        with self._source.seeded(rng):
-            image = site.sample.image
+            image = Windows.of(sample.image, self._bands)
+        else:
+            with self._source.seeded(rng):
+                image = site.sample.windows()
         objects = random_crop(
             image,
             site,
@@ -125,7 +136,10 @@ class RotatedData(TrainingData):
             rotate_probability=settings.rotate_probability,
             out=out,
         )
-        jitter_colours(out, rng, settings.colour_jitter)
+        if self._bands.is_rgb:
+            jitter_colours(out, rng, settings.colour_jitter)
+        else:
+            jitter_bands(out, rng, settings.colour_jitter, settings.mean, settings.std)
         return objects
 
 
@@ -157,7 +171,12 @@ class RotatedDetection(Detection):
     backbone_lr_scales = (1.0, 0.25)
 
     @classmethod
+    def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
+        return inherited_bands(settings, start, dataset)
+
+    @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
+        settings, description, options, warnings = fit_bands(spec, settings, source)
         report, resize = source.dataset.report, settings.resize
         if resize == "auto":
             resize = max(0.01, round(_LONGEST_OBJECT / max(report.object_sides[-1], _LONGEST_OBJECT), 2))
@@ -167,10 +186,12 @@ class RotatedDetection(Detection):
             for name in ("boxes", "labels"):
                 statistics[name] = np.concatenate([getattr(sample, name) for sample in source.samples])
         settings = replace(settings, resize=resize, crop=settings.crop or crop)
-        return Fit(settings, {"mean": IMAGENET_MEAN, "std": IMAGENET_STD}, statistics=statistics)
+        return Fit(settings, description, options, statistics, warnings)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.bands = run_bands(self.description, self.settings)
+        self.contract = contract_for(self.contract, self.bands)  # type: ignore[misc]
         self._normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
 
     def training_data(self, source: Source) -> TrainingData:
@@ -185,22 +206,24 @@ class RotatedDetection(Detection):
 
     def facts(self, data: TrainingData) -> dict[str, str]:
         (height, width), factor = self.settings.crop, self.settings.factor
-        resized = "" if factor == 1 else f", from images resized by {factor:g}"
-        return {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resized}"}
+        resizing = "" if factor == 1 else f", from images resized by {factor:g}"
+        return band_facts(self.bands) | {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resizing}"}
 
     def pixels(self, sample: Sample) -> int:
         return round(pixels_in(sample) * max(self.settings.factor, 1) ** 2)
 
     def preprocess(self, sample: Sample) -> Tiled:
-        return self._tiled(sample, sample.image)
+        return self._tiled(
+            sample, sample.image if isinstance(sample, BoxSample) else given_image(sample, self.bands)
+        )
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Tiled:
-        return self._tiled(None, given_image(sample))
+        return self._tiled(None, given_image(sample, self.bands))
 
     def _tiled(self, sample: Sample | None, image: np.ndarray) -> Tiled:
-        resized, settings = _resized(image, self.settings.factor), self.settings
-        tiling = plan_tiles(resized.shape[0], resized.shape[1], settings.tile, settings.overlap)
-        return Tiled(sample, image, resized, tiling)
+        seen, settings = _resized(image, self.settings.factor, self.bands), self.settings
+        tiling = plan_tiles(seen.shape[0], seen.shape[1], settings.tile, settings.overlap)
+        return Tiled(sample, image, seen, tiling)
 
     def batch_share(self, loaded: Tiled) -> tuple[Hashable, float]:
         pixels = len(loaded.tiling.windows) * math.prod(loaded.padded_size)
@@ -225,14 +248,17 @@ class RotatedDetection(Detection):
         at_once = max(1, _PIXELS_A_BATCH[self.device.type] // math.prod(size))
         for first in range(0, len(parts), at_once):
             group = parts[first : first + at_once]
-            tiles = np.empty((len(group), *size, 3), np.uint8)
+            tiles = np.empty((len(group), *size, self.bands.count), self.bands.dtype)
             for tile, part in zip(tiles, group, strict=True):
                 height, width = part.shape[:2]
                 tile[:height, :width] = part
-                tile[height:] = tile[:, width:] = PAD_COLOUR
+                tile[height:] = tile[:, width:] = self.bands.padding
             images = self._normalize(torch.from_numpy(tiles).to(self.device))
             for found in self.detect(images, [corner_of(images)]):
                 yield select(found, found.boxes[:, 2:4].amin(1) >= _LEAST_SIDE)
+
+    def samples(self, dataset: Any, split: str) -> Sequence[Any]:
+        return dataset._with_bands(self.bands).split(split)
 
     def why_not_scored(self, dataset: Any, split: str) -> str | None:
         if all(sample.difficult.all() for sample in dataset.split(split)):
@@ -249,14 +275,18 @@ class RotatedDetection(Detection):
         shown = ((truth.max(1) > 0) & (truth.min(1) < side)).all(1)
         panel = int(np.clip(max(image.shape), *_PANEL_SIDES))
         picture = side_by_side(
-            draw_boxes(image, truth[shown], sample.labels[shown], self.classes, long_side=panel),
+            draw_boxes(
+                self.bands.picture(image), truth[shown], sample.labels[shown], self.classes, long_side=panel
+            ),
             self.picture(image, self.predict(self._tiled(None, image)), panel),
         )
         return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
 
     def picture(self, image: np.ndarray, found: Detections, long_side: int) -> np.ndarray:
         polygons, scores, labels = outlines_of(above(found, self.settings.draw_threshold))
-        return draw_boxes(image, polygons, labels, self.classes, scores, long_side=long_side)
+        return draw_boxes(
+            self.bands.picture(image), polygons, labels, self.classes, scores, long_side=long_side
+        )
 
     def gallery_key(self, split: str) -> tuple[str, Legend]:
         note = f"Images of the {split} split: the ground truth, and the detections that score at least"
@@ -270,14 +300,16 @@ def _whole_strides(side: float) -> int:
     return math.ceil(side / _STRIDE) * _STRIDE
 
 
-def _resized(image: np.ndarray, factor: float) -> np.ndarray:
+def _resized(image: np.ndarray, factor: float, bands: Bands) -> np.ndarray:
     """By exactly `factor` along both axes, which keeps rectangles rectangles."""
     if factor == 1:
         return image
-    if (missing := int(1 / factor) + 1 - min(image.shape[:2])) > 0:  # It would shrink to nothing.
-        image = cv2.copyMakeBorder(image, 0, missing, 0, missing, cv2.BORDER_CONSTANT, value=PAD_COLOUR)
+    image, (height, width) = bands.filled(image), image.shape[:2]
+    if (missing := int(1 / factor) + 1 - min(height, width)) > 0:  # It would shrink to nothing.
+        image = np.pad(image, ((0, missing), (0, missing), (0, 0)))
+        image[height:] = image[:, width:] = bands.padding
     method = cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR
-    return cv2.resize(image, None, fx=factor, fy=factor, interpolation=method)
+    return resized(image, None, fx=factor, fy=factor, interpolation=method)
 
 
 def view_corner(sample: BoxSample, side: int) -> np.ndarray:

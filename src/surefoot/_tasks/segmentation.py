@@ -20,10 +20,16 @@ from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison
+from surefoot._tasks.image_bands import (
+    ImageSettings,
+    band_facts,
+    contract_for,
+    fit_bands,
+    inherited_bands,
+    run_bands,
+)
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities
 from surefoot._tasks.inputs import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
     Normalizer,
     corner_of,
     given_image,
@@ -32,7 +38,9 @@ from surefoot._tasks.inputs import (
 )
 from surefoot._tasks.sliding import slide
 from surefoot.data import Sample
-from surefoot.data.transforms._basic import jitter_colours
+from surefoot.data._bands import Windows, resized
+from surefoot.data._segmentation.dataset import MaskSample
+from surefoot.data.transforms._basic import jitter_bands, jitter_colours
 from surefoot.data.transforms._masks import random_crop
 from surefoot.errors import InputError
 from surefoot.metrics import MeanIoU, Metric
@@ -51,7 +59,7 @@ _MOST_BYTES_CACHED_UNASKED = 2 * 2**30
 
 
 @dataclass(frozen=True)
-class SegmentationSettings(Settings):
+class SegmentationSettings(ImageSettings):
     ALIASES: ClassVar = {**Settings.ALIASES, "max_class_share": "max_class_fraction"}
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "auxiliary": True}
     NO_AUGMENTATION: ClassVar = {"scale": (1, 1), "flip": False, "colour_jitter": 0}
@@ -59,8 +67,6 @@ class SegmentationSettings(Settings):
     lr: float = setting(2e-3, above=0)
     weight_decay: float = setting(0.1, min=0)
     warmup: float = setting(0.1, min=0, max=1)
-    mean: tuple[float, float, float] | None = None
-    std: tuple[float, float, float] | None = setting(None, above=0)
 
     loss: Literal["ce"] = "ce"
     class_weights: Literal["balanced"] | tuple[float, ...] | None = setting("balanced", min=0)
@@ -104,7 +110,7 @@ class SegmentationSettings(Settings):
 
 
 class SegmentationData(TrainingData):
-    """Random crops, as bytes, so that little crosses to the GPU."""
+    """Random crops. Those of RGB images stay bytes, so that little crosses to the GPU."""
 
     def __init__(self, source: Source, settings: SegmentationSettings) -> None:
         self._source, self._settings = source, settings
@@ -116,17 +122,18 @@ class SegmentationData(TrainingData):
         return self._source.name(index)
 
     def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Images are `(N, H, W, 3)` and labels `(N, H, W)`."""
+        """Images are `(N, H, W, bands)` and labels `(N, H, W)`."""
         settings, ignore_index = self._settings, self._source.dataset.ignore_index
         assert settings.crop
-        images = np.empty((len(draws), *settings.crop, 3), np.uint8)
+        bands = self._source.dataset._bands
+        images = np.empty((len(draws), *settings.crop, bands.count), bands.dtype)
         labels = np.empty(images.shape[:3], np.min_scalar_type(ignore_index))
         for slot, (index, rng) in enumerate(draws):
-            sample = _training_sample(self._source, settings, index, rng)
-            factor = 1.0 if self._source.transform else settings.resize_factor(*sample.mask.shape)
+            image, mask = _training_sample(self._source, settings, index, rng)
+            factor = 1.0 if self._source.transform else settings.resize_factor(*mask.shape)
             random_crop(
-                sample.image,
-                sample.mask,
+                image,
+                mask,
                 rng,
                 size=settings.crop,
                 scale=(settings.scale[0] * factor, settings.scale[1] * factor),
@@ -136,7 +143,10 @@ class SegmentationData(TrainingData):
                 out_image=images[slot],
                 out_labels=labels[slot],
             )
-            jitter_colours(images[slot], rng, settings.colour_jitter)
+            if bands.is_rgb:
+                jitter_colours(images[slot], rng, settings.colour_jitter)
+            else:
+                jitter_bands(images[slot], rng, settings.colour_jitter, settings.mean, settings.std)
         return {"images": torch.from_numpy(images), "labels": _label_tensor(labels)}
 
 
@@ -155,10 +165,11 @@ class Segmentation(Task):
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
-        return {"mean": settings.mean or start["mean"], "std": settings.std or start["std"]}
+        return inherited_bands(settings, start, dataset)
 
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
+        settings, bands, options, warnings = fit_bands(spec, settings, source)
         dataset, size = source.dataset, source.dataset.report.median_size
         settings = replace(settings, short_side=None) if settings.short_side == "auto" else settings
         crop = settings.crop or _usual_crop(settings, source)
@@ -170,15 +181,16 @@ class Segmentation(Task):
             "palette": dataset.palette,
             "mask_values": dataset.mask_values,
             "ignore_index": dataset.ignore_index,
-            "mean": settings.mean or IMAGENET_MEAN,
-            "std": settings.std or IMAGENET_STD,
+            **bands,
             "class_weights": _class_weights(settings, pixels),
         }
         settings = replace(settings, crop=crop, window=settings.window or crop, size_multiple=multiple)
-        return Fit(settings, description, statistics={"image_size": size})
+        return Fit(settings, description, options, {"image_size": size}, warnings)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        self.bands = run_bands(self.description, self.settings)
+        self.contract = contract_for(self.contract, self.bands)  # type: ignore[misc]
         self.normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
         self.align_corners = bool(getattr(self.model, "align_corners", False))
         self._palette = [tuple(colour) for colour in self.description["palette"]]
@@ -191,7 +203,8 @@ class Segmentation(Task):
         """Unasked, huge images are kept decoded, and a small dataset where decoding could hold a GPU up."""
         report, huge = source.dataset.report, _is_huge(source.dataset.report.median_size)
         pixels = sum(sum(report.class_pixels[one]) + report.ignored_pixels[one] for one in source.splits)
-        worthwhile = 4 * pixels <= _MOST_BYTES_CACHED_UNASKED and self.device.type == "cuda"
+        depth = self.bands.count * self.bands.dtype.itemsize + 1
+        worthwhile = depth * pixels <= _MOST_BYTES_CACHED_UNASKED and self.device.type == "cuda"
         if huge or worthwhile or self.settings.decoded_cache != "auto":
             folder = self.settings.cache("decoded")
             self.world.together(lambda: source.use_cache(folder, self.terminal, alone=huge))
@@ -203,7 +216,9 @@ class Segmentation(Task):
         """A transform that changes the size but keeps all four corners is no crop."""
         height, width = self.settings.resized(*source.dataset.report.median_size)
         corners = np.outer(*(np.abs(np.linspace(-1, 1, side)) > 0.9 for side in (height, width)))
-        probe = Sample(np.zeros((height, width, 3), np.uint8), corners.astype(np.uint8))
+        probe = Sample(
+            np.zeros((height, width, self.bands.count), self.bands.dtype), corners.astype(np.uint8)
+        )
         mask = source.transformed(probe, np.random.default_rng(0), "a trial image").mask
         if (mask[[0, 0, -1, -1], [0, -1, 0, -1]] == 1).all() and not 0.7 < mask.size / corners.size < 1.4:
             side = round(min(height, width) * math.sqrt(mask.size / corners.size))
@@ -211,6 +226,9 @@ class Segmentation(Task):
                 f"the transform resizes {height} x {width} images to {mask.shape[0]} x {mask.shape[1]}, but "
                 f"validation and prediction do not use it. Set short_side={side} to give them that scale."
             )
+
+    def facts(self, data: TrainingData) -> dict[str, str]:
+        return band_facts(self.bands)
 
     def usual_length(self) -> tuple[int, int]:
         return 100, 0
@@ -285,10 +303,12 @@ class Segmentation(Task):
     # Predicting.
 
     def preprocess(self, sample: Sample) -> Sample:
-        return sample.replace()
+        if isinstance(sample, MaskSample):
+            return sample.replace()
+        return Sample(given_image(sample, self.bands), name=sample.name)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Sample:
-        return Sample(given_image(sample))
+        return Sample(given_image(sample, self.bands))
 
     def pixels(self, sample: Sample) -> int:
         return pixels_in(sample)
@@ -317,7 +337,7 @@ class Segmentation(Task):
         return prediction.probabilities if isinstance(prediction, WithProbabilities) else prediction
 
     def _logit_bands(self, images: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Rows of `(N, H, W, 3)` bytes, with logits that give their classes once resized to them."""
+        """Rows of `(N, H, W, bands)` images, with logits that give their classes once resized to them."""
         settings, (height, width) = self.settings, images.shape[1:3]
         if math.prod(settings.input_size(height, width)) > MOST_PIXELS_WHOLE:
             settings = replace(settings, inference="sliding")
@@ -357,6 +377,9 @@ class Segmentation(Task):
 
     # Scoring, drawing and files.
 
+    def samples(self, dataset: Any, split: str) -> Sequence[Any]:
+        return dataset._with_bands(self.bands).split(split)
+
     def metric(self, dataset: Any, split: str) -> Metric:
         return MeanIoU(self.classes, ignore_index=dataset.ignore_index, align_corners=self.align_corners)
 
@@ -368,7 +391,9 @@ class Segmentation(Task):
 
     def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
         image, truth = _part_shown(loaded.image), _part_shown(loaded.mask)
-        return loaded.name, comparison(image, truth, self.predict(Sample(image)), self._palette)
+        return loaded.name, comparison(
+            self.bands.picture(image), truth, self.predict(Sample(image)), self._palette
+        )
 
     def gallery_key(self, split: str) -> tuple[str, Legend]:
         note = f"Images of the {split} split, each with its ground truth and the prediction."
@@ -380,21 +405,20 @@ class Segmentation(Task):
 
 def _training_sample(
     source: Source, settings: SegmentationSettings, index: int, rng: np.random.Generator
-) -> Sample:
-    """In memory. The user's transform gets it at the scale at which validation sees images."""
+) -> tuple[Windows, Any]:
+    """An image and its mask. The user's transform gets them at the scale at which validation sees images."""
     with source.seeded(rng):
+        if not source.transform:
+            return source.samples[index].for_cropping()
         sample = source.samples[index].replace()
-    if not source.transform:
-        return sample
     if (factor := settings.resize_factor(*sample.mask.shape)) != 1:
         size = settings.resized(*sample.mask.shape)[::-1]
-        image = cv2.resize(
-            sample.image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR
-        )
+        image = resized(sample.image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR)
         sample = sample.replace(
             image=image, mask=cv2.resize(sample.mask, size, interpolation=cv2.INTER_NEAREST_EXACT)
         )
-    return source.transformed(sample, rng, source.name(index)).replace()
+    sample = source.transformed(sample, rng, source.name(index))
+    return Windows.of(sample._image, source.dataset._bands), sample.mask
 
 
 def _usual_crop(settings: SegmentationSettings, source: Source) -> tuple[int, int]:
@@ -404,7 +428,7 @@ def _usual_crop(settings: SegmentationSettings, source: Source) -> tuple[int, in
     if source.transform:
         indices = np.linspace(0, len(source) - 1, _SAMPLES_MEASURED).astype(int).tolist()
         draws = ((index, np.random.default_rng(seed)) for seed, index in enumerate(indices))
-        sizes = [_training_sample(source, settings, *draw).mask.shape for draw in draws]
+        sizes = [_training_sample(source, settings, *draw)[1].shape for draw in draws]
         if set(sizes) == {sizes[0]} != {size}:
             return sizes[0]
         size = tuple(map(median_low, zip(*sizes, strict=True)))

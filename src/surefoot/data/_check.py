@@ -116,7 +116,7 @@ class Scanner(Generic[Item, Facts]):
 
 
 IMAGES = Scanner[Any, ImageFacts](
-    "images.v3", lambda image: [image], verify_image, lambda size, turn: ImageFacts(tuple(size), turn)
+    "images.v4", lambda image: [image], verify_image, lambda size, *rest: ImageFacts(tuple(size), *rest)
 )
 
 

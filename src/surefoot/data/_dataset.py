@@ -38,7 +38,8 @@ class Sample:
     a cloud's `labels`, from a `.npy` or `.label` file.
 
     Attributes:
-        image: `(H, W, 3)` uint8 RGB.
+        image: `(H, W, 3)` uint8 RGB. For segmentation and rotated boxes, any `(H, W, bands)` numbers, with
+            NaN for nodata.
         mask: `(H, W)` classes, or the dataset's `ignore_index`.
         points: `(P, 3)` x, y and z; `(P, 4)` with intensity. For the points task, red, green and blue from
             0 to 255 may follow either.
@@ -82,7 +83,9 @@ class Sample:
 
     @property
     def image(self) -> Any:
-        return _read(self._image, read_image, as_pixels)
+        return _read(
+            self._image, partial(read_image, bands="all" if self._points is None else "rgb"), as_pixels
+        )
 
     @property
     def mask(self) -> Any:
@@ -130,6 +133,16 @@ class Sample:
             is_plain = getattr(type(self), name) is getattr(Sample, name)
             given[name] = getattr(self, f"_{name}") if is_plain else partial(getattr, self, name)
         return given
+
+
+class ImageSample(Sample):
+    """One of a checked dataset. With `_bands`, its image is read as a run takes it."""
+
+    _bands: Any = None
+
+    def _given(self) -> dict[str, Any]:
+        is_file = isinstance(self._image, Path)  # which says more of its bands than an array can
+        return super()._given() | ({"image": self._image} if is_file and self._bands is None else {})
 
 
 def as_array(value: Any) -> Any:
@@ -253,6 +266,10 @@ class Dataset:
     def _cached(self, folder: Path, alone: bool = False) -> Self:
         """The same dataset, keeping decoded files in `folder`. With `alone`, one process decodes each."""
         return self
+
+    def _with_bands(self, bands: Any) -> Self:
+        """The same dataset, with its images read as a run with these `Bands` takes them."""
+        raise NotImplementedError
 
     def _announce_cache(self, splits: Sequence[str], voice: Any) -> None:
         """Once it is `_cached`: say how much these splits will add."""

@@ -15,7 +15,7 @@ from surefoot.data._dataset import Dataset
 from surefoot.data._io.folders import comparable
 from surefoot.data._io.text import reading
 from surefoot.data._report import Leak, shorten
-from surefoot.data._samples import Given, as_image, digest_of, is_fixed
+from surefoot.data._samples import Given, as_bands, digest_of, is_fixed
 from surefoot.errors import InputError
 
 _HEAD_BYTES = 4096
@@ -32,7 +32,7 @@ class Content(NamedTuple):
 
 
 def image_content(name: str, image: Path | np.ndarray) -> Content:
-    return Content(image) if isinstance(image, Path) else Content(name, digest_of(as_image(image)))
+    return Content(image) if isinstance(image, Path) else Content(name, digest_of(as_bands(image)))
 
 
 def listed_images(

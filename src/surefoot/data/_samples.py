@@ -15,8 +15,11 @@ from surefoot._files import user_path
 from surefoot.data._dataset import FIELDS, Sample, as_array, as_pixels
 from surefoot.data._io.clouds import read_point_labels
 from surefoot.data._io.images import ImageFacts, read_image, verify_image
+from surefoot.data._io.rasters import MAX_BANDS
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
+
+_FEW_BANDS = 32
 
 # One for every split, since two are often subsets of one torch Dataset.
 _user_code = threading.RLock()
@@ -122,7 +125,7 @@ def naming(source: str) -> Iterator[None]:
 def image_of(source: Any) -> np.ndarray:
     """A user's, read or checked."""
     image = resolved(source, as_pixels)
-    return read_image(image) if isinstance(image, Path) else as_image(image)
+    return read_image(image, bands="all") if isinstance(image, Path) else as_bands(image)
 
 
 def as_image(image: np.ndarray) -> np.ndarray:
@@ -141,9 +144,34 @@ def as_image(image: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(pixels) if pixels.shape[2] == 3 else np.repeat(pixels, 3, axis=2)
 
 
+def as_bands(image: np.ndarray, counts: Sequence[int] = ()) -> np.ndarray:
+    """As `(H, W, bands)`, and 8-bit grey as RGB. `counts` of bands tell which axis is theirs."""
+    if image.ndim not in (2, 3) or not image.size or image.dtype.kind not in "fiu":
+        allowed = "numbers of shape (H, W, bands), (bands, H, W) or (H, W)"
+        problem = f"the image is {image.dtype} of shape {image.shape}, but must be {allowed}"
+        raise InputError(problem, allowed=allowed, hint="Give one image.")
+    pixels = np.atleast_3d(image)
+    first, middle, last = pixels.shape
+    known = next((one for one in (counts, (1, 3)) if first in one or last in one), ())
+    if known:
+        is_first = last not in known
+    else:  # Bands are few, unless the other two sides are equal.
+        is_first = first < min(middle, last, _FEW_BANDS) or first != middle == last >= _FEW_BANDS
+    if is_first and image.ndim == 3:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.shape[2] > MAX_BANDS:
+        raise InputError(f"the image has the shape {image.shape}, and so more than {MAX_BANDS} bands")
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 1:
+        return np.repeat(pixels, 3, axis=2)
+    return np.ascontiguousarray(pixels)
+
+
 def image_facts(image: Path | np.ndarray) -> ImageFacts:
     """Raise where reading it would."""
-    return verify_image(image) if isinstance(image, Path) else ImageFacts(as_image(image).shape[:2], 1)
+    if isinstance(image, Path):
+        return verify_image(image)
+    pixels = as_bands(image)
+    return ImageFacts(pixels.shape[:2], 1, pixels.shape[2], pixels.dtype.name)
 
 
 def checked_points(points: np.ndarray | None, widths: Sequence[int], columns: str) -> np.ndarray:

@@ -124,7 +124,7 @@ def test_a_large_image_is_decoded_once_and_again_if_it_changes(tmp_path, monkeyp
     (sample,) = RotatedDataset({"train": (sample,)}, ["a"])._cached(tmp_path / "decoded").split("train")
     assert np.array_equal(sample.image, image)
     with monkeypatch.context() as patch:
-        patch.delattr("surefoot.data._rotated.dataset.read_image")
+        patch.delattr("surefoot.data._io.stored_images.decoded")
         assert np.array_equal(pickle.loads(pickle.dumps(sample)).image, image)
     save(tmp_path / "a.bmp", image[:9])
     with pytest.raises(InputError, match="changed its size"):

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import cv2
 import numpy as np
 import onnx
 from torch import nn
 
 from surefoot._engine.user_code import blaming
+from surefoot.data._bands import Bands, resized
 from surefoot.errors import InputError
 
 EXPECTED = (
@@ -25,6 +25,8 @@ class Trial:
 
         self._name, changed = task.spec.name, replace(task.settings, precision="float32", **settings)
         self._task = type(task)(task.spec, model, changed, task.description, task.world, task.terminal)
+        if hasattr(task, "bands"):  # A file takes the bands that have been chosen.
+            self._task.bands = task.bands.after_reading()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Its errors are raised too.
         options.intra_op_num_threads = task.threads
@@ -45,13 +47,17 @@ class Trial:
         return InputError(f"exported, {problem}", source=self._name, hint=f"Nothing was written. {EXPECTED}")
 
 
-def clouded_noise(height: int, width: int, rng: np.random.Generator) -> np.ndarray:
+def clouded_noise(height: int, width: int, rng: np.random.Generator, task: Any = None) -> np.ndarray:
     """An image with blotches of all sizes. To a network, white noise looks the same everywhere."""
-    image = np.full((height, width, 3), 128, np.float32)
+    bands = task.bands if task else Bands()
+    image = np.full((height, width, bands.count), 128, np.float32)
     for cell in (1, 4, 16, 64):
-        noise = rng.standard_normal((height // cell + 2, width // cell + 2, 3), np.float32)
-        image += 45 * cv2.resize(noise, (width, height))
-    return image.clip(0, 255).astype(np.uint8)
+        noise = rng.standard_normal((height // cell + 2, width // cell + 2, bands.count), np.float32)
+        image += 45 * resized(noise, (width, height))
+    if bands.is_rgb:
+        return image.clip(0, 255).astype(np.uint8)
+    image[: height // 8, : width // 8] = np.nan
+    return ((image - 128) / 64 * task.description["std"] + task.description["mean"]).astype(np.float32)
 
 
 def scattered_points(

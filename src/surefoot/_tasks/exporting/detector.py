@@ -1,4 +1,4 @@
-"""A detector's file: one image's RGB bytes or one scan's points in, and final boxes out."""
+"""A detector's file: one image or one scan's points in, and final boxes out."""
 
 import inspect
 import math
@@ -29,7 +29,6 @@ from surefoot._tasks.exporting.script import (
 from surefoot._tasks.exporting.substitutes import Substituting, traceable
 from surefoot._tasks.exporting.tracing import PREFIX, Step, surround, trace
 from surefoot._tasks.rotated import _LEAST_SIDE, _STRIDE
-from surefoot.data._io.images import PAD_COLOUR
 from surefoot.structures import Detections
 
 _EXAMPLE_STRIDES, _EXAMPLE_POINTS = (11, 13), 5003
@@ -40,19 +39,22 @@ _NO_LIMIT = 2**62
 def facts(task: Any) -> dict[str, Any]:
     names = ("score_threshold", "nms_threshold", "resize", "tile", "point_range")
     own = {name: getattr(task.settings, name) for name in names if hasattr(task.settings, name)}
-    return own if task.name == "rotated" else own | scans.facts(task)
+    return own | (pixels.band_facts(task) if task.name == "rotated" else scans.facts(task))
 
 
 def convert(task: Any) -> onnx.ModelProto:
     settings, divisors = task.settings, np.ones(task.box_width, np.float32)
     if task.name == "rotated":
         # With the strides as axes, tracing knows that the sides are multiples of them, and proves far less.
-        example, axes = torch.zeros(3, _EXAMPLE_STRIDES[0], _STRIDE, _EXAMPLE_STRIDES[1], _STRIDE), [1, 3]
-        before, given, limits = _from_pixels(task), "uint8[height, width, 3] image", {}
+        rows, columns = _EXAMPLE_STRIDES
+        example, axes = torch.zeros(task.bands.count, rows, _STRIDE, columns, _STRIDE), [1, 3]
+        given, filling, image = pixels.taken(task, "image", "height, width")
+        before, limits = [*filling, _from_pixels(task, image)], {}
         divisors[:4], least_side = settings.factor, _LEAST_SIDE
     else:
         example, axes = torch.zeros(1, _EXAMPLE_POINTS, len(task.inputs.mean)), [1]
-        before, given = scans.before(task)
+        step, given = scans.before(task)
+        before = [step]
         limits = {"max_detections": settings.max_detections, "candidates": settings.candidates}
         least_side = -math.inf
 
@@ -78,7 +80,7 @@ def check(task: Any, file: onnx.ModelProto) -> bool:
     """Returns whether there were detections to compare."""
     is_rotated = task.name == "rotated"
     trial = DetectorTrial(task, file, **({"tile": None} if is_rotated else {}))
-    is_resized = is_rotated and task.settings.factor != 1
+    is_resized = is_rotated and task.settings.factor != 1 and task.bands.is_rgb
     return sum(trial.compare(sample, what, is_resized) for sample, what in _samples(task)) > 0
 
 
@@ -87,7 +89,7 @@ def _samples(task: Any) -> Iterator[tuple[np.ndarray, str]]:
     if task.name == "rotated":
         for sides in _CHECKED_SIDES:
             height, width = (round(side / max(settings.factor, 0.1)) for side in sides)
-            yield clouded_noise(height, width, rng), f"a {height} x {width} image"
+            yield clouded_noise(height, width, rng, task), f"a {height} x {width} image"
     else:
         for count in _CHECKED_POINTS:
             yield scans.made_up(task, count, rng), f"a scan of {count:,} points"
@@ -108,7 +110,7 @@ class _Detect(nn.Module):
 
     def forward(self, inputs: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
         if inputs.ndim == 5:
-            inputs = inputs.view(1, 3, inputs.shape[1] * _STRIDE, inputs.shape[3] * _STRIDE)
+            inputs = inputs.view(1, inputs.shape[0], inputs.shape[1] * _STRIDE, inputs.shape[3] * _STRIDE)
         score = Threshold(self._score_threshold, threshold)
         with Substituting():
             raw = self.model(
@@ -121,17 +123,20 @@ class _Detect(nn.Module):
         raise unexpected(self._name, raw, self._contract)
 
 
-def _from_pixels(task: Any) -> Step:
+def _from_pixels(task: Any, image: str) -> Step:
     factor = task.settings.factor
     constants = [
         *pixels.normalisation(task.description),
         np.array([_STRIDE]),
-        np.array(PAD_COLOUR, np.float32),
+        np.array(task.bands.padding, np.float32),
     ]
     if factor == 1:
-        return Step(pixels.padded, ["image", *constants], [PREFIX + "input"])
-    resize = pixels.shrunk if factor < 1 else pixels.enlarged
-    return Step(resize, ["image", *constants, np.array(factor, np.float64)], [PREFIX + "input"])
+        return Step(pixels.padded, [image, *constants], [PREFIX + "input"])
+    if task.bands.is_rgb:
+        resize = pixels.shrunk if factor < 1 else pixels.enlarged
+    else:
+        resize = pixels.shrunk_floats if factor < 1 else pixels.enlarged_floats
+    return Step(resize, [image, *constants, np.array(factor, np.float64)], [PREFIX + "input"])
 
 
 @script

@@ -1,4 +1,4 @@
-"""The steps from RGB bytes to a network's input, as the tasks take them in `predict`.
+"""The steps from an image to a network's input, as the tasks take them in `predict`.
 
 They are written out, since their sizes depend on rounding, which tracing would fix at the example's.
 """
@@ -21,6 +21,8 @@ from surefoot._tasks.exporting.script import (
     op,
     script,
 )
+from surefoot._tasks.exporting.tracing import PREFIX, Step
+from surefoot.data._io.stored_images import LARGEST_VALUE
 
 _FIXED_POINT = 2048.0  # OpenCV's unit for the weights of a linear resize of bytes.
 
@@ -31,13 +33,32 @@ def normalisation(description: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarra
     return scale, -np.array(description["mean"], np.float32) * scale
 
 
+def taken(task: Any, name: str, axes: str) -> tuple[str, list[Step], str]:
+    """The declaration of the file's input, the steps that fill its NaN, and the name of what they give."""
+    bands = task.bands
+    if bands.is_rgb:
+        return f"uint8[{axes}, 3] {name}", [], name
+    step = Step(_filled, [name, np.array(bands.padding, np.float32)], [PREFIX + "filled"])
+    return f"float[{axes}, {bands.count}] {name}", [step], PREFIX + "filled"
+
+
+def band_facts(task: Any) -> dict[str, Any]:
+    """Which of an image's bands the file takes, unless that is RGB."""
+    return {} if task.bands.is_rgb else {"bands": task.bands.chosen}
+
+
+@script
+def _filled(pixels: Floats, means: Floats) -> Floats:
+    return op.Where(op.Abs(pixels) <= LARGEST_VALUE, pixels, means)
+
+
 # For segmenters.
 
 
 @script
 def _interpolated(images: Bytes, scale: Floats, offset: Floats, size: Doubles, antialias: int) -> Floats:
     normalised = op.Transpose(op.Cast(images, to=FLOAT) * scale + offset, perm=[0, 3, 1, 2])
-    shape = op.Concat(op.Shape(images, end=1), [3], op.Cast(size, to=INT64), axis=0)
+    shape = op.Concat(op.Shape(images, end=1), op.Shape(scale), op.Cast(size, to=INT64), axis=0)
     return op.Resize(
         normalised, None, None, shape, mode="linear", antialias=antialias, exclude_outside=antialias
     )
@@ -72,9 +93,9 @@ def _pad(pixels: Floats, more: Integers, colour: Floats) -> Floats:
 
 @script
 def padded(image: Bytes, scale: Floats, offset: Floats, stride: Integers, colour: Floats) -> Floats:
-    """To `(3, rows, stride, columns, stride)`."""
+    """To `(bands, rows, stride, columns, stride)`."""
     pixels = _pad(op.Cast(image, to=FLOAT), op.Mod(-op.Shape(image, end=2), stride), colour)
-    shape = op.Concat([3], op.Shape(pixels, end=1) / stride, stride, [-1], stride, axis=0)
+    shape = op.Concat(op.Shape(scale), op.Shape(pixels, end=1) / stride, stride, [-1], stride, axis=0)
     return op.Reshape(op.Transpose(pixels * scale + offset, perm=[2, 0, 1]), shape)
 
 
@@ -101,18 +122,34 @@ def _average_rows(pixels: Floats, count: Doubles, step: Doubles) -> Floats:
     weights = op.Max(op.Min(end, taps + 1.0) - op.Max(start, taps), zero) / (end - start)
     strips = op.Gather(op.Flatten(pixels, axis=1), op.Cast(op.Min(taps, rows - 1.0), to=INT64))
     means = op.MatMul(op.Unsqueeze(op.Cast(weights, to=FLOAT), [1]), strips)
-    return op.Transpose(op.Reshape(means, [0, -1, 3]), perm=[1, 0, 2])
+    return op.Transpose(
+        op.Reshape(means, op.Concat([0, -1], op.Shape(pixels, start=2), axis=0)), perm=[1, 0, 2]
+    )
+
+
+@script
+def _averaged(image: Floats, colour: Floats, factor: Doubles) -> tuple[Floats, Doubles]:
+    """As by OpenCV's INTER_AREA. It gives the step between samples too."""
+    missing = op.Cast(1.0 / factor, to=INT64) + 1 - op.ReduceMin(op.Shape(image, end=2))
+    pixels = _pad(image, op.Max(missing, [0, 0]), colour)
+    height, width, step = _new_size(pixels, factor)
+    return _average_rows(_average_rows(pixels, height, step), width, step), step
+
+
+@script
+def shrunk_floats(
+    image: Floats, scale: Floats, offset: Floats, stride: Integers, colour: Floats, factor: Doubles
+) -> Floats:
+    means, _step = _averaged(image, colour, factor)
+    return padded(means, scale, offset, stride, colour)
 
 
 @script
 def shrunk(
     image: Bytes, scale: Floats, offset: Floats, stride: Integers, colour: Floats, factor: Doubles
 ) -> Floats:
-    """As by OpenCV's INTER_AREA, and then `padded`."""
-    missing = op.Cast(1.0 / factor, to=INT64) + 1 - op.ReduceMin(op.Shape(image, end=2))
-    pixels = _pad(op.Cast(image, to=FLOAT), op.Max(missing, [0, 0]), colour)
-    height, width, step = _new_size(pixels, factor)
-    means = _average_rows(_average_rows(pixels, height, step), width, step)
+    """`_averaged` with OpenCV's rounding, and then `padded`."""
+    means, step = _averaged(op.Cast(image, to=FLOAT), colour, factor)
     # OpenCV rounds halves up when it halves an image, and else to even.
     nudge = op.Cast(op.Abs(step - 2.0) < 1e-9, to=FLOAT) * 0.01
     return padded(op.Round(means + nudge), scale, offset, stride, colour)
@@ -138,3 +175,23 @@ def enlarged(
     left, right = _neighbours(op.Transpose(op.Cast(image, to=INT32), perm=[1, 0, 2]), width, step)
     upper, lower = _neighbours(op.Transpose((left + right) / 16, perm=[1, 0, 2]), height, step)
     return padded((upper / 65536 + lower / 65536 + 2) / 4, scale, offset, stride, colour)
+
+
+@script
+def _blend_rows(pixels: Floats, count: Doubles, step: Doubles) -> Floats:
+    """Each new row is between two. The result is transposed."""
+    place = (op.Range(op.CastLike(0.0, step), count, 1.0) + 0.5) * step - 0.5
+    above = op.Cast(op.Floor(place), to=INT64)
+    last = op.Shape(pixels, end=1) - 1
+    weight = op.Unsqueeze(op.Cast(place - op.Floor(place), to=FLOAT), [1, 2])
+    first = op.Gather(pixels, op.Min(op.Max(above, 0), last))
+    second = op.Gather(pixels, op.Min(above + 1, last))
+    return op.Transpose(first + (second - first) * weight, perm=[1, 0, 2])
+
+
+@script
+def enlarged_floats(
+    image: Floats, scale: Floats, offset: Floats, stride: Integers, colour: Floats, factor: Doubles
+) -> Floats:
+    height, width, step = _new_size(image, factor)
+    return padded(_blend_rows(_blend_rows(image, height, step), width, step), scale, offset, stride, colour)

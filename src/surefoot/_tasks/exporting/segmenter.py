@@ -1,4 +1,4 @@
-"""A segmenter's file: RGB bytes in, and masks out."""
+"""A segmenter's file: images in, and masks out."""
 
 from copy import deepcopy
 from typing import Any
@@ -23,14 +23,14 @@ _TOLERANCE, _FRACTION_EXCUSED = 0.01, 0.005  # Of a probability, and of the pixe
 
 
 def facts(task: Any) -> dict[str, Any]:
-    return {name: task.description[name] for name in ("mask_values", "palette")}
+    return {name: task.description[name] for name in ("mask_values", "palette")} | pixels.band_facts(task)
 
 
 def convert(task: Any) -> onnx.ModelProto:
     settings, model = task.settings, traceable(task.model)
     # Some networks take only sides that are multiples of this. Ours must stay free to take any.
     unit, sides = (1, _EXAMPLE_SIDES) if is_built_in(model) else (settings.size_unit, _USERS_EXAMPLE_SIDES)
-    example = torch.zeros(2, 3, *(side + -side % unit for side in sides))
+    example = torch.zeros(2, task.bands.count, *(side + -side % unit for side in sides))
     network = trace(_Logits(model, task.output), {"input": example}, [0, 2, 3], ["logits"])
 
     resize, sizes = pixels.stretched, [settings.size_unit]
@@ -43,11 +43,12 @@ def convert(task: Any) -> onnx.ModelProto:
         outputs["probabilities"] = f"float[batch, {len(task.classes)}, height, width]"
     values = np.array(task.description["mask_values"], np.int64)
     corners = {"corners": "align_corners" if task.align_corners else "half_pixel"}
+    given, filling, images = pixels.taken(task, "images", "batch, height, width")
     return surround(
         network,
-        Step(resize, ["images", *constants], [PREFIX + "input"]),
+        [*filling, Step(resize, [images, *constants], [PREFIX + "input"])],
         Step(choose, [PREFIX + "logits", "images", values], list(outputs), corners),
-        f"(uint8[batch, height, width, 3] images) => ({', '.join(f'{v} {k}' for k, v in outputs.items())})",
+        f"({given}) => ({', '.join(f'{v} {k}' for k, v in outputs.items())})",
     )
 
 
@@ -57,7 +58,7 @@ def check(task: Any, file: onnx.ModelProto) -> bool:
     values = np.array(task.description["mask_values"])
     sizes = _CHECKED_SIDES if is_built_in(task.model) else (task.settings.window, _USERS_CHECKED_SIDES)
     for height, width in sizes:
-        image, what = clouded_noise(height, width, rng), f"a {height} x {width} image"
+        image, what = clouded_noise(height, width, rng, task), f"a {height} x {width} image"
         labels, expected = trial.predict(image, what, probabilities=True)
         masks, found = (each[0] for each in trial.run(image[None], what))
         is_tie = (expected > expected.max(0) - _TOLERANCE).sum(0) > 1

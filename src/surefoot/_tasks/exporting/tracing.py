@@ -89,13 +89,13 @@ def _cause(error: BaseException) -> BaseException:
     return error
 
 
-def surround(network: onnx.ModelProto, before: Step, after: Step, ends: str) -> onnx.ModelProto:
+def surround(network: onnx.ModelProto, before: Sequence[Step], after: Step, ends: str) -> onnx.ModelProto:
     """`ends` declares the file's inputs and outputs, as in "(float[count, 4] points) => (int64[] labels)"."""
     graph, declared = network.graph, onnx.parser.parse_graph(f"ends {ends} {{}}")
     inner = list(graph.node)
     for field in ("node", "input", "output"):
         graph.ClearField(field)
-    graph.node.extend([_call(before, graph), *inner, _call(after, graph)])
+    graph.node.extend([*(_call(step, graph) for step in before), *inner, _call(after, graph)])
     graph.input.extend(declared.input)
     graph.output.extend(declared.output)
     return inlined(network)

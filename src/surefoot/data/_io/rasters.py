@@ -63,6 +63,7 @@ class Raster:
         size: The (height, width) as stored.
         channels: How many `read` gives. Pages of one size and one channel count as channels.
         dtype: Theirs.
+        is_stacked: Whether they are pages.
         alpha: Whether the last is tagged as transparency.
         nodata: The value that marks missing pixels, if any.
         has_mask: Whether the file has a mask of valid pixels, which `valid` reads.
@@ -94,12 +95,14 @@ class Raster:
         shapes = {key[:-4]: text.partition("(")[2] for key, text in pages.items() if key.endswith("DESC")}
         first = shapes.get("SUBDATASET_1_")
         self.pages = sorted(int(pages[f"{key}NAME"].split(":")[1]) for key in shapes if shapes[key] == first)
-        self._stacked = len(self.pages) > 1 and self.channels == 1 and self.palette is None
+        self.is_stacked = len(self.pages) > 1 and self.channels == 1 and self.palette is None
         # tifffile saves an array of (height, width, bands) as a page for each row.
-        self._by_row = self._stacked and self.size[1] <= _WIDEST_ROW_PAGE < min(len(self.pages), self.size[0])
+        self._by_row = self.is_stacked and self.size[1] <= _WIDEST_ROW_PAGE < min(
+            len(self.pages), self.size[0]
+        )
         if self._by_row:
             self.size, self.channels = (len(self.pages), self.size[0]), self.size[1]
-        elif self._stacked:
+        elif self.is_stacked:
             self.channels = len(self.pages)
         if self.channels > MAX_BANDS:
             problem = f"has {self.channels:,} bands, more than the limit of {MAX_BANDS}"
@@ -126,7 +129,7 @@ class Raster:
             for row, page in zip(pixels, self.pages[top:bottom], strict=True):
                 with self._opened(page) as file:
                     file.read(1, out=row, window=((left, right), (0, self.channels)))
-        elif self._stacked:
+        elif self.is_stacked:
             for channel, page in enumerate(self.pages):
                 with self._opened(page) as file:
                     if file.dtypes[0] != self.dtype:
@@ -158,7 +161,7 @@ class Raster:
         from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
         # Only for this module's calls. `catch_warnings` is not safe on threads.
-        if not any(getattr(one[3], "pattern", None) == __name__ for one in warnings.filters):
+        if not any(getattr(one[3], "pattern", None) == __name__ for one in warnings.filters[:1]):
             warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
         with reading(self.path):
             held = self.path.open("rb")

@@ -117,6 +117,8 @@ def sized(photo: Photo, facts: ImageFacts | None = None) -> Photo:
     if not photo.has_file and photo.lens.size:  # Its size was held against its camera's as it was fetched.
         facts = ImageFacts(photo.lens.size, 1)
     facts = facts or verify_image(photo.path)
+    if (facts.bands, facts.dtype) != (3, "uint8"):
+        read_image(photo.path)  # which refuses what cannot be made RGB
     (height, width), lens = facts.size, photo.lens
     if lens.size and lens.size != (height, width):
         problem = f"is {width} x {height} pixels, but its calibration is for {lens.size[1]} x {lens.size[0]}"

@@ -10,6 +10,7 @@ from statistics import median_low
 
 import numpy as np
 
+from surefoot.data._band_check import bands_in_summary, survey_bands
 from surefoot.data._check import (
     IMAGES,
     Check,
@@ -59,6 +60,8 @@ class RotatedReport(DatasetReport):
         max_size: The greatest height and the greatest width among the training images.
         most_objects: In one training image.
         object_sides: The 5th, 50th and 95th percentiles of the training objects' longer sides, in pixels.
+        bands: How many most images have, without alpha. 8-bit grey and palettes count as three.
+        dtype: The type of their values.
     """
 
     images: dict[str, int]
@@ -70,12 +73,15 @@ class RotatedReport(DatasetReport):
     max_size: tuple[int, int]
     most_objects: int
     object_sides: tuple[float, ...]
+    bands: int
+    dtype: str
 
     def summary(self) -> str:
         height, width = self.median_size
         counts = split_counts(self.images)
         objects, difficult = sum(map(sum, self.class_objects.values())), sum(self.difficult_objects.values())
-        line = f"{counts} images, typically {width}x{height}; {objects:,} objects, {difficult:,} difficult"
+        size = f"{width}x{height}{bands_in_summary(self.bands, self.dtype)}"
+        line = f"{counts} images, typically {size}; {objects:,} objects, {difficult:,} difficult"
         return line + " but scored" * bool(difficult and all(self.difficult_scored.values()))
 
     def _scoring_rule(self, split: str) -> str | None:
@@ -105,6 +111,13 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
 
     errors = (error for entry in entries for error in entry.annotations.errors)
     findings = [*checked._findings, *scan.failures, *errors, *assembler.findings]
+    images = checked._per_split(
+        lambda part: [
+            (one._image if isinstance(one._image, Path) else one.name, scan.facts[one._image]) for one in part
+        ]
+    )
+    bands, band_findings = survey_bands(checked, images)
+    findings += band_findings
     findings += find_leaks(run, contents, "image")
     marked = checked._per_split(lambda part: sum(map(assembler.marked.__getitem__, part)))
     scored = run.dataset._per_split(lambda part: any(one.annotations.counts_difficult for one in part))
@@ -136,6 +149,7 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
         max_size=(max(heights), max(widths)),
         most_objects=max((len(sample.labels) for sample in training), default=0),
         object_sides=tuple(np.percentile(sides if len(sides) else 0, [5, 50, 95]).round(1).tolist()),
+        **bands,
     )
     return checked
 

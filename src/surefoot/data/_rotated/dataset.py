@@ -9,10 +9,10 @@ from typing import Any, Self
 import cv2
 import numpy as np
 
+from surefoot.data._bands import Bands, Windows
 from surefoot.data._classes import MAX_CLASSES
-from surefoot.data._dataset import Dataset, Sample, as_pixels
+from surefoot.data._dataset import Dataset, ImageSample, Sample, as_pixels
 from surefoot.data._io.cache import ArrayCache
-from surefoot.data._io.images import read_image
 from surefoot.data._io.text import MAX_COORDINATE
 from surefoot.data._samples import (
     as_sample,
@@ -30,13 +30,13 @@ NEEDS = ("image", "boxes", "labels")
 NOT_RANDOM = "Boxes are read once, before training. To augment them at random, use transform=."
 _MAY_NOT_FIT = "Its boxes may no longer fit. Check the dataset, and start again."
 _LARGE_PIXELS = 2**21
-_MEANING = "RGB, version 1"  # change it whenever a file would be read differently
+_MEANING = "images, version 2"  # change it whenever a file would be read differently
 _BOX_FORM = "A box is (centre x, centre y, width, height, angle), in pixels and radians."
 _LEAST_THICKNESS = 0.01  # pixels
 _ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])
 
 
-class BoxSample(Sample):
+class BoxSample(ImageSample):
     """An image and its objects. Pixel (row, column) covers x from column to column + 1, and y likewise.
 
     Attributes:
@@ -65,24 +65,40 @@ class BoxSample(Sample):
 
     @property
     def image(self) -> np.ndarray:
+        if self._bands:
+            return self.windows()[:, :]
         with naming(self.name):
-            source = resolved(self._image, as_pixels)
-            path = source if isinstance(source, Path) else None
-            if path and self._cache and math.prod(self.size) > _LARGE_PIXELS:
-                (pixels,) = self._cache.load([path], lambda: (read_image(path),))
-            else:
-                pixels = image_of(source)
-            if pixels.shape[:2] != self.size:
-                hint = _MAY_NOT_FIT if path else NOT_RANDOM
-                raise InputError("has changed its size since it was checked", source=path, hint=hint)
-        return pixels
+            return self._sized(image_of(self._image))
+
+    def windows(self) -> Windows:
+        """Its image, of which no more is read than need be."""
+        with naming(self.name):
+            source, bands = resolved(self._image, as_pixels), self._bands or Bands()
+            if self._cache and _is_cached(source, self.size, bands):
+                (pixels,) = self._cache.load([source], lambda: (bands.open(source)[:, :],))
+                return self._sized(Windows.of(pixels, bands))
+            return self._sized(bands.open(source))
+
+    def _sized(self, image: Any) -> Any:
+        if image.shape[:2] != self.size:
+            path = self._image if isinstance(self._image, Path) else None
+            hint = _MAY_NOT_FIT if path else NOT_RANDOM
+            raise InputError("has changed its size since it was checked", source=path, hint=hint)
+        return image
 
 
-def in_memory(sample: Any, source: str, classes: Sequence[object] = range(MAX_CLASSES)) -> BoxSample:
+def _is_cached(image: object, size: tuple[int, int], bands: Bands) -> bool:
+    is_large = isinstance(image, Path) and math.prod(size) > _LARGE_PIXELS
+    return is_large and not bands.is_read_by_window(image, math.prod(size))
+
+
+def in_memory(
+    sample: Any, source: str, classes: Sequence[object] = range(MAX_CLASSES), bands: Bands | None = None
+) -> BoxSample:
     """Any form of sample, checked and read. Boxes with no area or outside the image are dropped."""
     with naming(source):
         given = as_sample(sample, NEEDS)
-        image = image_of(given._image)
+        image = bands.open(resolved(given._image, as_pixels))[:, :] if bands else image_of(given._image)
         if np.shape(given.difficult) != given.labels.shape:  # left over from before boxes were dropped
             given.difficult = None
         boxes, labels, difficult = given_objects(given, classes)
@@ -97,19 +113,27 @@ class RotatedDataset(Dataset):
     _class_rule = "within"
     task = "rotated"
     report: Any
+    _bands = Bands()
+    _layouts: Sequence[Any] = ()
+
+    def _with_bands(self, bands: Bands) -> Self:
+        dataset = self._mapped(lambda sample: sample._with(_bands=bands))
+        dataset._bands = bands
+        return dataset
 
     def _cached(self, folder: Path, alone: bool = False) -> Self:
         """Only large images are worth keeping, and each of those is always decoded by one process."""
-        cache = ArrayCache(Path(folder), "decoded", _MEANING, alone=True)
-        return self._mapped(lambda sample: sample._with(_cache=cache))
+        cache = ArrayCache(Path(folder), "decoded", repr((_MEANING, self._bands.reading)), alone=True)
+        return self._mapped(lambda sample: sample._with(_cache=cache, _bands=self._bands))
 
     def _announce_cache(self, splits: Sequence[str], voice: Any) -> None:
-        large = [one for split in splits for one in self.splits[split] if math.prod(one.size) > _LARGE_PIXELS]
-        if sizes := {(one._image,): 3 * math.prod(one.size) for one in large if isinstance(one._image, Path)}:
-            large[0]._cache.announce(sizes, voice)
+        bands, samples = self._bands, [one for split in splits for one in self.splits[split]]
+        if large := [one for one in samples if _is_cached(one._image, one.size, bands)]:
+            depth = bands.count * bands.dtype.itemsize
+            large[0]._cache.announce({(one._image,): depth * math.prod(one.size) for one in large}, voice)
 
     def _conform(self, sample: Any, source: str) -> BoxSample:
-        return in_memory(sample, source, self.classes)
+        return in_memory(sample, source, self.classes, self._bands.after_reading())
 
 
 def given_objects(sample: Sample, classes: Sequence[object]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from surefoot.data._band_check import bands_in_summary, survey_bands
 from surefoot.data._check import Check, Progress, Scan, Scanner, absent_classes
 from surefoot.data._dataset import Dataset, as_pixels
 from surefoot.data._io.folders import stamp
-from surefoot.data._io.images import open_image, unpack_colour
+from surefoot.data._io.images import ImageFacts, open_image, unpack_colour
+from surefoot.data._io.rasters import is_tiff
 from surefoot.data._leaks import Content, find_leaks, image_content, listed_images
 from surefoot.data._report import (
     DatasetReport,
@@ -61,16 +63,21 @@ class SegmentationReport(DatasetReport):
         class_pixels: For each split, the number of pixels of each class.
         ignored_pixels: For each split, the number of unlabelled pixels.
         median_size: The (height, width) of a typical training image; (0, 0) if none can be read.
+        bands: How many most images have, without alpha. 8-bit grey and palettes count as three.
+        dtype: The type of their values.
     """
 
     images: dict[str, int]
     class_pixels: dict[str, tuple[int, ...]]
     ignored_pixels: dict[str, int]
     median_size: tuple[int, int]
+    bands: int
+    dtype: str
 
     def summary(self) -> str:
         height, width = self.median_size
-        return f"{split_counts(self.images)} images, typically {width}x{height}"
+        bands = bands_in_summary(self.bands, self.dtype)
+        return f"{split_counts(self.images)} images, typically {width}x{height}{bands}"
 
     def class_columns(self) -> dict[str, list[str]]:
         return {
@@ -95,6 +102,7 @@ class SampleFacts(NamedTuple):
     colours: list[int]
     counts: list[int]
     mask_digest: str
+    image_bands: list[Any]  # as the last fields of `ImageFacts`
 
 
 MaskScan = Scan[Pair, SampleFacts]
@@ -132,8 +140,12 @@ def check(
     histograms = {split: _histograms(label_map, scan, pairs) for split, pairs in wanted.items()}
     # In Python, 255 is unlabelled by contract; and a split that is only scored may well lack objects.
     may_refuse = isinstance(dataset, MaskFiles) and "train" in wanted
+    bands, band_findings = survey_bands(
+        checked, {split: _images(scan, pairs) for split, pairs in wanted.items()}
+    )
     findings = [
         *scan.failures,
+        *band_findings,
         *find_leaks(run, contents, "image"),
         *_unknown_labels(checked, scan),
         *_shifting_palettes(checked, scan),
@@ -156,8 +168,14 @@ def check(
         class_pixels=class_pixels,
         ignored_pixels={split: counts[UNLABELLED] for split, counts in pixels.items()},
         median_size=tuple(map(median_low, zip(*sizes, strict=True))),
+        **bands,
     )
     return checked
+
+
+def _images(scan: MaskScan, pairs: Sequence[Pair]) -> list[tuple[Any, ImageFacts]]:
+    known = ((pair.image, scan.facts[pair]) for pair in pairs if pair in scan.facts)
+    return [(image, ImageFacts((0, 0), one.orientation, *one.image_bands)) for image, one in known]
 
 
 def _pair_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Pair:
@@ -183,7 +201,7 @@ def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
             mask = pair.drawn.draw(image.size, pair.name)
         else:
             mask = read_mask_file(labels) if isinstance(labels, Path) else as_mask(labels)
-        if isinstance(labels, Path) and labels.suffix.lower() != ".npy":
+        if isinstance(labels, Path) and labels.suffix.lower() != ".npy" and not is_tiff(labels):
             with open_image(labels) as opened:
                 opened.picture.verify()  # decoding skips PNG checksums, and a flipped bit is another label
         values, counts = _count(mask.values)
@@ -200,6 +218,7 @@ def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
         colours=mask.colours_of(values).tolist(),
         counts=counts.tolist(),
         mask_digest=digest_of(mask.values),
+        image_bands=list(image[2:]),
     )
 
 

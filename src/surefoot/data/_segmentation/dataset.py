@@ -1,6 +1,7 @@
 """A checked segmentation dataset: what the values in its masks mean, and its samples."""
 
 import colorsys
+import math
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
@@ -11,18 +12,23 @@ from typing import Any, Self
 
 import numpy as np
 
+from surefoot.data._bands import LARGE_PIXELS, Bands, Windows
 from surefoot.data._classes import class_key
-from surefoot.data._dataset import Dataset, LazySplit, Sample
+from surefoot.data._dataset import Dataset, ImageSample, LazySplit, Sample, as_pixels
 from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.images import (
     MAX_VALUE,
     Colour,
     RawMask,
+    image_size,
+    mask_window,
     read_mask,
     require_whole_numbers,
     unpack_colour,
     verify_image,
 )
+from surefoot.data._io.rasters import Raster
+from surefoot.data._io.stored_images import raster_of
 from surefoot.data._io.text import reading
 from surefoot.data._report import first_few
 from surefoot.data._samples import Given, as_sample, image_facts, image_of, naming, resolved
@@ -32,7 +38,7 @@ from surefoot.errors import InputError
 NEEDS = ("image", "mask")
 UNLABELLED = -1
 BACKGROUND = "background"
-CACHE_VERSION = 2  # raise it whenever a file would be read differently
+CACHE_VERSION = 3  # raise it whenever a file would be read differently
 
 _UNKNOWN = -2
 _GOLDEN_RATIO = 0.618034
@@ -242,7 +248,18 @@ class Pair:
         return [self.image, self.mask]
 
 
-class MaskSample(Sample):
+class MaskWindows:
+    """A TIFF mask's classes, which are read as it is indexed by rows and columns."""
+
+    def __init__(self, raster: Raster, label_map: LabelMap) -> None:
+        self._raster, self._label_map, self.shape = raster, label_map, raster.size
+        self.dtype = np.min_scalar_type(label_map.ignore_index)
+
+    def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
+        return self._label_map.apply(mask_window(self._raster, *window), self._raster.path)
+
+
+class MaskSample(ImageSample):
     """Its mask holds classes or `ignore_index`. Without a `label_map`, the given one already does."""
 
     def __init__(
@@ -266,21 +283,55 @@ class MaskSample(Sample):
         sample = Sample(image, mask, name=self.name)
         return sample.replace(**changes) if changes else sample
 
+    def windows(self) -> Windows:
+        """Its image, of which no more is read than need be."""
+        with naming(self.name):
+            return self._bands.open(resolved(self._image, as_pixels))
+
+    def for_cropping(self) -> tuple[Windows, Any]:
+        """Its image and its mask, which may be read only as they are indexed."""
+        if self._cache and not self._is_read_by_window():
+            mask, pixels = self._both()
+            return Windows.of(pixels, self._bands), mask
+        image = self.windows()
+        size = image.shape[:2]
+        raster, orientation = None, 1
+        if isinstance(self._mask, Path) and size[0] * size[1] > LARGE_PIXELS:
+            raster, orientation = raster_of(self._mask)
+        if raster and orientation == 1 and self._label_map:
+            return image, self._sized(MaskWindows(raster, self._label_map), size)
+        if self._cache:  # with a key of its own, which still follows the image's size
+            key = (self._cache_key[1], f"mask of {size}")
+            return image, self._cache.load(key, lambda: (self._sized(self._read_mask(size), size),))[0]
+        return image, self._sized(self._read_mask(size), size)
+
+    def _is_read_by_window(self) -> bool:
+        is_file = isinstance(self._image, Path) and not self._bands.is_rgb
+        return is_file and self._bands.is_read_by_window(self._image, math.prod(image_size(self._image)))
+
     def _both(self) -> tuple[np.ndarray, ...]:
-        return self._cache.load(self._cache_key, self._decode) if self._cache else self._decode()
+        if self._cache and not (self._bands and self._is_read_by_window()):
+            return self._cache.load(self._cache_key, self._decode)
+        return self._decode()
 
     def _decode(self) -> tuple[np.ndarray, np.ndarray]:
-        image = self._read_image()
-        mask = self._read_mask(image.shape[:2])
-        if mask.shape != image.shape[:2]:
+        """Where a run finds nodata, there is no label."""
+        image, missing = self.windows().read() if self._bands else (self._read_image(), None)
+        mask = self._sized(self._read_mask(image.shape[:2]), image.shape[:2])
+        if missing is not None:
+            mask = np.where(missing, np.iinfo(mask.dtype).max, mask).astype(mask.dtype, copy=False)
+        return mask, image
+
+    def _sized(self, mask: Any, size: tuple[int, ...]) -> Any:
+        if mask.shape != size:
             orientation = verify_image(self._image).orientation if isinstance(self._image, Path) else 1
             with naming(str(self._mask) if isinstance(self._mask, Path) else self.name):
-                raise size_error(mask.shape, image.shape[:2], self._image, orientation)
-        return mask, image
+                raise size_error(mask.shape, size, self._image, orientation)
+        return mask
 
     def _read_image(self) -> np.ndarray:
         with naming(self.name):
-            return image_of(self._image)
+            return self.windows()[:, :] if self._bands else image_of(self._image)
 
     def _read_mask(self, image_size: Sequence[int] | None = None) -> np.ndarray:
         if self._label_map is None:
@@ -307,6 +358,8 @@ class SegmentationDataset(Dataset):
     task = "segmentation"
     report: Any
     _cache: ArrayCache
+    _bands: Bands | None = None
+    _layouts: Sequence[Any] = ()
 
     def __init__(self, pairs: Mapping[str, Sequence[Pair]], label_map: LabelMap) -> None:
         self._pairs = Dataset({split: list(part) for split, part in pairs.items()}, label_map.classes)
@@ -323,15 +376,29 @@ class SegmentationDataset(Dataset):
         labels = self._label_map.by_colour, sorted(self._label_map.meanings.items()), self.ignore_index
         dataset = copy(self)
         cache = dataset._cache = ArrayCache(
-            Path(folder), "decoded", repr((CACHE_VERSION, labels)), alone=alone
+            Path(folder),
+            "decoded",
+            repr((CACHE_VERSION, labels, self._bands and self._bands.reading)),
+            alone=alone,
         )
         dataset.splits = self._per_split(lambda samples: LazySplit(partial(_with_cache, cache), samples))
+        return dataset
+
+    def _with_bands(self, bands: Bands) -> Self:
+        dataset = copy(self)
+        dataset._bands = bands
+        dataset.splits = self._per_split(lambda samples: LazySplit(partial(_with_bands, bands), samples))
         return dataset
 
     def _announce_cache(self, splits: Sequence[str], voice: Any) -> None:
         pairs = [pair for split in splits for pair in self._pairs.splits[split]]
         pixels = sum(sum(self.report.class_pixels[one]) + self.report.ignored_pixels[one] for one in splits)
-        each = (3 + np.min_scalar_type(self.ignore_index).itemsize) * pixels // max(len(pairs), 1)
+        bands = self._bands or Bands()
+        pairs = [
+            one for one in pairs if not bands.is_read_by_window(one.image, math.prod(self.report.median_size))
+        ]
+        depth = bands.count * bands.dtype.itemsize
+        each = (depth + np.min_scalar_type(self.ignore_index).itemsize) * pixels // max(len(pairs), 1)
         files = [pair.cache_key for pair in pairs if all(isinstance(one, Path) for one in pair.files)]
         self._cache.announce(dict.fromkeys(files, each), voice, bound="about")
 
@@ -354,7 +421,10 @@ class SegmentationDataset(Dataset):
     def _conform(self, sample: Any, source: str) -> MaskSample:
         with naming(source):
             given = as_sample(sample, NEEDS)
-        mask, image = MaskSample(source, given._image, given._mask, self._plain_labels)._decode()
+        bands = self._bands and self._bands.after_reading()
+        mask, image = _with_bands(
+            bands, MaskSample(source, given._image, given._mask, self._plain_labels)
+        )._decode()
         return MaskSample(given.name, image, mask, None)
 
 
@@ -366,7 +436,13 @@ def _fetch(label_map: LabelMap, pair: Pair) -> MaskSample:
 
 
 def _with_cache(cache: ArrayCache, sample: MaskSample) -> MaskSample:
-    return MaskSample(sample.name, sample._image, sample._mask, sample._label_map, cache)
+    cached = MaskSample(sample.name, sample._image, sample._mask, sample._label_map, cache)
+    return _with_bands(sample._bands, cached)
+
+
+def _with_bands(bands: Bands | None, sample: MaskSample) -> MaskSample:
+    sample._bands = bands  # It has just been made, as its split was indexed.
+    return sample
 
 
 def size_error(mask_size: tuple, image_size: tuple, image: object = None, orientation: int = 1) -> InputError:

@@ -10,8 +10,9 @@ from typing import Any
 import cv2
 import numpy as np
 
+from surefoot.data._bands import Bands
 from surefoot.data._dataset import Sample
-from surefoot.data._samples import as_image, as_sample, naming
+from surefoot.data._samples import as_bands, as_sample, naming
 from surefoot.errors import InputError
 
 Transform = Callable[[Sample, np.random.Generator], Any]
@@ -53,7 +54,12 @@ class Compose:
             if task == "segmentation" and isinstance(made, Mapping | tuple | list):
                 with naming(source):
                     pair = as_sample(made, ("image", "mask"))
-                    made = sample.replace(image=as_image(pair.image), mask=pair.mask)
+                    made = sample.replace(
+                        image=as_bands(
+                            pair.image, sample.image.shape[2:] if sample.image is not None else ()
+                        ),
+                        mask=pair.mask,
+                    )
             if not isinstance(sample := made, Sample):
                 problem = f"returned {type(made).__name__}, not a surefoot.data.Sample"
                 raise InputError(problem, source=source, hint="Return sample.replace(image=...).")
@@ -72,6 +78,8 @@ class Compose:
 class ColorJitter:
     """Scales the brightness, contrast and saturation of the `(H, W, 3)` image, each by `1 ± strength`.
 
+    Of any image but 8-bit RGB, it varies brightness and contrast, and gives float32.
+
     Example:
         >>> sample = surefoot.data.Sample(np.full((4, 4, 3), 100, np.uint8))
         >>> ColorJitter(0.4)(sample, np.random.default_rng(0)).image[0, 0].tolist()
@@ -86,8 +94,13 @@ class ColorJitter:
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, "ColorJitter", "image")
         with naming(sample.name or "ColorJitter"):
-            image = as_image(sample.image).copy()
-        jitter_colours(image, rng, self.strength)
+            image = as_bands(sample.image)
+        image = image.astype(Bands.of(image).dtype)
+        if image.dtype == np.uint8:
+            jitter_colours(image, rng, self.strength)
+        else:
+            values = np.ma.masked_invalid(image.reshape(-1, image.shape[2]))
+            jitter_bands(image, rng, self.strength, values.mean(0).filled(0), values.std(0).filled(0))
         return sample.replace(image=image)
 
 
@@ -99,6 +112,15 @@ def jitter_colours(image: np.ndarray, rng: np.random.Generator, strength: float)
     mixing = saturation * np.eye(3) + (1 - saturation) * _LUMA
     offset = np.full((3, 1), (1 - contrast) * _MID_GREY)
     cv2.transform(image, brightness * np.hstack([contrast * mixing, offset]), dst=image)
+
+
+def jitter_bands(image: np.ndarray, rng: np.random.Generator, strength: float, mean: Any, std: Any) -> None:
+    """Vary the contrast and brightness of floats in place, by as many deviations in every band."""
+    if not strength:
+        return
+    contrast, brightness = rng.uniform(-strength, strength, 2).tolist()
+    image *= 1 + contrast
+    image += (brightness * np.asarray(std) - contrast * np.asarray(mean)).astype(image.dtype)
 
 
 def adapt(transform: Any, task: str) -> Transform:

@@ -5,14 +5,14 @@ follows the crop size and the scale, never the size of the image.
 """
 
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 
+from surefoot.data._bands import Bands, Windows, resized
 from surefoot.data._dataset import Sample
-from surefoot.data._io.images import PAD_COLOUR
-from surefoot.data._samples import as_image, naming
+from surefoot.data._samples import as_bands, naming
 from surefoot.data._segmentation.dataset import as_mask, size_error
 from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
 from surefoot.errors import InputError
@@ -23,10 +23,11 @@ _PROBES_PER_AXIS = 24
 
 @dataclass(frozen=True)
 class RandomScaledCrop:
-    """A crop of a randomly scaled `(H, W, 3)` image and its `(H, W)` mask, as segmentation trains on.
+    """A crop of a randomly scaled `(H, W, bands)` image and its `(H, W)` mask, as segmentation trains on.
 
     Where the image is too small, the rest is grey and unlabelled. That is 255 if the mask is uint8 or
-    bool. Any other may have a class 255, so it comes back as uint16, with 65535 there and for -1.
+    bool. Any other may have a class 255, so it comes back as uint16, with 65535 there and for -1. Any
+    image but 8-bit RGB comes back as float32, with NaN there.
 
     Args:
         size: The crop's (height, width).
@@ -55,17 +56,16 @@ class RandomScaledCrop:
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, "RandomScaledCrop", "image", "mask")
         with naming(sample.name or "RandomScaledCrop"):
-            image, labels = as_image(sample.image), as_mask(sample.mask).values
+            image, labels = as_bands(sample.image), as_mask(sample.mask).values
             if labels.shape != image.shape[:2]:
                 raise size_error(labels.shape, image.shape[:2])
         if sample.mask.dtype != np.uint8 and sample.mask.dtype != bool:
             labels = labels.astype(np.uint16, copy=False)  # There may be a class 255.
-        out_image, out_labels = np.empty((*self.size, 3), np.uint8), np.empty(self.size, labels.dtype)
-        ignored = np.iinfo(labels.dtype).max
-        random_crop(
-            image, labels, rng, **vars(self), ignore_index=ignored, out_image=out_image, out_labels=out_labels
-        )
-        return sample.replace(image=out_image, mask=out_labels)
+        bands = Bands.of(image)
+        out = {"out_image": np.empty((*self.size, bands.count), bands.dtype)}
+        out["out_labels"] = np.empty(self.size, labels.dtype)
+        random_crop(image, labels, rng, **vars(self), ignore_index=np.iinfo(labels.dtype).max, **out)
+        return sample.replace(image=out["out_image"], mask=out["out_labels"])
 
 
 class _Span(NamedTuple):
@@ -76,8 +76,8 @@ class _Span(NamedTuple):
 
 
 def random_crop(
-    image: np.ndarray,
-    labels: np.ndarray,
+    image: np.ndarray | Windows,
+    labels: Any,
     rng: np.random.Generator,
     *,
     size: tuple[int, int],
@@ -88,15 +88,16 @@ def random_crop(
     out_image: np.ndarray,
     out_labels: np.ndarray,
 ) -> None:
-    """Write a random view of `image` (uint8, HWC, RGB) and its `labels` into `out_image` and `out_labels`.
+    """Write a random view of `image` (HWC) and its `labels` into `out_image` and `out_labels`.
 
     The view is `size` (height, width) pixels of the image scaled by a factor drawn uniformly from `scale`,
     mirrored half of the time if `flip`. A scaled image smaller than that lands at a random place among
-    `PAD_COLOUR` and `ignore_index`. Up to ten windows are tried for one in which no class has more than
+    padding and `ignore_index`. Up to ten windows are tried for one in which no class has more than
     `max_class_fraction` of the labelled pixels; failing that, the most balanced is taken.
     """
+    image = image if isinstance(image, Windows) else Windows.of(image, Bands.of(image))
     _check(image, labels, size, scale, out_image, out_labels)
-    image, labels = np.asarray(image), np.asarray(labels)  # slicing a np.memmap is slow
+    labels = np.asarray(labels) if isinstance(labels, np.memmap) else labels  # which is slow to slice
     factor = rng.uniform(*scale)
     halvings = _halvings(factor, min(labels.shape))
     height, width = (_span(*sides, factor, halvings) for sides in zip(labels.shape, size, strict=True))
@@ -104,10 +105,13 @@ def random_crop(
     place = _random_window(size, height.target, width.target, rng)
     mirrored = flip and rng.random() < 0.5
 
-    _pad_around(out_image, place, np.tile(np.array(PAD_COLOUR, np.uint8), (size[1], 1)))
+    (pixels, missing), own = image.read(*window), labels[window]
+    if missing is not None:
+        own = np.where(missing, out_labels.dtype.type(ignore_index), own)
+    _pad_around(out_image, place, np.tile(np.array(image.bands.padding, out_image.dtype), (size[1], 1)))
     _pad_around(out_labels, place, np.full(size[1], ignore_index, out_labels.dtype))
-    _resize_image(image[window], out_image[place], halvings, mirrored)
-    _resize_labels(labels[window], out_labels[place], mirrored)
+    _resize_image(image.bands.filled(pixels), out_image[place], halvings, mirrored)
+    _resize_labels(own, out_labels[place], mirrored)
 
 
 def _halvings(factor: float, shortest_side: int) -> int:
@@ -132,7 +136,7 @@ def _random_window(
 
 
 def _choose_window(
-    labels: np.ndarray,
+    labels: Any,
     height: int,
     width: int,
     rng: np.random.Generator,
@@ -170,7 +174,12 @@ def _pad_around(out: np.ndarray, place: tuple[slice, slice], padding_row: np.nda
 
 def _resize_image(window: np.ndarray, out: np.ndarray, halvings: int, mirrored: bool) -> None:
     for _ in range(halvings):
-        window = cv2.resize(window, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+        window = resized(window, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+    if out.dtype != np.uint8:
+        out[...] = resized(window, out.shape[1::-1], interpolation=cv2.INTER_LINEAR)[
+            :, :: -1 if mirrored else 1
+        ]
+        return
     if mirrored and window.size < out.size:  # mirror whichever is smaller
         window, mirrored = cv2.flip(window, 1), False
     cv2.resize(window, (out.shape[1], out.shape[0]), dst=out, interpolation=cv2.INTER_LINEAR)
@@ -194,8 +203,8 @@ def _pixels_under_centres(source: int, target: int) -> np.ndarray:
 
 
 def _check(
-    image: np.ndarray,
-    labels: np.ndarray,
+    image: Windows,
+    labels: Any,
     size: tuple[int, int],
     scale: tuple[float, float],
     out_image: np.ndarray,
@@ -203,9 +212,15 @@ def _check(
 ) -> None:
     check_scale("random_crop", scale)
     # Given an output of another shape or type, OpenCV would quietly write to a new array.
+    bands = image.bands
+    if image.shape[:2] != labels.shape:
+        raise InputError(
+            f"image has the shape {image.shape}, but labels {labels.shape}",
+            source="random_crop",
+            argument="image",
+        )
     for name, array, shape, dtype in (
-        ("image", image, (*labels.shape, 3), np.dtype(np.uint8)),
-        ("out_image", out_image, (*size, 3), np.dtype(np.uint8)),
+        ("out_image", out_image, (*size, bands.count), bands.dtype),
         ("out_labels", out_labels, tuple(size), np.promote_types(labels.dtype, out_labels.dtype)),
     ):
         if array.shape != shape or array.dtype != dtype:

@@ -13,8 +13,8 @@ import cv2
 import numpy as np
 import torch
 
+from surefoot.data._bands import Bands, Windows, in_fours, resized
 from surefoot.data._dataset import Sample
-from surefoot.data._io.images import PAD_COLOUR
 from surefoot.data._rotated.dataset import BoxSample, in_memory
 from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
 from surefoot.errors import InputError
@@ -27,10 +27,11 @@ _UNIT_SQUARE = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
 @dataclass(frozen=True)
 class RandomRotatedCrop:
-    """A crop of a randomly scaled and rotated `(H, W, 3)` image and its `(N, 5)` boxes.
+    """A crop of a randomly scaled and rotated `(H, W, bands)` image and its `(N, 5)` boxes.
 
     It shows one of the objects, and all of an image that fits. A box that it cuts is kept whole if at least
     half of what the image shows of it is in the crop, and is dropped otherwise. Kept ones have `w >= h`.
+    Any image but 8-bit RGB comes back as float32, with NaN beyond its edges.
 
     Args:
         size: The crop's (height, width).
@@ -62,11 +63,10 @@ class RandomRotatedCrop:
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, "RandomRotatedCrop", "image", "boxes", "labels")
         whole = in_memory(sample, sample.name or "RandomRotatedCrop")
-        every, out = np.arange(len(whole.labels)), np.empty((*self.size, 3), np.uint8)
+        bands = Bands.of(image := whole.image)
+        every, out = np.arange(len(whole.labels)), np.empty((*self.size, bands.count), bands.dtype)
         options = {name: value for name, value in vars(self).items() if name != "size"}
-        boxes, rows = random_crop(
-            whole.image, Site(whole._with(labels=every), every), rng, **options, out=out
-        )
+        boxes, rows = random_crop(image, Site(whole._with(labels=every), every), rng, **options, out=out)
         return sample.replace(
             image=out, boxes=boxes, labels=whole.labels[rows], difficult=whole.difficult[rows]
         )
@@ -100,7 +100,7 @@ def plan_sites(samples: Sequence[BoxSample], window: tuple[float, float]) -> lis
 
 
 def random_crop(
-    image: np.ndarray,
+    image: np.ndarray | Windows,
     site: Site,
     rng: np.random.Generator,
     *,
@@ -110,11 +110,12 @@ def random_crop(
     rotate_probability: float,
     out: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Write a random view of `image` (uint8, HWC) into `out`, and return the `(N, 5)` boxes and labels in it.
+    """Write a random view of `image` (HWC) into `out`, and return the `(N, 5)` boxes and labels in it.
 
     The view shows one of the site's objects. `RandomRotatedCrop` describes the rest.
     """
-    _check(scale, out)
+    image = image if isinstance(image, Windows) else Windows.of(image, Bands.of(image))
+    _check(scale, out, image.bands)
     sample, sides = site.sample, np.array(out.shape[1::-1])
     linear = _random_linear(rng, scale, flip, rotate90, rotate_probability)
     outline = _UNIT_SQUARE * sample.size[::-1] @ linear.T
@@ -158,23 +159,29 @@ def _random_origin(
     return np.round(rng.uniform(low, np.maximum(low, high)))
 
 
-def _warp(image: np.ndarray, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> None:
+def _warp(image: Windows, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> None:
     factor = math.hypot(*linear[:, 0])
     seen = (_UNIT_SQUARE * out.shape[1::-1] - shift) @ np.linalg.inv(linear).T
     margin = 2 / min(factor, 1)
     start, stop = np.clip([seen.min(0) - margin, seen.max(0) + margin], 0, image.shape[1::-1]).astype(int)
-    region = image[start[1] : stop[1], start[0] : stop[0]]
+    region, padding = image.bands.filled(image[start[1] : stop[1], start[0] : stop[0]]), image.bands.padding
     if not region.size:
-        out[...] = PAD_COLOUR
+        out[...] = padding
         return
     shift = shift + linear @ start
     if factor < 0.5:  # bilinear sampling would skip pixels
         reduced = np.ceil((stop - start) * factor).astype(int)
-        region = cv2.resize(region, reduced.tolist(), interpolation=cv2.INTER_AREA)
+        region = resized(region, reduced.tolist(), interpolation=cv2.INTER_AREA)
         linear = linear * (stop - start) / reduced
     # OpenCV puts whole coordinates at the centres of pixels, and we put them at the corners.
     matrix = np.column_stack([linear, shift + linear.sum(1) / 2 - 0.5])
-    cv2.warpAffine(region, matrix, out.shape[1::-1], dst=out, borderValue=PAD_COLOUR)
+    size = out.shape[1::-1]
+    if out.dtype == np.uint8:
+        cv2.warpAffine(region, matrix, size, dst=out, borderValue=padding)
+    else:
+        out[...] = in_fours(
+            lambda part, own: cv2.warpAffine(part, matrix, size, borderValue=padding[own]), region
+        )
 
 
 def _move(boxes: np.ndarray, linear: np.ndarray, shift: np.ndarray) -> np.ndarray:
@@ -192,9 +199,10 @@ def _frame(sides: np.ndarray | tuple[int, int]) -> np.ndarray:
     return np.array([[width / 2, height / 2, width, height, 0]])
 
 
-def _check(scale: tuple[float, float], out: np.ndarray) -> None:
+def _check(scale: tuple[float, float], out: np.ndarray, bands: Bands) -> None:
     check_scale("random_crop", scale)
     # Given any other output, OpenCV would quietly write to a new array.
-    if out.dtype != np.uint8 or out.shape[2:] != (3,):
-        problem = f"out is {out.dtype} of shape {out.shape}, but must be uint8 of shape (H, W, 3)"
+    if out.dtype != bands.dtype or out.shape[2:] != (bands.count,):
+        allowed = f"{bands.dtype} of shape (H, W, {bands.count})"
+        problem = f"out is {out.dtype} of shape {out.shape}, but must be {allowed}"
         raise InputError(problem, source="random_crop", argument="out")

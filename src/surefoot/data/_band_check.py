@@ -1,0 +1,85 @@
+"""What the check of a dataset says of its images' bands."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot.data._bands import number_kind
+from surefoot.data._io.rasters import is_transparency
+from surefoot.data._io.stored_images import ImageFacts, StoredImage, describe_bands
+from surefoot.data._report import Finding
+from surefoot.errors import InputError
+
+_ALPHAS_READ = 3
+
+
+class Layout(NamedTuple):
+    """The bands of some images: how many images have them, the first of those, and whether all have alpha."""
+
+    bands: int
+    dtype: str
+    images: int
+    first: Path | str
+    alpha: bool
+
+    def __str__(self) -> str:
+        return describe_bands(self.bands, self.dtype)
+
+
+def layouts_of(images: Iterable[tuple[Path | str, ImageFacts]]) -> list[Layout]:
+    """The commonest first. Whole numbers of 16 bits or more count as one type, as floats do."""
+    listed = list(images)
+    groups: dict[Any, list[tuple[Path | str, ImageFacts]]] = {}
+    # An alpha channel that is all clear may be an empty band.
+    for image, facts in [one for one in listed if one[1].alpha != "empty"] or listed:
+        groups.setdefault((facts.bands, number_kind(facts.dtype)), []).append((image, facts))
+    layouts = []
+    for (bands, _), group in groups.items():
+        dtype = Counter(facts.dtype for _, facts in group).most_common(1)[0][0]
+        layouts.append(Layout(bands, dtype, len(group), group[0][0], all(facts.alpha for _, facts in group)))
+    return sorted(layouts, key=lambda layout: -layout.images) or [Layout(3, "uint8", 0, "", False)]
+
+
+def survey_bands(
+    dataset: Any, splits: Mapping[str, list[tuple[Path | str, ImageFacts]]]
+) -> tuple[dict[str, Any], list[Finding]]:
+    """The report's fields and warnings. `dataset` gets the `_layouts` of what training reads."""
+    every = [one for images in splits.values() for one in images]
+    dataset._layouts = layouts_of([*splits.get("train", ()), *splits.get("val", ())] or every)
+    usual, *others = layouts_of(every)
+    hint = "A run takes one kind of image. Convert these, or choose bands that all have, as in bands=1,2,3."
+    findings = []
+    for other in others:
+        more = f", as are {other.images - 1:,} more" * (other.images > 1)
+        problem = f"is {other}{more}, but {usual.images:,} of the images are {usual}"
+        if (number_kind(other.dtype) == "floats") != (number_kind(usual.dtype) == "floats"):
+            findings.append(Finding("error", other.first, problem, "Save them all in one type and unit."))
+        else:
+            findings.append(Finding("warning", other.first, problem, hint))
+    return {"bands": usual.bands, "dtype": usual.dtype}, [*findings, *_bands_in_alpha(every)]
+
+
+def _bands_in_alpha(images: list[tuple[Path | str, ImageFacts]]) -> Iterator[Finding]:
+    """A PNG has no other place for a fourth band."""
+    paths = [(Path(image), facts.bands + 1) for image, facts in images if facts.alpha == "unread"]
+    if len(paths) < len(images):
+        return
+    for path, number in paths[:: max(1, len(paths) // _ALPHAS_READ)]:
+        try:
+            values = StoredImage(path, alpha_number=number, any_alpha=True).read()[0][..., -1]
+        except InputError as error:
+            yield Finding.of(path, error)
+            return
+        if not is_transparency(values):
+            problem = (
+                f"its alpha channel varies as a band would, but only {number - 1} of its {number} are used"
+            )
+            every = ",".join(map(str, range(1, number + 1)))
+            yield Finding("warning", path, problem, f"If it is one, train with bands={every}.")
+            return
+
+
+def bands_in_summary(bands: int, dtype: str) -> str:
+    """Nothing for 8-bit RGB."""
+    return "" if (bands, dtype) == (3, "uint8") else f", {describe_bands(bands, dtype)}"
