@@ -2,17 +2,15 @@
 
 import re
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from surefoot.data._io.folders import entries
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
-
-if TYPE_CHECKING:
-    from surefoot.data._registry import Format
 
 _MAX_FOLDERS = 500
 _MAX_DEPTH = 7
@@ -25,6 +23,17 @@ _NOT_DATA = re.compile(r"(^|/)(readme|licen[cs]e|notice)[^/]*$", re.IGNORECASE)
 
 class UnknownLayoutError(InputError):
     """A folder that no format recognises."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a format says of its files. `register_format` says what the fields are."""
+
+    name: str
+    task: str
+    layout: str
+    priority: int
+    parts: Mapping[str, re.Pattern[str]] = field(hash=False)
 
 
 class _Survey(NamedTuple):
@@ -48,7 +57,7 @@ class _Survey(NamedTuple):
 class _Match(NamedTuple):
     """Which of a format's parts a folder has. A lacking one is `misplaced` if files of its type are there."""
 
-    format: "Format"
+    format: Layout
     found: list[str]
     lacking: list[str]
     misplaced: int
@@ -64,7 +73,7 @@ class _Match(NamedTuple):
         return f"{name}, for which it lacks {'; and '.join(self.lacking)}."
 
 
-def unknown_layout(folder: Path, known: Sequence["Format"], task: str | None, name: str | None) -> InputError:
+def unknown_layout(folder: Path, known: Sequence[Layout], task: str | None, name: str | None) -> InputError:
     """`task` and `name` are those that the user asked for."""
     survey = _survey(folder)
     problem = f"is not laid out as {name or 'a known dataset'}; it holds {survey}"
@@ -106,7 +115,7 @@ def _nearest(matches: Sequence[_Match], task: str | None) -> list[_Match]:
     return sorted(best, key=lambda match: (len(match.lacking), match.format.priority))
 
 
-def _match(format: "Format", survey: _Survey) -> _Match:
+def _match(format: Layout, survey: _Survey) -> _Match:
     paths = {path.lower() for path in survey.paths}
     having = {part: set(filter(pattern.search, paths)) for part, pattern in format.parts.items()}
     spare = {_suffix(path) for path in paths.difference(*having.values()) if not _NOT_DATA.search(path)}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
@@ -19,7 +19,7 @@ from surefoot.data._io.folders import entries, find_file, subfolders
 from surefoot.data._io.text import reading
 from surefoot.data._left_out import left_out_folders
 from surefoot.data._listing import SPLIT_NAMES, Listing
-from surefoot.data._nearest import UnknownLayoutError, unknown_layout
+from surefoot.data._nearest import Layout, UnknownLayoutError, unknown_layout
 from surefoot.data._report import Finding, first_few, shorten
 from surefoot.errors import InputError, _unknown_name
 
@@ -29,20 +29,15 @@ _GIVE_FOLDER = "Give the dataset's folder; unpack it first if it is an archive."
 
 
 @dataclass(frozen=True)
-class Format:
-    """`register_format` says what the fields are."""
+class Format(Layout):
+    """With the functions that find and read it."""
 
-    name: str
-    task: str
     recognise: Callable[[Path], bool]
     read: Callable[[Path], Dataset]
-    layout: str
     folders: frozenset[str]
     accept: Callable[[Path], bool]
-    priority: int
     refuse: Callable[[Path], None] | None
     suits: Callable[[Path], bool] | None
-    parts: Mapping[str, re.Pattern[str]] = field(hash=False)
     suffixes: frozenset[str]
 
 
@@ -105,15 +100,15 @@ def register_format(
     _FORMATS[task, name.lower()] = Format(
         name.lower(),
         task,
+        layout,
+        priority,
+        {part: re.compile(pattern) for part, pattern in (parts or {}).items()},
         recognise,
         read,
-        layout,
         names,
         accept or recognise,
-        priority,
         refuse,
         suits,
-        {part: re.compile(pattern) for part, pattern in (parts or {}).items()},
         frozenset(suffix.lower() for suffix in suffixes),
     )
 
