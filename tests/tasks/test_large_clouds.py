@@ -80,7 +80,7 @@ def test_a_heap_a_stray_point_and_map_coordinates(run, tmp_path, monkeypatch):
 
 def test_codes_past_five_bits_are_never_cut(run, tmp_path):
     source = write(tmp_path / "a.las", las_bytes(las := survey(200, point_format=3, side=5)))
-    assert "wire is 64" in predict(run, source, tmp_path / "out").succeeded().err
+    assert "wire is 64" in predict(run, source, tmp_path / "out", "pictures=no").succeeded().err
     copy = laspy.read(tmp_path / "out/classified/a.las")
     np.testing.assert_array_equal(copy.classification, las.classification)
     np.testing.assert_array_equal(copy.prediction, np.load(tmp_path / "out/predictions/a.npy"))

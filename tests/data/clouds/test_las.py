@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from surefoot import InputError
-from surefoot.data import read_points
+from surefoot.data import open_dataset, read_points
 from surefoot.data._io.clouds import read_columns
 from surefoot.data._io.las import crs_unit
 from surefoot.data._io.las_copy import write_classified, write_with_extra_dimension
+from surefoot.data._io.ply_pcd import write_ply
 from tests.data.clouds.files import SAMPLES, copc_bytes, las_bytes, survey
 from tests.data.lidar.trees import write
 
@@ -69,6 +70,16 @@ def test_wide_codes_go_beside_the_classification(tmp_path, name):
     write_with_extra_dimension(source, path, [100 * CODES])
     np.testing.assert_equal(read_columns(path), read_columns(source) | {"prediction": 100 * CODES})
     assert crs_unit(path) == crs_unit(source)
+
+
+def test_a_file_gives_way_to_its_conversion(tmp_path):
+    for name in ("train/a", "train/b", "val/c"):
+        las = survey(seed=ord(name[-1]))
+        las.classification = np.full(24, 2)
+        write(tmp_path / f"clouds/{name}.LAS", las_bytes(las))
+    write_ply(tmp_path / "clouds/train/a.ply", dict.fromkeys(("x", "y", "z", "label"), np.full(3, 2.0)))
+    write(tmp_path / "classes.txt", b"2 ground\n6 building\n")
+    assert [scene.source.name for scene in open_dataset(tmp_path).split("train")] == ["a.ply", "b.LAS"]
 
 
 def patched(name, place, form, value):

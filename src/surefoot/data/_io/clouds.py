@@ -9,6 +9,7 @@ import numpy as np
 
 from surefoot._files import user_path
 from surefoot.data._io.columns import CloudFile, Columns, map_shift
+from surefoot.data._io.folders import FIRST_CLOUDS, LATER_CLOUDS
 from surefoot.data._io.las import LAS_SUFFIXES, open_las
 from surefoot.data._io.npy import open_npy, read_npy_labels
 from surefoot.data._io.ply_pcd import open_pcd, open_ply
@@ -18,7 +19,7 @@ from surefoot.data._io.text import LFS_POINTER, lfs_error
 from surefoot.data._io.text_clouds import open_text
 from surefoot.errors import InputError
 
-CLOUD_SUFFIXES = (".bin", ".npy", ".pcd", ".ply", *LAS_SUFFIXES, ".xyz", ".pts", ".xyzrgb", ".xyzn")
+CLOUD_SUFFIXES = (*FIRST_CLOUDS, *LATER_CLOUDS)
 TEXT_SUFFIXES = (".txt", ".csv", ".asc")  # These are read too, but in a folder they could be anything.
 CLOUD_FOLDERS = (
     *("points", "clouds", "pointclouds", "point_clouds", "point_cloud", "pointcloud"),

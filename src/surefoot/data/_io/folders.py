@@ -8,6 +8,9 @@ from pathlib import Path
 from surefoot.data._report import Finding, Findings
 from surefoot.errors import InputError
 
+FIRST_CLOUDS = (".bin", ".npy", ".pcd", ".ply")
+LATER_CLOUDS = (".las", ".laz", ".xyz", ".pts", ".xyzrgb", ".xyzn")
+
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "@eadir"})
 
 
@@ -43,12 +46,25 @@ def walk(
     real = folder.resolve()
     if real in above:  # a link that leads back up
         return
-    for entry in entries(folder):
+    listed = entries(folder)
+    converted = _converted(listed) if ".las" in suffixes else ()
+    for entry in listed:
         if entry.is_dir():
             if recursive:
                 yield from walk(folder / entry.name, suffixes, recursive=True, above=above | {real})
-        elif entry.name.lower().endswith(suffixes):
+        elif entry.name.lower().endswith(suffixes) and entry.name not in converted:
             yield folder / entry.name
+
+
+def _converted(listed: list[os.DirEntry[str]]) -> set[str]:
+    """Clouds beside their conversions, which are what release 0.1 read."""
+    originals = [entry.name for entry in listed if entry.name.lower().endswith(LATER_CLOUDS)]
+    names = {entry.name.lower() for entry in listed} if originals else ()
+    return {
+        name
+        for name in originals
+        if any(name.lower().rpartition(".")[0] + end in names for end in FIRST_CLOUDS)
+    }
 
 
 def folder_at(root: Path | None, *names: str) -> Path | None:

@@ -20,6 +20,7 @@ from surefoot.data._io.las import (
     point_chunks,
 )
 from surefoot.data._io.records import read_at, size_of
+from surefoot.errors import InputError
 
 EXTRA_DIMENSION = "prediction"
 
@@ -50,7 +51,10 @@ def write_classified(source: Path, path: Path, classes: Classes) -> None:
     start, records = header.offset_to_point_data, list(extended_records(source, header))
     tail, waveforms = end_of_points(source, header), header.start_of_waveform_data_packet_record
     with atomic_path(path, durable=False) as scratch, scratch.open("w+b") as file:
-        file.write(read_at(source, 0, start))
+        head = read_at(source, 0, start)
+        for own in (one.record_data for one in header.vlrs.get("LasZipVlr")):
+            head = head.replace(own, own[:16] + b"\xff" * 16 + own[32:])  # Where lasindex appended an index.
+        file.write(head)
         if is_compressed := header.are_points_compressed and header.point_count:
             _compress(changed(), file, source, header)
         else:
@@ -104,7 +108,9 @@ def _paired(source: Path, classes: Classes) -> Iterator[tuple[Any, np.ndarray]]:
     chunks, codes = iter(classes), np.empty(0, np.int32)
     for points in point_chunks(source):
         while len(codes) < len(points):
-            codes = np.append(codes, next(chunks))
+            if (more := next(chunks, None)) is None:
+                raise InputError("changed while it was being predicted", source=source)
+            codes = np.append(codes, more)
         yield points, codes[: len(points)]
         codes = codes[len(points) :]
 
