@@ -41,6 +41,7 @@ def said(root, severity):
         ("background\na\nb", [square(255, 1, size=2000)], "warning", "'b', never occurs"),
         ("background\na\nb", [square(255), square(1, 2, size=9)[16:48]], "warning", "only 'background'"),
         ("0 background\n1 void\n2 crack", [square(1)], "warning", "value 1 is read as unlabelled (25.0%"),
+        (None, [square(255, 9, 99, 199)[..., None] * np.uint8([1, 0, 0])], "warning", "like smoothed edges"),
         (TWO, [square(0)], "warning", "every labelled pixel of the train split is 'background'"),
     ],
 )

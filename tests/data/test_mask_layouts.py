@@ -93,6 +93,18 @@ def test_the_benchmarks_masks_saved_again_as_colours(tmp_path):
     assert first_row(open_dataset(tmp_path)) == [0, 20, 255]
 
 
+def test_a_list_of_only_the_objects_of_a_voc_tree_is_pointed_out(tmp_path):
+    write(voc(tmp_path, [0, 1]) / "classes.txt", "cat\ndog")
+    assert "'cat', is read as the value 0, which is VOC's background" in warnings(open_dataset(tmp_path))
+
+
+def test_an_export_without_its_images_is_told_so(tmp_path):
+    save(tmp_path / "SegmentationClass/a.png", stripes([0]))
+    write(tmp_path / "labelmap.txt", "background:0,0,0::")
+    with pytest.raises(InputError, match=r"nearest layout is voc .* lacks images, as JPEGImages"):
+        open_dataset(tmp_path)
+
+
 def test_arrays_in_a_plain_folder(tmp_path):
     trees.flat(tmp_path, [0, 1, 2]).joinpath("masks/0.png").unlink()
     np.save(tmp_path / "masks/0.npy", stripes([4, 0, -1], np.int64))

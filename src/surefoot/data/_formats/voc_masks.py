@@ -13,8 +13,8 @@ from surefoot.data._listing import SPLIT_NAMES, FileIndex, find_lists, listed_na
 from surefoot.data._registry import register_format
 from surefoot.data._report import Finding
 from surefoot.data._segmentation import MaskScan
-from surefoot.data._segmentation.class_list import find_class_lists, voc_colour
-from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, Pair
+from surefoot.data._segmentation.class_list import find_class_lists, read_class_lists, voc_colour
+from surefoot.data._segmentation.dataset import BACKGROUND, UNLABELLED, LabelMap, Pair, name_key
 from surefoot.data._segmentation.label_maps import listed_or_inferred
 from surefoot.data._segmentation.pairing import IMAGE_FOLDERS, IMAGE_PATTERN, MaskFiles
 
@@ -55,7 +55,9 @@ def read(root: Path) -> MaskFiles:
                 own = split_folders(masks).get(name) if inner and masks else masks
                 bare += pairs.add_files(name, folder, pairs.by_name(folder), pairs.by_name(own, "", suffixes))
     pairs.require_samples(_LAYOUT)
-    if not class_lists and _is_benchmark(root, pairs._samples()):
+    if class_lists:
+        _note_missing_background(class_lists, pairs)
+    elif _is_benchmark(root, pairs._samples()):
         pairs.labels = _benchmark_labels
     if lists := _lists(root):
         bare = _divide(pairs, lists, bare)
@@ -77,6 +79,19 @@ def _masks_in(part: Path) -> tuple[Path, tuple[str, ...]] | None:
             if name in found and any(walk(found[name], suffixes, recursive=True)):
                 return found[name], suffixes
     return None
+
+
+def _note_missing_background(class_lists: list[Path], pairs: MaskFiles) -> None:
+    """The list that was made for a tree's boxes names only objects, but 0 in its masks is the background."""
+    first = read_class_lists(class_lists)[0]
+    if (
+        first.value is first.colour is None
+        and not first.is_unlabelled
+        and name_key(first.name) not in (BACKGROUND, "bg")
+    ):
+        problem = f"its first class, {first.name!r}, is read as the value 0, which is VOC's background"
+        hint = "If it is an object, put 'background' on a line above it. If not, number the lines from 0."
+        pairs.findings.warn(first.line.path, problem, hint)
 
 
 def _is_benchmark(root: Path, pairs: list[Pair]) -> bool:
@@ -126,5 +141,6 @@ register_format(
     parts={
         "images, as JPEGImages/NAME.jpg": rf"jpegimages/.*{IMAGE_PATTERN}",
         "masks, as SegmentationClass/NAME.png": r"segmentationclass(png|aug|npy)?/.*[.](png|npy)$",
+        "a list of classes or images, as labelmap.txt": r"labelmap[.]txt$|imagesets/segmentation/.*[.]txt$",
     },
 )

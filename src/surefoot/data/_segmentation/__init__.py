@@ -252,6 +252,13 @@ def _keys(label_map: LabelMap, facts: SampleFacts) -> list[int]:
     return facts.colours if label_map.by_colour else facts.values
 
 
+def total_pixels(scan: MaskScan, *, by_colour: bool = False) -> Counter[int]:
+    pixels = Counter[int]()
+    for facts in scan.facts.values():
+        pixels.update(dict(zip(facts.colours if by_colour else facts.values, facts.counts, strict=True)))
+    return pixels
+
+
 def _histograms(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[Histogram]:
     return [
         Histogram(pair.mask, dict(zip(_keys(label_map, facts), facts.counts, strict=True)))
@@ -298,9 +305,7 @@ def _unknown_labels(dataset: SegmentationDataset, scan: MaskScan) -> Iterator[Fi
 def _likely_fix(dataset: SegmentationDataset, scan: MaskScan) -> str:
     label_map, count = dataset._label_map, len(dataset.classes)
     if count == 2 and not label_map.by_colour and label_map.foreground_hint:
-        pixels = Counter[int]()
-        for facts in scan.facts.values():
-            pixels.update(dict(zip(facts.values, facts.counts, strict=True)))
+        pixels = total_pixels(scan)
         if {value for value, _ in pixels.most_common(2)} == {0, 255}:
             return _BLACK_AND_WHITE
     if not label_map.shifted_hint or label_map.by_colour or dataset.mask_values != tuple(range(count)):

@@ -1,9 +1,9 @@
 """Deciding what the values in a dataset's masks mean, from its class list or else from the masks alone."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from math import dist
 from pathlib import Path
 
 from surefoot.data._classes import CLASS_LIST, class_key
@@ -11,7 +11,7 @@ from surefoot.data._io.folders import comparable, find_file
 from surefoot.data._io.images import MAX_VALUE, pack_colour, unpack_colour
 from surefoot.data._listing import split_folders
 from surefoot.data._report import Finding, raise_for_errors, shorten
-from surefoot.data._segmentation import MaskScan
+from surefoot.data._segmentation import MaskScan, total_pixels
 from surefoot.data._segmentation.class_list import ListedClass, find_class_lists, read_class_lists
 from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, describe_values, make_palette
 from surefoot.data._segmentation.foreground import are_grey_levels
@@ -124,7 +124,21 @@ def _inferred_label_map(root: Path, scan_files: Callable[[], MaskScan]) -> tuple
     hint = _WRITE_A_LIST
     if unread := find_class_lists(root, split_folders(root).values()):
         hint = f"If {shorten(unread[0], root)} lists them, copy it to {root / CLASS_LIST}."
-    return label_map, [Finding("warning", root, f"{problem}: {reading}", hint)]
+    blends = _blended_colours(scan) if holds_colours else []
+    return label_map, [*blends, Finding("warning", root, f"{problem}: {reading}", hint)]
+
+
+def _blended_colours(scan: MaskScan) -> list[Finding]:
+    """A warning, if several colours are all mixtures of the two commonest."""
+    pixels = total_pixels(scan, by_colour=True)
+    first, second, *rest = (unpack_colour(colour) for colour, _ in pixels.most_common())
+    if len(rest) < 3 or any(dist(first, one) + dist(one, second) > dist(first, second) + 1 for one in rest):
+        return []
+    mask = next(pair.mask for pair, facts in scan.facts.items() if pack_colour(rest[0]) in facts.colours)
+    problem = f"{rest[0]} and {len(rest) - 1} more colours mix {first} and {second}, like smoothed edges"
+    return [
+        Finding("warning", mask, problem, "Each is read as a class. Export the masks without anti-aliasing.")
+    ]
 
 
 def _from_values(root: Path, scan: MaskScan) -> tuple[LabelMap, str]:
@@ -163,9 +177,7 @@ def _from_values(root: Path, scan: MaskScan) -> tuple[LabelMap, str]:
 
 def _refuse_grey_levels(values: list[int], scan: MaskScan) -> None:
     """With many levels between black and white, or with a few that are all rarer than white."""
-    pixels = Counter[int]()
-    for facts in scan.facts.values():
-        pixels.update(dict(zip(facts.values, facts.counts, strict=True)))
+    pixels = total_pixels(scan)
     are_many = len(values) > 32 and values[-1] >= 240
     are_rare = (
         len(values) > 3 and are_grey_levels(values) and max(map(pixels.__getitem__, values[1:])) < pixels[255]
