@@ -135,7 +135,7 @@ def test_kitti_without_2d_boxes(case):
     root = case("kitti_no_2d_boxes")
     words = ["--labels", root / "training/label_2", "--results", root / "results", "--json"]
     scores = json.loads(surefoot("score", "kitti", *words).succeeded().out)
-    assert scores["score"] == pytest.approx(100)
+    assert scores["Car"]["3d"]["r40"] == [100, 100, 100]
 
 
 @pytest.mark.parametrize(

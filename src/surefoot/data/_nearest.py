@@ -17,7 +17,9 @@ _MAX_DEPTH = 7
 _TRIED_PER_KIND = 100  # of the files with one suffix in one folder
 _SUFFIXES_NAMED = 5
 _SUFFIX = re.compile(r"\.[a-z][a-z0-9]*\b")
-_ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar")
+_NAME = re.compile(r"[^/]+(?=/|\.\w+$)")
+_TEXT = frozenset({".txt", ".csv", ".json", ".jsonl", ".xml", ".geojson"})
+_ARCHIVES = frozenset({".zip", ".tar", ".gz", ".tgz", ".xz", ".bz2", ".7z", ".rar"})
 _NOT_DATA = re.compile(r"(^|/)(readme|licen[cs]e|notice)[^/]*$", re.IGNORECASE)
 
 
@@ -55,22 +57,17 @@ class _Survey(NamedTuple):
 
 
 class _Match(NamedTuple):
-    """Which of a format's parts a folder has. A lacking one is `misplaced` if files of its type are there."""
+    """How near a folder is to a layout, and the descriptions of the parts that it lacks."""
 
     format: Layout
-    found: list[str]
-    lacking: list[str]
-    misplaced: int
-
-    @property
-    def nearness(self) -> float:
-        return len(self.found) + self.misplaced / 2
+    nearness: float
+    lacking: str
 
     def __str__(self) -> str:
-        name = f"{self.format.name} (for the {self.format.task} task)"
-        if not self.lacking:
-            return f"{name}. It has the files, but they must be laid out as {self.format.layout}."
-        return f"{name}, for which it lacks {'; and '.join(self.lacking)}."
+        name = f"{self.format.name} ({self.format.task})"
+        if self.lacking:
+            return f"{name}, for which it lacks {self.lacking}"
+        return f"{name}: its files are there, but must be {self.format.layout or 'laid out otherwise'}"
 
 
 def unknown_layout(folder: Path, known: Sequence[Layout], task: str | None, name: str | None) -> InputError:
@@ -78,50 +75,53 @@ def unknown_layout(folder: Path, known: Sequence[Layout], task: str | None, name
     survey = _survey(folder)
     problem = f"is not laid out as {name or 'a known dataset'}; it holds {survey}"
     asked = [one for one in known if task in (None, one.task) and name in (None, one.name)]
+    paths = {path.lower() for path in survey.paths if not _NOT_DATA.search(path)}
     if name:
-        hint = f"That layout is {asked[0].layout}." * bool(asked[0].layout)
-        if lacking := _nearest([_match(one, survey) for one in asked], task)[0].lacking:
-            hint = f"It lacks {'; and '.join(lacking)}."
-    elif not survey.counts.keys().isdisjoint(_ARCHIVES) and all(
-        one.lower().endswith(_ARCHIVES) or _NOT_DATA.search(one) for one in survey.paths
-    ):
-        hint = "Unpack the archives first."
+        lacking = _nearest(asked, paths, task)[0].lacking
+        hint = f"It lacks {lacking}." if lacking else asked[0].layout and f"That is {asked[0].layout}."
+    elif paths and _ARCHIVES.issuperset(map(_suffix, paths)):
+        hint = "Unpack its archives first."
     else:
-        hint = _advice([_match(one, survey) for one in known], task)
+        best = _nearest(known, paths, task)
+        hint = f"The nearest layout is {'; or '.join(map(str, best))}."
+        if not best[0].nearness:
+            hint = "None of that is part of a known layout. Is it the right folder?"
         # A plugin's format that gives no parts cannot be compared.
         others = [f"{one.name} ({one.layout})" for one in asked if one.layout and not one.parts]
         hint += f" Also known: {first_few(others)}." * bool(others)
     return UnknownLayoutError(problem, source=folder, hint=hint or None)
 
 
-def _advice(matches: Sequence[_Match], task: str | None) -> str:
-    best = _nearest(matches, task)
-    if not best[0].nearness:
-        return "No images or point clouds are in the places that a known layout has. Is it the right folder?"
-    if len({match.format.task for match in best}) > 1 and all(match.lacking for match in best):
-        return (
-            f"No labels of a known kind are beside them. With --task or --format, `surefoot check` says what "
-            f"a layout lacks: {first_few(list(dict.fromkeys(match.format.name for match in best)))}."
-        )
-    return f"The nearest layout is {best[0]}"
-
-
-def _nearest(matches: Sequence[_Match], task: str | None) -> list[_Match]:
-    """Those that tie, but only the task's if it has any. First comes the one that lacks least."""
+def _nearest(formats: Sequence[Layout], paths: set[str], task: str | None) -> list[_Match]:
+    """Of those that tie, the plainest of each task, or of `task` alone."""
+    matches = [_match(format, paths) for format in formats]
     most = max(match.nearness for match in matches)
-    best = [match for match in matches if match.nearness == most]
-    best = [match for match in best if match.format.task == task] or best
-    # The layouts that are tried last are the plainest.
-    return sorted(best, key=lambda match: (len(match.lacking), match.format.priority))
+    plainest: dict[str, _Match] = {}
+    for match in sorted(matches, key=lambda match: len(match.lacking)):
+        if match.nearness == most:
+            plainest.setdefault(match.format.task, match)
+    own = [match for match in plainest.values() if match.format.task == task]
+    return own or list({match.format.name: match for match in plainest.values()}.values())
 
 
-def _match(format: Layout, survey: _Survey) -> _Match:
-    paths = {path.lower() for path in survey.paths}
+def _match(format: Layout, paths: set[str]) -> _Match:
     having = {part: set(filter(pattern.search, paths)) for part, pattern in format.parts.items()}
-    spare = {_suffix(path) for path in paths.difference(*having.values()) if not _NOT_DATA.search(path)}
-    found, lacking = [part for part in having if having[part]], [part for part in having if not having[part]]
-    misplaced = sum(not spare.isdisjoint(_SUFFIX.findall(part.lower())) for part in lacking)
-    return _Match(format, found, lacking, misplaced)
+    lacking = [part for part in having if not having[part]]
+    nearness = sum(_evidence(format.parts[part], min(own)) for part, own in having.items() if own)
+    # Files that no part accounts for may be the lacking ones, in the wrong place or of another tool.
+    spare = Counter(map(_suffix, paths.difference(*having.values())))
+    needed = set(_SUFFIX.findall(" ".join(lacking).lower()))
+    misplaced = needed & spare.keys()
+    if nearness or (len(needed) > 1 and misplaced == needed):
+        nearness += len(misplaced) / 2 + bool(needed & _TEXT and _TEXT & spare.keys()) / 4
+    unexplained = sum(spare[suffix] for suffix in spare.keys() - needed)
+    return _Match(format, nearness * (1 - unexplained / max(len(paths), 1)), ", and ".join(lacking))
+
+
+def _evidence(pattern: re.Pattern[str], path: str) -> float:
+    """Any photo is little, and `labelTxt` is more: each name in `path` that the pattern needs counts."""
+    renamed = (f"{path[: name.start()]}x{path[name.end() :]}" for name in _NAME.finditer(path))
+    return 0.5 + sum(not pattern.search(one) for one in renamed)
 
 
 def _survey(root: Path) -> _Survey:

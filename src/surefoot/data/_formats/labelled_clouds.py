@@ -204,7 +204,7 @@ register_format(
     folders=(*_FOLDERS, "cameras", "images", "labels"),
     priority=-12,
     parts={
-        "clouds with a label a point, as clouds/NAME.ply": r"\.(ply|pcd|la[sz]|npy|bin|xyz|pts)$",
-        "a list of classes, as classes.txt": r"(^|/)classes\.txt$",
+        "clouds, as clouds/NAME.ply": r"\.(ply|pcd|la[sz]|npy|bin|xyz|pts)$",
+        "a label a point, as a column or as labels/NAME.npy": r"(^|/)labels/.*\.(npy|label)$",
     },
 )
