@@ -17,7 +17,7 @@ from surefoot.compat._weights.config_text import look_up, require, steps_of
 from surefoot.compat._weights.fitting import class_names, fill, tensor_named
 from surefoot.compat._weights.mmseg_names import rename
 from surefoot.data._formats import ade20k, cityscapes
-from surefoot.data._segmentation.dataset import LabelMap, make_palette
+from surefoot.data._segmentation.label_map import LabelMap, make_palette
 from surefoot.models import create_model
 from surefoot.models._families import icnet, pspnet
 from surefoot.models._pretrained import misfits

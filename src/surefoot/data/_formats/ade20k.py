@@ -6,8 +6,8 @@ from pathlib import Path
 from surefoot.data._io.folders import entries, find_file, subfolders
 from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, make_palette
-from surefoot.data._segmentation.label_maps import unless_listed
+from surefoot.data._segmentation.choosing_labels import unless_listed
+from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap, make_palette
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
 

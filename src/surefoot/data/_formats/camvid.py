@@ -6,8 +6,8 @@ from pathlib import Path
 from surefoot.data._classes import CLASS_LIST
 from surefoot.data._io.folders import find_file, subfolders
 from surefoot.data._registry import register_format
-from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap
-from surefoot.data._segmentation.label_maps import unless_listed
+from surefoot.data._segmentation.choosing_labels import unless_listed
+from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap
 from surefoot.data._segmentation.pairing import IMAGE_PATTERN, MaskFiles
 
 _LAYOUT = "train/ and trainannot/, val/ and valannot/"

@@ -8,8 +8,8 @@ from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._left_out import HINT
 from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap
-from surefoot.data._segmentation.label_maps import unless_listed
+from surefoot.data._segmentation.choosing_labels import unless_listed
+from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap
 from surefoot.data._segmentation.pairing import MaskFiles
 
 _LAYOUT = "leftImg8bit/SPLIT/CITY/*_leftImg8bit.png and gtFine/SPLIT/CITY/*_gtFine_label[Train]Ids.png"

@@ -9,7 +9,7 @@ from surefoot.data._io.folders import entries, find_file, first_folder, subfolde
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._listing import SPLIT_NAMES, split_folders, split_roots
 from surefoot.data._registry import register_format
-from surefoot.data._segmentation.label_maps import listed_or_inferred
+from surefoot.data._segmentation.choosing_labels import listed_or_inferred
 from surefoot.data._segmentation.pairing import IMAGE_FOLDERS, IMAGE_PATTERN, MaskFiles
 
 _LAYOUT = "images/ and masks/, either flat or with splits (images/train/ or train/images/)"

@@ -5,8 +5,8 @@ from pathlib import Path
 from surefoot.data._io.folders import entries, first_folder, subfolders
 from surefoot.data._listing import SPLIT_NAMES, split_folders
 from surefoot.data._registry import register_format
+from surefoot.data._segmentation.choosing_labels import listed_or_inferred
 from surefoot.data._segmentation.class_list import find_class_lists
-from surefoot.data._segmentation.label_maps import listed_or_inferred
 from surefoot.data._segmentation.pairing import IMAGE_FOLDERS, MaskFiles, masks_among
 
 _LAYOUT = "train/NAME.jpg and train/NAME_mask.png, with _classes.csv; likewise valid/ and test/"

@@ -6,9 +6,9 @@ from types import ModuleType
 
 from surefoot.data._registry import register_format
 from surefoot.data._rotated.coco_angles import settle_angles
-from surefoot.data._segmentation.dataset import BACKGROUND, name_key
 from surefoot.data._segmentation.drawn import as_labelme, as_pycocotools, as_ultralytics
 from surefoot.data._segmentation.from_shapes import IGNORE, as_masks
+from surefoot.data._segmentation.label_map import BACKGROUND, name_key
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.data._shapes import coco, labelme, yolo
 

@@ -34,17 +34,14 @@ from surefoot.data._samples import Given, digest_of, image_facts, resolved
 from surefoot.data._segmentation.dataset import (
     CACHE_VERSION,
     NEEDS,
-    UNLABELLED,
-    LabelMap,
     Pair,
     SegmentationDataset,
     as_mask,
-    describe_values,
-    plain_label_map,
     read_mask_file,
     size_error,
 )
 from surefoot.data._segmentation.foreground import Histogram, ignored_foreground
+from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap, describe_values, plain_label_map
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from surefoot.data._io.images import unpack_colour
 from surefoot.data._report import Finding, Severity
-from surefoot.data._segmentation.dataset import UNLABELLED, LabelMap, SegmentationDataset
+from surefoot.data._segmentation.dataset import SegmentationDataset
+from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap
 
 _SPECK = 64  # So many pixels of a mask, or a hundredth of its white ones, are a slip and not an object.
 _DWARFS = 20

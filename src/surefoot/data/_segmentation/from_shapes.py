@@ -8,8 +8,9 @@ import numpy as np
 
 from surefoot.data._io.images import MAX_VALUE
 from surefoot.data._report import Findings, first_few, shorten
-from surefoot.data._segmentation.dataset import BACKGROUND, UNLABELLED, LabelMap, Pair, make_palette, name_key
+from surefoot.data._segmentation.dataset import Pair
 from surefoot.data._segmentation.drawn import DrawnMask, Rasteriser, Region
+from surefoot.data._segmentation.label_map import BACKGROUND, UNLABELLED, LabelMap, make_palette, name_key
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.data._shapes import Drawing, Shape
 from surefoot.data._shapes.listing import Entry, LabelledImages

@@ -12,7 +12,8 @@ from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import PADDING, Line, read_lines
 from surefoot.data._listing import SPLIT_NAMES, Listing, find_lists
 from surefoot.data._report import Findings
-from surefoot.data._segmentation.dataset import LabelMap, Pair
+from surefoot.data._segmentation.dataset import Pair
+from surefoot.data._segmentation.label_map import LabelMap
 from surefoot.errors import InputError
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
