@@ -255,9 +255,7 @@ class SegmentationDataset(Dataset):
         pixels = sum(sum(self.report.class_pixels[one]) + self.report.ignored_pixels[one] for one in splits)
         bands = self._bands or Bands()
         pairs = [
-            one
-            for one in pairs
-            if one.embedded or not bands.is_read_by_window(one.image, math.prod(self.report.median_size))
+            one for one in pairs if not bands.is_read_by_window(one.image, math.prod(self.report.median_size))
         ]
         depth = bands.count * bands.dtype.itemsize
         each = (depth + np.min_scalar_type(self.ignore_index).itemsize) * pixels // max(len(pairs), 1)
