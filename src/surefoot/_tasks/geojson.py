@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ _START = '{"type": "FeatureCollection", "generator": "surefoot", '
 
 def is_own(path: Path) -> bool:
     """People convert results themselves, under the same name."""
-    with path.open("rb") as file:
+    with suppress(OSError), path.open("rb") as file:
         return file.read(len(_START)) == _START.encode()
+    return False
 
 
 def write_geojson(
@@ -45,9 +47,7 @@ def write_geojson(
             lost += not feature["geometry"]
         file.write("\n]}\n")
     if lost:
-        return (
-            f"has {lost:,} of its boxes off the Earth, so they have no geometry in GeoJSON. Is its CRS right?"
-        )
+        return "has boxes off the Earth, which get no geometry in its GeoJSON. Is its CRS right?"
     return warning
 
 

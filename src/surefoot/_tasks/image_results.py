@@ -1,6 +1,7 @@
-"""What `predict` writes for images and videos: masks, boxes and overlays."""
+"""What `predict` writes for images and videos: masks, boxes and overlays, and the same on a map."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -10,11 +11,17 @@ from surefoot import ops
 from surefoot._engine.task import Task
 from surefoot._engine.terminal import Terminal
 from surefoot._stored import writing
-from surefoot._tasks.drawing import overlay, write_mask, write_picture
+from surefoot._tasks import geojson, geotiff, large_rasters
+from surefoot._tasks.detection import above
+from surefoot._tasks.drawing import draw_boxes, overlay, write_mask, write_picture
+from surefoot._tasks.large_rasters import Overview, Progress
 from surefoot._tasks.results import EARLIER, ResultWriter, names_detected, names_in
 from surefoot.data import Sample
 from surefoot.data._inputs import Video, VideoFrame, find_images
+from surefoot.data._io.georeference import Georeference, read_georeference
+from surefoot.data._io.pictures import MAX_PIXELS
 from surefoot.data._io.video import VideoWriter, read_video
+from surefoot.data._report import first_few
 from surefoot.data._rotated.results import write_results
 from surefoot.errors import InputError
 from surefoot.structures import Detections
@@ -36,6 +43,7 @@ class ImageWriter(ResultWriter):
         self.sources = find_images(inputs, skip=folders, warn=task.terminal.warn)
         self._video: VideoWriter | None = None
         self._unmade: list[InputError] = []
+        self._warnings: dict[str, list[str]] = defaultdict(list)
 
     @staticmethod
     def overlays_of(out: Path, name: str) -> list[Path]:
@@ -51,6 +59,25 @@ class ImageWriter(ResultWriter):
 
     def picture(self, loaded: Any, prediction: Any) -> np.ndarray:
         raise NotImplementedError
+
+    def place_of(self, sample: Any) -> Georeference | None:
+        """A fault in it costs only the results on the map."""
+        try:
+            return None if isinstance(sample, VideoFrame) else read_georeference(sample.source)
+        except InputError as error:
+            problem = " ".join(filter(None, [f"{error.problem}.", error.hint]))
+            self._warnings[f"{problem} So results are in pixels only"].append(str(error.source))
+            return None
+
+    def cleared(self, name: str, is_own: Callable[[Path], bool], is_wanted: bool) -> Path:
+        """The path of a result that not every image gets. No stale one stays, nor anyone's in its way."""
+        path = self.out / name
+        if path.is_file() and is_wanted != is_own(path):
+            (self.set_aside if is_wanted else Path.unlink)(path)
+        return self.path(name) if is_wanted else path
+
+    def is_streamed(self, sample: Any) -> bool:
+        return not isinstance(sample, VideoFrame) and large_rasters.is_large(self.task, sample.source)
 
     def samples_in(self, source: Any) -> Iterable[Any]:
         if not isinstance(source, Video):
@@ -71,12 +98,18 @@ class ImageWriter(ResultWriter):
         if picture is not None:
             path = self.path("overlays", f"{sample.video.name}.mp4")
             if not (self._video and self._video.path == path):
-                self.close()
+                self._end_video()
                 self._video = VideoWriter(path, sample.rate, picture)
             self._video.write(picture)
         return value
 
     def close(self) -> Sequence[InputError]:
+        self._end_video()
+        for problem, files in self._warnings.items():
+            Terminal().warn(f"{first_few(sorted(files), 3)}: {problem}")
+        return self._unmade
+
+    def _end_video(self) -> None:
         video, self._video = self._video, None
         if video:
             try:
@@ -84,15 +117,15 @@ class ImageWriter(ResultWriter):
                     video.close()
             except InputError as error:  # It is no fault of the next video's first frame.
                 self._unmade.append(error)
-        return self._unmade
 
 
 class MaskWriter(ImageWriter, task_name="segmentation"):
-    """`masks/NAME.png`, and if asked `probabilities/NAME.npy`."""
+    """`masks/NAME.png`, and if asked `probabilities/NAME.npy`. On a map or if large, a `.tif` of each."""
 
     def __init__(self, task: Task, inputs: Sequence[Path], out: Path) -> None:
-        super().__init__(task, inputs, out, skip=["masks"])
+        super().__init__(task, inputs, out, skip=["masks", "probabilities"])
         self._mask_values, self._palette = task.description["mask_values"], task.description["palette"]
+        self._legend = geotiff.Legend(task.classes, self._mask_values, self._palette)
         # A dataset has a `masks` folder too, and predictions must never replace its labels.
         if (out / "masks").exists() and not self._owns_masks():
             hint = "They may be labels, so nothing was written. Choose another --out."
@@ -112,13 +145,54 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
         for name in names_in(out / "masks", ".png"):
             yield from (out / f"masks/{name}.png", out / f"probabilities/{name}.npy")
             yield from cls.overlays_of(out, name)
+        for name in names_in(out / "masks", ".tif"):
+            for path in filter(
+                geotiff.is_own, (out / f"masks/{name}.tif", out / f"probabilities/{name}.tif")
+            ):
+                yield from (Path(f"{path}{ending}") for ending in ("", *geotiff.SIDECARS))
+                yield out / f"overlays/{name}.jpg"
 
-    def save(self, sample: Sample, loaded: Sample, prediction: Any) -> None:
+    def save(self, sample: Any, loaded: Sample, prediction: Any) -> None:
+        place, soft = self.place_of(sample), getattr(prediction, "probabilities", None)
+        paths = self._tiffs(sample.name, bool(place))
+        if place:
+            missing = self.task.bands.open(sample.source).read(for_map=True)[1]
+            parts = (
+                one if one is None else place.as_stored(one) for one in (labels_of(prediction), soft, missing)
+            )
+            with geotiff.mask_files(place.size, place, self._legend, *paths) as write:
+                write(geotiff.Block(slice(0, place.size[0]), slice(0, place.size[1]), *parts))
         write_mask(
             self.path("masks", f"{sample.name}.png"), labels_of(prediction), self._mask_values, self._palette
         )
-        if isinstance(prediction, WithProbabilities):
-            self.save_probabilities(sample.name, prediction.probabilities)
+        if soft is not None:
+            self.save_probabilities(sample.name, soft)
+
+    def stream(self, sample: Any, progress: Progress) -> tuple[None, None]:
+        task, name, image = self.task, sample.name, self.task.bands.open(sample.source)
+        size, paths = image.shape[:2], [*self._tiffs(name, True)]
+        if size[0] * size[1] <= MAX_PIXELS:  # Nothing opens a larger PNG.
+            paths.append(self.path("masks", f"{name}.png"))
+            paths += [self.path("probabilities", f"{name}.npy")] if task.writes_probabilities else []
+        overview = Overview(size, _LONGEST_PICTURE) if task.settings.pictures else None
+        place = self.place_of(sample)
+        with geotiff.bounded_cache(), geotiff.mask_files(size, place, self._legend, *paths) as write:
+            for block, pixels in large_rasters.segment(task, image, progress):
+                write(block)
+                if overview:
+                    if block.missing is not None:
+                        block.labels[block.missing] = len(task.classes)  # It is left untinted.
+                    tinted = overlay(task.bands.picture(pixels), block.labels, self._palette)
+                    overview.add(block.rows, block.columns, tinted)
+        if overview:
+            write_picture(self.path("overlays", f"{name}.jpg"), overview.pixels)
+        return None, None
+
+    def _tiffs(self, name: str, is_wanted: bool) -> tuple[Path, Path | None]:
+        mask, soft = self.cleared(f"masks/{name}.tif", geotiff.is_own, is_wanted), None
+        if self.task.writes_probabilities:
+            soft = self.cleared(f"probabilities/{name}.tif", geotiff.is_own, is_wanted)
+        return mask, soft
 
     def picture(self, loaded: Sample, prediction: Any) -> np.ndarray:
         return overlay(self.task.bands.picture(loaded.image), labels_of(prediction), self._palette)
@@ -129,16 +203,42 @@ def labels_of(prediction: Any) -> np.ndarray:
 
 
 class BoxWriter(ImageWriter, task_name="rotated"):
-    """`Task1_CLASS.txt` and `detections/NAME.json`."""
+    """`Task1_CLASS.txt` and `detections/NAME.json`. On a map, also `detections/NAME.geojson`."""
 
     @classmethod
     def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
         for name in names_detected(out):
             yield from (out / f"detections/{name}.json", *cls.overlays_of(out, name))
+        yield from filter(geojson.is_own, (out / "detections").rglob("*.geojson"))
         yield from out.glob("Task1_*.txt")
 
     def save(self, sample: Any, loaded: Any, prediction: Detections) -> Any:
-        (height, width), outlines = loaded.image.shape[:2], outlines_of(prediction)
+        return self._save(sample, loaded.image.shape[:2], prediction)
+
+    def stream(self, sample: Any, progress: Progress) -> tuple[Any, None]:
+        task, image = self.task, self.task.bands.open(sample.source)
+        with geotiff.bounded_cache():
+            found = large_rasters.detect(task, image, progress)
+            picture = self._overview(image, found) if task.settings.pictures else None
+        written = self._save(sample, image.shape[:2], found)
+        if picture is not None:
+            write_picture(self.path("overlays", f"{sample.name}.jpg"), picture)
+        return written, None
+
+    def _overview(self, image: Any, found: Detections) -> np.ndarray:
+        task, overview = self.task, Overview(image.shape[:2], _LONGEST_PICTURE)
+        for part in large_rasters.parts_of(image.shape[:2], image.shape[2]):
+            overview.add(*part, task.bands.picture(image[part]))
+        polygons, scores, labels = outlines_of(above(found, task.settings.draw_threshold))
+        return draw_boxes(overview.pixels, polygons * overview.zoom, labels, task.classes, scores)
+
+    def _save(self, sample: Any, size: tuple[int, int], prediction: Detections) -> Any:
+        (height, width), outlines, place = size, outlines_of(prediction), self.place_of(sample)
+        path = self.cleared(f"detections/{sample.name}.geojson", geojson.is_own, bool(place))
+        if place:
+            properties = (one | {"image": sample.name} for one in self.task.objects(prediction))
+            if warning := geojson.write_geojson(path, place, outlines[0], properties):
+                self._warnings[warning].append(str(sample.source))
         boxes = prediction.boxes.double().numpy()
         objects = self.task.objects(
             prediction,

@@ -92,9 +92,15 @@ class ResultWriter(Writer):
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
+    def set_aside(self, path: Path) -> None:
+        """Keep someone else's file, which has a result's name, among the earlier results."""
+        shutil.move(path, self.path(EARLIER, f"0{_UNRECORDED}", str(path.relative_to(self.out))))
+
     def save_detections(self, name: str, content: dict[str, Any]) -> None:
-        with atomic_path(self.path("detections", f"{name}.json"), durable=False) as scratch:
-            scratch.write_text(json.dumps(stamped("detections", content), indent=2) + "\n", encoding="utf-8")
+        path = self.path("detections", f"{name}.json")
+        with atomic_path(path, durable=False) as scratch, scratch.open("w", encoding="utf-8") as file:
+            json.dump(stamped("detections", content), file, indent=2)
+            file.write("\n")
 
     def save_probabilities(self, name: str, probabilities: np.ndarray) -> None:
         path = self.path("probabilities", f"{name}.npy")

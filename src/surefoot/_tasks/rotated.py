@@ -153,8 +153,7 @@ class Tiled(NamedTuple):
 
     @property
     def padded_size(self) -> tuple[int, int]:
-        """The height and width of a tile, padded as training crops are."""
-        return _whole_strides(self.tiling.sides[1]), _whole_strides(self.tiling.sides[0])
+        return _padded_size(self.tiling)
 
 
 class RotatedDetection(Detection):
@@ -221,9 +220,12 @@ class RotatedDetection(Detection):
         return self._tiled(None, given_image(sample, self.bands))
 
     def _tiled(self, sample: Sample | None, image: np.ndarray) -> Tiled:
-        seen, settings = _resized(image, self.settings.factor, self.bands), self.settings
+        seen, settings = self.resized(image), self.settings
         tiling = plan_tiles(seen.shape[0], seen.shape[1], settings.tile, settings.overlap)
         return Tiled(sample, image, seen, tiling)
+
+    def resized(self, image: np.ndarray) -> np.ndarray:
+        return _resized(image, self.settings.factor, self.bands)
 
     def batch_share(self, loaded: Tiled) -> tuple[Hashable, float]:
         pixels = len(loaded.tiling.windows) * math.prod(loaded.padded_size)
@@ -231,20 +233,20 @@ class RotatedDetection(Detection):
 
     def predict_batch(self, batch: Sequence[Tiled], probabilities: bool = False) -> list[Detections]:
         """Best first, in each image's pixels and on the CPU."""
-        tiles, results = self._detect_tiles(batch), []
+        parts = [
+            one.resized[top:bottom, left:right]
+            for one in batch
+            for left, top, right, bottom in one.tiling.windows
+        ]
+        tiles, results = self.detect_tiles(parts, batch[0].tiling), []
         for loaded in batch:
             own = list(islice(tiles, len(loaded.tiling.windows)))
             results.append(found := merge_tiles(own, loaded.tiling, self.settings.nms_threshold))
             found.boxes[:, :4] /= self.settings.factor
         return results
 
-    def _detect_tiles(self, batch: Sequence[Tiled]) -> Iterator[Detections]:
-        size = batch[0].padded_size
-        parts = [
-            one.resized[top:bottom, left:right]
-            for one in batch
-            for left, top, right, bottom in one.tiling.windows
-        ]
+    def detect_tiles(self, parts: Sequence[np.ndarray], tiling: Tiling) -> Iterator[Detections]:
+        size = _padded_size(tiling)
         at_once = max(1, _PIXELS_A_BATCH[self.device.type] // math.prod(size))
         for first in range(0, len(parts), at_once):
             group = parts[first : first + at_once]
@@ -294,6 +296,11 @@ class RotatedDetection(Detection):
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return BoxWriter(self, inputs, out)
+
+
+def _padded_size(tiling: Tiling) -> tuple[int, int]:
+    """The height and width of a tile, padded as training crops are."""
+    return _whole_strides(tiling.sides[1]), _whole_strides(tiling.sides[0])
 
 
 def _whole_strides(side: float) -> int:

@@ -109,8 +109,7 @@ def _same_objects(found: Detections, owners: Tensor, cut: Tensor, windows: Tenso
     """Pairs of rows from two tiles, at least one of them cut, that agree where both tiles look."""
     rows = torch.arange(len(owners)).split(owners.bincount(minlength=len(windows)).tolist())
     has_cut = set(owners[cut].tolist())
-    touching = ((windows[:, None, :2] < windows[:, 2:]) & (windows[:, None, 2:] > windows[:, :2])).all(2)
-    for one, other in touching.triu(1).nonzero().tolist():
+    for one, other in _touching(windows):
         if not has_cut & {one, other} or not len(rows[one]) or not len(rows[other]):
             continue
         pair = windows[[one, other]]
@@ -121,6 +120,14 @@ def _same_objects(found: Detections, owners: Tensor, cut: Tensor, windows: Tenso
         best, partner = agreement.max(1)
         mutual = (best > _LEAST_AGREEMENT) & (agreement.argmax(0)[partner] == torch.arange(len(ours)))
         yield from torch.stack([ours[mutual], theirs[partner[mutual]]], 1).tolist()
+
+
+def _touching(windows: Tensor) -> Iterator[tuple[int, int]]:
+    """A table of all pairs would take gigabytes for the tiles of a large raster."""
+    for one, window in enumerate(windows):
+        later = windows[one + 1 :]
+        meets = ((window[:2] < later[:, 2:]) & (window[2:] > later[:, :2])).all(1)
+        yield from ((one, one + 1 + step) for step in meets.nonzero()[:, 0].tolist())
 
 
 def _agreement(ours: Tensor, theirs: Tensor, common: Tensor) -> Tensor:

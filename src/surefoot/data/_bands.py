@@ -176,14 +176,20 @@ class Windows:
     def __getitem__(self, window: tuple[slice, slice]) -> np.ndarray:
         return self.read(*window)[0]
 
-    def read(self, rows: slice = ALL, columns: slice = ALL) -> tuple[np.ndarray, np.ndarray | None]:
-        """The pixels, and `(h, w)` which of them have no value in any band. None if all have one."""
+    def read(
+        self, rows: slice = ALL, columns: slice = ALL, *, for_map: bool = False
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The pixels, and `(h, w)` which of them have no value in any band. None if all have one.
+
+        Args:
+            for_map: Tell those even if the run pays no regard to them.
+        """
         values, missing = self._image.read(rows, columns, self._chosen)
         if self.bands.is_rgb:
             is_ready = values.dtype == np.uint8 and not self.raster
             values, missing = (
                 values if is_ready else as_bytes(values),
-                None if self.bands.converts else missing,
+                None if self.bands.converts and not for_map else missing,
             )
         else:
             values = self._image.floats(values, missing)
