@@ -20,7 +20,7 @@ import surefoot
 from surefoot._engine import inference
 from surefoot._engine.terminal import Terminal
 from surefoot._stored import load_tensors, save_tensors
-from surefoot._tasks import lidar, results
+from surefoot._tasks import image_results, lidar
 from surefoot.data import Sample
 from surefoot.data._io import video
 from tests.cli import program
@@ -371,7 +371,7 @@ def test_an_interruption_leaves_no_mixture(stored, tmp_path, monkeypatch, capsys
     images = inputs(stored, "rotated")
     predict(stored / "rotated/other.safetensors", tmp_path, *images).succeeded()
     old = results_in(tmp_path)
-    monkeypatch.setattr(results, "write_picture", stop)
+    monkeypatch.setattr(image_results, "write_picture", stop)
     with pytest.raises(KeyboardInterrupt):
         load(stored, "rotated").predict_files(*images, out=tmp_path)
     assert results_in(tmp_path / ".earlier-results/1") == old and not list(tmp_path.glob("Task1_*"))
