@@ -28,6 +28,7 @@ from surefoot.data._lidar.box_json import levelled, read_cuboids, read_setup
 from surefoot.data._lidar.box_text import read_boxes
 from surefoot.data._lidar.geometry import read_calibration
 from surefoot.data._lidar.kitti_files import read_objects
+from surefoot.data._points.rooms import ROOM_COLUMNS, Room
 from surefoot.data._report import Findings
 from surefoot.data._rotated.results import read_results
 from surefoot.data._segmentation.class_list import read_class_list
@@ -65,6 +66,11 @@ def cloud(path):
 
 def cuboids(path):
     finite(levelled({path: read_cuboids(path)}, None, path.parent, Findings())[path].boxes)
+
+
+def room(path):
+    cloud = Room("a", path, columns=ROOM_COLUMNS, objects={path: 2}).cloud()
+    assert cloud.points.shape == (len(cloud.labels), 3)
 
 
 def calibration(path):
@@ -125,6 +131,7 @@ FILES = {
     **{f"points_{kind}.txt": (text, read) for kind, (read, text, _) in POINT_FILES.items()},
     **{name: (write(POINTS[:24]), cloud) for name, write in CLOUDS.items()},
     **{name: (write(), cloud) for name, write in MORE_CLOUDS.items()},
+    "wall_1.txt": ("1.5 2 3 4 5 6\n1.5 2 3 185\x00187 9\n1.\x160 2 3 4 5 6\n", room),
     "labels.npy": (lidar.npy(np.arange(9)), read_point_labels),
     "scan.label": (np.arange(48, 57, dtype="<u4").tobytes(), read_point_labels),
     "image.jpg": (picture("JPEG", exif=trees.exif(6)), image),

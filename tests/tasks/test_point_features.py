@@ -138,6 +138,19 @@ def test_a_bare_table_of_colours_is_not_taken_for_intensity(tmp_path):
     assert (named.features, named.warnings) == (("intensity", "ring"), ())
 
 
+def test_fine_tuning_reads_a_bare_table_as_its_start_did(tmp_path):
+    def write(path, xyz, labels):
+        np.save(path, np.c_[xyz, made.colours(labels)])
+        np.save(made.at(tmp_path / "data/labels" / path.parent.name / path.name), labels)
+
+    data = made.folder(tmp_path / "data", write, suffix="npy")
+    train(data, tmp_path / "start", 3, intensity=True)
+    _, record = train(data, tmp_path / "tuned", 3, pretrained=tmp_path / "start")
+    assert (record["settings"]["features"], record["settings"]["columns"]) == (["intensity"], None)
+    with pytest.raises(InputError, match="the run that is fine-tuned takes intensity"):
+        train(data, tmp_path / "other", 3, pretrained=tmp_path / "start", features="column4")
+
+
 def test_an_aerial_tile_gets_its_own_voxels_and_returns_and_may_lack_classes(tmp_path):
     def write(path, xyz, labels):
         made.las(path, xyz + made.MAP, 2 + 4 * labels, return_number=1 + labels)

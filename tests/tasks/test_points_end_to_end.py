@@ -98,7 +98,7 @@ def test_wrong_inputs_are_explained(demo, sequences, tmp_path):
     evaluate(demo, data=sequences).failed("has 19 classes, but the model has 6")
     evaluate(demo, "--split", "test").failed("has no labelled split 'test'")
     evaluate(demo, "voxel_size=1").failed("voxel_size can be set only in training")
-    predict(demo, tmp_path, demo / "data/classes.txt").failed("is not a point cloud")
+    predict(demo, tmp_path, demo / "data/classes.txt").failed("has no line of numbers")
     predict(demo, tmp_path, demo / "data/images").failed("holds no point cloud")
     twins = [
         shutil.copy(demo / f"data/clouds/{one}/0000.ply", tmp_path / f"a.{kind}")

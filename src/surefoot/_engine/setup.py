@@ -162,7 +162,8 @@ def _open_for_training(
     terminal: Terminal,
 ) -> Any:
     """What the run that is fine-tuned was trained on is not held out now."""
-    known, options = request.known, request.task_type.check_options(request.spec, settings)
+    reading = request.task_type.reading_like(settings, start.header) if start else settings
+    known, options = request.known, request.task_type.check_options(request.spec, reading)
     if start:
         earlier = world.from_main(lambda: RunData.load(start.path.parent, start.header))
         known = replace(earlier, description=known.description if known else {}, is_start=True)

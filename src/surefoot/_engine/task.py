@@ -96,6 +96,11 @@ class Task(ABC):
         return {}
 
     @classmethod
+    def reading_like(cls, settings: Any, start: Mapping[str, Any]) -> Any:
+        """The settings for `check_options`, when the run with the header `start` is fine-tuned."""
+        return settings
+
+    @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
         """Settings that come from the run being fine-tuned, whose header is `start`."""
         return {}

@@ -151,6 +151,10 @@ class PointSegmentation(Task):
         return {"choice": choice if spec.uses_images else None, "columns": settings.columns, "guess": guess}
 
     @classmethod
+    def reading_like(cls, settings: Any, start: Mapping[str, Any]) -> Any:
+        return replace(settings, **cls.inherited(settings, start, None))
+
+    @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
         own = {name: start["settings"].get(name) for name in ("features", *SWITCHED)}
         taken = asked_features(replace(settings, **own))
