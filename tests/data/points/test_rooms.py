@@ -83,6 +83,23 @@ def test_rooms_with_classes_of_their_own(s3dis):
     assert dataset.report.values == [[3], [4], [7], [8], [9]]
 
 
+@pytest.mark.parametrize(
+    ("line", "phrase"),
+    [("1 2 3 4 5 6 7", "has no names for its 7 columns"), ("1 2 3 0 -1 0", "has negative colours")],
+)
+def test_rooms_with_other_columns(tmp_path, line, phrase):
+    made.at(tmp_path / "Area_1/a/Annotations/wall_1.txt").write_text(line)
+    assert phrase in said(open_dataset(tmp_path))
+
+
+def test_clouds_that_only_share_these_layouts_names(tmp_path):
+    for name in ("area1_north", "coord", "other"):
+        np.save(tmp_path / name, np.ones((5, 4)))
+    assert {name: rows.shape for name, rows in found(tmp_path).items()} == dict.fromkeys(
+        ("area1_north", "coord", "other"), (5, 4)
+    )
+
+
 def test_a_list_chooses_another_area_or_some_rooms(s3dis):
     (s3dis / "val.txt").write_text("Area_1\n")
     assert names(open_dataset(s3dis))["train"] == ["Area_2/hallway_1", "Area_5/office_1"]

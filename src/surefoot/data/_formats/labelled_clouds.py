@@ -58,11 +58,8 @@ def suits(root: Path) -> bool:
     first = next(iter(_scenes(root)), None)
     if not (first and (is_las(first) or find_file(root, CLASS_LIST))):
         return False
-    has_boxes = folder_at(root, "labels") or folder_at(first.source.parents[1], "labels")
-    try:
-        return (is_las(first) and not has_boxes) or _has_labels(first, None if has_boxes else first)
-    except InputError:  # The check will say what is wrong with it.
-        return not has_boxes
+    has_boxes = any(path.stem == first.source.stem for path in walk(root, (".txt", ".json"), recursive=True))
+    return (is_las(first) and not has_boxes) or _has_labels(first, None if has_boxes else first)
 
 
 def _scenes(root: Path) -> list[Scene]:

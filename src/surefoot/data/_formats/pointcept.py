@@ -18,12 +18,13 @@ _SCANNET = numbered_classes(
     ]
 )
 _LABELS = ("segment.npy", "segment20.npy", "segment200.npy")
+_FOLDERS_TRIED = 5
 _DEPTH = 2  # Waymo's frames are in a folder for each drive.
 
 
 def recognise(root: Path) -> bool:
     tops = (top for name, top in subfolders(root).items() if name in SPLIT_NAMES or AREA.fullmatch(name))
-    return any(any(folders_where(has_arrays, top, _DEPTH)) for top in tops)
+    return any(any(folders_where(has_arrays, top, _DEPTH, _FOLDERS_TRIED)) for top in tops)
 
 
 def suits(root: Path) -> bool:

@@ -4,16 +4,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from surefoot.data._classes import CLASS_LIST, UNLABELLED_NAMES, checked_names, class_key, distinct_classes
-from surefoot.data._io.clouds import CLOUD_FOLDERS
+from surefoot.data._io.clouds import CLOUD_FOLDERS, open_cloud
+from surefoot.data._io.columns import usual_names
 from surefoot.data._io.folders import find_file, name_under, subfolders, walk
-from surefoot.data._listing import Listing
+from surefoot.data._listing import SPLIT_NAMES, Listing
 from surefoot.data._points.dataset import PointDataset, Scene
 from surefoot.data._points.labels import UNLABELLED, LabelTable, listed_classes, numbered_classes
-from surefoot.data._points.rooms import AREA, ROOM_COLUMNS, S3DIS, Room, is_room, objects_in, split_rooms
+from surefoot.data._points.rooms import (
+    AREA,
+    ROOM_COLUMNS,
+    S3DIS,
+    Room,
+    is_room,
+    objects_in,
+    room_columns,
+    split_rooms,
+)
 from surefoot.data._registry import register_format
 from surefoot.data._report import first_few
 
 _CLUTTER = {"stairs": "clutter"}  # It is in the download, but not among the benchmark's classes.
+_INNER = {*CLOUD_FOLDERS, *SPLIT_NAMES, "labels"}  # These are parts of a plain folder of clouds.
 
 
 def _areas(root: Path) -> list[Path]:
@@ -22,7 +33,7 @@ def _areas(root: Path) -> list[Path]:
 
 def _arrays(root: Path) -> Iterator[Path]:
     """`Area_1_office_1.npy`, or `Area_1/office_1.npy`."""
-    if root.name.lower() not in (*CLOUD_FOLDERS, "labels", "predictions"):  # Those are another layout's.
+    if root.name.lower() not in _INNER and root.parent.name.lower() not in CLOUD_FOLDERS:
         yield from (path for path in walk(root, (".npy",), recursive=False) if AREA.match(path.name))
         for area in _areas(root):
             yield from walk(area, (".npy",), recursive=False)
@@ -30,7 +41,10 @@ def _arrays(root: Path) -> Iterator[Path]:
 
 def recognise(root: Path) -> bool:
     rooms = (room for area in _areas(root) for room in subfolders(area).values())
-    return any(map(is_room, rooms)) or any(_arrays(root))
+    if any(map(is_room, rooms)):
+        return True
+    first = next(_arrays(root), None)  # Anybody's tiles may be called areas.
+    return first is not None and tuple(next(open_cloud(first).chunks)) == usual_names(len(ROOM_COLUMNS))
 
 
 class _S3dis(PointDataset):
@@ -59,9 +73,10 @@ class _S3dis(PointDataset):
         )
         scenes = scenes if rooms else [Scene(name_under(root, path), path) for path in _arrays(root)]
         listing.splits = split_rooms(listing, scenes)
+        columns = room_columns(path for objects in rooms.values() for path in objects)
         for scene in (*scenes, *unlabelled):
-            scene.columns = ROOM_COLUMNS
-        super().__init__(listing, table, columns=ROOM_COLUMNS)
+            scene.columns = columns
+        super().__init__(listing, table, columns=columns)
 
 
 def _name(room: Path) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from surefoot.data._check import IMAGES, Check, Progress, Scanner
 from surefoot.data._classes import CLASS_LIST, require_few_classes
 from surefoot.data._dataset import Dataset, Sample
-from surefoot.data._io.columns import column_names
+from surefoot.data._io.columns import COLOURS, column_names
 from surefoot.data._io.las import crs_unit
 from surefoot.data._leaks import Content, find_leaks
 from surefoot.data._listing import SPLIT_NAMES
@@ -48,6 +48,10 @@ from surefoot.errors import InputError
 
 _FAR_METRES = 100
 _MOST_VALUES = 2**14  # More than there can be classes, so a wrong one is always among them.
+_SIGNED_COLOURS = (
+    "has negative colours, which count as 0: they may be normals, or have been centred",
+    "Store colours from 0 to 1, 255 or 65,535, or say what the columns are with columns=.",
+)
 _USUAL_PHOTOS = PhotoChoice()
 
 
@@ -172,6 +176,7 @@ def _facts(scene: Scene, cloud: Cloud) -> Facts:
     some = {name: column[rows[some_rows(len(rows))]] for name, column in cloud.properties.items()}
     # A second classification may be a feature, but not the one that is to be learnt.
     answers = [name for name in label_names(some) if np.array_equal(cloud.properties[name], labels)]
+    is_signed = "colour" in features_of(some) and any((some[name] < 0).any() for name in COLOURS)
     return Facts(
         len(cloud.points),
         len(finite),
@@ -181,7 +186,7 @@ def _facts(scene: Scene, cloud: Cloud) -> Facts:
         counts[:_MOST_VALUES].tolist(),
         survey(finite, labels[is_finite]),
         crs_unit(scene.source) if not scene.read and is_las(scene) else None,
-        cloud.notes,
+        (*cloud.notes, *[_SIGNED_COLOURS] * is_signed),
         *cloud.digests(labels),
     )
 

@@ -1,7 +1,8 @@
 """Clouds that are folders: S3DIS's rooms, with a file an object, and Pointcept's, with a file a property."""
 
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -10,9 +11,10 @@ import numpy as np
 
 from surefoot.data._io.clouds import CLOUD_SUFFIXES
 from surefoot.data._io.columns import AXES, COLOURS, Columns
-from surefoot.data._io.folders import entries, find_file, folder_at, name_under, subfolders, walk
+from surefoot.data._io.folders import entries, folder_at, name_under, subfolders, walk
 from surefoot.data._io.npy import read_array
-from surefoot.data._io.records import Rows
+from surefoot.data._io.records import Rows, read_at
+from surefoot.data._io.text import split_fields
 from surefoot.data._io.text_clouds import open_text
 from surefoot.data._listing import Listing, find_lists, listed_names
 from surefoot.data._points.dataset import Cloud, Scene, cloud_from
@@ -29,10 +31,12 @@ ROOM_COLUMNS = (*AXES, *COLOURS, "label")
 AREA = re.compile(r"area[_ -]?([0-9]+)(?![0-9])", re.IGNORECASE)
 COORDINATES = "coord.npy"
 
+_ROOM_WIDTH = 6
 _VALIDATION_AREA = 5
 _OBJECT = re.compile(r"(.+?)_[0-9]+(?: .*)?")  # Copies of the download have "wall_3 (1)".
 _STRAY = re.compile(r"[^\t -~]")
 _MOST_LINES_MENDED = 3
+_LONGEST_LINE = 1000
 # Each file, its name among a cloud's columns, and its width.
 _ARRAYS = {
     COORDINATES: ("xyz", 3),
@@ -40,6 +44,7 @@ _ARRAYS = {
     "normal.npy": ("normal", 3),
     "strength.npy": ("intensity", 1),
 }
+_BESIDE = (*list(_ARRAYS)[1:], "segment.npy", "segment20.npy", "instance.npy")
 
 
 @dataclass(eq=False, repr=False)
@@ -89,11 +94,18 @@ def _mended(path: Path, notes: list[tuple[str, str]], rows: Rows) -> Rows:
     for place in faulty if len(faulty) <= _MOST_LINES_MENDED else ():
         number, text = rows[place]
         spaced = _STRAY.sub(" ", text)
-        is_space = len(spaced.split()) == len(ROOM_COLUMNS) - 1
+        is_space = len(spaced.split()) == _ROOM_WIDTH
         rows[place] = number, spaced if is_space else _STRAY.sub("0", text)
         problem = f"line {number} of {path.name} has a stray character, and was read as {rows[place][1]!r}"
         notes.append((problem, "S3DIS is published with a few of these."))
     return rows
+
+
+def room_columns(paths: Iterable[Path]) -> Sequence[str] | None:
+    """S3DIS's, unless the first of these text files' lines has another number of values."""
+    lines = (line for path in paths for line in read_at(path, 0, _LONGEST_LINE).splitlines() if line.strip())
+    width = len(split_fields(next(lines, b"").decode("latin-1").replace("\0", ""), _ROOM_WIDTH))
+    return ROOM_COLUMNS if width in (0, 1, _ROOM_WIDTH) else None  # A lone value is a count or a title.
 
 
 def objects_in(folder: Path) -> dict[Path, str]:
@@ -128,7 +140,7 @@ class Arrays(Scene):
         return [*self.beside, *super().files]
 
     def cloud(self) -> Cloud:
-        arrays = {path: read_array(path) for path in (self.source, *self.files[: len(self.beside)])}
+        arrays = {path: read_array(path) for path in (self.source, *self.beside)}
         count = len(arrays[self.source])
         for path, values in arrays.items():
             width = _ARRAYS[path.name.lower()][1]
@@ -146,32 +158,36 @@ class Arrays(Scene):
 
 
 def has_arrays(folder: Path) -> bool:
-    return find_file(folder, COORDINATES) is not None
+    return os.path.isfile(folder / COORDINATES)  # noqa: PTH113 (it never raises)
 
 
-def folders_where(test: Callable[[Path], bool], top: Path, depth: int) -> Iterator[Path]:
-    """`top`, or else those up to `depth` below it."""
+def folders_where(
+    test: Callable[[Path], bool], top: Path, depth: int, most: int | None = None
+) -> Iterator[Path]:
+    """`top`, or else those up to `depth` below it. At `most` so many are tried in each folder."""
     if test(top):
         yield top
     else:
-        for child in subfolders(top).values() if depth else ():
-            yield from folders_where(test, child, depth - 1)
+        for child in list(subfolders(top).values())[:most] if depth else ():
+            yield from folders_where(test, child, depth - 1, most)
 
 
 def loose_scenes(given: Path, files: Sequence[tuple[str, Path]]) -> list[Scene]:
     """To predict on, outside any dataset. `files` are the named clouds that `given` is or holds."""
     scenes: list[Scene] = []
-    arrays = {path.parent for _, path in files if path.name.lower() == COORDINATES}
+    places = {path.parent for _, path in files if path.name == COORDINATES}
+    arrays = {place for place in places if any((place / name).exists() for name in _BESIDE)}
     for name, path in files:
-        if path.name.lower() == COORDINATES:
+        if path.parent in arrays and path.name == COORDINATES:
             scenes.append(Arrays.of(name.rpartition("/")[0] or path.parent.name, path.parent))
         elif path.suffix.lower() == ".txt" and (is_room(path.parent) or is_room(path.parents[1])):
-            scenes.append(Room(name, path, columns=ROOM_COLUMNS, objects={path: 0}))
+            scenes.append(Room(name, path, columns=room_columns([path]), objects={path: 0}))
         elif not (path.parent in arrays and path.suffix.lower() == ".npy"):
             scenes.append(Scene(name, path))
     for folder in folders_where(is_room, given, 2) if given.is_dir() else ():
         name = folder.name if folder == given else name_under(given, folder / "_").removesuffix("/_")
-        scenes.append(Room(name, folder, columns=ROOM_COLUMNS, objects=dict.fromkeys(objects_in(folder), 0)))
+        objects = dict.fromkeys(objects_in(folder), 0)
+        scenes.append(Room(name, folder, columns=room_columns(objects), objects=objects))
     return scenes
 
 

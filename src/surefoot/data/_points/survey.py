@@ -171,7 +171,7 @@ def label_problem(
     runs = [[value for value in own if value >= 0] for own in values]
     lengths = [len(own) for own in runs if own and own[0] <= 1 and own[-1] - own[0] + 1 == len(own)]
     # Objects are numbered afresh in each cloud, while classes leave gaps where a cloud lacks them.
-    is_counted = len(lengths) == len(runs) > 2 and len(set(lengths)) > 2 and min(lengths) > 5
+    is_counted = count > known and len(lengths) == len(runs) and len(set(lengths)) > 2 and min(lengths) > 5
     hint = "Check that the labels are the column or file with the points' classes, in the points' order."
     if is_too_many and coherence < 0.5:
         return f"the labels seem to be a measurement, such as intensity: they have {count:,} values", hint
