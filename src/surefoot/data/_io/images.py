@@ -66,7 +66,7 @@ def read_image(path: str | os.PathLike[str], *, bands: Literal["rgb", "all"] = "
     if bands not in ("rgb", "all"):
         hint = "To choose some, index the last axis of all of them."
         raise InputError(f"bands is {bands!r}, but must be 'rgb' or 'all'", argument="bands", hint=hint)
-    image = StoredImage(user_path(path))
+    image = StoredImage(user_path(path), as_picture=bands == "rgb")
     if bands == "all":
         return image.whole()
     advice = 'For its own values, use read_image(path, bands="all").'
@@ -120,10 +120,12 @@ def mask_window(raster: Raster, rows: slice = ALL, columns: slice = ALL) -> RawM
     path, nodata = raster.path, raster.nodata
     if "JPEG" in raster.compression:
         raise InputError("is a JPEG, whose compression changes labels", source=path, hint=_EXPORT_AGAIN)
-    if len(raster.pages) > 1 or raster.channels - raster.alpha not in (1, 3):
+    if len(raster.pages) > 1 or raster.channels > 4:
         problem = "holds several pages" if len(raster.pages) > 1 else f"has {raster.channels} bands"
         raise InputError(problem, source=path, hint=_ONE_MASK)
     values = raster.read(rows, columns)
+    if raster.channels in (2, 4) and not raster.alpha and (values[..., -1] != 255).any():  # or it is opaque
+        raise InputError(f"has {raster.channels} bands", source=path, hint=_ONE_MASK)
     if values.dtype not in (np.uint8, np.uint16):
         is_class = nodata is None or 0 <= nodata <= MAX_VALUE
         unlabelled = (values == -1) | np.isnan(values) | (False if is_class else values == nodata)

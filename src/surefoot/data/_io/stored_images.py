@@ -19,6 +19,7 @@ Alpha = Literal["", "mask", "empty", "unread"]
 _BITS, _PHOTOMETRIC, _ORIENTATION, _EXTRA_SAMPLES = 258, 262, 274, 338
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
 _PREMULTIPLIED = 1
+_LARGEST_PICTURE = 2**26  # pixels
 _BRIGHTEST_OF_12_BITS = 4095
 _NARROWEST_IN_BYTES = 1024  # The high bytes of a narrower range are a few levels of one grey.
 LARGEST_VALUE = 1e30  # Beyond it are the ends of float32, which tools write for nodata.
@@ -40,14 +41,19 @@ def describe_bands(count: int, dtype: object) -> str:
     return f"{count} band{'s' * (count != 1)} of {dtype}"
 
 
-def raster_of(path: Path) -> tuple[Raster | None, int]:
-    """A TIFF and its orientation, unless it is a picture whose colours Pillow converts."""
+def raster_of(path: Path, *, as_picture: bool = False) -> tuple[Raster | None, int]:
+    """A TIFF and its orientation, unless it is a picture whose colours Pillow converts.
+
+    Args:
+        as_picture: Those include JPEG's, which GDAL gives a little differently from what older runs learnt.
+    """
     if not is_tiff(path):
         return None, 1
     raster, tags = Raster(path), short_tags(path)
     kind = tags.get(_PHOTOMETRIC)
     is_converted = (
         kind in (_CMYK, _LAB)
+        or (kind == _YCBCR and as_picture and raster.size[0] * raster.size[1] <= _LARGEST_PICTURE)
         or (kind == _WHITE_IS_ZERO and raster.channels == 1)
         or (kind != _PALETTE and tags.get(_BITS, 8) < 8)
         or (kind == _RGB and raster.channels == 4 and tags.get(_EXTRA_SAMPLES) == _PREMULTIPLIED)
@@ -93,6 +99,7 @@ class StoredImage:
         alpha_number: A channel that is tagged as alpha is a band if it has this number, from 1.
         any_alpha: Without this, only if it could be one.
         nodata: In place of the file's.
+        as_picture: As for `raster_of`.
 
     Attributes:
         size: The upright (height, width).
@@ -107,9 +114,10 @@ class StoredImage:
         alpha_number: int = 0,
         any_alpha: bool = False,
         nodata: float | None = None,
+        as_picture: bool = False,
     ) -> None:
         self.path, self.nodata = source if isinstance(source, Path) else None, nodata
-        self.raster, orientation = raster_of(self.path) if self.path else (None, 1)
+        self.raster, orientation = raster_of(self.path, as_picture=as_picture) if self.path else (None, 1)
         self._file, self._alpha = self.raster, ""
         self._missing: np.ndarray | None = None
         if raster := self.raster:
@@ -187,7 +195,7 @@ class StoredImage:
     def rgb_bands(self, advice: str) -> tuple[int, ...]:
         """Those that a viewer shows as red, green and blue. It warns if there are others."""
         file, kind = self._file, self._file and short_tags(self._file.path).get(_PHOTOMETRIC)
-        is_grey = self.bands == 1 or bool(file and (file.is_stacked or (file.alpha and self.bands == 2)))
+        is_grey = self.bands == 1 or (self.bands, self.dtype) == (2, np.uint8) or bool(file and file.is_stacked)
         if not (is_grey or self.bands == 3 or kind in (_RGB, _YCBCR)):
             raise InputError(f"has {self}, and does not say which are RGB", source=self.path, hint=advice)
         chosen = (1, 1, 1) if is_grey else (1, 2, 3)
