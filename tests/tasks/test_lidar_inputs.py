@@ -174,3 +174,12 @@ def test_labels_with_no_2d_boxes_are_scored_in_3d(tmp_path, image_box):
     car = scores(done)["Car"]
     assert (car["3d"]["r40"], car["bev"]["r40"], car["2d"]["r40"]) == ([100] * 3, [100] * 3, [None] * 3)
     assert "48 of 48 labels have no 2D boxes" in done.err
+
+
+def test_a_cropped_run_is_scored_on_what_its_camera_sees(tmp_path, capsys):
+    cars = np.array([CAR, CAR * (-1, 1, 1, 1, 1, 1, 1)])
+    labels = kitti_lines(cars).replace("0 0 0 0 0 0 0", "0 0 0 200 190 500 300", 1)
+    kitti_frame(tmp_path / "data", labels=labels, points=marked(CAR, cars).astype("f4"))
+    _, run = trained(tmp_path / "data", tmp_path / "run", fov_only=True)
+    assert run.evaluate(split="train")["Car"]["2d"]["r11"][1] is not None
+    assert "1 of 2 boxes lie outside the camera's view, to which this run crops" in capsys.readouterr().err

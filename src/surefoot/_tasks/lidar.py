@@ -15,12 +15,13 @@ from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import Source
+from surefoot._stored import Header
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
 from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
 from surefoot._tasks.scan_results import ScanWriter
 from surefoot.data._io.columns import column_names
-from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, extent_of
+from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, columns_in, extent_of, outside_view
 from surefoot.data._lidar.geometry import within
 from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, Origin, is_far, shifted
 from surefoot.data._report import first_few
@@ -185,9 +186,9 @@ class LidarDetection(Detection):
             settings.features != "auto"
             and INTENSITY in features
             and not earlier
-            and INTENSITY not in _columns(frames)
+            and INTENSITY not in columns_in(frames)
         ):
-            hint = f"Besides x, y and z, they have {first_few(_columns(frames), 20) or 'nothing'}."
+            hint = f"Besides x, y and z, they have {first_few(columns_in(frames), 20) or 'nothing'}."
             raise InputError("no scan has an intensity", source=dataset.root, argument="features", hint=hint)
         with_cameras = [frame.is_cropped for frame in frames if frame.camera]
         settings = replace(
@@ -216,7 +217,9 @@ class LidarDetection(Detection):
     def training_data(self, source: Source) -> TrainingData:
         settings, bounds, database = self.settings, self.settings.point_range, None
         self._check_coverage(source)
-        self._unused = [name for name in _columns(source.samples) if name not in self.inputs.reading.features]
+        self._unused = [
+            name for name in columns_in(source.samples) if name not in self.inputs.reading.features
+        ]
         counts = settings.ground_truth_sampling * (len(self.classes) // len(settings.ground_truth_sampling))
         if any(counts):
             folder = settings.cache("objects")
@@ -305,32 +308,40 @@ class LidarDetection(Detection):
 
     def metric(self, dataset: Any, split: str) -> Metric:
         """By KITTI's rules where they apply, and else by 3D IoU."""
+        frames, asked, warn = dataset.split(split), self.settings.metric, self.terminal.warn
         self.warn_of_intensity(dataset.report.max_intensity)
-        asked, labels = (
-            self.settings.metric,
-            [one.objects for one in dataset.split(split) if one.objects is not None],
-        )
+        outside, is_cropped = outside_view(frames), any(frame.is_cropped for frame in frames)
+        if isinstance(self.description, Header):  # Training has shown the check's warnings.
+            self._warn_of_misreading(frames, outside if is_cropped else None)
+        labels = [frame.scored_objects for frame in frames if frame.objects is not None]
         if asked == "kitti" and not labels:
             hint = "Its difficulties need KITTI's labels and calibration. Use metric=iou."
             raise InputError("cannot be scored with metric=kitti", source=dataset.root, hint=hint)
-        if asked != "iou" and labels:
-            counted, unseen = (
-                objects_counted(labels, self.classes, by_image=asked == "auto"),
-                why_unseen(labels),
-            )
-            is_all_around = any(one.camera and not one.is_cropped for one in dataset.split(split))
-            if asked == "kitti" or (any(counted.values()) and not is_all_around):
-                if unseen:
-                    self.terminal.warn(unseen)
-                warn_of_few_objects(counted, self.terminal.warn)
-                return KittiAP(self.classes, device=self.device)
-            reason = (
-                "KITTI's AP is for what the camera sees"
-                if is_all_around
-                else "no label's 2D box is tall and visible enough for KITTI's AP"
-            )
-            self.terminal.warn(f"{reason}, so scoring is by 3D IoU alone")
+        if asked == "iou" or not labels:
+            return Box3DAP(self.classes, device=self.device)
+        if asked == "auto" and outside and not is_cropped:
+            warn("KITTI's AP is for what the camera sees, so scoring is by 3D IoU alone")
+        elif asked == "auto" and not any(objects_counted(labels, self.classes, by_image=True).values()):
+            warn("no label's 2D box is tall and visible enough for KITTI's AP, so scoring is by 3D IoU alone")
+        else:
+            if unseen := why_unseen(labels):
+                warn(unseen)
+            warn_of_few_objects(objects_counted(labels, self.classes), warn)
+            return KittiAP(self.classes, device=self.device)
         return Box3DAP(self.classes, device=self.device)
+
+    def _warn_of_misreading(self, frames: Sequence[Frame], cropped_away: str | None) -> None:
+        warn, bounds = self.terminal.warn, self.settings.point_range
+        remarks = {
+            tuple(one): frame.source for frame in frames[::-1] if frame.facts for one in frame.facts.remarks
+        }
+        for (problem, hint), source in remarks.items():
+            warn(f"{source}: {problem}. {hint}")
+        if cropped_away:
+            warn(f"{cropped_away}, to which this run crops scans. fov_only=false keeps them.")
+        boxes = _learnable(frames, self.inputs.origin)[0]
+        if len(boxes) and not within(boxes, bounds).any():
+            warn(f"no object lies within the model's range of {list(bounds)}{self._about()}")
 
     def draw(self, loaded: Scan) -> tuple[str, np.ndarray]:
         frame, found = loaded.frame, above(self.predict(loaded), self.settings.draw_threshold)
@@ -358,11 +369,6 @@ def _with_origin(settings: LidarSettings) -> LidarSettings:
         return replace(settings, origin=NO_SHIFT if origin == "auto" else origin)
     origin = tuple(middle.round().tolist()) if isinstance(origin, str) else origin
     return replace(settings, origin=origin, point_range=tuple((bounds - origin).round(6).ravel().tolist()))
-
-
-def _columns(frames: Sequence[Frame]) -> list[str]:
-    """Those that any has, besides x, y and z."""
-    return list(dict.fromkeys(name for frame in frames if frame.facts for name in frame.facts.columns))
 
 
 def _learnable(frames: Sequence[Frame], origin: Origin = NO_SHIFT) -> tuple[np.ndarray, np.ndarray]:

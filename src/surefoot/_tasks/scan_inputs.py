@@ -9,7 +9,7 @@ import torch
 from surefoot._tasks.inputs import given_array
 from surefoot.data._io.columns import AXES, Columns, column_names
 from surefoot.data._lidar.dataset import Frame
-from surefoot.data._lidar.scans import INTENSITY, Reading, centre_of, shifted
+from surefoot.data._lidar.scans import INTENSITY, Reading, centre_of, remarks_on, shifted
 from surefoot.data._points.features import columns_of, feature_names
 from surefoot.data._samples import checked_points, naming
 from surefoot.structures import Detections
@@ -22,7 +22,7 @@ class Scan(NamedTuple):
     Attributes:
         frame: None for an array.
         points: `(P, 3 + features)` float32, about `origin`, which is float64.
-        remark: What its file left open.
+        remark: What its file left open or has lost.
     """
 
     frame: Any
@@ -54,7 +54,7 @@ class ScanInputs:
 
     def of_frame(self, frame: Frame) -> Scan:
         cloud = frame.cloud()
-        remark = f"{cloud.assumed}. {cloud.hint}" if cloud.assumed else None
+        remark = " ".join(map(". ".join, remarks_on(cloud, None if frame.read else frame.source)))
         return self._scan(frame, frame.points_in(cloud), remark)
 
     def of_array(self, sample: object) -> Scan:

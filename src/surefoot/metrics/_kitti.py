@@ -208,7 +208,7 @@ class KittiAP(Metric):
             raise bad_argument(self._name, "sample", repr(sample), allowed, hint)
         names = [self.classes[label] for label in labels]
         self._add_objects(
-            sample.objects, sample.camera.to_objects(boxes, names, scores, fov_only=sample.is_cropped)
+            sample.scored_objects, sample.camera.to_objects(boxes, names, scores, fov_only=sample.is_cropped)
         )
 
     def _add_objects(self, labels: KittiObjects, results: KittiObjects) -> None:

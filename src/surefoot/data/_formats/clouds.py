@@ -19,7 +19,7 @@ from surefoot.data._repeats import Repeats
 from surefoot.errors import InputError
 
 _LABEL_FOLDERS = ("labels", "label", "boxes", "annotations")
-_FILES_JUDGED = 1000
+_FILES_JUDGED, _SCENES_JUDGED = 1000, 8
 _SCENE_FOLDERS = ("lidar", "pcd")  # SUSTechPOINTS', beside `label`
 
 
@@ -38,8 +38,9 @@ class _Part(NamedTuple):
 
     def matching(self, suffix: str) -> list[Path]:
         """Among its first label files with that suffix, those that are named after a cloud."""
-        stems = {comparable(path.stem) for path in _first(self.clouds, CLOUD_SUFFIXES, self.nested)}
-        labels = _first(self.labels, (suffix,), self.nested) if stems and self.labels else []
+        labels = _first(self.labels, (suffix,), self.nested) if self.labels else []
+        clouds = walk(self.clouds, CLOUD_SUFFIXES, recursive=self.nested) if labels else ()
+        stems = {comparable(path.stem) for path in clouds}
         return [path for path in labels if comparable(path.stem) in stems]
 
 
@@ -62,33 +63,37 @@ def refuse(root: Path) -> None:
 
 def read(root: Path) -> LidarDataset:
     listing, parts = ScanFiles(root), list(_parts(root))
-    is_json = not any(part.matching(".txt") for part in parts) and any(one.matching(".json") for one in parts)
-    for part in parts:
-        _list(part, ".json" if is_json else ".txt", listing)
+    suffixes = [".json" if part.matching(".json") and not part.matching(".txt") else ".txt" for part in parts]
+    for part, suffix in zip(parts, suffixes, strict=True):
+        _list(part, suffix, listing)
     folders = [*(part.labels for part in parts if part.labels), *(part.clouds for part in parts), root]
     setup_file = next(filter(None, (find_file(one, box_json.LABELCLOUD_CLASSES) for one in folders)), None)
     setup = box_json.read_setup(setup_file) if setup_file else box_json.LabelCloudSetup()
-    if is_json or setup_file:  # The tools write no file for a scan that nobody has worked on.
+    if ".json" in suffixes or setup_file:  # The tools write no file for a scan that nobody has worked on.
         listing.excuse_unlabelled()
     listing.settle_splits(("train", "val", "test"))
 
     cuboids = {}
-    for frame in listing._samples() if is_json else ():
-        with listing.findings.catching(frame.label_file):
-            cuboids[frame.label_file] = box_json.read_cuboids(frame.label_file)
+    for path in filter(_is_json, (frame.label_file for frame in listing._samples())):
+        with listing.findings.catching(path):
+            cuboids[path] = box_json.read_cuboids(path)
     from_json = box_json.levelled(cuboids, setup.unit, root, listing.findings)
 
     def labelled(frame: Frame) -> Labelled | None:
         path = frame.files[1]
-        found = from_json.get(path) if is_json else read_boxes(path, length_first=setup.length_first)
+        found = from_json.get(path) if _is_json(path) else read_boxes(path, length_first=setup.length_first)
         if found is None:
             return None
         repeats = Repeats(map(class_key, found.names), found.boxes)
         listing.findings += repeats.findings(path, lambda row: place_in(path, found.lines[row]))
-        names, lines = (tuple(compress(each, repeats.kept)) for each in (found.names, found.lines))
-        return Labelled(found.boxes[repeats.kept], names, lines)  # type: ignore[arg-type]
+        kept = repeats.kept
+        return Labelled(found.boxes[kept], (*compress(found.names, kept),), (*compress(found.lines, kept),))
 
     return listing.dataset(LidarDataset, labelled, setup.classes)
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
 
 
 def _list(part: _Part, suffix: str, listing: ScanFiles) -> None:
@@ -132,6 +137,8 @@ def _scenes(split: str, folder: Path) -> list[_Part]:
     """SUSTechPOINTS keeps each recording in a folder of its own."""
     children = subfolders(folder)
     if children.keys() & {*CLOUD_FOLDERS, *_LABEL_FOLDERS} or _first(folder, CLOUD_SUFFIXES, False):
+        return []
+    if not any(first_folder(child, _SCENE_FOLDERS) for child in islice(children.values(), _SCENES_JUDGED)):
         return []
     scenes = [
         _Part(split, clouds, first_folder(child, ["label"]), True, f"{child.name}/")

@@ -31,15 +31,26 @@ from surefoot.data._lidar.dataset import (
     Frame,
     LidarDataset,
     all_boxes,
+    columns_in,
     extent_of,
     finite,
     objects_of,
+    outside_view,
     place_in,
     reading_digest,
 )
 from surefoot.data._lidar.doubts import doubts
 from surefoot.data._lidar.geometry import count_points
-from surefoot.data._lidar.scans import STRAY_FRACTION, Reading, centre_of, cloud_of, feature_values, is_far
+from surefoot.data._lidar.scans import (
+    INTENSITY,
+    STRAY_FRACTION,
+    Reading,
+    centre_of,
+    cloud_of,
+    feature_values,
+    is_far,
+    remarks_on,
+)
 from surefoot.data._repeats import Repeats
 from surefoot.data._report import (
     DatasetReport,
@@ -55,8 +66,6 @@ from surefoot.errors import InputError
 
 _LEAST_BOXES_JUDGED = 10
 _POINTS_JUDGED = 2048
-_MOST_FRACTION_UNSEEN = 0.01
-_CENTIMETRE = 0.01
 _HUGE = 1e30
 
 
@@ -73,6 +82,7 @@ class LidarReport(DatasetReport):
         median_points: In a frame, after any cropping to the camera's view.
         most_points: Likewise.
         most_objects: In one frame.
+        columns: Those that the scans have besides x, y and z.
         point_range: The least x, y and z, then the greatest, of the boxes and of a typical frame's points.
         class_sizes: The mean (dx, dy, dz) of each class, or of all boxes for a class with none.
         class_bottoms: The mean z of the undersides, likewise.
@@ -86,6 +96,7 @@ class LidarReport(DatasetReport):
     median_points: int
     most_points: int
     most_objects: int
+    columns: tuple[str, ...]
     max_intensity: float
     point_range: tuple[float, ...]
     class_sizes: tuple[tuple[float, ...], ...]
@@ -94,7 +105,8 @@ class LidarReport(DatasetReport):
     def summary(self) -> str:
         counts = split_counts(self.frames, self.unlabelled_frames)
         objects = sum(map(sum, self.class_objects.values()))
-        return f"{counts} frames, typically {self.median_points:,} points; {objects:,} objects"
+        columns = f" with {first_few(self.columns, 20)}" if set(self.columns) - {INTENSITY} else ""
+        return f"{counts} frames, typically {self.median_points:,} points{columns}; {objects:,} objects"
 
     def class_columns(self) -> dict[str, list[str]]:
         columns = count_columns(self.class_objects)
@@ -137,15 +149,8 @@ def check(
 
 def _crops(dataset: Dataset, asked: Literal["auto"] | bool, findings: Findings) -> bool:
     """Whether scans are cropped to their camera's view: by default, if that is all that is labelled."""
-    by_camera = defaultdict(list)
-    for frame in dataset._samples():
-        if frame.camera:
-            by_camera[frame.camera].append(frame.boxes)
-    seen = [camera.image_boxes(np.concatenate(boxes)).any(1) for camera, boxes in by_camera.items()]
-    total, outside = sum(map(len, seen)), sum(int((~own).sum()) for own in seen)
-    if asked is False or outside <= _MOST_FRACTION_UNSEEN * total:
+    if asked is False or not (problem := outside_view(dataset._samples())):
         return asked is not False
-    problem = f"{outside:,} of {total:,} boxes lie outside the camera's view"
     if asked == "auto":
         hint = "All of them are learnt and predicted. fov_only=true crops scans, as for KITTI itself."
         findings.warn(dataset._source, f"{problem}, so scans are not cropped to it", hint)
@@ -199,17 +204,11 @@ def _facts(frame: Frame, cloud: Columns) -> Facts:
     good = finite(Reading().points(cloud, frame.source), cloud)
     used = frame.sized(image_size).in_view(good)
     extent, intensity, step = [], 0.0, len(good) // _POINTS_JUDGED + 1
-    remarks = [[cloud.assumed, cloud.hint or ""]] if cloud.assumed else []
+    remarks = remarks_on(cloud, None if frame.read else frame.source)
     if len(used):
         some = used[:: -(-len(used) // _POINTS_JUDGED), :3].astype(np.float64)
         extent = np.quantile(some, [STRAY_FRACTION, 1 - STRAY_FRACTION], axis=0).round(2).ravel().tolist()
         intensity = float(used[:, 3].max())
-        if (
-            cloud.precision == np.float32
-            and (gap := np.spacing(np.float32(np.abs(extent).max()))) > _CENTIMETRE
-        ):
-            hint = "Export them again in float64, as LAS, or with an origin nearby."
-            remarks.append([f"has map coordinates in float32, which has rounded them to {gap:.2g} m", hint])
     names, columns = [name for name in cloud if name not in AXES], {}
     for name, values in zip(names, feature_values(cloud, names), strict=True):
         some = np.nan_to_num(values[::step].astype(np.float64)).clip(-_HUGE, _HUGE)
@@ -265,6 +264,7 @@ def _report(run: Check, dataset: LidarDataset) -> None:
         median_points=median_low([scan.used for scan in scans] or [0]),
         most_points=max((scan.used for scan in scans), default=0),
         most_objects=max((len(frame.labels) for frame in training), default=0),
+        columns=columns_in(training),
         max_intensity=max((scan.max_intensity for scan in scans), default=0.0),
         point_range=extent_of(training),
         class_sizes=tuple(map(tuple, means[:, 3:6].round(3).tolist())),
@@ -314,6 +314,9 @@ def _odd_scans(root: Path | str, frames: Iterable[Frame], is_centred: bool) -> F
             remarked[problem, hint].append(cloud)
     for (problem, hint), (first, *others) in remarked.items():
         found.warn(first, problem + f"; likewise {len(others):,} more" * bool(others), hint)
+    if any(INTENSITY in scan.columns for _, scan in facts):
+        bare = [cloud.name for cloud, scan in facts if scan.stored and INTENSITY not in scan.columns]
+        found.warn_of(bare, root, "other scans have an intensity, but it is missing, and so 0, in")
     if unit := [cloud.name for cloud, scan in facts if 0 < scan.max_intensity <= 1]:
         large = [cloud.name for cloud, scan in facts if scan.max_intensity > 16]
         problem = f"intensities end at 1 in {first_few(unit, 3)}, but are far larger in"

@@ -1,6 +1,7 @@
 """Frames, which are scans with 3D boxes, and datasets of them."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,7 @@ from surefoot.errors import InputError, _unknown_name
 OTHER = -1
 GREATEST_YAW = 4 * np.pi
 
+_MOST_FRACTION_UNSEEN = 0.01
 _BOX = "A box is (x, y, z, dx, dy, dz, yaw): the centre and the sides in metres, and the yaw in radians."
 
 
@@ -113,6 +115,16 @@ class Frame(Sample):
     @property
     def is_cropped(self) -> bool:
         return bool(self.camera and self.reading.fov_only)
+
+    @property
+    def scored_objects(self) -> KittiObjects | None:
+        """Its `objects`, but for those with no 2D box that cropping has removed."""
+        if not (self.objects and self.camera and self.is_cropped):
+            return self.objects
+        kept = self.objects.image_boxes[:, 3] != self.objects.image_boxes[:, 1]
+        if not kept.all():
+            kept |= self.camera.image_boxes(self.camera.to_boxes(self.objects)).any(1)
+        return self.objects.select(kept)
 
     def cloud(self) -> Any:
         return self.read() if self.read else read_columns(self.source, self.reading.columns)
@@ -237,6 +249,23 @@ def all_boxes(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, np.ndarr
     parts = [(one.boxes, one.labels, one.box_points) for one in (Frame("", Path()), *frames)]
     boxes, labels, box_points = map(np.concatenate, zip(*parts, strict=True))
     return boxes, labels, box_points
+
+
+def columns_in(frames: Iterable[Frame]) -> tuple[str, ...]:
+    """Those that any has, besides x, y and z."""
+    return tuple(dict.fromkeys(name for frame in frames if frame.facts for name in frame.facts.columns))
+
+
+def outside_view(frames: Iterable[Frame]) -> str | None:
+    """How many boxes their cameras do not see, if that shows objects to be labelled all around."""
+    by_camera = defaultdict(list)
+    for frame in frames:
+        if frame.camera:
+            by_camera[frame.camera].append(frame.boxes)
+    seen = [camera.image_boxes(np.concatenate(boxes)).any(1) for camera, boxes in by_camera.items()]
+    total, outside = sum(map(len, seen)), sum(int((~own).sum()) for own in seen)
+    is_many = outside > _MOST_FRACTION_UNSEEN * total
+    return f"{outside:,} of {total:,} boxes lie outside the camera's view" if is_many else None
 
 
 def reading_digest(frames: Sequence[Frame]) -> str:

@@ -197,6 +197,9 @@ def _mends(*, is_kitti: bool) -> dict[str, Mend]:
     else:
         mends[_LEVELS[0]] = lambda boxes, _: _raised(boxes, 1)
         mends["their yaw seems to be in degrees"] = lambda boxes, _: _turned(boxes, np.radians(boxes[:, 6]))
+        mends["their rotations seem to be radians, but were read as degrees"] = lambda boxes, _: _turned(
+            boxes, np.where(np.abs(boxes[:, 6]) < np.radians(2 * np.pi), np.degrees(boxes[:, 6]), boxes[:, 6])
+        )
         mends["they seem to be in a camera's frame, with y down and z forward"] = _from_camera
         mends["they seem to be two corners, not a centre and sides"] = lambda boxes, _: np.column_stack(
             [(boxes[:, :3] + boxes[:, 3:6]) / 2, boxes[:, 3:6] - boxes[:, :3], boxes[:, 6]]

@@ -10,6 +10,7 @@ import numpy as np
 from surefoot.data._dataset import Sample
 from surefoot.data._io.clouds import read_columns
 from surefoot.data._io.columns import AXES, COLOURS, NEAR_ORIGIN, Columns, map_shift, unit_colours
+from surefoot.data._io.las import LAS_SUFFIXES, crs_unit
 from surefoot.data._report import first_few
 from surefoot.data._samples import checked_points, resolved
 from surefoot.errors import InputError
@@ -17,6 +18,8 @@ from surefoot.errors import InputError
 INTENSITY = "intensity"
 STRAY_FRACTION = 0.01
 NO_SHIFT = (0.0, 0.0, 0.0)
+_POINTS_JUDGED = 1000
+_CENTIMETRE = 0.01
 
 Origin = Literal["centre"] | tuple[float, float, float]
 
@@ -40,9 +43,7 @@ class Reading:
         """
         self.require_features(list(cloud), source)
         values = feature_values(cloud, self.features)
-        step = len(cloud["x"]) // 1000 + 1
-        some = np.column_stack([cloud[axis][::step] for axis in AXES])
-        is_exact = cloud.precision == np.float32 or not map_shift(some).any()
+        is_exact = cloud.precision == np.float32 or not _map_shift(cloud).any()
         points = np.empty((len(cloud["x"]), 3 + len(values)), np.float32 if is_exact else np.float64)
         with np.errstate(all="ignore"):
             for place, column in enumerate([*(cloud[axis] for axis in AXES), *values]):
@@ -70,6 +71,24 @@ def feature_values(cloud: Columns, names: Sequence[str]) -> list[np.ndarray]:
         else np.nan_to_num(values[name], posinf=0, neginf=0)
         for name in names
     ]
+
+
+def remarks_on(cloud: Columns, path: Path | None) -> list[list[str]]:
+    """What its file leaves open or has lost: pairs of a problem and a hint."""
+    remarks = [[cloud.assumed, cloud.hint or ""]] if cloud.assumed else []
+    gap = np.spacing(np.abs(_map_shift(cloud)).max().astype(np.float32))
+    if cloud.precision == np.float32 and gap > _CENTIMETRE:
+        hint = "Export it again in float64, as LAS, or with an origin nearby."
+        remarks.append([f"has map coordinates in float32, which has rounded them to {gap:.2g} m", hint])
+    if path and path.suffix.lower() in LAS_SUFFIXES and (unit := crs_unit(path)) not in (None, "metre"):
+        problem = f"its coordinates are not metres: the unit of its CRS is the {unit}"
+        remarks.append([problem, "Reproject it, and its boxes, to a CRS in metres."])
+    return remarks
+
+
+def _map_shift(cloud: Columns) -> np.ndarray:
+    step = len(cloud["x"]) // _POINTS_JUDGED + 1
+    return map_shift(np.column_stack([cloud[axis][::step] for axis in AXES]))
 
 
 def cloud_of(sample: Sample, columns: Sequence[str] | None = None) -> Columns:
