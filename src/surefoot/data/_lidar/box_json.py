@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from surefoot.data._classes import by_number
-from surefoot.data._io.text import MAX_BOXES, read_text
+from surefoot.data._classes import _NOT_TEXT, by_number
+from surefoot.data._io.text import MAX_BOXES, is_number, read_text
 from surefoot.data._lidar.dataset import GREATEST_YAW
 from surefoot.data._lidar.geometry import wrap
 from surefoot.data._lidar.listing import FARTHEST, Labelled
@@ -99,7 +99,7 @@ def _cuboid(record: Any) -> Cuboid:
         raise InputError(f"has no 'psr', 'centroid' or 'vertices', but {found or 'nothing'}")
     key = "obj_type" if "psr" in record else "name"
     name = " ".join(str(record[key]).split()) if type(record.get(key)) in (str, int) else ""
-    if not (name and name.isprintable()):
+    if not name or _NOT_TEXT.search(name):
         raise InputError(f"its {key!r} is {reprlib.repr(record.get(key))}, not the name of a class")
     if "psr" in record:
         centre, sides, angles = (_triple(record["psr"], key) for key in ("position", "scale", "rotation"))
@@ -121,6 +121,7 @@ def _triple(holder: Any, key: str, parts: Sequence[str] = "xyz") -> list[float]:
 
 
 def _number(value: Any, name: str) -> float:
+    value = float(value) if isinstance(value, str) and is_number(value) and "," not in value else value
     if type(value) not in (int, float) or not abs(value) <= FARTHEST:
         raise InputError(f"{name} is {reprlib.repr(value)}, not a number within {FARTHEST:,.0f} of zero")
     return float(value)
