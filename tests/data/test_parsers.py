@@ -7,6 +7,8 @@ import io
 import json
 import os
 from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -22,7 +24,7 @@ from surefoot.compat._weights.config_text import parse_config
 from surefoot.data import read_image, read_points
 from surefoot.data._classes import read_class_names
 from surefoot.data._io.clouds import read_point_labels
-from surefoot.data._io.images import read_mask, verify_image
+from surefoot.data._io.images import image_size, read_mask, verify_image
 from surefoot.data._io.ply_pcd import decompress
 from surefoot.data._lidar.box_json import levelled, read_cuboids, read_setup
 from surefoot.data._lidar.box_text import read_boxes
@@ -42,6 +44,7 @@ from tests.data.lidar import trees as lidar
 from tests.data.lidar.test_clouds import FORMS as CLOUDS
 from tests.data.lidar.test_clouds import POINTS
 from tests.data.points.test_text_files import READERS as POINT_FILES
+from tests.data.rasters import noise, write_tiff
 from tests.data.rotated import trees as rotated
 from tests.data.trees import check_any
 from tests.engine.test_overrides import Settings
@@ -80,12 +83,19 @@ def calibration(path):
 
 def image(path):
     """Most damage to a header makes it larger, so sizes are read first, as a check does."""
-    if np.prod(size := verify_image(path).size) < 10**6:
-        assert read_image(path).shape == (*size, 3)
+    if np.prod(image_size(path)) < 10**6:
+        assert read_image(path).shape == (*verify_image(path).size, 3)
+
+
+def bands(path):
+    if np.prod(image_size(path)) < 10**5:
+        facts = verify_image(path, [])
+        assert read_image(path, bands="all").shape == (*facts.size, facts.bands)
 
 
 def mask(path):
-    assert read_mask(path).values.ndim == 2
+    if np.prod(image_size(path)) < 10**6:
+        assert read_mask(path).values.ndim == 2
 
 
 def settings(values, source):
@@ -102,6 +112,11 @@ def picture(format, mode="RGB", **options):
     content, pixels = io.BytesIO(), np.random.default_rng(0).integers(0, 4, (8, 8), np.uint8)
     Image.fromarray(pixels).convert(mode).save(content, format, **options)
     return content.getvalue()
+
+
+def raster(bands, dtype, **options):
+    with TemporaryDirectory() as folder:
+        return write_tiff(Path(folder, "a.tif"), noise(bands, dtype, (8, 8)), **options).read_bytes()
 
 
 # The file's name, a sound content, and what reads it.
@@ -137,6 +152,11 @@ FILES = {
     "image.jpg": (picture("JPEG", exif=trees.exif(6)), image),
     "image.png": (picture("PNG", exif=trees.exif(6)), image),
     "image.tif": (picture("TIFF"), image),
+    "bands.tif": (raster(5, "u2", compress="deflate", nodata=7, interleave="band"), bands),
+    "alpha.tif": (raster(4, "u1", bigtiff="yes", tiled=True, blockxsize=16, blockysize=16), bands),
+    "pages.tif": (picture("TIFF", "F", save_all=True, append_images=[Image.new("F", (8, 8))]), bands),
+    "deep.png": (picture("PNG", "I;16"), bands),
+    "mask.tif": (raster(1, "u2", compress="lzw"), mask),
     "mask.png": (picture("PNG", "P"), mask),
     "mask.pgm": (b"P2 3 1 19\n0 3 19\n", mask),
     "settings.yaml": (SETTINGS, lambda path: settings(read_config(path), str(path))),

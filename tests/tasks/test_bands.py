@@ -11,7 +11,8 @@ from torch import nn
 import surefoot
 from surefoot import InputError
 from surefoot._stored import load_tensors, save_tensors
-from surefoot.data import Sample, read_image
+from surefoot.data import Dataset, Sample, open_dataset, read_image
+from surefoot.data._registry import checked
 from surefoot.models import create_model, register_model
 from surefoot.models.layers import create_backbone
 from tests.cli.program import read_json
@@ -60,9 +61,12 @@ def test_a_fifth_band_is_learnt_and_nodata_is_ignored(lakes, tmp_path, monkeypat
     if way == "windows":
         monkeypatch.setattr("surefoot.data._bands.LARGE_PIXELS", 0)
         monkeypatch.setattr("surefoot.data._segmentation.dataset.LARGE_PIXELS", 0)
+        monkeypatch.setattr("surefoot._tasks.large_rasters.MOST_VALUES_WHOLE", 0)
     cache = {} if way == "whole" else {"decoded_cache": tmp_path / "cache"}
     assert surefoot.train("per_pixel", lakes, tmp_path / "run", **QUICK, **cache)["miou"] == 100
     assert any(one.stat().st_size > 20_000 for one in (tmp_path / "cache").rglob("*")) == (way == "cached")
+    report = open_dataset(lakes).report
+    assert (report.class_pixels["val"], report.ignored_pixels["val"]) == ((640, 256), 128)
     record, valid = read_json(tmp_path / "run/run.json"), np.concatenate([scene(n)[~MISSING] for n in (0, 1)])
     assert np.allclose(record["mean"], valid.mean(0)) and np.allclose(record["std"], valid.std(0))
 
@@ -84,7 +88,13 @@ def test_chosen_bands_are_kept_by_the_run(lakes, tmp_path):
     ):
         model.predict_files(two, out=tmp_path / "other")
     assert (surefoot.load(run, bands=(2, 1)).predict(Sample(two)) == WATER)[~MISSING].all()
-    for image, problem in (noise(5, "u1"), "5 bands of uint8"), (noise(5, "f4") / 3, "no value is above 1"):
+    six = np.dstack([scene(2), scene(2)[..., 0]])
+    assert (surefoot.load(run, bands=(5, 1)).predict(six) == WATER)[~MISSING].all()
+    for image, problem in (
+        (six, "6 bands"),
+        (noise(5, "u1"), "5 bands of uint8"),
+        (noise(5, "f4") / 3, "no value is above 1"),
+    ):
         with pytest.raises(InputError, match=problem):
             model.predict(image)
 
@@ -143,7 +153,7 @@ def test_arrays_train_a_module_with_a_transform(tmp_path, capsys):
         surefoot.train(net, data, tmp_path, bands=2, **options)
 
 
-def test_a_detector_takes_any_bands(tmp_path):
+def test_a_detector_takes_any_bands(tmp_path, monkeypatch):
     samples = [
         Sample(np.tile(scene(n), (2, 2, 1)), boxes=[[16, 16, 16, 16, 0]], labels=[0]) for n in range(2)
     ]
@@ -155,6 +165,12 @@ def test_a_detector_takes_any_bands(tmp_path):
         file, out=tmp_path / "out"
     )
     assert torch.equal(model.predict(Sample(file)).boxes, model.predict(samples[0]).boxes)
+    monkeypatch.setattr("surefoot._tasks.large_rasters.MOST_VALUES_WHOLE", 0)
+    scored = Dataset({"val": [samples[0].replace(image=file)]}, ["lake"])
+    scored.task = "rotated"
+    loaded = model._task.preprocess(model._task.samples(checked(scored), "val")[0])
+    assert loaded.resized is None and model._task.draw(loaded)[1].dtype == np.uint8
+    assert torch.allclose(model._task.predict(loaded).boxes, model.predict(samples[0]).boxes, atol=1e-3)
 
 
 def test_an_exported_file_takes_the_chosen_bands_as_floats(lakes, tmp_path):

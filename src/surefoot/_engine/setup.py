@@ -270,7 +270,9 @@ def trained_task(
     settings = replace(settings, **{name: getattr(trained, name) for name in unset})
     model = stored_model(spec, stored, settings.model)
     restore_weights(model, stored, averaged=True)
-    return task_type(spec, placed(model.eval(), world), settings, header, world, terminal)
+    task = task_type(spec, placed(model.eval(), world), settings, header, world, terminal)
+    task.note_given(values)
+    return task
 
 
 def _data_fact(dataset: Dataset) -> str:

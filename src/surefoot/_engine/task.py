@@ -144,6 +144,9 @@ class Task(ABC):
 
     # Predicting, scoring and drawing.
 
+    def note_given(self, values: Mapping[str, object]) -> None:  # noqa: B027
+        """The settings that a trained run was opened with, which may equal those that it has anyway."""
+
     @abstractmethod
     def preprocess(self, sample: Any) -> Any:
         """Read a sample that `samples` or a `Writer` gave. This runs ahead, on threads."""

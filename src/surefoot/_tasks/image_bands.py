@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -69,6 +70,9 @@ def fit_bands(spec: ModelSpec, settings: ImageSettings, source: Source) -> Fitte
             problem = f"{name} has {len(given)} values, but the run takes {bands}"
             raise InputError(problem, argument=name, hint="Give one for each band, or leave it out.")
     if bands.is_rgb:
+        for layout in source.dataset._layouts:  # What cannot be made RGB is better refused now.
+            if layout[:2] != (3, "uint8") and isinstance(layout.first, Path):
+                bands.open(layout.first)
         source.use_bands(bands)
         description = {"mean": settings.mean or IMAGENET_MEAN, "std": settings.std or IMAGENET_STD}
         return FittedBands(settings, description, options, [])
@@ -97,7 +101,7 @@ def fit_bands(spec: ModelSpec, settings: ImageSettings, source: Source) -> Fitte
     return FittedBands(settings, description, options, notes + _clipping(source))
 
 
-def run_bands(description: Mapping[str, Any], settings: ImageSettings) -> Bands:
+def run_bands(description: Mapping[str, Any], settings: ImageSettings, *, is_given: bool = False) -> Bands:
     """As the run was trained, unless the settings choose other bands to stand for its own."""
     bands = Bands(converts=settings.bands == "rgb", nodata=settings.nodata)
     if stored := description.get("bands"):
@@ -111,7 +115,7 @@ def run_bands(description: Mapping[str, Any], settings: ImageSettings) -> Bands:
             stretch=tuple(map(tuple, stored["stretch"])),
             **{name: tuple(stored[name]) for name in ("counts", "chosen", "shown")},
         )
-    if isinstance(settings.bands, str) or (stored and settings.bands == bands.chosen):
+    if isinstance(settings.bands, str) or (stored and settings.bands == bands.chosen and not is_given):
         return bands
     if len(settings.bands) != bands.count:
         problem = f"bands chooses {len(settings.bands)}, but the run takes {bands.count}"
@@ -144,8 +148,12 @@ def inherited_bands(settings: ImageSettings, start: Mapping[str, Any], dataset: 
     )
     if not is_alike or settings.bands not in ("auto", chosen):
         return {}
-    values = _measured(Source(dataset, "train"), _chosen(replace(settings, bands=chosen), layouts))
-    return {"bands": chosen, **({} if _is_far(start["mean"], start["std"], values) else kept)}
+    reading = {
+        "bands": chosen,
+        "nodata": start["settings"]["nodata"] if settings.nodata is None else settings.nodata,
+    }
+    values = _measured(Source(dataset, "train"), _chosen(replace(settings, **reading), layouts))
+    return {**reading, **({} if _is_far(start["mean"], start["std"], values) else kept)}
 
 
 def _chosen(settings: ImageSettings, layouts: Sequence[Layout]) -> Bands:

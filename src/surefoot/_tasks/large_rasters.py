@@ -33,6 +33,11 @@ def is_large(task: Any, path: Path) -> bool:
     return math.prod(raster.size) * depth > MOST_VALUES_WHOLE
 
 
+def is_scored_by_window(task: Any, sample: Any) -> bool:
+    """Whether a dataset's image is one that would take too much memory as floats."""
+    return not task.bands.is_rgb and isinstance(sample._image, Path) and is_large(task, sample._image)
+
+
 class Overview:
     """A reduced RGB picture, put together from the parts of a full one."""
 

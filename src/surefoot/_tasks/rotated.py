@@ -28,6 +28,7 @@ from surefoot._tasks.image_bands import (
 )
 from surefoot._tasks.image_results import BoxWriter, outlines_of
 from surefoot._tasks.inputs import Normalizer, corner_of, given_image, pixels_in
+from surefoot._tasks.large_rasters import detect, is_scored_by_window
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
 from surefoot.data._bands import Bands, Windows, resized
@@ -144,11 +145,14 @@ class RotatedData(TrainingData):
 
 
 class Tiled(NamedTuple):
-    """A sample's `image`, and how it is cut up at the size at which the network sees it."""
+    """A sample's `image`, and how it is cut up at the size at which the network sees it.
+
+    A large raster is `Windows`, and has no `resized`: it is cut up as it is read.
+    """
 
     sample: Any
-    image: np.ndarray
-    resized: np.ndarray
+    image: Any
+    resized: Any
     tiling: Tiling
 
     @property
@@ -211,7 +215,12 @@ class RotatedDetection(Detection):
     def pixels(self, sample: Sample) -> int:
         return round(pixels_in(sample) * max(self.settings.factor, 1) ** 2)
 
+    def note_given(self, values: Mapping[str, object]) -> None:
+        self.bands = run_bands(self.description, self.settings, is_given="bands" in values)
+
     def preprocess(self, sample: Sample) -> Tiled:
+        if isinstance(sample, BoxSample) and is_scored_by_window(self, sample):
+            return Tiled(sample, sample.windows(), None, plan_tiles(1, 1, None, 0))
         return self._tiled(
             sample, sample.image if isinstance(sample, BoxSample) else given_image(sample, self.bands)
         )
@@ -228,11 +237,15 @@ class RotatedDetection(Detection):
         return _resized(image, self.settings.factor, self.bands)
 
     def batch_share(self, loaded: Tiled) -> tuple[Hashable, float]:
+        if loaded.resized is None:
+            return None, 1.0
         pixels = len(loaded.tiling.windows) * math.prod(loaded.padded_size)
         return loaded.padded_size, pixels / _PIXELS_A_BATCH[self.device.type]
 
     def predict_batch(self, batch: Sequence[Tiled], probabilities: bool = False) -> list[Detections]:
         """Best first, in each image's pixels and on the CPU."""
+        if batch[0].resized is None:
+            return [detect(self, batch[0].image, lambda done, total: None)]
         parts = [
             one.resized[top:bottom, left:right]
             for one in batch

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median_low
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import cv2
 import numpy as np
@@ -36,6 +36,7 @@ from surefoot._tasks.inputs import (
     pixels_in,
     stacked,
 )
+from surefoot._tasks.large_rasters import is_scored_by_window, segment
 from surefoot._tasks.sliding import slide
 from surefoot.data import Sample
 from surefoot.data._bands import Windows, resized
@@ -150,6 +151,14 @@ class SegmentationData(TrainingData):
         return {"images": torch.from_numpy(images), "labels": _label_tensor(labels)}
 
 
+class _Unread(NamedTuple):
+    """A large raster and its mask, to be scored by window."""
+
+    name: str
+    image: Windows
+    mask: Any
+
+
 class Segmentation(Task):
     name, noun, targets = "segmentation", "image", "masks"
     settings_type = SegmentationSettings
@@ -176,7 +185,8 @@ class Segmentation(Task):
         # A network learns how its coarse and fine maps line up in the crop, and other sizes shift them.
         aligned = _STRIDE if crop[0] % _STRIDE == crop[1] % _STRIDE == 0 else 1
         multiple = aligned if settings.size_multiple == "auto" else settings.size_multiple
-        pixels = np.sum([dataset.report.class_pixels[split] for split in source.splits], axis=0)
+        counts = dataset._mask_pixels if settings.bands == "rgb" else dataset.report.class_pixels
+        pixels = np.sum([counts[split] for split in source.splits], axis=0)
         description = {
             "palette": dataset.palette,
             "mask_values": dataset.mask_values,
@@ -302,8 +312,13 @@ class Segmentation(Task):
 
     # Predicting.
 
-    def preprocess(self, sample: Sample) -> Sample:
+    def note_given(self, values: Mapping[str, object]) -> None:
+        self.bands = run_bands(self.description, self.settings, is_given="bands" in values)
+
+    def preprocess(self, sample: Sample) -> Any:
         if isinstance(sample, MaskSample):
+            if is_scored_by_window(self, sample):
+                return _Unread(sample.name, *sample.for_cropping())
             return sample.replace()
         return Sample(given_image(sample, self.bands), name=sample.name)
 
@@ -314,6 +329,8 @@ class Segmentation(Task):
         return pixels_in(sample)
 
     def batch_share(self, loaded: Sample) -> tuple[Hashable, float]:
+        if isinstance(loaded, _Unread):
+            return None, 1.0
         size = loaded.image.shape[:2]
         return size, max(math.prod(size), math.prod(self.settings.input_size(*size))) / PIXELS_A_BATCH
 
@@ -332,6 +349,10 @@ class Segmentation(Task):
                 resized = ops.resize_bilinear(logits[slot, None].float(), band, self.align_corners)
                 torch.from_numpy(own)[:, rows].copy_(resized[0].softmax(0))
         return list(map(WithProbabilities, labels, soft)) if probabilities else labels
+
+    def predict(self, loaded: Any) -> Any:
+        """For a trial or a picture, so part of a large raster will do."""
+        return super().predict(Sample(_part_shown(loaded.image)) if isinstance(loaded, _Unread) else loaded)
 
     def result(self, loaded: Sample, prediction: Any) -> np.ndarray:
         return prediction.probabilities if isinstance(prediction, WithProbabilities) else prediction
@@ -385,12 +406,20 @@ class Segmentation(Task):
 
     def score(self, metric: Metric, batch: Sequence[Sample]) -> None:
         """No full-size logits are made."""
+        if isinstance(large := batch[0], _Unread):
+            for block, _ in segment(self, large.image, lambda done, total: None):
+                truth = large.mask[block.rows, block.columns].astype(np.int32)
+                if block.missing is not None:
+                    truth[block.missing] = self._ignore_index
+                metric.update(block.labels.astype(np.int32), truth)
+            return
         labels = _label_tensor(np.stack([sample.mask for sample in batch]))
         for rows, logits in self._logit_bands(stacked([sample.image for sample in batch])):
             metric.update(logits, labels[:, rows])
 
     def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
-        image, truth = _part_shown(loaded.image), _part_shown(loaded.mask)
+        is_part = isinstance(loaded, _Unread) or _is_huge(loaded.image.shape)
+        image, truth = (_part_shown(one) if is_part else one for one in (loaded.image, loaded.mask))
         return loaded.name, comparison(
             self.bands.picture(image), truth, self.predict(Sample(image)), self._palette
         )
@@ -461,9 +490,7 @@ def _is_huge(size: Sequence[int]) -> bool:
     return size[0] * size[1] > MOST_PIXELS_WHOLE
 
 
-def _part_shown(pixels: np.ndarray) -> np.ndarray:
+def _part_shown(pixels: Any) -> np.ndarray:
     """The middle of a huge image, since three panels of all of it would not fit in memory."""
-    if not _is_huge(pixels.shape):
-        return pixels
     top, left = (max(0, side - _SIDE_SHOWN) // 2 for side in pixels.shape[:2])
     return pixels[top : top + _SIDE_SHOWN, left : left + _SIDE_SHOWN].copy()

@@ -31,8 +31,8 @@ def layouts_of(images: Iterable[tuple[Path | str, ImageFacts]]) -> list[Layout]:
     """The commonest first. Whole numbers of 16 bits or more count as one type, as floats do."""
     listed = list(images)
     groups: dict[Any, list[tuple[Path | str, ImageFacts]]] = {}
-    # An alpha channel that is all clear may be an empty band.
-    for image, facts in [one for one in listed if one[1].alpha != "empty"] or listed:
+    # An alpha channel of one value may be a band that is so in this image.
+    for image, facts in [one for one in listed if one[1].alpha != "blank"] or listed:
         groups.setdefault((facts.bands, number_kind(facts.dtype)), []).append((image, facts))
     layouts = []
     for (bands, _), group in groups.items():

@@ -103,7 +103,13 @@ class Bands:
         if not isinstance(source, Path):
             is_bytes = self.is_rgb and (bool(self.counts) or source.dtype != np.uint8)
             source = as_image(source) if is_bytes else as_bands(source, (*self.counts, self.count))
-        image = StoredImage(source, alpha_number=max(self.chosen), any_alpha=self.alpha, nodata=self.nodata, as_picture=self.converts)
+        image = StoredImage(
+            source,
+            alpha_number=max(self.counts or self.chosen),
+            any_alpha=self.alpha,
+            nodata=self.nodata,
+            as_picture=self.converts,
+        )
         chosen = self.chosen
         if self.is_rgb and self.counts and (self.converts or image.bands == 1):
             chosen = image.rgb_bands(_TRAIN_ON_THEM)

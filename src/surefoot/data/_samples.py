@@ -16,6 +16,7 @@ from surefoot.data._dataset import FIELDS, Sample, as_array, as_pixels
 from surefoot.data._io.clouds import read_point_labels
 from surefoot.data._io.images import ImageFacts, read_image, verify_image
 from surefoot.data._io.rasters import MAX_BANDS
+from surefoot.data._io.stored_images import Missing, StoredImage
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
@@ -166,11 +167,13 @@ def as_bands(image: np.ndarray, counts: Sequence[int] = ()) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def image_facts(image: Path | np.ndarray) -> ImageFacts:
-    """Raise where reading it would."""
+def image_facts(image: Path | np.ndarray, missing: Missing | None = None) -> ImageFacts:
+    """Raise where reading it would. It adds the image's nodata to `missing`."""
     if isinstance(image, Path):
-        return verify_image(image)
+        return verify_image(image, missing)
     pixels = as_bands(image)
+    if missing is not None and pixels.dtype.kind == "f":
+        missing += StoredImage(pixels).find_missing()
     return ImageFacts(pixels.shape[:2], 1, pixels.shape[2], pixels.dtype.name)
 
 

@@ -18,7 +18,8 @@ from surefoot.data._io.text import reading
 from surefoot.errors import InputError
 
 MAX_BANDS = 512
-MAX_VALUES = 2**32  # in one read
+MAX_RASTER_PIXELS = 2**36
+MAX_BYTES = 2**32  # in one read
 ALL = slice(None)
 TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
@@ -104,6 +105,9 @@ class Raster:
             self.size, self.channels = (len(self.pages), self.size[0]), self.size[1]
         elif self.is_stacked:
             self.channels = len(self.pages)
+        if self.size[0] * self.size[1] > MAX_RASTER_PIXELS:
+            problem = f"has more than the limit of {MAX_RASTER_PIXELS:,} pixels"
+            raise InputError(problem, source=path, hint="Cut it into tiles.")
         if self.channels > MAX_BANDS:
             problem = f"has {self.channels:,} bands, more than the limit of {MAX_BANDS}"
             raise InputError(problem, source=path, hint="Save only those that you need.")
@@ -119,8 +123,8 @@ class Raster:
     def read(self, rows: slice = ALL, columns: slice = ALL) -> np.ndarray:
         """`(h, w, channels)` as stored. Slices past the edge are cut, as an array's are."""
         window = (top, bottom), (left, right) = self._window(rows, columns)
-        if (bottom - top) * (right - left) * self.channels > MAX_VALUES:
-            problem = f"has more than the limit of {MAX_VALUES:,} values that are read at once"
+        if (bottom - top) * (right - left) * self.channels * self.dtype.itemsize > MAX_BYTES:
+            problem = f"has more than the limit of {MAX_BYTES:,} bytes that are read at once"
             raise InputError(problem, source=self.path, hint="Cut it into tiles.")
         pixels = np.empty((bottom - top, right - left, self.channels), self.dtype)
         if not pixels.size:

@@ -13,8 +13,9 @@ from surefoot.data._io.pictures import MAX_PIXELS, decoded, described, open_imag
 from surefoot.data._io.rasters import ALL, Raster, is_tiff, is_transparency, probes, short_tags
 from surefoot.errors import InputError
 
-# What a file's alpha channel is: none, transparency, all clear (which a real band may be too), or unread.
-Alpha = Literal["", "mask", "empty", "unread"]
+# What a file's alpha channel is: none, transparency, one value but opaque (as a real band may be), or unread.
+Alpha = Literal["", "mask", "blank", "unread"]
+Missing = list[tuple[slice, np.ndarray]]  # Rows, and which of their pixels have no value in any band.
 
 _BITS, _PHOTOMETRIC, _ORIENTATION, _EXTRA_SAMPLES = 258, 262, 274, 338
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
@@ -72,13 +73,16 @@ def image_size(path: Path) -> tuple[int, int]:
         return _upright(opened.picture.size[::-1], opened.orientation)
 
 
-def verify_image(path: Path) -> ImageFacts:
-    """Raise where reading its bands would, at a fraction of the cost."""
+def verify_image(path: Path, missing: Missing | None = None) -> ImageFacts:
+    """Raise where reading its bands would, at a fraction of the cost. A TIFF's nodata goes in `missing`."""
     raster, orientation = raster_of(path)
     if raster:
-        for rows in raster.strips():
-            raster.read(rows)
         alpha = _alpha_of(raster)
+        if missing is not None and alpha != "blank":
+            missing += StoredImage(path).find_missing()
+        else:
+            for rows in raster.strips():
+                raster.read(rows)
         return ImageFacts(_upright(raster.size, orientation), orientation, *_layout(raster, alpha), alpha)
     with open_image(path) as opened:
         picture, _, orientation = opened
@@ -122,7 +126,7 @@ class StoredImage:
         self._missing: np.ndarray | None = None
         if raster := self.raster:
             self._alpha = _alpha_of(raster)
-            if _layout(raster, self._alpha)[0] + 1 == alpha_number and (any_alpha or self._alpha == "empty"):
+            if _layout(raster, self._alpha)[0] + 1 == alpha_number and (any_alpha or self._alpha == "blank"):
                 self._alpha = ""
             self.bands, dtype = _layout(raster, self._alpha)
             self.size, self.dtype = raster.size, np.dtype(dtype)
@@ -186,6 +190,17 @@ class StoredImage:
             floats[missing] = np.nan
         return floats
 
+    def find_missing(self) -> Missing:
+        """It reads every pixel."""
+        found = []
+        for rows in self.raster.strips() if self.raster else [ALL]:
+            values, missing = self.read(rows)
+            if values.dtype.kind == "f":
+                missing = in_every_band(np.isnan(self.floats(values, missing)))
+            if missing is not None and missing.any():
+                found.append((rows, missing))
+        return found
+
     def whole(self) -> np.ndarray:
         """As `read_image` gives all bands."""
         values, missing = self.read()
@@ -195,7 +210,9 @@ class StoredImage:
     def rgb_bands(self, advice: str) -> tuple[int, ...]:
         """Those that a viewer shows as red, green and blue. It warns if there are others."""
         file, kind = self._file, self._file and short_tags(self._file.path).get(_PHOTOMETRIC)
-        is_grey = self.bands == 1 or (self.bands, self.dtype) == (2, np.uint8) or bool(file and file.is_stacked)
+        is_grey = (
+            self.bands == 1 or (self.bands, self.dtype) == (2, np.uint8) or bool(file and file.is_stacked)
+        )
         if not (is_grey or self.bands == 3 or kind in (_RGB, _YCBCR)):
             raise InputError(f"has {self}, and does not say which are RGB", source=self.path, hint=advice)
         chosen = (1, 1, 1) if is_grey else (1, 2, 3)
@@ -265,4 +282,6 @@ def _alpha_of(raster: Raster) -> Alpha:
 def _probed_alpha(path: Path, _stamp: str) -> Alpha:
     raster = Raster(path)
     values = np.concatenate([raster.read(*window)[..., -1].ravel() for window in probes(raster.size)])
-    return "empty" if not values.any() else "mask" if is_transparency(values) else ""
+    if values.min() == values.max() and values[0] not in (255, 65535):
+        return "blank"
+    return "mask" if is_transparency(values) else ""

@@ -20,6 +20,7 @@ from surefoot.data._dataset import Dataset, as_pixels
 from surefoot.data._io.folders import stamp
 from surefoot.data._io.images import ImageFacts, open_image, unpack_colour
 from surefoot.data._io.rasters import is_tiff
+from surefoot.data._io.stored_images import Missing
 from surefoot.data._leaks import Content, find_leaks, image_content, listed_images
 from surefoot.data._report import (
     DatasetReport,
@@ -58,7 +59,7 @@ class SegmentationReport(DatasetReport):
     Attributes:
         images: The number of labelled images in each split.
         class_pixels: For each split, the number of pixels of each class.
-        ignored_pixels: For each split, the number of unlabelled pixels.
+        ignored_pixels: For each split, the number of pixels that are unlabelled, or nodata in the image.
         median_size: The (height, width) of a typical training image; (0, 0) if none can be read.
         bands: How many most images have, without alpha. 8-bit grey and palettes count as three.
         dtype: The type of their values.
@@ -100,6 +101,7 @@ class SampleFacts(NamedTuple):
     counts: list[int]
     mask_digest: str
     image_bands: list[Any]  # as the last fields of `ImageFacts`
+    nodata_counts: list[int]  # of `counts`, where the image has no value
 
 
 MaskScan = Scan[Pair, SampleFacts]
@@ -132,6 +134,10 @@ def check(
 
     pixels = {split: _count_pixels(label_map, scan, pairs) for split, pairs in wanted.items()}
     class_pixels = {split: tuple(counts[:UNLABELLED]) for split, counts in pixels.items()}
+    checked._mask_pixels = {
+        split: _count_pixels(label_map, scan, pairs, nodata=False)[:UNLABELLED]
+        for split, pairs in wanted.items()
+    }
     nothing, hint = "no training mask has a labelled pixel", "They cannot be learnt. Is the class list right?"
     absent = absent_classes(checked, class_pixels.get("train"), nothing, hint=hint)
     histograms = {split: _histograms(label_map, scan, pairs) for split, pairs in wanted.items()}
@@ -188,9 +194,9 @@ def _pair_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Pa
 
 
 def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
-    failures = Findings()
+    failures, missing = Findings(), Missing()
     with failures.catching(pair.image):
-        image = image_facts(pixels() if pair.embedded else pixels)
+        image = image_facts(pixels() if pair.embedded else pixels, missing)
     if failures and pair.drawn:
         return failures
     with failures.catching(pair.mask):
@@ -216,6 +222,7 @@ def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
         counts=counts.tolist(),
         mask_digest=digest_of(mask.values),
         image_bands=list(image[2:]),
+        nodata_counts=_count_missing(mask.values, values, missing if mask.values.shape == image.size else []),
     )
 
 
@@ -225,6 +232,14 @@ def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     histogram = np.array(Image.fromarray(values).histogram())  # bincount would first copy to int64
     present = np.flatnonzero(histogram)
     return present, histogram[present]
+
+
+def _count_missing(mask: np.ndarray, values: np.ndarray, missing: Missing) -> list[int]:
+    totals = np.zeros(len(values), np.int64)
+    for rows, flags in missing:
+        found, counts = _count(mask[rows][flags][None])
+        totals[np.searchsorted(values, found)] += counts
+    return totals.tolist()
 
 
 class _MaskScanner(Scanner[Pair, SampleFacts]):
@@ -238,7 +253,7 @@ class _MaskScanner(Scanner[Pair, SampleFacts]):
 
 
 _MASKS = _MaskScanner(
-    f"masks-{CACHE_VERSION}.v3",
+    f"masks-{CACHE_VERSION}.v4",
     attrgetter("files"),
     lambda pair: _read(pair, pair.embedded or pair.image, pair.drawn or pair.mask),
     SampleFacts,
@@ -274,13 +289,18 @@ def _label_digests(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair])
     return [(pair.name, digest(scan.facts[pair])) for pair in samples if pair in scan.facts]
 
 
-def _count_pixels(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[int]:
-    """The pixels of each class, then the unlabelled ones."""
+def _count_pixels(
+    label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair], *, nodata: bool = True
+) -> list[int]:
+    """The pixels of each class, then the unlabelled ones, among which are those of `nodata`."""
     totals = [0] * (len(label_map.classes) + 1)
     for facts in filter(None, map(scan.facts.get, samples)):
-        for key, count in zip(_keys(label_map, facts), facts.counts, strict=True):
+        for key, count, hidden in zip(
+            _keys(label_map, facts), facts.counts, facts.nodata_counts, strict=True
+        ):
             if key in label_map.meanings:
-                totals[label_map.meanings[key]] += count
+                totals[label_map.meanings[key]] += count - hidden * nodata
+                totals[UNLABELLED] += hidden * nodata
     return totals
 
 

@@ -220,6 +220,7 @@ class SegmentationDataset(Dataset):
     _cache: ArrayCache
     _bands: Bands | None = None
     _layouts: Sequence[Any] = ()
+    _mask_pixels: Mapping[str, Sequence[int]]  # as the report's class_pixels, but with those on nodata
 
     def __init__(self, pairs: Mapping[str, Sequence[Pair]], label_map: LabelMap) -> None:
         self._pairs = Dataset({split: list(part) for split, part in pairs.items()}, label_map.classes)
