@@ -164,10 +164,8 @@ class LargeCloud:
         radius = min(most / self._size, cells.max(initial=0))
         while radius > _LEAST_RADIUS_VOXELS:
             squares = np.floor(cells / (radius * math.sqrt(math.pi)))
-            if (
-                np.unique(squares @ [1, 1j], return_counts=True)[1].max() / self._rate
-                <= _MOST_VOXELS_A_CYLINDER
-            ):
+            fullest = np.unique(squares @ [1, 1j], return_counts=True)[1].max() / self._rate
+            if fullest <= _MOST_VOXELS_A_CYLINDER:
                 break
             radius /= 1.25
         return float(f"{max(radius, _LEAST_RADIUS_VOXELS) * self._size:.3g}")

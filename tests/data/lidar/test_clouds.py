@@ -34,6 +34,7 @@ FORMS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*no names for its 5 columns")
 @pytest.mark.parametrize("count", [0, 2, 420])
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_points(tmp_path, name, count):

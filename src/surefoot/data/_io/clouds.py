@@ -54,8 +54,8 @@ def read_points(path: str | PathLike[str], columns: Sequence[str] | None = None)
     """Read a `.bin`, `.npy`, `.pcd`, `.ply`, `.las`, `.laz` or text point cloud.
 
     Args:
-        columns: What each column is, for a file that does not say. Without them, a `.bin` file whose values
-            show that it is not four floats wide is read with a warning.
+        columns: What each column is, for a file that does not say. Without them, the first four are x, y, z
+            and intensity, and a wider file is read with a warning.
 
     Returns:
         `(P, 4)`: x, y, z and the intensity as stored, or 0 without one. Some may not be finite. They are
@@ -67,7 +67,7 @@ def read_points(path: str | PathLike[str], columns: Sequence[str] | None = None)
         array([[1., 2., 3., 0.]], dtype=float32)
     """
     cloud = read_columns(path := user_path(path), columns)
-    if cloud.assumed and path.suffix.lower() == ".bin":
+    if cloud.assumed:
         warnings.warn(f"{path}: {cloud.assumed}. {cloud.hint}", stacklevel=2)
     xyz = cloud.xyz
     is_far = cloud.precision != np.float32 and map_shift(xyz).any()
