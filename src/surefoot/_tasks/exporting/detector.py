@@ -68,8 +68,8 @@ def convert(task: Any) -> onnx.ModelProto:
         np.array([limits.get("max_detections", _NO_LIMIT)]),
         divisors,
     )
-    raw, kind = [*(PREFIX + name for name in Detections._fields), *constants], "float"
-    after = Step(_finish, raw, Detections._fields)
+    raw: list[Any] = [*(PREFIX + name for name in Detections._fields), *constants]
+    after, kind = Step(_finish, raw, Detections._fields), "float"
     if task.name != "rotated" and task.inputs.is_shifted:
         after, kind = Step(_finish_on_map, [*raw, scans.ORIGIN], Detections._fields), "double"
     found = f"{kind}[objects, {task.box_width}] boxes, float[objects] scores, int64[objects] labels"

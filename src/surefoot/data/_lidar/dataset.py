@@ -263,7 +263,7 @@ def outside_view(frames: Iterable[Frame]) -> str | None:
         if frame.camera:
             by_camera[frame.camera].append(frame.boxes)
     seen = [camera.image_boxes(np.concatenate(boxes)).any(1) for camera, boxes in by_camera.items()]
-    total, outside = sum(map(len, seen)), sum(int((~own).sum()) for own in seen)
+    total, outside = sum(own.size for own in seen), sum(int((~own).sum()) for own in seen)
     is_many = outside > _MOST_FRACTION_UNSEEN * total
     return f"{outside:,} of {total:,} boxes lie outside the camera's view" if is_many else None
 
