@@ -286,7 +286,8 @@ class PointDataset(CloudDataset):
         columns: Sequence[str] | None = None,
         also_takes: Sequence[str] = (),
     ) -> None:
-        self.table, self.find_table = (numbered_classes(()), table) if callable(table) else (table, None)
+        self.find_table = table if callable(table) else None
+        self.table: LabelTable = numbered_classes(()) if callable(table) else table
         super().__init__(listed.splits, self.table.classes)
         self._adopt(listed)
         self.columns, self.also_takes = columns, also_takes

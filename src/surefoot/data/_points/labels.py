@@ -92,7 +92,7 @@ def numbered_classes(
 ) -> LabelTable:
     """Values with one name are one class. "unlabelled" means no label, as do `voids` that have no name."""
     numbered = names if isinstance(names, Mapping) else dict(enumerate(names))
-    classes, listed = dict[str, list[int]](), []
+    classes, listed = dict[str, list[int]](), list[int]()
     for number, name in numbered.items():
         is_void = name.lower() in UNLABELLED_NAMES
         (listed if is_void else classes.setdefault(class_key(name), [])).append(number)
