@@ -204,8 +204,8 @@ def _parts(name: str, values: np.ndarray) -> Fields:
 
 def _likely_names(table: np.ndarray) -> list[str]:
     """Only to suggest: names that followed the values could differ from file to file."""
-    names, some = list(usual_names(table.shape[1])), table[:_POINTS_JUDGED].astype(np.float64)
     with np.errstate(all="ignore"):
+        names, some = list(usual_names(table.shape[1])), table[:_POINTS_JUDGED].astype(np.float64)
         for start in reversed(range(3, len(names) - 2)):
             three = some[:, start : start + 3]
             if np.isclose(np.square(three).sum(1), 1, atol=0.02).all():
