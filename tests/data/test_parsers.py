@@ -24,6 +24,7 @@ from surefoot.compat._weights.config_text import parse_config
 from surefoot.data import read_image, read_points
 from surefoot.data._classes import read_class_names
 from surefoot.data._io.clouds import read_point_labels
+from surefoot.data._io.georeference import read_auxiliary, read_projection, read_world_file
 from surefoot.data._io.images import image_size, read_mask, verify_image
 from surefoot.data._io.ply_pcd import decompress
 from surefoot.data._lidar.box_json import levelled, read_cuboids, read_setup
@@ -54,6 +55,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is not UTF-8")
 
 TIMES = int(os.environ.get("SUREFOOT_DAMAGE", 1))
 SETTINGS = "lr: 1e-3\ncrop: [512, 1024]\nname: &a café\nweights: *a\nscale:\n  - 0.5\n  - 2\namp: no\n"
+DEGREES = 'GEOGCS["a",DATUM["b",SPHEROID["c",6378137,298.26]],PRIMEM["d",0],UNIT["Degree",0.01745329252]]'
 RUN = {"format": "surefoot-run", "version": 1, "task": "segmentation", "model": "fast_scnn", "options": {}}
 RUN |= {"classes": ["sky", "road"], "settings": {"lr": 0.1}, "samples": 4}
 
@@ -159,6 +161,16 @@ FILES = {
     "mask.tif": (raster(1, "u2", compress="lzw"), mask),
     "mask.png": (picture("PNG", "P"), mask),
     "mask.pgm": (b"P2 3 1 19\n0 3 19\n", mask),
+    "image.tfw": ("0.5\n0\n0\n-0.5\n440720.25\n3751320.25\n", lambda path: finite(read_world_file(path))),
+    "image.prj": (DEGREES, lambda path: read_projection(path).to_wkt()),
+    "image.png.aux.xml": (
+        f"<PAMDataset><SRS>{DEGREES}</SRS><GeoTransform>7, 0.5, 0, 50, 0, -0.5</GeoTransform></PAMDataset>",
+        lambda path: finite(read_auxiliary(path).get("transform", 0)),
+    ),
+    "points.png.aux.xml": (
+        '<a><GCPList Projection="EPSG:4326"><GCP Pixel="1" Line="2" X="7.5" Y="50"/></GCPList></a>',
+        lambda path: finite([(one.row, one.x) for one in read_auxiliary(path).get("gcps", [])]),
+    ),
     "settings.yaml": (SETTINGS, lambda path: settings(read_config(path), str(path))),
     "run.json": (json.dumps(RUN), lambda path: described(load_json(path, "run"))),
     "model.safetensors": (

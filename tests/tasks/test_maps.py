@@ -185,6 +185,15 @@ def test_a_world_file_places_the_pixels_as_they_are_stored(orientation, runs, tm
     assert_ring(*features(tmp_path / "b")[0]["geometry"]["coordinates"], in_degrees(NORTH_UP), 1e-8)
 
 
+def test_a_crs_that_geotiff_cannot_hold_goes_beside_the_mask(runs, tmp_path):
+    crs = CRS.from_proj4("+proj=ob_tran +o_proj=longlat +o_lat_p=40 +lon_0=10 +datum=WGS84")
+    path = save(tmp_path / "a.tif", crs=crs, transform=Affine(0.1, 0, 0, 0, -0.1, 0))
+    segmenter(runs).predict_files(path, out=tmp_path / "out")
+    assert names(tmp_path / "out/masks") == ["a.png", "a.tif", "a.tif.aux.xml"]
+    with rasterio.open(tmp_path / "out/masks/a.tif") as mask:
+        assert mask.crs == crs
+
+
 def test_a_satellites_coefficients_are_kept_and_used(runs, tmp_path):
     """RPCs put a pixel's centre at whole numbers."""
     one, longitude, latitude = np.eye(20)[:3].tolist()
@@ -349,6 +358,23 @@ def test_a_full_disk_leaves_no_half_of_a_mask(room, runs, tmp_path, by_window):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert not names(tmp_path / "out/masks")
+
+
+def test_a_raster_past_the_limit_is_refused_from_its_header(runs, tmp_path):
+    blocks = {"tiled": True, "blockxsize": 8192, "blockysize": 8192, "sparse_ok": True}
+    rasterio.open(tmp_path / "a.tif", "w", "GTiff", 300_000, 300_000, 3, dtype="uint8", **blocks).close()
+    with pytest.raises(surefoot.InputError, match="past the limit"):
+        segmenter(runs).predict_files(tmp_path / "a.tif", out=tmp_path / "out")
+
+
+def test_a_run_of_the_first_release_slides_as_it_did(runs, tmp_path, by_window):
+    """It has `bands=rgb`, and pays no regard to nodata. Its map still shows that."""
+    model = segmenter(runs, bands="rgb", inference="sliding", probabilities=True, pictures=False)
+    model.predict_files(save(tmp_path / "a.tif", scene(), nodata=0), out=tmp_path)
+    expected = model.predict(scene(), probabilities=True)
+    np.testing.assert_allclose(np.load(tmp_path / "probabilities/a.npy"), expected, atol=1e-3)
+    with rasterio.open(tmp_path / "masks/a.tif") as mask:
+        assert ((mask.read_masks(1) == 0) == (scene()[..., 0] == 0)).all()
 
 
 def test_any_name_can_be_written(runs, tmp_path, by_window):

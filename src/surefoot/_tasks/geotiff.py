@@ -43,7 +43,7 @@ class Legend(NamedTuple):
 
 def is_own(path: Path) -> bool:
     """People give a mask its place themselves, under the same name."""
-    with suppress(OSError), path.open("rb") as file, _gdal(), _open(_name(file)) as raster:
+    with suppress(OSError, ValueError), path.open("rb") as file, _gdal(), _open(_name(file)) as raster:
         return raster.tags().get("TIFFTAG_SOFTWARE") == _SOFTWARE
     return False
 
@@ -113,9 +113,10 @@ def _gdal() -> Iterator[None]:
     from rasterio.errors import NotGeoreferencedWarning, RasterioError
 
     # Only for this module's calls. `catch_warnings` is not safe on threads.
-    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
+    if not any(getattr(one[3], "pattern", None) == __name__ for one in warnings.filters):
+        warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
     try:
-        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR"):
+        with rasterio.Env(GDAL_DISABLE_READDIR_ON_OPEN="EMPTY_DIR", GDAL_PAM_ENABLED="YES"):
             yield
     except (RasterioError, CPLE_BaseError) as error:
         raise OSError(errno.EIO, f"GDAL failed ({error.__cause__ or error}). Is the disk full?") from error

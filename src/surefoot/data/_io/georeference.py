@@ -114,8 +114,9 @@ def read_auxiliary(path: Path) -> dict[str, Any]:
     from rasterio.control import GroundControlPoint
 
     root, found = read_xml(path, MAX_SIDECAR_BYTES), dict[str, Any]()
-    if root.find(".//SourceGCPs") is not None:
-        raise InputError("holds ArcGIS's control points", source=path, hint="Export the image as a GeoTIFF.")
+    if root.findall(".//SourceGCPs") or root.findall(".//CoeffX"):
+        problem = "holds a transformation of ArcGIS's own, which is not read"
+        raise InputError(problem, source=path, hint="Export the image as a GeoTIFF.")
     text = root.findtext("SRS") or root.findtext(".//SpatialReference/WKT")
     if transform := root.findtext("GeoTransform"):
         found["transform"] = Affine.from_gdal(*_numbers(transform.split(","), 6, path))
