@@ -78,6 +78,8 @@ def test_chosen_bands_are_kept_by_the_run(lakes, tmp_path):
     assert model.evaluate()["miou"] == 100
     for image in Sample(file), read_image(file, bands="all"), scene(2).transpose(2, 0, 1):
         assert (model.predict(image) == WATER)[~MISSING].all()
+    masked = model.predict(np.ma.masked_equal(scene(2), -9999), probabilities=True)
+    assert np.array_equal(masked, model.predict(Sample(file), probabilities=True))
     model.predict_files(file, out=tmp_path / "out")
     picture = np.array(Image.open(tmp_path / "out/overlays/2.jpg")).astype(int)
     assert picture[12:20, 12:20].mean() - picture[26:, 8:].mean() > 40

@@ -64,9 +64,10 @@ class TrainedModel:
     def predict(
         self, sample: Any, views: Iterable[tuple[Camera, Any]] | None = (), *, probabilities: bool = False
     ) -> Any:
-        """Run on one image, `(H, W, 3)` RGB bytes, or one cloud, a row a point. A list of them gives a list.
+        """Run on one image or one cloud, a row a point. A list of them gives a list.
 
-        Several threads may call it at once.
+        An image is `(H, W, 3)` RGB bytes, or has the bands that the run was trained on. Several threads may
+        call it at once.
 
         Args:
             sample: An array, a tensor, a PIL image or a `Sample`.
@@ -118,7 +119,7 @@ class TrainedModel:
     def export(self, out: Location, *, probabilities: bool = False) -> Path:
         """What `surefoot export` does: write an ONNX file, and return its path.
 
-        The file maps uint8 `images` `(N, H, W, 3)`, or raw points, to masks or to boxes after NMS.
+        The file maps `images` `(N, H, W, bands)`, or raw points, to masks or to boxes after NMS.
 
         Args:
             probabilities: A segmenter's file also gives these, `(N, classes, H, W)`.

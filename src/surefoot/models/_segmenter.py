@@ -32,9 +32,10 @@ class SegmenterOutput(NamedTuple):
 class Segmenter(nn.Module):
     """A network from normalised float images, ``(N, in_channels, H, W)``, to a `SegmenterOutput`.
 
+    `in_channels` is the option of that name, or else 3.
+
     Attributes:
         num_classes: Channels of the logits.
-        in_channels: Bands of the images: the option of that name, or else 3.
         align_corners: How the logits are to be resized to the image.
         auxiliary_weights: The loss weight of each auxiliary head; the main head's is 1.
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
@@ -57,7 +58,6 @@ class Segmenter(nn.Module):
     def __init__(self, num_classes: int, **options: Any) -> None:
         super().__init__()
         self.num_classes = num_classes
-        self.in_channels = options.get("in_channels", 3)
         self.options = options
         self.auxiliary_weights: tuple[float, ...] = ()
         self.auxiliary_heads = nn.ModuleList()
@@ -68,8 +68,9 @@ class Segmenter(nn.Module):
             yield from self.get_submodule("backbone").parameters()
 
     def forward(self, images: Tensor) -> SegmenterOutput:
-        if images.ndim != 4 or images.shape[1] != self.in_channels or not images.is_floating_point():
-            allowed = f"floating point, (N, {self.in_channels}, H, W)"
+        bands = self.options.get("in_channels", 3)
+        if images.ndim != 4 or images.shape[1] != bands or not images.is_floating_point():
+            allowed = f"floating point, (N, {bands}, H, W)"
             raise InputError(
                 f"images must be {allowed}, not {images.dtype}, {tuple(images.shape)}",
                 source=type(self).__name__,
