@@ -229,8 +229,7 @@ def test_samples_are_fetched_one_at_a_time_and_let_go(task):
         return good | {"points": points}
 
     samples = checked(task, Made(make, 8)).split("train")
-    fetches = {"lidar": 16, "points": 8}[task]  # A few frames are fetched again, to try their boxes.
-    assert (len(alive), any(one() is not None for one in alive)) == (fetches, False)
+    assert (len(alive), any(one() is not None for one in alive)) == (8, False)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda one: len(one.points), samples)) == [40] * 8
     child = get_context("fork").Process(target=lambda: samples[0].points)

@@ -39,7 +39,7 @@ from surefoot.data._lidar.dataset import (
     place_in,
     reading_digest,
 )
-from surefoot.data._lidar.doubts import doubts
+from surefoot.data._lidar.doubts import KeptFrames, doubts
 from surefoot.data._lidar.geometry import count_points
 from surefoot.data._lidar.scans import (
     INTENSITY,
@@ -124,10 +124,12 @@ def check(
     fov_only: Literal["auto"] | bool = "auto",
 ) -> LidarDataset:
     """With a `report`, which may hold errors. Every split is read, whichever is the `only` one needed."""
-    run, classes, noticed = Check(dataset, progress), dataset.classes, Findings()
+    run, classes, noticed, kept = Check(dataset, progress), dataset.classes, Findings(), KeptFrames()
     columns = columns or dataset.defaults.get("columns")
     reading = Reading(column_names(columns) if columns else None)
-    run.take(("points",), partial(_frame_of, classes, reading, noticed), is_own=partial(_is_own, classes))
+    run.take(
+        ("points",), partial(_frame_of, classes, reading, noticed, kept), is_own=partial(_is_own, classes)
+    )
     reading = replace(reading, fov_only=_crops(run.dataset, fov_only, noticed))
     run.dataset = run.dataset._mapped(partial(_read_as, reading))
     run.dataset._findings = (*run.dataset._findings, *noticed)
@@ -143,7 +145,7 @@ def check(
     if any(one.box_points.any() and one.facts and is_far(one.facts.centre) for one in frames.values()):
         measured["origin"] = "centre"
     own.defaults = measured | own.defaults
-    _report(run, own)
+    _report(run, own, kept)
     return own
 
 
@@ -176,7 +178,9 @@ def _is_own(classes: Sequence[str], sample: object) -> bool:
     return bool((sample.labels < len(classes)).all())
 
 
-def _frame_of(classes: Sequence[str], reading: Reading, repeated: Findings, given: Given) -> Frame | None:
+def _frame_of(
+    classes: Sequence[str], reading: Reading, repeated: Findings, kept: KeptFrames, given: Given
+) -> Frame | None:
     sample = given.fetch()
     if given.split == "test" and sample.boxes is None and sample.labels is None:
         return None
@@ -189,6 +193,7 @@ def _frame_of(classes: Sequence[str], reading: Reading, repeated: Findings, give
     boxes, labels = boxes[repeats.kept], labels[repeats.kept]
     frame = Frame(given.name, Path(given.name), boxes=boxes, labels=labels, read=read, digest=digest)
     frame.facts = _facts(frame, cloud)
+    kept.offer(frame, cloud, given)
     return frame
 
 
@@ -233,7 +238,7 @@ def _scanner(frames: Sequence[Frame]) -> Scanner[Frame, Facts]:
     return Scanner(name, attrgetter("files"), lambda frame: _facts(frame, frame.cloud()), Facts)
 
 
-def _report(run: Check, dataset: LidarDataset) -> None:
+def _report(run: Check, dataset: LidarDataset, kept: KeptFrames) -> None:
     frames, counts = dataset._samples(), class_objects(dataset)
     training = dataset.splits.get("train") or tuple(chain.from_iterable(dataset.splits.values()))
     scans = [frame.facts for frame in training]
@@ -244,7 +249,7 @@ def _report(run: Check, dataset: LidarDataset) -> None:
     severity: Severity = "warning" if dataset.classes else "error"
     findings = [
         *find_leaks(run, dataset._per_split(_contents), "scan"),
-        *doubts(run, dataset),
+        *doubts(run, dataset, kept),
         *_odd_scans(dataset._source, frames, is_centred="origin" in dataset.defaults),
         *_misplaced_boxes(dataset),
         *absent_classes(dataset, counts.get("train"), nothing, causes=dataset._findings, severity=severity),

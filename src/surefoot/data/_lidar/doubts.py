@@ -1,7 +1,7 @@
 """Labels that are well formed, but that the points or common sense contradict, and the likely cause."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +9,10 @@ import numpy as np
 
 from surefoot.data._check import Check, Scanner
 from surefoot.data._classes import class_key
+from surefoot.data._io.columns import Columns
 from surefoot.data._lidar.dataset import Frame, LidarDataset, all_boxes, reading_digest
 from surefoot.data._report import Finding
+from surefoot.data._samples import Given
 
 _MOST_FRAMES, _MOST_BOXES, _MOST_POINTS = 32, 128, 2**22  # that are judged, in all
 _LEAST_WINS = 4
@@ -40,7 +42,16 @@ _KITTI_FORM = (
 Mend = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def doubts(run: Check, dataset: LidarDataset) -> Iterator[Finding]:
+class KeptFrames(list[Frame]):
+    """Some of a user's, with their points in memory, since the check fetches each sample only once."""
+
+    def offer(self, frame: Frame, cloud: Columns, given: Given) -> None:
+        is_due = given.index % (len(given.items) // _MOST_FRAMES + 1) == 0
+        if is_due and len(frame.boxes) and sum(len(one.points) for one in self) < _MOST_POINTS:
+            self.append(replace(frame, read=frame.points_in(cloud).view))
+
+
+def doubts(run: Check, dataset: LidarDataset, kept: KeptFrames) -> Iterator[Finding]:
     frames = [frame for frame in dataset._samples() if len(frame.boxes)]
     hint = _KITTI_FORM if any(frame.objects for frame in frames) else _FORM
     if problem := frames and _other_kind(frames):
@@ -48,7 +59,7 @@ def doubts(run: Check, dataset: LidarDataset) -> Iterator[Finding]:
     elif problem := _other_unit(dataset):
         fix = "Convert clouds and boxes to metres, which pillars and ranges are measured in."
         yield Finding("warning", dataset._source, problem, fix)
-    for cause in _misfits(run, frames) if frames else ():
+    for cause in _misfits(run, kept or frames):
         yield Finding("warning", dataset._source, cause, hint)
 
 
