@@ -92,7 +92,7 @@ def test_a_masks_nodata_is_unlabelled_unless_it_could_be_a_class(tmp_path, dtype
 def test_rgb_is_never_a_silent_loss(tmp_path):
     planar = write_tiff(tmp_path / "a.tif", pixels := noise(3, "u2"), interleave="band", photometric="RGB")
     assert np.array_equal(read_image(planar), pixels >> 8)
-    with pytest.warns(UserWarning, match="4 bands of uint8, only the first 3"):
+    with pytest.warns(UserWarning, match="4 bands of uint8 are read as RGB, from only the first 3"):
         assert read_image(write_tiff(tmp_path / "b.tif", noise(4, "u1"))).shape == (24, 40, 3)
     with pytest.raises(InputError, match=r"(?s)7,720 to 7,880, so it would be one grey.*bands=\"all\""):
         read_image(save(tmp_path / "c.png", np.where(LEFT, 7880, 7720).astype("u2")))

@@ -11,7 +11,7 @@ from surefoot._cli.check import check
 from surefoot._cli.demo import demo
 from surefoot._cli.deploy import export, predict
 from surefoot._cli.doctor import doctor
-from surefoot._cli.failures import exit_on_known_failures, warning_of_encodings
+from surefoot._cli.failures import exit_on_known_failures, warning_of_encodings, warning_plainly
 from surefoot._cli.importing import import_weights
 from surefoot._cli.merge import merge
 from surefoot._cli.paths import with_user_paths
@@ -53,5 +53,5 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with exit_on_known_failures(), warning_of_encodings():
+    with exit_on_known_failures(), warning_plainly(), warning_of_encodings():
         app(sys.argv[1:] if arguments is None else arguments, prog_name="surefoot")

@@ -5,10 +5,11 @@ import os
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn, TextIO
+from typing import Any, NoReturn, TextIO
 
 from surefoot._engine.memory import causes, lack_of_memory
 from surefoot._engine.signals import STOP_SIGNALS, Interrupted, RankError, stopping_at_once
@@ -17,6 +18,7 @@ from surefoot.data._io.text import EncodingGuess, catching_guesses
 from surefoot.errors import InputError
 
 _ENCODING_WARNINGS = 5
+_READERS = str(Path(__file__).parents[1] / "data")
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _SHORT_WRITE = re.compile(r"\d+ requested and \d+ written")  # NumPy's, which has no errno.
 _LOST_WORKER = re.compile(r"DataLoader worker \(pid|</torch_")  # The second names a block of shared memory.
@@ -62,6 +64,26 @@ def warning_of_encodings() -> Iterator[None]:
             terminal.warn(
                 f"the encoding of {more:,} more was guessed too. `surefoot check` lists a dataset's."
             )
+
+
+@contextmanager
+def warning_plainly() -> Iterator[None]:
+    """The Python warnings of the readers, each once and as a line like the others."""
+    terminal, process = Terminal(quiet=os.environ.get("RANK", "0") != "0"), os.getpid()
+    show, seen = warnings.showwarning, set[str]()
+
+    def divert(message: Any, category: type[Warning], filename: str, *details: Any, **options: Any) -> None:
+        if category is not UserWarning or not filename.startswith(_READERS):
+            show(message, category, filename, *details, **options)
+        elif str(message) not in seen and os.getpid() == process:
+            seen.add(str(message))
+            terminal.warn(str(message))
+
+    warnings.showwarning = divert
+    try:
+        yield
+    finally:
+        warnings.showwarning = show
 
 
 def _explain(error: BaseException) -> tuple[str, int] | None:

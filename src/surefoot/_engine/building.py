@@ -111,7 +111,9 @@ def _start_from(
     """Copy the weights. The layers that tell classes apart stay as they are unless the classes agree."""
     weights, own = weights_in(start, averaged=True), model.state_dict()
     if bands and (before := len(start.header.get("mean", ()))) != bands:
-        terminal.say(f"{start.path} takes {before} bands, so the first layers are adapted to {bands}.")
+        terminal.say(
+            f"{start.path} has other bands, so the first layers are adapted from {before} to {bands}."
+        )
         weights = with_input_channels(weights, own, bands)
     fresh = {key for key in own.keys() ^ weights.keys() if key.startswith(_OPTIONAL_LAYERS)}
     if not same_classes:

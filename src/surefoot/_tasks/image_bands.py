@@ -74,7 +74,10 @@ def fit_bands(spec: ModelSpec, settings: ImageSettings, source: Source) -> Fitte
             if layout[:2] != (3, "uint8") and isinstance(layout.first, Path):
                 bands.open(layout.first)
         source.use_bands(bands)
-        description = {"mean": settings.mean or IMAGENET_MEAN, "std": settings.std or IMAGENET_STD}
+        description: dict[str, Any] = {
+            "mean": settings.mean or IMAGENET_MEAN,
+            "std": settings.std or IMAGENET_STD,
+        }
         return FittedBands(settings, description, options, [])
 
     values = _measured(source, bands)
@@ -113,7 +116,9 @@ def run_bands(description: Mapping[str, Any], settings: ImageSettings, *, is_giv
             alpha=stored["alpha"],
             mean=tuple(description["mean"]),
             stretch=tuple(map(tuple, stored["stretch"])),
-            **{name: tuple(stored[name]) for name in ("counts", "chosen", "shown")},
+            counts=tuple(stored["counts"]),
+            chosen=tuple(stored["chosen"]),
+            shown=tuple(stored["shown"]),
         )
     if isinstance(settings.bands, str) or (stored and settings.bands == bands.chosen and not is_given):
         return bands
@@ -148,7 +153,7 @@ def inherited_bands(settings: ImageSettings, start: Mapping[str, Any], dataset: 
     )
     if not is_alike or settings.bands not in ("auto", chosen):
         return {}
-    reading = {
+    reading: dict[str, Any] = {
         "bands": chosen,
         "nodata": start["settings"]["nodata"] if settings.nodata is None else settings.nodata,
     }

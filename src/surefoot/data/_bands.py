@@ -18,9 +18,7 @@ from surefoot.errors import InputError
 LARGE_PIXELS = 2**22
 _CV_CHANNELS = 4  # Some of OpenCV's functions take no more.
 _TIFF_SUFFIXES = (".tif", ".tiff")
-_TRAIN_ON_THEM = (
-    "The run takes 8-bit RGB. To use the images' own values, train on such images with bands=auto."
-)
+_TRAIN_ON_THEM = "To use their own values, train a new run on such images, with bands=auto."
 
 
 @dataclass(frozen=True)

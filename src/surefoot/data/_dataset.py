@@ -162,7 +162,7 @@ def as_pixels(image: Any) -> Any:
         is_deep = image.mode.startswith(("I", "F"))  # Pillow would clip these to 255.
         return np.array(image if is_deep or image.mode == "RGB" else image.convert("RGB"))
     if isinstance(image, np.ma.MaskedArray) and image.dtype != np.uint8:
-        return image.astype(np.float32).filled(np.nan)
+        return np.ma.filled(image.astype(np.float32), np.nan)
     return as_array(image)
 
 

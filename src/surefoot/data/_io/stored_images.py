@@ -218,7 +218,8 @@ class StoredImage:
         chosen = (1, 1, 1) if is_grey else (1, 2, 3)
         if chosen[-1] < self.bands:
             warnings.warn(
-                f"of images with {self}, only the first {chosen[-1]} are used. {advice}", stacklevel=1
+                f"images with {self} are read as RGB, from only the first {chosen[-1]}. {advice}",
+                stacklevel=1,
             )
         return chosen
 

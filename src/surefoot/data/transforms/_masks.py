@@ -62,10 +62,15 @@ class RandomScaledCrop:
         if sample.mask.dtype != np.uint8 and sample.mask.dtype != bool:
             labels = labels.astype(np.uint16, copy=False)  # There may be a class 255.
         bands = Bands.of(image)
-        out = {"out_image": np.empty((*self.size, bands.count), bands.dtype)}
-        out["out_labels"] = np.empty(self.size, labels.dtype)
-        random_crop(image, labels, rng, **vars(self), ignore_index=np.iinfo(labels.dtype).max, **out)
-        return sample.replace(image=out["out_image"], mask=out["out_labels"])
+        out_image, out_labels = (
+            np.empty((*self.size, bands.count), bands.dtype),
+            np.empty(self.size, labels.dtype),
+        )
+        ignored = np.iinfo(labels.dtype).max
+        random_crop(
+            image, labels, rng, **vars(self), ignore_index=ignored, out_image=out_image, out_labels=out_labels
+        )
+        return sample.replace(image=out_image, mask=out_labels)
 
 
 class _Span(NamedTuple):
