@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import zipfile
+from itertools import count
 
 import numpy as np
 import pytest
@@ -360,9 +361,23 @@ def test_a_full_disk_leaves_no_half_of_a_mask(room, runs, tmp_path, by_window):
     assert not names(tmp_path / "out/masks")
 
 
+def test_ctrl_c_leaves_the_earlier_result_as_it_was(runs, tmp_path, by_window):
+    def interrupt(*_):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+
+    model, path, calls = segmenter(runs, pictures=False), save(tmp_path / "a.tif", scene()), count()
+    model.predict_files(path, out=tmp_path)
+    before = contents(tmp_path / "masks")
+    model.module.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.predict_files(path, out=tmp_path)
+    assert contents(tmp_path / "masks") == before != {}
+
+
 def test_a_raster_past_the_limit_is_refused_from_its_header(runs, tmp_path):
     blocks = {"tiled": True, "blockxsize": 8192, "blockysize": 8192, "sparse_ok": True}
-    rasterio.open(tmp_path / "a.tif", "w", "GTiff", 300_000, 300_000, 3, dtype="uint8", **blocks).close()
+    rasterio.open(tmp_path / "a.tif", "w", "GTiff", 1_000_001, 100, 3, dtype="uint8", **blocks).close()
     with pytest.raises(surefoot.InputError, match="past the limit"):
         segmenter(runs).predict_files(tmp_path / "a.tif", out=tmp_path / "out")
 

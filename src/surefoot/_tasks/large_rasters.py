@@ -21,7 +21,7 @@ from surefoot.structures import Detections
 
 Progress = Callable[[int, int], None]
 
-MAX_PIXELS, MAX_SIDE = 2**36, 10**6
+MAX_SIDE = 10**6  # libpng writes none longer.
 MOST_VALUES_WHOLE = 2**26  # 4,096 x 4,096 pixels of up to four bands.
 _MOST_VALUES = 2**26  # In a row of windows. A raster that is too wide for that goes in strips.
 
@@ -31,11 +31,13 @@ def is_large(task: Any, path: Path) -> bool:
     raster, orientation = raster_of(path)
     if not raster or orientation != 1:
         return False
-    if math.prod(raster.size) > MAX_PIXELS or max(raster.size) > MAX_SIDE:
-        problem = f"is {raster.size[0]:,} x {raster.size[1]:,}, past the limit of {MAX_PIXELS:,} pixels"
-        raise InputError(f"{problem} or {MAX_SIDE:,} a side", source=path, hint="Cut it into tiles.")
     depth = 1 if task.bands.converts else max(4, raster.channels)
-    return math.prod(raster.size) * depth > MOST_VALUES_WHOLE
+    if math.prod(raster.size) * depth <= MOST_VALUES_WHOLE:
+        return False
+    if (side := max(raster.size)) > MAX_SIDE:
+        problem = f"is {side:,} pixels long, past the limit of {MAX_SIDE:,}"
+        raise InputError(problem, source=path, hint="Cut it into tiles.")
+    return True
 
 
 def is_scored_by_window(task: Any, sample: Any) -> bool:
