@@ -54,7 +54,9 @@ def survey_bands(
         more = f", as are {other.images - 1:,} more" * (other.images > 1)
         problem = f"is {other}{more}, but {usual.images:,} of the images are {usual}"
         if (number_kind(other.dtype) == "floats") != (number_kind(usual.dtype) == "floats"):
-            findings.append(Finding("error", other.first, problem, "Save them all in one type and unit."))
+            problem = f"is {other}{more}, but must be {usual.dtype}, as {usual.images:,} of the images are"
+            advice = "Give them all one type and unit. Surefoot does the normalising."
+            findings.append(Finding("error", other.first, problem, advice))
         else:
             findings.append(Finding("warning", other.first, problem, hint))
     return {"bands": usual.bands, "dtype": usual.dtype}, [*findings, *_bands_in_alpha(every)]
