@@ -133,6 +133,15 @@ def test_an_rgb_run_refuses_other_bands_and_an_old_one_reads_them_as_it_did(tmp_
         surefoot.load(run).predict(Sample(thermal))
 
 
+def test_an_orthophotos_clear_pixels_are_not_trained_on_or_scored(lakes, tmp_path):
+    for file in lakes.glob("images/*/*.tif"):
+        write_tiff(file, np.dstack([60 + 100 * WATER] * 3 + [~MISSING * np.uint8(255)]))
+    assert surefoot.train("per_pixel", lakes, tmp_path / "run", **QUICK)["miou"] == 100
+    assert "bands" not in read_json(tmp_path / "run/run.json")
+    with pytest.raises(InputError, match="the run that is resumed takes"):
+        surefoot.train("per_pixel", lakes, tmp_path / "run", resume=True, bands=(3, 2, 1), device="cpu")
+
+
 def test_arrays_train_a_module_with_a_transform(tmp_path, capsys):
     pairs = [(scene(seed)[..., 4], WATER) for seed in range(2)]
     data, options = (

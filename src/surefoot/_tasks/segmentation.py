@@ -2,26 +2,22 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from statistics import median_low
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot import ops
-from surefoot._engine.loader import Batch, Draw, TrainingData
-from surefoot._engine.settings import Settings, setting
+from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison
 from surefoot._tasks.image_bands import (
-    ImageSettings,
     band_facts,
     contract_for,
     fit_bands,
@@ -37,118 +33,28 @@ from surefoot._tasks.inputs import (
     stacked,
 )
 from surefoot._tasks.large_rasters import is_scored_by_window, segment
+from surefoot._tasks.segmentation_batches import (
+    STRIDE,
+    SegmentationData,
+    SegmentationSettings,
+    label_tensor,
+    usual_crop,
+)
 from surefoot._tasks.sliding import slide
 from surefoot.data import Sample
-from surefoot.data._bands import Windows, resized
+from surefoot.data._bands import Windows
 from surefoot.data._segmentation.dataset import MaskSample
-from surefoot.data.transforms._basic import jitter_bands, jitter_colours
-from surefoot.data.transforms._masks import random_crop
 from surefoot.errors import InputError
 from surefoot.metrics import MeanIoU, Metric
 from surefoot.models import SegmenterOutput
 from surefoot.models._spec import ModelSpec
 
-LONGEST_IN_SHORT_SIDES = 4
 PIXELS_A_BATCH = 2**21
 MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in memory, so it is slid over.
 
-_LARGEST_DEFAULT_CROP, _STRIDE = 512, 32
-_SAMPLES_MEASURED = 8
 _AUXILIARY_WEIGHT = 0.4
 _SIDE_SHOWN = 2048
 _MOST_BYTES_CACHED_UNASKED = 2 * 2**30
-
-
-@dataclass(frozen=True)
-class SegmentationSettings(ImageSettings):
-    ALIASES: ClassVar = {**Settings.ALIASES, "max_class_share": "max_class_fraction"}
-    NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "auxiliary": True}
-    NO_AUGMENTATION: ClassVar = {"scale": (1, 1), "flip": False, "colour_jitter": 0}
-
-    lr: float = setting(2e-3, above=0)
-    weight_decay: float = setting(0.1, min=0)
-    warmup: float = setting(0.1, min=0, max=1)
-
-    loss: Literal["ce"] = "ce"
-    class_weights: Literal["balanced"] | tuple[float, ...] | None = setting("balanced", min=0)
-    ohem_threshold: float | None = setting(0.7, above=0, max=1)
-    ohem_min_kept: int = setting(0, min=0)
-
-    crop: tuple[int, int] | None = setting(None, min=1, fitted=True)
-    scale: tuple[float, float] = setting((0.75, 1.75), above=0)
-    flip: bool = True
-    colour_jitter: float = setting(0.3, min=0, max=1)
-    max_class_fraction: float = setting(1.0, above=0, max=1)
-
-    short_side: Literal["auto"] | int | None = setting("auto", min=1, inference=True, fitted=True)
-    size_multiple: Literal["auto"] | int = setting("auto", min=1, inference=True, fitted=True)
-    inference: Literal["whole", "sliding"] = setting("whole", inference=True)
-    window: tuple[int, int] | None = setting(None, min=1, inference=True, fitted=True)
-    overlap: float = setting(1 / 3, min=0, max=0.9, inference=True)
-    probabilities: bool = setting(False, inference=True)
-
-    def resize_factor(self, height: int, width: int) -> float:
-        """What brings the short side to `short_side`, keeping the long one within four times that."""
-        if not isinstance(self.short_side, int):
-            return 1.0
-        long_side = LONGEST_IN_SHORT_SIDES * self.short_side
-        return min(self.short_side / min(height, width), long_side / max(height, width))
-
-    def resized(self, height: int, width: int) -> tuple[int, int]:
-        factor = self.resize_factor(height, width)
-        return max(1, round(height * factor)), max(1, round(width * factor))
-
-    @property
-    def size_unit(self) -> int:
-        """What the sides of the network's input are multiples of."""
-        return self.size_multiple if self.inference == "whole" and isinstance(self.size_multiple, int) else 1
-
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
-        """The size at which the network sees an image."""
-        unit = self.size_unit
-        tall, wide = (math.ceil(side / unit) * unit for side in self.resized(height, width))
-        return tall, wide
-
-
-class SegmentationData(TrainingData):
-    """Random crops. Those of RGB images stay bytes, so that little crosses to the GPU."""
-
-    def __init__(self, source: Source, settings: SegmentationSettings) -> None:
-        self._source, self._settings = source, settings
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def name(self, index: int) -> str:
-        return self._source.name(index)
-
-    def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Images are `(N, H, W, bands)` and labels `(N, H, W)`."""
-        settings, ignore_index = self._settings, self._source.dataset.ignore_index
-        assert settings.crop
-        bands = self._source.dataset._bands
-        images = np.empty((len(draws), *settings.crop, bands.count), bands.dtype)
-        labels = np.empty(images.shape[:3], np.min_scalar_type(ignore_index))
-        for slot, (index, rng) in enumerate(draws):
-            image, mask = _training_sample(self._source, settings, index, rng)
-            factor = 1.0 if self._source.transform else settings.resize_factor(*mask.shape)
-            random_crop(
-                image,
-                mask,
-                rng,
-                size=settings.crop,
-                scale=(settings.scale[0] * factor, settings.scale[1] * factor),
-                flip=settings.flip,
-                ignore_index=ignore_index,
-                max_class_fraction=settings.max_class_fraction,
-                out_image=images[slot],
-                out_labels=labels[slot],
-            )
-            if bands.is_rgb:
-                jitter_colours(images[slot], rng, settings.colour_jitter)
-            else:
-                jitter_bands(images[slot], rng, settings.colour_jitter, settings.mean, settings.std)
-        return {"images": torch.from_numpy(images), "labels": _label_tensor(labels)}
 
 
 class _Unread(NamedTuple):
@@ -181,9 +87,9 @@ class Segmentation(Task):
         settings, bands, options, warnings = fit_bands(spec, settings, source)
         dataset, size = source.dataset, source.dataset.report.median_size
         settings = replace(settings, short_side=None) if settings.short_side == "auto" else settings
-        crop = settings.crop or _usual_crop(settings, source)
+        crop = settings.crop or usual_crop(settings, source)
         # A network learns how its coarse and fine maps line up in the crop, and other sizes shift them.
-        aligned = _STRIDE if crop[0] % _STRIDE == crop[1] % _STRIDE == 0 else 1
+        aligned = STRIDE if crop[0] % STRIDE == crop[1] % STRIDE == 0 else 1
         multiple = aligned if settings.size_multiple == "auto" else settings.size_multiple
         counts = dataset._mask_pixels if settings.bands == "rgb" else dataset.report.class_pixels
         pixels = np.sum([counts[split] for split in source.splits], axis=0)
@@ -413,7 +319,7 @@ class Segmentation(Task):
                     truth[block.missing] = self._ignore_index
                 metric.update(block.labels.astype(np.int32), truth)
             return
-        labels = _label_tensor(np.stack([sample.mask for sample in batch]))
+        labels = label_tensor(np.stack([sample.mask for sample in batch]))
         for rows, logits in self._logit_bands(stacked([sample.image for sample in batch])):
             metric.update(logits, labels[:, rows])
 
@@ -432,39 +338,6 @@ class Segmentation(Task):
         return MaskWriter(self, inputs, out)
 
 
-def _training_sample(
-    source: Source, settings: SegmentationSettings, index: int, rng: np.random.Generator
-) -> tuple[Windows, Any]:
-    """An image and its mask. The user's transform gets them at the scale at which validation sees images."""
-    with source.seeded(rng):
-        if not source.transform:
-            return source.samples[index].for_cropping()
-        sample = source.samples[index].replace()
-    if (factor := settings.resize_factor(*sample.mask.shape)) != 1:
-        size = settings.resized(*sample.mask.shape)[::-1]
-        image = resized(sample.image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR)
-        sample = sample.replace(
-            image=image, mask=cv2.resize(sample.mask, size, interpolation=cv2.INTER_NEAREST_EXACT)
-        )
-    sample = source.transformed(sample, rng, source.name(index))
-    return Windows.of(sample._image, source.dataset._bands), sample.mask
-
-
-def _usual_crop(settings: SegmentationSettings, source: Source) -> tuple[int, int]:
-    """A typical image's size, within a limit. If the user's transform gives one other size, it is that."""
-    median = source.dataset.report.median_size
-    size = tuple(round(side * settings.resize_factor(*median)) for side in median)
-    if source.transform:
-        indices = np.linspace(0, len(source) - 1, _SAMPLES_MEASURED).astype(int).tolist()
-        draws = ((index, np.random.default_rng(seed)) for seed, index in enumerate(indices))
-        sizes = [_training_sample(source, settings, *draw)[1].shape for draw in draws]
-        if set(sizes) == {sizes[0]} != {size}:
-            return sizes[0]
-        size = tuple(map(median_low, zip(*sizes, strict=True)))
-    height, width = (max(min(side, _LARGEST_DEFAULT_CROP) // _STRIDE, 1) * _STRIDE for side in size)
-    return height, width
-
-
 def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[float] | None:
     """`pixels` counts each class in the training masks."""
     if settings.class_weights == "balanced":
@@ -479,11 +352,6 @@ def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[f
             hint="Give one for each class in the order of `surefoot check`, or class_weights=balanced.",
         )
     return [float(weight) for weight in settings.class_weights]
-
-
-def _label_tensor(labels: np.ndarray) -> Tensor:
-    """torch can do little with uint16."""
-    return torch.from_numpy(labels if labels.dtype == np.uint8 else labels.astype(np.int32))
 
 
 def _is_huge(size: Sequence[int]) -> bool:

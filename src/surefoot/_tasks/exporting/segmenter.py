@@ -13,7 +13,7 @@ from surefoot._tasks.exporting.checks import Trial, clouded_noise
 from surefoot._tasks.exporting.script import Bytes, Floats, Integers, op, script
 from surefoot._tasks.exporting.substitutes import Substituting, traceable
 from surefoot._tasks.exporting.tracing import PREFIX, Step, surround, trace
-from surefoot._tasks.segmentation import LONGEST_IN_SHORT_SIDES
+from surefoot._tasks.segmentation_batches import LONGEST_IN_SHORT_SIDES
 from surefoot.models._spec import is_built_in
 
 # No axis reaches 1 inside a network, which would fix it. Some layers take minutes to export when large.

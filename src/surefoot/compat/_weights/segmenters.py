@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from surefoot._engine.setup import recipe_of
 from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD
-from surefoot._tasks.segmentation import LONGEST_IN_SHORT_SIDES, Segmentation
+from surefoot._tasks.segmentation import Segmentation
+from surefoot._tasks.segmentation_batches import LONGEST_IN_SHORT_SIDES
 from surefoot.compat._weights.checkpoint import Checkpoint
 from surefoot.compat._weights.config_text import look_up, require, steps_of
 from surefoot.compat._weights.fitting import class_names, fill, tensor_named

@@ -1,0 +1,158 @@
+"""The settings of semantic segmentation, and the batches that it trains on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median_low
+from typing import Any, ClassVar, Literal
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot._engine.loader import Batch, Draw, TrainingData
+from surefoot._engine.settings import Settings, setting
+from surefoot._engine.user_code import Source
+from surefoot._tasks.image_bands import (
+    ImageSettings,
+)
+from surefoot.data._bands import Windows, resized
+from surefoot.data.transforms._basic import jitter_bands, jitter_colours
+from surefoot.data.transforms._masks import random_crop
+
+LONGEST_IN_SHORT_SIDES = 4
+STRIDE = 32
+
+_LARGEST_DEFAULT_CROP = 512
+_SAMPLES_MEASURED = 8
+
+
+@dataclass(frozen=True)
+class SegmentationSettings(ImageSettings):
+    ALIASES: ClassVar = {**Settings.ALIASES, "max_class_share": "max_class_fraction"}
+    NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "auxiliary": True}
+    NO_AUGMENTATION: ClassVar = {"scale": (1, 1), "flip": False, "colour_jitter": 0}
+
+    lr: float = setting(2e-3, above=0)
+    weight_decay: float = setting(0.1, min=0)
+    warmup: float = setting(0.1, min=0, max=1)
+
+    loss: Literal["ce"] = "ce"
+    class_weights: Literal["balanced"] | tuple[float, ...] | None = setting("balanced", min=0)
+    ohem_threshold: float | None = setting(0.7, above=0, max=1)
+    ohem_min_kept: int = setting(0, min=0)
+
+    crop: tuple[int, int] | None = setting(None, min=1, fitted=True)
+    scale: tuple[float, float] = setting((0.75, 1.75), above=0)
+    flip: bool = True
+    colour_jitter: float = setting(0.3, min=0, max=1)
+    max_class_fraction: float = setting(1.0, above=0, max=1)
+
+    short_side: Literal["auto"] | int | None = setting("auto", min=1, inference=True, fitted=True)
+    size_multiple: Literal["auto"] | int = setting("auto", min=1, inference=True, fitted=True)
+    inference: Literal["whole", "sliding"] = setting("whole", inference=True)
+    window: tuple[int, int] | None = setting(None, min=1, inference=True, fitted=True)
+    overlap: float = setting(1 / 3, min=0, max=0.9, inference=True)
+    probabilities: bool = setting(False, inference=True)
+
+    def resize_factor(self, height: int, width: int) -> float:
+        """What brings the short side to `short_side`, keeping the long one within four times that."""
+        if not isinstance(self.short_side, int):
+            return 1.0
+        long_side = LONGEST_IN_SHORT_SIDES * self.short_side
+        return min(self.short_side / min(height, width), long_side / max(height, width))
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        factor = self.resize_factor(height, width)
+        return max(1, round(height * factor)), max(1, round(width * factor))
+
+    @property
+    def size_unit(self) -> int:
+        """What the sides of the network's input are multiples of."""
+        return self.size_multiple if self.inference == "whole" and isinstance(self.size_multiple, int) else 1
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The size at which the network sees an image."""
+        unit = self.size_unit
+        tall, wide = (math.ceil(side / unit) * unit for side in self.resized(height, width))
+        return tall, wide
+
+
+class SegmentationData(TrainingData):
+    """Random crops. Those of RGB images stay bytes, so that little crosses to the GPU."""
+
+    def __init__(self, source: Source, settings: SegmentationSettings) -> None:
+        self._source, self._settings = source, settings
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def name(self, index: int) -> str:
+        return self._source.name(index)
+
+    def batch(self, draws: Sequence[Draw]) -> Batch:
+        """Images are `(N, H, W, bands)` and labels `(N, H, W)`."""
+        settings, ignore_index = self._settings, self._source.dataset.ignore_index
+        assert settings.crop
+        bands = self._source.dataset._bands
+        images = np.empty((len(draws), *settings.crop, bands.count), bands.dtype)
+        labels = np.empty(images.shape[:3], np.min_scalar_type(ignore_index))
+        for slot, (index, rng) in enumerate(draws):
+            image, mask = _training_sample(self._source, settings, index, rng)
+            factor = 1.0 if self._source.transform else settings.resize_factor(*mask.shape)
+            random_crop(
+                image,
+                mask,
+                rng,
+                size=settings.crop,
+                scale=(settings.scale[0] * factor, settings.scale[1] * factor),
+                flip=settings.flip,
+                ignore_index=ignore_index,
+                max_class_fraction=settings.max_class_fraction,
+                out_image=images[slot],
+                out_labels=labels[slot],
+            )
+            if bands.is_rgb:
+                jitter_colours(images[slot], rng, settings.colour_jitter)
+            else:
+                jitter_bands(images[slot], rng, settings.colour_jitter, settings.mean, settings.std)
+        return {"images": torch.from_numpy(images), "labels": label_tensor(labels)}
+
+
+def _training_sample(
+    source: Source, settings: SegmentationSettings, index: int, rng: np.random.Generator
+) -> tuple[Windows, Any]:
+    """An image and its mask. The user's transform gets them at the scale at which validation sees images."""
+    with source.seeded(rng):
+        if not source.transform:
+            return source.samples[index].for_cropping()
+        sample = source.samples[index].replace()
+    if (factor := settings.resize_factor(*sample.mask.shape)) != 1:
+        size = settings.resized(*sample.mask.shape)[::-1]
+        image = resized(sample.image, size, interpolation=cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR)
+        sample = sample.replace(
+            image=image, mask=cv2.resize(sample.mask, size, interpolation=cv2.INTER_NEAREST_EXACT)
+        )
+    sample = source.transformed(sample, rng, source.name(index))
+    return Windows.of(sample._image, source.dataset._bands), sample.mask
+
+
+def usual_crop(settings: SegmentationSettings, source: Source) -> tuple[int, int]:
+    """A typical image's size, within a limit. If the user's transform gives one other size, it is that."""
+    median = source.dataset.report.median_size
+    size = tuple(round(side * settings.resize_factor(*median)) for side in median)
+    if source.transform:
+        indices = np.linspace(0, len(source) - 1, _SAMPLES_MEASURED).astype(int).tolist()
+        draws = ((index, np.random.default_rng(seed)) for seed, index in enumerate(indices))
+        sizes = [_training_sample(source, settings, *draw)[1].shape for draw in draws]
+        if set(sizes) == {sizes[0]} != {size}:
+            return sizes[0]
+        size = tuple(map(median_low, zip(*sizes, strict=True)))
+    height, width = (max(min(side, _LARGEST_DEFAULT_CROP) // STRIDE, 1) * STRIDE for side in size)
+    return height, width
+
+
+def label_tensor(labels: np.ndarray) -> Tensor:
+    """torch can do little with uint16."""
+    return torch.from_numpy(labels if labels.dtype == np.uint8 else labels.astype(np.int32))
