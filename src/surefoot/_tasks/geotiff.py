@@ -13,6 +13,7 @@ import numpy as np
 
 from surefoot._files import PARTIAL_SUFFIX, atomic_path
 from surefoot.data._io.georeference import Georeference
+from surefoot.data._io.rasters import gdal_name
 
 BLOCK = 256
 SIDECARS = (".aux.xml", ".ovr")  # A viewer leaves these, and would show them in place of a new result.
@@ -43,7 +44,7 @@ class Legend(NamedTuple):
 
 def is_own(path: Path) -> bool:
     """People give a mask its place themselves, under the same name."""
-    with suppress(OSError, ValueError), path.open("rb") as file, _gdal(), _open(_name(file)) as raster:
+    with suppress(OSError, ValueError), path.open("rb") as file, _gdal(), _open(file) as raster:
         return raster.tags().get("TIFFTAG_SOFTWARE") == _SOFTWARE
     return False
 
@@ -130,17 +131,10 @@ def bounded_cache() -> Any:
     return rasterio.Env(GDAL_CACHEMAX=min(_CACHE_BYTES, get_gdal_config("GDAL_CACHEMAX")))
 
 
-def _name(file: BinaryIO) -> str:
-    """GDAL takes only UTF-8, and some names for addresses."""
-    name = str(Path(file.name).absolute())
-    is_plain = name.encode(errors="replace").decode() == name and not name.startswith("/vsi")
-    return name if is_plain else f"/dev/fd/{file.fileno()}"
-
-
-def _open(name: str) -> Any:
+def _open(file: BinaryIO) -> Any:
     import rasterio
 
-    return rasterio.DatasetReader(name, driver="GTiff")
+    return rasterio.DatasetReader(gdal_name(file), driver="GTiff")
 
 
 @contextmanager
@@ -151,12 +145,12 @@ def _created(path: Path, size: tuple[int, int], overviews: bool = False, **optio
     options |= {"tiled": True, "blockxsize": BLOCK, "blockysize": BLOCK, "compress": "deflate"}
     options |= {"height": size[0], "width": size[1], "bigtiff": "if_safer"}
     with path.open("w+b") as held:  # Unlike GDAL, Python says why a name cannot be written.
-        with DatasetWriter(_name(held), "w", driver="GTiff", **options) as file:
+        with DatasetWriter(gdal_name(held), "w", driver="GTiff", **options) as file:
             yield file
             levels = (max(file.shape) // _LEAST_OVERVIEW).bit_length() - 1
             if overviews and levels > 0:
                 file.build_overviews([2 << level for level in range(levels)], Resampling.nearest)
-        with _open(_name(held)) as file:  # rasterio says nothing if the last bytes do not fit on the disk.
+        with _open(held) as file:  # rasterio says nothing if the last bytes do not fit on the disk.
             for (row, column), window in file.block_windows(1):
                 file.block_size(file.count, row, column)
                 file.read(window=window)
@@ -190,8 +184,8 @@ def _png(path: Path, size: tuple[int, int], dtype: np.dtype, colours: dict[int, 
                 file.write_colormap(1, colours)
             yield file
         with source.open("rb") as tiff, path.open("w+b") as png, rasterio.Env(GDAL_PAM_ENABLED="NO"):
-            with _open(_name(tiff)) as file:
-                rasterio.shutil.copy(file, _name(png), driver="PNG", zlevel=1)
+            with _open(tiff) as file:
+                rasterio.shutil.copy(file, gdal_name(png), driver="PNG", zlevel=1)
             png.seek(max(0, png.seek(0, os.SEEK_END) - len(_PNG_END)))
             if png.read() != _PNG_END:
                 raise OSError(errno.EIO, "GDAL left a PNG unfinished. Is the disk full?")

@@ -133,12 +133,13 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
 
     def _owns_masks(self) -> bool:
         """With no record, a picture of the same name tells, unless a detector may have drawn it."""
+        if not any((self.out / "masks").iterdir()):
+            return True
         if self.before:
             return self.before["task"] == self.task.name
         names = names_in(self.out / "masks", ".png")
         is_drawn = any((self.out / f"overlays/{name}.jpg").exists() for name in names)
-        is_empty = not any((self.out / "masks").iterdir())
-        return is_empty or (is_drawn and not (self.out / "detections").exists())
+        return is_drawn and not (self.out / "detections").exists()
 
     @classmethod
     def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
@@ -157,7 +158,7 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
         paths = self._tiffs(sample.name, bool(place))
         if place:
             missing = self.task.bands.open(sample.source).read(for_map=True)[1]
-            parts = (
+            parts: Iterable[Any] = (
                 one if one is None else place.as_stored(one) for one in (labels_of(prediction), soft, missing)
             )
             with geotiff.mask_files(place.size, place, self._legend, *paths) as write:
@@ -170,8 +171,8 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
 
     def stream(self, sample: Any, progress: Progress) -> tuple[None, None]:
         task, name, image = self.task, sample.name, self.task.bands.open(sample.source)
-        size, paths = image.shape[:2], [*self._tiffs(name, True)]
-        if size[0] * size[1] <= MAX_PIXELS:  # Nothing opens a larger PNG.
+        size, paths = image.shape[:2], list[Any](self._tiffs(name, True))
+        if size[0] * size[1] <= MAX_PIXELS:  # No reader here opens a larger PNG.
             paths.append(self.path("masks", f"{name}.png"))
             paths += [self.path("probabilities", f"{name}.npy")] if task.writes_probabilities else []
         overview = Overview(size, _LONGEST_PICTURE) if task.settings.pictures else None

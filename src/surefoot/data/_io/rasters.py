@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -33,6 +33,13 @@ _WIDEST_ROW_PAGE = 32
 def is_tiff(path: Path) -> bool:
     with reading(path), path.open("rb") as file:
         return file.read(4) in TIFF_STARTS
+
+
+def gdal_name(file: BinaryIO) -> str:
+    """Of an open file. GDAL takes only UTF-8, and takes some names for addresses."""
+    name = str(Path(file.name).absolute())
+    is_plain = name.encode(errors="replace").decode() == name and not name.startswith("/vsi")
+    return name if is_plain else f"/dev/fd/{file.fileno()}"
 
 
 def short_tags(path: Path) -> dict[int, int]:
@@ -169,10 +176,8 @@ class Raster:
             warnings.filterwarnings("ignore", category=NotGeoreferencedWarning, module=__name__)
         with reading(self.path):
             held = self.path.open("rb")
-        name = str(self.path.absolute())
-        if name.startswith("/vsi") or name.encode(errors="replace").decode() != name:
-            name = f"/dev/fd/{held.fileno()}"  # GDAL would take it for an address, or takes only UTF-8.
-        name, sources = f"GTIFF_DIR:{page}:" * bool(page) + name, "INTERNAL" if georeferenced else "NONE"
+        name = f"GTIFF_DIR:{page}:" * bool(page) + gdal_name(held)
+        sources = "INTERNAL" if georeferenced else "NONE"
         try:
             with (
                 held,
