@@ -37,6 +37,8 @@ def said(root, severity):
         (TWO, [square(255, 3, 128, 252)], "error", "anti-aliasing, resizing or JPEG"),
         (None, [square(255, 64, 128, 191, size=99)], "error", "0.png: holds 5 grey levels"),
         (TWO, [square(255, 1, size=200)], "warning", "covers more than 'crack'"),
+        (TWO, [square(255, 1, size=25)] * 4, "warning", "covers more than 'crack'"),  # small objects
+        (TWO, [square(255, 1, size=9)] * 4, "error", "1 is probably a slip"),
         (None, [square(255, 128, size=2000)], "warning", "spread out like grey levels"),
         ("background\na\nb", [square(255, 1, size=2000)], "warning", "'b', never occurs"),
         ("background\na\nb", [square(255), square(1, 2, size=9)[16:48]], "warning", "only 'background'"),

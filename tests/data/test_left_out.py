@@ -58,6 +58,12 @@ def test_a_split_that_the_yolo_file_does_not_name(tmp_path):
     assert left_out(tmp_path) == ["images/val (1)"]
 
 
+def test_the_datasets_around_a_yolo_files_splits_are_not_named(tmp_path):
+    for name in "abc":
+        labelled(tmp_path / name, SHIP_IN_YOLO, name, labels="labels")
+    assert left_out(write(tmp_path / "data.yaml", "train: a/images\nval: b/images\nnames: [ship]")) == []
+
+
 def test_other_layouts_of_a_folder_that_is_no_split(tmp_path):
     camvid, cityscapes = trees.camvid(tmp_path / "camvid"), trees.cityscapes(tmp_path / "cityscapes")
     trees.pair(camvid / "night/a.png", camvid / "nightannot/a_L.png", [0, 1])
@@ -65,6 +71,20 @@ def test_other_layouts_of_a_folder_that_is_no_split(tmp_path):
     plain_frame(plain_frame(tmp_path / "clouds", clouds="train", boxes="train"), "b", clouds="x", boxes="x")
     found = [left_out(tmp_path / name) for name in ("camvid", "cityscapes", "clouds")]
     assert found == [["night (1)"], ["gtFine/rain"], ["x (1)"]]
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "folder"),
+    [
+        ("{}/a{}.png", "{}/a{}_mask.png", "extra"),
+        ("{}/JPEGImages/a{}.png", "{}/SegmentationClass/a{}.png", "extra/JPEGImages"),
+        ("JPEGImages/{}/a{}.png", "SegmentationClass/{}/a{}.png", "JPEGImages/extra"),
+    ],
+)
+def test_exported_masks_in_a_folder_that_is_no_split(tmp_path, image, mask, folder):
+    for split in ("train", "val", "extra"):
+        trees.pair(tmp_path / image.format(split, split), tmp_path / mask.format(split, split), [0, 1])
+    assert left_out(tmp_path) == [f"{folder} (1)"]
 
 
 def test_clouds_that_hold_their_own_labels(tmp_path):

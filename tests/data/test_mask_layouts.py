@@ -135,6 +135,13 @@ def test_masks_beside_their_images(tmp_path):
         open_dataset(tmp_path)
 
 
+def test_roboflows_0_is_the_background_whatever_its_name(tmp_path):
+    pair(tmp_path / "train/a.png", tmp_path / "train/a_mask.png", [0, 1])
+    write(tmp_path / "train/_classes.csv", "Pixel Value, Class\n0, unlabeled\n1, crack")
+    dataset = open_dataset(tmp_path)
+    assert (dataset.classes, first_row(dataset)) == (("background", "crack"), [0, 1])
+
+
 def test_cityscapes_train_ids_are_read_where_there_are_no_label_ids(tmp_path):
     for path in list(trees.cityscapes(tmp_path, [7, 26, 0]).rglob("*_labelIds.png")):
         save(path.with_name(path.name.replace("labelIds", "labelTrainIds")), stripes([0, 13, 255]))
@@ -179,6 +186,36 @@ def test_a_list_of_a_benchmarks_own_names_is_only_a_legend(tmp_path):
     for lines in (expected.classes, [f"{place} {name}" for place, name in enumerate(expected.classes)]):
         write(tmp_path / "classes.txt", "\n".join(lines))
         assert open_dataset(tmp_path).mask_values == expected.mask_values
+
+
+@pytest.mark.parametrize(
+    ("build", "lines", "is_said"),
+    [
+        (trees.ade20k, lambda names: [f"{place} {name}" for place, name in enumerate(names)], False),
+        (trees.ade20k, lambda names: [f"Klasse-{place}x" for place in range(len(names))], True),
+        (trees.cityscapes, lambda names: ["7 road", "26 car"], True),
+        (trees.cityscapes, lambda names: ["to do"], True),
+    ],
+)
+def test_a_list_beside_a_benchmark_does_not_change_it(tmp_path, build, lines, is_said):
+    expected = open_dataset(build(tmp_path, [0, 7, 8, 26]))
+    write(tmp_path / "classes.txt", "\n".join(lines(expected.classes)))
+    dataset = open_dataset(tmp_path)
+    assert (dataset.classes, first_row(dataset)) == (expected.classes, first_row(expected))
+    assert any("is not used" in one.problem for one in dataset.report.warnings) == is_said
+
+
+def test_cvats_cityscapes_has_its_own_numbers_for_the_benchmarks_names(tmp_path):
+    names = open_dataset(trees.cityscapes(tmp_path / "benchmark")).classes
+    root = tmp_path / "cvat"
+    pair(
+        root / "imgsFine/leftImg8bit/train/x_leftImg8bit.png",
+        root / "gtFine/train/x_gtFine_labelIds.png",
+        [1, 7],
+    )
+    write(root / "label_colors.txt", "\n".join(f"{n} 9 0 {name}" for n, name in enumerate(["sea", *names])))
+    dataset = open_dataset(root)
+    assert [dataset.classes[label] for label in first_row(dataset)] == ["road", "traffic light"]
 
 
 @pytest.mark.parametrize("labels", ["labels/a.txt", "annotations/a.xml", "annotations/train/a.json"])

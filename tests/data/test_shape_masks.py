@@ -145,7 +145,7 @@ def test_classes_keep_their_ids_and_the_background_takes_a_free_one(tmp_path, ca
         ({"segmentation": [KITE]}, {"width": 96}, "says that 0 is 96x32, but it is 48x32"),
         ({"segmentation": [[value / 50 for value in KITE]]}, {}, "must be pixels"),
         ({"segmentation": [[0, 0, 9e6, 0, 9e6, 9e6]]}, {}, "longer than the limit"),
-        ({"segmentation": []}, {}, "COCO dataset of 1 axis-aligned boxes, none with an outline"),
+        ({"segmentation": []}, {}, "COCO dataset of axis-aligned boxes"),
     ],
 )
 def test_coco_objects_that_make_no_mask(tmp_path, annotation, image, message):
@@ -157,7 +157,7 @@ def test_boxes_and_doubtful_shapes_among_polygons_are_pointed_out(tmp_path):
     objects = [{"segmentation": [[10 * value for value in SLIVER]]}, {}, {"segmentation": [[9, 9, 12, 12]]}]
     dataset = open_dataset(coco(tmp_path, objects))
     np.testing.assert_array_equal(masks(dataset)[0], block(0, 0, 4, 4))
-    for words in ("1 of its 3 shapes are axis-aligned boxes", "far outside its image", "too few points"):
+    for words in ("axis-aligned boxes (1 of 3 shapes)", "far outside its image", "too few points"):
         assert words in warnings(dataset)
 
 
@@ -232,7 +232,7 @@ def test_smaller_yolo_polygons_cover_larger_ones_and_vertices_are_cut(tmp_path):
     np.testing.assert_array_equal(masks(dataset)[0], expected)
     assert (dataset.classes, dataset.mask_values) == (("background", "a", "b"), (6, 0, 5))
     assert open_dataset(yolo(tmp_path, (0, KITE), names="[a]")).mask_values == (0, 1)
-    with pytest.raises(InputError, match="YOLO dataset of 1 axis-aligned boxes"):
+    with pytest.raises(InputError, match="YOLO dataset of axis-aligned boxes"):
         open_dataset(yolo(tmp_path, (0, [20, 20, 8, 8])), task="segmentation")
 
 

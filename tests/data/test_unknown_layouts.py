@@ -48,9 +48,10 @@ def test_the_nearest_layout_is_named_with_what_it_lacks(tmp_path, files, task, n
     assert "; or " not in error.hint
 
 
-@pytest.mark.parametrize("labels", ["boxes.csv", "boxes/a.txt", "ann/a.xml", "ann/a.jpg.json"])
-def test_a_box_dataset_gets_no_advice_about_masks(tmp_path, labels):
-    error = refusal(tree(tmp_path, f"images/a.jpg {labels}"))
+@pytest.mark.parametrize("images", ["images", "train"])
+@pytest.mark.parametrize("labels", ["train/_annotations.csv", "boxes/a.txt", "ann/a.xml", "ann/a.jpg.json"])
+def test_a_box_dataset_gets_no_advice_about_masks(tmp_path, images, labels):
+    error = refusal(tree(tmp_path, f"{images}/a.jpg {labels}"))
     assert labels in str(error) and "mask" not in f"{error.problem} {error.hint}"
 
 
@@ -79,6 +80,8 @@ def test_the_check_names_the_tasks_that_a_dataset_suits(tmp_path):
         report = json.loads(surefoot("check", tmp_path, "--json", *flags).succeeded().out)
         assert (report["task"], report["tasks"]) == (tasks[0], tasks)
     surefoot("check", tmp_path, "--task", "rotate").failed("Did you mean 'rotated'")
+    surefoot("check", tmp_path, "--task", "lidar").failed("suits the segmentation or rotated task, and not")
+    surefoot("check", write(tmp_path / "other.yaml", "lr: 1")).failed("does not describe a dataset")
     surefoot("check", tmp_path, "--columns", "x,y,z").failed("images have no columns")
 
 
@@ -92,3 +95,8 @@ def test_a_repeated_error_is_shown_once_and_hides_no_other(tmp_path):
         assert text.count("line 1") == 1 and "28 more like this" in text and "9.png" in text
     findings = json.loads(surefoot("check", tmp_path, "--json").out)["findings"]
     assert sum(one["severity"] == "error" for one in findings) == 30
+
+
+def test_cvats_own_xml_is_named(tmp_path):
+    write(tree(tmp_path, "images/a.jpg") / "annotations.xml", "<annotations><image/></annotations>")
+    assert "as COCO" in refusal(tmp_path).hint

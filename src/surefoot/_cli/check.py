@@ -84,7 +84,7 @@ def _print_report(report: "DatasetReport", tasks: Sequence[str]) -> None:
     console.print(Text(printable(f"{report.root} ({report.format})"), "bold"), soft_wrap=True)
     console.print(f"{len(report.classes)} class{'es' * (len(report.classes) != 1)}; {report.summary()}")
     others = "".join(f" It also suits {task}: check that with --task {task}." for task in tasks[1:])
-    console.print(f"Checked for the {tasks[0]} task.{others}\n", soft_wrap=True)
+    console.print(f"Checked for the {tasks[0]} task.{others * report.ok}\n", soft_wrap=True)
 
     columns = report.class_columns()
     counts = [Column(title, justify="right") for title in columns]

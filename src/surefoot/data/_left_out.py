@@ -14,11 +14,14 @@ from surefoot.data._io.folders import comparable, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._points.dataset import label_names
 from surefoot.data._report import Finding, first_few, shorten
+from surefoot.data._segmentation.pairing import masks_among
 from surefoot.errors import InputError
 
 _DEPTH = 2
 _SAMPLES = re.compile(rf"images?|imgs?|img_dir|jpegimages|part\d+|velodyne_reduced|{'|'.join(CLOUD_FOLDERS)}")
-_LABELS = re.compile(r"labels?|label_2|labeltxt.*|masks?|annotations|ann_dir|annfiles|boxes")
+_LABELS = re.compile(
+    r"labels?|label_2|labeltxt.*|masks?|annotations|ann_dir|annfiles|boxes|segmentationclass"
+)
 _BESIDE = ("annot", "_masks", "_labels")  # as in `extra` and `extra_masks`
 _ENDING = re.compile(r"([-_](mask|labels?|seg|segmentation|gt|l)|\.[a-z]{3,4})$")
 HINT = "To use them, move them into the folders of train, val or test."
@@ -88,6 +91,11 @@ def _unused_samples(parent: Path, kind: _Kind, used: set[Path]) -> Iterator[Path
     if ".txt" in kind.labels:
         for folder in (parent, *samples):
             yield from _paired([folder], [folder], kind, used, (folder != parent,) * 2)
+    elif kind.labels == kind.samples:
+        for folder in (parent, *(child for one in samples for child in (one, *subfolders(one).values()))):
+            masks = masks_among(files := list(walk(folder, kind.samples, recursive=False))) - used
+            names = {comparable(mask.stem).removesuffix("_mask") for mask in masks}
+            yield from (path for path in files if path not in used and comparable(path.stem) in names)
     elif kind.inner_labels and not labels:
         for folder in samples:
             first = next(walk(folder, kind.samples, recursive=True), None)

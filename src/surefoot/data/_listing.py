@@ -64,7 +64,8 @@ def keep_earlier_splits(dataset: Dataset, earlier: Mapping[str, Container[str]])
 def _held_out(count: int, total: int, noun: str) -> str:
     if count:
         return f"there are no splits, so {count} of {total} {noun}s are held out for validation"
-    return f"there are no splits, and {total} {noun}s are too few to hold any out for validation"
+    few = f"{total} {noun}s are" if total > 1 else f"one {noun} is"
+    return f"there are no splits, and {few} too few to hold any out for validation"
 
 
 class Listing(Dataset):

@@ -62,9 +62,10 @@ class _Match(NamedTuple):
     format: Layout
     nearness: float
     lacking: str
+    tasks: str = ""
 
     def __str__(self) -> str:
-        name = f"{self.format.name} ({self.format.task})"
+        name = f"{self.format.name} ({self.tasks or self.format.task})"
         if self.lacking:
             return f"{name}, for which it lacks {self.lacking}"
         return f"{name}: its files are there, but must be {self.format.layout or 'laid out otherwise'}"
@@ -101,7 +102,11 @@ def _nearest(formats: Sequence[Layout], paths: set[str], task: str | None) -> li
         if match.nearness == most:
             plainest.setdefault(match.format.task, match)
     own = [match for match in plainest.values() if match.format.task == task]
-    return own or list({match.format.name: match for match in plainest.values()}.values())
+    by_name: dict[str, _Match] = {}
+    for match in plainest.values():
+        tasks = (one.task for one in formats if one.parts == match.format.parts)
+        by_name[match.format.name] = match._replace(tasks=" or ".join(sorted(tasks)))
+    return own or list(by_name.values())
 
 
 def _match(format: Layout, paths: set[str]) -> _Match:
@@ -114,6 +119,8 @@ def _match(format: Layout, paths: set[str]) -> _Match:
     misplaced = needed & spare.keys()
     if nearness or (len(needed) > 1 and misplaced == needed):
         nearness += len(misplaced) / 2 + bool(needed & _TEXT and _TEXT & spare.keys()) / 4
+    if spare.keys() & _TEXT and "masks" in " ".join(lacking) and not (needed & _TEXT or misplaced):
+        nearness /= 3  # Labels in text are not masks that have gone astray.
     unexplained = sum(spare[suffix] for suffix in spare.keys() - needed)
     return _Match(format, nearness * (1 - unexplained / max(len(paths), 1)), ", and ".join(lacking))
 

@@ -15,7 +15,7 @@ from surefoot._plugins import TASKS, import_all, load_plugins
 from surefoot.data._check import Progress
 from surefoot.data._classes import CLASS_LIST
 from surefoot.data._dataset import CloudDataset, Dataset
-from surefoot.data._io.folders import entries, find_file, subfolders
+from surefoot.data._io.folders import entries, find_file, first_folder, subfolders
 from surefoot.data._io.text import reading
 from surefoot.data._left_out import left_out_folders
 from surefoot.data._listing import SPLIT_NAMES, Listing
@@ -163,7 +163,9 @@ def read_dataset(path: str | PathLike[str], task: str | None, format: str | None
     """Its samples, listed but not checked."""
     root, name, task = find_dataset(path, task, format)
     dataset = read_format(formats(task)[name], root)
-    if isinstance(dataset, Listing | CloudDataset) and not dataset.report:  # which a plugin's is not
+    is_built_in = isinstance(dataset, Listing | CloudDataset) and not dataset.report
+    # A file may name splits that lie far apart, among other datasets.
+    if is_built_in and (root.is_dir() or first_folder(dataset.root or root, ["images", *SPLIT_NAMES])):
         dataset._findings = (*left_out_folders(dataset), *dataset._findings)
     if root in (given := user_path(path).resolve()).parents:
         note = Finding("warning", given, f"is part of the dataset in {root}, all of which is used")
@@ -218,6 +220,9 @@ def find_dataset(path: str | PathLike[str], task: str | None, format: str | None
     given = _existing(path, frozenset().union(*(one.suffixes for one in known)))
     if found := _locate_loosely(given, tried):
         return found
+    if task and (others := suited_tasks(given, format)):
+        problem = f"suits the {' or '.join(others)} task, and not {task}"
+        raise UnknownLayoutError(problem, source=path, hint="Give that task, or other data.")
     if not given.is_dir():
         raise UnknownLayoutError("does not describe a dataset", source=path, hint=_GIVE_FOLDER)
     for one in known:

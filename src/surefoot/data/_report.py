@@ -110,12 +110,17 @@ def raise_for_errors(findings: Iterable[Finding], root: Path | None) -> None:
 
 
 def nothing_labelled(noun: str, root: Path | str, findings: Sequence[Finding]) -> InputError:
-    causes = "".join(f"; {Path(finding.file).name}: {finding.problem}" for finding in findings[:3])
+    kinds = summarised(findings, Path(root))[:3]
+    causes = "".join(f"; {Path(finding.file).name}: {finding.problem}" for finding in kinds)
     return InputError(f"holds no labelled {noun}{causes}", source=root)
 
 
 def shorten(path: Path | str, root: Path | None) -> Path | str:
     return path.relative_to(root) if root and isinstance(path, Path) and root in path.parents else path
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{('es' if noun.endswith(('s', 'x')) else 's') * (count != 1)}"
 
 
 def first_few(items: Sequence[object], limit: int = 8) -> str:

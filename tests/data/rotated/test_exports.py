@@ -368,7 +368,7 @@ def test_axis_aligned_boxes_in_a_rotated_format_are_warned_of(tmp_path):
     assert "all of its 100 boxes are axis-aligned" in problems(tmp_path / "a", "warning")[0]
     labelled(tmp_path / "b", f"{in_yolo(BAR)}\n0 0.5 0.5 0.2 0.2", labels="labels")
     assert_same(polygons(tmp_path / "b"), BAR, [[40, 20], [60, 20], [60, 30], [40, 30]])
-    assert "1 of its 2 objects are axis-aligned" in problems(tmp_path / "b", "warning")[-1]
+    assert "axis-aligned boxes (1 of 2 objects)" in problems(tmp_path / "b", "warning")[-1]
 
 
 @pytest.mark.parametrize("folder", ["labels/train", "labels", "."])
@@ -398,3 +398,28 @@ def test_lists_beside_a_yaml_file_lead_to_the_images(tmp_path):
     labelled(tmp_path / "ships", in_yolo(BAR), labels="labels")
     write(tmp_path / "code/one.txt", str(tmp_path / "ships/images/a.png"))
     assert_same(polygons(write(tmp_path / "code/a.yaml", "train: one.txt\nnames: [ship]")), BAR)
+
+
+@pytest.mark.parametrize(("sides", "count"), [({"h": 50, "w": 10}, 1), ({"h": 10, "w": 50}, 0)])
+def test_the_pixels_show_swapped_sides_in_xml(tmp_path, sides, count):
+    centres = [(x, y) for x in range(50, 500, 100) for y in (25, 75)]
+    bars = [np.add(BAR, (x - 50, y - 25)) for x, y in centres]
+    save(tmp_path / "a.png", cv2.fillPoly(np.zeros((100, 500, 3), np.uint8), bars, (255,) * 3))
+    boxes = (tags(name="ship", robndbox=tags(cx=x, cy=y, **sides, angle=RADIANS)) for x, y in centres)
+    write(tmp_path / "a.xml", tags(annotation="".join(tags(object=box) for box in boxes)))
+    assert sum("<w> and <h> were swapped" in text for text in problems(tmp_path, "warning")) == count
+
+
+@pytest.mark.parametrize("folder", ["annotations", "labels"])
+def test_coco_files_in_a_folder_of_their_own(tmp_path, folder):
+    picture(tmp_path / "images/a.png")
+    write(tmp_path / folder / "train.json", coco())
+    write(tmp_path / folder / "trainval.json", coco(file_name="b.png"))
+    assert names(open_dataset(tmp_path)) == names(open_dataset(tmp_path / folder)) == {"train": ["a"]}
+
+
+def test_files_beside_a_val_folder_are_for_training(tmp_path):
+    for name in ("a", "val/b"):
+        picture(tmp_path / f"{name}.png")
+        write(tmp_path / f"{name}.json", labelme(("rotation", BAR)))
+    assert names(open_dataset(tmp_path)) == {"train": ["a"], "val": ["b"]}

@@ -3,12 +3,13 @@
 from dataclasses import replace
 from pathlib import Path
 
-from surefoot.data._io.folders import folder_at, subfolders, walk
+from surefoot.data._classes import CLASS_LIST
+from surefoot.data._io.folders import find_file, folder_at, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._left_out import HINT
 from surefoot.data._listing import split_folders
 from surefoot.data._registry import register_format
-from surefoot.data._segmentation.choosing_labels import unless_listed
+from surefoot.data._segmentation.choosing_labels import listed_or_inferred, unless_listed
 from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap
 from surefoot.data._segmentation.pairing import MaskFiles
 
@@ -60,7 +61,10 @@ def read(root: Path) -> MaskFiles:
     # The test masks mark only the car's bonnet and the frame.
     splits = [split for split in ("train", "val", _UNSPLIT) if split in images]
     ending = _ending([masks[split] for split in splits if split in masks])
-    pairs = MaskFiles(root, unless_listed(root, _MAPS[ending]), crop=(512, 1024))
+    # CVAT numbers the classes by their places in its list, also if they have the benchmark's names.
+    cvats = folder_at(root, "imgsfine") and find_file(root, "label_colors.txt")
+    own = cvats and listed_or_inferred(root, [find_file(root, CLASS_LIST) or cvats])
+    pairs = MaskFiles(root, own or unless_listed(root, _MAPS[ending]), crop=(512, 1024))
     for split in splits:
         pairs.add(split, images[split], masks.get(split), ("_leftimg8bit", ending))
     if masks:

@@ -53,6 +53,5 @@ register_format(
     parts={
         "images, as train/NAME.jpg": r"(^|/)(train|valid|val)/[^/]*[.]jpe?g$",
         "masks beside them, as train/NAME_mask.png": r"(^|/)(train|valid|val)/[^/]*_mask[.]png$",
-        "a class list, as train/_classes.csv": r"(^|/)_classes[.]csv$",
     },
 )

@@ -17,6 +17,7 @@ from surefoot.data._shapes.coco import BOX_FORM, has_five_numbers, stated_box
 from surefoot.data._shapes.listing import LabelledImages
 from surefoot.errors import InputError
 
+_NEGATE = "They are read as degrees anticlockwise. Negate them, or give the corners as 'segmentation'."
 _ANGLES_JUDGED = 5
 _BOXES_JUDGED = 500
 _SLACK_PIXELS, _SLACK_FRACTION = 1.5, 0.1  # the second, of the shorter side
@@ -70,9 +71,8 @@ def settle_angles(listing: LabelledImages) -> None:
             drawing.shapes[row] = shape
         is_stated = any(_shows_angle(one) or "bbox_mode" in one.record for one in stated)
         if not (findings or is_stated):
-            listing.findings += mirrored_angles(
-                [one for one in listing.entries() if one.annotations.path == path]
-            )
+            entries = [one for one in listing.entries() if one.annotations.path == path]
+            listing.findings += mirrored_angles(entries, "the angles were clockwise", _NEGATE)
 
 
 def _settled(shapes: list[Shape], path: Path | str) -> tuple[list[Shape], list[Finding]]:

@@ -28,8 +28,8 @@ def lost_angles(dataset: RotatedDataset) -> Iterator[Finding]:
         yield Finding("warning", dataset._source, problem, "Were they drawn or exported without angles?")
 
 
-def mirrored_angles(entries: Sequence[Entry]) -> Iterator[Finding]:
-    """A warning if, well beyond chance, the edges in a COCO file's images lean against their boxes."""
+def mirrored_angles(entries: Sequence[Entry], cause: str, hint: str) -> Iterator[Finding]:
+    """A warning if, well beyond chance, the edges in the images lean against their boxes."""
     votes, pixels = list[float](), 0
     for _, image, drawing in entries[:: len(entries) // _IMAGES_JUDGED + 1]:
         boxes = [shape.parts[0] for shape in drawing.shapes if shape.kind == "rotated"]
@@ -41,10 +41,7 @@ def mirrored_angles(entries: Sequence[Entry]) -> Iterator[Finding]:
                 pixels += math.prod(picture.shape[:2])
                 votes += filter(None, (_vote(picture, box) for box in boxes))
     if (against := votes.count(-1)) >= 2 * len(votes) / 3 and -sum(votes) > 3 * math.sqrt(len(votes)):
-        problem = (
-            f"{against} of {len(votes)} objects lean against their boxes, as if the angles were clockwise"
-        )
-        hint = "They are read as degrees anticlockwise. Negate them, or give the corners as 'segmentation'."
+        problem = f"{against} of {len(votes)} objects lean against their boxes, as if {cause}"
         yield Finding("warning", entries[0].annotations.path, problem, hint)
 
 

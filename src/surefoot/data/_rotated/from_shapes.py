@@ -33,9 +33,7 @@ def as_boxes(drawn: LabelledImages, tool: str) -> LabelFiles:
         problem = f"is a {tool} dataset of axis-aligned boxes ({usable:,}), none with a rotation"
         raise InputError(problem, source=drawn.root, hint=_DRAW_ROTATED)
     if kinds["rectangle"] and kinds["polygon"]:
-        problem = (
-            f"{kinds['rectangle']:,} of its {usable:,} objects are axis-aligned boxes, and are learnt so"
-        )
+        problem = f"its axis-aligned boxes ({kinds['rectangle']:,} of {usable:,} objects) are learnt so"
         listing.findings.warn(drawn.root, problem, "If those objects are at an angle, outline them too.")
     if others := [f"{kind} ({count:,})" for kind, count in kinds.items() if kind not in _WITH_AREA]:
         listing.findings.warn(drawn.root, f"shapes that outline no object are left out: {first_few(others)}")

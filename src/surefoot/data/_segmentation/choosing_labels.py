@@ -31,6 +31,7 @@ _SHIFTED = (
     "If so, make 'unlabelled' the first line of classes.txt; if {count} is, make it the last. "
     "Or a class is missing."
 )
+_OWN_DATA = "For data of your own, list every value of the masks, or move them to images/ and masks/."
 _FOREGROUND = (
     "If it is a class, give it its value in classes.txt, as in '0 {first}' and '{white} NAME'; "
     "lines with one name make one class. If it is not, add the line '{white} unlabelled'."
@@ -50,14 +51,32 @@ def unless_listed(root: Path, benchmark: LabelMap) -> Labels:
 def _own_or_benchmark(
     path: Path, benchmark: LabelMap, scan: Callable[[], MaskScan]
 ) -> tuple[LabelMap, list[Finding]]:
-    """A list of the benchmark's own names is only a legend, unless it says what every value means."""
-    entries = read_class_lists([path])
-    shared = {class_key(entry.name) for entry in entries} & set(map(class_key, benchmark.classes))
-    own, findings = _listed_label_map([path], scan)
-    is_stated = any(one.value is not None and not one.is_unlabelled for one in entries)
-    if 2 * len(shared) <= len(benchmark.classes) or own.by_colour:
-        return own, findings
-    return (own, findings) if is_stated and _values(scan()) <= own.meanings.keys() else (benchmark, [])
+    """Copies of a benchmark often come with a list of its classes, in any words and numbering."""
+    if any(facts.is_colour for facts in scan().facts.values()):
+        return _listed_label_map([path], scan)
+    seen = _values(scan())
+    try:
+        entries, (own, findings) = read_class_lists([path]), _listed_label_map([path], scan)
+    except InputError as error:
+        if not seen <= benchmark.meanings.keys():
+            raise
+        problem = error.problem
+    else:
+        is_complete = own.by_colour or seen <= own.meanings.keys()
+        shared = {class_key(entry.name) for entry in entries} & set(map(class_key, benchmark.classes))
+        is_legend = 2 * len(shared) > len(benchmark.classes)
+        if not seen <= benchmark.meanings.keys():
+            return (benchmark, []) if is_legend and not is_complete else (own, findings)
+        if is_legend:
+            return benchmark, []
+        if not is_complete:
+            problem = f"the masks also hold {describe_values(list(seen - own.meanings.keys()))}"
+        elif abs(len(entries) - len(benchmark.meanings)) <= 1:
+            problem = "it has a line for each of the benchmark's values"
+        else:
+            return own, findings
+    problem = f"is not used, and the benchmark's {len(benchmark.classes)} classes are: {problem}"
+    return benchmark, [Finding("warning", path, problem, _OWN_DATA)]
 
 
 def _listed_label_map(paths: list[Path], scan: Callable[[], MaskScan]) -> tuple[LabelMap, list[Finding]]:

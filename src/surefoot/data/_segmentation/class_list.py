@@ -105,7 +105,10 @@ def _roboflow(path: Path) -> list[ListedClass]:
             hint = "Under the header 'Pixel Value, Class', write one class a line, as in '1, road'."
             raise line.error(f"{line.text[:80]!r} is not a mask value and a name", hint)
         entries.append(ListedClass(line, " ".join(match[2].strip(PADDING).split()), int(match[1])))
-    return entries
+    # Its 0 is what no shape covers, which a model must learn whatever it is called.
+    return [
+        replace(one, name="background") if one.is_unlabelled and not one.value else one for one in entries
+    ]
 
 
 def _labelme(path: Path) -> list[ListedClass]:

@@ -13,6 +13,7 @@ from surefoot.data._segmentation.dataset import SegmentationDataset
 from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap
 
 _SPECK = 64  # So many pixels of a mask, or a hundredth of its white ones, are a slip and not an object.
+_SMALL = 16  # So many are an object all the same, if most masks have them.
 _DWARFS = 20
 _LEAST_GREY = 50
 
@@ -72,7 +73,12 @@ def _ignored_white(label_map: LabelMap, masks: Sequence[Histogram], white: int) 
     first, probably, maybe = whites[0], "it is probably the foreground", "it may be the foreground"
     if not objects:
         return finding("error", first, f"every other pixel is {classes[background]!r}", probably)
-    if _DWARFS * objects < min(totals[white], most) and all(map(is_bare, whites)):
+
+    def has_small_object(mask: Histogram) -> bool:
+        return any(value < _LEAST_GREY and count >= _SMALL for value, count in objects_in(mask).items())
+
+    is_slight = _DWARFS * objects < min(totals[white], most) and all(map(is_bare, whites))
+    if is_slight and 2 * sum(map(has_small_object, whites)) <= len(whites) + 1:
         stray = next(mask for mask in masks if objects_in(mask))
         value, count = next(iter(objects_in(stray).items()))
         name, pixels = classes[label_map.meanings[value]], f"{count:,} pixel{'s' * (count != 1)}"

@@ -43,12 +43,10 @@ def as_masks(
             f"is a {tool} dataset, but no image has an object", source=drawn.root, hint=_OUTLINE_THEM
         )
     if is_whole and not fills_boxes and kinds.keys() == {"rectangle"}:
-        problem = f"is a {tool} dataset of {kinds.total():,} axis-aligned boxes, none with an outline"
+        problem = f"is a {tool} dataset of axis-aligned boxes ({kinds.total():,}), none with an outline"
         raise InputError(problem, source=drawn.root, hint=_OUTLINE_THEM)
     if kinds["rectangle"]:
-        problem = (
-            f"{kinds['rectangle']:,} of its {kinds.total():,} shapes are axis-aligned boxes, and are filled"
-        )
+        problem = f"its axis-aligned boxes ({kinds['rectangle']:,} of {kinds.total():,} shapes) are filled"
         pairs.findings.warn(drawn.root, problem, "If those objects do not fill their boxes, outline them.")
 
     dtype = np.uint8 if max(label_map.meanings) <= 255 else np.uint16

@@ -11,7 +11,7 @@ from surefoot.data._io.folders import comparable, name_under, named_files
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import PADDING, Line, read_lines
 from surefoot.data._listing import SPLIT_NAMES, Listing, find_lists
-from surefoot.data._report import Findings
+from surefoot.data._report import Findings, counted
 from surefoot.data._segmentation.dataset import Pair
 from surefoot.data._segmentation.label_map import LabelMap
 from surefoot.errors import InputError
@@ -56,7 +56,7 @@ class MaskFiles(Listing):
         """Pair the files that `by_name` has found. Gives the images that lack a mask, if others have one."""
         if not mask_files:
             if image_files and split != "test":  # test labels are often withheld
-                problem = f"none of its {len(image_files)} images has a mask"
+                problem = f"has {counted(len(image_files), 'image')} and no mask"
                 self.findings.warn(images, f"{problem}, so the {split} split is left out")
             return []
         samples, bare = [], []

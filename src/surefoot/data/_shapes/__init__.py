@@ -26,7 +26,7 @@ class Shape(NamedTuple):
         place: Where in its file it is, such as "line 3".
         kind: "polygon", "rotated", "rectangle" (axis-aligned), "rle", or another of LabelMe's shape types.
         parts: `(K, 2)` float64 vertices. A box has its four corners, and "rle" has no part.
-        record: Its JSON object, if it has one.
+        record: Its JSON object, or what else its reader has noted.
     """
 
     place: str

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.data._classes import checked_names, class_key
-from surefoot.data._io.folders import entries, first_folder
+from surefoot.data._io.folders import first_folder, walk
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import MAX_BOXES, MAX_WHOLE_SPLIT_BYTES, read_text
 from surefoot.data._left_out import folders_near
@@ -33,7 +33,8 @@ from surefoot.data._shapes.json_text import ends_of, parse_object, records, stat
 from surefoot.data._shapes.listing import IMAGE_FOLDERS, UNSPLIT, Entry, LabelledImages, split_of
 from surefoot.errors import InputError
 
-FOLDERS = (*IMAGE_FOLDERS, "annotations")
+_LABEL_FOLDERS = ("annotations", "annotation", "labels", "json", "jsons")
+FOLDERS = (*IMAGE_FOLDERS, *_LABEL_FOLDERS)
 PARTS = {
     "labels, as annotations/train.json": r"(annotations?|instances|coco|train|val)[^/]*[.]json$",
     "images, as images/NAME.jpg": r"[.](jpe?g|png|bmp|tiff?|webp)$",
@@ -88,7 +89,9 @@ def read(root: Path) -> LabelledImages:
 
 
 def _judged(root: Path) -> Iterable[bytes]:
-    return () if root.name.lower() == "annotations" else _coco_files(root).values()
+    name = root.name.lower()
+    is_inner = name == "annotations" or (name in _LABEL_FOLDERS and not list_images(root, recursive=True))
+    return () if is_inner else _coco_files(root).values()
 
 
 def _shapes_in(ends: bytes) -> Iterator[Shape]:
@@ -103,12 +106,14 @@ def _shapes_in(ends: bytes) -> Iterator[Shape]:
 def _coco_files(root: Path, parts: Iterable[Path] = ()) -> dict[Path, bytes]:
     """Each with its first and last bytes. By default, those in `root` and in the folders of its splits."""
     parts = list(parts or [root, *split_folders(root).values()])
-    folders = [*parts, *filter(None, (first_folder(part, ["annotations"]) for part in parts))]
-    files: dict[Path, bytes] = {}
-    for folder in folders:
-        names = [entry.name for entry in entries(folder) if entry.name.lower().endswith(".json")]
-        files |= {folder / name: ends_of(folder / name) for name in names[:_FILES_JUDGED]}
-    return {path: ends for path, ends in files.items() if _COCO_KEYS.search(ends)}
+
+    def found_in(folders: Iterable[Path | None]) -> dict[Path, bytes]:
+        files = (walk(folder, (".json",), recursive=False) for folder in folders if folder)
+        ends = ((path, ends_of(path)) for part in files for path in islice(part, _FILES_JUDGED))
+        return {path: text for path, text in ends if _COCO_KEYS.search(text)}
+
+    usual = found_in([*parts, *(first_folder(part, ["annotations"]) for part in parts)])
+    return usual or found_in(first_folder(part, _LABEL_FOLDERS[1:]) for part in parts)
 
 
 def _by_split(root: Path, findings: Findings) -> dict[str, Path]:
@@ -130,6 +135,7 @@ def _by_split(root: Path, findings: Findings) -> dict[str, Path]:
     for split, paths in groups.items():
         # COCO's own download, and CVAT, put captions and keypoints beside the objects.
         paths[:] = [path for path in paths if not _OTHER_TASKS.match(path.name)] or paths
+        paths[:] = [path for path in paths if "trainval" not in path.name.lower()] or paths
         if len(paths) > 1:
             names = first_few([shorten(path, root) for path in paths])
             problem = f"has several {split or 'COCO'} files: {names}"

@@ -83,6 +83,8 @@ class ImageFiles:
                 group = groups.setdefault(split_of(path.parent.relative_to(root)), {})
                 name = name_under(root, path) if path.stem in group else path.stem
                 group[name] = Entry(name, image, parsed.drawing)
+        if len(groups) > 1 and UNSPLIT in groups and "train" not in groups:
+            groups["train"] = groups.pop(UNSPLIT)
         if len(groups) > 1:
             outside = [shorten(one.annotations.path, root) for one in groups.pop(UNSPLIT, {}).values()]
             listing.findings.warn_of(outside, root, "files in no split's folder are left out:")

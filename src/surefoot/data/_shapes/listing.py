@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from surefoot.data._io.folders import comparable, name_under, namesake_error, subfolders, walk
 from surefoot.data._io.images import list_images
 from surefoot.data._listing import SPLIT_NAMES, Listing, find_lists, split_folders, split_roots
-from surefoot.data._report import Finding, nothing_labelled, shorten
+from surefoot.data._report import Finding, counted, nothing_labelled, shorten
 from surefoot.data._shapes import Drawing, LabelFile, Shape
 from surefoot.data._shapes.lines import label_files
 
@@ -87,7 +87,7 @@ class LabelledImages(Listing):
         labels = _by_stem(list(files))
         if not part.labels or not labels:
             if images and part.split != "test":  # test labels are often withheld
-                problem = f"none of its {len(images)} images has a label file, so they are left out"
+                problem = f"has {counted(len(images), 'image')} and no label file, so it is left out"
                 self.findings.warn(part.images[0], problem)
             return
         entries, bare = [], []

@@ -7,10 +7,12 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from surefoot.data._io.folders import find_file
 from surefoot.data._io.text import MAX_COORDINATE, is_number
 from surefoot.data._io.xml_text import read_xml
 from surefoot.data._shapes import Drawing, Shape, box_corners
 from surefoot.data._shapes.image_files import ImageFiles, Parsed
+from surefoot.data._shapes.json_text import ends_of
 from surefoot.data._shapes.listing import IMAGE_FOLDERS
 from surefoot.errors import InputError
 
@@ -43,10 +45,24 @@ def parse(path: Path) -> Parsed:
                 raise InputError("has no <name>", hint=_FORM)
             kind, points = _geometry(element)
             difficult = element.findtext("difficult", "").strip().lower() in ("1", "2", "true")
-            drawing.shapes.append(Shape(f"object {number}", name, kind, (points,), difficult))
+            record = {"is_doubtful": _is_of_another_tool(element)}
+            drawing.shapes.append(Shape(f"object {number}", name, kind, (points,), difficult, record))
         except InputError as error:
             drawing.fail(error, f"object {number}")
     return Parsed(drawing, root.findtext("filename", "").strip())
+
+
+def refuse_cvats_own(root: Path) -> None:
+    if (path := find_file(root, "annotations.xml")) and b"<annotations>" in ends_of(path, 1000):
+        hint = "Export it from CVAT as COCO 1.0, which keeps its polygons, masks and rotated boxes."
+        raise InputError("is CVAT's own XML, which is not read", source=path, hint=hint)
+
+
+def _is_of_another_tool(element: Element) -> bool:
+    """roLabelImg writes <w> before <h>, and no negative angle. RSDD-SAR's <h> is the side along the angle."""
+    values = {child.tag: (child.text or "").strip() for child in element.iterfind("robndbox/*")}
+    sides = [tag for tag in values if tag in ("w", "h")]
+    return "x1" not in values and (sides == ["h", "w"] or values.get("angle", "").startswith("-"))
 
 
 def _root_of(path: Path) -> Element:

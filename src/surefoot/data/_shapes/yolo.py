@@ -51,6 +51,8 @@ def kind(given: Path) -> Kind | None:
             description = read_description(given)
         except InputError:  # which `read` raises again
             return "empty" if not given.is_dir() or _awaits_labels(given) else None
+        if not description.root.is_dir():  # a YAML file of something else
+            return None
         is_described, parts = bool(description.classes or description.sources), _parts(description)
         folders = [one.labels for one in parts if one.labels and (is_described or one.labels in one.images)]
         if any(map(holds_dota, folders)) or (folders and given.is_dir() and has_masks(given)):
@@ -189,7 +191,10 @@ def _require_labels(parts: list[Part], root: Path) -> None:
         path for part in parts for folder in part.images for path in list_images(folder, recursive=True)
     }
     if images:
-        problem = f"is a YOLO dataset, but its {len(images):,} images have no label files"
+        theirs = (
+            f"{len(images):,} images have no label files" if len(images) > 1 else "image has no label file"
+        )
+        problem = f"is a YOLO dataset, but its {theirs}"
         hint = "The labels of images/train/NAME.jpg go in labels/train/NAME.txt. Export them again."
         raise InputError(problem, source=root, hint=hint)
 
