@@ -124,6 +124,16 @@ def test_columns_and_features_are_those_of_the_run(tmp_path):
         run.predict(table[:, 1:])
 
 
+def test_a_feature_that_float32_would_flatten_is_refused(tmp_path):
+    points = marked()
+    records = np.rec.fromarrays(
+        [*points.T[:3], np.linspace(1.7e9, 1.7e9 + 0.1, len(points))], names="x,y,z,time"
+    )
+    plain_frame(tmp_path / "data", "a", lines([CAR]), records)
+    with pytest.raises(InputError, match=r"time is about 1\.7e\+09, where float32 rounds"):
+        trained(tmp_path / "data", tmp_path / "run", features="time")
+
+
 def test_colours_have_one_scale_and_unused_columns_are_named(tmp_path, capsys):
     points = marked()
     fields = ["x", "y", "z", "ring", "red", "green", "blue"]

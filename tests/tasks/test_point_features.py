@@ -46,7 +46,7 @@ def rich(path, xyz, labels):
 
 def test_any_column_is_an_input_on_a_measured_scale(tmp_path):
     data = made.folder(tmp_path / "data", rich)
-    spy, record = train(data, tmp_path / "run", 10, features="Echo,x,normal,RGB,intensity")
+    spy, record = train(data, tmp_path / "run", 10, features="intensity,RGB,x,normal,Echo")
     assert record["settings"]["features"] == ["intensity", "colour", "normals", "echo"]
     np.testing.assert_allclose(record["feature_scales"]["echo"], [1.7e9 + 0.1, 0.173], rtol=0, atol=0.002)
     inputs = spy.seen[-1][1]
@@ -62,6 +62,13 @@ def test_any_column_is_an_input_on_a_measured_scale(tmp_path):
     made.ply(tmp_path / "bare.ply", cloud.xyz, intensity=cloud["x"])
     with pytest.raises(InputError, match="has no colour, which the model takes; it has x, y, z, intensity"):
         model.predict(Sample(points=tmp_path / "bare.ply"))
+
+
+def test_an_array_has_the_features_in_the_order_that_they_were_given(tmp_path):
+    spy, record = train(made.folder(tmp_path / "data", rich), tmp_path / "run", 8, features="normals,rgb")
+    assert record["settings"]["features"] == ["normals", "colour"]
+    surefoot.load(tmp_path / "run", model=spy, device="cpu").predict(np.c_[1.0, 2, 3, 0, 0, 1, 255, 51, 0])
+    np.testing.assert_allclose(spy.seen[-1][1][0, 2:], [0, 0, 1, 1, 0.2, 0], atol=1e-6)
 
 
 def test_normals_stay_square_to_their_surface(tmp_path):

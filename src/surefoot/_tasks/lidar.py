@@ -20,6 +20,7 @@ from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
 from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
 from surefoot._tasks.scan_results import ScanWriter
+from surefoot.data._cloud_checks import noted
 from surefoot.data._io.columns import column_names
 from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, columns_in, extent_of, outside_view
 from surefoot.data._lidar.geometry import within
@@ -332,11 +333,8 @@ class LidarDetection(Detection):
 
     def _warn_of_misreading(self, frames: Sequence[Frame], cropped_away: str | None) -> None:
         warn, bounds = self.terminal.warn, self.settings.point_range
-        remarks = {
-            tuple(one): frame.source for frame in frames[::-1] if frame.facts for one in frame.facts.remarks
-        }
-        for (problem, hint), source in remarks.items():
-            warn(f"{source}: {problem}. {hint}")
+        for finding in noted((frame.source, frame.facts.notes) for frame in frames if frame.facts):
+            warn(str(finding))
         if cropped_away:
             warn(f"{cropped_away}, to which this run crops scans. fov_only=false keeps them.")
         boxes = _learnable(frames, self.inputs.origin)[0]

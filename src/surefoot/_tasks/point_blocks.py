@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.data._cloud_checks import notes_on
 from surefoot.data._io.clouds import open_cloud
 from surefoot.data._io.columns import COLOURS, Columns
 from surefoot.data._points.dataset import Scene
@@ -117,8 +118,8 @@ class LargeCloud:
         self._origin, self._brightest, self._starts, samples = np.full(3, np.inf), 0.0, [0], []
         highest = -self._origin
         for chunk in chunks:
-            if chunk.assumed:
-                task.warn_once(chunk.assumed, f"{scene.source}: {chunk.assumed}. {chunk.hint}")
+            for problem, hint in notes_on(chunk):
+                task.warn_once(problem, f"{scene.source}: {problem}. {hint}")
             if len(self._starts) == 1:
                 task.preparation.values(scene, chunk)  # So that a missing column is refused at once.
             xyz, rows = _finite(chunk)

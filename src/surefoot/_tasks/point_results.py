@@ -13,7 +13,7 @@ from surefoot._files import atomic_path, spare_inputs
 from surefoot._tasks import point_blocks
 from surefoot._tasks.drawing import write_picture
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_legend
-from surefoot._tasks.results import EARLIER, ResultWriter, names_in
+from surefoot._tasks.results import EARLIER, ResultWriter, names_in, warn_of_passed_over
 from surefoot.data._inputs import Input, find_inputs, result_file
 from surefoot.data._io.clouds import open_cloud
 from surefoot.data._io.columns import AXES, COLOURS, LABEL
@@ -43,6 +43,7 @@ class LabelWriter(ResultWriter, task_name="points"):
         self.sources = find_inputs(
             inputs, task.choice, skip=[out / one for one in folders], warn=task.terminal.warn
         )
+        warn_of_passed_over(task, self.sources, inputs)
         task.announce_inputs(self.sources)
         self._values = np.array([*(own[0] for own in task.table.values), task.table.ignored[0]], np.int32)
         replaced = [self._label_file(one)[0] for one in self.sources]

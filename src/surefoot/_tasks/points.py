@@ -3,11 +3,10 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median_low, mode
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,84 +16,33 @@ from torch import Tensor, nn
 from surefoot._engine.inference import prefetch
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.retry import retrying
-from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import side_by_side
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette
 from surefoot._tasks.inputs import Normalizer
-from surefoot._tasks.point_blocks import usual_radius
-from surefoot._tasks.point_features import asked_features, fit_features
 from surefoot._tasks.point_results import LabelWriter
+from surefoot._tasks.point_settings import PointSettings, asked_features, fit
 from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
 from surefoot.data._inputs import Input, read_input
 from surefoot.data._io.cache import ArrayCache
-from surefoot.data._io.columns import column_names
 from surefoot.data._io.las import crs_unit
 from surefoot.data._points.dataset import Scene, is_las, scene_in_memory
-from surefoot.data._points.features import SWITCHED, Features, columns_of
+from surefoot.data._points.features import SWITCHED, Features
 from surefoot.data._points.labels import UNLABELLED, LabelTable
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
 from surefoot.data._points.store import Entry
-from surefoot.data._points.survey import usual_voxel_size
 from surefoot.data._points.voxels import Preparation, Prepared, Views, Voxels
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 from surefoot.metrics import Metric
 from surefoot.metrics._iou import PointIoU
-from surefoot.models._spec import ModelSpec, list_models, model_spec
+from surefoot.models._spec import ModelSpec
 from surefoot.structures import SparseTensor, ViewMapping
 
 _RADIUS_VOXELS = 120  # 6 m, at 5 cm.
-_MOST_POINTS_WHOLE = 150_000
-_RANGE = 20.0
-_LARGEST_CROP, _CROP_MULTIPLE = 384, 32
 _MOST_THREADS_CUTTING = 8
 _GALLERY_WIDTH = 720
-
-
-@dataclass(frozen=True)
-class PointSettings(Settings):
-    """docs/points.md says what each means."""
-
-    ALIASES: ClassVar = {**Settings.ALIASES, "rotate": "max_rotation"}
-    NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "view_widths": None}
-    NO_AUGMENTATION: ClassVar = {"max_rotation": 0, "scale": (1, 1), "flip": False, "colour_jitter": 0}
-
-    batch_size: int = setting(4, min=1, inference=True)
-    lr: float = setting(2e-3, above=0)
-    weight_decay: float = setting(0.01, min=0)
-    clip_norm: float | None = setting(10, above=0)
-    loss: Literal["ce"] = "ce"
-
-    voxel_size: Literal["auto"] | float = setting("auto", above=0, fitted=True)
-    columns: tuple[str, ...] | None = setting(None, inference=True)
-    features: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
-    intensity: Switch = setting("auto", fitted=True)
-    colour: Switch = setting("auto", fitted=True)
-    crop: tuple[int, int] | None = setting(None, min=32, max=8192, fitted=True)
-    image_scale: float = setting(1.0, above=0, max=1)
-
-    max_rotation: float = setting(3.1416, min=0, max=3.1416)
-    scale: tuple[float, float] = setting((0.8, 1.2), min=0.5, max=1.5)
-    flip: bool = True
-    colour_jitter: float = setting(0.2, min=0, max=1)
-
-    decoded_cache: str | None = setting("auto", inference=True)
-    radius: Literal["auto", "cylinder"] | float | None = setting("auto", above=0, inference=True, fitted=True)
-    grid: float = setting(1.0, min=0.1, max=1.4, inference=True)
-    votes: int = setting(1, min=1, max=1000, inference=True)
-    score_weights: str | None = setting(None, inference=True)
-    probabilities: bool = setting(False, inference=True)
-    cameras: tuple[int, ...] | None = setting(None, min=0, inference=True)
-    frame_step: int = setting(PhotoChoice.frame_step, min=1, inference=True)
-    frame_reach: int = setting(PhotoChoice.frame_reach, min=0, inference=True)
-    max_range: Literal["auto"] | float = setting("auto", above=0, inference=True, fitted=True)
-    image_budget: float = setting(4.0, above=0, inference=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "columns", column_names(self.columns) if self.columns else None)
 
 
 class Loaded(NamedTuple):
@@ -158,42 +106,14 @@ class PointSegmentation(Task):
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
         own = {name: start["settings"].get(name) for name in ("features", *SWITCHED)}
         taken = asked_features(replace(settings, **own))
-        if settings.features != "auto" and set(asked_features(settings)) != set(taken):
+        if settings.features != "auto" and asked_features(settings) != taken:
             problem = f"the run that is fine-tuned takes {first_few(taken) or 'no features'}"
             raise InputError(problem, argument="features", hint="Leave features out: that run decides them.")
         return own
 
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
-        dataset, report, features = source.dataset, source.dataset.report, fit_features(settings, source)
-        is_auto = settings.radius == "auto"
-        usual = {
-            "voxel_size": usual_voxel_size([scene.facts.survey for scene in source.samples]),
-            "radius": None if report.median_points <= _MOST_POINTS_WHOLE else "cylinder",
-            "max_range": _RANGE,
-        }
-        settings = replace(
-            settings,
-            columns=dataset.columns,
-            features=features.names,
-            **{name: name in features.names for name in SWITCHED},
-            **{key: one for key, one in usual.items() if getattr(settings, key) == "auto"},
-        )
-        size = _usual_image_size(source) if spec.uses_images else None
-        if size and not settings.crop:
-            sides = (
-                math.ceil(side * settings.image_scale / _CROP_MULTIPLE) * _CROP_MULTIPLE for side in size
-            )
-            settings = replace(settings, crop=tuple(min(side, _LARGEST_CROP) for side in sides))
-        description = {"labels": dataset.table.to_json(), "data_format": dataset.format, "image_size": size}
-        description["feature_scales"] = features.scales
-        description["unit"] = mode(scene.facts.unit or "metre" for scene in source.samples)
-        if (source.resumed or {}).get("cloud_radius") or (
-            is_auto and not settings.radius and not source.resumed
-        ):
-            description["cloud_radius"] = usual_radius(source.samples, settings.voxel_size)
-        channels = 2 + len(columns_of(features.names))  # A 1 and the voxel's height come first.
-        return Fit(settings, description, {"in_channels": channels}, {"image_size": size})
+        return fit(spec, settings, source)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -434,13 +354,3 @@ class PointSegmentation(Task):
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return LabelWriter(self, inputs, out)
-
-
-def _usual_image_size(source: Source) -> tuple[int, int]:
-    if not (
-        sizes := [photo.lens.size for scene in source.samples for photo in scene.photos if photo.lens.size]
-    ):
-        others = [name for name in list_models("points") if not model_spec(name).uses_images]
-        hint = f"Add the images and their cameras, or train a model that needs none: {', '.join(others)}."
-        raise InputError("no training cloud has an image", source=source.dataset.root, hint=hint)
-    return median_low(sizes)

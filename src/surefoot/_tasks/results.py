@@ -19,6 +19,7 @@ from torch import Tensor
 from surefoot._engine.task import Task, Writer
 from surefoot._files import atomic_path
 from surefoot._stored import DamagedFileError, load_json, save_json, stamped, writing
+from surefoot.data._cloud_checks import passed_over
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
@@ -174,3 +175,10 @@ def _digest(task: Task) -> str:
         if isinstance(value, Tensor):
             digest.update(value.reshape(-1).contiguous().view(torch.uint8).numpy(force=True).data)
     return digest.hexdigest()
+
+
+def warn_of_passed_over(task: Any, clouds: Iterable[Any], inputs: Iterable[Path]) -> None:
+    """Those that the user named one by one were chosen over their namesakes on purpose."""
+    named = {path.name for path in inputs}
+    for finding in passed_over(one.source for one in clouds if one.source.name not in named):
+        task.terminal.warn(str(finding))

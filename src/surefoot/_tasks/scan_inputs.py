@@ -7,11 +7,13 @@ import numpy as np
 import torch
 
 from surefoot._tasks.inputs import given_array
+from surefoot.data._cloud_checks import Note, pooled
 from surefoot.data._io.columns import AXES, Columns, column_names
 from surefoot.data._lidar.dataset import Frame
-from surefoot.data._lidar.scans import INTENSITY, Reading, centre_of, remarks_on, shifted
+from surefoot.data._lidar.scans import INTENSITY, Reading, centre_of, notes_on_scan, shifted
 from surefoot.data._points.features import columns_of, feature_names
 from surefoot.data._samples import checked_points, naming
+from surefoot.errors import InputError
 from surefoot.structures import Detections
 
 _MOST_UNSCALED_INTENSITY = 256
@@ -22,13 +24,13 @@ class Scan(NamedTuple):
     Attributes:
         frame: None for an array.
         points: `(P, 3 + features)` float32, about `origin`, which is float64.
-        remark: What its file left open or has lost.
+        notes: What its file left open or has lost.
     """
 
     frame: Any
     points: np.ndarray
     origin: np.ndarray
-    remark: str | None = None
+    notes: Sequence[Note] = ()
 
     def local(self, found: Detections) -> Detections:
         """From the cloud's coordinates to those of `points`."""
@@ -54,8 +56,8 @@ class ScanInputs:
 
     def of_frame(self, frame: Frame) -> Scan:
         cloud = frame.cloud()
-        remark = " ".join(map(". ".join, remarks_on(cloud, None if frame.read else frame.source)))
-        return self._scan(frame, frame.points_in(cloud), remark)
+        notes = notes_on_scan(cloud, None if frame.read else frame.source)
+        return self._scan(frame, frame.points_in(cloud), notes)
 
     def of_array(self, sample: object) -> Scan:
         """It has the run's `columns`, or else x, y, z and the features. A lone intensity is optional."""
@@ -70,9 +72,9 @@ class ScanInputs:
         cloud = Columns.of_table(table, by_width[table.shape[1]], "predict")
         return self._scan(None, self.reading.points(cloud, "predict"))
 
-    def _scan(self, frame: Frame | None, points: np.ndarray, remark: str | None = None) -> Scan:
+    def _scan(self, frame: Frame | None, points: np.ndarray, notes: Sequence[Note] = ()) -> Scan:
         origin = centre_of(points) if self.origin == "centre" else np.array(self.origin, np.float64)
-        return Scan(frame, shifted(points, origin), origin, remark)
+        return Scan(frame, shifted(points, origin), origin, notes)
 
     def scaled(self, points: np.ndarray) -> np.ndarray:
         return (points - self.mean) / self.std if self.mean.any() or (self.std != 1).any() else points
@@ -92,8 +94,7 @@ class ScanInputs:
 
 def feature_columns(features: str | Sequence[str] | None) -> tuple[str, ...]:
     """The columns that the setting stands for, in its order."""
-    names = (INTENSITY,) if features == "auto" else features or ()
-    return tuple(dict.fromkeys(column for name in names for column in columns_of(feature_names([name]))))
+    return (INTENSITY,) if features == "auto" else tuple(columns_of(feature_names(features or ())))
 
 
 def feature_scales(frames: Sequence[Frame], features: Sequence[str]) -> dict[str, list[float]]:
@@ -101,7 +102,12 @@ def feature_scales(frames: Sequence[Frame], features: Sequence[str]) -> dict[str
     scans, scales = [frame.facts for frame in frames if frame.facts and frame.facts.used], {}
     for name in features if scans else ():
         if name != INTENSITY or max(scan.max_intensity for scan in scans) > _MOST_UNSCALED_INTENSITY:
-            means, deviations = np.array([scan.columns.get(name, (0, 0)) for scan in scans]).T
-            deviation = np.sqrt(np.square(deviations).mean() + means.var())
-            scales[name] = [float(means.mean()), float(np.float32(deviation)) or 1.0]
+            parts = [scan.columns.get(name, (0, 0)) for scan in scans]
+            mean, deviation = pooled(parts, [scan.finite for scan in scans])
+            step, within = np.spacing(np.float32(abs(mean))), np.median(parts, axis=0)[1]
+            if 1e-4 * step < within < step:
+                problem = f"{name} is about {mean:.3g}, where float32 rounds away how it varies within a scan"
+                hint = "Store it with an offset taken off, such as the time at which each scan began."
+                raise InputError(problem, argument="features", hint=hint)
+            scales[name] = [mean, float(np.float32(deviation)) or 1.0]
     return scales

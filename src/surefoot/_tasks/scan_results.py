@@ -9,8 +9,9 @@ import numpy as np
 from surefoot._tasks.detection import above
 from surefoot._tasks.drawing import write_picture
 from surefoot._tasks.drawing_clouds import BirdsEye, draw_on_image
-from surefoot._tasks.results import ResultWriter, names_detected
+from surefoot._tasks.results import ResultWriter, names_detected, warn_of_passed_over
 from surefoot._tasks.scan_inputs import Scan
+from surefoot.data._cloud_checks import Note, noted
 from surefoot.data._inputs import find_frames
 from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.geometry import within
@@ -23,12 +24,12 @@ _PICTURE_SIDE = 1280
 
 
 class _Written(NamedTuple):
-    file: str
+    file: Path
     labels: np.ndarray
     intensity: float
     in_range: bool
     has_camera: bool
-    remark: str | None
+    notes: Sequence[Note]
 
 
 class ScanWriter(ResultWriter, task_name="lidar"):
@@ -37,6 +38,7 @@ class ScanWriter(ResultWriter, task_name="lidar"):
     def __init__(self, task: Any, inputs: Sequence[Path], out: Path) -> None:
         super().__init__(task, out)
         self.sources = find_frames(inputs, task.inputs.reading)
+        warn_of_passed_over(task, self.sources, inputs)
         self._view = BirdsEye(task.settings.point_range, _PICTURE_SIDE)
         # Labels and calibration have the same names as results, so a slip in --out would destroy them.
         for frame in self.sources:
@@ -71,32 +73,23 @@ class ScanWriter(ResultWriter, task_name="lidar"):
             if frame.camera and image is not None:
                 picture = draw_on_image(image, frame.camera, drawn, task.classes)
                 write_picture(self.path("camera", f"{frame.name}.jpg"), picture)
-        in_range, intensity = (
-            within(points, task.settings.point_range).any(),
-            task.inputs.most_intensity(points),
-        )
-        return _Written(
-            frame.source.name,
-            prediction.labels.numpy(),
-            intensity,
-            bool(in_range),
-            bool(frame.camera),
-            loaded.remark,
-        )
+        in_range = bool(within(points, task.settings.point_range).any())
+        labels, intensity = prediction.labels.numpy(), task.inputs.most_intensity(points)
+        return _Written(frame.source, labels, intensity, in_range, bool(frame.camera), loaded.notes)
 
     def summary(self, written: Sequence[_Written]) -> str:
         terminal = self.task.terminal
         if written:
             self.task.warn_of_intensity(max(one.intensity for one in written))
-        if empty := [one.file for one in written if not one.in_range]:
+        if empty := [one.file.name for one in written if not one.in_range]:
             listed = ", ".join(f"{bound:g}" for bound in self.task.settings.point_range)
             problem = f"no point is within the model's range of [{listed}] in {first_few(empty, 3)}"
             terminal.warn(f"{problem}. For map coordinates, give the sensor's place as origin=[x,y,z].")
-        for remark in dict.fromkeys(one.remark for one in written if one.remark):
-            terminal.warn(f"{first_few([one.file for one in written if one.remark == remark], 3)}: {remark}")
+        for finding in noted((one.file, one.notes) for one in written):
+            terminal.warn(str(finding))
         if self.task.settings.fov_only == "auto" and any(one.has_camera for one in written):
             terminal.say("Scans were cropped to their camera's view. fov_only=false predicts all around.")
-        if bare := [one.file for one in written if not one.has_camera]:
+        if bare := [one.file.name for one in written if not one.has_camera]:
             terminal.say(
                 f"The boxes of {first_few(bare, 3)} are in {self.out / 'detections'}. "
                 "KITTI's result files need a calib folder beside a velodyne folder."

@@ -19,13 +19,13 @@ from surefoot.data._classes import file_safe
 from surefoot.data._dataset import Dataset, Sample
 from surefoot.data._formats import clouds as plain
 from surefoot.data._formats import kitti
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, TEXT_SUFFIXES
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, TEXT_SUFFIXES, suffixes_in
 from surefoot.data._io.folders import comparable, first_folder, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, verify_image
 from surefoot.data._io.video import VIDEO_SUFFIXES
 from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.geometry import read_calibration
-from surefoot.data._lidar.listing import ScanFiles
+from surefoot.data._lidar.listing import ScanFiles, frame_key
 from surefoot.data._lidar.scans import USUAL_READING, Reading
 from surefoot.data._lidar.scans import cloud_of as columns_of
 from surefoot.data._points.dataset import Cloud, PointDataset, Scene, bounds_of, cloud_of
@@ -110,7 +110,7 @@ def find_frames(paths: Iterable[Path], reading: Reading = USUAL_READING) -> list
         else:
             clouds |= dict.fromkeys(_scans(given, reading.fov_only))
     # A file of another kind only fails, and must not change the names of the rest.
-    true = [path for path in clouds if path.suffix.lower() in CLOUD_SUFFIXES]
+    true = [path for path in clouds if path.suffix.lower() in (*CLOUD_SUFFIXES, *TEXT_SUFFIXES)]
     names = dict(zip(true, _distinct_names(true), strict=True))
     frames = [replace(_frame(names.get(path, path.name), path, beside), reading=reading) for path in clouds]
     hint = "Predict on them one at a time, each with its own --out."
@@ -219,7 +219,7 @@ def _loose_scenes(given: Path, skip: Sequence[Path]) -> list[Scene]:
     if not given.is_dir():
         is_cloud = given.suffix.lower() in (*CLOUD_SUFFIXES, *TEXT_SUFFIXES)
         return loose_scenes(given, [(given.stem if is_cloud else given.name, given)])
-    if not (found := loose_scenes(given, _files_under(given, CLOUD_SUFFIXES, skip))):
+    if not (found := loose_scenes(given, _files_under(given, suffixes_in(given), skip))):
         raise _no_cloud(given)
     return found
 
@@ -247,7 +247,7 @@ def _scans(path: Path, fov_only: bool) -> list[Path]:
         hint = f"Give one, such as {next(iter(scans[-1].values())).parents[1]}."
         raise InputError("holds the scans of several splits", source=path, hint=hint)
     folder = first_folder(path, CLOUD_FOLDERS) or path
-    if clouds := list(scans[0].values() if scans else walk(folder, CLOUD_SUFFIXES, recursive=True)):
+    if clouds := list(scans[0].values() if scans else walk(folder, suffixes_in(folder), recursive=True)):
         return clouds
     raise _no_cloud(path)
 
@@ -273,8 +273,7 @@ def _raise(error: InputError) -> NoReturn:
 
 
 def _with_camera(name: str, cloud: Path, files: kitti.SplitFiles) -> Frame:
-    key = comparable(cloud.stem)
-    if key not in files.calibrations:
+    if (key := frame_key(cloud.stem)) not in files.calibrations:
         folder = next(iter(files.calibrations.values())).parent
         raise InputError("has no calibration file", source=cloud, hint=f"Add {cloud.stem}.txt to {folder}.")
     image = files.images.get(key)

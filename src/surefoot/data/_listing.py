@@ -166,7 +166,7 @@ class FileIndex:
         self._by_tail: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         for path in paths:
             *folders, name = _parts(str(path))
-            for last in (name, name.rpartition(".")[0]):
+            for last in {name, stem := name.rpartition(".")[0], stem.removesuffix(".pcd")}:  # NAME.pcd.bin
                 for start in range(len(folders) + 1):
                     self._by_tail[*folders[start:], last].append(path)
 

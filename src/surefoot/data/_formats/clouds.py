@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.data._classes import class_key
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
-from surefoot.data._io.folders import comparable, find_file, first_folder, name_under, subfolders, walk
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, suffixes_in
+from surefoot.data._io.folders import find_file, first_folder, name_under, subfolders, walk
 from surefoot.data._lidar import box_json
 from surefoot.data._lidar.box_text import read_boxes
 from surefoot.data._lidar.dataset import Frame, LidarDataset, place_in
-from surefoot.data._lidar.listing import NOT_BOXES, Labelled, ScanFiles
+from surefoot.data._lidar.listing import NOT_BOXES, Labelled, ScanFiles, frame_key
 from surefoot.data._listing import LIST_FOLDERS, SPLIT_NAMES, split_folders, split_roots
 from surefoot.data._registry import register_format
 from surefoot.data._repeats import Repeats
@@ -36,16 +36,23 @@ class _Part(NamedTuple):
     nested: bool
     scene: str = ""
 
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return CLOUD_SUFFIXES if self.labels == self.clouds else suffixes_in(self.clouds)
+
     def matching(self, suffix: str) -> list[Path]:
         """Among its first label files with that suffix, those that are named after a cloud."""
         labels = _first(self.labels, (suffix,), self.nested) if self.labels else []
-        clouds = walk(self.clouds, CLOUD_SUFFIXES, recursive=self.nested) if labels else ()
-        stems = {comparable(path.stem) for path in clouds}
-        return [path for path in labels if comparable(path.stem) in stems]
+        clouds = walk(self.clouds, self.suffixes, recursive=self.nested) if labels else ()
+        stems = {frame_key(path.stem) for path in clouds}
+        return [path for path in labels if frame_key(path.stem) in stems]
 
 
-def recognise(root: Path, *, named: bool = False) -> bool:
+def recognise(root: Path, *, named: bool = False, as_text: bool = False) -> bool:
+    """Clouds `as_text` may be an image dataset's key points, so other formats are tried first."""
     for part in _parts(root):
+        if not (as_text or part.suffixes == CLOUD_SUFFIXES):
+            continue
         is_apart = named and part.labels not in (None, part.clouds)
         if is_apart and _first(part.clouds, CLOUD_SUFFIXES, part.nested):
             return True
@@ -97,7 +104,7 @@ def _is_json(path: Path) -> bool:
 
 
 def _list(part: _Part, suffix: str, listing: ScanFiles) -> None:
-    clouds = listing.files(part.clouds, CLOUD_SUFFIXES, nested=part.nested)
+    clouds = listing.files(part.clouds, part.suffixes, nested=part.nested)
     if labels := listing.files(part.labels, (suffix,), nested=part.nested, of=clouds):
         listing.splits.setdefault(part.split, []).extend(
             Frame(part.scene + name_under(part.clouds, clouds[key]), clouds[key], label_file=labels[key])
@@ -164,6 +171,7 @@ register_format(
     task="lidar",
     recognise=recognise,
     accept=partial(recognise, named=True),
+    suits=partial(recognise, as_text=True),
     refuse=refuse,
     read=read,
     layout="points/ (.bin, .npy, .pcd, .las...) and labels/ (.txt, .json), flat or in splits (train/points/)",

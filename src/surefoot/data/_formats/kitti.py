@@ -13,7 +13,7 @@ from surefoot.data._io.text import read_text
 from surefoot.data._lidar.dataset import Frame, LidarDataset, all_boxes
 from surefoot.data._lidar.geometry import Camera, read_calibration, within
 from surefoot.data._lidar.kitti_files import DONT_CARE, KITTI_CLASSES, read_objects, without_repeats
-from surefoot.data._lidar.listing import Labelled, ScanFiles
+from surefoot.data._lidar.listing import Labelled, ScanFiles, listed_classes
 from surefoot.data._listing import LIST_FOLDERS, SPLIT_NAMES, split_roots
 from surefoot.data._registry import register_format
 from surefoot.data._report import Findings
@@ -113,21 +113,24 @@ def read(root: Path) -> LidarDataset:
             listing.splits[split] = _frames(folders, listing)
     # ImageSets/test.txt numbers the frames of testing/, and the same numbers are in training/.
     listing.settle_splits(("train", "val"))
-    dataset = listing.dataset(_Kitti, partial(_labelled, listing.findings, {}))
+    numbered = {str(number): name for number, name in listed_classes(root).items()}
+    dataset = listing.dataset(_Kitti, partial(_labelled, listing.findings, numbered, {}))
     scored = tuple(name for name in KITTI_CLASSES[:3] if name in dataset.classes)
     is_kitti = scored and set(dataset.classes) <= set(KITTI_CLASSES)
     dataset.defaults["classes"] = scored if is_kitti else dataset.classes
     return dataset
 
 
-def _labelled(findings: Findings, cameras: dict[str, Camera], frame: Frame) -> Labelled | None:
+def _labelled(
+    findings: Findings, numbered: dict[str, str], cameras: dict[str, Camera], frame: Frame
+) -> Labelled | None:
     """Give the frame its camera and objects. `cameras` are by their text, which a day's frames share."""
     if not (frame.label_file and (path := frame.calibration_file)):
         return None
     with findings.catching(path):
         text = read_text(path)
         frame.camera = cameras.get(text) or cameras.setdefault(text, read_calibration(path))
-    objects, repeated = without_repeats(read_objects(frame.label_file), frame.label_file)
+    objects, repeated = without_repeats(read_objects(frame.label_file, numbered), frame.label_file)
     frame.objects = objects
     findings += repeated
     solid = objects.select(np.array([name != DONT_CARE for name in objects.names], bool))

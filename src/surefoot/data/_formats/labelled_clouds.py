@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from surefoot.data._formats import clouds as boxed
+from surefoot.data._formats import kitti
 from surefoot.data._io.calibration import Lens, as_pose, data_lines
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, open_cloud
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, open_cloud, suffixes_in
 from surefoot.data._io.columns import AXES, COLOURS, usual_names
 from surefoot.data._io.folders import (
     comparable,
@@ -50,27 +52,36 @@ def recognise(root: Path, *, named: bool = False) -> bool:
     if named or folder_at(root, "cameras"):
         return True
     has_boxes = any(any(walk(one, (".txt", ".json"), recursive=True)) for one in (labels, clouds) if one)
-    return find_file(root, CLASS_LIST) is not None and not has_boxes
+    if has_boxes or not find_file(root, CLASS_LIST):
+        return False
+    if not (boxed.recognise(root) or kitti.recognise(root)):
+        return True
+    with suppress(InputError):  # The boxes' own check reports it.
+        return _has_labels(_scenes(root)[0], None)
+    return False
 
 
 def suits(root: Path) -> bool:
     """Clouds with labels, beside boxes or in no folder of their own. LAS needs no list of classes."""
-    first = next(iter(_scenes(root)), None)
-    if not (first and (is_las(first) or find_file(root, CLASS_LIST))):
+    if not (first := next(iter(_scenes(root)), None)):
         return False
-    has_boxes = any(path.stem == first.source.stem for path in walk(root, (".txt", ".json"), recursive=True))
-    return (is_las(first) and not has_boxes) or _has_labels(first, None if has_boxes else first)
+    texts = (path for path in walk(root, (".txt", ".json"), recursive=True) if path != first.source)
+    is_listed = find_file(root, CLASS_LIST) is not None
+    if any(path.stem == first.source.stem for path in texts):  # They are boxes.
+        return (is_listed or is_las(first)) and _has_labels(first, None)
+    is_laid_out = is_listed and first_folder(root, CLOUD_FOLDERS) is not None
+    return is_laid_out or is_las(first) or _has_labels(first, first if is_listed else None)
 
 
 def _scenes(root: Path) -> list[Scene]:
     """In `clouds/`, or else in `root` and its splits, each of which may have its own `clouds/`."""
     top = first_folder(root, _FOLDERS) or root
     labels = named_files(folder_at(root, "labels"), _LABEL_SUFFIXES)
-    clouds = named_files(top, CLOUD_SUFFIXES, nested=top != root)
+    clouds = named_files(top, CLOUD_SUFFIXES if top == root else suffixes_in(top), nested=top != root)
     scenes = [Scene(name_under(top, path), path, labels.get(key)) for key, path in clouds.items()]
     for split in split_folders(root).values() if top == root else ():
         inner, own = first_folder(split, _FOLDERS), named_files(folder_at(split, "labels"), _LABEL_SUFFIXES)
-        for key, path in named_files(inner or split, CLOUD_SUFFIXES).items():
+        for key, path in named_files(inner or split, suffixes_in(inner) if inner else CLOUD_SUFFIXES).items():
             name = f"{split.name}/{name_under(inner or split, path)}"
             if path not in own.values():
                 scenes.append(Scene(name, path, own.get(key) or labels.get(comparable(name))))

@@ -54,24 +54,14 @@ class _Pointcept(PointDataset):
 
 
 def _splits(listing: Listing, scenes: list[Arrays], labels: str) -> dict[str, tuple[Scene, ...]]:
-    root, folders = listing.root, split_folders(listing.root)
-    test = folders.get("test")
+    root, test = listing.root, split_folders(listing.root).get("test")
     tested = {one for one in scenes if test and test in one.source.parents}
     expected = (
         scenes if any(one.label_file for one in tested) else [one for one in scenes if one not in tested]
     )
     bare = [one.name for one in expected if not one.label_file]
     listing.findings.warn_of(bare, root, f"clouds with no {labels} are left out:")
-    labelled = [one for one in scenes if one.label_file]
-    if not folders:
-        return split_rooms(listing, labelled)
-    outside = (one for one in labelled if not any(map(one.source.is_relative_to, folders.values())))
-    tops = list(dict.fromkeys(one.name.partition("/")[0] for one in outside))
-    listing.findings.warn_of(tops, root, "folders that are no split are left out:")
-    return {
-        split: tuple(one for one in labelled if folder in one.source.parents)
-        for split, folder in folders.items()
-    }
+    return split_rooms(listing, [one for one in scenes if one.label_file])
 
 
 register_format(

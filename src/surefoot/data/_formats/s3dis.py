@@ -15,6 +15,7 @@ from surefoot.data._points.rooms import (
     ROOM_COLUMNS,
     S3DIS,
     Room,
+    folders_where,
     is_room,
     objects_in,
     room_columns,
@@ -24,6 +25,7 @@ from surefoot.data._registry import register_format
 from surefoot.data._report import first_few
 
 _CLUTTER = {"stairs": "clutter"}  # It is in the download, but not among the benchmark's classes.
+_DEPTH, _FOLDERS_TRIED = 2, 5
 _INNER = {*CLOUD_FOLDERS, *SPLIT_NAMES, "labels"}  # These are parts of a plain folder of clouds.
 
 
@@ -47,10 +49,17 @@ def recognise(root: Path) -> bool:
     return first is not None and tuple(next(open_cloud(first).chunks)) == usual_names(len(ROOM_COLUMNS))
 
 
+def suits(root: Path) -> bool:
+    """Rooms in splits, in other folders or in none."""
+    first = next(folders_where(is_room, root, _DEPTH, _FOLDERS_TRIED), None)
+    return first is not None and first != root and room_columns(objects_in(first)) is not None
+
+
 class _S3dis(PointDataset):
     def __init__(self, root: Path) -> None:
         listing, names = Listing(root), find_file(root, CLASS_LIST)
         folders = [room for area in _areas(root) for room in subfolders(area).values()]
+        folders = folders or list(folders_where(is_room, root, _DEPTH))
         rooms = {folder: objects for folder in folders if (objects := objects_in(folder))}
         kinds = distinct_classes((kind for objects in rooms.values() for kind in objects.values()), ())
         table = listed_classes(names) if names else _classes(kinds, listing)
@@ -64,9 +73,11 @@ class _S3dis(PointDataset):
                 listing.findings.error(unknown[0], f"{objects[unknown[0]]!r} is not in {CLASS_LIST}", hint)
             else:
                 own = {path: values[class_key(kind)] for path, kind in objects.items()}
-                scenes.append(Room(_name(folder), folder, objects=own))
+                scenes.append(Room(folder.relative_to(root).as_posix(), folder, objects=own))
         bare = {one: text for one in folders if one not in rooms and (text := _text(one))}
-        unlabelled = [Room(_name(one), one, objects={text: 0}) for one, text in bare.items()]
+        unlabelled = [
+            Room(one.relative_to(root).as_posix(), one, objects={text: 0}) for one, text in bare.items()
+        ]
         listing._unlabelled = unlabelled
         listing.findings.warn_of(
             [one.name for one in unlabelled], root, "rooms with no Annotations are left out:"
@@ -77,10 +88,6 @@ class _S3dis(PointDataset):
         for scene in (*scenes, *unlabelled):
             scene.columns = columns
         super().__init__(listing, table, columns=columns)
-
-
-def _name(room: Path) -> str:
-    return f"{room.parent.name}/{room.name}"
 
 
 def _text(room: Path) -> Path | None:
@@ -102,6 +109,8 @@ register_format(
     "s3dis",
     task="points",
     recognise=recognise,
+    suits=suits,
+    accept=suits,
     read=_S3dis,
     layout="Area_N/ROOM/Annotations/CLASS_N.txt, or Area_N_ROOM.npy of x y z r g b label",
     folders=[f"area_{number}" for number in range(1, 7)],

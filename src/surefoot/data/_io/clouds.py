@@ -9,7 +9,7 @@ import numpy as np
 
 from surefoot._files import user_path
 from surefoot.data._io.columns import CloudFile, Columns, map_shift
-from surefoot.data._io.folders import FIRST_CLOUDS, LATER_CLOUDS
+from surefoot.data._io.folders import FIRST_CLOUDS, LATER_CLOUDS, walk
 from surefoot.data._io.las import LAS_SUFFIXES, open_las
 from surefoot.data._io.npy import open_npy, read_npy_labels
 from surefoot.data._io.ply_pcd import open_pcd, open_ply
@@ -28,6 +28,13 @@ CLOUD_FOLDERS = (
 MAX_CLOUD_BYTES = 4 * 2**30  # Of a file that is held whole.
 
 _CLASS_BITS = 0xFFFF  # The rest of a .label value is the instance.
+
+
+def suffixes_in(folder: Path) -> tuple[str, ...]:
+    """Those of its clouds. Text counts where a folder is named for clouds, and has no others."""
+    is_named = any(one.name.lower() in CLOUD_FOLDERS for one in (folder, folder.parent))
+    is_text = is_named and not any(walk(folder, CLOUD_SUFFIXES, recursive=True))
+    return TEXT_SUFFIXES if is_text else CLOUD_SUFFIXES
 
 
 def open_cloud(path: Path, columns: Sequence[str] | None = None) -> CloudFile:

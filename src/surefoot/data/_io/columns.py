@@ -49,6 +49,7 @@ _TRIPLES = {"xyz": AXES, "normal": NORMALS, "normals": NORMALS}
 _TRIPLES |= dict.fromkeys(("rgb", "color", "colors", "colour"), COLOURS)
 _PREFIX = "scalar_"  # CloudCompare's
 _POINTS_JUDGED = 10_000
+_MOST_COLUMNS_COLOURED = 11  # In a wider table, values from 0 to 1 are more likely scores.
 
 Fields = Iterable[tuple[str, np.ndarray]]
 
@@ -210,7 +211,7 @@ def _likely_names(table: np.ndarray) -> list[str]:
             three = some[:, start : start + 3]
             if np.isclose(np.square(three).sum(1), 1, atol=0.02).all():
                 names[start : start + 3] = NORMALS
-        for start in range(3, len(names) - 2):
+        for start in range(3, len(names) - 2) if len(names) <= _MOST_COLUMNS_COLOURED else ():
             three, is_free = some[:, start : start + 3], not set(names[start : start + 3]) & set(NORMALS)
             if is_free and (three >= 0).all() and ((three <= 1).all() or (three == three % 256 // 1).all()):
                 names[start : start + 3] = COLOURS

@@ -47,7 +47,7 @@ def walk(
     if real in above:  # a link that leads back up
         return
     listed = entries(folder)
-    converted = _converted(listed) if ".las" in suffixes else ()
+    converted = converted_clouds(listed) if ".las" in suffixes else ()
     for entry in listed:
         if entry.is_dir():
             if recursive:
@@ -56,15 +56,12 @@ def walk(
             yield folder / entry.name
 
 
-def _converted(listed: list[os.DirEntry[str]]) -> set[str]:
-    """Clouds beside their conversions, which are what release 0.1 read."""
+def converted_clouds(listed: list[os.DirEntry[str]]) -> dict[str, str]:
+    """Clouds, each with the lower-case name of a conversion beside it, which is what release 0.1 read."""
     originals = [entry.name for entry in listed if entry.name.lower().endswith(LATER_CLOUDS)]
     names = {entry.name.lower() for entry in listed} if originals else ()
-    return {
-        name
-        for name in originals
-        if any(name.lower().rpartition(".")[0] + end in names for end in FIRST_CLOUDS)
-    }
+    pairs = ((name.lower().rpartition(".")[0] + end, name) for name in originals for end in FIRST_CLOUDS)
+    return {name: conversion for conversion, name in pairs if conversion in names}
 
 
 def folder_at(root: Path | None, *names: str) -> Path | None:

@@ -6,7 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot.data._io.columns import LABEL, PACKED, CloudFile, Columns, column_names, usual_names
+from surefoot.data._io.columns import (
+    LABEL,
+    MAX_COLUMNS,
+    PACKED,
+    CloudFile,
+    Columns,
+    column_names,
+    usual_names,
+)
 from surefoot.data._io.records import CUT_SHORT, arrays, read_at, size_of
 from surefoot.errors import InputError
 
@@ -69,13 +77,14 @@ def _stated_width(values: np.ndarray, size: int, names: Sequence[str], path: Pat
 
 def _inferred_width(values: np.ndarray, size: int, path: Path) -> int:
     """Four, unless the values show another. The size is no witness, since a file may be cut short."""
-    multiples = [one for one in _WIDTHS if one > _WIDTH and one % _WIDTH == 0]
-    suspects = [one for one in multiples if size % (4 * one) == 0 and _is_one_point(values, one, _WIDTH)]
+    fitting = [one for one in range(_WIDTH + 1, MAX_COLUMNS + 1) if size % (4 * one) == 0]
+    suspects = [one for one in fitting if one % _WIDTH == 0 and _is_whole_point(values, one)]
     fourth = values[_WIDTH - 1 :: _WIDTH]
     if not suspects and size % (4 * _WIDTH) == 0 and ((fourth >= 0) & (fourth <= 1)).all():
         return _WIDTH
     is_few = len(values) < _WIDTH * _LEAST_POINTS_COMPARED
     others = [one for one in _WIDTHS if one % _WIDTH and not (is_few and size % (4 * one))]
+    others += [one for one in fitting if one not in _WIDTHS and one % _WIDTH and _is_whole_point(values, one)]
     width = _tightest(values, _WIDTH, sorted([*others, *suspects]))
     if width == _WIDTH:
         rivals = suspects
@@ -113,13 +122,22 @@ def _are_points(values: np.ndarray, width: int, each: int) -> bool:
     return len(values) >= width * _LEAST_POINTS_COMPARED and not _is_one_point(values, width, each)
 
 
+def _is_whole_point(values: np.ndarray, width: int) -> bool:
+    """Past the usual widths, a row must be no run of narrower points, of any width."""
+    parts = [_WIDTH] if width in _WIDTHS else [one for one in range(3, width) if width % one == 0]
+    is_judged = len(values) >= width * _LEAST_POINTS_COMPARED
+    return is_judged and all(_is_one_point(values, width, each) for each in parts)
+
+
 def _is_one_point(values: np.ndarray, width: int, each: int) -> bool:
     """Whether a row of `width` is one point with more features, and not several points of `each`.
 
     Spread cannot tell, since a sensor may fire near and far lasers in turn. But those fire the same way,
-    while colours, normals and padding point elsewhere, or are tiny or whole numbers.
+    while colours, normals and padding point elsewhere, or are tiny, whole or of another sign.
     """
-    groups = values[: len(values) // width * width].reshape(-1, width // each, each)[..., :3]
+    groups = values[: len(values) // width * width].reshape(-1, width // each, each)
+    signed = (groups[..., 3:4] < 0).sum((0, 2))  # An intensity is not.
+    groups = groups[..., :3]
     whole = (groups % 1 == 0).all(0)
     whole = whole[:, :2].all(1, keepdims=True) if each == _WIDTH else whole  # Four is the likelier.
     groups = groups[groups[:, 0, :2].any(1), :, :2]
@@ -129,7 +147,8 @@ def _is_one_point(values: np.ndarray, width: int, each: int) -> bool:
     heading = (groups / np.maximum(reach, 1e-30)[..., None]).mean(0)
     elsewhere = np.linalg.norm(heading[1:] - heading[0], axis=1) > 0.6
     tiny = (reach[:, 1:].max(0) < 1.5) & (np.median(reach[:, 0]) > 3)
-    return bool((elsewhere | tiny | (whole[1:] & ~whole[0]).any(1)).all())
+    unlike = (whole[1:] & ~whole[0]).any(1) | ((signed[1:] > len(groups) / 10) & (signed[0] == 0))
+    return bool((elsewhere | tiny | unlike).all())
 
 
 def _spread(values: np.ndarray, width: int) -> float:

@@ -197,6 +197,10 @@ def is_number(field: str) -> bool:
     return _NUMBER.fullmatch(field) is not None
 
 
+def is_word(field: str) -> bool:
+    return not is_number(field) and field.lower().lstrip("+-") not in ("nan", "inf", "infinity")
+
+
 def numbers(fields: Sequence[str], line: Line, hint: str, limit: float = MAX_COORDINATE) -> list[float]:
     """Raise unless every field is a finite number of a size that a coordinate could have."""
     try:

@@ -16,10 +16,12 @@ from surefoot.data._io.columns import (
     CloudFile,
     Columns,
     canonical,
+    column_names,
     usual_names,
 )
 from surefoot.data._io.records import CHUNK_BYTES, Rows, size_of, table_of, text_blocks, wrong_count
-from surefoot.data._io.text import Line, is_comment, split_fields
+from surefoot.data._io.text import Line, is_comment, is_word, split_fields
+from surefoot.data._report import first_few
 from surefoot.errors import InputError
 
 # What a suffix and a width say of the columns: Open3D's files, and Leica's.
@@ -29,6 +31,7 @@ _CONVENTIONS = {
     (".pts", 7): (*AXES, "intensity", *COLOURS),
 }
 _USUAL_WIDTH = 4
+_ROWS_JUDGED = 100
 _COUNT = re.compile(r"\s*([0-9]{1,15})[\s,;]*")
 _LIKE_A_NUMBER = re.compile(r"(?i)\W*(\d|nan$|inf$)")  # A misspelt point must not pass for a title.
 _EMPTY = " \t,;|\"'"
@@ -56,14 +59,29 @@ def open_text(path: Path, columns: Sequence[str] | None, mend: Callable[[Rows], 
         raise first.error(f"has {width:,} values, not x, y, z and at most {MAX_COLUMNS - len(AXES)} more")
     columns = columns or _CONVENTIONS.get((path.suffix.lower(), width))
     stated = _COUNT.fullmatch(rows[start - 1][1]) if start else None
-    tables = _tables(chain([rows[start - bool(stated) :]], blocks), first, width, bool(stated))
-    chunks = (
-        Columns.of_fields(zip(titles, table.T, strict=True), path)
-        if titles
-        else Columns.of_table(table, columns, path)
-        for table in tables
-    )
-    return CloudFile(round((len(rows) - start) * max(size_of(path) / CHUNK_BYTES, 1)), chunks)
+    names = titles or column_names(columns or AXES)
+    wordy = _columns_of_words(rows[start:][:_ROWS_JUDGED], names[:width], width)
+
+    def chunk(table: np.ndarray) -> Columns:
+        kept = [SKIPPED if place in wordy else name for place, name in enumerate(names)]
+        if titles:
+            cloud = Columns.of_fields(zip(kept, table.T, strict=True), path)
+        else:
+            cloud = Columns.of_table(table, kept if columns else None, path)
+        if dropped := [names[place] for place in wordy if names[place] != SKIPPED]:
+            cloud.assumed = f"has columns of text, which are left out: {first_few(dropped)}"
+            cloud.hint = "Only numbers can be features or labels."
+        return cloud
+
+    tables = _tables(chain([rows[start - bool(stated) :]], blocks), first, width, bool(stated), wordy)
+    return CloudFile(round((len(rows) - start) * max(size_of(path) / CHUNK_BYTES, 1)), map(chunk, tables))
+
+
+def _columns_of_words(rows: Rows, names: Sequence[str], width: int) -> list[int]:
+    """The places of those named columns that hold no number in any of these rows."""
+    table = [fields for _, text in rows if len(fields := split_fields(text.strip(), width)) == width]
+    named = (place for place, name in enumerate(names) if table and canonical(name) not in AXES)
+    return [place for place in named if all(is_word(fields[place]) for fields in table)]
 
 
 def _is_remark(text: str) -> bool:
@@ -75,7 +93,7 @@ def _is_point(text: str) -> bool:
     if _is_remark(text) or _COUNT.fullmatch(text):
         return False
     fields = split_fields(text.strip(), _USUAL_WIDTH)
-    return 2 * sum(map(bool, map(_LIKE_A_NUMBER.match, fields))) > len(fields)
+    return sum(map(bool, map(_LIKE_A_NUMBER.match, fields))) > len(fields) / 2
 
 
 def _titles(text: str) -> list[str]:
@@ -104,8 +122,10 @@ def _names(above: Sequence[Line], width: int, columns: Sequence[str] | None) -> 
     return None
 
 
-def _tables(blocks: Iterator[Rows], first: Line, width: int, has_counts: bool) -> Iterator[np.ndarray]:
-    """With `has_counts`, the number of each scan's points stands above them, as in PTS."""
+def _tables(
+    blocks: Iterator[Rows], first: Line, width: int, has_counts: bool, wordy: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """With `has_counts`, the number of each scan's points stands above them, as in PTS. Words become 0."""
     is_separator = len(first.text.translate(_BETWEEN_COMMAS).split()) == width
     marks, stated, done = _BETWEEN_COMMAS if is_separator and "," in first.text else _DECIMAL_COMMAS, 0, 0
     for block in blocks:
@@ -115,12 +135,16 @@ def _tables(blocks: Iterator[Rows], first: Line, width: int, has_counts: bool) -
                 stated += int(count[1])
             elif not _is_remark(row[1]):
                 rows.append(row)
-        texts = [_unquoted(text, width) if '"' in text else text.translate(marks) for _, text in rows]
+        texts = [
+            _by_fields(text, width, wordy) if wordy or '"' in text else text.translate(marks)
+            for _, text in rows
+        ]
         done += len(rows)
         yield table_of(rows, texts, width, first.path)
     if has_counts and done != stated:
         raise wrong_count(done, stated, first.path)
 
 
-def _unquoted(text: str, width: int) -> str:
-    return " ".join(split_fields(text, width)).replace(",", ".")
+def _by_fields(text: str, width: int, wordy: Sequence[int]) -> str:
+    fields = split_fields(text.strip(), width)
+    return " ".join("0" if place in wordy else one for place, one in enumerate(fields)).replace(",", ".")

@@ -1,6 +1,5 @@
 """LiDAR scans with 3D boxes: reading every frame of a dataset, and what `surefoot check` says of it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,6 +20,7 @@ from surefoot.data._check import (
     class_objects,
     object_problems,
 )
+from surefoot.data._cloud_checks import moments, noted, passed_over
 from surefoot.data._dataset import Dataset
 from surefoot.data._io.clouds import open_cloud
 from surefoot.data._io.columns import AXES, NEAR_ORIGIN, Columns, column_names
@@ -49,7 +49,7 @@ from surefoot.data._lidar.scans import (
     cloud_of,
     feature_values,
     is_far,
-    remarks_on,
+    notes_on_scan,
 )
 from surefoot.data._repeats import Repeats
 from surefoot.data._report import (
@@ -66,7 +66,6 @@ from surefoot.errors import InputError
 
 _LEAST_BOXES_JUDGED = 10
 _POINTS_JUDGED = 2048
-_HUGE = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,18 +208,18 @@ def _facts(frame: Frame, cloud: Columns) -> Facts:
     good = finite(Reading().points(cloud, frame.source), cloud)
     used = frame.sized(image_size).in_view(good)
     extent, intensity, step = [], 0.0, len(good) // _POINTS_JUDGED + 1
-    remarks = remarks_on(cloud, None if frame.read else frame.source)
+    notes = notes_on_scan(cloud, None if frame.read else frame.source)
     if len(used):
         some = used[:: -(-len(used) // _POINTS_JUDGED), :3].astype(np.float64)
         extent = np.quantile(some, [STRAY_FRACTION, 1 - STRAY_FRACTION], axis=0).round(2).ravel().tolist()
         intensity = float(used[:, 3].max())
-    names, columns = [name for name in cloud if name not in AXES], {}
-    for name, values in zip(names, feature_values(cloud, names), strict=True):
-        some = np.nan_to_num(values[::step].astype(np.float64)).clip(-_HUGE, _HUGE)
-        columns[name] = [float(some.mean()), float(some.std())] if len(some) else [0.0, 0.0]
+    names = [name for name in cloud if name not in AXES]
+    columns = {
+        name: moments(own[::step]) for name, own in zip(names, feature_values(cloud, names), strict=True)
+    }
     return Facts(
         *(len(cloud["x"]), len(good), len(used), extent, intensity, count_points(used, frame.boxes).tolist()),
-        *(image_size, _full_scan_problem(frame), digest_of(used), centre_of(used).tolist(), columns, remarks),
+        *(image_size, _full_scan_problem(frame), digest_of(used), centre_of(used).tolist(), columns, notes),
     )
 
 
@@ -234,7 +233,7 @@ def _full_scan_problem(frame: Frame) -> str | None:
 
 
 def _scanner(frames: Sequence[Frame]) -> Scanner[Frame, Facts]:
-    name = f"frames-{reading_digest(frames)}.v5"
+    name = f"frames-{reading_digest(frames)}.v6"
     return Scanner(name, attrgetter("files"), lambda frame: _facts(frame, frame.cloud()), Facts)
 
 
@@ -251,6 +250,7 @@ def _report(run: Check, dataset: LidarDataset, kept: KeptFrames) -> None:
         *find_leaks(run, dataset._per_split(_contents), "scan"),
         *doubts(run, dataset, kept),
         *_odd_scans(dataset._source, frames, is_centred="origin" in dataset.defaults),
+        *passed_over(frame.source for frame in frames if not frame.read),
         *_misplaced_boxes(dataset),
         *absent_classes(dataset, counts.get("train"), nothing, causes=dataset._findings, severity=severity),
         *dataset._findings,
@@ -313,12 +313,7 @@ def _odd_scans(root: Path | str, frames: Iterable[Frame], is_centred: bool) -> F
     found.warn_of(
         [] if is_centred else far, root, f"scans lie more than {NEAR_ORIGIN:,.0f} from the origin:", hint
     )
-    remarked = defaultdict(list)
-    for cloud, scan in facts:
-        for problem, hint in scan.remarks:
-            remarked[problem, hint].append(cloud)
-    for (problem, hint), (first, *others) in remarked.items():
-        found.warn(first, problem + f"; likewise {len(others):,} more" * bool(others), hint)
+    found += noted((cloud, scan.notes) for cloud, scan in facts)
     if any(INTENSITY in scan.columns for _, scan in facts):
         bare = [cloud.name for cloud, scan in facts if scan.stored and INTENSITY not in scan.columns]
         found.warn_of(bare, root, "other scans have an intensity, but it is missing, and so 0, in")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot.data._io.text import Line, is_number, numbers
+from surefoot.data._io.text import Line, is_number, is_word, numbers
 from surefoot.data._lidar.dataset import GREATEST_YAW
-from surefoot.data._lidar.kitti_files import LABEL_FIELDS, is_word, object_rows
+from surefoot.data._lidar.kitti_files import LABEL_FIELDS, object_rows
 from surefoot.data._lidar.listing import FARTHEST, Labelled
 
 FORM = "A line is 'x y z dx dy dz yaw class': the centre and the sides in metres, and the yaw in radians."

@@ -55,7 +55,7 @@ class Facts(NamedTuple):
         extent: The least and the greatest x, y and z of the used points, but for strays. Empty without any.
         centre: Of the used points, as `centre_of` gives it.
         columns: For each besides x, y and z, its mean and its standard deviation.
-        remarks: What the file left open or has lost, each with a hint.
+        notes: What the file left open or has lost, each with a hint.
     """
 
     stored: int
@@ -69,7 +69,7 @@ class Facts(NamedTuple):
     points_digest: str
     centre: list[float]
     columns: dict[str, list[float]]
-    remarks: list[list[str]]
+    notes: Sequence[Sequence[str]]
 
 
 @dataclass(eq=False, repr=False)

@@ -9,6 +9,7 @@ import numpy as np
 
 from surefoot.data._check import Check, Scanner
 from surefoot.data._classes import class_key
+from surefoot.data._cloud_checks import seem_degrees
 from surefoot.data._io.columns import Columns
 from surefoot.data._lidar.dataset import Frame, LidarDataset, all_boxes, reading_digest
 from surefoot.data._report import Finding
@@ -23,6 +24,7 @@ _CLEARANCE = 0.15  # Of a box's height. Points that are nearer to the ground may
 _USUAL_LENGTHS = {
     "car": 4.3,
     "van": 5,
+    "vehicle": 5,
     "truck": 8,
     "bus": 11,
     "pedestrian": 1.7,
@@ -84,7 +86,7 @@ def _other_unit(dataset: LidarDataset) -> str | None:
     extents = [frame.facts.extent for frame in frames if frame.facts and frame.facts.extent]
     low, high = np.moveaxis(np.reshape(extents or [0] * 6, (-1, 2, 3)), 1, 0)
     spans = np.median(high - low, axis=0)
-    if spans[:2].max() < 0.05 and spans[2] > 1 and 1 < np.abs(high[:, :2]).max() <= 180:
+    if 2 * sum(map(seem_degrees, low, high)) > len(low):
         return f"{_NOT_METRES}: x and y look like longitude and latitude"
     boxes, labels, _ = all_boxes(frames)
     usual = np.array([*(_USUAL_LENGTHS.get(class_key(name), 0) for name in dataset.classes), 0])[labels]
@@ -207,6 +209,7 @@ def _mends(*, is_kitti: bool) -> dict[str, Mend]:
         )
     else:
         mends[_LEVELS[0]] = lambda boxes, _: _raised(boxes, 1)
+        mends[_LEVELS[2]] = lambda boxes, _: _raised(boxes, -1)
         mends["their yaw seems to be in degrees"] = lambda boxes, _: _turned(boxes, np.radians(boxes[:, 6]))
         mends["their rotations seem to be radians, but were read as degrees"] = lambda boxes, _: _turned(
             boxes, np.where(np.abs(boxes[:, 6]) < np.radians(2 * np.pi), np.degrees(boxes[:, 6]), boxes[:, 6])
@@ -235,6 +238,7 @@ def _mends(*, is_kitti: bool) -> dict[str, Mend]:
 _LEVELS = (
     "z seems to be the underside, not the centre",
     "their location seems to be the centre, not the underside",
+    "z seems to be the top, not the centre",
 )
 _SWAPS = {
     (1, 0, 2): "their length and width seem to be swapped, or their yaw to be a right angle off",

@@ -1,6 +1,6 @@
 """KITTI's label and result files, which differ only in a last field for the score, and folders of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
@@ -9,9 +9,17 @@ from typing import Any, Self
 import numpy as np
 
 from surefoot._files import atomic_path, user_path
-from surefoot.data._classes import class_key
+from surefoot.data._classes import CLASS_LIST, class_key
 from surefoot.data._io.folders import comparable, first_folder, walk
-from surefoot.data._io.text import MAX_COORDINATE, Line, is_number, numbers, object_lines, read_objects_text
+from surefoot.data._io.text import (
+    MAX_COORDINATE,
+    Line,
+    is_number,
+    is_word,
+    numbers,
+    object_lines,
+    read_objects_text,
+)
 from surefoot.data._listing import FileIndex, listed_names
 from surefoot.data._repeats import Repeats
 from surefoot.data._report import Finding, first_few
@@ -69,9 +77,13 @@ class KittiObjects:
         return type(self)(names, self.values[mask], self.scored, lines)
 
 
-def read_objects(path: Path) -> KittiObjects:
-    """A label or result file. An `InputError` names the first line that is malformed."""
-    names, table, lines = _read_regular(path) or _read_line_by_line(path)
+def read_objects(path: Path, numbered: Mapping[str, str] | None = None) -> KittiObjects:
+    """A label or result file. An `InputError` names the first line that is malformed.
+
+    Args:
+        numbered: A dataset's classes, by the numbers that may stand for them.
+    """
+    names, table, lines = _read_regular(path) or _read_line_by_line(path, numbered)
     values = np.ones((len(names), LABEL_FIELDS))
     values[:, : table.shape[1]] = table
     spelt = tuple(_SPELLINGS.get(class_key(name), name) for name in names)
@@ -106,10 +118,6 @@ def object_rows(path: Path, width: int) -> Iterator[tuple[Line, list[str]]]:
             yield line, fields
 
 
-def is_word(field: str) -> bool:
-    return not is_number(field) and field.lower().lstrip("+-") not in ("nan", "inf", "infinity")
-
-
 def _read_regular(path: Path) -> _Table | None:
     """A short cut for files as programs write them, since scoring reads thousands."""
     text = read_objects_text(path).rstrip()
@@ -128,12 +136,12 @@ def _read_regular(path: Path) -> _Table | None:
     return names, table, range(1, len(rows) + 1)
 
 
-def _read_line_by_line(path: Path) -> _Table:
+def _read_line_by_line(path: Path, numbered: Mapping[str, str] | None) -> _Table:
     names: list[str] = []
     lines: list[int] = []
     rows: list[list[float]] = []
     for line, fields in object_rows(path, LABEL_FIELDS):
-        name, row = _parse(line, fields)
+        name, row = _parse(line, fields, numbered)
         if rows and len(row) != len(rows[0]):
             raise line.error(f"has {len(row)} numbers, but line {lines[0]} has {len(rows[0])}", _FORM)
         names.append(name)
@@ -142,7 +150,7 @@ def _read_line_by_line(path: Path) -> _Table:
     return names, np.array(rows) if rows else np.empty((0, 0)), lines
 
 
-def _parse(line: Line, fields: list[str]) -> tuple[str, list[float]]:
+def _parse(line: Line, fields: list[str], numbered: Mapping[str, str] | None) -> tuple[str, list[float]]:
     words = 1
     while len(fields) - words >= LABEL_FIELDS and fields[words].isalpha() and is_word(fields[words]):
         words += 1
@@ -150,7 +158,10 @@ def _parse(line: Line, fields: list[str]) -> tuple[str, list[float]]:
         raise line.error(f"has {len(fields)} fields, but needs 15, or 16 with a score", _FORM)
     name = " ".join(fields[:words])
     if is_number(name):
-        raise line.error(f"starts with {name[:40]!r}, not the name of a class", _FORM)
+        if name not in (numbered or ()):
+            hint = f" A number needs a line in {CLASS_LIST}, as in '7 Car'." * (numbered is not None)
+            raise line.error(f"starts with {name[:40]!r}, not the name of a class", _FORM + hint)
+        name = (numbered or {})[name]
     return name, numbers(fields[words:], line, _FORM)
 
 

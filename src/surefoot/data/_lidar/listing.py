@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.data._classes import class_key, distinct_classes, read_classes, require_few_classes
-from surefoot.data._io.folders import find_file, is_digits, named_files
+from surefoot.data._io.folders import comparable, find_file, is_digits, named_files
 from surefoot.data._lidar.dataset import OTHER, Frame, LidarDataset, place_in
 from surefoot.data._lidar.kitti_files import KITTI_CLASSES
 from surefoot.data._lidar.scans import narrowed
@@ -31,6 +31,11 @@ class Labelled(NamedTuple):
     lines: tuple[int, ...]
 
 
+def frame_key(name: str) -> str:
+    """nuScenes' `NAME.pcd.bin` goes with `NAME.txt`."""
+    return comparable(name).removesuffix(".pcd")
+
+
 class ScanFiles(Listing):
     """Its samples are frames whose files have not been read."""
 
@@ -38,7 +43,8 @@ class ScanFiles(Listing):
         self, folder: Path | None, suffixes: tuple[str, ...], *, nested: bool = False, of: Container[str] = ()
     ) -> dict[str, Path]:
         """By the path under `folder`, without its suffix. `test.txt` is a list, unless `of` has its key."""
-        return named_files(folder, suffixes, self.findings, nested=nested, skip=NOT_BOXES, unless=of)
+        found = named_files(folder, suffixes, self.findings, nested=nested, skip=NOT_BOXES, unless=of)
+        return {key if frame_key(key) in found else frame_key(key): path for key, path in found.items()}
 
     def pair(self, clouds: Mapping[str, Path], labels: Mapping[str, Path]) -> list[str]:
         """The keys that have both files."""
@@ -91,10 +97,8 @@ class ScanFiles(Listing):
         places = {class_key(name): place for place, name in enumerate(classes)}
         places = {str(number): places[class_key(name)] for number, name in numbered.items()} | places
         for frame, found in list(sound.items()):
-            frame.boxes, frame.lines = (
-                narrowed(found.boxes),
-                tuple(zip(found.lines, found.names, strict=True)),
-            )
+            frame.boxes = narrowed(found.boxes)
+            frame.lines = tuple(zip(found.lines, found.names, strict=True))
             frame.labels = np.array([places.get(class_key(name), OTHER) for name in found.names], np.int64)
             if OTHER in frame.labels:
                 line, name = frame.lines[frame.labels.argmin()]
@@ -120,13 +124,17 @@ def _require_solid(found: Labelled, path: Path) -> None:
         raise InputError(f"{box} has a side of {sides[row]:g}", hint=hint)
 
 
+def listed_classes(root: Path) -> dict[int, str]:
+    path = find_file(root, CLASS_LIST)
+    return read_classes(path, merged=True) if path else {}
+
+
 def _classes(
     root: Path, names: Collection[str], offered: Mapping[int, str]
 ) -> tuple[tuple[str, ...], Mapping[int, str]]:
     """Their names in order, and the numbers that labels may give in place of names."""
-    if listed := find_file(root, CLASS_LIST):
-        numbered = read_classes(listed)
-        return tuple(numbered.values()), numbered
+    if numbered := listed_classes(root):
+        return tuple(dict.fromkeys(numbered.values())), numbered
     numbered = {number: name for number, name in offered.items() if name != _PLACEHOLDER or name in names}
     known = {*map(str, numbered), *map(class_key, numbered.values())}
     others = distinct_classes((name for name in names if class_key(name) not in known), KITTI_CLASSES)

@@ -7,9 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from surefoot.data._cloud_checks import Note, notes_on, shift_of
 from surefoot.data._dataset import Sample
 from surefoot.data._io.clouds import read_columns
-from surefoot.data._io.columns import AXES, COLOURS, NEAR_ORIGIN, Columns, map_shift, unit_colours
+from surefoot.data._io.columns import AXES, COLOURS, NEAR_ORIGIN, Columns, unit_colours
 from surefoot.data._io.las import LAS_SUFFIXES, crs_unit
 from surefoot.data._report import first_few
 from surefoot.data._samples import checked_points, resolved
@@ -18,8 +19,6 @@ from surefoot.errors import InputError
 INTENSITY = "intensity"
 STRAY_FRACTION = 0.01
 NO_SHIFT = (0.0, 0.0, 0.0)
-_POINTS_JUDGED = 1000
-_CENTIMETRE = 0.01
 
 Origin = Literal["centre"] | tuple[float, float, float]
 
@@ -43,7 +42,7 @@ class Reading:
         """
         self.require_features(list(cloud), source)
         values = feature_values(cloud, self.features)
-        is_exact = cloud.precision == np.float32 or not _map_shift(cloud).any()
+        is_exact = cloud.precision == np.float32 or not shift_of(cloud).any()
         points = np.empty((len(cloud["x"]), 3 + len(values)), np.float32 if is_exact else np.float64)
         with np.errstate(all="ignore"):
             for place, column in enumerate([*(cloud[axis] for axis in AXES), *values]):
@@ -73,22 +72,12 @@ def feature_values(cloud: Columns, names: Sequence[str]) -> list[np.ndarray]:
     ]
 
 
-def remarks_on(cloud: Columns, path: Path | None) -> list[list[str]]:
-    """What its file leaves open or has lost: pairs of a problem and a hint."""
-    remarks = [[cloud.assumed, cloud.hint or ""]] if cloud.assumed else []
-    gap = np.spacing(np.abs(_map_shift(cloud)).max().astype(np.float32))
-    if cloud.precision == np.float32 and gap > _CENTIMETRE:
-        hint = "Export it again in float64, as LAS, or with an origin nearby."
-        remarks.append([f"has map coordinates in float32, which has rounded them to {gap:.2g} m", hint])
+def notes_on_scan(cloud: Columns, path: Path | None) -> list[Note]:
+    notes = notes_on(cloud)
     if path and path.suffix.lower() in LAS_SUFFIXES and (unit := crs_unit(path)) not in (None, "metre"):
         problem = f"its coordinates are not metres: the unit of its CRS is the {unit}"
-        remarks.append([problem, "Reproject it, and its boxes, to a CRS in metres."])
-    return remarks
-
-
-def _map_shift(cloud: Columns) -> np.ndarray:
-    step = len(cloud["x"]) // _POINTS_JUDGED + 1
-    return map_shift(np.column_stack([cloud[axis][::step] for axis in AXES]))
+        notes.append((problem, "Reproject it, and its boxes, to a CRS in metres."))
+    return notes
 
 
 def cloud_of(sample: Sample, columns: Sequence[str] | None = None) -> Columns:

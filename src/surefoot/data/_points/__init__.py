@@ -12,6 +12,7 @@ import numpy as np
 
 from surefoot.data._check import IMAGES, Check, Progress, Scanner
 from surefoot.data._classes import CLASS_LIST, require_few_classes
+from surefoot.data._cloud_checks import moments, noted, passed_over
 from surefoot.data._dataset import Dataset, Sample
 from surefoot.data._io.columns import COLOURS, column_names
 from surefoot.data._io.las import crs_unit
@@ -181,7 +182,7 @@ def _facts(scene: Scene, cloud: Cloud) -> Facts:
         len(cloud.points),
         len(finite),
         bounds_of(finite),
-        {name: _moments(values_of(some, name)) for name in features_of(some) if name not in answers},
+        {name: moments(values_of(some, name)) for name in features_of(some) if name not in answers},
         values[:_MOST_VALUES].tolist(),
         counts[:_MOST_VALUES].tolist(),
         survey(finite, labels[is_finite]),
@@ -191,17 +192,12 @@ def _facts(scene: Scene, cloud: Cloud) -> Facts:
     )
 
 
-def _moments(values: np.ndarray) -> list[float]:
-    known = values[np.isfinite(values)].astype(np.float64)
-    return [float(known.mean()), float(known.std())] if len(known) else [0.0, 0.0]
-
-
 class _SceneScanner(Scanner[Scene, Facts]):
     def key(self, sample: Scene) -> str:
         return f"{super().key(sample)}\n{sample.reading}"
 
 
-_SCENES = _SceneScanner("points.v6", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
+_SCENES = _SceneScanner("points.v7", attrgetter("files"), lambda one: _facts(one, one.cloud()), Facts)
 
 
 def _settle_classes(dataset: PointDataset, facts: Sequence[Facts], findings: Findings) -> None:
@@ -210,6 +206,8 @@ def _settle_classes(dataset: PointDataset, facts: Sequence[Facts], findings: Fin
     if dataset.find_table:
         dataset.table = dataset.find_table(values)
         dataset.classes = dataset.table.classes
+        if dataset.table.note:
+            findings.warn(dataset._source, *dataset.table.note)
     nameless = [name for name in dataset.classes if dataset.find_table and name.startswith("class ")]
     known = len(dataset.table.meanings) if not nameless else 0
     if problem := label_problem([own.values for own in facts], [own.survey for own in facts], known):
@@ -299,12 +297,8 @@ def _note_odd_clouds(root: Path | str, facts: Mapping[Scene, Facts], findings: F
 
 
 def _note_odd_columns(dataset: PointDataset, facts: Mapping[Scene, Facts], findings: Findings) -> None:
-    notes: dict[tuple[str, ...], list[Scene]] = {}
-    for scene, own in facts.items():
-        for note in own.notes:
-            notes.setdefault(tuple(note), []).append(scene)
-    for (problem, hint), (first, *others) in notes.items():
-        findings.warn(first.source, problem + f"; likewise {len(others):,} more" * bool(others), hint)
+    findings += noted((scene.source, own.notes) for scene, own in facts.items())
+    findings += passed_over(scene.source for scene in facts if not scene.read)
     for name in (*SWITCHED, *dataset.also_takes):
         if len(bare := [scene.name for scene, own in facts.items() if name not in own.features]) < len(facts):
             findings.warn_of(bare, dataset._source, f"no model can take {name}, which some clouds lack:")

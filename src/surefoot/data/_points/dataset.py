@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from surefoot.data._classes import class_key
+from surefoot.data._cloud_checks import Note, notes_on, pooled
 from surefoot.data._dataset import CloudDataset, Dataset, LazySplit, Sample
 from surefoot.data._io.clouds import read_columns, read_point_labels
 from surefoot.data._io.columns import AXES, Columns, canonical, unit_colours
@@ -42,13 +43,13 @@ class Cloud(NamedTuple):
 
     Attributes:
         labels: A user's, which outrank any property.
-        notes: What had to be assumed in reading it, each with a hint, for the user to be told.
+        notes: What its file leaves open or has lost, for the user to be told.
     """
 
     points: np.ndarray
     properties: dict[str, np.ndarray]
     labels: np.ndarray | None = None
-    notes: tuple[tuple[str, str], ...] = ()
+    notes: tuple[Note, ...] = ()
 
     def rows(self) -> np.ndarray:
         """As a `Sample` has them: the points, then any intensity as stored, then any colour from 0 to 255."""
@@ -111,18 +112,12 @@ class Facts(NamedTuple):
 
 
 def moments_of(facts: Sequence[Facts], feature: str) -> tuple[float, float]:
-    """The mean and the deviation over all the clouds' points. The latter is 0 if only rounding varies."""
-    means, deviations = np.array([own.features[feature] for own in facts]).T
-    weights = np.array([own.finite for own in facts]) / max(sum(own.finite for own in facts), 1)
-    mean = float(weights @ means)
-    deviation = float(np.sqrt(weights @ (deviations**2 + (means - mean) ** 2)))
-    return mean, deviation if deviation > 1e-14 * abs(mean) else 0.0
+    return pooled([own.features[feature] for own in facts], [own.finite for own in facts])
 
 
 def cloud_from(columns: Columns) -> Cloud:
     points = columns.xyz.astype(columns.precision, copy=False)
-    notes = ((columns.assumed, columns.hint or ""),) if columns.assumed else ()
-    return Cloud(points, columns | dict(zip(AXES, points.T, strict=True)), notes=notes)
+    return Cloud(points, columns | dict(zip(AXES, points.T, strict=True)), notes=tuple(notes_on(columns)))
 
 
 def read_cloud(path: Path, columns: Sequence[str] | None = None) -> Cloud:
@@ -135,7 +130,7 @@ def cloud_of(
     """From a user's points: `columns` if as many, or else a model's `features`, or what their width says."""
     if isinstance(rows := resolved(source), Path):
         cloud = read_cloud(rows, columns)
-        if columns or not cloud.notes:
+        if columns or "column4" not in cloud.properties:
             return cloud
         rows = np.column_stack(list(cloud.properties.values())).astype(cloud.points.dtype)  # As its array.
     widths = sorted({len(columns), len(columns) - (columns[-1] == "label")}) if columns else []
@@ -169,7 +164,7 @@ def label_property(path: Path, properties: dict[str, np.ndarray]) -> np.ndarray:
     if not names:
         problem = f"has no labels: its points have {first_few(list(properties), 12)}"
         hint = (
-            f"Name their property 'label' or 'semantic', or save them as labels/{path.stem}.npy. "
+            f"Store their numbers as 'label' or 'semantic', or save them as labels/{path.stem}.npy. "
             "For a file that names no columns, say which they are, as in columns=x,y,z,label."
         )
         raise InputError(problem, source=path, hint=hint)

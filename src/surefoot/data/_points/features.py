@@ -17,7 +17,7 @@ _FAR = 1000
 
 
 def features_of(columns: Iterable[str]) -> tuple[str, ...]:
-    """The features that these columns make, in the order that a model takes them."""
+    """The features that these columns make: intensity, colour and normals first."""
     names = dict.fromkeys(name for name in columns if name not in AXES)
     groups = {group: own for group, own in _GROUPS.items() if set(own) <= names.keys()}
     taken = {*_GROUPS, *(name for own in groups.values() for name in own)}
@@ -26,8 +26,9 @@ def features_of(columns: Iterable[str]) -> tuple[str, ...]:
 
 
 def feature_names(asked: Iterable[str]) -> tuple[str, ...]:
-    """From a user's words, as in `RGB` or `nx, ny, nz`."""
-    return features_of(column for name in map(canonical, asked) for column in _SPELLINGS.get(name, [name]))
+    """From a user's words, as in `RGB` or `nx, ny, nz`, and in their order, which arrays must follow."""
+    columns = [column for name in map(canonical, asked) for column in _SPELLINGS.get(name, [name])]
+    return tuple(sorted(features_of(columns), key=lambda name: columns.index(columns_of([name])[0])))
 
 
 def columns_of(features: Iterable[str]) -> list[str]:

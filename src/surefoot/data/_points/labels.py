@@ -1,7 +1,7 @@
 """What the numbers in a cloud's labels mean: by a class list, by a benchmark's table, or by LAS's codes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +14,8 @@ from surefoot.errors import InputError
 
 UNLABELLED = -1
 USUAL_VOIDS = (UNLABELLED, 255)
+
+_LISTING = f"give each number a line in {CLASS_LIST}, as in '2 ground' or '0 unlabelled'."
 
 # The standard classes of LAS 1.4, with the two that it took back from 1.2. The rest are reserved or a user's.
 _LAS_CLASSES = {
@@ -50,12 +52,14 @@ class LabelTable:
         values: Those of each class. Predictions are written as the first.
         ignored: The values that are neither trained on nor scored. The first marks a point with no place.
         colours: The dataset's own, if it has any.
+        note: What the check should say of how it was chosen, with a hint.
     """
 
     classes: tuple[str, ...]
     values: tuple[tuple[int, ...], ...]
     ignored: tuple[int, ...]
     colours: tuple[Colour, ...] | None = None
+    note: tuple[str, str] | None = field(default=None, repr=False, compare=False)
 
     @property
     def meanings(self) -> dict[int, int]:
@@ -72,7 +76,7 @@ class LabelTable:
             classes = [f"{own[0]} {name}" for name, own in zip(self.classes, self.values, strict=True) if own]
             hint = (
                 f"The classes are {first_few(classes, 20)}; {first_few(self.ignored)} mean no label. "
-                f"For others, give each number a line in {CLASS_LIST}, as in '2 ground' or '0 unlabelled'."
+                f"For others, {_LISTING}"
             )
             raise InputError(problem, source=source, value=unknown[0].item(), hint=hint)
         return labels.astype(np.int16)[places]
@@ -115,9 +119,20 @@ def published_classes(
 
 
 def own_or_published(own: LabelTable, published: LabelTable, values: Sequence[int]) -> LabelTable:
-    """A list of all a benchmark's classes, beside labels that are the benchmark's, changes nothing."""
-    repeats = set(map(class_key, published.classes)) <= set(map(class_key, own.classes))
-    return published if repeats and set(values) <= published.meanings.keys() else own
+    """Labels that are the benchmark's keep its classes, unless the list gives them others."""
+    if not set(values) <= (usual := published.meanings).keys():
+        return own
+    if set(map(class_key, published.classes)) <= set(map(class_key, own.classes)):
+        return published
+    listed = {
+        value: class_key(name) for name, some in zip(own.classes, own.values, strict=True) for value in some
+    }
+    meant = {value: class_key(published.classes[usual[value]]) for value in values if usual[value] >= 0}
+    missing = sorted(set(values) - own.meanings.keys())
+    if not missing or any(listed.get(value, name) != name for value, name in meant.items()):
+        return own
+    problem = f"the benchmark's classes are used, since {CLASS_LIST} lacks the labels {first_few(missing)}"
+    return replace(published, note=(problem, f"For classes of your own, {_LISTING}"))
 
 
 def las_classes(values: Sequence[int]) -> LabelTable:

@@ -16,7 +16,7 @@ from surefoot.data._io.npy import read_array
 from surefoot.data._io.records import Rows, read_at
 from surefoot.data._io.text import split_fields
 from surefoot.data._io.text_clouds import open_text
-from surefoot.data._listing import Listing, find_lists, listed_names
+from surefoot.data._listing import Listing, find_lists, listed_names, split_folders
 from surefoot.data._points.dataset import Cloud, Scene, cloud_from
 from surefoot.data._points.labels import numbered_classes
 from surefoot.errors import InputError
@@ -196,7 +196,13 @@ def area_of(scene: Scene) -> int | None:
 
 
 def split_rooms(listing: Listing, scenes: Sequence[Scene]) -> dict[str, tuple[Scene, ...]]:
-    """By lists of areas or of rooms. Without them, Area 5 is for validation."""
+    """By folders, or by lists of areas or of rooms. Without them, Area 5 is for validation."""
+    folders = split_folders(listing.root).items()
+    placed = {split: tuple(one for one in scenes if top in one.source.parents) for split, top in folders}
+    if inside := {scene for part in placed.values() for scene in part}:
+        tops = list(dict.fromkeys(one.name.partition("/")[0] for one in scenes if one not in inside))
+        listing.findings.warn_of(tops, listing.root, "folders that are no split are left out:")
+        return placed
     if not (lists := find_lists(listing.root)):
         if not (held := tuple(scene for scene in scenes if area_of(scene) == _VALIDATION_AREA)):
             return listing.hold_out(scenes, "cloud", "To choose them, list areas or rooms in val.txt.")

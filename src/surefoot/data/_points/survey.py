@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from surefoot.data._cloud_checks import seem_degrees
 from surefoot.data._report import Findings, first_few
 
 USUAL_VOXEL = 0.05
@@ -19,7 +20,6 @@ _TILE_WIDTH = 40
 _MOST_UNEVENNESS = 3
 _TALLEST, _SPARSEST = 150, 5  # In metres: of what stands in one place, and between points.
 _TALLEST_IN_CENTIMETRES = 1500
-_ROUNDED_BEYOND = 2**17  # From here on, float32's steps are over a centimetre.
 _LEAST_COHERENCE = 0.1
 _MOST_CLASSES_EXPECTED = 50
 
@@ -31,7 +31,6 @@ class Survey(NamedTuple):
         spacing: Between points as seen from above, where the typical point lies.
         unevenness: The density there, over that of the typical place. About 1 from the air; more in a scan.
         local_height: Of the points around the typical one.
-        rounding: The step to which float32 has rounded map coordinates, or 0.
         coherence: How often neighbours share a label: 0 as often as by chance, and 1 always.
         is_layered: Whether the labels depend on height, as they do where the ground is only sampled.
     """
@@ -42,7 +41,6 @@ class Survey(NamedTuple):
     unevenness: float
     local_height: float
     is_in_degrees: bool
-    rounding: float
     coherence: float
     is_layered: bool
 
@@ -70,16 +68,14 @@ def survey(points: np.ndarray, labels: np.ndarray) -> Survey | None:
     tops, bottoms = np.zeros(len(counts)), np.full(len(counts), np.inf)
     np.maximum.at(tops, owners, inside[:, 2])
     np.minimum.at(bottoms, owners, inside[:, 2])
-    typical, reach = np.median(counts[owners]), np.abs([low[:2], high[:2]]).max()
-    is_rounded = points.dtype == np.float32 and reach >= _ROUNDED_BEYOND
+    typical = np.median(counts[owners])
     return Survey(
         width,
         height,
         float(width / across / np.sqrt(typical * len(points) / len(some))),
         float(typical / np.median(counts)),
         float(np.median((tops - bottoms)[owners])),
-        bool(reach <= 360 and width < 1 and height > 20 * width),
-        float(np.spacing(np.float32(reach))) if is_rounded else 0.0,
+        seem_degrees(low, high),
         _coherence(points, labels),
         _is_layered(inside[:, 2] - bottoms[owners], labels[rows][is_inside]),
     )
@@ -137,9 +133,6 @@ def _unit_problem(own: Survey | None, unit: str | None) -> tuple[str, str] | Non
     ):
         name, factor = ("milli", "1,000") if own.height > _TALLEST_IN_CENTIMETRES else ("centi", "100")
         return f"coordinates seem to be {name}metres, not metres", f"If so, divide x, y and z by {factor}."
-    if own and own.rounding:
-        hint = "Export them again as doubles or as LAS, or with an offset taken off."
-        return f"map coordinates are stored as float32, which has rounded them to {own.rounding:.2g} m", hint
     return None
 
 

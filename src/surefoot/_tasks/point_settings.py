@@ -1,0 +1,146 @@
+"""The settings of point segmentation, and fitting those left open to the training clouds."""
+
+import math
+from dataclasses import dataclass, replace
+from statistics import median_low, mode
+from typing import Any, ClassVar, Literal
+
+from surefoot._engine.settings import Settings, Switch, setting
+from surefoot._engine.task import Fit
+from surefoot._engine.user_code import Source
+from surefoot._tasks.point_blocks import usual_radius
+from surefoot.data._io.columns import column_names
+from surefoot.data._points.dataset import is_las, moments_of
+from surefoot.data._points.features import SWITCHED, Features, columns_of, feature_names, features_of
+from surefoot.data._points.photos import PhotoChoice
+from surefoot.data._points.survey import usual_voxel_size
+from surefoot.data._report import first_few
+from surefoot.errors import InputError
+from surefoot.models._spec import ModelSpec, list_models, model_spec
+
+_MOST_POINTS_WHOLE = 150_000
+_RANGE = 20.0
+_LARGEST_CROP, _CROP_MULTIPLE = 384, 32
+
+
+@dataclass(frozen=True)
+class PointSettings(Settings):
+    """docs/points.md says what each means."""
+
+    ALIASES: ClassVar = {**Settings.ALIASES, "rotate": "max_rotation"}
+    NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "view_widths": None}
+    NO_AUGMENTATION: ClassVar = {"max_rotation": 0, "scale": (1, 1), "flip": False, "colour_jitter": 0}
+
+    batch_size: int = setting(4, min=1, inference=True)
+    lr: float = setting(2e-3, above=0)
+    weight_decay: float = setting(0.01, min=0)
+    clip_norm: float | None = setting(10, above=0)
+    loss: Literal["ce"] = "ce"
+
+    voxel_size: Literal["auto"] | float = setting("auto", above=0, fitted=True)
+    columns: tuple[str, ...] | None = setting(None, inference=True)
+    features: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
+    intensity: Switch = setting("auto", fitted=True)
+    colour: Switch = setting("auto", fitted=True)
+    crop: tuple[int, int] | None = setting(None, min=32, max=8192, fitted=True)
+    image_scale: float = setting(1.0, above=0, max=1)
+
+    max_rotation: float = setting(3.1416, min=0, max=3.1416)
+    scale: tuple[float, float] = setting((0.8, 1.2), min=0.5, max=1.5)
+    flip: bool = True
+    colour_jitter: float = setting(0.2, min=0, max=1)
+
+    decoded_cache: str | None = setting("auto", inference=True)
+    radius: Literal["auto", "cylinder"] | float | None = setting("auto", above=0, inference=True, fitted=True)
+    grid: float = setting(1.0, min=0.1, max=1.4, inference=True)
+    votes: int = setting(1, min=1, max=1000, inference=True)
+    score_weights: str | None = setting(None, inference=True)
+    probabilities: bool = setting(False, inference=True)
+    cameras: tuple[int, ...] | None = setting(None, min=0, inference=True)
+    frame_step: int = setting(PhotoChoice.frame_step, min=1, inference=True)
+    frame_reach: int = setting(PhotoChoice.frame_reach, min=0, inference=True)
+    max_range: Literal["auto"] | float = setting("auto", above=0, inference=True, fitted=True)
+    image_budget: float = setting(4.0, above=0, inference=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "columns", column_names(self.columns) if self.columns else None)
+
+
+def fit(spec: ModelSpec, settings: Any, source: Source) -> Fit:
+    dataset, report, features = source.dataset, source.dataset.report, _fit_features(settings, source)
+    is_auto = settings.radius == "auto"
+    usual = {
+        "voxel_size": usual_voxel_size([scene.facts.survey for scene in source.samples]),
+        "radius": None if report.median_points <= _MOST_POINTS_WHOLE else "cylinder",
+        "max_range": _RANGE,
+    }
+    settings = replace(
+        settings,
+        columns=dataset.columns,
+        features=features.names,
+        **{name: name in features.names for name in SWITCHED},
+        **{key: one for key, one in usual.items() if getattr(settings, key) == "auto"},
+    )
+    size = _usual_image_size(source) if spec.uses_images else None
+    if size and not settings.crop:
+        sides = (math.ceil(side * settings.image_scale / _CROP_MULTIPLE) * _CROP_MULTIPLE for side in size)
+        settings = replace(settings, crop=tuple(min(side, _LARGEST_CROP) for side in sides))
+    description = {"labels": dataset.table.to_json(), "data_format": dataset.format, "image_size": size}
+    description["feature_scales"] = features.scales
+    description["unit"] = mode(scene.facts.unit or "metre" for scene in source.samples)
+    if (source.resumed or {}).get("cloud_radius") or (is_auto and not settings.radius and not source.resumed):
+        description["cloud_radius"] = usual_radius(source.samples, settings.voxel_size)
+    channels = 2 + len(columns_of(features.names))  # A 1 and the voxel's height come first.
+    return Fit(settings, description, {"in_channels": channels}, {"image_size": size})
+
+
+def asked_features(settings: Any) -> tuple[str, ...]:
+    """Those that are listed or switched on. Once settings are fitted, these are the model's."""
+    listed = () if settings.features in ("auto", None) else settings.features
+    return feature_names([*listed, *(name for name in SWITCHED if getattr(settings, name) is True)])
+
+
+def _fit_features(settings: Any, source: Source) -> Features:
+    dataset, names = source.dataset, asked_features(settings)
+    facts, available = [scene.facts for scene in source.samples], dataset.report.features
+    before = source.resumed["settings"].get("features") if source.resumed else None
+    if before is not None and tuple(before) != names:
+        problem = f"the run takes {first_few(before) or 'no features'}, and cannot go on with others"
+        raise InputError(problem, argument="features", hint="Start a new run with another --out.")
+    for name in names:
+        if name in SWITCHED and getattr(settings, name) is False and dataset.defaults.get(name) is not False:
+            raise InputError(f"features has {name}, but {name} is false", argument=name, hint="Keep one.")
+        if name not in available:
+            hint = f"Besides their labels, all of them have: {first_few(available, 30) or 'x, y and z'}."
+            hint += " Where files do not name their columns, columns= does."
+            argument = name if name in SWITCHED else "features"
+            raise InputError(f"not every cloud has {name}", source=dataset.root, argument=argument, hint=hint)
+    if settings.features == "auto":
+        usual = [name for name in SWITCHED if getattr(settings, name) == "auto"]
+        usual += [] if source.resumed or source.transform else dataset.also_takes
+        # LAS has these fields whether or not anything was recorded in them.
+        blank = dataset.report.constant if all(map(is_las, source.samples)) else ()
+        names = features_of(
+            columns_of([*names, *(one for one in usual if one in available and one not in blank)])
+        )
+    if "normals" in names and source.transform:
+        hint = "Leave normals out of features, or use the built-in augmentation, which rotates them."
+        raise InputError("normals would not follow the transform", argument="features", hint=hint)
+    if source.resumed:
+        return Features(names, source.resumed.get("feature_scales", {}))
+    # Weights that learnt from unscaled intensity go on with it. Others suit any sensor's, once it is scaled.
+    if source.start and not source.start.get("feature_scales"):
+        return Features(names)
+    measured = {name: moments_of(facts, name) for name in names if len(columns_of([name])) == 1}
+    return Features(names, {name: [mean, deviation or 1.0] for name, (mean, deviation) in measured.items()})
+
+
+def _usual_image_size(source: Source) -> tuple[int, int]:
+    if not (
+        sizes := [photo.lens.size for scene in source.samples for photo in scene.photos if photo.lens.size]
+    ):
+        others = [name for name in list_models("points") if not model_spec(name).uses_images]
+        hint = f"Add the images and their cameras, or train a model that needs none: {', '.join(others)}."
+        raise InputError("no training cloud has an image", source=source.dataset.root, hint=hint)
+    return median_low(sizes)
