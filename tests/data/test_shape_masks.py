@@ -274,3 +274,22 @@ def test_a_run_on_embedded_images_scores_other_exports_and_predicts_the_datasets
     other = open_dataset(tmp_path / "sliver")._with_classes(["_background_", "kite", "Sliver"])
     assert np.unique(other.split("val")[0].mask).tolist() == [0, 2]
     assert "classes that the model lacks: boat" in scored("boat").err
+
+
+def test_a_yolo_polygon_may_have_thousands_of_vertices(tmp_path):
+    corners = np.reshape(KITE, (-1, 2))
+    sides = (np.linspace(corners[n - 1], corner, 1000) for n, corner in enumerate(corners))
+    outlines = {"few": KITE, "many": np.concatenate(list(sides))}
+    few, many = (
+        masks(open_dataset(yolo(tmp_path / name, (0, one)), task="segmentation"))[0]
+        for name, one in outlines.items()
+    )
+    (path,) = (tmp_path / "many/labels").rglob("*.txt")
+    assert path.stat().st_size > 2**16 and (few == many).mean() > 0.95 and many.any()
+    path.write_text("0," + "x" * 200_000)
+    with pytest.raises(InputError, match="is not a number"):
+        open_dataset(tmp_path / "many")
+    for image in (tmp_path / "few").rglob("*.png"):
+        image.unlink()
+    with pytest.raises(InputError, match="YOLO dataset without images"):
+        open_dataset(tmp_path / "few")

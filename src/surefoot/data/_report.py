@@ -112,7 +112,8 @@ def raise_for_errors(findings: Iterable[Finding], root: Path | None) -> None:
 def nothing_labelled(noun: str, root: Path | str, findings: Sequence[Finding]) -> InputError:
     kinds = summarised(findings, Path(root))[:3]
     causes = "".join(f"; {Path(finding.file).name}: {finding.problem}" for finding in kinds)
-    return InputError(f"holds no labelled {noun}{causes}", source=root)
+    hint = next((finding.hint for finding in kinds if finding.hint), None)
+    return InputError(f"holds no labelled {noun}{causes}", source=root, hint=hint)
 
 
 def shorten(path: Path | str, root: Path | None) -> Path | str:

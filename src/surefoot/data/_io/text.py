@@ -71,11 +71,11 @@ def read_lines(path: Path) -> list[Line]:
     return list(lines_of(read_text(path), path))
 
 
-def lines_of(content: str, path: Path) -> Iterator[Line]:
+def lines_of(content: str, path: Path, limit: int = MAX_LINE_LENGTH) -> Iterator[Line]:
     for number, text in enumerate(content.split("\n"), start=1):
         line = Line(path, number, text.strip())
-        if len(text) > MAX_LINE_LENGTH:
-            raise line.error(f"is longer than the limit of {MAX_LINE_LENGTH} characters")
+        if len(text) > limit:
+            raise line.error(f"is longer than the limit of {limit} characters")
         if line.text:
             yield line
 
@@ -89,9 +89,9 @@ def read_objects_text(path: Path) -> str:
     return text
 
 
-def object_lines(path: Path, width: int) -> Iterator[tuple[Line, list[str]]]:
+def object_lines(path: Path, width: int, limit: int = MAX_LINE_LENGTH) -> Iterator[tuple[Line, list[str]]]:
     """Each line of such a file that is no comment, with its fields, of which `width` are expected."""
-    for line in lines_of(read_objects_text(path), path):
+    for line in lines_of(read_objects_text(path), path, limit):
         if not is_comment(line.text) and (fields := split_fields(line.text, width)):
             yield line, fields
 
@@ -180,7 +180,7 @@ def split_fields(text: str, expected: int) -> list[str]:
     if not _PUNCTUATION.search(text):
         return text.split()
     fields = _tidy(_SEPARATORS.split(text))
-    if "," in text and len(fields) <= expected // 2:
+    if "," in text and len(fields) <= expected // 2 and len(text) <= MAX_LINE_LENGTH:  # csv has a limit
         return _tidy(next(csv.reader([text], skipinitialspace=True)))
     return fields
 
@@ -209,7 +209,7 @@ def numbers(fields: Sequence[str], line: Line, hint: str, limit: float = MAX_COO
         values = _with_decimal_commas(fields, line, hint)
     for field, value in zip(fields, values, strict=True):
         if not abs(value) <= limit:
-            raise line.error(f"{field!r} is not a number within {limit:,.0f} of zero", hint)
+            raise line.error(f"{field[:40]!r} is not a number within {limit:,.0f} of zero", hint)
     return values
 
 

@@ -41,6 +41,7 @@ PARTS = {
 }
 BOX_FORM = "A bbox is [centre x, centre y, width, height, degrees anticlockwise], in pixels."
 _FORM = "A COCO file has the lists 'images', 'annotations' and 'categories'."
+_ADD_IMAGES = "Put the images in the dataset's folder. Some tools export them only when asked."
 _FIVE_NUMBERS = re.compile(rb'"bbox"\s*:\s*\[(?:[^,\[\]]{1,200},){4}[^,\[\]]{1,200}\]')
 _COCO_KEYS = re.compile(rb'"(?:images|annotations|categories)"\s*:\s*\[')
 _OWN_KEYS = re.compile(rb'"(?:file_name|category_id)"\s*:')
@@ -158,7 +159,7 @@ def _entries(
         matches = (own if at_home else every).find(file_name)
         if len(matches) != 1:
             problem = f"{file_name!r} names {'several images' if matches else 'no image'} in {root}"
-            findings.error(annotations.path, problem)
+            findings.error(annotations.path, problem, None if matches else _ADD_IMAGES)
             continue
         (image,) = matches
         name = image.stem if image.stem not in found else image.relative_to(root).as_posix()

@@ -9,6 +9,7 @@ from typing import TypeVar
 from surefoot.data._io.folders import walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import (
+    MAX_LINE_LENGTH,
     Line,
     is_comment,
     is_number,
@@ -66,9 +67,11 @@ def _names_a_class(fields: list[str]) -> bool:
     return len(fields) > 8 and is_number(fields[0]) and not is_number(fields[8])
 
 
-def parse_lines(path: Path, found: Found, parse: Callable[[Line, list[str]], None]) -> Found:
+def parse_lines(
+    path: Path, found: Found, parse: Callable[[Line, list[str]], None], limit: int = MAX_LINE_LENGTH
+) -> Found:
     try:
-        lines = list(object_lines(path, 9))
+        lines = list(object_lines(path, 9, limit))
     except InputError as error:
         found.fail(error)
         return found

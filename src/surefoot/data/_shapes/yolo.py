@@ -40,6 +40,7 @@ PARTS = {
 _FORM = "A line is 'class x1 y1 x2 y2 x3 y3 ...': a class's number, then fractions of the image's sides."
 _MIXED_FOLDER = re.compile("|".join([*SPLIT_NAMES, *IMAGE_FOLDERS, r"obj_\w+_data"]))
 _FILES_JUDGED = 30
+_MAX_LINE_LENGTH = 2**22  # An outline that was traced from a mask has a vertex for each pixel.
 
 
 def kind(given: Path) -> Kind | None:
@@ -104,6 +105,9 @@ def read(given: Path) -> LabelledImages:
         listing.add(part, partial(read_labels, classes=classes), optional=True)
     if not any(listing.splits.values()):
         _require_labels(parts, root)
+        if not list_images(root, recursive=True):
+            hint = "The labels in train/labels/NAME.txt are for train/images/NAME.jpg. Export the images too."
+            raise InputError("is a YOLO dataset without images", source=root, hint=hint)
     listing.settle_splits(description.sources if _has_lists(description) else None)
     if not classes:
         last = max((int(shape.name) for shape in listing.shapes()), default=0)
@@ -127,7 +131,7 @@ def read_labels(path: Path, classes: Mapping[int, str]) -> Drawing:
             raise line.error(f"has {count_of(fields)}{wrong_count(values)}", _FORM)
         if not (label.is_integer() and (label in classes if classes else 0 <= label < MAX_CLASSES)):
             hint = "Classes count from 0. Is one missing from the list?" if classes else _FORM
-            raise line.error(f"class {fields[0]} is not one of {_numbers_of(classes)}", hint)
+            raise line.error(f"class {fields[0][:40]} is not one of {_numbers_of(classes)}", hint)
         if min(values) < -1 or max(values) > 2:
             is_box = len(values) == 6 and 0 <= min(values[:4]) <= max(values[:4]) <= 1
             cause = "like an angle after 'cx cy w h'" if is_box else "as if in pixels"
@@ -138,7 +142,7 @@ def read_labels(path: Path, classes: Mapping[int, str]) -> Drawing:
         )
         found.shapes.append(Shape(f"line {line.number}", name, kind, (points.reshape(-1, 2),)))
 
-    return parse_lines(path, found, parse)
+    return parse_lines(path, found, parse, _MAX_LINE_LENGTH)
 
 
 def _numbers_of(classes: Mapping[int, str]) -> str:
