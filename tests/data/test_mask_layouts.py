@@ -6,7 +6,7 @@ import pytest
 from surefoot import InputError
 from surefoot.data import open_dataset
 from tests.data import trees
-from tests.data.rotated.trees import write
+from tests.data.rotated.trees import SHIP_IN_YOLO, labelled, write
 from tests.data.trees import first_row, pair, paletted, save, stripes
 
 BLACK, TEAL, RED, MAROON = (0, 0, 0), (10, 200, 90), (255, 0, 0), (128, 0, 0)
@@ -228,3 +228,18 @@ def test_labels_that_are_no_pictures_are_not_taken_for_masks(tmp_path, labels):
     save(tmp_path / "ann_dir/a.png", stripes([0]))
     write(tmp_path / "classes.txt", "a\nb")
     assert open_dataset(tmp_path, task="segmentation").format == "folder"
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        ("0 007\n1 =cmd", ("007", "=cmd")),
+        ("=1+1\n@b", ("=1+1", "@b")),
+        ("0=a\n1 = b", ("a", "b")),
+        ("a =0\nb=1", ("a", "b")),
+    ],
+)
+def test_listed_names_stay_text(tmp_path, text, classes):
+    assert open_dataset(trees.flat(tmp_path / "masks", [0, 1], classes=text)).classes == classes
+    write(labelled(tmp_path / "boxes", SHIP_IN_YOLO, labels="labels") / "classes.txt", text)
+    assert open_dataset(tmp_path / "boxes").classes == classes

@@ -16,6 +16,7 @@ UNLABELLED_NAMES = frozenset({"unlabelled", "unlabeled", "ignore", "ignored", "v
 WORD = re.compile(r'[^\s,;:=|"]+')
 _UNFIT_FOR_FILE_NAMES = re.compile(r'[\s/\\:*?"<>|\x00-\x1f]+')
 _NUMBER_FIRST = re.compile(r"""(?P<number>[0-9]{1,5})(?:\.0*|\))?["']?[ ,;:=|]+(?P<name>.+)""")
+_LEADING_EQUALS = re.compile(r"""(?:^|[\s,;:|"])=$""")
 _NUMBER_LAST = re.compile(r"""(?P<name>.*[^ ,;:=|])[ ,;:=|]{1,9}["']?(?P<number>[0-9]{1,5})""")
 _COMMENT = re.compile(r"(?:^|\s)#(?![0-9a-fA-F]{6}\b).*")
 _HEADER_WORD = re.compile(
@@ -66,7 +67,11 @@ def read_classes(path: Path, *, merged: bool = False) -> dict[int, str]:
     names = [" ".join(line.text.strip(PADDING).split()) for line in lines]
     for form in (_NUMBER_FIRST, _NUMBER_LAST):
         matches = list(map(form.fullmatch, names))
-        numbered = [(int(one["number"]), one["name"].strip(PADDING)) for one in matches if one]
+        numbered = [
+            (int(one["number"]), name_at(one.string, *one.span("name")).strip(PADDING))
+            for one in matches
+            if one
+        ]
         # "zone 1" and "zone 2" are names, and so is "Boeing 737".
         if form is _NUMBER_LAST and not _are_numbered_last(numbered):
             continue
@@ -80,9 +85,18 @@ def read_classes(path: Path, *, merged: bool = False) -> dict[int, str]:
 
 def class_lines(path: Path) -> list[Line]:
     """The lines of a class list, without comments, a spreadsheet's empty rows, or the titles of columns."""
-    lines = [line._replace(text=_COMMENT.sub("", line.text).strip(_SEPARATORS)) for line in read_lines(path)]
+    lines = [line._replace(text=_trimmed(_COMMENT.sub("", line.text))) for line in read_lines(path)]
     lines = [line for line in lines if WORD.search(line.text) and not _NOT_A_CLASS.fullmatch(line.text)]
     return lines[1:] if lines and _starts_with_a_header([line.text for line in lines]) else lines
+
+
+def name_at(text: str, start: int, stop: int) -> str:
+    """An = separates in `7=road` and `7 = road`, but in `7 =road` it is the name's own."""
+    return text[start - bool(_LEADING_EQUALS.search(text[:start])) : stop]
+
+
+def _trimmed(text: str) -> str:
+    return name_at(text, len(text) - len(text.lstrip(_SEPARATORS)), len(text.rstrip(_SEPARATORS)))
 
 
 def _starts_with_a_header(texts: Sequence[str]) -> bool:

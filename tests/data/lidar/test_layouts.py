@@ -130,7 +130,7 @@ def test_sequences_may_share_names_and_images_do_not_make_it_yolo(tmp_path):
 def test_labels_for_each_point_are_not_taken_for_boxes(tmp_path):
     write(tmp_path / "velodyne/0.bin", cloud().tobytes())
     write(tmp_path / "labels/0.label", bytes(160))
-    with pytest.raises(InputError, match="is not laid out as"):
+    with pytest.raises(InputError, match="suits the points task"):
         checked(tmp_path)
 
 

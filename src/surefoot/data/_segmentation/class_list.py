@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from surefoot.data._classes import CLASS_LIST, UNLABELLED_NAMES, WORD, class_lines
+from surefoot.data._classes import CLASS_LIST, UNLABELLED_NAMES, WORD, class_lines, name_at
 from surefoot.data._io.folders import comparable, find_file
 from surefoot.data._io.images import MAX_VALUE, Colour, unpack_colour
 from surefoot.data._io.text import PADDING, Line, read_lines
@@ -170,6 +170,8 @@ def _parse(line: Line) -> ListedClass:
             del words[end]
     numbers = [_whole_number(word[0]) for word in words]
     named = [index for index, number in enumerate(numbers) if number is None]
+    if not named and len(words) == 2:  # The name is a number too.
+        return ListedClass(line, words[1][0], numbers[0], colour)
     if not named:
         if len(words) > 1:
             raise line.error(f"{line.text!r} has no class name", _EXAMPLE)
@@ -185,7 +187,7 @@ def _parse(line: Line) -> ListedClass:
         raise line.error(f"the numbers in {line.text!r} are neither one value nor a colour", _EXAMPLE)
 
     def name_up_to(end: int) -> str:
-        return " ".join(line.text[words[start].start() : words[end - 1].end()].split())
+        return " ".join(name_at(line.text, words[start].start(), words[end - 1].end()).split())
 
     if before or not after:
         return ListedClass(line, name_up_to(stop + len(after)), before[0] if before else None, colour)
