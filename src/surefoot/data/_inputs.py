@@ -219,9 +219,11 @@ def _loose_scenes(given: Path, skip: Sequence[Path]) -> list[Scene]:
     if not given.is_dir():
         is_cloud = given.suffix.lower() in (*CLOUD_SUFFIXES, *TEXT_SUFFIXES)
         return loose_scenes(given, [(given.stem if is_cloud else given.name, given)])
-    if not (found := loose_scenes(given, _files_under(given, suffixes_in(given), skip))):
-        raise _no_cloud(given)
-    return found
+    if found := loose_scenes(given, _files_under(given, suffixes_in(given), skip)):
+        return found
+    if inner := first_folder(given, CLOUD_FOLDERS):  # Its clouds may be text.
+        return _loose_scenes(inner, skip)
+    raise _no_cloud(given)
 
 
 def _distinct_names(clouds: Sequence[Path]) -> list[str]:

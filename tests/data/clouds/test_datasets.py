@@ -50,8 +50,8 @@ def test_text_clouds_are_found_in_a_folder_that_is_named_for_clouds(tmp_path):
     dataset = open_dataset(made.folder(tmp_path / "yards", table, suffix="csv"))
     assert dataset.report.class_points["val"] == (300, 100, 0)
     assert "columns of text, which are left out: kind" in said(dataset)
-    found = find_inputs([tmp_path / "yards/clouds/val"], None, skip=(), warn=print)
-    assert [one.scene.name for one in found] == ["c"]
+    found = find_inputs([tmp_path / "yards"], None, skip=(), warn=print)
+    assert [one.scene.name for one in found] == ["train/a", "train/b", "val/c"]
 
 
 def test_a_misspelt_number_is_no_column_of_text(tmp_path):
