@@ -9,19 +9,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.data._dataset import Dataset
-from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, read_columns
+from surefoot.data._io.clouds import CLOUD_SUFFIXES, read_columns
 from surefoot.data._io.folders import comparable, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
+from surefoot.data._listing import LABEL_FOLDER, SAMPLE_FOLDER, folders_near
 from surefoot.data._points.dataset import label_names
 from surefoot.data._report import Finding, first_few, shorten
 from surefoot.data._segmentation.pairing import masks_among
 from surefoot.errors import InputError
 
-_DEPTH = 2
-_SAMPLES = re.compile(rf"images?|imgs?|img_dir|jpegimages|part\d+|velodyne_reduced|{'|'.join(CLOUD_FOLDERS)}")
-_LABELS = re.compile(
-    r"labels?|label_2|labeltxt.*|masks?|annotations|ann_dir|annfiles|boxes|segmentationclass"
-)
 _BESIDE = ("annot", "_masks", "_labels")  # as in `extra` and `extra_masks`
 _ENDING = re.compile(r"([-_](mask|labels?|seg|segmentation|gt|l)|\.[a-z]{3,4})$")
 HINT = "To use them, move them into the folders of train, val or test."
@@ -68,22 +64,10 @@ def left_out_folders(dataset: Dataset) -> list[Finding]:
     return [Finding("warning", root, problem, HINT)] if folders else []
 
 
-def folders_near(parent: Path, depth: int = _DEPTH) -> Iterator[Path]:
-    """`parent` and those just below it, but not the ones that are named for samples or for labels."""
-    try:
-        children = subfolders(parent)
-    except InputError:
-        return
-    yield parent
-    for name, child in children.items() if depth else ():
-        if not (_SAMPLES.fullmatch(name) or _LABELS.fullmatch(name)):
-            yield from folders_near(child, depth - 1)
-
-
 def _unused_samples(parent: Path, kind: _Kind, used: set[Path]) -> Iterator[Path]:
     children = subfolders(parent)
-    samples = [child for name, child in children.items() if _SAMPLES.fullmatch(name)]
-    labels = [child for name, child in children.items() if _LABELS.fullmatch(name)]
+    samples = [child for name, child in children.items() if SAMPLE_FOLDER.fullmatch(name)]
+    labels = [child for name, child in children.items() if LABEL_FOLDER.fullmatch(name)]
     yield from _paired(samples or [parent], labels, kind, used, (bool(samples), True))
     for name, child in children.items():
         beside = [children[name + ending] for ending in _BESIDE if name + ending in children]

@@ -15,7 +15,7 @@ from typing import Any
 
 from surefoot.data._classes import CLASS_LIST
 from surefoot.data._dataset import SPLIT_NAMES, Dataset
-from surefoot.data._io.clouds import CLOUD_SUFFIXES
+from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES
 from surefoot.data._io.folders import comparable, entries, first_folder, subfolders
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import PADDING, Line, read_lines
@@ -25,6 +25,13 @@ from surefoot.errors import InputError
 LIST_FOLDERS = ("imagesets", "splits")
 NOT_LABELS = frozenset({CLASS_LIST, "readme.txt", *(f"{name}.txt" for name in SPLIT_NAMES)})
 
+_NEAR_DEPTH = 2
+SAMPLE_FOLDER = re.compile(
+    rf"images?|imgs?|img_dir|jpegimages|part\d+|velodyne_reduced|{'|'.join(CLOUD_FOLDERS)}"
+)
+LABEL_FOLDER = re.compile(
+    r"labels?|label_2|labeltxt.*|masks?|annotations|ann_dir|annfiles|boxes|segmentationclass"
+)
 _HOLD_OUT_ONE_IN = 10
 _VOC_FOLDERS = ("segmentation", "main")
 _SUFFIXES = (*IMAGE_SUFFIXES, *CLOUD_SUFFIXES, ".txt")
@@ -136,6 +143,18 @@ def split_roots(root: Path, inner: Iterable[str]) -> dict[str, Path]:
         if whole and first_folder(whole, names) and split != _ignored_all.get():
             splits[split] = whole
     return splits
+
+
+def folders_near(parent: Path, depth: int = _NEAR_DEPTH) -> Iterator[Path]:
+    """`parent` and those just below it, but not the ones that are named for samples or for labels."""
+    try:
+        children = subfolders(parent)
+    except InputError:
+        return
+    yield parent
+    for name, child in children.items() if depth else ():
+        if not (SAMPLE_FOLDER.fullmatch(name) or LABEL_FOLDER.fullmatch(name)):
+            yield from folders_near(child, depth - 1)
 
 
 def has_test_all(root: Path) -> bool:

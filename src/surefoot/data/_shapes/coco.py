@@ -16,8 +16,7 @@ from surefoot.data._classes import checked_names, class_key
 from surefoot.data._io.folders import first_folder, walk
 from surefoot.data._io.images import list_images
 from surefoot.data._io.text import MAX_BOXES, MAX_WHOLE_SPLIT_BYTES, read_text
-from surefoot.data._left_out import folders_near
-from surefoot.data._listing import SPLIT_NAMES, FileIndex, split_folders, split_roots
+from surefoot.data._listing import SPLIT_NAMES, FileIndex, folders_near, split_folders, split_roots
 from surefoot.data._report import Finding, Findings, first_few, shorten
 from surefoot.data._shapes import (
     Drawing,
