@@ -7,7 +7,7 @@ from PIL import Image
 
 from surefoot import InputError
 from surefoot.data import Sample, open_dataset, read_image
-from surefoot.data._io.images import read_mask
+from surefoot.data._io.images import read_mask, verify_image
 from surefoot.data._io.rasters import Raster
 from surefoot.data.transforms import ColorJitter, RandomRotatedCrop, RandomScaledCrop
 from tests.data.rasters import noise, write_tiff
@@ -59,6 +59,19 @@ def test_pages_are_bands_and_a_palette_is_its_colours(tmp_path):
 def test_a_16_bit_png_keeps_its_values(tmp_path, bands):
     cv2.imwrite(tmp_path / "a.png", (pixels := noise(bands, "u2"))[..., ::-1])
     assert np.array_equal(every_band(tmp_path / "a.png"), pixels)
+
+
+@pytest.mark.parametrize(("bands", "greatest"), [(1, 16383), (3, 16383), (3, 65535)])
+def test_a_16_bit_ppm_keeps_its_values_but_is_stretched_for_earlier_runs(tmp_path, bands, greatest):
+    pixels, path = noise(bands, "u2") >> 2, tmp_path / "a.ppm"
+    path.write_bytes(f"P{5 + bands // 3} 40 24 {greatest}\n".encode() + pixels.astype(">u2").tobytes())
+    assert np.array_equal(every_band(path), pixels) and verify_image(path)[2:4] == (bands, "uint16")
+    assert np.abs(read_image(path) - pixels / greatest * 255).max() < 1.1
+
+
+def test_signed_bytes_keep_their_sign_but_not_for_earlier_runs(tmp_path):
+    path = write_tiff(tmp_path / "a.tif", pixels := noise(1, "i1"))
+    assert np.array_equal(every_band(path), pixels) and (read_image(path) == pixels.view("u1")).all()
 
 
 @pytest.mark.parametrize("mark", ["nodata", "zero", "alpha", "mask", "lowest"])

@@ -15,7 +15,7 @@ from surefoot.data import Dataset, Sample, open_dataset, read_image
 from surefoot.data._registry import checked
 from surefoot.models import create_model, register_model
 from surefoot.models.layers import create_backbone
-from tests.cli.program import read_json
+from tests.cli.program import history, read_json
 from tests.data.rasters import noise, write_tiff
 from tests.data.trees import save
 from tests.tasks import exported, rotated
@@ -57,20 +57,60 @@ def lakes(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["whole", "cached", "windows"])
-def test_a_fifth_band_is_learnt_and_nodata_is_ignored(lakes, tmp_path, monkeypatch, way):
+def test_a_fifth_band_is_learnt_and_nodata_is_ignored(lakes, tmp_path, monkeypatch, way, device):
     if way == "windows":
         monkeypatch.setattr("surefoot.data._bands.LARGE_PIXELS", 0)
         monkeypatch.setattr("surefoot.data._segmentation.dataset.LARGE_PIXELS", 0)
         monkeypatch.setattr("surefoot._tasks.large_rasters.MOST_VALUES_WHOLE", 0)
-    cache = {} if way == "whole" else {"decoded_cache": tmp_path / "cache"}
-    assert surefoot.train("per_pixel", lakes, tmp_path / "run", **QUICK, **cache)["miou"] == 100
+    options = {"device": device.type} | ({} if way == "whole" else {"decoded_cache": tmp_path / "cache"})
+    assert surefoot.train("per_pixel", lakes, tmp_path / "run", **QUICK | options)["miou"] == 100
     assert any(one.stat().st_size > 20_000 for one in (tmp_path / "cache").rglob("*")) == (way == "cached")
     report = open_dataset(lakes).report
     assert (report.class_pixels["val"], report.ignored_pixels["val"]) == ((640, 256), 128)
     record, valid = read_json(tmp_path / "run/run.json"), np.concatenate([scene(n)[~MISSING] for n in (0, 1)])
     assert np.allclose(record["mean"], valid.mean(0)) and np.allclose(record["std"], valid.std(0))
+    surefoot.load(tmp_path / "run", device=device.type).predict_files(lakes / "images/val", out=tmp_path)
+    assert (np.array(Image.open(tmp_path / "masks/2.png")) == np.where(MISSING, 255, WATER)).all()
+    assert np.array(Image.open(tmp_path / "overlays/2.jpg"))[:, :2].mean() < 20
 
 
+def test_values_far_from_those_of_training_give_a_warning_and_do_not_overflow(tmp_path, device):
+    image, options = (WATER / 100 + 5).astype("f4"), QUICK | {"device": device.type, "precision": "float16"}
+    surefoot.train(
+        "per_pixel", {"train": [(image, WATER)] * 2}, tmp_path, classes=CLASSES, steps=1, **options
+    )
+    model = surefoot.load(tmp_path, device=device.type)
+    with pytest.warns(UserWarning, match="where band 1 had a mean of 5.00.*set nodata="):
+        assert np.isfinite(model.predict(np.where(MISSING, -9999, image), probabilities=True)).all()
+
+
+def test_a_saturated_fourth_band_is_not_taken_for_alpha(lakes, tmp_path):
+    for seed, file in enumerate(sorted(lakes.glob("images/*/*.tif"))):
+        pixels = noise(4, "u1", (32, 32), seed)
+        pixels[: 24 * (seed == 2), :, 3] = 255
+        write_tiff(file, pixels)
+    assert "is read as the others' band 4" in open_dataset(lakes).report.warnings[0].problem
+    surefoot.train("per_pixel", lakes, tmp_path / "run", steps=1, **QUICK)
+    model = surefoot.load(tmp_path / "run")
+    assert np.array_equal(*(model.predict(one, probabilities=True) for one in (Sample(file), pixels)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fast_scnn", "oriented_rcnn"])
+def test_bands_train_in_a_graph_and_in_float16_as_they_do_without(name, tmp_path):
+    image, small = np.tile(scene(0), (3, 3, 1)), rotated.SMALL if name == "oriented_rcnn" else {}
+    truth = {"boxes": [[48, 48, 16, 16, 0]], "labels": [0]} if small else {"mask": np.tile(WATER, (3, 3))}
+    data, losses = dict.fromkeys(["train", "val"], [Sample(image, **truth)] * 4), []
+    plan = {"steps": 8, "log_every": 1, "optimizer": "sgd", "lr": 1e-6, "nodata": -9999, "classes": CLASSES}
+    for graph, precision in (False, "float32"), (True, "float32"), (False, "float16"):
+        run, options = tmp_path / f"{graph}{precision}", QUICK | small | plan | {"device": "cuda"}
+        surefoot.train(name, data, run, cuda_graph=graph, precision=precision, **options)
+        losses.append([row["train/loss"] for row in history(run) if "train/loss" in row])
+    assert losses[1] == pytest.approx(losses[0], rel=0.1)
+    assert np.isfinite(losses[2]).all() and losses[2][0] == pytest.approx(losses[0][0], rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:an image has values far")  # Its arrays do not declare their nodata.
 def test_chosen_bands_are_kept_by_the_run(lakes, tmp_path):
     run = tmp_path / "run"
     surefoot.train("per_pixel", lakes, run, bands="5,1", **QUICK)

@@ -44,7 +44,7 @@ class Blobs(torch.nn.Conv2d):
         return list(map(self.found, images))
 
     def found(self, image):
-        patches = ndimage.find_objects(ndimage.label(image[0].numpy() > 0.5)[0])
+        patches = ndimage.find_objects(ndimage.label(image[0].numpy(force=True) > 0.5)[0])
         rows = [
             [(x.start + x.stop) / 2, (y.start + y.stop) / 2, x.stop - x.start, y.stop - y.start, 0]
             for y, x in patches
@@ -80,11 +80,11 @@ def runs(tmp_path_factory):
 
 
 def segmenter(runs, **settings):
-    return surefoot.load(runs / "masks", Bright(3, 1, 1), device="cpu", **settings)
+    return surefoot.load(runs / "masks", Bright(3, 1, 1), **{"device": "cpu"} | settings)
 
 
 def detector(runs, **settings):
-    return surefoot.load(runs / "boxes", Blobs(3, 1, 1), device="cpu", **settings)
+    return surefoot.load(runs / "boxes", Blobs(3, 1, 1), **{"device": "cpu"} | settings)
 
 
 def patch():
@@ -274,10 +274,10 @@ def scene():
 
 
 @pytest.mark.parametrize("is_large", [False, True])
-def test_a_mask_has_the_datasets_values_and_the_inputs_nodata(is_large, runs, tmp_path, request):
+def test_a_mask_has_the_datasets_values_and_the_inputs_nodata(is_large, runs, tmp_path, request, device):
     request.getfixturevalue("by_window") if is_large else None
     path = save(tmp_path / "a.tif", pixels := scene(), crs=UTM, transform=ROTATED, nodata=0)
-    model, out = segmenter(runs, probabilities=True), tmp_path / "out"
+    model, out = segmenter(runs, probabilities=True, device=device.type), tmp_path / "out"
     assert [model.predict_files(tmp_path, out=out) for _ in range(2)] == [1, 1]
     expected, missing = np.where(pixels[..., 0] == 255, 255, 0), pixels[..., 0] == 0
     with rasterio.open(out / "masks/a.tif") as mask, Image.open(out / "masks/a.png") as png:
@@ -307,23 +307,52 @@ def test_neither_windows_nor_strips_leave_seams(runs, tmp_path, by_window, monke
     assert np.abs(np.diff(one[0, 0])).max() < 0.01 < 0.05 < np.abs(np.diff(plain[0, 0])).max()
 
 
-def test_short_side_shrinks_a_large_raster_as_it_does_an_array(runs, tmp_path, by_window):
-    model = segmenter(runs, short_side=130, probabilities=True, pictures=False)
+def test_short_side_shrinks_a_large_raster_as_it_does_an_array(runs, tmp_path, by_window, device):
+    options = {"device": device.type, "precision": "float32", "probabilities": True, "pictures": False}
+    model = segmenter(runs, short_side=130, **options)
     model.predict_files(save(tmp_path / "a.tif", scene()), out=tmp_path)
     expected = model.predict(scene(), probabilities=True)
     np.testing.assert_allclose(np.load(tmp_path / "probabilities/a.npy"), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("resize", [1, 0.7, 1.5])
-def test_each_object_of_a_large_raster_is_found_once(resize, runs, tmp_path, by_window):
+def test_each_object_of_a_large_raster_is_found_once(resize, runs, tmp_path, by_window, device):
     path = save(tmp_path / "a.tif", scene(), crs=UTM, transform=NORTH_UP, nodata=0)
-    detector(runs, tile=128, overlap=0.4, resize=resize).predict_files(path, out=tmp_path)
+    detector(runs, tile=128, overlap=0.4, resize=resize, device=device.type).predict_files(path, out=tmp_path)
     centres = np.mean([one["geometry"]["coordinates"][0][:4] for one in features(tmp_path)], 1)
     found = np.transpose(~NORTH_UP * tuple(np.array(transform("EPSG:4326", UTM, *centres.T))))
     truth = np.mgrid[152:582:52, 18:296:44].reshape(2, -1).T
     offsets = found[np.abs(found - truth[:, None]).sum(2).argmin(1)] - truth
     assert len(found) == len(truth) and np.abs(offsets).max() < (1e-3 if resize == 1 else 0.8)
     assert np.abs(offsets.mean(0)).max() < 0.2
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_boxes_that_lie_wholly_on_nodata_are_neither_trained_on_scored_nor_found(is_large, tmp_path, request):
+    """Only the first of three objects has data. The model takes the mean, which fills nodata, for bright."""
+    request.getfixturevalue("by_window") if is_large else None
+    pixels = np.zeros((64, 160, 1), np.float32)
+    pixels[10:20, 10:30], pixels[40:50, 100:140] = 9, np.nan
+    boxes = [[20, 15, 20, 10, 0], [110, 45, 8, 8, 0], [130, 45, 8, 8, 0]]
+    samples = [Sample(save(tmp_path / "a.tif", pixels), boxes=boxes, labels=[0] * 3)]
+    seen, model = [], Blobs(1, 1, 1)
+    model.register_forward_pre_hook(lambda _, given: seen.extend(given[2:]))
+    model.register_forward_pre_hook(lambda _, given: (given[0] + 0.6, *given[1:]))
+    options = {
+        "task": "rotated",
+        "classes": ["a"],
+        "steps": 1,
+        "batch_size": 1,
+        "device": "cpu",
+        "workers": 0,
+    }
+    options |= {"mean": [3], "std": [3], "scale": (1, 1), "rotate90": False, "rotate_probability": 0}
+    options |= {"tile": 96, "pictures": False}
+    scores = surefoot.train(model, {"train": samples, "val": samples}, tmp_path / "run", **options)
+    assert scores["map"] == pytest.approx(100) and {int((labels >= 0).sum()) for labels in seen} == {1}
+    surefoot.load(tmp_path / "run", model).predict_files(tmp_path / "a.tif", out=tmp_path / "out")
+    (found,) = json.loads((tmp_path / "out/detections/a.json").read_text())["objects"]
+    assert found["box"] == boxes[0]
 
 
 @pytest.mark.parametrize("load", [segmenter, detector])
@@ -390,6 +419,20 @@ def test_a_run_of_the_first_release_slides_as_it_did(runs, tmp_path, by_window):
     np.testing.assert_allclose(np.load(tmp_path / "probabilities/a.npy"), expected, atol=1e-3)
     with rasterio.open(tmp_path / "masks/a.tif") as mask:
         assert ((mask.read_masks(1) == 0) == (scene()[..., 0] == 0)).all()
+
+
+def test_a_run_of_the_first_release_is_not_streamed_where_that_would_change_it(runs, tmp_path, by_window):
+    """GDAL's JPEG colours differ from Pillow's, and windows are resized from other places than the whole."""
+    noisy = scene() // 2 + np.random.default_rng(0).integers(0, 128, (300, 600, 3), np.uint8)
+    path = save(tmp_path / "a.tif", noisy, compress="jpeg", photometric="ycbcr")
+    model = segmenter(runs, bands="rgb", probabilities=True, pictures=False)
+    model.predict_files(path, out=tmp_path / "m")
+    expected = model.predict(np.array(Image.open(path)), probabilities=True)
+    np.testing.assert_allclose(np.load(tmp_path / "m/probabilities/a.npy"), expected, atol=1e-3)
+    model = detector(runs, bands="rgb", tile=128, resize=0.7, pictures=False)
+    model.predict_files(save(tmp_path / "a.tif", scene()), out=tmp_path)
+    found = [one["box"] for one in json.loads((tmp_path / "detections/a.json").read_text())["objects"]]
+    np.testing.assert_allclose(found, model.predict(scene()).boxes, atol=0.01)
 
 
 def test_any_name_can_be_written(runs, tmp_path, by_window):

@@ -41,6 +41,12 @@ class Legend(NamedTuple):
     values: Sequence[int]
     palette: Sequence[Sequence[int]]
 
+    @property
+    def nodata(self) -> int:
+        """The highest value that no class has, in 8 bits if there is room."""
+        highest = 255 if max(self.values) <= 255 and len(set(self.values)) <= 255 else 65535
+        return max(set(range(highest + 1)) - set(self.values))
+
 
 def is_own(path: Path) -> bool:
     """People give a mask its place themselves, under the same name."""
@@ -58,14 +64,15 @@ def mask_files(
     probabilities: Path | None,
     png: Path | None = None,
     npy: Path | None = None,
+    *,
+    nodata_in_png: bool = False,
 ) -> Iterator[Callable[[Block], None]]:
     """Yields what writes a block to each file. They take their names only once all are whole.
 
     A compressed tile that is written twice takes its room twice, so blocks should be made of whole tiles.
     """
-    highest = 255 if max(legend.values) <= 255 and len(set(legend.values)) <= 255 else 65535
-    nodata = max(set(range(highest + 1)) - set(legend.values))
-    values = np.array(legend.values, np.min_scalar_type(highest))
+    nodata = legend.nodata
+    values = np.array(legend.values, np.min_scalar_type(max(nodata, *legend.values)))
     colours = {value: (*colour, 255) for value, colour in zip(legend.values, legend.palette, strict=True)}
     with _gdal(), ExitStack() as renaming, ExitStack() as closing:
 
@@ -85,7 +92,8 @@ def mask_files(
             soft.descriptions = tuple(legend.classes)
         if png:
             scratch = renaming.enter_context(atomic_path(png, durable=False))
-            plain = closing.enter_context(_png(scratch, size, np.min_scalar_type(values.max()), colours))
+            dtype = values.dtype if nodata_in_png else np.min_scalar_type(values.max())
+            plain = closing.enter_context(_png(scratch, size, dtype, colours))
         if npy:
             scratch = renaming.enter_context(atomic_path(npy, durable=False))
             write_npy = closing.enter_context(_npy(scratch, (len(values), *size)))
@@ -93,10 +101,11 @@ def mask_files(
         def write(block: Block) -> None:
             window = tuple((span.start, span.stop) for span in (block.rows, block.columns))
             numbers, missing = values[block.labels], slice(0) if block.missing is None else block.missing
+            marked = numbers.copy()
+            marked[missing] = nodata
+            hard.write(marked, 1, window=window)
             if png:
-                plain.write(numbers, 1, window=window)
-            numbers[missing] = nodata
-            hard.write(numbers, 1, window=window)
+                plain.write(marked if nodata_in_png else numbers, 1, window=window)
             for label, own in enumerate(() if block.probabilities is None else block.probabilities):
                 rounded = own.astype("<f2")
                 if npy:

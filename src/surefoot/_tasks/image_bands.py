@@ -100,7 +100,7 @@ def fit_bands(spec: ModelSpec, settings: ImageSettings, source: Source) -> Fitte
         "stretch": [_stretch(values[band]) for band in shown],
     }
     description = {"mean": settings.mean, "std": settings.std, "bands": stored}
-    source.use_bands(run_bands(description, settings))
+    source.use_bands(replace(run_bands(description, settings), std=()))  # Crops are too small to judge.
     return FittedBands(settings, description, options, notes + _clipping(source))
 
 
@@ -115,6 +115,7 @@ def run_bands(description: Mapping[str, Any], settings: ImageSettings, *, is_giv
             stored=stored["dtype"],
             alpha=stored["alpha"],
             mean=tuple(description["mean"]),
+            std=tuple(description["std"]),
             stretch=tuple(map(tuple, stored["stretch"])),
             counts=tuple(stored["counts"]),
             chosen=tuple(stored["chosen"]),
@@ -171,7 +172,7 @@ def _chosen(settings: ImageSettings, layouts: Sequence[Layout]) -> Bands:
         return Bands(converts=asked == "rgb", nodata=settings.nodata)
     for other in layouts[1:]:
         is_alike = number_kind(other.dtype) == number_kind(usual.dtype)
-        if asked == "auto" or not is_alike:
+        if (asked == "auto" and not other.has_band_in_alpha(usual)) or not is_alike:
             hint = "Convert or remove it" + ", or choose bands that all have, as in bands=1,2,3" * is_alike
             problem = f"is {other}, but {usual.images:,} of the images are {usual}"
             raise InputError(

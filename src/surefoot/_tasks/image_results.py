@@ -124,8 +124,8 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
 
     def __init__(self, task: Task, inputs: Sequence[Path], out: Path) -> None:
         super().__init__(task, inputs, out, skip=["masks", "probabilities"])
-        self._mask_values, self._palette = task.description["mask_values"], task.description["palette"]
-        self._legend = geotiff.Legend(task.classes, self._mask_values, self._palette)
+        self._palette = task.description["palette"]
+        self._legend = geotiff.Legend(task.classes, task.description["mask_values"], self._palette)
         # A dataset has a `masks` folder too, and predictions must never replace its labels.
         if (out / "masks").exists() and not self._owns_masks():
             hint = "They may be labels, so nothing was written. Choose another --out."
@@ -155,17 +155,17 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
 
     def save(self, sample: Any, loaded: Sample, prediction: Any) -> None:
         place, soft = self.place_of(sample), getattr(prediction, "probabilities", None)
-        paths = self._tiffs(sample.name, bool(place))
+        paths, bands, labels = self._tiffs(sample.name, bool(place)), self.task.bands, labels_of(prediction)
+        missing, (classes, values, palette) = bands.missing(loaded.image), self._legend
         if place:
-            missing = self.task.bands.open(sample.source).read(for_map=True)[1]
-            parts: Iterable[Any] = (
-                one if one is None else place.as_stored(one) for one in (labels_of(prediction), soft, missing)
-            )
+            gaps = bands.open(sample.source).read(for_map=True)[1] if bands.is_rgb else missing
+            parts: list[Any] = [one if one is None else place.as_stored(one) for one in (labels, soft, gaps)]
             with geotiff.mask_files(place.size, place, self._legend, *paths) as write:
                 write(geotiff.Block(slice(0, place.size[0]), slice(0, place.size[1]), *parts))
-        write_mask(
-            self.path("masks", f"{sample.name}.png"), labels_of(prediction), self._mask_values, self._palette
-        )
+        if missing is not None:
+            labels = without_nodata(labels, missing, len(classes))
+            values, palette = [*values, self._legend.nodata], [*palette, (0, 0, 0)]
+        write_mask(self.path("masks", f"{sample.name}.png"), labels, values, palette)
         if soft is not None:
             self.save_probabilities(sample.name, soft)
 
@@ -176,14 +176,14 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
             paths.append(self.path("masks", f"{name}.png"))
             paths += [self.path("probabilities", f"{name}.npy")] if task.writes_probabilities else []
         overview = Overview(size, _LONGEST_PICTURE) if task.settings.pictures else None
-        place = self.place_of(sample)
-        with geotiff.bounded_cache(), geotiff.mask_files(size, place, self._legend, *paths) as write:
+        place, is_rgb = self.place_of(sample), task.bands.is_rgb
+        files = geotiff.mask_files(size, place, self._legend, *paths, nodata_in_png=not is_rgb)
+        with geotiff.bounded_cache(), files as write:
             for block, pixels in large_rasters.segment(task, image, progress):
                 write(block)
                 if overview:
-                    if block.missing is not None:
-                        block.labels[block.missing] = len(task.classes)  # It is left untinted.
-                    tinted = overlay(task.bands.picture(pixels), block.labels, self._palette)
+                    labels = without_nodata(block.labels, block.missing, len(task.classes))
+                    tinted = overlay(task.bands.picture(pixels), labels, self._palette)
                     overview.add(block.rows, block.columns, tinted)
         if overview:
             write_picture(self.path("overlays", f"{name}.jpg"), overview.pixels)
@@ -196,7 +196,14 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
         return mask, soft
 
     def picture(self, loaded: Sample, prediction: Any) -> np.ndarray:
-        return overlay(self.task.bands.picture(loaded.image), labels_of(prediction), self._palette)
+        bands = self.task.bands
+        labels = without_nodata(labels_of(prediction), bands.missing(loaded.image), len(self.task.classes))
+        return overlay(bands.picture(loaded.image), labels, self._palette)
+
+
+def without_nodata(labels: np.ndarray, missing: np.ndarray | None, count: int) -> np.ndarray:
+    """There the label is `count`, which is no class's, and which pictures leave untinted."""
+    return labels if missing is None else np.where(missing, labels.dtype.type(count), labels)
 
 
 def labels_of(prediction: Any) -> np.ndarray:
@@ -212,6 +219,12 @@ class BoxWriter(ImageWriter, task_name="rotated"):
             yield from (out / f"detections/{name}.json", *cls.overlays_of(out, name))
         yield from filter(geojson.is_own, (out / "detections").rglob("*.geojson"))
         yield from out.glob("Task1_*.txt")
+
+    def is_streamed(self, sample: Any) -> bool:
+        """Resizing by window samples at other places, which would change an earlier run's boxes."""
+        return not (self.task.bands.converts and self.task.settings.factor != 1) and super().is_streamed(
+            sample
+        )
 
     def save(self, sample: Any, loaded: Any, prediction: Detections) -> Any:
         return self._save(sample, loaded.image.shape[:2], prediction)

@@ -23,6 +23,7 @@ from surefoot.errors import InputError
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
 _TRIAL_SIDE = 64
+_FARTHEST_IN_HALVES = 1000  # deviations
 
 
 def given_array(sample: Any, field: str) -> np.ndarray:
@@ -37,11 +38,11 @@ def given_array(sample: Any, field: str) -> np.ndarray:
     return as_pixels(value)
 
 
-def given_image(sample: Any, bands: Bands) -> np.ndarray:
-    """As a run with these bands takes it, from any form that training takes."""
+def given_image(sample: Any, bands: Bands) -> tuple[np.ndarray, np.ndarray | None]:
+    """As `Windows.read` gives it to a run with these bands, from any form that training takes."""
     with naming("predict"):
         own = sample._given()["image"] if isinstance(sample, Sample) else None
-        return bands.open(given_array(sample, "image") if own is None else resolved(own, as_pixels))[:, :]
+        return bands.open(given_array(sample, "image") if own is None else resolved(own, as_pixels)).read()
 
 
 def pixels_in(sample: Sample) -> int:
@@ -67,17 +68,32 @@ def corner_of(images: Tensor) -> Tensor:
 
 
 class Normalizer:
-    """Turns `(N, H, W, bands)` bytes, in one kernel, or floats into channels-last floats. NaN becomes 0."""
+    """Turns `(N, H, W, bands)` bytes, in one kernel, or floats into channels-last floats. NaN becomes 0.
+
+    With `for_float16`, outliers are clamped: one that overflowed would make a whole batch NaN.
+    """
 
     def __init__(
-        self, device: torch.device, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
+        self,
+        device: torch.device,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        *,
+        for_float16: bool = False,
     ) -> None:
-        self.mean, self.std = tuple(mean), tuple(std)
+        self.mean, self.std, self._for_float16 = tuple(mean), tuple(std), for_float16
         self._scale = 1 / torch.tensor(self.std, device=device)
         self._offset = -torch.tensor(self.mean, device=device) * self._scale
 
     def __call__(self, images: Tensor) -> Tensor:
         normalised = torch.addcmul(self._offset, images, self._scale)
         if images.is_floating_point():
-            normalised = normalised.nan_to_num_(0.0, 0.0, 0.0)
+            normalised.nan_to_num_(0.0, 0.0, 0.0)
+            if self._for_float16:
+                normalised.clamp_(-_FARTHEST_IN_HALVES, _FARTHEST_IN_HALVES)
         return normalised.permute(0, 3, 1, 2)
+
+
+def normalizer_of(task: Any) -> Normalizer:
+    is_half = task.settings.arithmetic(task.device, training=True) == "float16"
+    return Normalizer(task.device, task.description["mean"], task.description["std"], for_float16=is_half)

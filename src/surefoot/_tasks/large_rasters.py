@@ -12,10 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surefoot import ops
+from surefoot._tasks.detection import select
 from surefoot._tasks.geotiff import BLOCK, Block
 from surefoot._tasks.tiles import merge_tiles, plan_tiles
 from surefoot.data._bands import Windows
 from surefoot.data._io.stored_images import raster_of
+from surefoot.data._rotated.dataset import on_nodata
 from surefoot.errors import InputError
 from surefoot.structures import Detections
 
@@ -28,7 +31,7 @@ _MOST_VALUES = 2**26  # In a row of windows. A raster that is too wide for that 
 
 def is_large(task: Any, path: Path) -> bool:
     """Runs of the first release have `bands=rgb`. They go by window only where they already slid."""
-    raster, orientation = raster_of(path)
+    raster, orientation = raster_of(path, as_picture=task.bands.converts)
     if not raster or orientation != 1:
         return False
     depth = 1 if task.bands.converts else max(4, raster.channels)
@@ -155,14 +158,22 @@ def detect(task: Any, image: Windows, progress: Progress) -> Detections:
         has_data = [missing is None or not missing[:, span].all() for span in spans]
         parts = [pixels[:tall, start : start + wide] for start in compress(starts, has_data)]
         found = task.detect_tiles(parts, tiling)
-        for is_run in has_data:
-            tiles.append(next(found) if is_run else nothing)
+        for start, is_run in zip(starts, has_data, strict=True):
+            tiles.append(with_data(next(found), missing, start, factor) if is_run else nothing)
             # What was read begins at a whole pixel of the raster, a little before the tile does.
             tiles[-1].boxes[:, :2] += torch.tensor([x * factor - run[0], y * factor - top])
             progress(len(tiles), len(lefts) * len(tops))
     merged = merge_tiles(tiles, tiling, settings.nms_threshold)
     merged.boxes[:, :4] /= factor
     return merged
+
+
+def with_data(found: Detections, missing: np.ndarray | None, left: int = 0, factor: float = 1) -> Detections:
+    """Without those on nodata. The boxes are measured from `left`, in `missing` resized by `factor`."""
+    if missing is None:
+        return found
+    polygons = np.add(ops.box_corners(found.boxes).numpy(), (left, 0)) / factor
+    return select(found, torch.from_numpy(~on_nodata(polygons, missing)))
 
 
 def _spans(length: int, longest: int) -> list[slice]:

@@ -27,12 +27,12 @@ from surefoot._tasks.image_bands import (
     run_bands,
 )
 from surefoot._tasks.image_results import BoxWriter, outlines_of
-from surefoot._tasks.inputs import Normalizer, corner_of, given_image, pixels_in
-from surefoot._tasks.large_rasters import detect, is_scored_by_window
+from surefoot._tasks.inputs import corner_of, given_image, normalizer_of, pixels_in
+from surefoot._tasks.large_rasters import detect, is_scored_by_window, with_data
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
 from surefoot.data._bands import Bands, Windows, resized
-from surefoot.data._rotated.dataset import BoxSample
+from surefoot.data._rotated.dataset import BoxSample, on_nodata
 from surefoot.data.transforms._basic import jitter_bands, jitter_colours
 from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 from surefoot.metrics import DotaAP, Metric
@@ -154,6 +154,7 @@ class Tiled(NamedTuple):
     image: Any
     resized: Any
     tiling: Tiling
+    missing: np.ndarray | None = None
 
     @property
     def padded_size(self) -> tuple[int, int]:
@@ -195,7 +196,7 @@ class RotatedDetection(Detection):
         super().__init__(*arguments)
         self.bands = run_bands(self.description, self.settings)
         self.contract = contract_for(self.contract, self.bands)  # type: ignore[misc]
-        self._normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
+        self._normalize = normalizer_of(self)
 
     def training_data(self, source: Source) -> TrainingData:
         self.world.together(lambda: source.use_cache(self.settings.cache("decoded"), self.terminal))
@@ -219,19 +220,27 @@ class RotatedDetection(Detection):
         self.bands = run_bands(self.description, self.settings, is_given="bands" in values)
 
     def preprocess(self, sample: Sample) -> Tiled:
-        if isinstance(sample, BoxSample) and is_scored_by_window(self, sample):
-            return Tiled(sample, sample.windows(), None, plan_tiles(1, 1, None, 0))
-        return self._tiled(
-            sample, sample.image if isinstance(sample, BoxSample) else given_image(sample, self.bands)
-        )
+        if not isinstance(sample, BoxSample):
+            return self._tiled(sample, *given_image(sample, self.bands))
+        image = sample.windows()
+        if is_scored_by_window(self, sample):
+            unjudged = sample._with(_bands=replace(self.bands, std=())).windows()  # Objects may be outliers.
+            hidden = [_is_on_nodata(polygon, unjudged) for polygon in sample.polygons]
+            loaded = Tiled(sample, image, None, plan_tiles(1, 1, None, 0))
+        else:
+            loaded = self._tiled(sample, *image.read())
+            hidden = [] if loaded.missing is None else on_nodata(sample.polygons, loaded.missing).tolist()
+        if any(hidden):
+            return loaded._replace(sample=sample._with(difficult=sample.difficult | np.array(hidden)))
+        return loaded
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Tiled:
-        return self._tiled(None, given_image(sample, self.bands))
+        return self._tiled(None, *given_image(sample, self.bands))
 
-    def _tiled(self, sample: Sample | None, image: np.ndarray) -> Tiled:
+    def _tiled(self, sample: Sample | None, image: np.ndarray, missing: np.ndarray | None) -> Tiled:
         seen, settings = self.resized(image), self.settings
         tiling = plan_tiles(seen.shape[0], seen.shape[1], settings.tile, settings.overlap)
-        return Tiled(sample, image, seen, tiling)
+        return Tiled(sample, image, seen, tiling, missing)
 
     def resized(self, image: np.ndarray) -> np.ndarray:
         return _resized(image, self.settings.factor, self.bands)
@@ -254,8 +263,9 @@ class RotatedDetection(Detection):
         tiles, results = self.detect_tiles(parts, batch[0].tiling), []
         for loaded in batch:
             own = list(islice(tiles, len(loaded.tiling.windows)))
-            results.append(found := merge_tiles(own, loaded.tiling, self.settings.nms_threshold))
+            found = merge_tiles(own, loaded.tiling, self.settings.nms_threshold)
             found.boxes[:, :4] /= self.settings.factor
+            results.append(with_data(found, loaded.missing))
         return results
 
     def detect_tiles(self, parts: Sequence[np.ndarray], tiling: Tiling) -> Iterator[Detections]:
@@ -293,7 +303,7 @@ class RotatedDetection(Detection):
             draw_boxes(
                 self.bands.picture(image), truth[shown], sample.labels[shown], self.classes, long_side=panel
             ),
-            self.picture(image, self.predict(self._tiled(None, image)), panel),
+            self.picture(image, self.predict(self._tiled(None, image, self.bands.missing(image))), panel),
         )
         return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
 
@@ -309,6 +319,13 @@ class RotatedDetection(Detection):
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return BoxWriter(self, inputs, out)
+
+
+def _is_on_nodata(polygon: np.ndarray, image: Windows) -> bool:
+    corner = left, top = polygon.min(0).clip(0).astype(int)
+    right, bottom = polygon.max(0).clip(0).astype(int) + 1
+    missing = image.read(slice(top, bottom), slice(left, right))[1]
+    return missing is not None and bool(on_nodata(polygon[None] - corner, missing)[0])
 
 
 def _padded_size(tiling: Tiling) -> tuple[int, int]:

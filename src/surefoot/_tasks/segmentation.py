@@ -17,21 +17,9 @@ from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison
-from surefoot._tasks.image_bands import (
-    band_facts,
-    contract_for,
-    fit_bands,
-    inherited_bands,
-    run_bands,
-)
-from surefoot._tasks.image_results import MaskWriter, WithProbabilities
-from surefoot._tasks.inputs import (
-    Normalizer,
-    corner_of,
-    given_image,
-    pixels_in,
-    stacked,
-)
+from surefoot._tasks.image_bands import band_facts, contract_for, fit_bands, inherited_bands, run_bands
+from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
+from surefoot._tasks.inputs import corner_of, given_image, normalizer_of, pixels_in, stacked
 from surefoot._tasks.large_rasters import is_scored_by_window, segment
 from surefoot._tasks.segmentation_batches import (
     STRIDE,
@@ -107,7 +95,7 @@ class Segmentation(Task):
         super().__init__(*arguments)
         self.bands = run_bands(self.description, self.settings)
         self.contract = contract_for(self.contract, self.bands)  # type: ignore[misc]
-        self.normalize = Normalizer(self.device, self.description["mean"], self.description["std"])
+        self.normalize = normalizer_of(self)
         self.align_corners = bool(getattr(self.model, "align_corners", False))
         self._palette = [tuple(colour) for colour in self.description["palette"]]
         self._ignore_index = self.description["ignore_index"]
@@ -226,10 +214,10 @@ class Segmentation(Task):
             if is_scored_by_window(self, sample):
                 return _Unread(sample.name, *sample.for_cropping())
             return sample.replace()
-        return Sample(given_image(sample, self.bands), name=sample.name)
+        return Sample(given_image(sample, self.bands)[0], name=sample.name)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Sample:
-        return Sample(given_image(sample, self.bands))
+        return Sample(given_image(sample, self.bands)[0])
 
     def pixels(self, sample: Sample) -> int:
         return pixels_in(sample)
@@ -326,9 +314,8 @@ class Segmentation(Task):
     def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
         is_part = isinstance(loaded, _Unread) or _is_huge(loaded.image.shape)
         image, truth = (_part_shown(one) if is_part else one for one in (loaded.image, loaded.mask))
-        return loaded.name, comparison(
-            self.bands.picture(image), truth, self.predict(Sample(image)), self._palette
-        )
+        found = without_nodata(self.predict(Sample(image)), self.bands.missing(image), len(self.classes))
+        return loaded.name, comparison(self.bands.picture(image), truth, found, self._palette)
 
     def gallery_key(self, split: str) -> tuple[str, Legend]:
         note = f"Images of the {split} split, each with its ground truth and the prediction."

@@ -14,9 +14,7 @@ from torch import Tensor
 from surefoot._engine.loader import Batch, Draw, TrainingData
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.user_code import Source
-from surefoot._tasks.image_bands import (
-    ImageSettings,
-)
+from surefoot._tasks.image_bands import ImageSettings
 from surefoot.data._bands import Windows, resized
 from surefoot.data.transforms._basic import jitter_bands, jitter_colours
 from surefoot.data.transforms._masks import random_crop

@@ -26,6 +26,10 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         return describe_bands(self.bands, self.dtype)
 
+    def has_band_in_alpha(self, usual: "Layout") -> bool:
+        """Near infrared that cloud or snow saturates looks like transparency."""
+        return self.alpha and (self.bands + 1, self.dtype) == (usual.bands, usual.dtype)
+
 
 def layouts_of(images: Iterable[tuple[Path | str, ImageFacts]]) -> list[Layout]:
     """The commonest first. Whole numbers of 16 bits or more count as one type, as floats do."""
@@ -53,7 +57,12 @@ def survey_bands(
     for other in others:
         more = f", as are {other.images - 1:,} more" * (other.images > 1)
         problem = f"is {other}{more}, but {usual.images:,} of the images are {usual}"
-        if (number_kind(other.dtype) == "floats") != (number_kind(usual.dtype) == "floats"):
+        if other.has_band_in_alpha(usual):
+            problem = (
+                f"its last channel looks like transparency, but is read as the others' band {usual.bands}"
+            )
+            findings.append(Finding("warning", other.first, problem, "If it is none, convert the image."))
+        elif (number_kind(other.dtype) == "floats") != (number_kind(usual.dtype) == "floats"):
             problem = f"is {other}{more}, but must be {usual.dtype}, as {usual.images:,} of the images are"
             advice = "Give them all one type and unit. Surefoot does the normalising."
             findings.append(Finding("error", other.first, problem, advice))

@@ -17,6 +17,8 @@ from surefoot.errors import InputError
 
 LARGE_PIXELS = 2**22
 _CV_CHANNELS = 4  # Some of OpenCV's functions take no more.
+_FAR, _FRACTION_FAR = 50, 0.01  # Deviations, which at most 0.04% of the measured values can be beyond.
+_PIXELS_JUDGED = 64  # along each side
 _TIFF_SUFFIXES = (".tif", ".tiff")
 _TRAIN_ON_THEM = "To use their own values, train a new run on such images, with bands=auto."
 
@@ -33,6 +35,7 @@ class Bands:
         converts: Whether any picture is made RGB, with no regard to nodata, as for `bands=rgb`.
         nodata: In place of the files' own.
         mean: Of each chosen band.
+        std: Likewise. With it, values far from the mean give a warning.
         shown: The places among the chosen of the three that pictures show, as red, green and blue.
         stretch: For each of those, the values that are black and white.
     """
@@ -44,6 +47,7 @@ class Bands:
     converts: bool = False
     nodata: float | None = None
     mean: tuple[float, ...] = ()
+    std: tuple[float, ...] = ()
     shown: tuple[int, ...] = ()
     stretch: tuple[tuple[float, float], ...] = ()
 
@@ -148,6 +152,27 @@ class Bands:
         hint += "" if image.path else ' read_image(path, bands="all") reads a file so.'
         raise InputError(problem, source=image.path, allowed=stored, hint=hint)
 
+    def warn_if_far(self, pixels: np.ndarray) -> None:
+        """Other units or undeclared nodata would only show as poor results."""
+        if not (self.std and pixels.size):
+            return
+        rows, columns = (max(1, side // _PIXELS_JUDGED) for side in pixels.shape[:2])
+        values = pixels[::rows, ::columns].reshape(-1, self.count)
+        is_far = (np.abs(values - self.mean) > np.multiply(_FAR, self.std)).mean(0) > _FRACTION_FAR
+        is_far |= min(self.mean) > 2 and 0 < np.fmax.reduce(values, axis=None) <= 1
+        if is_far.any():
+            band = is_far.argmax()
+            warnings.warn(
+                f"an image has values far from those of training, where band {self.chosen[band]} had a mean "
+                f"of {self.mean[band]:.4g} and a deviation of {self.std[band]:.4g}. If they mark missing "
+                "pixels, set nodata=. Otherwise give it in the units of the training images.",
+                stacklevel=1,
+            )
+
+    def missing(self, pixels: np.ndarray) -> np.ndarray | None:
+        """Which of `(H, W, bands)` pixels are NaN in every band. None if none is, as in RGB bytes."""
+        return None if self.is_rgb or not (missing := in_every_band(np.isnan(pixels))).any() else missing
+
     def filled(self, pixels: np.ndarray) -> np.ndarray:
         """With `padding` for NaN, which resizing would spread."""
         if self.is_rgb or not (missing := np.isnan(pixels)).any():
@@ -189,16 +214,13 @@ class Windows:
             for_map: Tell those even if the run pays no regard to them.
         """
         values, missing = self._image.read(rows, columns, self._chosen)
-        if self.bands.is_rgb:
-            is_ready = values.dtype == np.uint8 and not self.raster
-            values, missing = (
-                values if is_ready else as_bytes(values),
-                None if self.bands.converts and not for_map else missing,
-            )
-        else:
+        if not self.bands.is_rgb:
             values = self._image.floats(values, missing)
-            missing = in_every_band(np.isnan(values))
-        return values, missing if missing is not None and missing.any() else None
+            self.bands.warn_if_far(values)
+            return values, self.bands.missing(values)
+        is_ready = values.dtype == np.uint8 and not self.raster
+        is_told = missing is not None and (for_map or not self.bands.converts) and missing.any()
+        return values if is_ready else as_bytes(values), missing if is_told else None
 
 
 def number_kind(dtype: Any) -> str:

@@ -56,7 +56,7 @@ def clouded_noise(height: int, width: int, rng: np.random.Generator, task: Any =
         image += 45 * resized(noise, (width, height))
     if bands.is_rgb:
         return image.clip(0, 255).astype(np.uint8)
-    image[: height // 8, : width // 8] = np.nan
+    image[4::8, 4::8] = np.nan  # Scattered, since `predict` drops boxes that lie wholly on nodata.
     return ((image - 128) / 64 * task.description["std"] + task.description["mean"]).astype(np.float32)
 
 

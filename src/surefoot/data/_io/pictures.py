@@ -100,7 +100,7 @@ def has_16_bits(picture: ImageFile.ImageFile) -> bool:
 
 
 def deep_channels(opened: OpenImage) -> np.ndarray:
-    """Several channels of 16 bits, as BGR or BGRA. Pillow keeps only their high bytes."""
+    """Channels of 16 bits, as grey, BGR or BGRA. Of several, Pillow keeps only the high bytes."""
     pixels = cv2.imdecode(np.frombuffer(opened.content(), np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None:
         raise OSError("its 16-bit channels cannot be decoded")
@@ -152,18 +152,20 @@ def described(picture: ImageFile.ImageFile) -> tuple[int, str, bool]:
     has_alpha = picture.mode in ("RGBA", "LA")
     if picture.mode == "F" or picture.mode.startswith("I"):
         return 1, "float32" if picture.mode == "F" else "uint16", False
-    if has_16_bits(picture):
+    if has_16_bits(picture) or (greatest_level(picture) or 0) > 255:
         return 1 if stored_layout(picture).startswith("L") else 3, "uint16", has_alpha
     return 3, "uint8", has_alpha
 
 
-def decoded(opened: OpenImage, *, with_alpha: bool = False) -> np.ndarray:
-    """`(H, W, bands)`, upright. Whatever has 8 bits or fewer is RGB."""
+def decoded(opened: OpenImage, *, with_alpha: bool = False, as_picture: bool = False) -> np.ndarray:
+    """`(H, W, bands)`, upright. Whatever has 8 bits or fewer is RGB, as is any PPM `as_picture`."""
     picture, pixels = opened.picture, None
     bands, dtype, _ = described(picture)
-    if dtype != "uint8" and len(picture.getbands()) == 1:
+    if dtype == "uint16" and greatest_level(picture) and not as_picture:
+        pixels = np.atleast_3d(deep_channels(opened))[..., ::-1]
+    elif dtype != "uint8" and len(picture.getbands()) == 1:
         pixels = np.array(picture, dtype)[..., None]
-    elif dtype != "uint8":
+    elif has_16_bits(picture):
         pixels = deep_channels(opened)[..., [2, 1, 0][:bands] + [3] * with_alpha]
     # OpenCV is a third faster on JPEG, but some versions pad a truncated file without a word.
     elif (

@@ -20,7 +20,6 @@ Missing = list[tuple[slice, np.ndarray]]  # Rows, and which of their pixels have
 _BITS, _PHOTOMETRIC, _ORIENTATION, _EXTRA_SAMPLES = 258, 262, 274, 338
 _WHITE_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 2, 3, 5, 6, 8
 _PREMULTIPLIED = 1
-_LARGEST_PICTURE = 2**26  # pixels
 _BRIGHTEST_OF_12_BITS = 4095
 _NARROWEST_IN_BYTES = 1024  # The high bytes of a narrower range are a few levels of one grey.
 LARGEST_VALUE = 1e30  # Beyond it are the ends of float32, which tools write for nodata.
@@ -46,7 +45,7 @@ def raster_of(path: Path, *, as_picture: bool = False) -> tuple[Raster | None, i
     """A TIFF and its orientation, unless it is a picture whose colours Pillow converts.
 
     Args:
-        as_picture: Those include JPEG's, which GDAL gives a little differently from what older runs learnt.
+        as_picture: Those include JPEG's and signed bytes, which older runs learnt as Pillow gives them.
     """
     if not is_tiff(path):
         return None, 1
@@ -54,12 +53,13 @@ def raster_of(path: Path, *, as_picture: bool = False) -> tuple[Raster | None, i
     kind = tags.get(_PHOTOMETRIC)
     is_converted = (
         kind in (_CMYK, _LAB)
-        or (kind == _YCBCR and as_picture and raster.size[0] * raster.size[1] <= _LARGEST_PICTURE)
+        or (kind == _YCBCR and as_picture)
         or (kind == _WHITE_IS_ZERO and raster.channels == 1)
         or (kind != _PALETTE and tags.get(_BITS, 8) < 8)
         or (kind == _RGB and raster.channels == 4 and tags.get(_EXTRA_SAMPLES) == _PREMULTIPLIED)
     )
-    if is_converted and raster.dtype == np.uint8:
+    is_signed_grey = (raster.dtype, raster.channels) == (np.int8, 1)
+    if (is_converted and raster.dtype == np.uint8) or (as_picture and is_signed_grey):
         return None, 1
     return raster, turn if 1 <= (turn := tags.get(_ORIENTATION, 1)) <= 8 else 1
 
@@ -89,6 +89,8 @@ def verify_image(path: Path, missing: Missing | None = None) -> ImageFacts:
         size, (bands, dtype, has_alpha) = _upright(picture.size[::-1], orientation), described(picture)
         if picture.format == "PNG":
             picture.verify()  # every chunk has a checksum, so there is no need to inflate them
+        elif dtype != "uint8":
+            decoded(opened)
         else:
             picture.draft(None, (1, 1))
             picture.load()
@@ -103,7 +105,7 @@ class StoredImage:
         alpha_number: A channel that is tagged as alpha is a band if it has this number, from 1.
         any_alpha: Without this, only if it could be one.
         nodata: In place of the file's.
-        as_picture: As for `raster_of`.
+        as_picture: As for `raster_of`, and a PGM or PPM is stretched by its greatest level.
 
     Attributes:
         size: The upright (height, width).
@@ -139,14 +141,11 @@ class StoredImage:
         elif isinstance(source, Path):
             with open_image(source) as opened:
                 bands, _, has_alpha = described(opened.picture)
-                source = decoded(opened, with_alpha=has_alpha and any_alpha and alpha_number == bands + 1)
+                with_alpha = has_alpha and any_alpha and alpha_number == bands + 1
+                source = decoded(opened, with_alpha=with_alpha, as_picture=as_picture)
         assert isinstance(source, np.ndarray)
-        self._values, self.size, self.bands, self.dtype = (
-            source,
-            source.shape[:2],
-            source.shape[2],
-            source.dtype,
-        )
+        self._values, self.dtype = source, source.dtype
+        self.size, self.bands = source.shape[:2], source.shape[2]
 
     def __str__(self) -> str:
         return describe_bands(self.bands, self.dtype)

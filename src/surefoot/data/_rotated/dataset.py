@@ -33,6 +33,7 @@ _LARGE_PIXELS = 2**21
 _MEANING = "images, version 2"  # change it whenever a file would be read differently
 _BOX_FORM = "A box is (centre x, centre y, width, height, angle), in pixels and radians."
 _LEAST_THICKNESS = 0.01  # pixels
+_PROBES_A_SIDE = 7
 _ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])
 
 
@@ -85,6 +86,17 @@ class BoxSample(ImageSample):
             hint = _MAY_NOT_FIT if path else NOT_RANDOM
             raise InputError("has changed its size since it was checked", source=path, hint=hint)
         return image
+
+
+def on_nodata(polygons: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """Which `(N, 4, 2)` polygons meet only pixels that are `(H, W)` missing, at a grid of points in each."""
+    steps = (np.arange(_PROBES_A_SIDE) + 0.5) / _PROBES_A_SIDE
+    u, v = (axis.ravel() for axis in np.meshgrid(steps, steps))
+    points = np.stack([(1 - u) * (1 - v), u * (1 - v), u * v, (1 - u) * v], 1) @ polygons
+    inside = ((points >= 0) & (points < missing.shape[::-1])).all(2)
+    has_data = np.zeros_like(inside)
+    has_data[inside] = ~missing[tuple(points[inside].astype(int).T[::-1])]
+    return inside.any(1) & ~has_data.any(1)
 
 
 def _is_cached(image: object, size: tuple[int, int], bands: Bands) -> bool:

@@ -7,7 +7,7 @@ crop are read: the cost follows the crop's size and the scale, never the size of
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 
 from surefoot.data._bands import Bands, Windows, in_fours, resized
 from surefoot.data._dataset import Sample
-from surefoot.data._rotated.dataset import BoxSample, in_memory
+from surefoot.data._rotated.dataset import BoxSample, in_memory, on_nodata
 from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
 from surefoot.errors import InputError
 from surefoot.ops import box_iou_rotated
@@ -121,7 +121,7 @@ def random_crop(
     outline = _UNIT_SQUARE * sample.size[::-1] @ linear.T
     focus = sample.polygons[rng.choice(site.members)] @ linear.T if len(site.members) else None
     shift = -_random_origin(rng, sides, outline, focus)
-    _warp(image, linear, shift, out)
+    missing, corner = _warp(image, linear, shift, out)
 
     boxes = _move(sample.boxes, linear, shift)
     frames = np.vstack([_frame(sides), _move(_frame(sample.size[::-1]), linear, shift)])
@@ -129,6 +129,8 @@ def random_crop(
         box_iou_rotated(torch.from_numpy(boxes), torch.from_numpy(frames), mode="iof").numpy().T
     )
     kept = (in_crop > 0) & (in_crop >= _LEAST_VISIBLE * in_image)
+    if missing is not None:
+        kept[kept] = ~on_nodata(sample.polygons[kept] - corner, missing)
     return boxes[kept].astype(np.float32), sample.labels[kept]
 
 
@@ -159,15 +161,17 @@ def _random_origin(
     return np.round(rng.uniform(low, np.maximum(low, high)))
 
 
-def _warp(image: Windows, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> None:
+def _warp(image: Windows, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Returns which of the pixels that it read are missing, if any are, and the (x, y) of the first."""
     factor = math.hypot(*linear[:, 0])
     seen = (_UNIT_SQUARE * out.shape[1::-1] - shift) @ np.linalg.inv(linear).T
     margin = 2 / min(factor, 1)
     start, stop = np.clip([seen.min(0) - margin, seen.max(0) + margin], 0, image.shape[1::-1]).astype(int)
-    region, padding = image.bands.filled(image[start[1] : stop[1], start[0] : stop[0]]), image.bands.padding
+    region, padding = image[start[1] : stop[1], start[0] : stop[0]], image.bands.padding
     if not region.size:
         out[...] = padding
-        return
+        return None, start
+    region, missing = image.bands.filled(region), image.bands.missing(region)
     shift = shift + linear @ start
     if factor < 0.5:  # bilinear sampling would skip pixels
         reduced = np.ceil((stop - start) * factor).astype(int)
@@ -182,6 +186,7 @@ def _warp(image: Windows, linear: np.ndarray, shift: np.ndarray, out: np.ndarray
         out[...] = in_fours(
             lambda part, own: cv2.warpAffine(part, matrix, size, borderValue=padding[own]), region
         )
+    return missing, start
 
 
 def _move(boxes: np.ndarray, linear: np.ndarray, shift: np.ndarray) -> np.ndarray:
