@@ -50,6 +50,9 @@ def test_pages_are_bands_and_a_palette_is_its_colours(tmp_path):
     first, *others = map(Image.fromarray, pixels := noise(5, "u2", (33, 34)))
     first.save(tmp_path / "rows.tif", save_all=True, append_images=others)
     assert np.array_equal(every_band(tmp_path / "rows.tif"), pixels)
+    first, *others = map(Image.fromarray, pixels := noise(40, "u2", (33, 33)))
+    first.save(tmp_path / "cube.tif", save_all=True, append_images=others)
+    assert np.array_equal(every_band(tmp_path / "cube.tif"), pixels)
     path = write_tiff(tmp_path / "a.tif", LEFT.astype("u1"), palette=[(9, 8, 7), (200, 100, 50)])
     assert every_band(path)[0, 9:11].tolist() == [[200, 100, 50], [9, 8, 7]]
     assert read_mask(path).values[0, 9:11].tolist() == [1, 0]
@@ -145,7 +148,7 @@ def test_the_check_says_the_bands(tmp_path):
     report = report_of(tmp_path / "a", [noise(4, "u1"), empty])
     assert (report.bands, report.dtype, report.findings) == (4, "uint8", ())
     assert report.summary() == "2 train images, typically 40x24, 4 bands of uint8"
-    report = report_of(tmp_path / "b", [np.dstack([noise(3, "u1"), ~LEFT * np.uint8(255)]), empty])
+    report = report_of(tmp_path / "b", [np.dstack([noise(3, "u1"), ~LEFT[:, ::-1] * np.uint8(255)]), empty])
     assert (report.bands, report.findings) == (3, ())
     (warning,) = report_of(tmp_path / "c", [noise(5, "u2"), noise(5, "i2"), noise(4, "u2")]).warnings
     assert (warning.file.name, warning.problem[:34]) == ("2.tif", "is 4 bands of uint16, but 2 of the")
@@ -153,6 +156,15 @@ def test_the_check_says_the_bands(tmp_path):
     assert "alpha channel varies as a band would" in warning.problem and "bands=1,2,3,4" in warning.hint
     with pytest.raises(InputError, match=r"2\.tif: is 3 bands of float32, but must be uint8, as 2 of"):
         report_of(tmp_path / "e", [noise(3, "u1"), noise(3, "u1", seed=1), noise(3, "f4")])
+
+
+@pytest.mark.parametrize(
+    ("suffix", "inside", "said"),
+    [("tif", 20, "varies as a band"), ("png", 20, "varies as a band"), ("tif", 0, "the masks have water")],
+)
+def test_a_mostly_opaque_fourth_band_is_not_lost_in_silence(tmp_path, suffix, inside, said):
+    image = np.dstack([noise(3, "u1"), np.where(LEFT, inside, 255).astype("u1")])
+    assert said in report_of(tmp_path, [image], suffix).warnings[0].problem
 
 
 @pytest.mark.parametrize("bands", [1, 2, 6])

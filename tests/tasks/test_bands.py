@@ -84,6 +84,13 @@ def test_values_far_from_those_of_training_give_a_warning_and_do_not_overflow(tm
         assert np.isfinite(model.predict(np.where(MISSING, -9999, image), probabilities=True)).all()
 
 
+@pytest.mark.parametrize(("usual", "is_said"), [(900, True), (60_000, False)])
+def test_the_greatest_value_may_be_nodata_unless_others_are_near_it(tmp_path, capsys, usual, is_said):
+    pairs = [(np.where(MISSING, 65535, usual).astype("u2"), WATER)] * 2
+    surefoot.train("per_pixel", {"train": pairs}, tmp_path, classes=CLASSES, steps=1, **QUICK)
+    assert ("nodata=65535" in capsys.readouterr().err) == is_said
+
+
 def test_a_saturated_fourth_band_is_not_taken_for_alpha(lakes, tmp_path):
     for seed, file in enumerate(sorted(lakes.glob("images/*/*.tif"))):
         pixels = noise(4, "u1", (32, 32), seed)

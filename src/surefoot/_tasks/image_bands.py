@@ -20,7 +20,7 @@ from surefoot.models._spec import ModelSpec
 
 _IMAGES_MEASURED, _VALUES_MEASURED = 64, 2**23
 _STRETCH = (2, 98)  # percentiles
-_USUAL_NODATA = (-99999, -32768, -32767, -9999, -999)
+_USUAL_NODATA = (-99999, -32768, -32767, -9999, -999, 9999, 32767, 65535)
 _LEAST_NODATA = 0.001  # of a band's values
 _FAR = 10  # in deviations, or as a ratio of two
 _TRANSFORMS_TRIED = 4
@@ -252,11 +252,14 @@ def _is_far(mean: Sequence[float], std: Sequence[float], values: Sequence[np.nda
 
 
 def _undeclared_nodata(values: Sequence[np.ndarray]) -> list[str]:
+    """A saturated sensor also gives the greatest value, but with others near it."""
     for band in values:
-        if (least := band.min()) in _USUAL_NODATA and (fraction := (band == least).mean()) >= _LEAST_NODATA:
-            return [
-                f"{fraction:.1%} of a band is {least:g}. If that marks missing pixels, set nodata={least:g}"
-            ]
+        for end in {band.min().item(), band.max().item()}.intersection(_USUAL_NODATA):
+            is_apart = end < 0 or band[band != end].max(initial=0) < end / 2
+            if is_apart and (fraction := (band == end).mean()) >= _LEAST_NODATA:
+                return [
+                    f"{fraction:.1%} of a band is {end:g}. If that marks missing pixels, set nodata={end:g}"
+                ]
     return []
 
 

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from surefoot.data._bands import number_kind
-from surefoot.data._io.rasters import is_transparency
+from surefoot.data._io.rasters import is_transparency, probes
 from surefoot.data._io.stored_images import ImageFacts, StoredImage, describe_bands
 from surefoot.data._report import Finding
 from surefoot.errors import InputError
 
 _ALPHAS_READ = 3
+_FRACTION_FEATHERED = 0.02  # At most so many pixels lie on the soft edge of what is clear.
 
 
 class Layout(NamedTuple):
@@ -72,17 +75,21 @@ def survey_bands(
 
 
 def _bands_in_alpha(images: list[tuple[Path | str, ImageFacts]]) -> Iterator[Finding]:
-    """A PNG has no other place for a fourth band."""
-    paths = [(Path(image), facts.bands + 1) for image, facts in images if facts.alpha == "unread"]
+    """A PNG has no other place for a fourth band, and one that is mostly saturated looks opaque."""
+    paths = [(Path(image), facts.bands + 1) for image, facts in images if facts.alpha]
     if len(paths) < len(images):
         return
     for path, number in paths[:: max(1, len(paths) // _ALPHAS_READ)]:
         try:
-            values = StoredImage(path, alpha_number=number, any_alpha=True).read()[0][..., -1]
+            image = StoredImage(path, alpha_number=number, any_alpha=True)
+            values = np.concatenate(
+                [image.read(*window)[0][..., -1].ravel() for window in probes(image.size)]
+            )
         except InputError as error:
             yield Finding.of(path, error)
             return
-        if not is_transparency(values):
+        clear, partial = (values == 0).mean(), ((values > 0) & (values < values.max())).mean()
+        if not is_transparency(values) or partial > max(clear, _FRACTION_FEATHERED):
             problem = (
                 f"its alpha channel varies as a band would, but only {number - 1} of its {number} are used"
             )

@@ -20,7 +20,7 @@ _CV_CHANNELS = 4  # Some of OpenCV's functions take no more.
 _FAR, _FRACTION_FAR = 50, 0.01  # Deviations, which at most 0.04% of the measured values can be beyond.
 _PIXELS_JUDGED = 64  # along each side
 _TIFF_SUFFIXES = (".tif", ".tiff")
-_TRAIN_ON_THEM = "To use their own values, train a new run on such images, with bands=auto."
+_TRAIN_ON_THEM = "To use their own values, train a new run with bands=auto, on images of that kind alone."
 
 
 @dataclass(frozen=True)

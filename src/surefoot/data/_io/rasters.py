@@ -104,14 +104,15 @@ class Raster:
         first = shapes.get("SUBDATASET_1_")
         self.pages = sorted(int(pages[f"{key}NAME"].split(":")[1]) for key in shapes if shapes[key] == first)
         self.is_stacked = len(self.pages) > 1 and self.channels == 1 and self.palette is None
-        # tifffile saves an array of (height, width, bands) as a page for each row.
-        self._by_row = self.is_stacked and self.size[1] <= _WIDEST_ROW_PAGE < min(
-            len(self.pages), self.size[0]
-        )
+        # tifffile saves an array of (height, width, bands) as a page for each row. Many bands show only
+        # in a square image.
+        count, (tall, wide) = len(self.pages), self.size
+        has_few_bands = wide <= _WIDEST_ROW_PAGE < min(count, tall)
+        self._by_row = self.is_stacked and (has_few_bands or _WIDEST_ROW_PAGE < count == tall != wide)
         if self._by_row:
-            self.size, self.channels = (len(self.pages), self.size[0]), self.size[1]
+            self.size, self.channels = (count, tall), wide
         elif self.is_stacked:
-            self.channels = len(self.pages)
+            self.channels = count
         if self.size[0] * self.size[1] > MAX_RASTER_PIXELS:
             problem = f"has more than the limit of {MAX_RASTER_PIXELS:,} pixels"
             raise InputError(problem, source=path, hint="Cut it into tiles.")

@@ -149,6 +149,7 @@ def check(
     findings = [
         *scan.failures,
         *band_findings,
+        *_classes_on_nodata(checked, class_pixels),
         *find_leaks(run, contents, "image"),
         *_unknown_labels(checked, scan),
         *_shifting_palettes(checked, scan),
@@ -232,6 +233,18 @@ def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     histogram = np.array(Image.fromarray(values).histogram())  # bincount would first copy to int64
     present = np.flatnonzero(histogram)
     return present, histogram[present]
+
+
+def _classes_on_nodata(
+    dataset: SegmentationDataset, counted: dict[str, tuple[int, ...]]
+) -> Iterator[Finding]:
+    counts = zip(
+        dataset.classes, dataset._mask_pixels.get("train", ()), counted.get("train", ()), strict=False
+    )
+    if lost := [name for name, labelled, left in counts if labelled and not left]:
+        problem = f"the training images are nodata or clear wherever the masks have {first_few(lost)}"
+        hint = "If that value is real, set another with nodata=. If alpha is a band, name it in bands=."
+        yield Finding("warning", dataset._source, problem, hint)
 
 
 def _count_missing(mask: np.ndarray, values: np.ndarray, missing: Missing) -> list[int]:
