@@ -105,6 +105,11 @@ def test_a_masks_nodata_is_unlabelled_unless_it_could_be_a_class(tmp_path, dtype
     assert read_mask(path).values[0, 9:11].tolist() == [expected, 3]
 
 
+def test_a_colour_mask_from_opencv_may_have_a_clear_background(tmp_path):
+    cv2.imwrite(tmp_path / "a.tif", LEFT[..., None] * np.array([1, 2, 3, 255], "u1"))
+    assert read_mask(tmp_path / "a.tif").values[0, 9:11].tolist() == [0x030201, 0]
+
+
 def test_rgb_is_never_a_silent_loss(tmp_path):
     planar = write_tiff(tmp_path / "a.tif", pixels := noise(3, "u2"), interleave="band", photometric="RGB")
     assert np.array_equal(read_image(planar), pixels >> 8)

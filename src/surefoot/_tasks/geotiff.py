@@ -39,7 +39,7 @@ class Legend(NamedTuple):
 
     classes: Sequence[str]
     values: Sequence[int]
-    palette: Sequence[Sequence[int]]
+    palette: Sequence[tuple[int, int, int]]
 
     @property
     def nodata(self) -> int:

@@ -124,7 +124,8 @@ def mask_window(raster: Raster, rows: slice = ALL, columns: slice = ALL) -> RawM
         problem = "holds several pages" if len(raster.pages) > 1 else f"has {raster.channels} bands"
         raise InputError(problem, source=path, hint=_ONE_MASK)
     values = raster.read(rows, columns)
-    if raster.channels in (2, 4) and not raster.alpha and (values[..., -1] != 255).any():  # or it is opaque
+    alphas = (255,) if raster.channels == 2 else (0, 255)  # OpenCV writes alpha with no tag.
+    if raster.channels in (2, 4) and not raster.alpha and not np.isin(values[..., -1], alphas).all():
         raise InputError(f"has {raster.channels} bands", source=path, hint=_ONE_MASK)
     if values.dtype not in (np.uint8, np.uint16):
         is_class = nodata is None or 0 <= nodata <= MAX_VALUE
