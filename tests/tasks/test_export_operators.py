@@ -16,6 +16,7 @@ from surefoot._tasks.exporting.script import DOMAIN
 from surefoot._tasks.exporting.substitutes import _halve_with_same_padding
 from surefoot._tasks.exporting.tracing import inlined, trace
 from surefoot._tasks.rotated import _resized
+from surefoot.data._bands import Bands
 from surefoot.data._io.images import PAD_COLOUR
 from tests.ops.specs import SPECS
 from tests.ops.tester.spec import Call
@@ -122,7 +123,7 @@ def test_images_are_resized_and_padded_as_in_predict(factor):
     session = session_of(onnx.helper.make_model(graph, ir_version=10))
     for size in (1, 1), (3, 40), (64, 96), (203, 157):
         image = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
-        (found,), resized = session.run(None, {"image": image}), _resized(image, factor)
+        (found,), resized = session.run(None, {"image": image}), _resized(image, factor, Bands())
         expected = np.full((*(side + -side % 32 for side in resized.shape[:2]), 3), PAD_COLOUR)
         expected[: len(resized), : resized.shape[1]] = resized
         errors = np.abs(found.reshape(3, *expected.shape[:2]).transpose(1, 2, 0) - expected)
