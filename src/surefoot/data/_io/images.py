@@ -59,7 +59,7 @@ def read_image(path: str | os.PathLike[str], *, bands: Literal["rgb", "all"] = "
         >>> _ = Path("grey.pgm").write_text("P2 2 1 255 0 200")
         >>> read_image("grey.pgm").tolist()
         [[[0, 0, 0], [200, 200, 200]]]
-        >>> _ = Path("deep.pgm").write_text("P2 2 1 65535 7700 7900")
+        >>> _ = Path("deep.pgm").write_text("P2 2 1 65535 7700 7900\\n")
         >>> read_image("deep.pgm", bands="all").tolist()
         [[[7700], [7900]]]
     """
