@@ -57,7 +57,7 @@ PAST = {
     "dota.txt": (LINES, 0, dota),
     "kitti.txt": (LINES, 0, read_objects),
     "boxes.txt": (LINES, 0, read_boxes),
-    "classes.txt": (b"", text.MAX_TEXT_BYTES + 1, classes.read_class_names),
+    "classes.txt": (b"", text.MAX_TEXT_BYTES + 1, classes.read_classes),
     "all.json": (b"", text.MAX_WHOLE_SPLIT_BYTES + 1, coco_json.read_coco),
     "a.xml": (b"<annotation>", voc.MAX_BYTES + 1, voc.parse),
     "Task1_a.txt": (b"", text.MAX_WHOLE_SPLIT_BYTES + 1, lambda path: read_results(path.parent)),

@@ -22,7 +22,7 @@ from surefoot._guard.replay import replay_call
 from surefoot._stored import load_json, load_tensors
 from surefoot.compat._weights.config_text import parse_config
 from surefoot.data import read_image, read_points
-from surefoot.data._classes import read_class_names
+from surefoot.data._classes import read_classes
 from surefoot.data._io.clouds import read_point_labels
 from surefoot.data._io.georeference import read_auxiliary, read_projection, read_world_file
 from surefoot.data._io.images import image_size, read_mask, verify_image
@@ -138,13 +138,13 @@ FILES = {
         "a 0.5 10 10 40 10 40 20 10 20",
         lambda path: finite(*read_results(path.parent)["ship"][3:]),
     ),
-    "numbered.txt": ("id,name\n0,ship\n1,small car\n2,bus", read_class_names),
+    "numbered.txt": ("id,name\n0,ship\n1,small car\n2,bus", read_classes),
     "labelmap.txt": ("# label:color_rgb:parts:actions\nbackground:0,0,0::\ncar:9,8,7::\n", read_class_list),
     "class_names.txt": ("_background_\ncar", read_class_list),
     "_classes.csv": ("Pixel Value, Class\n0, background\n1, car", read_class_list),
     "label_colors.txt": ("0 0 0 background\n9 8 7 car", read_class_list),
     "mask.npy": (lidar.npy(np.eye(3, dtype=np.int32)), read_mask_file),
-    "names.txt": ("ship 0\nsmall car 1\n", read_class_names),
+    "names.txt": ("ship 0\nsmall car 1\n", read_classes),
     **{f"points_{kind}.txt": (text, read) for kind, (read, text, _) in POINT_FILES.items()},
     **{name: (write(POINTS[:24]), cloud) for name, write in CLOUDS.items()},
     **{name: (write(), cloud) for name, write in MORE_CLOUDS.items()},

@@ -1,7 +1,7 @@
 import pytest
 
 from surefoot import InputError
-from surefoot.data._classes import read_class_names
+from surefoot.data._classes import read_classes
 from surefoot.data._io.text import read_lines
 from surefoot.data._segmentation.class_list import read_class_list
 from tests.data import trees
@@ -148,7 +148,7 @@ def test_empty_split_list_is_an_error(tmp_path):
 )
 def test_every_form_of_a_list_of_names_gives_the_same_numbers(tmp_path, text):
     (tmp_path / "classes.txt").write_text(text)
-    assert read_class_names(tmp_path / "classes.txt") == ("mask", "small car")
+    assert tuple(read_classes(tmp_path / "classes.txt").values()) == ("mask", "small car")
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_every_form_of_a_list_of_names_gives_the_same_numbers(tmp_path, text):
 )
 def test_a_number_may_be_part_of_a_name(tmp_path, names):
     (tmp_path / "classes.txt").write_text("\n".join(names))
-    assert read_class_names(tmp_path / "classes.txt") == names
+    assert tuple(read_classes(tmp_path / "classes.txt").values()) == names
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_number_may_be_part_of_a_name(tmp_path, names):
 def test_a_list_that_could_shift_the_classes_is_refused(tmp_path, text, cause):
     (tmp_path / "classes.txt").write_text(text)
     with pytest.raises(InputError, match=cause):
-        read_class_names(tmp_path / "classes.txt")
+        read_classes(tmp_path / "classes.txt")
 
 
 def test_a_first_class_called_mask_is_not_a_header(tmp_path):

@@ -92,8 +92,3 @@ class Normalizer:
             if self._for_float16:
                 normalised.clamp_(-_FARTHEST_IN_HALVES, _FARTHEST_IN_HALVES)
         return normalised.permute(0, 3, 1, 2)
-
-
-def normalizer_of(task: Any) -> Normalizer:
-    is_half = task.settings.arithmetic(task.device, training=True) == "float16"
-    return Normalizer(task.device, task.description["mean"], task.description["std"], for_float16=is_half)

@@ -1,7 +1,7 @@
 """Predicting on a raster that is read by window, in memory that does not grow with it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import compress, pairwise, product
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,11 @@ from surefoot._tasks.detection import select
 from surefoot._tasks.geotiff import BLOCK, Block
 from surefoot._tasks.tiles import merge_tiles, plan_tiles
 from surefoot.data._bands import Windows
+from surefoot.data._check import Progress
 from surefoot.data._io.stored_images import raster_of
 from surefoot.data._rotated.dataset import on_nodata
 from surefoot.errors import InputError
 from surefoot.structures import Detections
-
-Progress = Callable[[int, int], None]
 
 MAX_SIDE = 10**6  # libpng writes none longer.
 MOST_VALUES_WHOLE = 2**26  # 4,096 x 4,096 pixels of up to four bands.

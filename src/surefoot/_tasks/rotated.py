@@ -1,7 +1,7 @@
 """Detection of rotated boxes, in images of any size."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -21,13 +21,11 @@ from surefoot._tasks.drawing import draw_boxes, side_by_side
 from surefoot._tasks.image_bands import (
     ImageSettings,
     band_facts,
-    contract_for,
     fit_bands,
-    inherited_bands,
-    run_bands,
 )
 from surefoot._tasks.image_results import BoxWriter, outlines_of
-from surefoot._tasks.inputs import corner_of, given_image, normalizer_of, pixels_in
+from surefoot._tasks.image_task import ImageTask
+from surefoot._tasks.inputs import corner_of, given_image, pixels_in
 from surefoot._tasks.large_rasters import detect, is_scored_by_window, with_data
 from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
@@ -161,7 +159,7 @@ class Tiled(NamedTuple):
         return _padded_size(self.tiling)
 
 
-class RotatedDetection(Detection):
+class RotatedDetection(ImageTask, Detection):
     name, noun = "rotated", "image"
     settings_type = RotatedSettings
     box_width = 5
@@ -173,10 +171,6 @@ class RotatedDetection(Detection):
     training_advice = "Lower --batch-size or crop=."
     inference_advice = "Lower tile= or resize=."
     backbone_lr_scales = (1.0, 0.25)
-
-    @classmethod
-    def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
-        return inherited_bands(settings, start, dataset)
 
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
@@ -192,12 +186,6 @@ class RotatedDetection(Detection):
         settings = replace(settings, resize=resize, crop=settings.crop or crop)
         return Fit(settings, description, options, statistics, warnings)
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.bands = run_bands(self.description, self.settings)
-        self.contract = contract_for(self.contract, self.bands)  # type: ignore[misc]
-        self._normalize = normalizer_of(self)
-
     def training_data(self, source: Source) -> TrainingData:
         self.world.together(lambda: source.use_cache(self.settings.cache("decoded"), self.terminal))
         return RotatedData(source, self.settings)
@@ -206,7 +194,7 @@ class RotatedDetection(Detection):
         return (24, 6000) if self.settings.pretrained else (72, 18000)
 
     def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return self.losses(network(self._normalize(batch["images"]), batch["boxes"], batch["labels"]))
+        return self.losses(network(self.normalize(batch["images"]), batch["boxes"], batch["labels"]))
 
     def facts(self, data: TrainingData) -> dict[str, str]:
         (height, width), factor = self.settings.crop, self.settings.factor
@@ -215,9 +203,6 @@ class RotatedDetection(Detection):
 
     def pixels(self, sample: Sample) -> int:
         return round(pixels_in(sample) * max(self.settings.factor, 1) ** 2)
-
-    def note_given(self, values: Mapping[str, object]) -> None:
-        self.bands = run_bands(self.description, self.settings, is_given="bands" in values)
 
     def preprocess(self, sample: Sample) -> Tiled:
         if not isinstance(sample, BoxSample):
@@ -278,12 +263,9 @@ class RotatedDetection(Detection):
                 height, width = part.shape[:2]
                 tile[:height, :width] = part
                 tile[height:] = tile[:, width:] = self.bands.padding
-            images = self._normalize(torch.from_numpy(tiles).to(self.device))
+            images = self.normalize(torch.from_numpy(tiles).to(self.device))
             for found in self.detect(images, [corner_of(images)]):
                 yield select(found, found.boxes[:, 2:4].amin(1) >= _LEAST_SIDE)
-
-    def samples(self, dataset: Any, split: str) -> Sequence[Any]:
-        return dataset._with_bands(self.bands).split(split)
 
     def why_not_scored(self, dataset: Any, split: str) -> str | None:
         if all(sample.difficult.all() for sample in dataset.split(split)):

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 
 from surefoot import ops
 from surefoot._engine.loader import Batch, TrainingData
-from surefoot._engine.task import Fit, Legend, Task, Writer
+from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison
-from surefoot._tasks.image_bands import band_facts, contract_for, fit_bands, inherited_bands, run_bands
+from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
-from surefoot._tasks.inputs import corner_of, given_image, normalizer_of, pixels_in, stacked
+from surefoot._tasks.image_task import ImageTask
+from surefoot._tasks.inputs import corner_of, given_image, pixels_in, stacked
 from surefoot._tasks.large_rasters import is_scored_by_window, segment
 from surefoot._tasks.segmentation_batches import (
     STRIDE,
@@ -53,7 +54,7 @@ class _Unread(NamedTuple):
     mask: Any
 
 
-class Segmentation(Task):
+class Segmentation(ImageTask):
     name, noun, targets = "segmentation", "image", "masks"
     settings_type = SegmentationSettings
     contract = (
@@ -65,10 +66,6 @@ class Segmentation(Task):
     backbone_lr_scales = (1.0, 0.1)
     most_threads = 8
     has_random_samples = gives_probabilities = True
-
-    @classmethod
-    def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
-        return inherited_bands(settings, start, dataset)
 
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
@@ -93,9 +90,6 @@ class Segmentation(Task):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.bands = run_bands(self.description, self.settings)
-        self.contract = contract_for(self.contract, self.bands)  # type: ignore[misc]
-        self.normalize = normalizer_of(self)
         self.align_corners = bool(getattr(self.model, "align_corners", False))
         self._palette = [tuple(colour) for colour in self.description["palette"]]
         self._ignore_index = self.description["ignore_index"]
@@ -206,9 +200,6 @@ class Segmentation(Task):
 
     # Predicting.
 
-    def note_given(self, values: Mapping[str, object]) -> None:
-        self.bands = run_bands(self.description, self.settings, is_given="bands" in values)
-
     def preprocess(self, sample: Sample) -> Any:
         if isinstance(sample, MaskSample):
             if is_scored_by_window(self, sample):
@@ -291,9 +282,6 @@ class Segmentation(Task):
         )
 
     # Scoring, drawing and files.
-
-    def samples(self, dataset: Any, split: str) -> Sequence[Any]:
-        return dataset._with_bands(self.bands).split(split)
 
     def metric(self, dataset: Any, split: str) -> Metric:
         return MeanIoU(self.classes, ignore_index=dataset.ignore_index, align_corners=self.align_corners)

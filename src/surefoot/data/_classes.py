@@ -53,10 +53,6 @@ def require_few_classes(classes: Sequence[str], source: Path | str) -> None:
         raise InputError(f"has more than the limit of {MAX_CLASSES:,} classes", source=source)
 
 
-def read_class_names(path: Path) -> tuple[str, ...]:
-    return tuple(read_classes(path).values())
-
-
 def read_classes(path: Path, *, merged: bool = False) -> dict[int, str]:
     """By number, in order. One name a line: each has its number, before or after it, or they count from 0.
 
@@ -129,14 +125,6 @@ def by_number(numbered: Iterable[tuple[int, str]], source: Path, *, merged: bool
         checked_names(list(dict.fromkeys(names.values())), source)
         return {number: names[number] for number in numbers}
     return dict(zip(numbers, checked_names([names[number] for number in numbers], source), strict=True))
-
-
-def in_number_order(numbered: Sequence[tuple[int, str]], source: Path) -> list[str]:
-    names = dict(numbered)
-    if missing := [number for number in range(len(numbered)) if number not in names]:
-        hint = "Number the classes from 0, without gaps or repeats."
-        raise InputError(f"has no class with the number {missing[0]}", source=source, hint=hint)
-    return [names[number] for number in range(len(numbered))]
 
 
 def checked_names(names: Sequence[str], source: Path | str) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ from surefoot.errors import InputError
 
 LIST_FOLDERS = ("imagesets", "splits")
 NOT_LABELS = frozenset({CLASS_LIST, "readme.txt", *(f"{name}.txt" for name in SPLIT_NAMES)})
+CHOOSE_SPLITS = "To choose them yourself, use train and val folders, or list their names in val.txt."
 
 _NEAR_DEPTH = 2
 SAMPLE_FOLDER = re.compile(
@@ -133,6 +134,11 @@ def split_folders(parent: Path) -> dict[str, Path]:
             names = first_few([splits[split].name, found[name].name])
             raise InputError(f"has two {split} folders: {names}", source=parent, hint="Keep one of them.")
     return splits
+
+
+def root_and_splits(root: Path) -> list[Path]:
+    """For recognising, so unlike `split_folders` it does not mind two folders of one split."""
+    return [root, *(path for name, path in subfolders(root).items() if name in SPLIT_NAMES)]
 
 
 def split_roots(root: Path, inner: Iterable[str]) -> dict[str, Path]:

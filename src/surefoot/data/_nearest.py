@@ -34,7 +34,6 @@ class Layout:
     name: str
     task: str
     layout: str
-    priority: int
     parts: Mapping[str, re.Pattern[str]] = field(hash=False)
 
 

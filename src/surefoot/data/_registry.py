@@ -32,6 +32,7 @@ _GIVE_FOLDER = "Give the dataset's folder; unpack it first if it is an archive."
 class Format(Layout):
     """With the functions that find and read it."""
 
+    priority: int
     recognise: Callable[[Path], bool]
     read: Callable[[Path], Dataset]
     folders: frozenset[str]
@@ -101,8 +102,8 @@ def register_format(
         name.lower(),
         task,
         layout,
-        priority,
         {part: re.compile(pattern) for part, pattern in (parts or {}).items()},
+        priority,
         recognise,
         read,
         names,

@@ -9,6 +9,7 @@ import onnx
 from torch import nn
 
 from surefoot._engine.user_code import blaming
+from surefoot._tasks.image_task import ImageTask
 from surefoot.data._bands import Bands, resized
 from surefoot.errors import InputError
 
@@ -25,7 +26,7 @@ class Trial:
 
         self._name, changed = task.spec.name, replace(task.settings, precision="float32", **settings)
         self._task = type(task)(task.spec, model, changed, task.description, task.world, task.terminal)
-        if hasattr(task, "bands"):  # A file takes the bands that have been chosen.
+        if isinstance(self._task, ImageTask):  # A file takes the bands that have been chosen.
             self._task.bands = task.bands.after_reading()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4  # Its errors are raised too.

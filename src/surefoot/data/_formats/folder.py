@@ -7,7 +7,7 @@ from pathlib import Path
 from surefoot.data._classes import CLASS_LIST
 from surefoot.data._io.folders import entries, find_file, first_folder, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES
-from surefoot.data._listing import SPLIT_NAMES, split_folders, split_roots
+from surefoot.data._listing import SPLIT_NAMES, root_and_splits, split_folders, split_roots
 from surefoot.data._registry import register_format
 from surefoot.data._segmentation.choosing_labels import listed_or_inferred
 from surefoot.data._segmentation.pairing import IMAGE_FOLDERS, IMAGE_PATTERN, MaskFiles
@@ -23,7 +23,7 @@ _FOLDERS = frozenset(
 
 
 def recognise(root: Path) -> bool:
-    parts = [root, *(path for name, path in subfolders(root).items() if name in SPLIT_NAMES)]
+    parts = root_and_splits(root)
     if any(first_folder(part, IMAGE_FOLDERS) and _masks_in(part) for part in parts):
         return True
     return any(_masks_beside(part) for part in parts[1:])

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from surefoot.data._io.folders import entries, first_folder, subfolders
-from surefoot.data._listing import SPLIT_NAMES, split_folders
+from surefoot.data._io.folders import entries, first_folder
+from surefoot.data._listing import root_and_splits, split_folders
 from surefoot.data._registry import register_format
 from surefoot.data._segmentation.choosing_labels import listed_or_inferred
 from surefoot.data._segmentation.class_list import find_class_lists
@@ -14,7 +14,7 @@ _ENDING = "_mask"
 
 
 def recognise(root: Path) -> bool:
-    parts = [root, *(path for name, path in subfolders(root).items() if name in SPLIT_NAMES)]
+    parts = root_and_splits(root)
     return any(map(_holds_pairs, map(_images_of, parts)))
 
 

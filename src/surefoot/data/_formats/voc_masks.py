@@ -9,7 +9,13 @@ from pathlib import Path
 from surefoot.data._formats import folder as plain
 from surefoot.data._io.folders import find_file, first_folder, folder_at, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, pack_colour
-from surefoot.data._listing import SPLIT_NAMES, FileIndex, find_lists, listed_names, split_folders
+from surefoot.data._listing import (
+    FileIndex,
+    find_lists,
+    listed_names,
+    root_and_splits,
+    split_folders,
+)
 from surefoot.data._registry import register_format
 from surefoot.data._report import Finding
 from surefoot.data._segmentation import MaskScan
@@ -38,7 +44,7 @@ _BENCHMARK_NAME = re.compile(r"20(0[7-9]|1[0-2])_[0-9]{6}")
 
 
 def recognise(root: Path) -> bool:
-    parts = [root, *(path for name, path in subfolders(root).items() if name in SPLIT_NAMES)]
+    parts = root_and_splits(root)
     return any(first_folder(part, _IMAGE_FOLDERS) and _masks_in(part) for part in parts)
 
 

@@ -11,7 +11,7 @@ from surefoot.data._check import Check, Scanner
 from surefoot.data._classes import class_key
 from surefoot.data._cloud_checks import seem_degrees
 from surefoot.data._io.columns import Columns
-from surefoot.data._lidar.dataset import Frame, LidarDataset, all_boxes, reading_digest
+from surefoot.data._lidar.dataset import GREATEST_YAW, Frame, LidarDataset, all_boxes, reading_digest
 from surefoot.data._report import Finding
 from surefoot.data._samples import Given
 
@@ -67,7 +67,7 @@ def doubts(run: Check, dataset: LidarDataset, kept: KeptFrames) -> Iterator[Find
 
 def _other_kind(frames: Sequence[Frame]) -> str | None:
     boxes = all_boxes(frames)[0]
-    if turned := [one for one in frames if one.objects and np.abs(_written(one)[:, 6]).max() > 4 * np.pi]:
+    if turned := [one for one in frames if one.objects and np.abs(_written(one)[:, 6]).max() > GREATEST_YAW]:
         return f"rotation_y seems to be in degrees, not radians: it is past 4 pi in {turned[0].files[1].name}"
     are_numbered = all(frame.lines and all(name.isdecimal() for _, name in frame.lines) for frame in frames)
     if len(boxes) < _LEAST_WINS or not are_numbered:

@@ -8,7 +8,8 @@ from pathlib import Path
 from surefoot.data._classes import CLASS_LIST, UNLABELLED_NAMES, WORD, class_lines, name_at
 from surefoot.data._io.folders import comparable, find_file
 from surefoot.data._io.images import MAX_VALUE, Colour, unpack_colour
-from surefoot.data._io.text import PADDING, Line, read_lines
+from surefoot.data._io.text import PADDING, Line
+from surefoot.data._listing import listed_names
 from surefoot.errors import InputError
 
 # The first that a dataset has is used, so a classes.txt of the user's outranks what a tool wrote.
@@ -113,14 +114,14 @@ def _roboflow(path: Path) -> list[ListedClass]:
 
 def _labelme(path: Path) -> list[ListedClass]:
     """labelme2voc's holds bare names, from 0, which may end in numbers. People also write their own."""
-    lines = _uncommented(path)
+    lines = listed_names(path)
     if not lines or lines[0].text != "_background_":
         return _free_form(path)
     return [ListedClass(line, line.text, value, voc_colour(value)) for value, line in enumerate(lines)]
 
 
 def _cvat_labelmap(path: Path) -> list[ListedClass]:
-    lines, entries = _uncommented(path), []
+    lines, entries = listed_names(path), []
     if not any(line.text.count(":") > 1 or line.text.count(",") > 1 for line in lines):
         return _free_form(path)
     for line in lines:
@@ -139,18 +140,13 @@ def _cvat_labelmap(path: Path) -> list[ListedClass]:
 
 def _label_colours(path: Path) -> list[ListedClass]:
     """CVAT's list for CamVid and Cityscapes. All that follows the colour is the name."""
-    lines = _uncommented(path)
+    lines = listed_names(path)
     if len(matches := [one for line in lines if (one := _COLOUR_AND_NAME.fullmatch(line.text))]) < len(lines):
         return _free_form(path)
     return [
         ListedClass(line, " ".join(one[4].split()), None, (int(one[1]), int(one[2]), int(one[3])))
         for line, one in zip(lines, matches, strict=True)
     ]
-
-
-def _uncommented(path: Path) -> list[Line]:
-    lines = (line._replace(text=line.text.strip(PADDING)) for line in read_lines(path))
-    return [line for line in lines if line.text and line.text[0] != "#"]
 
 
 _TOOLS = {

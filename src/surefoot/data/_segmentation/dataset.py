@@ -145,7 +145,7 @@ class MaskSample(ImageSample):
     def for_cropping(self) -> tuple[Windows, Any]:
         """Its image and its mask, which may be read only as they are indexed."""
         if self._cache and not self._is_read_by_window():
-            mask, pixels = self._both()
+            mask, pixels = self._cache.load(self._cache_key, self._decode)
             return Windows.of(pixels, self._bands), mask
         image = self.windows()
         size = image.shape[:2]

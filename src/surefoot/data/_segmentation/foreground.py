@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.data._io.images import unpack_colour
-from surefoot.data._report import Finding, Severity
+from surefoot.data._report import Finding, Severity, counted
 from surefoot.data._segmentation.dataset import SegmentationDataset
 from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap
 
@@ -81,7 +81,7 @@ def _ignored_white(label_map: LabelMap, masks: Sequence[Histogram], white: int) 
     if is_slight and 2 * sum(map(has_small_object, whites)) <= len(whites) + 1:
         stray = next(mask for mask in masks if objects_in(mask))
         value, count = next(iter(objects_in(stray).items()))
-        name, pixels = classes[label_map.meanings[value]], f"{count:,} pixel{'s' * (count != 1)}"
+        name, pixels = classes[label_map.meanings[value]], counted(count, "pixel")
         cause = f"the value {value} ({name!r}) is all but absent, with {pixels} here"
         return finding("error", stray, cause, f"{value} is probably a slip, and {white} the foreground")
     bare = [mask for mask in whites if not objects_in(mask)]

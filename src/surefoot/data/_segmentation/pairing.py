@@ -10,7 +10,7 @@ from typing import Any, Self
 from surefoot.data._io.folders import comparable, name_under, named_files
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import PADDING, Line, read_lines
-from surefoot.data._listing import SPLIT_NAMES, Listing, find_lists
+from surefoot.data._listing import CHOOSE_SPLITS, SPLIT_NAMES, Listing, find_lists
 from surefoot.data._report import Findings, counted
 from surefoot.data._segmentation.dataset import Pair
 from surefoot.data._segmentation.label_map import LabelMap
@@ -18,7 +18,6 @@ from surefoot.errors import InputError
 
 IMAGE_FOLDERS = ("images", "image", "imgs", "img", "img_dir")
 IMAGE_PATTERN = rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})$"
-_HOLD_OUT = "To choose them yourself, use train and val folders, or list their names in val.txt."
 _MASK_ENDINGS = ("_mask", "-mask", "_label", "_labels", "_seg", "_segmentation", "_gt", "_l")
 _NO_MASK = "has no mask"
 _SAME_NAME = "Images and masks are matched by file name."
@@ -109,7 +108,7 @@ class MaskFiles(Listing):
             self.apply_lists(lists)
         self.require_samples(layout)
         if is_flat and not lists:
-            self.splits = self.hold_out(self.splits["train"], "image", _HOLD_OUT)
+            self.splits = self.hold_out(self.splits["train"], "image", CHOOSE_SPLITS)
         return self
 
     def require_samples(self, layout: str) -> Self:

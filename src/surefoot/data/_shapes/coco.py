@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -57,9 +57,9 @@ _OTHER_ANGLES = ("angle", "rotation", "theta")
 
 def kind(root: Path) -> Kind | None:
     """By the ends of its files. None if `root` is not such a dataset, or is only its `annotations`."""
-    if states_angles(root):
+    if any(map(_FIVE_NUMBERS.search, judged := _judged(root))):
         return "rotated"
-    files = [ends for ends in _judged(root) if _OWN_KEYS.search(ends)]
+    files = [ends for ends in judged if _OWN_KEYS.search(ends)]
     shapes = (shape for ends in files for shape in islice(_shapes_in(ends), _OBJECTS_JUDGED))
     return kind_of(shapes) if files else None
 
@@ -88,7 +88,7 @@ def read(root: Path) -> LabelledImages:
     return listing
 
 
-def _judged(root: Path) -> Iterable[bytes]:
+def _judged(root: Path) -> Collection[bytes]:
     name = root.name.lower()
     is_inner = name == "annotations" or (name in _LABEL_FOLDERS and not list_images(root, recursive=True))
     return () if is_inner else _coco_files(root).values()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from surefoot.data._io.folders import comparable, name_under, namesake_error, subfolders, walk
 from surefoot.data._io.images import list_images
-from surefoot.data._listing import SPLIT_NAMES, Listing, find_lists, split_folders, split_roots
+from surefoot.data._listing import CHOOSE_SPLITS, SPLIT_NAMES, Listing, find_lists, split_folders, split_roots
 from surefoot.data._report import Finding, counted, nothing_labelled, shorten
 from surefoot.data._shapes import Drawing, LabelFile, Shape
 from surefoot.data._shapes.lines import label_files
@@ -118,8 +118,7 @@ class LabelledImages(Listing):
             by_image = {entry.image: entry for entry in self.entries()}
             self.splits = self.divide(by_image, lists, "image")
         elif UNSPLIT in self.splits:
-            hint = "To choose them yourself, use train and val folders, or list their names in val.txt."
-            self.splits = self.hold_out(self.splits[UNSPLIT], "image", hint)
+            self.splits = self.hold_out(self.splits[UNSPLIT], "image", CHOOSE_SPLITS)
 
     def entries(self) -> Iterator[Entry]:
         return chain.from_iterable(self.splits.values())
