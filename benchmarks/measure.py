@@ -2,17 +2,28 @@
 
 import gc
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.metadata import version
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
+from filelock import FileLock
+
+_TURN = FileLock(Path(tempfile.gettempdir()) / "surefoot-benchmarks.lock")
 
 
 class Cost(NamedTuple):
     milliseconds: float
     peak_bytes: int
+
+
+def alone() -> AbstractContextManager[Any]:
+    """Benchmarks that warm up side by side take turns in this block, since they would slow each other."""
+    return _TURN
 
 
 def measure(work: Callable[[], object], *, warm_up: int = 3, seconds: float = 0.3, least: int = 5) -> Cost:
@@ -27,12 +38,13 @@ def measure(work: Callable[[], object], *, warm_up: int = 3, seconds: float = 0.
         work()
     torch.cuda.synchronize()
     times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < least or time.perf_counter() < deadline:
-        started = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
+    with alone():
+        deadline = time.perf_counter() + seconds
+        while len(times) < least or time.perf_counter() < deadline:
+            started = time.perf_counter()
+            work()
+            torch.cuda.synchronize()
+            times.append(time.perf_counter() - started)
     return Cost(1000 * statistics.median(times), torch.cuda.max_memory_allocated())
 
 
