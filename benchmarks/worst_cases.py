@@ -23,7 +23,7 @@ import numpy as np
 import torch
 
 import surefoot
-from benchmarks.measure import Table
+from benchmarks.measure import Table, alone
 from surefoot import ops
 
 try:
@@ -142,11 +142,12 @@ def measure(case: Case, size: int, device: str, root: Path) -> Cost:
         work()  # Larger inputs compile other kernels.
         torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
-    before, cpu_started, started = 0.0 if on_gpu else peak(), time.process_time(), time.perf_counter()
-    work()
-    if on_gpu:
-        torch.cuda.synchronize(device)
-    cpu_seconds, seconds = time.process_time() - cpu_started, time.perf_counter() - started
+    with alone():
+        before, cpu_started, started = 0.0 if on_gpu else peak(), time.process_time(), time.perf_counter()
+        work()
+        if on_gpu:
+            torch.cuda.synchronize(device)
+        cpu_seconds, seconds = time.process_time() - cpu_started, time.perf_counter() - started
     return Cost(
         cpu_seconds, peak() - before, seconds, torch.cuda.max_memory_allocated(device) / 1e6 if on_gpu else 0
     )
