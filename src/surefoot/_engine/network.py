@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from surefoot._engine.graphs import Graphs
 from surefoot._engine.settings import Settings
 from surefoot._runtime.internals import child_slots, has_forward_hooks, tree_leaves
 from surefoot.models._spec import is_built_in
@@ -35,13 +36,16 @@ class Network:
 
     Attributes:
         is_lent: The user holds the model, and may change it in ways that leave no trace. So it runs as it is.
+        graphs: Runs functions that call this network, as CUDA graphs if the model is one of our own.
     """
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
         self._model, self._settings, self._device = model, settings, device
         self._lock = threading.Lock()
         self._twin: nn.Module | None = None
+        self._is_traceable: bool | None = None
         self.is_lent = False
+        self.graphs = Graphs(device, lambda: settings.cuda_graph is not False and self._is_known())
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, trial: Sequence[Any] = (), **options: Any) -> Any:
@@ -52,22 +56,29 @@ class Network:
     @contextmanager
     def renewed(self) -> Iterator[None]:
         """A block that sees the model as it is now, and keeps no copy of it for training to carry."""
-        self._twin = None
+        self._forget()
         try:
             yield
         finally:
-            self._twin = None
+            self._forget()
+
+    def _forget(self) -> None:
+        self.graphs.clear()
+        self._twin = self._is_traceable = None
+
+    def _is_known(self) -> bool:
+        if self._is_traceable is None:
+            self._is_traceable = _is_traceable(self._model)
+        return self._is_traceable and not self.is_lent
 
     def _current(self, try_out: Callable[[nn.Module], Any]) -> nn.Module:
-        if self.is_lent:
+        if not self._is_known():
             return self._model
         with self._lock:
             if (twin := self._twin) is None:
-                if _is_traceable(twin := self._model):
-                    plan = _trace(_twin_of(self._model), try_out)
-                    with torch.autocast(self._device.type, enabled=False):
-                        twin = _rewritten(_twin_of(self._model), plan)
-                self._twin = twin
+                plan = _trace(_twin_of(self._model), try_out)
+                with torch.autocast(self._device.type, enabled=False):
+                    twin = self._twin = _rewritten(_twin_of(self._model), plan)
             return twin
 
 

@@ -53,7 +53,7 @@ class Task(ABC):
         has_random_samples: A user's dataset may give another sample each time that it is indexed.
         gives_probabilities: It can predict those of every class, and has the setting `probabilities`.
         custom_loss: The user's, if any.
-        network: What predicts, in place of `model`.
+        network: What predicts, in place of `model`. `graphs` runs it with what comes before and after.
     """
 
     name: ClassVar[str]
@@ -87,6 +87,7 @@ class Task(ABC):
         self.classes = tuple(description["classes"])
         self.threads = min(world.cores, self.most_threads)
         self.network = Network(model, settings, self.device)
+        self.graphs = self.network.graphs
 
     # Before there is a model.
 

@@ -118,6 +118,7 @@ class DeferredChecks:
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.deferred: DeferredChecks | None = None
+        self.own_pages: list[_Page] | None = None
         self.clean_records: dict[torch.device, torch.Tensor] = {}
 
 
@@ -155,6 +156,19 @@ def deferred_checks() -> Iterator[DeferredChecks]:
         checks.wait()
 
 
+@contextmanager
+def own_records() -> Iterator[list[_Page]]:
+    """This thread's operators record on the yielded pages, which the caller reads.
+
+    A CUDA graph that is captured in the block owns its pages, and zeroes them at each replay.
+    """
+    outer, _thread.own_pages = _thread.own_pages, []
+    try:
+        yield _thread.own_pages
+    finally:
+        _thread.own_pages = outer
+
+
 def run_checked(
     kernel: Callable[..., Result], device: torch.device, explain: Explain, *arguments: Any
 ) -> Result:
@@ -162,6 +176,10 @@ def run_checked(
 
     `explain` may be kept for long, so it must not hold tensors.
     """
+    if _is_gpu(device) and (pages := _thread.own_pages) is not None:
+        if not pages or pages[-1].room == 0 or pages[-1].records.device != device:
+            pages.append(_Page(device))
+        return kernel(*arguments, pages[-1].take(explain))
     if _is_gpu(device) and torch.cuda.is_current_stream_capturing():
         return kernel(*arguments, _take_for_capture(device, explain))
     if _thread.deferred is not None:

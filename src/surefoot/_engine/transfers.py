@@ -1,0 +1,52 @@
+"""Copies between the host and the GPU. They go through pinned memory, so the host does not wait for them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# An array or a tensor anywhere, or a list of arrays of one shape, which stands for their stack.
+Input = Tensor | np.ndarray | list[np.ndarray]
+
+_MOST_BYTES_PINNED = 2**26  # A copy. torch keeps pinned memory for good, and the system cannot page it out.
+
+
+def staging(shape: Sequence[int], dtype: torch.dtype | np.dtype, device: torch.device) -> Tensor:
+    """An empty tensor on the host, to fill through `.numpy()`. It goes to `device` with no further copy."""
+    if not isinstance(dtype, torch.dtype):
+        dtype = torch.from_numpy(np.empty(0, dtype)).dtype
+    is_small = int(np.prod(shape)) * dtype.itemsize <= _MOST_BYTES_PINNED
+    return torch.empty(tuple(shape), dtype=dtype, pin_memory=device.type == "cuda" and is_small)
+
+
+def staged(value: Input, device: torch.device) -> Tensor:
+    """`value`, ready for a copy to `device` that does not wait."""
+    if isinstance(value, Tensor) and (value.is_cuda or device.type != "cuda" or value.is_pinned()):
+        return value
+    is_stack = isinstance(value, list)
+    parts = [_as_tensor(part) for part in (value if isinstance(value, list) else [value])]
+    if len(parts) == 1 and (device.type != "cuda" or parts[0].nbytes > _MOST_BYTES_PINNED):
+        stack = parts[0].contiguous()[None]
+    else:
+        stack = staging((len(parts), *parts[0].shape), parts[0].dtype, device)
+        for place, part in enumerate(parts):
+            stack[place].copy_(part)
+    return stack if is_stack else stack[0]
+
+
+def upload(value: Input, device: torch.device) -> Tensor:
+    return staged(value, device).to(device, non_blocking=True)
+
+
+def start_download(tensor: Tensor) -> Tensor:
+    """A copy on the host, which is whole once the stream has come this far."""
+    return tensor.to("cpu", non_blocking=tensor.nbytes <= _MOST_BYTES_PINNED)
+
+
+def _as_tensor(value: Tensor | np.ndarray) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not value.flags.writeable or min(value.strides, default=0) < 0:  # torch takes neither.
+        value = np.array(value, order="C")
+    return torch.from_numpy(value)
