@@ -140,3 +140,54 @@ def test_bad_arguments_are_named(options, argument):
     with pytest.raises(InputError) as caught:
         crop(**{"image": image, "labels": labels} | options)
     assert caught.value.argument == argument
+
+
+@pytest.mark.parametrize(
+    ("options", "views"),
+    [({"vertical_flip": True}, 2), ({"vertical_flip": True, "flip": True}, 4), ({"rotate90": True}, 4)],
+)
+def test_flips_and_right_angles_copy_whole_pixels(options, views):
+    image, labels = coordinates(51, 50)
+    steps = set()
+    for seed in range(40):
+        out_image, out_labels = crop(image, labels, seed, ignore_index=65535, **options)
+        assert np.array_equal(out_image, image[np.divmod(out_labels, 256)])
+        (down,), (across,) = (np.unique(np.diff(out_labels.astype(int), axis=axis)) for axis in (0, 1))
+        steps.add((down, across))
+    assert len(steps) == views
+
+
+@pytest.mark.parametrize("factor", [0.3, 1, 2.5])
+def test_labels_are_rotated_with_the_image_and_within_the_limit(factor):
+    image, labels = coordinates(201, 255)
+    angles = []
+    for seed in range(30):
+        options = {"scale": (factor, factor), "max_rotation": 0.5, "ignore_index": 65535}
+        out_image, out_labels = crop(image, labels, seed, **options)
+        inside = cv2.erode((out_labels != 65535).astype(np.uint8), np.ones((5, 5)), borderValue=0) > 0
+        places = np.stack(np.divmod(out_labels[inside].astype(int), 256), 1)
+        offsets = out_image[inside][:, :2] - places
+        assert np.abs(offsets).max() <= 1 and np.abs(offsets.mean(0)).max() < 0.2
+        linear = np.linalg.lstsq(np.c_[np.argwhere(inside), np.ones(len(places))], places)[0]
+        assert np.hypot(*linear[0]) == pytest.approx(1 / factor, rel=0.02)
+        angles.append(np.arctan2(linear[0, 1], linear[0, 0]))
+    assert -0.51 < min(angles) < -0.3 and 0.3 < max(angles) < 0.51
+
+
+def test_a_small_image_is_never_rotated_out_of_the_crop():
+    image, labels = coordinates(3, 3)
+    for seed in range(60):
+        assert (crop(image, labels, seed, max_rotation=3.14, ignore_index=65535)[1] != 65535).any()
+
+
+@pytest.mark.parametrize("options", [{}, {"max_rotation": 3.14, "rotate90": True, "max_class_fraction": 0.5}])
+def test_crops_seek_a_rare_class(options):
+    image, labels = np.zeros((300, 400, 3), np.uint8), np.zeros((300, 400), np.uint8)
+    labels[:3, -3:], labels[100:, :200] = 1, IGNORE
+
+    def found(**more):
+        return np.mean([(crop(image, labels, seed, **options, **more)[1] == 1).any() for seed in range(50)])
+
+    assert found() < 0.1 and 0.3 < found(rare_class_sampling=0.5) < 0.7 and found(rare_class_sampling=1) == 1
+    assert found(rare_class_sampling=1, class_pixels=[10, 10**6]) < 0.1
+    assert (crop(image, np.full_like(labels, IGNORE), rare_class_sampling=1)[1] == IGNORE).all()

@@ -30,7 +30,14 @@ _SAMPLES_MEASURED = 8
 class SegmentationSettings(ImageSettings):
     ALIASES: ClassVar = {**Settings.ALIASES, "max_class_share": "max_class_fraction"}
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "auxiliary": True}
-    NO_AUGMENTATION: ClassVar = {"scale": (1, 1), "flip": False, "colour_jitter": 0}
+    NO_AUGMENTATION: ClassVar = {
+        "scale": (1, 1),
+        "flip": False,
+        "vertical_flip": False,
+        "rotate90": False,
+        "max_rotation": 0,
+        "colour_jitter": 0,
+    }
 
     lr: float = setting(2e-3, above=0)
     weight_decay: float = setting(0.1, min=0)
@@ -44,8 +51,12 @@ class SegmentationSettings(ImageSettings):
     crop: tuple[int, int] | None = setting(None, min=1, fitted=True)
     scale: tuple[float, float] = setting((0.75, 1.75), above=0)
     flip: bool = True
+    vertical_flip: bool = False
+    rotate90: bool = False
+    max_rotation: float = setting(0.0, min=0, max=3.1416)
     colour_jitter: float = setting(0.3, min=0, max=1)
     max_class_fraction: float = setting(1.0, above=0, max=1)
+    rare_class_sampling: float = setting(0.0, min=0, max=1)
 
     short_side: Literal["auto"] | int | None = setting("auto", min=1, inference=True, fitted=True)
     size_multiple: Literal["auto"] | int = setting("auto", min=1, inference=True, fitted=True)
@@ -82,6 +93,7 @@ class SegmentationData(TrainingData):
 
     def __init__(self, source: Source, settings: SegmentationSettings) -> None:
         self._source, self._settings = source, settings
+        self._class_pixels = np.sum([source.dataset.report.class_pixels[one] for one in source.splits], 0)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -108,6 +120,11 @@ class SegmentationData(TrainingData):
                 flip=settings.flip,
                 ignore_index=ignore_index,
                 max_class_fraction=settings.max_class_fraction,
+                vertical_flip=settings.vertical_flip,
+                rotate90=settings.rotate90,
+                max_rotation=settings.max_rotation,
+                rare_class_sampling=settings.rare_class_sampling,
+                class_pixels=self._class_pixels,
                 out_image=images[slot],
                 out_labels=labels[slot],
             )

@@ -217,6 +217,11 @@ def check_fraction(source: str, name: str, value: Any) -> None:
         raise _bad_argument(source, name, value, "from 0 to 1")
 
 
+def check_angle(source: str, name: str, value: Any) -> None:
+    if not (isinstance(value, Real) and 0 <= float(value) <= 3.1416):
+        raise _bad_argument(source, name, value, "in radians, from 0 to pi")
+
+
 def holds(value: Any, kind: type, count: int) -> bool:
     is_sized = isinstance(value, tuple | list) and len(value) == count
     return is_sized and all(isinstance(one, kind) for one in value)

@@ -1,9 +1,11 @@
-"""Random scaling, cropping and flipping of an image with its labels.
+"""Random scaling, cropping, flipping and rotation of an image with its labels.
 
 The window is chosen in the source, in whole pixels, and only it is read and resized. The cost therefore
 follows the crop size and the scale, never the size of the image.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
@@ -14,11 +16,13 @@ from surefoot.data._bands import Bands, Windows, resized
 from surefoot.data._dataset import Sample
 from surefoot.data._samples import as_bands, naming
 from surefoot.data._segmentation.dataset import as_mask, size_error
-from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
+from surefoot.data.transforms._basic import check_angle, check_fraction, check_scale, check_size, read_sample
+from surefoot.data.transforms._warping import seen_window, warp_image, warp_labels
 from surefoot.errors import InputError
 
 _WINDOW_TRIES = 10
 _PROBES_PER_AXIS = 24
+_SIDE_SEARCHED = 2048
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,11 @@ class RandomScaledCrop:
         scale: The range of the factor by which the image is enlarged.
         flip: Mirror half of the crops.
         max_class_fraction: Up to ten places are tried, for one where no class covers more than this.
+        vertical_flip: Flip half of the crops upside down.
+        rotate90: Rotate each by a random multiple of 90 degrees.
+        max_rotation: Rotate each by up to so many radians, either way.
+        rare_class_sampling: The fraction of crops that are placed over a pixel of a rare class. A class is
+            drawn in inverse proportion to its pixels in the mask.
 
     Example:
         >>> sample = surefoot.data.Sample(np.zeros((48, 64, 3), np.uint8), np.ones((48, 64), np.uint8))
@@ -47,11 +56,17 @@ class RandomScaledCrop:
     scale: tuple[float, float] = (0.5, 2.0)
     flip: bool = True
     max_class_fraction: float = 1.0
+    vertical_flip: bool = False
+    rotate90: bool = False
+    max_rotation: float = 0.0
+    rare_class_sampling: float = 0.0
 
     def __post_init__(self) -> None:
         check_size("RandomScaledCrop", self.size)
         check_scale("RandomScaledCrop", self.scale)
         check_fraction("RandomScaledCrop", "max_class_fraction", self.max_class_fraction)
+        check_angle("RandomScaledCrop", "max_rotation", self.max_rotation)
+        check_fraction("RandomScaledCrop", "rare_class_sampling", self.rare_class_sampling)
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, "RandomScaledCrop", "image", "mask")
@@ -90,6 +105,11 @@ def random_crop(
     flip: bool,
     ignore_index: int,
     max_class_fraction: float = 1.0,
+    vertical_flip: bool = False,
+    rotate90: bool = False,
+    max_rotation: float = 0.0,
+    rare_class_sampling: float = 0.0,
+    class_pixels: Sequence[int] | None = None,
     out_image: np.ndarray,
     out_labels: np.ndarray,
 ) -> None:
@@ -99,24 +119,75 @@ def random_crop(
     mirrored half of the time if `flip`. A scaled image smaller than that lands at a random place among
     padding and `ignore_index`. Up to ten windows are tried for one in which no class has more than
     `max_class_fraction` of the labelled pixels; failing that, the most balanced is taken.
+    `RandomScaledCrop` describes the rest. If given, `class_pixels` tells how rare each class is.
     """
     image = image if isinstance(image, Windows) else Windows.of(image, Bands.of(image))
     _check(image, labels, size, scale, out_image, out_labels)
     labels = np.asarray(labels) if isinstance(labels, np.memmap) else labels  # which is slow to slice
+    # What is switched off draws nothing, so that stored runs resume on the batches that they would have had.
     factor = rng.uniform(*scale)
+    quarters = int(rng.integers(4)) if rotate90 else 0
+    angle = quarters * math.pi / 2 + (rng.uniform(-max_rotation, max_rotation) if max_rotation else 0)
+    is_sought = rare_class_sampling and rng.random() < rare_class_sampling
+    focus = _rare_pixel(labels, rng, ignore_index, class_pixels) if is_sought else None
+    frame = size[::-1] if quarters % 2 else size
     halvings = _halvings(factor, min(labels.shape))
-    height, width = (_span(*sides, factor, halvings) for sides in zip(labels.shape, size, strict=True))
-    window = _choose_window(labels, height.source, width.source, rng, ignore_index, max_class_fraction)
-    place = _random_window(size, height.target, width.target, rng)
+    height, width = (_span(*sides, factor, halvings) for sides in zip(labels.shape, frame, strict=True))
+    window = _choose_window(labels, height.source, width.source, rng, ignore_index, max_class_fraction, focus)
+    place = _random_window(frame, height.target, width.target, rng)
     mirrored = flip and rng.random() < 0.5
+    inverted = vertical_flip and rng.random() < 0.5
 
-    (pixels, missing), own = image.read(*window), labels[window]
-    if missing is not None:
-        own = np.where(missing, out_labels.dtype.type(ignore_index), own)
+    if angle:
+        cos, sin = math.cos(angle), math.sin(angle)
+        turn = np.array([[cos, -sin], [sin, cos]]) * (-1 if mirrored else 1, -1 if inverted else 1)
+        linear, sides = factor * turn, np.array(size[::-1])
+        shift = sides / 2 + turn @ (_centre(place) - np.array(frame[::-1]) / 2) - linear @ _centre(window)
+        # Rotating may take the corners out of the crop, and with them all that was to be shown.
+        shown = linear @ (_centre(window) if focus is None else np.add(focus[::-1], 0.5)) + shift
+        shift += shown.clip(min(factor, 1) / 2, sides - min(factor, 1) / 2) - shown
+        window, start = seen_window(labels.shape, linear, shift, size)
+        pixels, own = _read(image, labels, window, out_labels.dtype.type(ignore_index))
+        warp_image(pixels, linear, shift + linear @ start, image.bands.padding, out_image)
+        warp_labels(own, linear, shift + linear @ start, ignore_index, out_labels)
+        return
+    pixels, own = _read(image, labels, window, out_labels.dtype.type(ignore_index))
     _pad_around(out_image, place, np.tile(np.array(image.bands.padding, out_image.dtype), (size[1], 1)))
     _pad_around(out_labels, place, np.full(size[1], ignore_index, out_labels.dtype))
-    _resize_image(image.bands.filled(pixels), out_image[place], halvings, mirrored)
+    _resize_image(pixels, out_image[place], halvings, mirrored)
     _resize_labels(own, out_labels[place], mirrored)
+    if inverted:
+        out_image[...], out_labels[...] = out_image[::-1], out_labels[::-1]
+
+
+def _read(image: Windows, labels: Any, window: tuple[slice, slice], ignored: Any) -> tuple[np.ndarray, ...]:
+    (pixels, missing), own = image.read(*window), labels[window]
+    return image.bands.filled(pixels), own if missing is None else np.where(missing, ignored, own)
+
+
+def _centre(window: tuple[slice, slice]) -> np.ndarray:
+    """As (x, y)."""
+    return np.array([(span.start + span.stop) / 2 for span in window[::-1]])
+
+
+def _rare_pixel(
+    labels: Any, rng: np.random.Generator, ignore_index: int, class_pixels: Sequence[int] | None
+) -> tuple[int, int] | None:
+    """Its row and column. Of a huge mask, only a random part is searched."""
+    height, width = (min(side, _SIDE_SEARCHED) for side in labels.shape)
+    rows, columns = _random_window(labels.shape, height, width, rng)
+    flat = labels[rows, columns].ravel()
+    # Masks are mostly long runs of one class, and those are far quicker to count than pixels.
+    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
+    lengths, values = np.diff(starts, append=flat.size), flat[starts]
+    counts = np.bincount(values, lengths * (values != ignore_index))
+    if not len(present := np.flatnonzero(counts)):
+        return None
+    rarity = 1 / np.maximum(np.asarray(counts if class_pixels is None else class_pixels)[present], 1)
+    lengths = lengths * (values == rng.choice(present, p=rarity / rarity.sum()))
+    run = rng.choice(len(starts), p=lengths / lengths.sum())
+    row, column = divmod(int(starts[run] + rng.integers(lengths[run])), width)
+    return rows.start + row, columns.start + column
 
 
 def _halvings(factor: float, shortest_side: int) -> int:
@@ -134,9 +205,19 @@ def _span(image_side: int, crop_side: int, factor: float, halvings: int) -> _Spa
 
 
 def _random_window(
-    bounds: tuple[int, ...], height: int, width: int, rng: np.random.Generator
+    bounds: tuple[int, ...],
+    height: int,
+    width: int,
+    rng: np.random.Generator,
+    focus: tuple[int, int] | None = None,
 ) -> tuple[slice, slice]:
-    top, left = int(rng.integers(bounds[0] - height + 1)), int(rng.integers(bounds[1] - width + 1))
+    """One that holds the pixel `focus`, if that is given."""
+    top, left = (
+        int(rng.integers(bound - side + 1))
+        if at is None
+        else int(rng.integers(max(at - side + 1, 0), min(at, bound - side) + 1))
+        for bound, side, at in zip(bounds, (height, width), focus or (None, None), strict=True)
+    )
     return slice(top, top + height), slice(left, left + width)
 
 
@@ -147,12 +228,13 @@ def _choose_window(
     rng: np.random.Generator,
     ignore_index: int,
     max_class_fraction: float,
+    focus: tuple[int, int] | None,
 ) -> tuple[slice, slice]:
     if max_class_fraction >= 1 or (height, width) == labels.shape:
-        return _random_window(labels.shape, height, width, rng)
+        return _random_window(labels.shape, height, width, rng, focus)
     tried = []
     for _ in range(_WINDOW_TRIES):
-        window = _random_window(labels.shape, height, width, rng)
+        window = _random_window(labels.shape, height, width, rng, focus)
         fraction = _largest_class_fraction(labels[window], ignore_index)
         if fraction <= max_class_fraction:
             return window

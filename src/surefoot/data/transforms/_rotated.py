@@ -9,20 +9,19 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
 import torch
 
-from surefoot.data._bands import Bands, Windows, in_fours, resized
+from surefoot.data._bands import Bands, Windows
 from surefoot.data._dataset import Sample
 from surefoot.data._rotated.dataset import BoxSample, in_memory, on_nodata
 from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
+from surefoot.data.transforms._warping import UNIT_SQUARE, seen_window, warp_image
 from surefoot.errors import InputError
 from surefoot.ops import box_iou_rotated
 
 _EMPTY_CELLS_A_CROP = 10
 _LEAST_VISIBLE = 0.5
-_UNIT_SQUARE = np.array([[0, 0], [1, 0], [1, 1], [0, 1]])
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def random_crop(
     _check(scale, out, image.bands)
     sample, sides = site.sample, np.array(out.shape[1::-1])
     linear = _random_linear(rng, scale, flip, rotate90, rotate_probability)
-    outline = _UNIT_SQUARE * sample.size[::-1] @ linear.T
+    outline = UNIT_SQUARE * sample.size[::-1] @ linear.T
     focus = sample.polygons[rng.choice(site.members)] @ linear.T if len(site.members) else None
     shift = -_random_origin(rng, sides, outline, focus)
     missing, corner = _warp(image, linear, shift, out)
@@ -163,30 +162,12 @@ def _random_origin(
 
 def _warp(image: Windows, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> tuple[Any, np.ndarray]:
     """Returns which of the pixels that it read are missing, if any are, and the (x, y) of the first."""
-    factor = math.hypot(*linear[:, 0])
-    seen = (_UNIT_SQUARE * out.shape[1::-1] - shift) @ np.linalg.inv(linear).T
-    margin = 2 / min(factor, 1)
-    start, stop = np.clip([seen.min(0) - margin, seen.max(0) + margin], 0, image.shape[1::-1]).astype(int)
-    region, padding = image[start[1] : stop[1], start[0] : stop[0]], image.bands.padding
-    if not region.size:
-        out[...] = padding
+    window, start = seen_window(image.shape, linear, shift, out.shape)
+    if not (region := image[window]).size:
+        out[...] = image.bands.padding
         return None, start
-    region, missing = image.bands.filled(region), image.bands.missing(region)
-    shift = shift + linear @ start
-    if factor < 0.5:  # bilinear sampling would skip pixels
-        reduced = np.ceil((stop - start) * factor).astype(int)
-        region = resized(region, reduced.tolist(), interpolation=cv2.INTER_AREA)
-        linear = linear * (stop - start) / reduced
-    # OpenCV puts whole coordinates at the centres of pixels, and we put them at the corners.
-    matrix = np.column_stack([linear, shift + linear.sum(1) / 2 - 0.5])
-    size = out.shape[1::-1]
-    if out.dtype == np.uint8:
-        cv2.warpAffine(region, matrix, size, dst=out, borderValue=padding)
-    else:
-        out[...] = in_fours(
-            lambda part, own: cv2.warpAffine(part, matrix, size, borderValue=padding[own]), region
-        )
-    return missing, start
+    warp_image(image.bands.filled(region), linear, shift + linear @ start, image.bands.padding, out)
+    return image.bands.missing(region), start
 
 
 def _move(boxes: np.ndarray, linear: np.ndarray, shift: np.ndarray) -> np.ndarray:
