@@ -17,7 +17,9 @@ NAMESPACE = "_surefoot"
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
 
 
-def operator(*, fake: Callable[..., Any], reads_values: bool = False) -> Callable[[Callable[..., Any]], Any]:
+def operator(
+    *, fake: Callable[..., Any], reads_values: bool = False, mutates: tuple[str, ...] = ()
+) -> Callable[[Callable[..., Any]], Any]:
     """Turn an annotated function into an operator that `torch.compile` treats as one opaque call.
 
     This form costs a quarter of `torch.library.custom_op` a call. Gradients come from an `autograd.Function`.
@@ -25,11 +27,12 @@ def operator(*, fake: Callable[..., Any], reads_values: bool = False) -> Callabl
     Args:
         fake: Makes empty outputs of the right shape, strides and dtype.
         reads_values: The function may wait for the GPU, so the compiler must keep it out of its CUDA graphs.
+        mutates: The arguments that it changes in place.
     """
 
     def declare(function: Callable[..., Any]) -> Any:
         name = function.__name__.lstrip("_")
-        schema = torch.library.infer_schema(function, mutates_args=(), op_name=name)
+        schema = torch.library.infer_schema(function, mutates_args=mutates, op_name=name)
         tags = [torch.Tag.pt2_compliant_tag, *([torch.Tag.cudagraph_unsafe] if reads_values else [])]
         _library.define(schema, tags=tags)
         for dispatch_key in ("CPU", "CUDA"):

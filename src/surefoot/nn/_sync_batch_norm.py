@@ -28,6 +28,8 @@ class SyncBatchNorm(UncheckedBatchNorm):
         torch.Size([0, 1])
     """
 
+    fuses = False  # Whether it also takes a residual and an activation.
+
     def __init__(
         self,
         num_features: int,
@@ -64,7 +66,7 @@ class SyncBatchNorm(UncheckedBatchNorm):
         """Replace every batch normalization layer in `module`, or `module` itself if it is one.
 
         The new layers hold the very same parameters and buffers, so an existing optimizer stays valid, and
-        keep their mode. timm's `BatchNormAct2d` keeps its dropout and activation.
+        keep their mode. timm's `BatchNormAct2d` keeps its dropout and activation, and a `BatchNormAct` stays.
 
         Example:
             >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8))
@@ -73,7 +75,9 @@ class SyncBatchNorm(UncheckedBatchNorm):
         """
         replacements: dict[nn.Module, nn.Module] = {}
         for name, layer in module.named_modules():
-            if isinstance(layer, AnyBatchNorm):
+            if isinstance(layer, SyncBatchNorm) and layer.fuses:
+                layer.process_group = process_group
+            elif isinstance(layer, AnyBatchNorm):
                 replacements[layer] = cls._standing_in_for(layer, name, process_group)
         for parent in list(module.modules()):
             children = child_slots(parent)
