@@ -21,19 +21,31 @@ def either_storage(request, monkeypatch):
 def test_matches_values_worked_out_on_paper():
     confusion = np.array([[6, 2, 0, 0], [1, 2, 1, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
     summary, per_class = astuple(segmentation_scores(confusion, ["road", "car", "only predicted", "absent"]))
-    assert per_class == {
-        "road": {"iou": pytest.approx(600 / 9), "accuracy": 75},
-        "car": {"iou": pytest.approx(200 / 6), "accuracy": 50},
-        "only predicted": {"iou": 0, "accuracy": None},
-        "absent": {"iou": None, "accuracy": None},
+    assert list(per_class["road"]) == ["iou", "accuracy", "precision", "recall", "dice"]
+    assert {name: list(row.values()) for name, row in per_class.items()} == {
+        "road": pytest.approx([600 / 9, 75, 600 / 7, 75, 80]),
+        "car": pytest.approx([200 / 6, 50, 50, 50, 50]),
+        "only predicted": [0, None, 0, None, 0],
+        "absent": [None] * 5,
     }
-    assert list(summary) == ["miou", "pixel_accuracy", "mean_accuracy"]
-    assert list(summary.values()) == pytest.approx([100 / 3, 800 / 12, 62.5])
+    means = ["mean_accuracy", "mean_precision", "mean_recall", "mean_dice"]
+    assert list(summary) == ["miou", "pixel_accuracy", *means]
+    assert list(summary.values()) == pytest.approx([100 / 3, 800 / 12, 62.5, 950 / 21, 62.5, 130 / 3])
+
+
+def test_two_classes_lead_with_the_foreground_if_there_is_any():
+    finds_nothing = np.array([[97, 0], [3, 0]])
+    scores = segmentation_scores(finds_nothing, ["metal", "defect"])
+    assert scores.headline == ("foreground_iou", 0)
+    assert (scores["miou"], scores["foreground_precision"]) == (48.5, 0)
+    assert segmentation_scores(finds_nothing, ["defect", "Background"]).headline == ("foreground_iou", 97)
+    clean = segmentation_scores(np.diag([9, 0]), ["metal", "defect"])
+    assert (clean.headline, clean["foreground_iou"]) == (("miou", 100), None)
 
 
 def test_huge_counts_do_not_overflow():
     summary, _ = astuple(segmentation_scores(np.array([[3, 1], [1, 3]]) << 58, ["a", "b"]))
-    assert summary == {"miou": 60, "pixel_accuracy": 75, "mean_accuracy": 75}
+    assert (summary["miou"], summary["pixel_accuracy"], summary["mean_dice"]) == (60, 75, 75)
 
 
 def test_repeated_names_stay_apart():

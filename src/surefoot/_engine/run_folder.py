@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -27,6 +27,14 @@ MODEL_PREFIX, OPTIMIZER_PREFIX, AVERAGE_PREFIX = "model/", "optimizer/", "ema/"
 _CHECKPOINTS_KEPT = 2
 _STEP = "[0-9]" * 8
 _GIVE_RUN = "Give the --out folder of `surefoot train` or `surefoot import-weights`."
+
+
+class Best(NamedTuple):
+    """A validation score. Earlier files do not name its `metric`."""
+
+    score: float
+    step: int
+    metric: str | None
 
 
 class RunFolder:
@@ -177,8 +185,8 @@ class RunFolder:
             raise damage
         return None
 
-    def best_score(self, val: str | None, warn: Callable[[str], None]) -> tuple[float, int] | None:
-        """The headline score and the step of the best weights so far, on the split whose digest is `val`."""
+    def best_score(self, val: str | None, warn: Callable[[str], None]) -> Best | None:
+        """That of the best weights so far, on the split whose digest is `val`."""
         if self.active is not self or not self.best.exists():
             return None
         try:
@@ -192,7 +200,7 @@ class RunFolder:
             aside = self.best.rename(self.path / f"best-{header['step']:08d}.safetensors")
             warn(f"scores on the earlier val cannot be compared, so its best weights are now {aside}")
             return None
-        return header["score"], header["step"]
+        return Best(header["score"], header["step"], header.get("metric"))
 
     def _weights(self) -> list[Path]:
         best = self.path.glob(f"best-{_STEP}.safetensors")

@@ -12,7 +12,7 @@ from surefoot._engine.terminal import printable
 if TYPE_CHECKING:
     from surefoot.metrics import Scores
 
-_SPELLINGS = {"miou": "mIoU", "iou": "IoU", "map": "mAP", "ap": "AP", "lr": "Learning rate"}
+_SPELLINGS = {"miou": "mIoU", "iou": "IoU", "map": "mAP", "ap": "AP", "dice": "Dice", "lr": "Learning rate"}
 _SPELLINGS |= {word: word.upper() for word in ("2d", "3d", "bev", "ap25", "ap70")}
 _MOST_WIDE_TITLES = 4  # More are stacked, to fit 80 columns.
 _TITLES = {
@@ -24,8 +24,9 @@ _TITLES = {
 
 
 def class_metrics(scores: "Scores") -> list[str]:
-    """Every metric that any class has, in order of first appearance."""
-    return list(dict.fromkeys(metric for row in scores.per_class.values() for metric in row))
+    """Every metric that any class has, in order of first appearance. Its accuracy is its recall again."""
+    metrics = dict.fromkeys(metric for row in scores.per_class.values() for metric in row)
+    return [metric for metric in metrics if metric != "accuracy" or "recall" not in metrics]
 
 
 def score_table(scores: "Scores") -> Table:

@@ -22,6 +22,7 @@ from surefoot._engine.run_folder import (
     AVERAGE_PREFIX,
     MODEL_PREFIX,
     OPTIMIZER_PREFIX,
+    Best,
     RunFolder,
     restore_weights,
     val_digest,
@@ -70,7 +71,7 @@ class Trainer:
         self._done, self._earlier_seconds = 0, 0.0
         self._history: list[Row] = []
         self._unlogged: list[dict[str, float]] = []
-        self._best: tuple[float, int] | None = None
+        self._best: Best | None = None
         self._first_val_row = 0  # Earlier scores in the history are of another val.
         self._failure: Exception | None = None  # One that can wait until the ranks next agree.
         self._started = self._reported = time.perf_counter()
@@ -330,7 +331,7 @@ class Trainer:
             scores = self._validate(report=time.perf_counter() - self._reported > _SECONDS_BETWEEN_REPORTS)
         self._task.in_training_mode()
         patience, waited = self._settings.patience, self._journal.validations_since_best
-        if scores and patience and waited(scores.headline[0], self._first_val_row) >= patience:
+        if scores and patience and waited(self._criterion(scores), self._first_val_row) >= patience:
             self._terminal.say(
                 f"Stopping early: the last {patience} validation{'s' * (patience > 1)} gained nothing."
             )
@@ -347,8 +348,8 @@ class Trainer:
             self._world.from_main(lambda: self._write_results(scores))
         else:
             scores = self._validate(report=True)
-        if scores and self._best and self._best[1] != self._done:
-            title, (score, step) = metric_title(scores.headline[0]), self._best
+        if scores and self._best and self._best.step != self._done:
+            title, score, step = metric_title(self._criterion(scores)), self._best.score, self._best.step
             self._terminal.say(
                 f"The best val {title} was {format_score(score)}, at step {step}: {self._folder.best}"
             )
@@ -368,18 +369,24 @@ class Trainer:
             )
             if scores := validation.scores() if validation else None:
                 self._journal.add_scores(self._done, scores)
-                self._keep_if_best(scores.headline[1])
+                self._keep_if_best(scores)
                 self._state.scores = scores
                 self._notify("on_validation")
             self._world.from_main(lambda: self._write_results(scores) if report else None)
             torch.backends.cudnn.benchmark = self._settings.cudnn_benchmark
         return scores
 
-    def _keep_if_best(self, score: float) -> None:
-        if self._best is None or score > self._best[0]:
-            header, weights = {**self._header(), "score": score}, self._model.state_dict()
+    def _criterion(self, scores: Scores) -> str:
+        """The headline, unless the best so far were judged by another. Unnamed, that was any mIoU."""
+        earlier = self._best and (self._best.metric or "miou")
+        return earlier if earlier and earlier in scores.summary else scores.headline[0]
+
+    def _keep_if_best(self, scores: Scores) -> None:
+        score = scores.summary[metric := self._criterion(scores)]
+        if self._best is None or score > self._best.score:
+            header, weights = {**self._header(), "score": score, "metric": metric}, self._model.state_dict()
             self._world.from_main(lambda: save_tensors(self._folder.best, "model", header, weights))
-            self._best = score, self._done
+            self._best = Best(score, self._done, metric)
 
     def _write_results(self, scores: Scores | None) -> None:
         if scores:

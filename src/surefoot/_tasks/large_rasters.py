@@ -70,7 +70,8 @@ def segment(task: Any, image: Windows, progress: Progress) -> Iterator[tuple[Blo
     (height, width), done = image.shape[:2], 0
     is_resized = task.settings.resized(height, width) != (height, width)
     for rows, columns, logits in (_resized if is_resized else _slid)(task, image):
-        labels = logits.max(0).indices.cpu().numpy().astype(np.min_scalar_type(len(task.classes)))
+        best = task.thresholded(logits).max(0).indices
+        labels = best.cpu().numpy().astype(np.min_scalar_type(len(task.classes)))
         soft = logits.softmax(0).cpu().numpy() if task.writes_probabilities else None
         pixels, missing = image.read(rows, columns, for_map=True)
         yield Block(rows, columns, labels, soft, missing), pixels

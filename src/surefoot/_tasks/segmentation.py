@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,9 +30,11 @@ from surefoot._tasks.segmentation_batches import (
     usual_crop,
 )
 from surefoot._tasks.sliding import slide
+from surefoot._tasks.tta import MOST_PROBABILITIES, augmented_logits
 from surefoot.data import Sample
 from surefoot.data._bands import Windows
 from surefoot.data._segmentation.dataset import MaskSample
+from surefoot.data._segmentation.label_map import background_index
 from surefoot.errors import InputError
 from surefoot.metrics import MeanIoU, Metric
 from surefoot.models import SegmenterOutput
@@ -94,6 +96,7 @@ class Segmentation(ImageTask):
         self._palette = [tuple(colour) for colour in self.description["palette"]]
         self._ignore_index = self.description["ignore_index"]
         self._head_weights: dict[int, Tensor] = {}
+        self.threshold_offsets = _threshold_offsets(self.settings.threshold, self.classes, self.device)
 
     # Training.
 
@@ -227,13 +230,17 @@ class Segmentation(ImageTask):
         soft = [np.empty((count, *size), np.float32) for _ in batch if probabilities]
         for rows, logits in self._logit_bands(images):
             band = labels[0][rows].shape
-            best = ops.resize_argmax(logits, band, align_corners=self.align_corners).to(narrow).cpu()
-            for own, found in zip(labels, best.numpy(), strict=True):
+            best = ops.resize_argmax(self.thresholded(logits), band, align_corners=self.align_corners)
+            for own, found in zip(labels, best.to(narrow).cpu().numpy(), strict=True):
                 own[rows] = found
             for slot, own in enumerate(soft):
                 resized = ops.resize_bilinear(logits[slot, None].float(), band, self.align_corners)
                 torch.from_numpy(own)[:, rows].copy_(resized[0].softmax(0))
         return list(map(WithProbabilities, labels, soft)) if probabilities else labels
+
+    def thresholded(self, logits: Tensor) -> Tensor:
+        """`(..., classes, h, w)` logits, of which the greatest is the class that `threshold` chooses."""
+        return logits if self.threshold_offsets is None else logits + self.threshold_offsets
 
     def predict(self, loaded: Any) -> Any:
         """For a trial or a picture, so part of a large raster will do."""
@@ -248,19 +255,38 @@ class Segmentation(ImageTask):
         if math.prod(settings.input_size(height, width)) > MOST_PIXELS_WHOLE:
             settings = replace(settings, inference="sliding")
         size = settings.input_size(height, width)
-        if settings.inference == "sliding" and size == (height, width):
+        values = len(self.classes) * math.prod(size) * max(settings.tta_scales, default=1) ** 2
+        is_held = settings.has_tta and values <= MOST_PROBABILITIES
+        if settings.inference == "sliding" and size == (height, width) and not is_held:
             yield from self.slide(lambda rows, _: self.normalize(images[:, rows].to(self.device)), size)
             return
         inputs = self.normalize(images.to(self.device))
+        if settings.has_tta:
+            yield slice(None), self._augmented(inputs, settings.inference, settings.resized(height, width))
+            return
         if size != (height, width):
             shrinks = size[0] < height or size[1] < width
             inputs = F.interpolate(inputs, size, mode="bilinear", antialias=shrinks)
         yield slice(None), self.logits_of(inputs, settings.inference)
 
     def logits_of(self, inputs: Tensor, inference: str) -> Tensor:
+        return (self._augmented if self.settings.has_tta else self._plain_logits)(inputs, inference)
+
+    def _augmented(self, inputs: Tensor, inference: str, size: tuple[int, int] | None = None) -> Tensor:
+        return augmented_logits(
+            partial(self._plain_logits, inference=inference),
+            inputs,
+            size or (inputs.shape[2], inputs.shape[3]),
+            self.settings,
+            multiple=replace(self.settings, inference=inference).size_unit,
+            align_corners=self.align_corners,
+        )
+
+    def _plain_logits(self, inputs: Tensor, inference: str) -> Tensor:
         if inference == "whole":
             return self._logits(inputs)
-        bands = self.slide(lambda rows, _: inputs[:, :, rows], (inputs.shape[2], inputs.shape[3]))
+        size = inputs.shape[2], inputs.shape[3]
+        bands = self.slide(lambda rows, _: inputs[:, :, rows], size, tta=False)
         return torch.cat([band for _, band in bands], dim=2)
 
     def _logits(self, inputs: Tensor) -> Tensor:
@@ -268,10 +294,11 @@ class Segmentation(ImageTask):
         return self.output(self.network(inputs, trial=[corner_of(inputs)]), inputs).logits.detach()
 
     def slide(
-        self, read: Callable[[slice, slice], Tensor], size: tuple[int, int], **options: Any
+        self, read: Callable[[slice, slice], Tensor], size: tuple[int, int], tta: bool = True, **options: Any
     ) -> Iterator[tuple[slice, Tensor]]:
+        """With `tta`, any test-time augmentation is applied to each window."""
         return slide(
-            self._logits,
+            partial(self.logits_of, inference="whole") if tta else self._logits,
             read,
             size,
             window=self.settings.window,
@@ -297,7 +324,7 @@ class Segmentation(ImageTask):
             return
         labels = label_tensor(np.stack([sample.mask for sample in batch]))
         for rows, logits in self._logit_bands(stacked([sample.image for sample in batch])):
-            metric.update(logits, labels[:, rows])
+            metric.update(self.thresholded(logits), labels[:, rows])
 
     def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
         is_part = isinstance(loaded, _Unread) or _is_huge(loaded.image.shape)
@@ -327,6 +354,19 @@ def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[f
             hint="Give one for each class in the order of `surefoot check`, or class_weights=balanced.",
         )
     return [float(weight) for weight in settings.class_weights]
+
+
+def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: Any) -> Tensor | None:
+    """Added to the logits, they make the foreground win where its probability is above `threshold`."""
+    if threshold is None:
+        return None
+    if len(classes) != 2:
+        problem = f"threshold is for a foreground and a background, but there are {len(classes)} classes"
+        hint = "Leave it out. To choose classes by a rule of your own, predict with probabilities=true."
+        raise InputError(problem, argument="threshold", value=threshold, hint=hint)
+    offsets = torch.zeros(2, 1, 1)
+    offsets[background_index(classes)] = math.log(threshold / (1 - threshold))
+    return offsets.to(device)
 
 
 def _is_huge(size: Sequence[int]) -> bool:

@@ -64,6 +64,13 @@ class SegmentationSettings(ImageSettings):
     window: tuple[int, int] | None = setting(None, min=1, inference=True, fitted=True)
     overlap: float = setting(1 / 3, min=0, max=0.9, inference=True)
     probabilities: bool = setting(False, inference=True)
+    tta_flip: bool = setting(False, inference=True)
+    tta_scales: tuple[float, ...] = setting((1.0,), above=0, max=4, inference=True)
+    threshold: float | None = setting(None, above=0, max=0.999999, inference=True)
+
+    @property
+    def has_tta(self) -> bool:
+        return self.tta_flip or self.tta_scales not in ((), (1,))
 
     def resize_factor(self, height: int, width: int) -> float:
         """What brings the short side to `short_side`, keeping the long one within four times that."""

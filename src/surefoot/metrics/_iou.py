@@ -1,5 +1,6 @@
 """Segmentation scores, from a confusion matrix."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -9,17 +10,19 @@ from torch import Tensor
 
 from surefoot._runtime.arguments import bad_argument
 from surefoot.data import Sample
+from surefoot.data._segmentation.label_map import background_index
 from surefoot.errors import InputError
 from surefoot.metrics._confusion import MOST_DENSE_CLASSES, DenseConfusion, SparseConfusion
 from surefoot.metrics._metric import Metric, Scores, as_array
 
 
 class MeanIoU(Metric):
-    """Mean IoU and accuracy, of pixels or of points.
+    """IoU, precision, recall and Dice, of pixels or of points.
 
-    An undefined score is None and is left out of its mean: accuracy for a class with no ground truth, and
-    IoU if it was never predicted either. A repeated class name gets its index, as in "wall (7)". With
-    over 2,048 classes only the pairs that occur are held, so memory does not grow with their square.
+    An undefined score is None and is left out of its mean: recall for a class with no ground truth, and
+    the others if it was never predicted either. A class that is there but never predicted has a precision
+    of 0. A repeated class name gets its index, as in "wall (7)". With over 2,048 classes only the pairs
+    that occur are held, so memory does not grow with their square.
 
     Args:
         classes: Their names, or how many there are.
@@ -84,7 +87,12 @@ class MeanIoU(Metric):
         return self
 
     def compute(self) -> Scores:
-        """The summary has "miou", "pixel_accuracy" and "mean_accuracy"; a class has "iou" and "accuracy"."""
+        """A class has "iou", "precision", "recall", "dice", and "accuracy", which is its recall again.
+
+        The summary has "miou", "pixel_accuracy", and the others' means, such as "mean_dice". With two classes
+        it has the foreground's own too, and "foreground_iou" is the headline if the ground truth has any.
+        The foreground is the second class, unless that is called "background".
+        """
         return segmentation_scores(self._confusion.counts(), self.classes, self._element)
 
     def _count_logits(self, logits: Tensor, target: Tensor) -> None:
@@ -127,20 +135,32 @@ def segmentation_scores(confusion: Any, classes: Sequence[str], element: str = "
             f"there is nothing to score: no {element} has a label",
             hint="Check that the split has masks, and that they hold more than the ignored value.",
         )
-    iou = _percentages(correct, labelled + confusion.sum(axis=0) - correct)
-    accuracy = _percentages(correct, labelled)
-    summary = {
-        "miou": _mean_of_defined(iou),
-        f"{element}_accuracy": 100 * correct.sum().item() / labelled.sum().item(),
-        "mean_accuracy": _mean_of_defined(accuracy),
+    predicted = confusion.sum(axis=0)
+    columns = {
+        "iou": _percentages(correct, labelled + predicted - correct),
+        "accuracy": (recall := _percentages(correct, labelled)),
+        "precision": _percentages(correct, np.where(predicted, predicted, labelled)),
+        "recall": recall,
+        "dice": _percentages(2 * correct, labelled + predicted),
     }
+    summary = {
+        "miou": _mean_of_defined(columns["iou"]),
+        f"{element}_accuracy": 100 * correct.sum().item() / labelled.sum().item(),
+        **{f"mean_{key}": _mean_of_defined(column) for key, column in columns.items() if key != "iou"},
+    }
+    if len(classes) == 2:
+        index = 1 - background_index(classes)
+        own = {key: column[index] for key, column in columns.items() if key != "accuracy"}
+        foreground = {f"foreground_{key}": math.nan if one is None else one for key, one in own.items()}
+        # The mean flatters a model that finds nothing, since the background alone gives it nearly 50.
+        summary = foreground | summary if labelled[index] else summary | foreground
     per_class: dict[str, dict[str, float | None]] = {}
     given_names = set(classes)
     for index, name in enumerate(classes):
         key = name
         while key in per_class or (key != name and key in given_names):
             key = f"{key} ({index})"
-        per_class[key] = {"iou": iou[index], "accuracy": accuracy[index]}
+        per_class[key] = {metric: column[index] for metric, column in columns.items()}
     return Scores(summary, per_class)
 
 

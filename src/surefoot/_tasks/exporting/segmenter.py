@@ -23,7 +23,9 @@ _TOLERANCE, _FRACTION_EXCUSED = 0.01, 0.005  # Of a probability, and of the pixe
 
 
 def facts(task: Any) -> dict[str, Any]:
-    return {name: task.description[name] for name in ("mask_values", "palette")} | pixels.band_facts(task)
+    own = {name: task.description[name] for name in ("mask_values", "palette")}
+    threshold = {"threshold": task.settings.threshold} if task.settings.threshold else {}
+    return own | threshold | pixels.band_facts(task)
 
 
 def convert(task: Any) -> onnx.ModelProto:
@@ -47,7 +49,7 @@ def convert(task: Any) -> onnx.ModelProto:
     return surround(
         network,
         [*filling, Step(resize, [images, *constants], [PREFIX + "input"])],
-        Step(choose, [PREFIX + "logits", "images", values], list(outputs), corners),
+        Step(choose, [PREFIX + "logits", "images", values, _offsets(task)], list(outputs), corners),
         f"({given}) => ({', '.join(f'{v} {k}' for k, v in outputs.items())})",
     )
 
@@ -61,11 +63,19 @@ def check(task: Any, file: onnx.ModelProto) -> bool:
         image, what = clouded_noise(height, width, rng, task), f"a {height} x {width} image"
         labels, expected = trial.predict(image, what, probabilities=True)
         masks, found = (each[0] for each in trial.run(image[None], what))
-        is_tie = (expected > expected.max(0) - _TOLERANCE).sum(0) > 1
+        odds = expected * np.exp(_offsets(task))
+        shifted = odds / odds.sum(0)  # As the file's ArgMax sees them.
+        is_tie = (shifted > shifted.max(0) - _TOLERANCE).sum(0) > 1
+        expected = expected if task.settings.probabilities else shifted
         right = (np.abs(found - expected).max(0) < _TOLERANCE) & (is_tie | (masks == values[labels]))
         if (wrong := 1 - right.mean()) > _FRACTION_EXCUSED:
             raise trial.disagreement(f"it scores {wrong:.1%} of {what} differently")
     return True
+
+
+def _offsets(task: Any) -> np.ndarray:
+    """What `threshold` adds to each class's logits."""
+    return task.thresholded(torch.zeros(len(task.classes), 1, 1)).numpy()
 
 
 def _with_probabilities(file: onnx.ModelProto) -> onnx.ModelProto:
@@ -95,13 +105,16 @@ def _resized_logits(logits: Floats, images: Bytes, corners: str) -> Floats:
 
 
 @script
-def _masks(logits: Floats, images: Bytes, values: Integers, corners: str) -> Integers:
-    return op.Gather(values, op.ArgMax(_resized_logits(logits, images, corners=corners), axis=1, keepdims=0))
+def _masks(logits: Floats, images: Bytes, values: Integers, offsets: Floats, corners: str) -> Integers:
+    resized = _resized_logits(op.Add(logits, offsets), images, corners=corners)
+    return op.Gather(values, op.ArgMax(resized, axis=1, keepdims=0))
 
 
 @script
 def _masks_and_probabilities(
-    logits: Floats, images: Bytes, values: Integers, corners: str
+    logits: Floats, images: Bytes, values: Integers, offsets: Floats, corners: str
 ) -> tuple[Integers, Floats]:
     resized = _resized_logits(logits, images, corners=corners)
-    return op.Gather(values, op.ArgMax(resized, axis=1, keepdims=0)), op.Softmax(resized, axis=1)
+    return op.Gather(values, op.ArgMax(op.Add(resized, offsets), axis=1, keepdims=0)), op.Softmax(
+        resized, axis=1
+    )

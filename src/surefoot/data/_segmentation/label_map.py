@@ -1,6 +1,7 @@
 """What the values or colours in a dataset's masks mean."""
 
 import colorsys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -138,6 +139,11 @@ def plain_label_map(classes: tuple[str, ...]) -> LabelMap:
 def name_key(name: str) -> str:
     """As `class_key`, and the same for every tool's spelling of the background."""
     return BACKGROUND if name.lower().strip("_") == BACKGROUND else class_key(name)
+
+
+def background_index(classes: Sequence[str]) -> int:
+    """The class that is called so, or else the first."""
+    return next((index for index, name in enumerate(classes) if name_key(name) in (BACKGROUND, "bg")), 0)
 
 
 def make_palette(count: int) -> tuple[Colour, ...]:
