@@ -1,10 +1,11 @@
 """What users call to predict, beside the first release and Ultralytics, each in a process of its own.
 
     git archive 6bba46b src | tar -x -C RELEASE
-    python -m benchmarks.prediction CAMVID DOTA KITTI SEMANTICKITTI --release RELEASE/src
+    python -m benchmarks.prediction SAMPLES --release RELEASE/src [--rows fast_scnn folder]
 
-The release trains each model for `--steps`, so that both open the same run. KITTI needs one scan that is not
-reduced. The peer has random weights, and gives float16 labels that it leaves on the GPU.
+SAMPLES holds camvid, dota, kitti (with one scan that is not reduced) and semantickitti. The release trains
+each model for `--steps`, so that both open the same run. The peer has random weights, runs in float16, and
+leaves an array's labels on the GPU. The processes warm up side by side, and are timed one at a time.
 """
 
 import argparse
@@ -16,7 +17,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from importlib.util import find_spec
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,7 +26,10 @@ import cv2
 import numpy as np
 import torch
 
-from benchmarks.measure import Table
+from benchmarks.measure import Table, alone
+
+OURS, RELEASE, YOLO = "ours", "6bba46b", "YOLO26n-sem"
+_IMAGES_TO_WARM_UP = 16
 
 
 class Work(NamedTuple):
@@ -32,142 +37,223 @@ class Work(NamedTuple):
     model: str
     dataset: str
     sample: str
-    peer: str
+    peers: tuple[str, ...]  # The target is against the first.
     target: float
 
 
-WORKS = [
-    Work("1024 x 2048 array", "fast_scnn", "camvid", "street.npy", "YOLO26n-sem", 2),
-    Work("1024 x 1024 array", "oriented_rcnn", "dota", "aerial.npy", "6bba46b", 2.5),
-    Work("A full scan", "pointpillars", "kitti", "scan.npy", "6bba46b", 3),
-    Work("A full scan", "sparse_unet", "semantickitti", "scan.npy", "6bba46b", 8),
-    Work("Each of a folder's JPEGs, to a mask", "fast_scnn", "camvid", "streets", "YOLO26n-sem", 2),
-]
+WORKS = {
+    "fast_scnn": Work("1024 x 2048 array", "fast_scnn", "camvid", "street.npy", (YOLO, RELEASE), 2),
+    "oriented_rcnn": Work("1024 x 1024 array", "oriented_rcnn", "dota", "aerial.npy", (RELEASE,), 2.5),
+    "pointpillars": Work("A full scan", "pointpillars", "kitti", "scan.npy", (RELEASE,), 3),
+    "sparse_unet": Work("A full scan", "sparse_unet", "semantickitti", "scan.npy", (RELEASE,), 8),
+    "folder": Work("Each of a folder's JPEGs, to a mask", "fast_scnn", "camvid", "streets", (YOLO,), 2),
+}
 
 
-def make_inputs(arguments: argparse.Namespace, folder: Path) -> None:
+def make_inputs(samples: Path, folder: Path, count: int) -> None:
     def images(root: Path) -> list[Path]:
         return sorted(path for path in root.rglob("*.*g") if "annot" not in path.parent.name)
 
-    (folder / "streets").mkdir()
-    streets = images(arguments.camvid)
-    for number in range(arguments.images):
-        street = cv2.resize(cv2.imread(str(streets[number % len(streets)])), (2048, 1024))  # type: ignore[arg-type]
-        cv2.imwrite(str(folder / f"streets/{number:04}.jpg"), street)
-    np.save(folder / "street.npy", street[..., ::-1])
-    aerial = cv2.imread(str(images(arguments.dota)[0]), cv2.IMREAD_COLOR_RGB)
-    np.save(folder / "aerial.npy", cv2.resize(aerial, (1024, 1024)))  # type: ignore[arg-type]
-    scan = min(arguments.kitti.glob("*/velodyne/*.bin"))
+    def resized(path: Path, *size: int) -> np.ndarray:
+        return cv2.resize(cv2.imread(str(path)), size)  # type: ignore[arg-type]
+
+    def write(name: str, number: int) -> None:
+        cv2.imwrite(
+            str(folder / f"{name}/{number:04}.jpg"), resized(streets[number % len(streets)], 2048, 1024)
+        )
+
+    streets = images(samples / "camvid")
+    for name, own in {"streets": count, "streets-few": min(count, _IMAGES_TO_WARM_UP)}.items():
+        (folder / name).mkdir()
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(write, [name] * own, range(own)))
+    np.save(folder / "street.npy", resized(streets[0], 2048, 1024)[..., ::-1].copy())
+    np.save(folder / "aerial.npy", resized(images(samples / "dota")[0], 1024, 1024)[..., ::-1].copy())
+    scan = min(samples.glob("kitti/*/velodyne/*.bin"))
     np.save(folder / "scan.npy", np.fromfile(scan, np.float32).reshape(-1, 4))
 
 
-def our_call(run: Path, sample: Path, device: str) -> Callable[[], Any]:
+# In a worker. Each call takes an array or a folder.
+
+
+def our_call(run: Path, device: str, scratch: Path, writes: bool) -> Callable[[Any], Any]:
     import surefoot
 
-    trained = surefoot.load(run, device=device)
-    if not sample.is_dir():
-        array = np.load(sample)
-        return lambda: trained.predict(array)
-    if hasattr(trained, "export"):  # The first release cannot leave its pictures out.
-        trained = surefoot.load(run, device=device, pictures=False)
-    return lambda: trained.predict_files(sample, out=tempfile.mkdtemp(dir=run.parent))
+    if not writes:
+        return surefoot.load(run, device=device).predict
+    trained = surefoot.load(run, device=device, pictures=False)
+    return lambda folder: trained.predict_files(folder, out=tempfile.mkdtemp(dir=scratch))
 
 
-def peers_call(run: Path, sample: Path, device: str) -> Callable[[], Any]:
-    from ultralytics import YOLO
+def peers_call(run: Path, device: str, scratch: Path, writes: bool) -> Callable[[Any], Any]:
+    import ultralytics
 
-    model = YOLO("yolo26n-sem.yaml")
+    model = ultralytics.YOLO("yolo26n-sem.yaml")
     options = {"imgsz": (1024, 2048), "half": device == "cuda", "device": device, "verbose": False}
-    if not sample.is_dir():
-        array = np.load(sample)
-        return lambda: model.predict(array, **options)
 
-    def write_masks() -> None:
-        out = Path(tempfile.mkdtemp(dir=run.parent))
-        for result in model.predict(sample, stream=True, **options):
-            mask = result.semantic_mask.data.byte().cpu().numpy()
-            cv2.imwrite(str(out / f"{Path(result.path).stem}.png"), mask)
+    def write_masks(folder: Path) -> None:
+        out = Path(tempfile.mkdtemp(dir=scratch))
+        with ThreadPoolExecutor(4) as pool:
+            for result in model.predict(folder, stream=True, **options):
+                mask = result.semantic_mask.data.byte().cpu().numpy()
+                pool.submit(cv2.imwrite, str(out / f"{Path(result.path).stem}.png"), mask)
 
-    return write_masks
+    return write_masks if writes else lambda array: model.predict(array, **options)
 
 
-def time_here(side: str, run: Path, sample: Path, device: str) -> dict[str, float]:
-    """In milliseconds: the first call, and for each sample the median and the sum of the GPU's kernels."""
-    call = (peers_call if side == "peer" else our_call)(run, sample, device)
-    count, times = len(list(sample.iterdir())) if sample.is_dir() else 1, list[float]()
-    while len(times) < (2 if count > 1 else 6) or (count == 1 and sum(times[3:]) < 1000):
-        started = time.perf_counter()
-        call()
-        if device == "cuda":
-            torch.cuda.synchronize()
-        times.append(1000 * (time.perf_counter() - started))
-    found = {"first": times[0], "each": statistics.median(times[1 if count > 1 else 3 :]) / count}
-    if device == "cuda" and side == "ours" and count == 1:
+class Timer:
+    """Each public method is a step that the main process asks for. Times are milliseconds a sample."""
+
+    def __init__(self, side: str, run: Path, sample: Path, device: str) -> None:
+        self._on_gpu, self._is_folder = device == "cuda", sample.is_dir()
+        self._call = (peers_call if side == YOLO else our_call)(run, device, sample.parent, self._is_folder)
+        self._sample = sample if self._is_folder else np.load(sample)
+        self._few = Path(f"{sample}-few") if self._is_folder else self._sample
+
+    def first(self) -> float:
+        return self._time(self._few) * self._count(self._few)
+
+    def warm_up(self) -> None:
+        for _ in range(2 if self._is_folder else 5):
+            self._time(self._few)
+
+    def each(self) -> float:
+        times = [self._time(self._sample)]
+        while not self._is_folder and (len(times) < 7 or sum(times) < 400):
+            times.append(self._time(self._sample))
+        return statistics.median(times)
+
+    def kernels(self) -> float:
+        """Without the copies to and from the host."""
+        if not self._on_gpu:
+            return np.nan
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            call()
-        found["kernels"] = sum(event.self_device_time_total for event in profile.key_averages()) / 1000
-    return found
+            self._time(self._few)
+        own = (
+            one for one in profile.key_averages() if not one.key.startswith(("Memcpy HtoD", "Memcpy DtoH"))
+        )
+        return sum(one.self_device_time_total for one in own) / 1000 / self._count(self._few)
+
+    def _count(self, sample: Any) -> int:
+        return len([*sample.iterdir()]) if self._is_folder else 1
+
+    def _time(self, sample: Any) -> float:
+        started = time.perf_counter()
+        self._call(sample)
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        return 1000 * (time.perf_counter() - started) / self._count(sample)
 
 
-def in_a_process(source: Path | None, *words: object) -> str:
+def serve(side: str, device: str, folder: Path, runs: Path) -> None:
+    timers, answers = dict[str, Timer](), sys.stdout
+    with redirect_stdout(sys.stderr):
+        for row, step in map(str.split, sys.stdin):
+            if step == "load":
+                timers[row] = Timer(side, runs / WORKS[row].model, folder / WORKS[row].sample, device)
+            print(json.dumps(step == "load" or getattr(timers[row], step)()), file=answers, flush=True)
+
+
+# In the main process.
+
+
+def started(source: Path | None, *words: object) -> subprocess.Popen[str]:
     """Runs a module, with Surefoot imported from `source` if that is given."""
-    paths = [str(source or ""), os.environ.get("PYTHONPATH", "")]
-    environment = {
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "YOLO_OFFLINE": "1",
-        "YOLO_AUTOINSTALL": "false",
-    }
+    paths = os.pathsep.join(filter(None, [str(source or ""), os.environ.get("PYTHONPATH", "")]))
+    environment = os.environ | {"PYTHONPATH": paths, "YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false"}
     command = [sys.executable, "-m", *map(str, words)]
-    return subprocess.run(
-        command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+    return subprocess.Popen(
+        command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    )
 
 
-def main(arguments: argparse.Namespace, folder: Path) -> None:
-    device, release = arguments.device, arguments.release
-    make_inputs(arguments, folder)
+def ask(worker: Any, row: str, step: str) -> Any:
+    print(row, step, file=worker.stdin, flush=True)
+    if not (answer := worker.stdout.readline()):
+        raise SystemExit(f"{row} failed at the step {step}")
+    return json.loads(answer)
+
+
+def train(arguments: argparse.Namespace, work: Work, run: Path) -> None:
+    if not run.exists():
+        data, plan = (
+            arguments.samples / work.dataset,
+            (f"steps={arguments.steps}", "batch_size=2", "workers=2"),
+        )
+        process = started(
+            arguments.release, "surefoot", "train", work.model, "--data", data, "--out", run, *plan
+        )
+        printed = process.communicate()[0]
+        if process.returncode:
+            raise SystemExit(printed)
+
+
+def main(arguments: argparse.Namespace, folder: Path, processes: ExitStack) -> None:
+    device, runs, works = (
+        arguments.device,
+        arguments.runs or folder,
+        {row: WORKS[row] for row in arguments.rows},
+    )
+
+    def worker(side: str) -> subprocess.Popen[str]:
+        source = arguments.release if side == RELEASE else None
+        return processes.enter_context(started(source, __spec__.name, "--serve", side, device, folder, runs))
+
+    def prepare(side: str) -> None:
+        for row in (row for row, work in works.items() if side in work.peers):
+            for step in ("load", "warm_up"):
+                ask(peers[side], row, step)
+
+    ours = {row: worker(OURS) for row in works}  # Each makes the first call of a process.
+    peers = {side: worker(side) for side in {side for work in works.values() for side in work.peers}}
+    with ThreadPoolExecutor(8) as pool:
+        models = {work.model: work for work in works.values()}
+        trainings = pool.map(lambda work: train(arguments, work, runs / work.model), models.values())
+        make_inputs(arguments.samples, folder, arguments.images * ("folder" in works))
+        list(trainings)
+        ready = pool.map(prepare, peers)
+        list(pool.map(lambda row: ask(ours[row], row, "load"), works))
+        firsts = {}
+        if arguments.first_calls:
+            list(ready)
+            with alone():
+                firsts = {row: ask(ours[row], row, "first") for row in works if row != "folder"}
+        list(pool.map(lambda row: (ask(ours[row], row, "warm_up"), ask(ours[row], row, "kernels")), works))
+        list(ready)
+
     table = Table(
-        *("Model", "Input", "Ours, ms", "Kernels, ms", "First call, ms", "6bba46b, ms", "YOLO26n-sem, ms"),
+        *("Model", "Input", "Ours, ms", "Kernels, ms", "First call, ms", f"{RELEASE}, ms", f"{YOLO}, ms"),
         *("Times faster", "Target"),
         hardware=None if device == "cuda" else f"CPU, {torch.get_num_threads()} threads",
     )
-    for work in (work for work in WORKS if work.model in arguments.models):
-        if not (run := (arguments.runs or folder) / work.model).exists():
-            data, plan = getattr(arguments, work.dataset), (f"steps={arguments.steps}", "batch_size=2")
-            in_a_process(release, "surefoot", "train", work.model, "--data", data, "--out", run, *plan)
-        sides = {"ours": None, "6bba46b": release}
-        if work.peer not in sides and find_spec("ultralytics"):
-            sides["peer"] = None
-        costs = {}
-        for side, source in sides.items():
-            printed = in_a_process(source, __spec__.name, "--time", side, run, folder / work.sample, device)
-            costs[work.peer if side == "peer" else side] = json.loads(printed.splitlines()[-1])
-        ours = costs["ours"]
-        ratio = costs[work.peer]["each"] / ours["each"] if work.peer in costs else np.nan
+    for row, work in works.items():
+        with alone():
+            each, kernels = ask(ours[row], row, "each"), ask(ours[row], row, "kernels")
+            theirs = {side: ask(peers[side], row, "each") for side in work.peers}
+        ratio = theirs[work.peers[0]] / each
         table.add(
-            *(f"`{work.model}`", work.title, f"{ours['each']:,.1f}"),
-            f"{ours['kernels']:.1f}" if "kernels" in ours else "",
-            f"{ours['first']:,.0f}" if work.sample.endswith(".npy") else "",
-            *(f"{costs[name]['each']:,.1f}" if name in costs else "" for name in ("6bba46b", "YOLO26n-sem")),
-            f"{ratio:.1f} ({work.peer})",
-            f"{work.target:g}" if device == "cuda" else "",
+            *(f"`{work.model}`", work.title, f"{each:,.2f}", f"{kernels:.2f}" * (device == "cuda")),
+            f"{firsts[row]:,.0f}" if row in firsts else "",
+            *(f"{theirs[side]:,.1f}" if side in theirs else "" for side in (RELEASE, YOLO)),
+            f"{ratio:.1f} ({work.peers[0]})",
+            f"{work.target:g}" * (device == "cuda"),
             met=device != "cuda" or ratio >= work.target,
         )
     table.finish()
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--time"]:
-        print(json.dumps(time_here(sys.argv[2], Path(sys.argv[3]), Path(sys.argv[4]), sys.argv[5])))
+    if sys.argv[1:2] == ["--serve"]:
+        serve(sys.argv[2], sys.argv[3], Path(sys.argv[4]), Path(sys.argv[5]))
         raise SystemExit
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    for name in dict.fromkeys(work.dataset for work in WORKS):
-        parser.add_argument(name, type=Path)
+    parser.add_argument("samples", type=Path)
     parser.add_argument("--release", type=Path, required=True, help="The src folder of commit 6bba46b.")
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--models", nargs="+", default=[work.model for work in WORKS])
+    parser.add_argument("--rows", nargs="+", default=list(WORKS), choices=WORKS)
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--images", type=int, default=500)
     parser.add_argument("--runs", type=Path, help="A folder that keeps the runs for the next call.")
-    with tempfile.TemporaryDirectory() as scratch:
-        main(parser.parse_args(), Path(scratch))
+    parser.add_argument("--first-calls", action="store_true", help="Time those too, one at a time.")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as workers:
+        main(parser.parse_args(), Path(scratch), workers)

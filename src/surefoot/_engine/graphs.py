@@ -61,7 +61,7 @@ class Pending:
         self._arrived = torch.cuda.current_stream(device).record_event() if waits else None
 
     def result(self) -> Any:
-        """Wait for it, from any thread. Raises the `InputError` of the first operator that met a bad value."""
+        """Wait for it, from any thread. Raises an `InputError` if an operator met a bad value."""
         leaves, layout, records, explanations = self._outputs
         if self._arrived is None and not records:
             return tree_unflatten(leaves, layout)
