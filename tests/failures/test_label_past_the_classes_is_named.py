@@ -53,8 +53,10 @@ def test_label_150_trains_as_the_last_class(model, data, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "write_report", lambda *_, **__: None)
     monkeypatch.setattr(trainer.Trainer, "_write_checkpoint", lambda _: None)  # It outlasts the step.
     run = tmp_path / "run"
-    backbone = "resnet18c" if model == "pspnet" else ...
-    train(data, run, model=model, backbone=backbone, steps=1, short_side=48, optimizer="sgd").succeeded()
+    small = {"backbone": {"pspnet": "resnet18c", "vit_segmenter": "test_vit"}.get(model, ...)}
+    train(
+        data, run, model=model, **small, pretrained="none", steps=1, short_side=48, optimizer="sgd"
+    ).succeeded()
     assert max(seen - {255}) == 149
     scores = read_json(run / "scores.json")["val"]["per_class"]
     assert len(scores) == 150

@@ -49,7 +49,10 @@ def test_a_wrapped_torch_checkpoint_without_batch_counters(tmp_path):
     weights = classifier_weights("mobilenetv3_large_100")
     saved = {f"module.{key}": value for key, value in weights.items() if "num_batches" not in key}
     torch.save({"epoch": 3, "state_dict": saved}, tmp_path / "weights.pth")
-    model = create_model("lraspp", 3, backbone="mobilenetv3_large_100", pretrained=tmp_path / "weights.pth")
+    with pytest.warns(UserWarning, match="does not say how its images were normalised"):
+        model = create_model(
+            "lraspp", 3, backbone="mobilenetv3_large_100", pretrained=tmp_path / "weights.pth"
+        )
     assert_backbone_holds(model, {key: value * ("num_batches" not in key) for key, value in weights.items()})
 
 
@@ -100,7 +103,7 @@ def test_one_bad_tensor_stops_the_load(key, tensor, message, tmp_path):
         ("resnet50d.ra2_in1k", "unknown backbone 'resnet50d'"),
         ("resnet18c", "publishes no weights"),
         ("absent.safetensors", "no such file"),
-        ("absent/weights", "no such file"),
+        ("absent/folder/weights", "no such file"),
     ],
 )
 def test_unknown_weights_are_named(pretrained, message):

@@ -20,13 +20,14 @@ SIZES = {
     "icnet": [(8, 12), (5, 7), (8, 12)],
     "lraspp": [(32, 48)],
     "pspnet": [(8, 12), (8, 12)],
+    "vit_segmenter": [(32, 48)],
 }
 every_model = pytest.mark.parametrize("name", SIZES)
 
 
 @cache
 def small(name):
-    return create_model(name, 7, backbone="resnet18c" if name == "pspnet" else None)
+    return create_model(name, 7, backbone={"pspnet": "resnet18c", "vit_segmenter": "test_vit"}.get(name))
 
 
 def outline(name, num_classes, **options):
@@ -130,7 +131,7 @@ def test_backbone_parameters_are_those_of_the_timm_network(name):
     model = small(name)
     expected = [id(value) for key, value in model.named_parameters() if key.startswith("backbone.")]
     assert [id(parameter) for parameter in model.backbone_parameters()] == expected
-    assert bool(expected) == (name in ("icnet", "lraspp", "pspnet"))
+    assert bool(expected) == (name not in ("bisenetv2", "fast_scnn"))
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ TASKS = {
 SMALL = {
     "pspnet": {"backbone": "mobilenetv2_100"},
     "icnet": {"backbone": "resnet18c"},
+    "vit_segmenter": {"backbone": "test_vit", "pretrained": None},
     "oriented_rcnn": rotated.SMALL,
     "rotated_faster_rcnn": rotated.SMALL,
     "pointpillars": lidar.SMALL,

@@ -2,8 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from surefoot._stored import Stored, is_stored
 from surefoot.data._classes import class_key
 from surefoot.errors import InputError
 from surefoot.models import DatasetStatistics
-from surefoot.models._pretrained import misfit_error, misfits, with_input_channels
+from surefoot.models._pretrained import is_checkpoint_folder, misfit_error, misfits, with_input_channels
 from surefoot.models._spec import ModelSpec, build_model, is_built_in
 from surefoot.nn import SyncBatchNorm
 
@@ -42,7 +42,9 @@ def starting_run(settings: Settings, spec: ModelSpec, terminal: Terminal) -> Sto
     if not (pretrained := settings.pretrained):
         return None
     path = user_path(pretrained)
-    if "pretrained" in spec.options and not (path.is_dir() or is_stored(path)):
+    if "pretrained" in spec.options and (
+        is_checkpoint_folder(path) or not (path.is_dir() or is_stored(path))
+    ):
         return None
     if not path.exists():
         hint = f"{spec.name} has no backbone to download: give the folder of one of its runs."
@@ -82,23 +84,42 @@ def new_model(
             tuple(classes), **fit.statistics, inherited=inherited, same_classes=same_classes
         )
         culprit, expected = f"the fit of {spec.name}", "fit(options, statistics) returns a dict of options."
-        with (
-            blaming(culprit, expected),
-            warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught,
-        ):
+        with blaming(culprit, expected), _showing_warnings(terminal):
             asked = spec.fit(asked, statistics, **for_fit)
         if not isinstance(asked, dict):
             raise unexpected(culprit, asked, expected)
-        for warning in caught:
-            terminal.warn(str(warning.message))
     if resumed is None and not start and settings.pretrained:
         asked["pretrained"] = settings.pretrained
     torch.manual_seed(settings.seed)
     stored = resumed or start
-    model = _build(spec, len(classes), (_options_in(stored, spec) if stored else {}) | asked)
+    with _showing_warnings(terminal):
+        model = _build(spec, len(classes), (_options_in(stored, spec) if stored else {}) | asked)
     if start:
         _start_from(start, model, spec, same_classes, len(fit.description.get("mean", ())), terminal)
     return model
+
+
+@contextmanager
+def _showing_warnings(terminal: Terminal) -> Iterator[None]:
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        yield
+    for warning in caught:
+        terminal.warn(str(warning.message))
+
+
+def normalisation(model: nn.Module, fit: Fit, earlier: Stored | None) -> dict[str, Any]:
+    """For RGB images, the `mean` and `std` that the model's weights were trained with, unless they are set.
+
+    Args:
+        earlier: The run that is resumed or fine-tuned.
+    """
+    known: Mapping[str, Any] = {}
+    if earlier:
+        known = {} if earlier.header.get("bands") else earlier.header
+    elif backbone := [one for one in model.modules() if is_built_in(one) and hasattr(one, "pixel_mean")]:
+        known = {"mean": backbone[0].pixel_mean, "std": backbone[0].pixel_std}
+    unset = (name for name in ("mean", "std") if not getattr(fit.settings, name, None))
+    return {name: tuple(known[name]) for name in unset if len(known.get(name, ())) == 3}
 
 
 def _as_lists(value: object) -> object:

@@ -26,6 +26,17 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
     return settings.lr * shapes[settings.schedule]
 
 
+def layer_depths(model: nn.Module) -> dict[nn.Parameter, int]:
+    """How many layers lie above each parameter of the first timm network in `model`, as timm groups them."""
+    for module in model.modules():
+        if callable(matcher := getattr(module, "group_matcher", None)):
+            from timm.models import group_parameters
+
+            layers = group_parameters(module, matcher(), return_values=True)
+            return {one: max(layers) - layer for layer, members in layers.items() for one in members}
+    return {}
+
+
 class Optimizer:
     """A fused torch optimizer that a CUDA graph can hold, with its state keyed by parameter name."""
 
@@ -35,20 +46,25 @@ class Optimizer:
         device = next(iter(self._parameters.values())).device
         self._on_gpu = device.type == "cuda"
 
+        depths = layer_depths(model) if settings.layer_decay != 1 else {}
         members: dict[tuple[float, float], list[nn.Parameter]] = {}
         for parameter in self._parameters.values():
             # No weight decay on normalisation layers and biases.
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0
             scale = float(settings.backbone_lr_scale) if parameter in backbone else 1.0
+            scale *= settings.layer_decay ** depths.get(parameter, 0)
             members.setdefault((scale, decay), []).append(parameter)
+        # The groups' rates are views of one tensor, so that setting them all takes one launch.
+        self._scales = torch.tensor([scale for scale, _ in members], dtype=torch.float64, device=device)
+        self._rates = torch.zeros(len(members), device=device)
         groups = [
             {
                 "params": parameters,
-                "lr": torch.zeros((), device=device) if self._on_gpu else 0.0,
+                "lr": rate if self._on_gpu else 0.0,
                 "lr_scale": scale,
                 "weight_decay": decay,
             }
-            for (scale, decay), parameters in members.items()
+            for rate, ((scale, decay), parameters) in zip(self._rates, members.items(), strict=True)
         ]
         self._inner: torch.optim.Optimizer
         if settings.optimizer == "adamw":
@@ -74,10 +90,10 @@ class Optimizer:
         return bool(self._halted)
 
     def set_rate(self, rate: float) -> None:
-        for group in self._inner.param_groups:
-            if self._on_gpu:
-                group["lr"].fill_(rate * group["lr_scale"])
-            else:
+        if self._on_gpu:
+            torch.mul(self._scales, rate, out=self._rates)
+        else:
+            for group in self._inner.param_groups:
                 group["lr"] = rate * group["lr_scale"]
 
     def backward(self, loss: Tensor, fraction: float = 1.0) -> None:

@@ -77,6 +77,7 @@ class Settings:
 
     pretrained: str | None = None
     backbone_lr_scale: Literal["auto"] | float = setting("auto", min=0)
+    layer_decay: float = setting(1.0, above=0, max=1)
     model: Mapping[str, Any] = field(default_factory=dict, metadata={"setting": False})
 
     precision: Literal["auto", "bf16", "float16", "float32"] = setting("auto", inference=True)

@@ -17,6 +17,7 @@ from surefoot._engine.building import (
     keep_statistics_fresh,
     model_fact,
     new_model,
+    normalisation,
     placed,
     starting_run,
     stored_model,
@@ -24,6 +25,7 @@ from surefoot._engine.building import (
 from surefoot._engine.caveats import Caveats, caveats_of
 from surefoot._engine.inference import Evaluation, Gallery, make_gallery
 from surefoot._engine.loader import Batches, TrainingData
+from surefoot._engine.optimizer import layer_depths
 from surefoot._engine.run_data import RunData, labelled, require_same_on_ranks
 from surefoot._engine.run_folder import require_same, restore_weights
 from surefoot._engine.settings import OPTION, Settings
@@ -38,6 +40,7 @@ from surefoot.data._listing import has_test_all, ignoring_test_all
 from surefoot.data._registry import checked, find_dataset, read_dataset
 from surefoot.data._report import first_few, shorten, summarised
 from surefoot.errors import InputError
+from surefoot.models._pretrained import hub_architecture
 from surefoot.models._spec import ModelSpec, is_built_in, run_options
 from surefoot.nn import SyncBatchNorm
 
@@ -89,6 +92,11 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     """
     task_type, spec = request.task_type, request.spec
     settings = recipe_of(task_type, spec).changed(spec, request.values)
+    backbone = request.values.get(f"{OPTION}backbone") and settings.model.get("backbone")
+    if backbone and settings.pretrained and "pretrained" not in request.values:
+        # The recipe's weights are for its own backbone. Another gets those that timm has by default.
+        is_own = backbone == hub_architecture(settings.pretrained)
+        settings = settings if is_own else replace(settings, pretrained=backbone)
     start = world.main_first(lambda: None if resumed is not None else starting_run(settings, spec, terminal))
     dataset = _open_for_training(request, settings, start, resumed, world, terminal)
     known = (request.known or RunData()).followed_by(dataset, folder_of(request.data))
@@ -113,6 +121,7 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
         "options": {} if isinstance(spec, ModuleSpec) else run_options(model),
         "classes": dataset.classes,
         **fit.description,
+        **normalisation(model, fit, resumed or start),
         "data": known.description,
         "user_code": {
             "module": isinstance(spec, ModuleSpec),
@@ -314,6 +323,8 @@ def _completed(task: Task, samples: int) -> Settings:
     if settings.epochs == "auto":
         epochs, least_samples = task.usual_length()
         settings = replace(settings, epochs=max(epochs, math.ceil(least_samples / samples)))
+    if settings.layer_decay != 1 and not layer_depths(task.model):
+        task.terminal.warn(f"layer_decay has no effect, as {task.spec.name} has no transformer from timm")
     if settings.backbone_lr_scale == "auto":
         scale = task.backbone_lr_scales[bool(settings.pretrained)] if has_backbone else 1.0
         return replace(settings, backbone_lr_scale=scale)

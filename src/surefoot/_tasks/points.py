@@ -129,7 +129,8 @@ class PointSegmentation(Task):
             settings.voxel_size, self._features.names, settings.max_range, None, self._features.offsets
         )
         self._how = Augmentation(settings.max_rotation, settings.scale, settings.flip, settings.colour_jitter)
-        self._normalize, self._cropping = Normalizer(self.device), None
+        recorded = {name: self.description[name] for name in ("mean", "std") if name in self.description}
+        self._normalize, self._cropping = Normalizer(self.device, **recorded), None
         self._cache: SceneCache | None = None
         if image_size:
             most = crops_in(

@@ -132,7 +132,7 @@ class Segmentation(ImageTask):
         return band_facts(self.bands)
 
     def usual_length(self) -> tuple[int, int]:
-        return 100, 0
+        return getattr(self.model, "usual_length", (100, 0))
 
     def use_loss(self, loss: Callable[..., Tensor]) -> None:
         shape = (2, len(self.classes), 8, 8)

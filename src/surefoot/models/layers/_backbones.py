@@ -17,7 +17,9 @@ from surefoot.models._pretrained import (
     hub_architecture,
     misfit_error,
     misfits,
-    read_weights,
+    note_normalisation,
+    read_checkpoint,
+    updated_names,
     with_input_channels,
 )
 from surefoot.models.layers._freezing import Wiring, freeze_norms, parameters_behind
@@ -58,7 +60,7 @@ def create_backbone(
 
     Args:
         name: One of `timm.list_models()`. By default the one that `pretrained` is for, or else ResNet-50.
-        pretrained: A timm hub name, or a file of weights with timm's tensor names.
+        pretrained: A timm name, ``hf-hub:OWNER/NAME``, such a repository's folder, or a file of weights.
         freeze: Fix the batch norms, and the layers up to stride 4.
         dilated: Stay at stride 8, as mmsegmentation's ResNets and MobileNets do. There are only those.
         choices: The names to allow. The first is the default.
@@ -66,6 +68,7 @@ def create_backbone(
 
     Returns:
         A module in training mode, with the attributes `name`, and `channels` and `strides` for each map.
+        With `pretrained`, it also has the weights' `pixel_mean` and `pixel_std`, for RGB values of 0 to 255.
 
     Raises:
         InputError: The name is unknown, the model gives no feature maps, or the weights do not fit.
@@ -81,22 +84,34 @@ def create_backbone(
         raise bad_argument("create_backbone", "freeze", freeze, "False for a dilated backbone")
     check_channels("create_backbone", in_channels)
     candidates = choices or (_DILATED if dilated else _RECOGNISED)
-    published = None if pretrained is None else hub_architecture(pretrained)
-    for each, source in ((name, None), (published, str(pretrained))):
+
+    def check(each: str | None, source: str | None) -> None:
         if each is not None and (choices or dilated) and each not in candidates:
             raise _unknown_name("backbone", each, candidates, source)
-    for each in (name, published, *(choices or ())):
         if each is not None:
-            _check_name(each, dilated)
+            check_name(each, dilated)
+
+    for each in (name, *(choices or ())):
+        check(each, None)
     if pretrained is None:
         return _build(name or candidates[0], dilated, freeze, in_channels)
 
-    weights = read_weights(pretrained)
-    name = name or published or _nearest(weights, candidates, dilated)[0]
+    check(hub_architecture(pretrained), str(pretrained))  # before a download
+    checkpoint = read_checkpoint(pretrained)
+    check(checkpoint.architecture, str(pretrained))
+    weights = checkpoint.weights
+    name = name or checkpoint.architecture or _nearest(weights, candidates, dilated)[0]
     backbone = _build(name, dilated, freeze, in_channels)
     body = backbone if dilated else backbone.body
     own = body.state_dict()
     kept = with_input_channels(_without_classifier(weights, own, dilated), own, in_channels)
+    if misfits(kept, own) and not dilated:
+        import timm
+
+        with torch.device("meta"):
+            classifier = timm.create_model(name)
+        kept = _without_classifier(updated_names(weights, classifier), own, dilated)
+        kept = with_input_channels(kept, own, in_channels)
     if faults := misfits(kept, own):
         nearest, fits = _nearest(weights, candidates, dilated)
         if fits:
@@ -108,6 +123,7 @@ def create_backbone(
             hint = "Set backbone to the timm model that they are for, and keep timm's tensor names."
         raise misfit_error(str(pretrained), name, faults, hint)
     body.load_state_dict(own | kept)
+    note_normalisation(backbone, checkpoint)
     return backbone
 
 
@@ -146,7 +162,7 @@ def _nearest_stage(strides: list[int], wanted: int) -> int:
     return min(reversed(range(len(strides))), key=lambda stage: abs(math.log2(strides[stage] / wanted)))
 
 
-def _check_name(name: str, dilated: bool) -> None:
+def check_name(name: str, dilated: bool = False) -> None:
     import timm
 
     if name in (known := _DILATED if dilated else timm.list_models()):

@@ -1,0 +1,104 @@
+"""A pretrained vision transformer, with a light decoder that takes fine detail from the image."""
+
+from collections.abc import Sequence
+from os import PathLike
+
+import torch
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import check_count
+from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
+from surefoot.models._spec import Count, register_model
+from surefoot.models.layers import ConvNorm
+from surefoot.models.layers._heads import SegmentationHead
+from surefoot.models.layers._transformers import create_transformer
+from surefoot.ops import resize_bilinear
+
+WIDTH = 32
+_DETAIL = 8  # The pixels along a token's side that the decoder sees.
+
+
+class ViTSegmenter(Segmenter):
+    """Logits at four times the tokens' resolution. It takes `auxiliary` only to be called like the others.
+
+    Args:
+        stride: The image is resized so that each token stands for this many pixels each way, whatever the
+            backbone's patch. By default 8, or 16 with `freeze`.
+        freeze: Train only the decoder.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        backbone: str | None = None,
+        pretrained: str | PathLike | None = None,
+        stride: Count | None = None,
+        freeze: bool = False,
+        auxiliary: bool = True,
+        in_channels: Count = 3,
+    ) -> None:
+        stride = (16 if freeze else 8) if stride is None else stride
+        check_count("vit_segmenter", "stride", stride, 1)
+        bands = channels_option(in_channels)
+        network = create_transformer(backbone, pretrained, in_channels)
+        super().__init__(
+            num_classes, backbone=network.name, stride=stride, freeze=freeze, auxiliary=auxiliary, **bands
+        )
+        self.backbone = network.requires_grad_(False) if freeze else network
+        self.head = SegmentationHead(Decoder(network.channels, in_channels), WIDTH, num_classes, dropout=0)
+        self.usual_length = (10, 600) if freeze else (50, 4800)
+
+    def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        stride = self.options["stride"]
+        rows, columns = ((side + stride - 1) // stride for side in images.shape[2:])
+        coarse, fine = (
+            resize_bilinear(images, (rows * n, columns * n)) for n in (self.backbone.patch, _DETAIL)
+        )
+        return [self.backbone(coarse), fine], []
+
+
+class Decoder(nn.Module):
+    """Each token gives 2 x 2 cells, which are joined with two levels of convolutions on the image."""
+
+    def __init__(self, token_channels: int, in_channels: int) -> None:
+        super().__init__()
+        self.fine = nn.Sequential(ConvNorm(in_channels, WIDTH, 3, stride=2), ConvNorm(WIDTH, WIDTH, 3))
+        self.medium = ConvNorm(WIDTH, 2 * WIDTH, 3, stride=2)
+        self.project = ConvNorm(token_channels, 8 * WIDTH, 1)
+        self.split = ConvNorm(8 * WIDTH, 8 * WIDTH, 3)
+        self.medium_fusion = ConvNorm(4 * WIDTH, 2 * WIDTH, 3)
+        self.fine_fusion = nn.Sequential(ConvNorm(3 * WIDTH, WIDTH, 3), ConvNorm(WIDTH, WIDTH, 3, relu=False))
+
+    def forward(self, features: Sequence[Tensor]) -> Tensor:
+        tokens, images = features
+        fine = self.fine(images)
+        x = _unfolded(self.split(self.project(tokens)))
+        x = self.medium_fusion(torch.cat([x, self.medium(fine)], dim=1))
+        return self.fine_fusion(torch.cat([resize_bilinear(x, fine.shape[2:]), fine], dim=1))
+
+
+def _unfolded(x: Tensor) -> Tensor:
+    """From `(N, 4 C, h, w)` to `(N, C, 2 h, 2 w)`. `pixel_shuffle` would leave channels-last."""
+    cells = x.permute(0, 2, 3, 1).unflatten(3, (2, 2, x.shape[1] // 4)).transpose(2, 3)
+    return cells.reshape(x.shape[0], 2 * x.shape[2], 2 * x.shape[3], x.shape[1] // 4).permute(0, 3, 1, 2)
+
+
+register_model(
+    "vit_segmenter",
+    ViTSegmenter,
+    task="segmentation",
+    recipe={
+        "pretrained": "hf-hub:facebook/dinov2-small",
+        "batch_size": 8,
+        "lr": 1e-3,
+        "layer_decay": 0.8,
+        "weight_decay": 0.05,
+        "clip_norm": 1.0,
+        "scale": (0.75, 1.5),
+        "class_weights": None,
+        "model.auxiliary": True,
+    },
+    class_layers=CLASS_LAYERS,
+    cuda_graph=True,
+)
