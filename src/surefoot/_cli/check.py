@@ -37,6 +37,9 @@ def check(
         str | None,
         typer.Option(help="What each column is, in clouds whose files do not say: x,y,z,intensity,ring."),
     ] = None,
+    missing_masks: Annotated[
+        str, typer.Option(help="error, or background if the images that have no mask show nothing else.")
+    ] = "error",
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as one JSON object.")] = False,
 ) -> None:
     """Read every file of a dataset, and report its classes and its faults."""
@@ -45,7 +48,7 @@ def check(
     guesses: list[EncodingGuess] = []
     try:
         with Terminal().bar("Checking the dataset") as progress, catching_guesses(guesses.append):
-            dataset = checked_with_columns(read_dataset(data, task, format), columns, progress)
+            dataset = checked_with_columns(read_dataset(data, task, format, missing_masks), columns, progress)
     except InputError:
         for guess in guesses:  # It may be the cause, and no report will list it.
             warnings.warn(guess, stacklevel=1)

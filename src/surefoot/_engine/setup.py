@@ -194,6 +194,7 @@ def open_checked(
     world: World,
     terminal: Terminal,
     run_classes: Sequence[str] = (),
+    missing_masks: str = "error",
     **options: Any,
 ) -> Any:
     """The dataset as the task's own kind. Raises for its errors, and if the ranks' copies differ.
@@ -221,7 +222,7 @@ def open_checked(
         return _with_test_all_if_harmless(read_own, run_classes, terminal)
 
     def read_folder(folder: Path, chosen: str | None) -> Any:
-        listed = read_dataset(folder, task_type.name, chosen)
+        listed = read_dataset(folder, task_type.name, chosen, missing_masks)
         if known and (kept := known.holding_out_as_before(listed)) is not listed:
             kept = check(kept)
             if known.is_own(kept, folder):

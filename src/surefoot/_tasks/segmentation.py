@@ -70,6 +70,10 @@ class Segmentation(ImageTask):
     has_random_samples = gives_probabilities = True
 
     @classmethod
+    def check_options(cls, spec: ModelSpec, settings: Any) -> dict[str, Any]:
+        return {"missing_masks": settings.missing_masks}
+
+    @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
         settings, bands, options, warnings = fit_bands(spec, settings, source)
         dataset, size = source.dataset, source.dataset.report.median_size

@@ -39,6 +39,8 @@ class SegmentationSettings(ImageSettings):
         "colour_jitter": 0,
     }
 
+    missing_masks: Literal["error", "background"] = setting("error", inference=True)
+
     lr: float = setting(2e-3, above=0)
     weight_decay: float = setting(0.1, min=0)
     warmup: float = setting(0.1, min=0, max=1)

@@ -18,7 +18,7 @@ from surefoot.data._dataset import CloudDataset, Dataset
 from surefoot.data._io.folders import entries, find_file, first_folder, subfolders
 from surefoot.data._io.text import reading
 from surefoot.data._left_out import left_out_folders
-from surefoot.data._listing import SPLIT_NAMES, Listing
+from surefoot.data._listing import SPLIT_NAMES, Listing, missing_masks_are_background
 from surefoot.data._nearest import Layout, UnknownLayoutError, unknown_layout
 from surefoot.data._report import Finding, first_few, shorten
 from surefoot.errors import InputError, _unknown_name
@@ -134,6 +134,7 @@ def open_dataset(
     *,
     task: str | None = None,
     columns: Sequence[str] | None = None,
+    missing_masks: str = "error",
 ) -> Dataset:
     """Open and check the dataset at, just above or just below `path`.
 
@@ -144,6 +145,7 @@ def open_dataset(
         format: Its name, if it should not be recognised from the folder.
         task: Which to read it for, if it suits several.
         columns: What each column holds, in clouds whose files do not say.
+        missing_masks: With "background", an image that has no mask is taken to show nothing else.
 
     Example:
         >>> for folder, pixels in [("images", "9 200"), ("masks", "0 1")]:
@@ -154,16 +156,27 @@ def open_dataset(
         >>> dataset.task, sample.image.shape, sample.mask.tolist()
         ('segmentation', (1, 2, 3), [[0, 1]])
     """
-    dataset = checked_with_columns(read_dataset(path, task, format), columns)
+    dataset = checked_with_columns(read_dataset(path, task, format, missing_masks), columns)
     assert dataset.report
     dataset.report.raise_for_errors()
     return dataset
 
 
-def read_dataset(path: str | PathLike[str], task: str | None, format: str | None) -> Dataset:
+def read_dataset(
+    path: str | PathLike[str], task: str | None, format: str | None, missing_masks: str = "error"
+) -> Dataset:
     """Its samples, listed but not checked."""
+    if missing_masks not in (choices := ("error", "background")):
+        raise _unknown_name("value of missing_masks", str(missing_masks), choices)
     root, name, task = find_dataset(path, task, format)
-    dataset = read_format(formats(task)[name], root)
+    if missing_masks != "error" and task != "segmentation":
+        problem, hint = f"is read for the {task} task, which has no masks", "Leave missing_masks out."
+        raise InputError(problem, source=root, argument="missing_masks", hint=hint)
+    token = missing_masks_are_background.set(missing_masks == "background")
+    try:
+        dataset = read_format(formats(task)[name], root)
+    finally:
+        missing_masks_are_background.reset(token)
     is_built_in = isinstance(dataset, Listing | CloudDataset) and not dataset.report
     # A file may name splits that lie far apart, among other datasets.
     if is_built_in and (root.is_dir() or first_folder(dataset.root or root, ["images", *SPLIT_NAMES])):

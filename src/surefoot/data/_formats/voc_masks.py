@@ -10,6 +10,7 @@ from surefoot.data._formats import folder as plain
 from surefoot.data._io.folders import find_file, first_folder, folder_at, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, pack_colour
 from surefoot.data._listing import (
+    BACKGROUND_OPT_IN,
     FileIndex,
     find_lists,
     listed_names,
@@ -72,7 +73,7 @@ def read(root: Path) -> MaskFiles:
         hint = "To choose them yourself, list their names in ImageSets/Segmentation/val.txt."
         pairs.splits = pairs.hold_out(pairs.splits["train"], "image", hint)
     # These trees also hold the images of other tasks, and CVAT writes no mask for a frame without shapes.
-    hint = "If they show nothing but background, give each a mask that says so."
+    hint = f"If they show nothing but background, set {BACKGROUND_OPT_IN}."
     names = [name_under(root, image) for image in bare]
     pairs.findings.warn_of(names, root, "images without a mask are left out:", hint)
     return pairs

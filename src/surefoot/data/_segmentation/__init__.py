@@ -41,8 +41,15 @@ from surefoot.data._segmentation.dataset import (
     read_mask_file,
     size_error,
 )
+from surefoot.data._segmentation.drawn import DrawnMask, as_blank
 from surefoot.data._segmentation.foreground import Histogram, ignored_foreground
-from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap, describe_values, plain_label_map
+from surefoot.data._segmentation.label_map import (
+    UNLABELLED,
+    LabelMap,
+    background_index,
+    describe_values,
+    plain_label_map,
+)
 from surefoot.data._segmentation.pairing import MaskFiles
 from surefoot.errors import InputError
 
@@ -125,10 +132,14 @@ def check(
     else:
         contents = dataset._per_split(lambda pairs: [Content(pair.image) for pair in pairs])
         wanted = {split: dataset.splits[split] for split in dataset._parts(only)} if only else dataset.splits
+        labelled = [pair for pair in dataset._samples() if not pair.is_background]
         if isinstance(dataset.labels, LabelMap):
             label_map = dataset.labels
         else:  # Classes are inferred from every split.
-            label_map, notes = dataset.labels(lambda: run.scan(_MASKS, dataset._samples()))
+            label_map, notes = dataset.labels(lambda: run.scan(_MASKS, labelled))
+        if bare := [pair for pair in chain.from_iterable(wanted.values()) if pair.is_background]:
+            notes = [*notes, _fill_with_background(bare, label_map, dataset._source)]
+            run.scan(_MASKS, bare, ("without masks", *wanted))
     checked = SegmentationDataset(wanted, label_map)._adopt(run.dataset)
     scan = run.scan(_MASKS, chain.from_iterable(wanted.values()), tuple(wanted) if only else ())
 
@@ -175,6 +186,17 @@ def check(
         **bands,
     )
     return checked
+
+
+def _fill_with_background(pairs: Sequence[Pair], label_map: LabelMap, source: Path | str) -> Finding:
+    """Give each a mask, which can be done only once the label map says what the background's value is."""
+    index = background_index(label_map.classes)
+    key = next(key for key, meaning in label_map.meanings.items() if meaning == index)
+    value = np.uint32(key) if label_map.by_colour else np.min_scalar_type(key).type(key)
+    for pair in pairs:
+        pair.drawn = DrawnMask(pair.image, (), as_blank, value, None)
+    names = first_few([pair.image.name for pair in pairs], 3)
+    return Finding("warning", source, f"images without a mask are all {label_map.classes[index]!r}: {names}")
 
 
 def _images(scan: MaskScan, pairs: Sequence[Pair]) -> list[tuple[Any, ImageFacts]]:

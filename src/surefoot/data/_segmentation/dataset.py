@@ -83,6 +83,7 @@ class Pair:
         given: A user's sample, which is fetched again whenever it is needed.
         drawn: The mask, if the file `mask` holds shapes.
         embedded: Gives the pixels, if the file `image` holds them among its shapes.
+        is_background: It has no mask, so `mask` is its image. The check gives it a blank one as `drawn`.
     """
 
     name: str
@@ -91,6 +92,7 @@ class Pair:
     given: Given | None = None
     drawn: DrawnMask | None = None
     embedded: Callable[[], np.ndarray] | None = None
+    is_background: bool = False
 
     @property
     def cache_key(self) -> tuple[Any, ...]:

@@ -82,6 +82,10 @@ class DrawnMask:
         return next(shape for shape, _ in self.regions if overhangs(shape.parts))
 
 
+def as_blank(mask: np.ndarray, regions: Sequence[Region]) -> np.ndarray:
+    return mask
+
+
 def as_pycocotools(mask: np.ndarray, regions: Sequence[Region]) -> np.ndarray:
     """Later objects cover earlier ones, but one that larger ones would mostly hide stays on top."""
     if not regions:

@@ -10,7 +10,14 @@ from typing import Any, Self
 from surefoot.data._io.folders import comparable, name_under, named_files
 from surefoot.data._io.images import IMAGE_SUFFIXES
 from surefoot.data._io.text import PADDING, Line, read_lines
-from surefoot.data._listing import CHOOSE_SPLITS, SPLIT_NAMES, Listing, find_lists
+from surefoot.data._listing import (
+    BACKGROUND_OPT_IN,
+    CHOOSE_SPLITS,
+    SPLIT_NAMES,
+    Listing,
+    find_lists,
+    missing_masks_are_background,
+)
 from surefoot.data._report import Findings, counted
 from surefoot.data._segmentation.dataset import Pair
 from surefoot.data._segmentation.label_map import LabelMap
@@ -58,26 +65,36 @@ class MaskFiles(Listing):
                 problem = f"has {counted(len(image_files), 'image')} and no mask"
                 self.findings.warn(images, f"{problem}, so the {split} split is left out")
             return []
-        samples, bare = [], []
+        samples, bare, is_background = [], [], missing_masks_are_background.get()
         for key, image in image_files.items():
             candidates = [key + ending for ending in (image.suffix.lower(), *_MASK_ENDINGS)]
             candidates = [key, *(candidate for candidate in candidates if candidate not in image_files)]
-            if match := next((candidate for candidate in candidates if candidate in mask_files), None):
-                name = name_under(images, image)
-                samples.append(Pair(name[: len(name) - len(image_ending)], image, mask_files.pop(match)))
+            match = next((candidate for candidate in candidates if candidate in mask_files), None)
+            if match or is_background:
+                name, mask = name_under(images, image), mask_files.pop(match) if match else image
+                samples.append(
+                    Pair(name[: len(name) - len(image_ending)], image, mask, is_background=not match)
+                )
             else:
                 bare.append(image)
+        may_be_misnamed = any(sample.is_background for sample in samples)
         for mask in mask_files.values():
-            self.findings.warn(mask, "has no image, so it is left out", _SAME_NAME)
+            if may_be_misnamed:
+                problem = "has no image, and may be the mask of one that would be read as all background"
+                self.findings.error(mask, problem, f"Rename it, or move it away. {_SAME_NAME}")
+            else:
+                self.findings.warn(mask, "has no image, so it is left out", _SAME_NAME)
         if samples:
             self.splits[split] = tuple(samples)
         return bare
 
     def require_masks(self, bare: Iterable[Path], place: object) -> None:
+        hint = (
+            f"Add its mask to {place}, or move the image away. {_SAME_NAME} "
+            f"If images without a mask show only background, set {BACKGROUND_OPT_IN}."
+        )
         for image in bare:
-            self.findings.error(
-                image, _NO_MASK, f"Add its mask to {place}, or move the image away. {_SAME_NAME}"
-            )
+            self.findings.error(image, _NO_MASK, hint)
 
     def apply_lists(self, lists: Mapping[str, Sequence[Path]]) -> None:
         """Give each listed split the samples that its list names. Other splits keep what no list takes."""

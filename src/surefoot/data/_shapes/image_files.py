@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from surefoot.data._classes import CLASS_LIST, checked_names, distinct_classes, read_classes
 from surefoot.data._io.folders import comparable, entries, find_file, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, list_images
-from surefoot.data._listing import SPLIT_NAMES, FileIndex
+from surefoot.data._listing import BACKGROUND_OPT_IN, SPLIT_NAMES, FileIndex, missing_masks_are_background
 from surefoot.data._report import first_few, shorten
 from surefoot.data._shapes import Drawing, Kind, kind_of
 from surefoot.data._shapes.json_text import ends_of
@@ -83,11 +83,6 @@ class ImageFiles:
                 group = groups.setdefault(split_of(path.parent.relative_to(root)), {})
                 name = name_under(root, path) if path.stem in group else path.stem
                 group[name] = Entry(name, image, parsed.drawing)
-        if len(groups) > 1 and UNSPLIT in groups and "train" not in groups:
-            groups["train"] = groups.pop(UNSPLIT)
-        if len(groups) > 1:
-            outside = [shorten(one.annotations.path, root) for one in groups.pop(UNSPLIT, {}).values()]
-            listing.findings.warn_of(outside, root, "files in no split's folder are left out:")
         folders = {image.parent for image in used if isinstance(image, Path)}
         stems = {comparable(path.stem) for path in own} - {comparable(path.stem) for path in used.values()}
         bare = [
@@ -95,9 +90,24 @@ class ImageFiles:
             for one in images
             if one.parent in folders and one not in used and comparable(one.stem) not in stems
         ]
-        problem = f"images without a {self.tool} file are left out:"
-        hint = "To train on an image that has no objects, save a file with none for it."
+        if missing_masks_are_background.get():
+            problem, hint = f"images without a {self.tool} file are all background:", None
+            for one in bare:
+                group = groups.setdefault(split_of(one.parent.relative_to(root)), {})
+                name = name_under(root, one) if one.stem in group else one.stem
+                group[name] = Entry(name, one, Drawing(one))
+        else:
+            problem = f"images without a {self.tool} file are left out:"
+            hint = (
+                "To train on an image that has no objects, save a file with none for it. "
+                f"A segmenter also takes {BACKGROUND_OPT_IN}."
+            )
         listing.findings.warn_of([shorten(one, root) for one in bare], root, problem, hint)
+        if len(groups) > 1 and UNSPLIT in groups and "train" not in groups:
+            groups["train"] = groups.pop(UNSPLIT)
+        if len(groups) > 1:
+            outside = [shorten(one.annotations.path, root) for one in groups.pop(UNSPLIT, {}).values()]
+            listing.findings.warn_of(outside, root, "files in no split's folder are left out:")
         order = dict.fromkeys([UNSPLIT, *SPLIT_NAMES.values()])
         listing.splits = {split: list(groups[split].values()) for split in order if split in groups}
         listing.settle_splits()
