@@ -87,7 +87,7 @@ def _has_kernel(input: Tensor, group: Any) -> bool:
 
 def norm_act(
     norm: nn.Module,
-    x: Tensor,
+    x: Any,
     activation: str | None = None,
     residual: Tensor | None = None,
     count: Tensor | None = None,

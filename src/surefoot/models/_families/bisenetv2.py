@@ -9,7 +9,7 @@ from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, FCNHead, SeparableConv
 from surefoot.models.layers._blocks import he_initialised, spatial_mean
 from surefoot.models.layers._heads import auxiliary_head
-from surefoot.nn import SyncBatchNorm
+from surefoot.nn import BatchNormAct
 from surefoot.ops import resize_bilinear
 
 
@@ -77,13 +77,13 @@ class GatherExpand(nn.Module):
         self.project = ConvNorm(hidden, out_channels, 1, relu=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.project(self.expand(self.gather(x))).add_(self.shortcut(x)).relu_()
+        return self.project(self.expand(self.gather(x)), self.shortcut(x), activation="relu")
 
 
 class ContextEmbedding(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.bn = SyncBatchNorm(channels)
+        self.bn = BatchNormAct(channels)
         self.project = ConvNorm(channels, channels, 1)
         self.merge = ConvNorm(channels, channels, 3)
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, PyramidPooling, SeparableConv
+from surefoot.models.layers._blocks import Chain
 from surefoot.models.layers._heads import SegmentationHead, auxiliary_head
 from surefoot.nn import SyncBatchNorm
 from surefoot.ops import resize_bilinear
@@ -27,7 +28,7 @@ class FastSCNN(Segmenter):
         self.smooth_context = ConvNorm(128, 128, 3, groups=128)
         self.project_context = ConvNorm(128, 128, 1, relu=False)
         self.project_detail = ConvNorm(64, 128, 1, relu=False)
-        body = nn.Sequential(SeparableConv(128, 128), SeparableConv(128, 128, relu=False))
+        body = Chain(SeparableConv(128, 128), SeparableConv(128, 128, relu=False))
         self.head = SegmentationHead(body, 128, num_classes)
         if auxiliary:
             for channels in (128, 64):
@@ -38,9 +39,12 @@ class FastSCNN(Segmenter):
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         detail = self.downsample(images)
-        context = self.pyramid(self.stages(detail)).relu_()
-        enlarged = self.project_context(self.smooth_context(resize_bilinear(context, detail.shape[2:])))
-        return enlarged.add_(self.project_detail(detail)).relu_(), [context, detail]
+        context = self.pyramid(self.stages(detail), activation="relu")
+        enlarged = self.smooth_context(resize_bilinear(context, detail.shape[2:]))
+        return self.project_context(enlarged, self.project_detail(detail), activation="relu"), [
+            context,
+            detail,
+        ]
 
 
 class InvertedResidual(nn.Module):
@@ -48,14 +52,14 @@ class InvertedResidual(nn.Module):
         super().__init__()
         hidden = 6 * in_channels
         self.has_shortcut = stride == 1 and in_channels == out_channels
-        self.convs = nn.Sequential(
+        self.convs = Chain(
             ConvNorm(in_channels, hidden, 1),
             ConvNorm(hidden, hidden, 3, stride=stride, groups=hidden),
             ConvNorm(hidden, out_channels, 1, relu=False),
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.convs(x).add_(x) if self.has_shortcut else self.convs(x)
+        return self.convs(x, x if self.has_shortcut else None)
 
 
 def _stage(in_channels: int, channels: int, stride: int) -> nn.Sequential:

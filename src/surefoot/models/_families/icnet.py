@@ -52,7 +52,7 @@ class ICNet(Segmenter):
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
         resnet = self.backbone
         medium = resnet.layer2(resnet.layer1(resnet.stem(_halve(images))))
-        coarse = self.pyramid(resnet.layer4(resnet.layer3(_halve(medium)))).relu_()
+        coarse = self.pyramid(resnet.layer4(resnet.layer3(_halve(medium))), activation="relu")
         fused, from_coarse = self.medium_fusion(self.project_coarse(coarse), self.project_medium(medium))
         fused, from_medium = self.fine_fusion(fused, self.fine(images))
         return fused, [from_coarse, from_medium]

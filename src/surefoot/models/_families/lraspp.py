@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from surefoot.models.layers import ConvNorm, create_backbone
 from surefoot.models.layers._blocks import averaging_matrix, he_initialised, pool_separably
 from surefoot.models.layers._heads import SegmentationHead
 from surefoot.nn import SyncBatchNorm
+from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import resize_bilinear
 
 BACKBONES = ("tf_mobilenetv3_large_100", "mobilenetv3_large_100")
@@ -48,6 +50,8 @@ class LRASPP(Segmenter):
 
 
 class Decoder(nn.Module):
+    fuses = True
+
     def __init__(self, fine_channels: int, medium_channels: int, coarse_channels: int) -> None:
         super().__init__()
         self.project = ConvNorm(coarse_channels, WIDTH, 1)
@@ -56,12 +60,14 @@ class Decoder(nn.Module):
         self.medium_fusion = SkipFusion(medium_channels, 64)
         self.fine_fusion = SkipFusion(fine_channels, 32)
 
-    def forward(self, features: Sequence[Tensor]) -> Tensor:
+    def forward(self, features: Sequence[Tensor], residual: Tensor | None = None, **ending: Any) -> Tensor:
         fine, medium, coarse = features
         height, width = coarse.shape[2:]
         pooled = pool_separably(coarse, _windows(height, 16, coarse), _windows(width, 20, coarse))
         x = self.mix(self.project(coarse) * resize_bilinear(self.gate(pooled).sigmoid(), (height, width)))
-        return self.fine_fusion(self.medium_fusion(x, medium).relu_(), fine)
+        return self.fine_fusion(
+            self.medium_fusion(x, medium, activation="relu"), fine, residual=residual, **ending
+        )
 
 
 class SkipFusion(nn.Module):
@@ -76,11 +82,11 @@ class SkipFusion(nn.Module):
         self.project = nn.Conv2d(skip_channels, projected_channels, 1, bias=False)
         self.merge = ConvNorm(WIDTH + projected_channels, WIDTH, 1, relu=False)
 
-    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+    def forward(self, x: Tensor, skip: Tensor, **ending: Any) -> Tensor:
         own, projected = self.merge.conv.weight.flatten(1).tensor_split([WIDTH], dim=1)
         merged = F.conv2d(skip, (projected @ self.project.weight.flatten(1))[:, :, None, None])
         enlarged = resize_bilinear(F.conv2d(x, own.contiguous()[:, :, None, None]), skip.shape[2:])
-        return self.merge.bn(merged.add_(enlarged))
+        return norm_act(self.merge.bn, merged.add_(enlarged), **ending)
 
 
 def _windows(length: int, stride: int, like: Tensor) -> Tensor:

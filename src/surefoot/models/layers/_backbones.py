@@ -23,7 +23,6 @@ from surefoot.models._pretrained import (
     with_input_channels,
 )
 from surefoot.models.layers._freezing import Wiring, freeze_norms, parameters_behind
-from surefoot.nn import SyncBatchNorm
 
 STRIDES = (4, 8, 16, 32)
 
@@ -55,7 +54,7 @@ def create_backbone(
 ) -> Any:
     """A timm model, from `(N, in_channels, H, W)` images to a list of `(N, C, h, w)` maps, finest first.
 
-    It gives four maps, at strides 4 to 32, and needs sides of at least 32. Its norms are `SyncBatchNorm`s,
+    It gives four maps, at strides 4 to 32, and needs sides of at least 32. Its norms are `BatchNormAct`s,
     and only parameters that the maps depend on ask for a gradient.
 
     Args:
@@ -181,6 +180,8 @@ def check_name(name: str, dilated: bool = False) -> None:
 
 
 def _build(name: str, dilated: bool, freeze: bool, in_channels: int) -> Any:
+    from surefoot.models.layers._fusing import fuse_norms
+
     if dilated:
         return _body(name, dilated, in_channels)
     try:
@@ -202,8 +203,7 @@ def _build(name: str, dilated: bool, freeze: bool, in_channels: int) -> Any:
         parameter.requires_grad_(parameter in trained)
     if freeze:
         freeze_norms(backbone, wiring.conv_before)
-    else:
-        SyncBatchNorm.convert_sync_batchnorm(backbone)
+    fuse_norms(backbone)
     return backbone.train()
 
 

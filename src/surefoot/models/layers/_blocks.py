@@ -1,15 +1,14 @@
-"""Small building blocks: initialisation, convolutions, pooling, and ways to save memory."""
+"""Small building blocks: initialisation, convolutions and pooling."""
 
 import sys
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot.nn import SyncBatchNorm
+from surefoot.models.layers._conv_norm import conv_norm_act
+from surefoot.nn import BatchNormAct
+from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import depthwise_conv
 
 
@@ -70,10 +69,10 @@ def spatial_mean(x: Tensor) -> Tensor:
 
 
 class ConvNorm(nn.Sequential):
-    """A He-initialised convolution, `SyncBatchNorm` and, by default, ReLU.
+    """A He-initialised convolution, `BatchNormAct` and, by default, ReLU.
 
     From `(N, in_channels, H, W)` to `(N, out_channels, H / stride, W / stride)`, rounded up, for an odd
-    `kernel_size`.
+    `kernel_size`. A second argument, of the output's shape, is added before the ReLU.
 
     Example:
         >>> ConvNorm(3, 8, 3, stride=2)(torch.randn(2, 3, 15, 20)).shape
@@ -81,7 +80,8 @@ class ConvNorm(nn.Sequential):
     """
 
     conv: nn.Conv2d
-    bn: SyncBatchNorm
+    bn: BatchNormAct
+    fuses = True
 
     def __init__(
         self,
@@ -100,12 +100,32 @@ class ConvNorm(nn.Sequential):
             in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias=False
         )
         self.conv = he_initialised(conv)
-        self.bn = SyncBatchNorm(out_channels)
+        self.bn = BatchNormAct(out_channels)
         if relu:
             self.relu = nn.ReLU(inplace=True)
 
+    def forward(self, input: Tensor, residual: Tensor | None = None, **ending: Any) -> Tensor:
+        conv, norm, *rest = self
+        if [*map(type, rest)] in ([], [nn.ReLU]):
+            ending |= {"activation": "relu"} if rest else {}
+            return conv_norm_act(conv, norm, input, residual=residual, **ending)
+        # The user has changed what follows the norm.
+        return norm_act(nn.Sequential(*rest), conv_norm_act(conv, norm, input, residual=residual), **ending)
 
-class SeparableConv(nn.Sequential):
+
+class Chain(nn.Sequential):
+    """Hands a residual, an activation and a gate to its last layer, as `norm_act` does."""
+
+    fuses = True
+
+    def forward(self, input: Tensor, residual: Tensor | None = None, **ending: Any) -> Tensor:
+        *others, last = self
+        for layer in others:
+            input = layer(input)
+        return norm_act(last, input, residual=residual, **ending)
+
+
+class SeparableConv(Chain):
     """A depthwise 3x3 and a pointwise `ConvNorm`, with no activation between them. Shapes are as for that.
 
     Example:
@@ -157,37 +177,6 @@ def use_own_depthwise_kernel(model: nn.Module) -> None:
 def _is_square(layer: nn.Module) -> bool:
     pairs = (getattr(layer, name) for name in ("kernel_size", "stride", "padding", "dilation"))
     return layer.padding_mode == "zeros" and all(len(set(pair)) == 1 for pair in pairs)
-
-
-def apply_without_keeping(layer: nn.Module, x: Tensor, recompute: Callable[[], Tensor]) -> Tensor:
-    """``layer(x)``, whose gradient calls ``recompute`` for ``x``, a wide map that is cheap to make.
-
-    Checkpointing would repeat whole blocks, and with them batch norm's collectives and running statistics.
-    """
-    # A compiler cannot trace the hooks, and makes its own choice of what to keep.
-    if torch.compiler.is_compiling() or not (layer.training and x.requires_grad):
-        return layer(x)
-    # Autograd holds on to both hooks, so neither may own the tensor.
-    reference, dtype = weakref.ref(x), x.dtype
-
-    def pack(saved: Tensor) -> Tensor | None:
-        return None if saved is reference() else saved.detach()
-
-    def unpack(packed: Tensor | None) -> Tensor:
-        if packed is not None:
-            return packed
-        with torch.no_grad():
-            return recompute().to(dtype)
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        return layer(x)
-
-
-def widen_and_normalize(x: Tensor, conv: nn.Conv2d, norm: nn.Module) -> Tensor:
-    """``norm(conv(x))`` for a plain 1x1 convolution, keeping only its narrow input."""
-    wide = conv(x)
-    dtype = wide.dtype
-    return apply_without_keeping(norm, wide, lambda: F.conv2d(x.to(dtype), conv.weight.to(dtype)))
 
 
 class Exact(nn.Module):

@@ -7,13 +7,10 @@ import torch.nn.functional as F
 from timm.models import resnet
 from torch import Tensor, nn
 
-from surefoot.models.layers._blocks import (
-    apply_without_keeping,
-    he_initialised,
-    spatial_mean,
-    widen_and_normalize,
-)
-from surefoot.nn import SyncBatchNorm
+from surefoot.models.layers._blocks import he_initialised, spatial_mean
+from surefoot.models.layers._conv_norm import conv_norm_act, not_keeping
+from surefoot.models.layers._fusing import FusedBasicBlock, FusedBottleneck, fuse_norms
+from surefoot.nn import BatchNormAct
 
 _DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
 
@@ -30,12 +27,12 @@ class DilatedResNet(nn.Module):
         self.name, self.strides = name, [4, 8, 8, 8]
         basic = name.startswith("resnet18")
         source = resnet.ResNet(
-            resnet.BasicBlock if basic else LeanBottleneck,
+            FusedBasicBlock if basic else LeanBottleneck,
             _DEPTHS[name.removesuffix("c")],
             num_classes=0,
             in_chans=in_channels,
             output_stride=8,
-            norm_layer=SyncBatchNorm,
+            norm_layer=BatchNormAct,
             **({"stem_type": "deep", "stem_width": 32} if name.endswith("c") else {}),
         )
         self.channels: list[int] = [stage["num_chs"] for stage in source.feature_info[1:]]
@@ -48,7 +45,10 @@ class DilatedResNet(nn.Module):
                 block.conv2.dilation = block.conv2.padding = (1, 1)
 
     def stem(self, images: Tensor) -> Tensor:
-        return self.maxpool(self.bn1(self.conv1(images)).relu_())
+        layers = [*self.conv1, self.bn1] if isinstance(self.conv1, nn.Sequential) else [self.conv1, self.bn1]
+        for conv, norm in zip(layers[::3], layers[1::3], strict=True):  # Between them are the ReLUs.
+            images = conv_norm_act(conv, norm, images, "relu")
+        return self.maxpool(images)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         features = [self.layer1(self.stem(images))]
@@ -57,14 +57,10 @@ class DilatedResNet(nn.Module):
         return features
 
 
-class LeanBottleneck(resnet.Bottleneck):
-    """A bottleneck that keeps a third less for backward, at the cost of repeating its widening 1x1."""
+class LeanBottleneck(FusedBottleneck):
+    """A bottleneck that keeps a third less for backward."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        narrow = self.bn1(self.conv1(x)).relu_()
-        narrow = self.bn2(self.conv2(narrow)).relu_()
-        shortcut = x if self.downsample is None else self.downsample(x)
-        return widen_and_normalize(narrow, self.conv3, self.bn3).add_(shortcut).relu_()
+    lean = True
 
 
 class DilatedMobileNet(nn.Module):
@@ -76,7 +72,7 @@ class DilatedMobileNet(nn.Module):
     def __init__(self, name: str, in_channels: int = 3) -> None:
         super().__init__()
         source: Any = timm.create_model(name, num_classes=0, in_chans=in_channels)
-        SyncBatchNorm.convert_sync_batchnorm(source)
+        fuse_norms(source)
         self.conv_stem, self.bn1, self.blocks = source.conv_stem, source.bn1, source.blocks
         is_v2 = name.startswith("mobilenetv2")
         self.name, self.strides = name, [8, 8] if is_v2 else [2, 4, 8]
@@ -94,11 +90,9 @@ class DilatedMobileNet(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 he_initialised(module)
-            elif isinstance(module, nn.ReLU6 | nn.Hardswish):
-                module.inplace = False  # Their gradients need the input, so in place they copy it first.
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x = self.bn1(self.conv_stem(images))
+        x = conv_norm_act(self.conv_stem, self.bn1, images)
         features = []
         for index, stage in enumerate(self.blocks):
             x = stage(x)
@@ -119,13 +113,13 @@ class LeanInvertedResidual(nn.Module):
         self.has_skip = block.has_skip
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = self.bn2(self.conv_dw(widen_and_normalize(x, self.conv_pw, self.bn1)))
+        wide = conv_norm_act(self.conv_dw, self.bn2, conv_norm_act(self.conv_pw, self.bn1, x, lean=True))
+        shortcut = x if self.has_skip else None
         if self.se is None:
-            narrow = self.conv_pwl(wide)
-        else:
-            gate = F.hardsigmoid(self.se.conv_expand(self.se.conv_reduce(spatial_mean(wide)).relu_()))
-            narrow = apply_without_keeping(self.conv_pwl, wide * gate, lambda: wide * gate)
-        return self.bn3(narrow).add_(x) if self.has_skip else self.bn3(narrow)
+            return conv_norm_act(self.conv_pwl, self.bn3, wide, residual=shortcut)
+        gate = F.hardsigmoid(self.se.conv_expand(self.se.conv_reduce(spatial_mean(wide)).relu_()))
+        with not_keeping(gated := wide * gate, lambda: wide * gate):
+            return conv_norm_act(self.conv_pwl, self.bn3, gated, residual=shortcut)
 
 
 def _unstrided(depthwise: nn.Conv2d, dilation: int) -> nn.Conv2d:

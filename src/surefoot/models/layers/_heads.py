@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
 from surefoot.models.layers._anchors import YAWS, AnchorGenerator3D
 from surefoot.models.layers._assigners import assign_3d, checked_targets, with_total
-from surefoot.models.layers._blocks import ConvNorm, initialise_predictor
+from surefoot.models.layers._blocks import Chain, ConvNorm, initialise_predictor
 from surefoot.models.layers._coders import DeltaXYZWLHRCoder
 from surefoot.models.layers._postprocessing import check_limits, multiclass_nms, take
+from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops._points_in_boxes.checked import checked_cuboids
 from surefoot.structures import Detections
 
@@ -36,12 +37,17 @@ class ChannelDropout(nn.Module):
         self.probability = probability
 
     def forward(self, x: Tensor) -> Tensor:
+        gate = self.gate(x, x.shape[1])
+        return x if gate is None else x.mul_(gate[:, :, None, None])
+
+    def gate(self, like: Tensor, channels: int) -> Tensor | None:
+        """`(N, channels)` factors, for the batch of `like`. None if nothing is to be dropped."""
         if not self.training or self.probability == 0:
-            return x
+            return None
         distributed = dist.is_available() and dist.is_initialized()
         rank, ranks = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
-        draws = torch.rand(ranks, *x.shape[:2], 1, 1, device=x.device)[rank]
-        return x.mul_((draws >= self.probability).to(x.dtype).div_(1 - self.probability))
+        draws = torch.rand(ranks, like.shape[0], channels, device=like.device)[rank]
+        return (draws >= self.probability).to(like.dtype).div_(1 - self.probability)
 
     def extra_repr(self) -> str:
         return str(self.probability)
@@ -58,8 +64,9 @@ class SegmentationHead(nn.Module):
         initialise_predictor(self.classifier)
 
     def forward(self, features: Tensor | Sequence[Tensor]) -> Tensor:
-        # Dropout commutes with ReLU. In this order both run in place and backward keeps one map, not two.
-        return self.classifier(self.dropout(self.body(features)).relu_())
+        like = features if isinstance(features, Tensor) else features[0]
+        gate = self.dropout.gate(like, self.classifier.in_channels)
+        return self.classifier(norm_act(self.body, features, "relu", gate=gate))
 
 
 class FCNHead(SegmentationHead):
@@ -81,7 +88,7 @@ class FCNHead(SegmentationHead):
         convs = (
             ConvNorm(channels if i else in_channels, channels, 3, relu=i < depth - 1) for i in range(depth)
         )
-        super().__init__(nn.Sequential(*convs), channels, num_classes, dropout)
+        super().__init__(Chain(*convs), channels, num_classes, dropout)
 
 
 def auxiliary_head(in_channels: int, channels: int, num_classes: int, *, depth: int = 1) -> FCNHead:

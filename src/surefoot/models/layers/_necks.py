@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument
 from surefoot.models.layers._blocks import ConvNorm, averaging_matrix, glorot_initialised, pool_separably
+from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import resize_bilinear
 
 GRIDS = (1, 2, 3, 6)
@@ -84,6 +86,7 @@ class PyramidPooling(nn.Module):
     """
 
     cell_edges: Tensor
+    fuses = True
 
     def __init__(
         self,
@@ -104,7 +107,7 @@ class PyramidPooling(nn.Module):
         ]
         self.register_buffer("cell_edges", torch.tensor(cells).T.contiguous(), persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None, **ending: Any) -> Tensor:
         batch, _, height, width = x.shape
         input_weight, branch_weights = self._split_weight(x)
         pooled = pool_separably(x, self._averaging_matrix(height, x), self._averaging_matrix(width, x))
@@ -118,7 +121,8 @@ class PyramidPooling(nn.Module):
         merged = F.conv2d(x, input_weight.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
         footprints = _footprints(height, width, x, self.align_corners).T.expand(batch, -1, -1)
         merged = torch.baddbmm(merged.flatten(1, 2), footprints, torch.cat(products, dim=1))
-        return self.merge.bn(merged.unflatten(1, (height, width)).permute(0, 3, 1, 2))
+        merged = merged.unflatten(1, (height, width)).permute(0, 3, 1, 2)
+        return norm_act(self.merge.bn, merged, residual=residual, **ending)
 
     def _averaging_matrix(self, length: int, like: Tensor) -> Tensor:
         """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
