@@ -23,7 +23,8 @@ def learning_rate(settings: Settings, step: int, steps: int) -> float:
         return settings.lr * (step + 1) / rising
     done = (step - rising) / (steps - rising)
     shapes = {"cosine": (1 + math.cos(math.pi * done)) / 2, "poly": (1 - done) ** 0.9, "constant": 1.0}
-    return settings.lr * shapes[settings.schedule]
+    least = min(settings.min_lr, settings.lr)
+    return least + (settings.lr - least) * shapes[settings.schedule]
 
 
 def layer_depths(model: nn.Module) -> dict[nn.Parameter, int]:

@@ -58,6 +58,7 @@ class Settings:
     # Settings that runs from before them do not record, with the values that keep such runs as they were.
     UNRECORDED: ClassVar[Mapping[str, object]] = {}
 
+    recipe: Literal["default", "paper"] = "default"
     steps: int | None = setting(None, min=1)
     epochs: Literal["auto"] | float = setting("auto", above=0)
     batch_size: int = setting(16, min=1, inference=True)
@@ -71,6 +72,7 @@ class Settings:
     weight_decay: float = setting(0.05, min=0)
     momentum: float = setting(0.9, min=0, max=0.9999)
     schedule: Literal["cosine", "poly", "constant"] = "cosine"
+    min_lr: float = setting(0.0, min=0)
     warmup: float = setting(0.05, min=0, max=1)
     clip_norm: float | None = setting(None, above=0)
     ema: float | None = setting(None, above=0, max=0.999999)

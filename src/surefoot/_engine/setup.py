@@ -41,7 +41,7 @@ from surefoot.data._registry import checked, find_dataset, read_dataset
 from surefoot.data._report import first_few, shorten, summarised
 from surefoot.errors import InputError
 from surefoot.models._pretrained import hub_architecture
-from surefoot.models._spec import ModelSpec, is_built_in, run_options
+from surefoot.models._spec import ModelSpec, is_built_in, list_models, model_spec, run_options
 from surefoot.nn import SyncBatchNorm
 
 _WARNINGS_SHOWN = 5
@@ -91,18 +91,15 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
         resumed: The checkpoint that will be loaded, which makes pretrained weights needless.
     """
     task_type, spec = request.task_type, request.spec
-    settings = recipe_of(task_type, spec).changed(spec, request.values)
-    backbone = request.values.get(f"{OPTION}backbone") and settings.model.get("backbone")
-    if backbone and settings.pretrained and "pretrained" not in request.values:
-        # The recipe's weights are for its own backbone. Another gets those that timm has by default.
-        is_own = backbone == hub_architecture(settings.pretrained)
-        settings = settings if is_own else replace(settings, pretrained=backbone)
+    settings = _asked(request, {})
     start = world.main_first(lambda: None if resumed is not None else starting_run(settings, spec, terminal))
     dataset = _open_for_training(request, settings, start, resumed, world, terminal)
     known = (request.known or RunData()).followed_by(dataset, folder_of(request.data))
     _show_warnings(dataset, terminal)
 
-    settings = _with_defaults(request, settings, dataset, start)
+    # A resumed run has recorded all that its recipe gave it.
+    paper = _paper_recipe(request, dataset) if settings.recipe == "paper" and not resumed else {}
+    settings = _with_defaults(request, paper, dataset, start)
     dataset = task_type.choose_classes(settings, dataset)
     if resumed:
         require_same(resumed.path.parent, "classes", resumed.header["classes"], list(dataset.classes))
@@ -300,11 +297,41 @@ def _show_warnings(dataset: Any, terminal: Terminal) -> None:
         terminal.warn(f"and {len(findings) - _WARNINGS_SHOWN} more, which `surefoot check` lists")
 
 
-def _with_defaults(request: Request, settings: Settings, dataset: Dataset, start: Stored | None) -> Any:
-    """The format's defaults outrank the recipe. The user's values, and a fine-tuned run's, outrank those."""
+def _asked(request: Request, paper: Mapping[str, Any]) -> Settings:
+    """The model's recipe, then its `paper` settings, then the user's. Their epochs displace others' steps."""
+    spec = request.spec
+    settings = recipe_of(request.task_type, spec).changed(spec, paper, f"the paper recipe of {spec.name}")
+    settings = (replace(settings, steps=None) if "epochs" in request.values else settings).changed(
+        spec, request.values
+    )
+    backbone = request.values.get(f"{OPTION}backbone") and settings.model.get("backbone")
+    if backbone and settings.pretrained and "pretrained" not in request.values:
+        # The recipe's weights are for its own backbone. Another gets those that timm has by default.
+        is_own = backbone == hub_architecture(settings.pretrained)
+        settings = settings if is_own else replace(settings, pretrained=backbone)
+    return settings
+
+
+def _paper_recipe(request: Request, dataset: Dataset) -> dict[str, Any]:
+    spec, published = request.spec, request.spec.paper_recipes
+    if dataset.format in published:
+        return request.task_type.settings_type.named(spec, published[dataset.format])
+    others = [name for name in list_models(spec.task) if dataset.format in model_spec(name).paper_recipes]
+    hint = "Leave recipe out."
+    hint += f" It has one for the format {' and for '.join(published)}." * bool(published)
+    hint += f" These models have one for this data: {', '.join(others)}." * bool(others)
+    data = f"the {dataset.format} format" if dataset.format else "samples that are given in Python"
+    raise InputError(f"{spec.name} has no published recipe for {data}", argument="recipe", hint=hint)
+
+
+def _with_defaults(request: Request, paper: Mapping[str, Any], dataset: Dataset, start: Stored | None) -> Any:
+    """The format's defaults outrank the recipe, but not `paper`, the user's values or a fine-tuned run's."""
     spec, source = request.spec, f"the defaults of {dataset.format or 'the dataset'}"
+    settings = _asked(request, paper)
     unset = {name for name, usual in settings.marked("fitted").items() if getattr(settings, name) == usual}
-    offered = settings.named(spec, dataset.defaults, source)
+    offered = {
+        name: one for name, one in settings.named(spec, dataset.defaults, source).items() if name not in paper
+    }
     offered |= settings.NO_AUGMENTATION if request.transform is not None else {}
     defaults = {name: value for name, value in offered.items() if name in unset or name not in request.values}
     inherited = request.task_type.inherited(settings, start.header, dataset) if start else {}

@@ -101,6 +101,8 @@ def train(
             checkpoint = None
             if earlier:
                 require_same(out, "the model", earlier["model"], spec.name)
+                recipe = earlier["settings"].get("recipe", "default")
+                require_same(out, "recipe", recipe, str(values.get("recipe", recipe)).strip())
                 checkpoint = world.from_main(lambda: folder.load_checkpoint(terminal.warn))
                 kind = task_type.settings_type
                 stored = kind.named(spec, {**kind.UNRECORDED, **earlier["settings"]}, folder.record)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial, reduce
+from itertools import chain
 from numbers import Integral
 from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -67,6 +68,7 @@ class ModelSpec:
     inference_options: tuple[str, ...] = ()
     uses_images: bool = False
     cuda_graph: bool = False
+    paper_recipes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     @cached_property
     def build_options(self) -> dict[str, inspect.Parameter]:
@@ -101,6 +103,7 @@ def register_model(
     *,
     task: str,
     recipe: Mapping[str, Any] | None = None,
+    paper_recipes: Mapping[str, Mapping[str, Any]] | None = None,
     fit: Callable[..., dict[str, Any]] | None = None,
     class_layers: str | None = None,
     architecture: Iterable[str] = (),
@@ -119,6 +122,8 @@ def register_model(
             as ``model.KEY=VALUE`` and converted to their annotations. Runs store them, as JSON.
         task: "segmentation", "rotated", "lidar" or "points".
         recipe: Default training settings by name, such as ``{"lr": 0.002, "model.width": 32}``.
+        paper_recipes: By the name of a dataset's format, the published settings that ``recipe=paper`` lays
+            over `recipe`, such as ``{"cityscapes": {"steps": 80_000}}``.
         fit: ``fit(options, statistics)`` gets the options that the user gave and `DatasetStatistics`, and
             returns the options to build with. Its keyword-only parameters are options too. It is not called
             on resuming.
@@ -154,6 +159,10 @@ def register_model(
         re.compile(class_layers or "")
     except (re.error, TypeError) as error:
         raise bad_argument(source, "class_layers", repr(class_layers), "a regular expression") from error
+    papers = paper_recipes or {}
+    if not (isinstance(papers, Mapping) and all(isinstance(one, Mapping) for one in papers.values())):
+        allowed = "settings by the name of a format, such as {'cityscapes': {'steps': 80_000}}"
+        raise bad_argument(source, "paper_recipes", repr(paper_recipes), allowed)
     spec = ModelSpec(
         name,
         build,
@@ -165,8 +174,10 @@ def register_model(
         tuple(inference_options),
         uses_images,
         cuda_graph,
+        {str(format).lower(): dict(settings) for format, settings in papers.items()},
     )
-    in_recipe = [key.removeprefix("model.") for key in spec.recipe if key.startswith("model.")]
+    keys = chain(spec.recipe, *spec.paper_recipes.values())
+    in_recipe = [key.removeprefix("model.") for key in keys if key.startswith("model.")]
     for option in (*spec.architecture, *spec.inference_options, *in_recipe):
         if option not in spec.options:
             raise _unknown_name("option", option, spec.options, name)

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot.models._published import CITYSCAPES
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, FCNHead, SeparableConv
@@ -131,6 +132,7 @@ register_model(
     BiSeNetV2,
     task="segmentation",
     recipe={"epochs": 120, "lr": 3e-3, "model.auxiliary": True},
+    paper_recipes={"cityscapes": {**CITYSCAPES, "crop": (1024, 1024), "lr": 0.05, "warmup": 1 / 160}},
     class_layers=CLASS_LAYERS,
     cuda_graph=True,
 )

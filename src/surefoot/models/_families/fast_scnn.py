@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from surefoot.models._published import CITYSCAPES
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, PyramidPooling, SeparableConv
@@ -72,6 +73,7 @@ register_model(
     FastSCNN,
     task="segmentation",
     recipe={"epochs": 250, "lr": 4e-3, "model.auxiliary": True},
+    paper_recipes={"cityscapes": {**CITYSCAPES, "batch_size": 32, "lr": 0.12, "weight_decay": 4e-5}},
     class_layers=CLASS_LAYERS,
     cuda_graph=True,
 )

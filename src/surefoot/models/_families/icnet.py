@@ -5,6 +5,7 @@ from os import PathLike
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot.models._published import CITYSCAPES, RESNET50
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, FCNHead, PyramidPooling, create_backbone
@@ -81,6 +82,7 @@ register_model(
     ICNet,
     task="segmentation",
     recipe={"epochs": 150, "lr": 2e-3, "model.auxiliary": True},
+    paper_recipes={"cityscapes": {**CITYSCAPES, **RESNET50, "batch_size": 8, "crop": (832, 832)}},
     class_layers=CLASS_LAYERS,
     cuda_graph=True,
 )

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot.models._published import CITYSCAPES
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, create_backbone
@@ -100,6 +101,9 @@ register_model(
     LRASPP,
     task="segmentation",
     recipe={"epochs": 80, "lr": 4e-3, "model.auxiliary": True},
+    paper_recipes={
+        "cityscapes": {**CITYSCAPES, "steps": 320_000, "pretrained": "tf_mobilenetv3_large_100.in1k"}
+    },
     class_layers=CLASS_LAYERS,
     cuda_graph=True,
 )

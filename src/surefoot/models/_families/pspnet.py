@@ -4,6 +4,7 @@ from os import PathLike
 
 from torch import Tensor
 
+from surefoot.models._published import ON_RESNET50
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import FCNHead, PyramidPooling, create_backbone
@@ -50,6 +51,7 @@ register_model(
     PSPNet,
     task="segmentation",
     recipe={"epochs": 60, "lr": 1e-3, "model.auxiliary": True},
+    paper_recipes=ON_RESNET50,
     class_layers=CLASS_LAYERS,
     cuda_graph=True,
 )
