@@ -14,7 +14,12 @@ from surefoot.ops._points_in_boxes import first_box_of_points, points_in_boxes
 from surefoot.ops._resize import resize_bilinear
 from surefoot.ops._roi_align import roi_align_rotated
 from surefoot.ops._segmentation.evaluation import resize_argmax, resize_confusion_matrix
-from surefoot.ops._segmentation.loss import LossStats, resize_cross_entropy, resize_cross_entropy_with_stats
+from surefoot.ops._segmentation.loss import (
+    LossStats,
+    resize_cross_entropy,
+    resize_cross_entropy_with_stats,
+    segmentation_loss,
+)
 from surefoot.ops._segments import segment_reduce, segment_softmax
 from surefoot.ops._visibility import visible_points
 from surefoot.ops._voxels import DynamicVoxels, PaddedVoxels, Voxels, voxelize, voxelize_padded
@@ -52,6 +57,7 @@ __all__ = [
     "scatter_pillars",
     "segment_reduce",
     "segment_softmax",
+    "segmentation_loss",
     "visible_points",
     "voxelize",
     "voxelize_padded",

@@ -63,6 +63,43 @@ LOSSES = {
     "ohem all ignored": lambda: scored((1, 3, 3, 3), (6, 6), ohem_threshold=0.7, ohem_min_kept=9, ignored=1),
 }
 
+FUSED = "ce+0.5*focal+3*dice+tversky"
+EVERY_TERM = f"{FUSED}+2*lovasz"
+
+
+def with_loss(make, loss=FUSED, **options):
+    def made():
+        call = make()
+        return Call(*call.args, loss, **call.kwargs, **options)
+
+    return made
+
+
+def points(count, classes):
+    target = torch.randint(classes, (count,))
+    return Call(torch.randn(count, classes, requires_grad=True), target.masked_fill(target == 1, 255))
+
+
+SUMS = {
+    "typical": with_loss(SHAPES["typical"], EVERY_TERM, label_smoothing=0.1),
+    "150 classes": with_loss(lambda: scored((1, 150, 2, 2), (3, 4), channels_last=True), label_smoothing=0.1),
+    "two bands": with_loss(lambda: scored((1, 2, 1, 2), (66, 2)), "dice"),
+    "two tiles across": with_loss(lambda: scored((1, 2, 1, 3), (1, 131)), "tversky"),
+    "aligned": with_loss(
+        lambda: scored((1, 5, 2, 3), (7, 9), channels_last=True, align_corners=True), EVERY_TERM
+    ),
+    **{name: with_loss(SHAPES[name], "ce+dice") for name in ("shrink", "a class is ignored")},
+    **{name: with_loss(SHAPES[name], EVERY_TERM) for name in ("all ignored", "no images")},
+    **{
+        name: with_loss(LOSSES[name], EVERY_TERM, label_smoothing=0.2, tversky_alpha=0.9)
+        for name in ("weights", "zero weights", "ohem least kept", "ohem threshold alone")
+    },
+    "large logits": with_loss(LOSSES["large logits"], "focal+dice"),
+    "gentle focus": with_loss(SHAPES["same size"], "focal", focal_gamma=0.5),
+    "points": with_loss(lambda: points(50, 6), "ce+lovasz"),
+    "no points": with_loss(lambda: points(0, 6), EVERY_TERM),
+}
+
 LABEL_ERRORS = {
     "class count": (
         lambda: with_label(150, torch.uint8, channels_last=True),
@@ -103,6 +140,30 @@ SPECS = [
         },
         aliases=("resize_cross_entropy",),
         other_variants=("150 classes", "ohem least kept"),
+    ),
+    OpSpec(
+        ops.segmentation_loss,
+        reference.segmentation_loss,
+        samples=SUMS,
+        errors={
+            "label": (
+                lambda: Call(maps(1, 3, 2, 2), torch.full((1, 4, 4), -7), EVERY_TERM, weight=torch.ones(3)),
+                r"target\[0, 0, 0\] is -7",
+            ),
+            "label of a point": (
+                lambda: Call(torch.zeros(3, 2), torch.tensor([0, 2**32 + 1, 1]), EVERY_TERM),
+                r"target\[1\] is 4294967297",
+            ),
+            "labels of points": (lambda: Call(torch.zeros(3, 2), torch.zeros(2).long()), r"shape \(3\)"),
+            "name": (with_loss(SHAPES["typical"], "ce+dise"), "Did you mean 'dice'"),
+            **{
+                loss: (with_loss(SHAPES["typical"], loss), "such as 'ce")
+                for loss in ("ce+", "dice*3", "-1*ce", "ce+ce", "0*ce")
+            },
+            "smoothing": (with_loss(SHAPES["typical"], label_smoothing=10), "label_smoothing is 10"),
+            "gamma": (with_loss(SHAPES["typical"], focal_gamma=-1), "focal_gamma is -1"),
+            "beta": (with_loss(SHAPES["typical"], tversky_beta=0), "tversky_beta is 0"),
+        },
     ),
     OpSpec(ops.resize_confusion_matrix, reference.resize_confusion_matrix, SHAPES, LABEL_ERRORS),
     OpSpec(

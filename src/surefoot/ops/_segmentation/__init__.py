@@ -1,1 +1,1 @@
-"""Loss, argmax and confusion matrix over logits that are resized on the fly."""
+"""Losses, argmax and confusion matrix over logits that are resized on the fly."""

@@ -10,6 +10,7 @@ from surefoot._runtime.pool import cpu_kernel, parallel_for
 from surefoot._runtime.vector_math import exp_of_nonpositive
 from surefoot.ops._resize.axis import Axis
 from surefoot.ops._segmentation.labels import LOWEST_LOGIT
+from surefoot.ops._segmentation.terms import LEAST_DOUBT, Factors, Terms
 
 Neighbours = tuple[np.ndarray, np.ndarray, np.ndarray]
 
@@ -39,7 +40,10 @@ def cross_entropy(
 
     labelled = labels >= 0
     dropped = losses <= dropped_up_to  # Unlabelled pixels have a loss of -1.
-    np.copyto(normalizers.numpy(), np.inf, where=dropped)
+    if pixel_losses is None:
+        np.copyto(normalizers.numpy(), np.inf, where=dropped)
+    else:
+        np.copyto(losses, -1, where=dropped)
     weights = ~dropped if weight is None else _class_weights(logits, weight)[labels] * ~dropped
     total = float(weights.sum(dtype=np.float64))
     total_weight.fill_(total)
@@ -47,29 +51,84 @@ def cross_entropy(
     accuracy.fill_(np.count_nonzero(best == labels) / max(int(np.count_nonzero(labelled)), 1))
 
 
-def cross_entropy_gradient(
+def class_sums(logits: Tensor, target: Tensor, align_corners: bool, normalizers: Tensor) -> Tensor:
+    images, classes = logits.shape[:2]
+    sums = np.empty((images, 3, classes))
+    parallel_for(
+        _sums_of_planes,
+        images * classes,
+        *_prepare(logits, target.shape, align_corners),
+        *(_labels_of(normalizers, target, classes), normalizers.numpy(), sums),
+        nanoseconds_each=target[0].numel(),
+    )
+    return torch.from_numpy(sums.sum(0))
+
+
+@np.errstate(all="ignore")  # Pixels that do not count compute on infinities.
+def pixel_terms(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     align_corners: bool,
     normalizers: Tensor,
-    total_weight: Tensor,
-    gradient: Tensor,
+    pixel_losses: Tensor,
+    divisor: Tensor,
+    slopes: Tensor | None,
+    terms: Terms,
+    factors: Factors,
+) -> Tensor:
+    (images, height, width), classes = target.shape, logits.shape[1]
+    labels, weights = _labels_of(normalizers, target, classes), _class_weights(logits, weight)
+    by_class, by_own = np.zeros((2, classes), weights.dtype) if slopes is None else slopes.numpy()
+    probability, mean_slope, all_losses = np.zeros((3, *target.shape), weights.dtype)
+    parallel_for(
+        _sums_of_pixels,
+        images * height,
+        *_prepare(logits, target.shape, align_corners),
+        *(labels, normalizers.numpy(), by_class, weights, probability, mean_slope, all_losses),
+        nanoseconds_each=width * classes,
+    )
+    kept, on_each = ~(pixel_losses.numpy() < 0), terms.label_smoothing / classes
+    on_label = weights[labels] * (1 - terms.label_smoothing)
+    loss = on_label * pixel_losses.numpy()
+    loss = np.where(kept, loss + on_each * all_losses if on_each else loss, 0)
+    scale, doubt = 1 / divisor.item() if divisor else 0.0, np.maximum(1 - probability, LEAST_DOUBT)
+    focus = scale * terms.focal * doubt**terms.focal_gamma if terms.focal else 0.0
+    strength = kept.astype(weights.dtype) * (scale * terms.ce + focus)
+    # Minus the slope by the label's log-probability.
+    pull = probability * (loss * (terms.focal_gamma * focus) / doubt - by_own[labels])
+    factors.probability.numpy()[:] = strength * (on_label + on_each * weights.sum()) + pull - mean_slope
+    factors.label.numpy()[:] = strength * on_label + pull
+    if factors.smoothing is not None:
+        factors.smoothing.numpy()[:] = strength * on_each
+    return normalizers.new_tensor((strength * loss).sum(dtype=np.float64))
+
+
+def gradient(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    align_corners: bool,
+    normalizers: Tensor,
+    divisor: Tensor | None,
+    factors: Factors | None,
+    result: Tensor,
 ) -> None:
     images, classes = logits.shape[:2]
     values, rows, columns = _prepare(logits, target.shape, align_corners)
-    labels = np.where(normalizers.numpy() == np.inf, -1, target.numpy().astype(np.int32)).clip(
-        -1, classes - 1
-    )
+    labels, weights = _labels_of(normalizers, target, classes), _class_weights(logits, weight)
+    arrays = [None if one is None else one.numpy() for one in factors or ()]
     summed = np.zeros_like(values)
     parallel_for(
         _gradient_of_planes,
         images * classes,
-        *(values, rows, columns, labels, _class_weights(logits, weight)[labels], normalizers.numpy(), summed),
+        *(values, rows, columns, labels, weights, normalizers.numpy()),
+        *(arrays or (weights[labels], None, None, None)),
+        summed,
         nanoseconds_each=target[0].numel(),
     )
-    scale = 1 / total_weight if total_weight != 0 else 0
-    gradient.copy_(torch.from_numpy(summed).mul_(scale))
+    scale = 1 if divisor is None else 1 / divisor if divisor != 0 else 0
+    result.copy_(torch.from_numpy(summed).mul_(scale))
 
 
 def argmax(logits: Tensor, align_corners: bool, labels: Tensor) -> None:
@@ -89,6 +148,11 @@ def _counted_labels(target: Tensor, classes: int, ignore_index: int) -> np.ndarr
     """int32 labels, with -1 for those that are ignored or bad."""
     raw = target.numpy()
     return np.where((raw != ignore_index) & (raw >= 0) & (raw < classes), raw.astype(np.int32), -1)
+
+
+def _labels_of(normalizers: Tensor, target: Tensor, classes: int) -> np.ndarray:
+    """int32 labels, with -1 for pixels that do not count."""
+    return np.where(normalizers.numpy() == np.inf, -1, target.numpy().astype(np.int32)).clip(-1, classes - 1)
 
 
 def _class_weights(logits: Tensor, weight: Tensor | None) -> np.ndarray:
@@ -179,6 +243,78 @@ def _scan_rows(
 
 
 @cpu_kernel
+def _sums_of_planes(
+    start: int,
+    stop: int,
+    logits: np.ndarray,
+    rows: Neighbours,
+    columns: Neighbours,
+    labels: np.ndarray,
+    normalizers: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Each column has sums of its own until the end, so that the loop is vectorised."""
+    _, height, width = labels.shape
+    top_rows, bottom_rows, downs = rows
+    top, slope = np.empty(width, logits.dtype), np.empty(width, logits.dtype)
+    for plane in range(start, stop):
+        image, c = divmod(plane, logits.shape[1])
+        predicted, overlap, truth = np.zeros(width), np.zeros(width), np.zeros(width)
+        for y in range(height):
+            if y == 0 or top_rows[y] != top_rows[y - 1] or bottom_rows[y] != bottom_rows[y - 1]:
+                _resize_across(logits[image, c], top_rows[y], bottom_rows[y], columns, top, slope)
+            down, label, normalizer = downs[y], labels[image, y], normalizers[image, y]
+            for x in range(width):
+                probability = exp_of_nonpositive(top[x] + down * slope[x] - normalizer[x])
+                is_label = np.float32(label[x] == c)
+                predicted[x] += probability
+                overlap[x] += probability * is_label
+                truth[x] += is_label
+        sums[image, 0, c], sums[image, 1, c], sums[image, 2, c] = predicted.sum(), overlap.sum(), truth.sum()
+
+
+@cpu_kernel
+def _sums_of_pixels(
+    start: int,
+    stop: int,
+    logits: np.ndarray,
+    rows: Neighbours,
+    columns: Neighbours,
+    labels: np.ndarray,
+    normalizers: np.ndarray,
+    slopes: np.ndarray,
+    weights: np.ndarray,
+    of_label: np.ndarray,
+    mean_slope: np.ndarray,
+    all_losses: np.ndarray,
+) -> None:
+    """The label's probability, the probabilities times `slopes`, and the classes' losses times `weights`."""
+    classes = logits.shape[1]
+    _, height, width = labels.shape
+    top_rows, bottom_rows, downs = rows
+    top, slope = np.empty((classes, width), logits.dtype), np.empty((classes, width), logits.dtype)
+    held = (-1, -1, -1)
+    for line in range(start, stop):
+        image, y = divmod(line, height)
+        if held != (image, top_rows[y], bottom_rows[y]):
+            held = (image, top_rows[y], bottom_rows[y])
+            for c in range(classes):
+                _resize_across(logits[image, c], top_rows[y], bottom_rows[y], columns, top[c], slope[c])
+
+        down, normalizer = downs[y], normalizers[image, y]
+        mean, losses = mean_slope[image, y], all_losses[image, y]
+        for c in range(classes):
+            own_slope, own_weight = slopes[c], weights[c]
+            for x in range(width):
+                log_probability = top[c, x] + down * slope[c, x] - normalizer[x]
+                mean[x] += own_slope * exp_of_nonpositive(log_probability)
+                losses[x] -= own_weight * log_probability
+        for x in range(width):
+            label = max(labels[image, y, x], 0)
+            of_label[image, y, x] = exp_of_nonpositive(top[label, x] + down * slope[label, x] - normalizer[x])
+
+
+@cpu_kernel
 def _gradient_of_planes(
     start: int,
     stop: int,
@@ -188,6 +324,10 @@ def _gradient_of_planes(
     labels: np.ndarray,
     weights: np.ndarray,
     normalizers: np.ndarray,
+    by_probability: np.ndarray,
+    by_label: np.ndarray | None,
+    by_weight: np.ndarray | None,
+    by_class: np.ndarray | None,
     gradient: np.ndarray,
 ) -> None:
     """Each thread owns whole planes, so the result does not depend on how many there are."""
@@ -198,21 +338,24 @@ def _gradient_of_planes(
     both, lower = np.empty(width, logits.dtype), np.empty(width, logits.dtype)
     for plane in range(start, stop):
         image, c = divmod(plane, logits.shape[1])
+        own_slope, own_weight = np.float32(0) if by_class is None else by_class[c], weights[c]
         y = 0
         while y < height:
             top_row, bottom_row = top_rows[y], bottom_rows[y]
             _resize_across(logits[image, c], top_row, bottom_row, columns, top, slope)
             both[:], lower[:] = 0, 0
             while y < height and top_rows[y] == top_row and bottom_rows[y] == bottom_row:
-                down, label, weight, normalizer = (
-                    downs[y],
-                    labels[image, y],
-                    weights[image, y],
-                    normalizers[image, y],
-                )
+                down, label, normalizer = downs[y], labels[image, y], normalizers[image, y]
+                factor = by_probability[image, y]
                 for x in range(width):
                     probability = exp_of_nonpositive(top[x] + down * slope[x] - normalizer[x])
-                    error = weight[x] * (probability - np.float32(label[x] == c))
+                    is_label = np.float32(label[x] == c)
+                    if by_label is None:
+                        error = factor[x] * (probability - is_label)
+                    else:
+                        error = probability * (factor[x] + own_slope) - is_label * by_label[image, y, x]
+                    if by_weight is not None:
+                        error -= own_weight * by_weight[image, y, x]
                     both[x] += error
                     lower[x] += down * error
                 y += 1

@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.layout import dense
 from surefoot.ops._resize import check_maps, check_size
-from surefoot.ops._segmentation.labels import check_labels, check_logits_and_target
+from surefoot.ops._segmentation.labels import USUAL_IGNORE_INDEX, check_labels, check_logits_and_target
 
 
 def resize_argmax(logits: Tensor, size: Sequence[int], *, align_corners: bool = False) -> Tensor:
@@ -27,7 +27,7 @@ def resize_argmax(logits: Tensor, size: Sequence[int], *, align_corners: bool = 
 
 
 def resize_confusion_matrix(
-    logits: Tensor, target: Tensor, *, ignore_index: int = 255, align_corners: bool = False
+    logits: Tensor, target: Tensor, *, ignore_index: int = USUAL_IGNORE_INDEX, align_corners: bool = False
 ) -> Tensor:
     """Count the pixels of `target` by ground truth (rows) and by the class `resize_argmax` gives (columns).
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from surefoot._runtime.launch import blocks, power_of_two
 from surefoot._runtime.layout import is_channels_last
 from surefoot.ops._resize.axis import Axis
-from surefoot.ops._segmentation import gpu_backward, gpu_forward
+from surefoot.ops._segmentation import gpu_backward, gpu_forward, gpu_terms
+from surefoot.ops._segmentation.terms import Factors, Terms
 
 _THREADS = 128
 _THREADS_TO_FILL_A_GPU = 100_000
@@ -48,18 +49,48 @@ def cross_entropy(
     gpu_forward.finish_means.launch(1, sums, loss, accuracy, total_weight, programs, BLOCK=4096, warps=32)
 
 
-def cross_entropy_gradient(
+def class_sums(logits: Tensor, target: Tensor, align_corners: bool, normalizers: Tensor) -> Tensor:
+    classes = logits.shape[1]
+    tiles, geometry, options = _descent(logits.shape, target.shape, is_channels_last(logits), align_corners)
+    sums = normalizers.new_empty((tiles, 3, classes))
+    programs = tiles * blocks(classes, options["CLASSES"])
+    gpu_terms.class_sums.launch(programs, logits, target, normalizers, sums, *geometry, **options)
+    return sums.sum(0, dtype=torch.float64)
+
+
+def pixel_terms(
     logits: Tensor,
     target: Tensor,
     weight: Tensor | None,
     align_corners: bool,
     normalizers: Tensor,
-    total_weight: Tensor,
-    gradient: Tensor,
+    pixel_losses: Tensor,
+    divisor: Tensor,
+    slopes: Tensor | None,
+    terms: Terms,
+    factors: Factors,
+) -> Tensor:
+    programs, geometry, options = _scan(logits.shape, target.shape, is_channels_last(logits), align_corners)
+    sums = normalizers.new_empty(programs)
+    pointers = (logits, target, weight, normalizers, pixel_losses, divisor, slopes, *factors[:3], sums)
+    scalars = (terms.ce, terms.focal, terms.label_smoothing, terms.focal_gamma)
+    gpu_terms.pixel_terms.launch(programs, *pointers, *scalars, *geometry, **options)
+    return sums.sum()
+
+
+def gradient(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    align_corners: bool,
+    normalizers: Tensor,
+    divisor: Tensor | None,
+    factors: Factors | None,
+    result: Tensor,
 ) -> None:
     programs, geometry, options = _walk(logits.shape, target.shape, is_channels_last(logits), align_corners)
-    pointers = (logits, target, weight, normalizers, total_weight, gradient)
-    gpu_backward.cross_entropy_gradient.launch(programs, *pointers, *geometry, **options)
+    pointers = (logits, target, weight, normalizers, divisor, *(factors or (None,) * 4), result)
+    gpu_backward.loss_gradient.launch(programs, *pointers, *geometry, **options)
 
 
 def argmax(logits: Tensor, align_corners: bool, labels: Tensor) -> None:
@@ -111,5 +142,23 @@ def _walk(logits: torch.Size, labels: torch.Size, channels_last: bool, align_cor
             "LANES": lanes,
             "UNROLL": power_of_two(columns.widest_cell, most=4),
             "registers": 128,
+        },
+    )
+
+
+@lru_cache
+def _descent(logits: torch.Size, labels: torch.Size, channels_last: bool, align_corners: bool) -> _Tiling:
+    """Counts tiles. Each takes a program for every few classes, and has about 64 rows of pixels."""
+    images, classes, h, w = logits
+    rows, columns = Axis.between(h, labels[1], align_corners), Axis.between(w, labels[2], align_corners)
+    band_cells = blocks(64, rows.widest_cell)
+    return _Tiling(
+        images * blocks(h + 1, band_cells) * blocks(columns.output, _THREADS),
+        (classes, *rows, *columns, band_cells),
+        {
+            "CHANNELS_LAST": channels_last,
+            "CLASSES": 8 if classes >= 32 else 4,
+            "COLUMNS": _THREADS,
+            "UNROLL": power_of_two(rows.widest_cell, most=4),
         },
     )

@@ -1,4 +1,4 @@
-"""The gradient of resize and cross-entropy in Triton.
+"""The gradient of the fused losses in Triton: from `terms.Factors`, or else that of plain cross-entropy.
 
 The forward pass left each pixel's log-sum-exp, so classes are independent here. A thread walks down one
 column of cells with a few classes, sums each cell's errors toward its four corners, carries the lower two
@@ -6,27 +6,17 @@ into the next cell and hands the right one to its neighbour. So every gradient i
 dtype, with no atomics and no scratch memory, and is the same on every run.
 """
 
-import triton
 import triton.language as tl
 
 from surefoot._runtime.launch import Kernel
 from surefoot.ops._resize.axis_gpu import cell_start, lerp, neighbours, share_after
-from surefoot.ops._segmentation.gpu_logits import fast_exp, load_logits, strides
-
-
-@triton.jit
-def _load_classes(first: tl.tensor, step: tl.tensor, count: tl.tensor, CLASSES: tl.constexpr) -> tl.tensor:
-    """Each thread's first `count` classes. Loaded as one block, Triton might spread them over threads."""
-    values = tl.broadcast_to(load_logits(first, count > 0), [first.shape[0], CLASSES])
-    for own in tl.static_range(1, CLASSES):
-        column = load_logits(first + own * step, count > own)
-        values = tl.where(tl.arange(0, CLASSES)[None, :] == own, column, values)
-    return values
+from surefoot.ops._segmentation.gpu_logits import fast_exp, load_classes, strides
 
 
 @Kernel
-def cross_entropy_gradient(
-    logits: tl.tensor, target: tl.tensor, weight: tl.tensor, normalizers: tl.tensor, total_weight: tl.tensor,
+def loss_gradient(
+    logits: tl.tensor, target: tl.tensor, weight: tl.tensor, normalizers: tl.tensor, divisor: tl.tensor,
+    by_probability: tl.tensor, by_label: tl.tensor, by_weight: tl.tensor, by_class: tl.tensor,
     gradient: tl.tensor, images: tl.int64, classes: tl.int64,
     h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
     w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64,
@@ -60,27 +50,33 @@ def cross_entropy_gradient(
     left_column, right_column = origin + left * pixel_stride, origin + right * pixel_stride
     row_stride, own_stride = w * pixel_stride, LANES * class_stride
 
-    denominator = tl.load(total_weight)
-    scale = tl.where(denominator == 0, 0.0, 1 / tl.where(denominator == 0, 1.0, denominator))
+    scale, own_slopes, own_weights = 1.0, 0.0, 1.0
+    if divisor is not None:
+        denominator = tl.load(divisor)
+        scale = tl.where(denominator == 0, 0.0, 1 / tl.where(denominator == 0, 1.0, denominator))
+    if by_class is not None:
+        own_slopes = load_classes(by_class + first_class, LANES, own_count, CLASSES)
+    if by_weight is not None and weight is not None:
+        own_weights = load_classes(weight + first_class, LANES, own_count, CLASSES)
 
     first_row = program // class_groups // strips * band_rows
     stop_row = tl.minimum(first_row + band_rows, h)
     y_cell = first_row - 1
     y = cell_start(y_cell, rows)
-    top_left = _load_classes(
+    top_left = load_classes(
         logits + left_column + tl.maximum(y_cell, 0) * row_stride, own_stride, own_count, CLASSES
     )
-    top_right = _load_classes(
+    top_right = load_classes(
         logits + right_column + tl.maximum(y_cell, 0) * row_stride, own_stride, own_count, CLASSES
     )
     to_top_left = tl.zeros([THREADS, CLASSES], real)
     to_top_right = tl.zeros([THREADS, CLASSES], real)
     while y_cell < stop_row:
         bottom_row = tl.minimum(y_cell + 1, h - 1)
-        bottom_left = _load_classes(
+        bottom_left = load_classes(
             logits + left_column + bottom_row * row_stride, own_stride, own_count, CLASSES
         )
-        bottom_right = _load_classes(
+        bottom_right = load_classes(
             logits + right_column + bottom_row * row_stride, own_stride, own_count, CLASSES
         )
         to_bottom_left = tl.zeros([THREADS, CLASSES], real)
@@ -104,9 +100,17 @@ def cross_entropy_gradient(
                     across = first_across + (done + ahead) * across_step
                     across = tl.where(inside, across, 0.0)
                     probability = fast_exp(at_left + across * slope - normalizer)
-                    error = tl.where(label - first_class == own * LANES, probability - 1, probability)
-                    if weight is not None:
-                        error *= tl.load(weight + label, (label >= 0) & (label < classes), 0.0)
+                    is_label = label - first_class == own * LANES
+                    if by_label is None:
+                        error = tl.where(is_label, probability - 1, probability)
+                        if weight is not None:
+                            error *= tl.load(weight + label, (label >= 0) & (label < classes), 0.0)
+                    else:
+                        pixel = line + done + ahead
+                        error = probability * (tl.load(by_probability + pixel, inside, 0.0) + own_slopes)
+                        error = tl.where(is_label, error - tl.load(by_label + pixel, inside, 0.0), error)
+                        if by_weight is not None:
+                            error -= tl.load(by_weight + pixel, inside, 0.0) * own_weights
                     to_both += error
                     to_right += across * error
                 done += UNROLL

@@ -15,7 +15,7 @@ from surefoot.ops._segmentation.gpu_logits import fast_exp, load_logits, strides
 
 
 @triton.jit
-def _locate_tile(
+def locate_tile(
     logits: tl.tensor, classes: tl.tensor, rows: tl.tuple, columns: tl.tuple, bands: tl.tensor,
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tuple]:  # fmt: skip
@@ -49,7 +49,7 @@ def _locate_tile(
 
 
 @triton.jit
-def _interpolate(sources: tl.tuple, c: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def interpolate(sources: tl.tuple, c: tl.tensor, mask: tl.tensor) -> tl.tensor:
     top_left, top_right, bottom_left, bottom_right, class_stride, across, down = sources
     offset = c.to(tl.int64) * class_stride
     top = lerp(load_logits(top_left + offset, mask), load_logits(top_right + offset, mask), across)
@@ -71,7 +71,7 @@ def _scan_classes(
     first = 0
     while first < count:
         c = first + lane
-        value = _interpolate(sources, c, c < count)
+        value = interpolate(sources, c, c < count)
         # One exponential serves both cases: it scales the new term, or all the earlier ones.
         ratio = fast_exp(-tl.abs(value - highest))
         higher = value > highest
@@ -116,7 +116,7 @@ def cross_entropy(
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = (h, height, y_step, y_offset, y_unit), (w, width, x_step, x_offset, x_unit)
-    any_pixels, position, inside, sources = _locate_tile(
+    any_pixels, position, inside, sources = locate_tile(
         logits, classes, rows, columns, bands, CHANNELS_LAST, ROWS, COLUMNS
     )
     real: tl.constexpr = sums.dtype.element_ty
@@ -126,12 +126,13 @@ def cross_entropy(
         best, highest, total = _scan_classes(sources, classes, ROWS, COLUMNS, LANES)
         label, counted = _load_labels(target + position, inside, classes, ignore_index)
         spread = tl.log(total)
-        gap = highest - _interpolate(sources, label, counted)
+        gap = highest - interpolate(sources, label, counted)
         loss = tl.where(gap < 0, 0.0, gap) + spread
         kept = counted & ~(loss <= dropped_up_to)  # NaN is kept, so that it shows.
-        tl.store(normalizers + position, tl.where(kept, highest + spread, float("inf")), inside)
+        needed = kept if pixel_losses is None else counted
+        tl.store(normalizers + position, tl.where(needed, highest + spread, float("inf")), inside)
         if pixel_losses is not None:
-            tl.store(pixel_losses + position, tl.where(counted, loss, -1.0), inside)
+            tl.store(pixel_losses + position, tl.where(kept, loss, -1.0), inside)
 
         pixel_weight = kept.to(real) if weight is None else tl.load(weight + label, kept, 0.0)
         own_sums = tl.where(slot == 0, tl.sum(tl.where(kept, loss * pixel_weight, 0.0)), tl.sum(pixel_weight))
@@ -170,7 +171,7 @@ def argmax(
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = (h, height, y_step, y_offset, y_unit), (w, width, x_step, x_offset, x_unit)
-    any_pixels, position, inside, sources = _locate_tile(
+    any_pixels, position, inside, sources = locate_tile(
         logits, classes, rows, columns, bands, CHANNELS_LAST, ROWS, COLUMNS
     )
     if any_pixels:
@@ -186,7 +187,7 @@ def confusion_matrix(
     CHANNELS_LAST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, LANES: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, columns = (h, height, y_step, y_offset, y_unit), (w, width, x_step, x_offset, x_unit)
-    any_pixels, position, inside, sources = _locate_tile(
+    any_pixels, position, inside, sources = locate_tile(
         logits, classes, rows, columns, bands, CHANNELS_LAST, ROWS, COLUMNS
     )
     if any_pixels:

@@ -33,6 +33,16 @@ def load_logits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_classes(first: tl.tensor, step: tl.tensor, count: tl.tensor, CLASSES: tl.constexpr) -> tl.tensor:
+    """Each thread's first `count` classes. Loaded as one block, Triton might spread them over threads."""
+    values = tl.broadcast_to(load_logits(first, count > 0), [first.shape[0], CLASSES])
+    for own in tl.static_range(1, CLASSES):
+        column = load_logits(first + own * step, count > own)
+        values = tl.where(tl.arange(0, CLASSES)[None, :] == own, column, values)
+    return values
+
+
+@triton.jit
 def fast_exp(x: tl.tensor) -> tl.tensor:
     """`tl.exp` spends three more instructions on results below 1e-38."""
     return tl.exp2(x * _LOG2_E)

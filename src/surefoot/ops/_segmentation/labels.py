@@ -1,10 +1,13 @@
 """What the segmentation operators require of logits and labels."""
 
+import sys
+import warnings
 from functools import partial
 
+import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import INTEGERS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.arguments import FLOATS, INTEGERS, bad_argument, check_devices, check_tensor
 from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels
 from surefoot._runtime.faults import Fault
@@ -15,12 +18,39 @@ from surefoot.ops._resize import check_maps
 LOWEST_LOGIT = -1e30
 
 
-def check_logits_and_target(op: str, logits: Tensor, target: Tensor, ignore_index: int) -> None:
-    check_maps(op, "logits", logits)
-    check_tensor(op, "target", target, (logits.shape[0], "H", "W"), INTEGERS)
+class _Unsaid(int):
+    """A default that can be told from the same number passed on purpose."""
+
+
+USUAL_IGNORE_INDEX: int = _Unsaid(255)
+
+
+def check_logits_and_target(
+    op: str, logits: Tensor, target: Tensor, ignore_index: int, *, or_rows: bool = False
+) -> None:
+    if or_rows and isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1]:
+        check_tensor(op, "logits", logits, ("N", "C"), FLOATS)
+        check_tensor(op, "target", target, (logits.shape[0],), INTEGERS)
+    else:
+        check_maps(op, "logits", logits)
+        check_tensor(op, "target", target, (logits.shape[0], "H", "W"), INTEGERS)
     check_devices(op, logits=logits, target=target)
     if not hasattr(ignore_index, "__index__"):
         raise bad_argument(op, "ignore_index", ignore_index, "an integer", "To ignore nothing, pass -100.")
+    # A warning would break a compiled graph.
+    if not torch.compiler.is_compiling() and ignore_index is USUAL_IGNORE_INDEX and logits.shape[1] > 255:
+        _warn_of_lost_class(op, logits.shape[1])
+
+
+def _warn_of_lost_class(op: str, classes: int) -> None:
+    level = 1
+    while sys._getframe(level - 1).f_globals.get("__package__") == __package__:
+        level += 1
+    warnings.warn(
+        f"{op}: class 255 of these {classes} is ignored, since ignore_index is 255 by default. Pass the "
+        "label of unlabelled pixels as ignore_index, or -100 if there is none. If it is 255, pass that.",
+        stacklevel=level,
+    )
 
 
 def check_labels(op: str, target: Tensor, classes: int, ignore_index: int) -> None:

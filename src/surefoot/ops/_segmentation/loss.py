@@ -1,17 +1,18 @@
-"""Bilinear resize and cross-entropy in one operator."""
+"""Segmentation losses, fused with the bilinear resize of their logits."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
-from surefoot._runtime.declare import kernels, operator
-from surefoot._runtime.layout import arithmetic_dtype, dense, memory_format
-from surefoot.ops._segmentation.labels import check_labels, check_logits_and_target
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops._segmentation.labels import USUAL_IGNORE_INDEX, check_logits_and_target
+from surefoot.ops._segmentation.raw import loss_and_statistics
+from surefoot.ops._segmentation.terms import Terms, parse_terms
 
-_OP = "resize_cross_entropy"
+_CROSS_ENTROPY = parse_terms("", "ce", 0, 0, 1, 1)
 
 
 class LossStats(NamedTuple):
@@ -37,7 +38,7 @@ def resize_cross_entropy(
     logits: Tensor,
     target: Tensor,
     *,
-    ignore_index: int = 255,
+    ignore_index: int = USUAL_IGNORE_INDEX,
     weight: Tensor | None = None,
     align_corners: bool = False,
     ohem_threshold: float | None = None,
@@ -83,7 +84,7 @@ def resize_cross_entropy_with_stats(
     logits: Tensor,
     target: Tensor,
     *,
-    ignore_index: int = 255,
+    ignore_index: int = USUAL_IGNORE_INDEX,
     weight: Tensor | None = None,
     align_corners: bool = False,
     ohem_threshold: float | None = None,
@@ -98,110 +99,87 @@ def resize_cross_entropy_with_stats(
         >>> ops.resize_cross_entropy_with_stats(logits, torch.tensor([[[0, 1, 1, 1]]])).accuracy
         tensor(0.7500)
     """
-    check_logits_and_target(_OP, logits, target, ignore_index)
-    if weight is not None:
-        check_tensor(_OP, "weight", weight, (logits.shape[1],), FLOATS)
-        check_devices(_OP, logits=logits, weight=weight)
-        if weight.requires_grad and torch.is_grad_enabled():
-            raise bad_argument(_OP, "weight", "differentiable", "a constant", "Pass weight.detach().")
-        weight = weight.to(arithmetic_dtype(logits)).contiguous()
-    if ohem_threshold is not None and not 0 < ohem_threshold <= 1:
-        raise bad_argument(_OP, "ohem_threshold", ohem_threshold, "a probability above 0, such as 0.7")
-    if not hasattr(ohem_min_kept, "__index__") or ohem_min_kept < 0:
-        raise bad_argument(_OP, "ohem_min_kept", ohem_min_kept, "a number of pixels, 0 or more")
-    easy_loss = None if ohem_threshold is None else -math.log(ohem_threshold)
-    arguments = (target, weight, int(ignore_index), bool(align_corners), easy_loss, int(ohem_min_kept))
-    if logits.requires_grad and torch.is_grad_enabled():
-        return LossStats(*_ResizeCrossEntropy.apply(logits, *arguments))
-    return LossStats(*_resize_cross_entropy(logits, *arguments, False)[:3])
+    options = (ignore_index, weight, align_corners, ohem_threshold, ohem_min_kept)
+    return loss_with_stats("resize_cross_entropy", logits, target, _CROSS_ENTROPY, *options)
 
 
-def _empty_outputs(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The three statistics and, if the last argument asks for it, the gradient."""
-    real = arithmetic_dtype(logits)
-    # A float16 gradient would underflow before a loss scale reached it.
-    dtype = real if logits.dtype == torch.float16 else logits.dtype
-    like = logits if arguments[-1] else logits[:0]
-    gradient = torch.empty_like(like, dtype=dtype, memory_format=memory_format(logits))
-    return (
-        logits.new_empty((), dtype=real),
-        logits.new_empty((), dtype=real),
-        logits.new_empty((), dtype=real),
-        gradient,
-    )
-
-
-@operator(fake=_empty_outputs, reads_values=True)
-def _resize_cross_entropy(
+def segmentation_loss(
     logits: Tensor,
     target: Tensor,
-    weight: Tensor | None,
+    loss: str = "ce",
+    *,
+    ignore_index: int = USUAL_IGNORE_INDEX,
+    weight: Tensor | None = None,
+    align_corners: bool = False,
+    label_smoothing: float = 0.0,
+    focal_gamma: float = 2.0,
+    tversky_alpha: float = 0.3,
+    tversky_beta: float = 0.7,
+    ohem_threshold: float | None = None,
+    ohem_min_kept: int = 0,
+    across_ranks: bool = False,
+) -> Tensor:
+    """Cross-entropy, focal, Dice, Tversky or Lovász loss, or a sum of them, on the softmax of `logits`.
+
+    Logits are resized as in `resize_cross_entropy`, which describes the other arguments, and never held at
+    that size. Dice, Tversky and Lovász take the batch as one image, and OHEM does not apply to them.
+
+    Args:
+        logits: `(N, C, h, w)`; or `(N, C)`, such as a row a point.
+        target: `(N, H, W)` or `(N,)` integer labels.
+        loss: A sum of "ce", "focal", "dice", "tversky" and "lovasz", with any weights: "ce+3*dice".
+        weight: `(C,)` class weights, for every term.
+        label_smoothing: As in `F.cross_entropy`, for "ce" and "focal".
+        focal_gamma: Focal is cross-entropy times `(1 - p) ** focal_gamma`, for the label's probability `p`.
+        tversky_alpha: The cost of false positives. Dice is Tversky with both at 0.5.
+        tversky_beta: The cost of false negatives.
+        across_ranks: All ranks call it together, and their mean loss and gradient are then those of the
+            joined batch. Lovász and `ohem_min_kept` still sort each rank's own pixels.
+
+    Returns:
+        A float32 scalar, or float64 for float64 logits.
+
+    Raises:
+        InputError: A label is neither a class nor `ignore_index`.
+
+    Example:
+        >>> logits, target = torch.zeros(1, 2, 4, 4), torch.arange(256).view(1, 16, 16) % 2
+        >>> ops.segmentation_loss(logits, target, "dice"), ops.segmentation_loss(logits, target, "ce+dice")
+        (tensor(0.5000), tensor(1.1931))
+        >>> ops.segmentation_loss(torch.zeros(4, 2), torch.tensor([0, 1, 1, 255]), "lovasz")
+        tensor(0.5000)
+    """
+    op = "segmentation_loss"
+    terms = parse_terms(op, loss, label_smoothing, focal_gamma, tversky_alpha, tversky_beta)
+    options = (ignore_index, weight, align_corners, ohem_threshold, ohem_min_kept, across_ranks)
+    return loss_with_stats(op, logits, target, terms, *options).loss
+
+
+def loss_with_stats(
+    op: str,
+    logits: Tensor,
+    target: Tensor,
+    terms: Terms,
     ignore_index: int,
+    weight: Tensor | None,
     align_corners: bool,
-    easy_loss: float | None,
-    least_kept: int,
-    with_gradient: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradient is made here, not in backward, so that the GPU works on while autograd starts up."""
-    loss, accuracy, total_weight, gradient = _empty_outputs(logits, with_gradient)
-    if target.numel() == 0:
-        return loss.zero_(), accuracy.zero_(), total_weight.zero_(), gradient.zero_()
-    family, logits, target = kernels(__package__, logits), dense(logits), target.contiguous()
-    check_labels(_OP, target, logits.shape[1], ignore_index)
-
-    normalizers = loss.new_empty(target.shape)  # Each pixel's log-sum-exp, or infinity unless it counts.
-    pixel_losses = torch.empty_like(normalizers) if least_kept else None
-    # The kernel can apply a threshold, but only the whole batch shows which pixels are the hardest.
-    dropped_up_to = -1.0 if least_kept or easy_loss is None else easy_loss
-    family.cross_entropy(
-        *(logits, target, weight, ignore_index, align_corners, dropped_up_to),
-        *(loss, accuracy, total_weight, normalizers, pixel_losses),
-    )
-    if pixel_losses is not None:
-        easy = _easy_pixels(pixel_losses, easy_loss, least_kept * len(target))
-        normalizers.masked_fill_(easy, math.inf)
-        weights = (~easy).to(loss.dtype)
-        if weight is not None:
-            weights *= weight[target.long().clamp(0, len(weight) - 1)]
-        total_weight = weights.sum()
-        loss = torch.where(total_weight == 0, 0, (weights * pixel_losses).sum() / total_weight)
-    if with_gradient:
-        family.cross_entropy_gradient(
-            logits, target, weight, align_corners, normalizers, total_weight, gradient
-        )
-    return loss, accuracy, total_weight, gradient
-
-
-def _easy_pixels(pixel_losses: Tensor, easy_loss: float | None, least_kept: int) -> Tensor:
-    """Which pixels OHEM drops. Unlabelled ones have a negative loss; NaN is kept, so that it shows."""
-    hardest = pixel_losses.flatten().topk(min(least_kept, pixel_losses.numel()), sorted=False).values
-    easy = pixel_losses < hardest.min().clamp(min=0)
-    return easy if easy_loss is None else easy & (pixel_losses <= easy_loss)
-
-
-class _ResizeCrossEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        ignore_index: int,
-        align_corners: bool,
-        easy_loss: float | None,
-        least_kept: int,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        loss, accuracy, total_weight, gradient = _resize_cross_entropy(
-            logits, target, weight, ignore_index, align_corners, easy_loss, least_kept, True
-        )
-        ctx.save_for_backward(gradient)
-        ctx.mark_non_differentiable(accuracy, total_weight)
-        ctx.set_materialize_grads(False)
-        return loss, accuracy, total_weight
-
-    @staticmethod
-    def backward(ctx: Any, loss_gradient: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(f"{_OP} has no second derivative, so it cannot take create_graph=True")
-        gradient = None if loss_gradient is None else ctx.saved_tensors[0] * loss_gradient
-        return gradient, None, None, None, None, None, None
+    ohem_threshold: float | None,
+    ohem_min_kept: int,
+    across_ranks: bool = False,
+) -> LossStats:
+    check_logits_and_target(op, logits, target, ignore_index, or_rows=op == "segmentation_loss")
+    if weight is not None:
+        check_tensor(op, "weight", weight, (logits.shape[1],), FLOATS)
+        check_devices(op, logits=logits, weight=weight)
+        if weight.requires_grad and torch.is_grad_enabled():
+            raise bad_argument(op, "weight", "differentiable", "a constant", "Pass weight.detach().")
+        weight = weight.to(arithmetic_dtype(logits)).contiguous()
+    if ohem_threshold is not None and not 0 < ohem_threshold <= 1:
+        raise bad_argument(op, "ohem_threshold", ohem_threshold, "a probability above 0, such as 0.7")
+    if not hasattr(ohem_min_kept, "__index__") or ohem_min_kept < 0:
+        raise bad_argument(op, "ohem_min_kept", ohem_min_kept, "a number of pixels, 0 or more")
+    easy_loss = None if ohem_threshold is None else -math.log(ohem_threshold)
+    if logits.ndim == 2:
+        logits = logits[None, None].permute(0, 3, 1, 2)
+    options = (int(ignore_index), bool(align_corners), easy_loss, int(ohem_min_kept), bool(across_ranks))
+    return LossStats(*loss_and_statistics(logits, target, weight, op, list(terms), *options))
