@@ -281,7 +281,7 @@ def test_a_loss_that_knows_no_ignore_index_trains_until_it_would_meet_one(tmp_pa
         ({"transform": lambda sample: 1 / 0}, r"raised ZeroDivisionError.*test_own_code.py:\d+.*takes a"),
         ({"transform": A.Normalize()}, "the transform.*without ToTensor or Normalize"),
         ({"transform": lambda sample: sample.replace(image=sample.image[1:])}, "the transform.*mask's size"),
-        ({"loss": "focal_tversky"}, "loss must be 'ce'"),
+        ({"loss": "focal_tversky"}, "unknown loss 'focal_tversky'"),
         ({"loss": nn.CrossEntropyLoss}, r"Give CrossEntropyLoss\(\)"),
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, r"the loss: returned float32 of shape.*one number"),
         ({"loss": nn.BCEWithLogitsLoss()}, r"the loss: raised ValueError.*logits \(N, C, H, W\)"),

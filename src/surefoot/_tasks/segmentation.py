@@ -39,6 +39,7 @@ from surefoot.errors import InputError
 from surefoot.metrics import MeanIoU, Metric
 from surefoot.models import SegmenterOutput
 from surefoot.models._spec import ModelSpec
+from surefoot.ops._segmentation.loss import loss_with_stats
 
 PIXELS_A_BATCH = 2**21
 MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in memory, so it is slid over.
@@ -170,21 +171,20 @@ class Segmentation(ImageTask):
                 "loss": (torch.stack([self.custom_loss(each, labels) for each in resized]) * scales).sum()
             }
         stats = [
-            ops.resize_cross_entropy_with_stats(
+            loss_with_stats(
+                "segmentation_loss",
                 logits,
                 labels,
+                settings.loss_terms(),
                 ignore_index=self._ignore_index,
                 weight=self._class_weights,
                 align_corners=self.align_corners,
                 ohem_threshold=settings.ohem_threshold,
                 ohem_min_kept=settings.ohem_min_kept,
+                across_ranks=self.world.size > 1,
             )
             for logits in heads
         ]
-        if self.world.size > 1:
-            # DDP averages the ranks equally, but they hold different numbers of labelled pixels.
-            own = torch.stack([head.weight for head in stats])
-            scales = scales * own * self.world.size / self.world.sum(own.clone()).clamp(min=1e-30)
         loss = (torch.stack([head.loss for head in stats]) * scales).sum()
         return {"loss": loss, "pixel_accuracy": 100 * stats[0].accuracy}
 

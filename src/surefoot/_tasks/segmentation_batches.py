@@ -18,6 +18,7 @@ from surefoot._tasks.image_bands import ImageSettings
 from surefoot.data._bands import Windows, resized
 from surefoot.data.transforms._basic import jitter_bands, jitter_colours
 from surefoot.data.transforms._masks import random_crop
+from surefoot.ops._segmentation.terms import Terms, parse_terms
 
 LONGEST_IN_SHORT_SIDES = 4
 STRIDE = 32
@@ -45,7 +46,11 @@ class SegmentationSettings(ImageSettings):
     weight_decay: float = setting(0.1, min=0)
     warmup: float = setting(0.1, min=0, max=1)
 
-    loss: Literal["ce"] = "ce"
+    loss: str = "ce"
+    label_smoothing: float = setting(0.0, min=0, max=1)
+    focal_gamma: float = setting(2.0, min=0)
+    tversky_alpha: float = setting(0.3, above=0)
+    tversky_beta: float = setting(0.7, above=0)
     class_weights: Literal["balanced"] | tuple[float, ...] | None = setting("balanced", min=0)
     ohem_threshold: float | None = setting(0.7, above=0, max=1)
     ohem_min_kept: int = setting(0, min=0)
@@ -73,6 +78,14 @@ class SegmentationSettings(ImageSettings):
     @property
     def has_tta(self) -> bool:
         return self.tta_flip or self.tta_scales not in ((), (1,))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.loss_terms()
+
+    def loss_terms(self) -> Terms:
+        options = (self.label_smoothing, self.focal_gamma, self.tversky_alpha, self.tversky_beta)
+        return parse_terms("settings", self.loss, *options)
 
     def resize_factor(self, height: int, width: int) -> float:
         """What brings the short side to `short_side`, keeping the long one within four times that."""
