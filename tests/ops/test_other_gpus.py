@@ -17,7 +17,11 @@ from tests.ops.tester.compiler import REPEAT_OTHERS, as_on, compile_launch
 from tests.ops.tester.spec import results
 
 # Samples that launch a kernel which the first does not.
-RARER_KERNELS = {"box_iou_rotated": "matrix", "segment_reduce": "mean, mixed, with ties"}
+RARER_KERNELS = {
+    "fused_conv": "depthwise",
+    "box_iou_rotated": "matrix",
+    "segment_reduce": "mean, mixed, with ties",
+}
 
 
 def all_kernels():

@@ -5,6 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from surefoot._engine.transfers import Input, staged, start_download
 from surefoot._runtime.checks import Explain, own_records
 from surefoot._runtime.faults import decode
+from surefoot._runtime.hoisting import Hoisted, keeping
 from surefoot._runtime.internals import tree_flatten, tree_unflatten
 
 _MOST_GRAPHS = 16
@@ -49,6 +51,7 @@ class _Captured(NamedTuple):
     graph: torch.cuda.CUDAGraph
     inputs: list[Tensor]
     outputs: _Outputs
+    hoisted: Hoisted
 
 
 class Pending:
@@ -84,7 +87,7 @@ class Graphs:
 
     A call whose function, shapes, types and constants recur is captured. So the function must not wait for
     the GPU or copy from the host, and must depend on nothing else that changes. Any tensor that it reads
-    besides its inputs has to outlive the graph. It returns tensors, alone or in tuples, lists and dicts.
+    besides its inputs has to outlive the graph, or be `hoisted`. It returns tensors, alone or in tuples, lists and dicts.
 
     Args:
         may_capture: Whether the model, as it is now, is known to keep to those rules.
@@ -128,13 +131,14 @@ class Graphs:
                     return self._replay(captured, tensors, start_download if to_host else Tensor.clone)
         tensors = [one.to(device, non_blocking=True) for one in tensors]
         # Before a capture too: it compiles kernels, and makes this thread's handles and plans.
-        outputs = self._run(function, tensors, constants)
-        pending = Pending(outputs, start_download if to_host else Tensor.detach, device)
-        del outputs
+        call, hoisted = partial(function, **constants), Hoisted()
+        pending = Pending(
+            self._run(call, tensors, hoisted), start_download if to_host else Tensor.detach, device
+        )
         if key:
             with _lock:
                 if self._is_due(key):
-                    self._capture(key, function, tensors, constants)
+                    self._capture(key, call, tensors, hoisted)
         return pending
 
     def clear(self) -> None:
@@ -144,19 +148,22 @@ class Graphs:
             self._seen.clear()
             self._credit = _FIRST_CREDIT
 
-    def _run(self, function: Callable[..., Any], tensors: Sequence[Tensor], constants: Any) -> _Outputs:
+    def _run(self, call: Callable[..., Any], tensors: Sequence[Tensor], hoisted: Hoisted) -> _Outputs:
         # A caller's own autocast would change the results, and its cache would free what a graph reads.
         plain = torch.autocast(self._device.type, enabled=False, cache_enabled=False)
-        with torch.no_grad(), plain, own_records() as pages:
-            leaves, layout = tree_flatten(function(*tensors, **constants))
+        with torch.no_grad(), plain, keeping(hoisted), own_records() as pages:
+            leaves, layout = tree_flatten(call(*tensors))
         records = [page.records[: len(page.explanations)] for page in pages]
         return _Outputs(leaves, layout, records, [page.explanations for page in pages])
 
-    def _replay(self, captured: _Captured, tensors: Sequence[Tensor], copy: Any) -> Pending:
+    def _take_turn(self) -> None:
         stream = torch.cuda.current_stream(self._device)
         if (last := _last_streams.get(self._device, stream)) != stream:
             stream.wait_stream(last)
         _last_streams[self._device] = stream
+
+    def _replay(self, captured: _Captured, tensors: Sequence[Tensor], copy: Any) -> Pending:
+        self._take_turn()
         for own, given in zip(captured.inputs, tensors, strict=True):
             own.copy_(given.detach(), non_blocking=True)
         captured.graph.replay()
@@ -175,7 +182,7 @@ class Graphs:
         self._credit -= 1
         return True
 
-    def _capture(self, key: Hashable, function: Any, tensors: Sequence[Tensor], constants: Any) -> None:
+    def _capture(self, key: Hashable, call: Any, tensors: Sequence[Tensor], hoisted: Hoisted) -> None:
         device = self._device
         room = _SHARE_OF_MEMORY * torch.cuda.get_device_properties(device).total_memory
         if len(self._graphs) >= _MOST_GRAPHS or self._bytes > room:
@@ -189,11 +196,12 @@ class Graphs:
             with torch.inference_mode(False):
                 inputs = [torch.empty_like(one) for one in tensors]
                 with _capturing(graph, pool, self._stream):
-                    outputs = self._run(function, inputs, constants)
+                    outputs = self._run(call, inputs, hoisted)
         except torch.OutOfMemoryError:  # The eager call fitted, and so will the next.
             self._credit = min(self._credit, 0)
             return
-        self._graphs[key] = _Captured(graph, inputs, outputs)
+        self._graphs[key] = _Captured(graph, inputs, outputs, hoisted)
+        self._take_turn()  # What was hoisted is made on this stream.
         self._bytes += max(torch.cuda.memory_reserved(device) - before, 0)
 
     def _drop_graphs(self) -> None:

@@ -1,4 +1,4 @@
-"""A model in the form that predicts: batch norms folded into the layers before them, and weights cast once.
+"""A model in the form that predicts: norms and activations fused into the layers before them, weights cast once.
 
 That form is a twin, which shares all other tensors with the model. The model itself is never changed, so it
 can go on training, be saved or be exported.
@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,13 +19,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from surefoot._engine.fusing import Ending, Fused, fused, nothing, with_tensors
 from surefoot._engine.graphs import Graphs
 from surefoot._engine.settings import Settings
 from surefoot._runtime.internals import child_slots, has_forward_hooks, tree_leaves
 from surefoot.models._spec import is_built_in
 from surefoot.models.layers._blocks import DepthwiseConv, SamePaddedDepthwiseConv
 from surefoot.models.layers._freezing import FoldedConv, FrozenNorm
-from surefoot.nn import SparseConv3d, SyncBatchNorm
+from surefoot.nn import BatchNormAct, SparseConv3d, SyncBatchNorm
 from surefoot.nn._sync_batch_norm import _SyncBatchNormAct
 from surefoot.structures import SparseTensor
 
@@ -116,6 +118,9 @@ _OUTPUT_AXES = {
     nn.Conv1d: 0,
     nn.Conv2d: 0,
     nn.Conv3d: 0,
+    FoldedConv: 0,
+    DepthwiseConv: 0,
+    SamePaddedDepthwiseConv: 0,
     nn.ConvTranspose2d: 1,
     SparseConv3d: 2,
 }
@@ -127,16 +132,19 @@ def _output_axis(layer: Any) -> int | None:
     kind, timm = type(layer), sys.modules.get("timm.layers")
     if "forward" in vars(layer) or (kind is nn.ConvTranspose2d and layer.groups > 1):
         return None
-    if kind in (DepthwiseConv, SamePaddedDepthwiseConv):
-        return None if layer.weight.is_cuda else 0  # Its GPU kernel adds no bias.
-    return 0 if kind is FoldedConv or (timm and kind is timm.Conv2dSame) else _OUTPUT_AXES.get(kind)
+    return 0 if timm and kind is timm.Conv2dSame else _OUTPUT_AXES.get(kind)
 
 
 def _has_fixed_statistics(norm: Any) -> bool:
     if type(norm) is FrozenNorm:
         return not norm.folded
-    is_plain = type(norm) in _NORMS and "forward" not in vars(norm)
+    is_plain = (type(norm) in _NORMS or isinstance(norm, BatchNormAct)) and "forward" not in vars(norm)
     return is_plain and not norm.training and norm.running_var is not None
+
+
+def _is_ending(module: Any) -> bool:
+    """Whether the layer before it could do its work."""
+    return type(module) in (nn.ReLU, FrozenNorm) or _has_fixed_statistics(module)
 
 
 # Learning how the layers are joined.
@@ -154,10 +162,17 @@ _ABOUT_SHAPE = {
 
 
 class _Step(NamedTuple):
-    """What to do to one layer: the name of the norm to fold into it, and the type to cast it to."""
+    """What to do to one layer.
 
-    norm: str | None
+    Attributes:
+        ending: The name of the norm or ReLU to join it with.
+        dtype: The type to cast it to.
+        can_wait: Its work can be put off until the ending is called, with a residual and an activation.
+    """
+
+    ending: str | None
     dtype: torch.dtype | None
+    can_wait: bool
 
 
 _Plan = dict[str, _Step]
@@ -172,6 +187,8 @@ class _Trace(TorchFunctionMode):
         self.sources: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
         self.dtypes: dict[nn.Module, set[torch.dtype | None]] = defaultdict(set)
         self.borrowed: set[nn.Module] = set()
+        self.urgent: set[nn.Module] = set()
+        self._unended: dict[nn.Module, Any] = {}  # The input of each layer whose output has not been read.
         self._inside: list[nn.Module | None] = [None]
         self._makers = WeakIdKeyDictionary()
         self._owners: dict[int, set[nn.Module]] = defaultdict(set)
@@ -187,6 +204,10 @@ class _Trace(TorchFunctionMode):
         for tensor in _tensors_in((args, kwargs)):
             if reads:
                 self.note_read(tensor)
+            elif self._inside[-1] is None and tensor in self._makers:
+                self.urgent.add(self._makers[tensor])
+            if result is tensor:  # It may have been changed in place.
+                self.urgent.update(layer for layer, given in self._unended.items() if given is tensor)
             if reads or isinstance(result, torch.dtype):
                 self.borrowed |= self._owners.get(id(tensor), set()) - {self._inside[-1]}
         return result
@@ -194,18 +215,23 @@ class _Trace(TorchFunctionMode):
     def note_read(self, tensor: Tensor) -> None:
         if (maker := self._makers.get(tensor)) is not None:
             self.readers[maker].add(self._inside[-1])
+            self._unended.pop(maker, None)
 
     def _enter(self, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        for residual in _tensors_in(inputs[1:]):
+            self.readers[self._makers.get(residual)].add(None)
         self._inside.append(layer)
-        self.sources[layer] |= {self._makers.get(one) for one in _tensors_in(inputs)} or {None}
+        self.sources[layer] |= {self._makers.get(one) for one in _tensors_in(inputs[:1])} or {None}
+        for tensor in _tensors_in(inputs[:1]):
+            self.note_read(tensor)
 
-    def _leave(self, layer: Any, _: Any, output: Any) -> None:
+    def _leave(self, layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if _output_axis(layer) is not None:
             (tensor,), kind = _tensors_in(output), layer.weight.device.type
             self.dtypes[layer].add(
                 torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
             )
-            self._makers[tensor] = layer
+            self._makers[tensor], self._unended[layer] = layer, inputs and inputs[0]
             if tensor.ndim != (2 if type(layer) is SparseConv3d else layer.weight.ndim):
                 self.readers[layer].add(None)  # Its channels are not on the axis that a norm takes for them.
         self._inside.pop()
@@ -221,7 +247,7 @@ def _trace(twin: nn.Module, try_out: Callable[[nn.Module], Any]) -> _Plan:
     names: dict[Any, str] = {
         module: name
         for name, module in twin.named_modules()
-        if _output_axis(module) is not None or _has_fixed_statistics(module)
+        if _output_axis(module) is not None or _is_ending(module)
     }
     with _Trace(list(names)) as trace:
         output = try_out(twin)
@@ -230,8 +256,8 @@ def _trace(twin: nn.Module, try_out: Callable[[nn.Module], Any]) -> _Plan:
     plan = {}
     for layer in trace.dtypes.keys() - trace.borrowed:
         reader, dtype = _only(trace.readers[layer]), _only(trace.dtypes[layer])
-        folds = _has_fixed_statistics(reader) and trace.sources[reader] == {layer}
-        plan[names[layer]] = _Step(names[reader] if folds and reader not in trace.borrowed else None, dtype)
+        joins = _is_ending(reader) and trace.sources[reader] == {layer} and reader not in trace.borrowed
+        plan[names[layer]] = _Step(names[reader] if joins else None, dtype, layer not in trace.urgent)
     return plan
 
 
@@ -240,27 +266,35 @@ def _only(values: set[Any]) -> Any:
 
 
 def _rewritten(twin: nn.Module, plan: _Plan) -> nn.Module:
+    """Modules keep their attributes, which the code around them may read, and get another `forward`."""
     modules: dict[str, Any] = dict(twin.named_modules())
-    remains = {}
     for name, step in plan.items():
-        layer = modules[name]
-        weight, bias = layer.weight, layer.bias
+        layer, ending = modules[name], None if step.ending is None else modules[step.ending]
+        weight, bias, is_2d = layer.weight, layer.bias, isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)
+        if not is_2d and (
+            isinstance(ending, nn.ReLU) or (weight.is_cuda and isinstance(ending, BatchNormAct))
+        ):
+            ending = None  # It takes one pass either way.
         if type(layer) is FoldedConv:  # In training it folds its norm anew at each call.
             weight, bias = _folded(weight, bias, layer.norm, 0)
             layer.__class__ = nn.Conv2d  # type: ignore[assignment]
-        if step.norm is not None:
-            norm = modules[step.norm]
-            weight, bias = _folded(weight, bias, norm, _output_axis(layer) or 0)
-            remains[norm] = nn.Sequential(*norm.children()).eval()  # timm keeps the activation in the norm.
-        for key, value in {"weight": weight, "bias": bias}.items():
-            if value is not None:
-                setattr(layer, key, nn.Parameter(value.to(step.dtype or value.dtype), requires_grad=False))
-    for module in modules.values():
-        children = child_slots(module)
-        for key, child in children.items():
-            if child in remains:
-                children[key] = remains[child]
+        if _has_fixed_statistics(ending):
+            weight, bias = _folded(weight, bias, ending, _output_axis(layer) or 0)
+        work: Fused = nothing
+        if not is_2d:
+            layer.forward = with_tensors(layer, weight, bias, step.dtype).forward
+        elif ending is not None and step.can_wait:
+            work, layer.forward = fused(layer, weight, bias, step.dtype), _unchanged
+        else:
+            layer.forward = partial(fused(layer, weight, bias, step.dtype), residual=None, activation=None)
+        if ending is not None:
+            ending.forward = Ending(ending, work)
+            ending.fuses = True
     return twin
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
 
 
 def _folded(weight: Tensor, bias: Tensor | None, norm: Any, axis: int) -> tuple[Tensor, Tensor]:

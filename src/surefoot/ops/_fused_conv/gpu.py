@@ -1,0 +1,169 @@
+"""Channels-last convolutions in Triton that end in a bias, a residual and an activation.
+
+Only the number of channels decides which variant runs, so a new size of image compiles nothing.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.launch import Kernel, blocks
+from surefoot.ops._fused_conv import ACTIVATIONS
+
+_RELU, _RELU6, _HARDSWISH, _SILU = (
+    tl.constexpr(ACTIVATIONS.index(name)) for name in ("relu", "relu6", "hardswish", "silu")
+)
+
+
+def convolve(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    residual: Tensor | None,
+    geometry: tuple[int, int, int],
+    activation: int,
+    output: Tensor,
+) -> None:
+    channels, depth, side = output.shape[1], weight.shape[1], weight.shape[2]
+    pixels, vector = output.numel() // channels, _vector_width(channels, output)
+    tensors = (features, weight, bias, output if residual is None else residual, output)
+    sizes = (pixels, channels // vector, *features.shape[2:], *output.shape[2:], *geometry)
+    ending = (int(residual is not None), activation)
+    if depth != features.shape[1]:
+        rows, columns, warps = _depthwise_tile()
+        _depthwise.launch(
+            blocks(pixels, rows) * blocks(channels, columns),
+            *(*tensors, *sizes, *ending),
+            SIDE=side,
+            VECTOR=vector,
+            PIXELS=rows,
+            CHANNELS=columns,
+            warps=warps,
+        )
+        return
+    rows, columns, step, stages, warps = _dense_tile(channels, depth, side)
+    own_vector = _vector_width(depth, weight)
+    _dense.launch(
+        blocks(pixels, rows) * blocks(channels, columns),
+        *(*tensors, *sizes, *ending),
+        *(depth // own_vector, side),
+        POINTWISE=side == 1 and geometry[1] == 0,
+        IN_VECTOR=own_vector,
+        VECTOR=vector,
+        PIXELS=rows,
+        CHANNELS=columns,
+        STEP=step,
+        STAGES=stages,
+        warps=warps,
+    )
+
+
+def _depthwise_tile() -> tuple[int, int, int]:
+    return 64, 32, 2
+
+
+def _dense_tile(channels: int, depth: int, side: int) -> tuple[int, int, int, int, int]:
+    """Pixels, output channels, inputs a step, stages and warps."""
+    return (128, 32, 32, 2, 4) if depth % 8 or channels <= 32 else (64, 64, 64, 3, 4)
+
+
+def _vector_width(channels: int, like: Tensor) -> int:
+    """How many channels one aligned load takes: all that fit, or one, to keep the variants few."""
+    most = 16 // like.element_size()
+    return most if channels % most == 0 else 1
+
+
+@triton.jit
+def _ended(
+    total: tl.tensor, residuals: tl.tensor, inside: tl.tensor, adds: tl.tensor, activation: tl.tensor
+) -> tl.tensor:
+    """NaN stays NaN, as in torch."""
+    if adds != 0:
+        total += tl.load(residuals, inside, 0.0).to(total.dtype)
+    if activation == _RELU:
+        total = tl.where(total < 0, 0.0, total)
+    elif activation == _RELU6:
+        total = tl.where(total < 0, 0.0, tl.where(total > 6, 6.0, total))
+    elif activation == _HARDSWISH:
+        total *= tl.minimum(tl.maximum(total + 3, 0.0), 6.0) * tl.full([], 1 / 6, total.dtype)
+    elif activation == _SILU:
+        total /= 1 + tl.exp(-total)
+    return total
+
+
+@triton.jit
+def _corners(
+    pixel: tl.tensor, source_height: tl.tensor, source_width: tl.tensor, height: tl.tensor, width: tl.tensor,
+    stride: tl.tensor, padding: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The row and column of each output pixel's first tap, and its place among the input's pixels."""
+    line = pixel // width
+    image = line // height
+    top, left = (line - image * height) * stride - padding, (pixel - line * width) * stride - padding
+    return top, left, (image.to(tl.int64) * source_height + top) * source_width + left
+
+
+@Kernel
+def _dense(
+    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, output: tl.tensor,
+    pixels: tl.int32, vectors: tl.int32, source_height: tl.int32, source_width: tl.int32, height: tl.int32,
+    width: tl.int32, stride: tl.int32, padding: tl.int32, dilation: tl.int32, adds: tl.int32,
+    activation: tl.int32, in_vectors: tl.int32, side: tl.int32,
+    POINTWISE: tl.constexpr, IN_VECTOR: tl.constexpr, VECTOR: tl.constexpr, PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """A product of pixels by weights, whose inner axis runs over the taps and each tap's channels."""
+    channels, depth = vectors * VECTOR, in_vectors * IN_VECTOR
+    across, inner = (channels + CHANNELS - 1) // CHANNELS, side * side * depth
+    c = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    pixel = tl.program_id(0) // across * PIXELS + tl.arange(0, PIXELS)[:, None]
+    top, left, corner = _corners(pixel, source_height, source_width, height, width, stride, padding)
+    origin, filters = features + corner * depth, weight + c.to(tl.int64) * inner
+
+    total = tl.zeros([PIXELS, CHANNELS], bias.dtype.element_ty)
+    for first in tl.range(0, inner, STEP, num_stages=STAGES):
+        k, down = first + tl.arange(0, STEP)[None, :], first + tl.arange(0, STEP)[:, None]
+        inside = (pixel < pixels) & (k < inner)
+        if POINTWISE:
+            values = tl.load(origin + k, inside, 0.0)
+        else:
+            tap = k // depth
+            y, x = tap // side * dilation, tap % side * dilation
+            inside &= (top + y >= 0) & (top + y < source_height) & (left + x >= 0) & (left + x < source_width)
+            values = tl.load(origin + ((y.to(tl.int64) * source_width + x) * depth + k % depth), inside, 0.0)
+        taps = tl.load(filters + down, (down < inner) & (c < channels), 0.0)
+        total = tl.dot(values.to(taps.dtype), taps, total, input_precision="ieee", out_dtype=total.dtype)
+
+    place, inside = pixel.to(tl.int64) * channels + c, (pixel < pixels) & (c < channels)
+    total += tl.load(bias + c, c < channels, 0.0)
+    tl.store(output + place, _ended(total, residual + place, inside, adds, activation), inside)
+
+
+@Kernel
+def _depthwise(
+    features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, output: tl.tensor,
+    pixels: tl.int32, vectors: tl.int32, source_height: tl.int32, source_width: tl.int32, height: tl.int32,
+    width: tl.int32, stride: tl.int32, padding: tl.int32, dilation: tl.int32, adds: tl.int32,
+    activation: tl.int32,
+    SIDE: tl.constexpr, VECTOR: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    channels = vectors * VECTOR
+    across = (channels + CHANNELS - 1) // CHANNELS
+    c = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    pixel = tl.program_id(0) // across * PIXELS + tl.arange(0, PIXELS)[:, None]
+    top, left, corner = _corners(pixel, source_height, source_width, height, width, stride, padding)
+    origin, inside = features + corner * channels + c, (pixel < pixels) & (c < channels)
+    own = tl.broadcast_to(c, (PIXELS, CHANNELS))  # So each is loaded by the threads that use it.
+
+    total = tl.load(bias + own, c < channels, 0.0)
+    for i in tl.static_range(SIDE):
+        y = i * dilation
+        in_row = inside & (top + y >= 0) & (top + y < source_height)
+        for j in tl.static_range(SIDE):
+            x = j * dilation
+            offset = (y.to(tl.int64) * source_width + x) * channels
+            values = tl.load(origin + offset, in_row & (left + x >= 0) & (left + x < source_width), 0.0)
+            taps = tl.load(weight + (i * SIDE + j) * channels + own, c < channels, 0.0)
+            total += values.to(total.dtype) * taps.to(total.dtype)
+    place = pixel.to(tl.int64) * channels + c
+    tl.store(output + place, _ended(total, residual + place, inside, adds, activation), inside)
