@@ -2,9 +2,9 @@
 
 import argparse
 import json
+import shutil
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,14 +26,14 @@ RUNS = {
 }
 
 
-def link_subset(camvid: Path, root: Path) -> None:
+def copy_subset(camvid: Path, root: Path) -> None:
     for folder in ("train", "trainannot", "val", "valannot"):
         files = sorted((camvid / folder).iterdir())
         if folder.startswith("train"):
             files = [files[int(place)] for place in (np.arange(IMAGES) + 0.5) * len(files) / IMAGES]
-        (root / folder).mkdir()
+        (root / folder).mkdir(parents=True, exist_ok=True)
         for file in files:
-            (root / folder / file.name).symlink_to(file.resolve())
+            shutil.copyfile(file, root / folder / file.name)
 
 
 def main() -> None:
@@ -44,16 +44,16 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=1, help="runs that share the GPU")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="for every run")
     arguments = parser.parse_args()
+    copy_subset(arguments.data, data := arguments.out / "data")
 
     def train(name: str) -> dict:
         run = arguments.out / name
-        words = ["train", *RUNS[name], *arguments.set, "--data", data, "--out", str(run)]
+        words = ["train", *RUNS[name], *arguments.set, "--data", str(data), "--out", str(run)]
         subprocess.run([sys.executable, "-m", "surefoot", *words], check=True, stdout=subprocess.DEVNULL)
         return json.loads((run / "scores.json").read_text())
 
     table, older = Table("Model", "Steps", "val mIoU", "Target"), []
-    with tempfile.TemporaryDirectory() as data, ThreadPoolExecutor(arguments.at_once) as pool:
-        link_subset(arguments.data, Path(data))
+    with ThreadPoolExecutor(arguments.at_once) as pool:
         runs = {name: pool.submit(train, name) for name in arguments.runs}
         for name in sorted(runs, key=NEW.__eq__):
             scores = runs[name].result()
