@@ -19,6 +19,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -81,7 +82,10 @@ def our_call(run: Path, device: str, scratch: Path, writes: bool) -> Callable[[A
 
     if not writes:
         return surefoot.load(run, device=device).predict
-    trained = surefoot.load(run, device=device, pictures=False)
+    quietly = (
+        {"pictures": False} if hasattr(surefoot.TrainedModel, "export") else {}
+    )  # The release must draw.
+    trained = surefoot.load(run, device=device, **quietly)
     return lambda folder: trained.predict_files(folder, out=tempfile.mkdtemp(dir=scratch))
 
 
@@ -189,6 +193,14 @@ def train(arguments: argparse.Namespace, work: Work, run: Path) -> None:
 
 
 def main(arguments: argparse.Namespace, folder: Path, processes: ExitStack) -> None:
+    if not find_spec("ultralytics"):
+        WORKS.update(
+            {
+                row: work._replace(peers=(RELEASE,), target=0)
+                for row, work in WORKS.items()
+                if YOLO in work.peers
+            }
+        )
     device, runs, works = (
         arguments.device,
         arguments.runs or folder,

@@ -87,7 +87,8 @@ class Graphs:
 
     A call whose function, shapes, types and constants recur is captured. So the function must not wait for
     the GPU or copy from the host, and must depend on nothing else that changes. Any tensor that it reads
-    besides its inputs has to outlive the graph, or be `hoisted`. It returns tensors, alone or in tuples, lists and dicts.
+    besides its inputs has to outlive the graph, or be `hoisted`. It returns tensors, alone or in tuples,
+    lists and dicts.
 
     Args:
         may_capture: Whether the model, as it is now, is known to keep to those rules.

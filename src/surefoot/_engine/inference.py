@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import reduce
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -101,6 +102,26 @@ class Evaluation:
                     progress(done, len(own))
 
 
+def overlapped(
+    task: Task, items: Iterable[Item], probabilities: bool, loaded: Callable[[Item], Any] = lambda item: item
+) -> Iterator[tuple[list[Item], Callable[[], list[Any]]]]:
+    """Batches, each with what gives its predictions. The GPU works on one while the next is sent to it."""
+    started: list[tuple[list[Item], Callable[[], list[Any]]]] = []
+    for batch in task.batches(items, loaded):
+        samples, finish = [*map(loaded, batch)], None
+        if samples[0] is not None:
+            with suppress(InputError):  # `predict_batch` raises it again, in its turn.
+                finish = task.start_batch(samples, probabilities)
+        if started:
+            yield started.pop()
+        if finish:
+            started.append((batch, finish))
+        else:
+            yield batch, partial(task.predict_batch, samples, probabilities)
+        del batch, samples
+    yield from started
+
+
 def predict_arrays(
     task: Task, samples: Sequence[Any], views: Sequence[Any], probabilities: bool
 ) -> list[Any]:
@@ -114,8 +135,8 @@ def predict_arrays(
     )
     return [
         task.result(one, prediction)
-        for batch in task.batches(loaded)
-        for one, prediction in zip(batch, task.predict_batch(batch, probabilities), strict=True)
+        for batch, finish in overlapped(task, loaded, probabilities)
+        for one, prediction in zip(batch, finish(), strict=True)
     ]
 
 

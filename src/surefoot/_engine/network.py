@@ -1,4 +1,4 @@
-"""A model in the form that predicts: norms and activations fused into the layers before them, weights cast once.
+"""A model in the form that predicts: layers fused with their norms and activations, and weights cast once.
 
 That form is a twin, which shares all other tensors with the model. The model itself is never changed, so it
 can go on training, be saved or be exported.

@@ -13,7 +13,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot._engine.inference import prefetch
+from surefoot._engine.inference import overlapped, prefetch
 from surefoot._engine.task import Task, Writer
 from surefoot._stored import writing
 from surefoot.errors import InputError
@@ -180,21 +180,23 @@ def _listed(task: Task, writer: Writer, sources: Sequence[Any]) -> Generator[_Jo
 
 
 def _predicted(task: Task, jobs: Iterable[_Job]) -> Iterator[_Job]:
-    def predict(*batch: _Job) -> None:
+    def predict(batch: Sequence[_Job], finish: Callable[[], list[Any]]) -> None:
         try:
-            found = task.predict_batch([job.loaded for job in batch], task.writes_probabilities)
+            found = finish()
         except InputError:
             if len(batch) == 1:
                 raise
             for job in batch:  # Alone, each shows whether it was at fault.
-                _attempt(lambda job=job: predict(job), job)  # type: ignore[misc]
+                alone = partial(task.predict_batch, [job.loaded], task.writes_probabilities)
+                _attempt(partial(predict, [job], alone), job)
         else:
             for job, prediction in zip(batch, found, strict=True):
                 job.value = prediction
 
-    for batch in task.batches(jobs, attrgetter("loaded")):
+    for batch, finish in overlapped(task, jobs, task.writes_probabilities, attrgetter("loaded")):
         if not batch[0].is_streamed:  # It was not loaded, so it is alone.
-            _attempt(lambda: predict(*batch), batch[0])  # noqa: B023
+            _attempt(partial(predict, batch, finish), batch[0])
+        del finish
         yield from batch
 
 

@@ -84,7 +84,7 @@ class Settings:
 
     precision: Literal["auto", "bf16", "float16", "float32"] = setting("auto", inference=True)
     pictures: bool = setting(True, inference=True)
-    cuda_graph: Switch = "auto"
+    cuda_graph: Switch = setting("auto", inference=True)
     cudnn_benchmark: bool = False
     workers: int | None = setting(None, min=0)
     decoded_cache: str | None = "auto"

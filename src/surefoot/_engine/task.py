@@ -197,6 +197,10 @@ class Task(ABC):
     def predict_batch(self, batch: Sequence[Any], probabilities: bool = False) -> list[Any]:
         """Run `network` on one of `batches` of what `preprocess` gave. No later call touches the results."""
 
+    def start_batch(self, batch: Sequence[Any], probabilities: bool) -> Callable[[], list[Any]] | None:
+        """Queue a batch on the GPU, and return what waits for its `predict_batch`. None if it cannot be."""
+        return None
+
     def predict(self, loaded: Any) -> Any:
         return self.predict_batch([loaded])[0]
 

@@ -55,13 +55,6 @@ def pixels_in(sample: Sample) -> int:
     return math.prod(sorted(getattr(sample._image, "shape", [0]))[-2:])
 
 
-def stacked(images: Sequence[np.ndarray]) -> Tensor:
-    """`(N, H, W, bands)`. A lone image is not copied if torch can use it as it is."""
-    if len(images) > 1:
-        return torch.from_numpy(np.stack(images))
-    return torch.from_numpy(np.require(images[0], requirements=["C", "W"]))[None]
-
-
 def corner_of(images: Tensor) -> Tensor:
     """Enough of `(N, bands, H, W)` images for a trial run."""
     return images[:1, :, :_TRIAL_SIDE, :_TRIAL_SIDE]

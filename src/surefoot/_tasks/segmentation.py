@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from surefoot import ops
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend, Writer
+from surefoot._engine.transfers import upload
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison
 from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
 from surefoot._tasks.image_task import ImageTask
-from surefoot._tasks.inputs import corner_of, given_image, pixels_in, stacked
+from surefoot._tasks.inputs import corner_of, given_image, pixels_in
 from surefoot._tasks.large_rasters import is_scored_by_window, segment
 from surefoot._tasks.segmentation_batches import (
     STRIDE,
@@ -46,6 +47,8 @@ MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in 
 
 _AUXILIARY_WEIGHT = 0.4
 _SIDE_SHOWN = 2048
+_WINDOWS_WHOLE = 2  # With inference=auto, an image with the pixels of more is slid over.
+_MOST_VALUES_IN_FLIGHT = 2**26  # Of an image that is still held while the next is predicted.
 _MOST_BYTES_CACHED_UNASKED = 2 * 2**30
 
 
@@ -67,7 +70,7 @@ class Segmentation(ImageTask):
     training_advice = "Lower --batch-size or crop=."
     inference_advice = "Set inference=sliding, with a smaller window= if need be, or lower short_side=."
     backbone_lr_scales = (1.0, 0.1)
-    most_threads = 8
+    most_threads = 16
     has_random_samples = gives_probabilities = True
 
     @classmethod
@@ -228,19 +231,40 @@ class Segmentation(ImageTask):
 
     def predict_batch(self, batch: Sequence[Sample], probabilities: bool = False) -> list[Any]:
         """Each image's `(H, W)` classes, or those `WithProbabilities` of `(classes, H, W)`."""
-        images, count = stacked([sample.image for sample in batch]), len(self.classes)
-        size, narrow = images.shape[1:3], torch.uint8 if count <= 256 else torch.int32
+        if finish := self.start_batch(batch, probabilities):
+            return finish()
+        images, count = [sample.image for sample in batch], len(self.classes)
+        size = images[0].shape[:2]
         labels = [np.empty(size, np.min_scalar_type(count)) for _ in batch]
         soft = [np.empty((count, *size), np.float32) for _ in batch if probabilities]
         for rows, logits in self._logit_bands(images):
             band = labels[0][rows].shape
-            best = ops.resize_argmax(self.thresholded(logits), band, align_corners=self.align_corners)
-            for own, found in zip(labels, best.to(narrow).cpu().numpy(), strict=True):
+            for own, found in zip(labels, self._labels_of(logits, band).cpu().numpy(), strict=True):
                 own[rows] = found
             for slot, own in enumerate(soft):
                 resized = ops.resize_bilinear(logits[slot, None].float(), band, self.align_corners)
                 torch.from_numpy(own)[:, rows].copy_(resized[0].softmax(0))
         return list(map(WithProbabilities, labels, soft)) if probabilities else labels
+
+    def start_batch(self, batch: Sequence[Any], probabilities: bool) -> Callable[[], list[Any]] | None:
+        if probabilities or not self.graphs.is_on or isinstance(batch[0], _Unread):
+            return None
+        images = [sample.image for sample in batch]
+        settings, size = self._plan(*images[0].shape[:2])
+        if settings.inference != "whole" or settings.has_tta or images[0].size > _MOST_VALUES_IN_FLIGHT:
+            return None
+        pending, dtype = (
+            self.graphs.submit(self._whole_labels, images, size=size),
+            np.min_scalar_type(len(self.classes)),
+        )
+        return lambda: list(pending.result().numpy().astype(dtype, copy=False))
+
+    def _whole_labels(self, images: Tensor, size: tuple[int, int]) -> Tensor:
+        return self._labels_of(self._whole_logits(images, size), images.shape[1:3])
+
+    def _labels_of(self, logits: Tensor, size: Sequence[int]) -> Tensor:
+        best = ops.resize_argmax(self.thresholded(logits), size, align_corners=self.align_corners)
+        return best.to(torch.uint8 if len(self.classes) <= 256 else torch.int32)
 
     def thresholded(self, logits: Tensor) -> Tensor:
         """`(..., classes, h, w)` logits, of which the greatest is the class that `threshold` chooses."""
@@ -253,27 +277,42 @@ class Segmentation(ImageTask):
     def result(self, loaded: Sample, prediction: Any) -> np.ndarray:
         return prediction.probabilities if isinstance(prediction, WithProbabilities) else prediction
 
-    def _logit_bands(self, images: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Rows of `(N, H, W, bands)` images, with logits that give their classes once resized to them."""
-        settings, (height, width) = self.settings, images.shape[1:3]
-        if math.prod(settings.input_size(height, width)) > MOST_PIXELS_WHOLE:
-            settings = replace(settings, inference="sliding")
-        size = settings.input_size(height, width)
+    def _plan(self, height: int, width: int) -> tuple[SegmentationSettings, tuple[int, int]]:
+        """The settings with `inference` decided for an image, and the size at which the network sees it."""
+        settings = self.settings
+        if (inference := self._inference(settings.input_size(height, width))) != settings.inference:
+            settings = replace(settings, inference=inference)
+        return settings, settings.input_size(height, width)
+
+    def _inference(self, size: Sequence[int]) -> str:
+        asked, pixels = self.settings.inference, math.prod(size)
+        most = _WINDOWS_WHOLE * math.prod(self.settings.window) if asked == "auto" else MOST_PIXELS_WHOLE
+        return "sliding" if asked == "sliding" or pixels > min(most, MOST_PIXELS_WHOLE) else "whole"
+
+    def _logit_bands(self, images: list[np.ndarray]) -> Iterator[tuple[slice, Tensor]]:
+        """Rows of `(H, W, bands)` images, with logits that give their classes once resized to them."""
+        height, width = images[0].shape[:2]
+        settings, size = self._plan(height, width)
         values = len(self.classes) * math.prod(size) * max(settings.tta_scales, default=1) ** 2
         is_held = settings.has_tta and values <= MOST_PROBABILITIES
+
+        def read(rows: slice = slice(None), _: object = None) -> Tensor:
+            return self.normalize(upload([image[rows] for image in images], self.device))
+
         if settings.inference == "sliding" and size == (height, width) and not is_held:
-            yield from self.slide(lambda rows, _: self.normalize(images[:, rows].to(self.device)), size)
-            return
-        inputs = self.normalize(images.to(self.device))
-        if settings.has_tta:
-            yield slice(None), self._augmented(inputs, settings.inference, settings.resized(height, width))
-            return
-        if size != (height, width):
-            shrinks = size[0] < height or size[1] < width
-            inputs = F.interpolate(inputs, size, mode="bilinear", antialias=shrinks)
-        yield slice(None), self.logits_of(inputs, settings.inference)
+            yield from self.slide(read, size)
+        elif settings.has_tta:
+            yield slice(None), self._augmented(read(), settings.inference, settings.resized(height, width))
+        elif settings.inference == "sliding":
+            yield slice(None), self._plain_logits(_resized(read(), size), "sliding")
+        else:
+            yield slice(None), self.graphs(self._whole_logits, images, to_host=False, size=size)
+
+    def _whole_logits(self, images: Tensor, size: tuple[int, int]) -> Tensor:
+        return self._network_logits(_resized(self.normalize(images), size))
 
     def logits_of(self, inputs: Tensor, inference: str) -> Tensor:
+        inference = self._inference(inputs.shape[2:]) if inference == "auto" else inference
         return (self._augmented if self.settings.has_tta else self._plain_logits)(inputs, inference)
 
     def _augmented(self, inputs: Tensor, inference: str, size: tuple[int, int] | None = None) -> Tensor:
@@ -294,6 +333,9 @@ class Segmentation(ImageTask):
         return torch.cat([band for _, band in bands], dim=2)
 
     def _logits(self, inputs: Tensor) -> Tensor:
+        return self.graphs(self._network_logits, inputs, to_host=False)
+
+    def _network_logits(self, inputs: Tensor) -> Tensor:
         inputs = inputs.contiguous(memory_format=torch.channels_last)
         return self.output(self.network(inputs, trial=[corner_of(inputs)]), inputs).logits.detach()
 
@@ -327,8 +369,8 @@ class Segmentation(ImageTask):
                 metric.update(block.labels.astype(np.int32), truth)
             return
         labels = label_tensor(np.stack([sample.mask for sample in batch]))
-        for rows, logits in self._logit_bands(stacked([sample.image for sample in batch])):
-            metric.update(self.thresholded(logits), labels[:, rows])
+        for rows, logits in self._logit_bands([sample.image for sample in batch]):
+            metric.update(self.thresholded(logits), upload(labels[:, rows], self.device))
 
     def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
         is_part = isinstance(loaded, _Unread) or _is_huge(loaded.image.shape)
@@ -371,6 +413,12 @@ def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: 
     offsets = torch.zeros(2, 1, 1)
     offsets[background_index(classes)] = math.log(threshold / (1 - threshold))
     return offsets.to(device)
+
+
+def _resized(inputs: Tensor, size: tuple[int, int]) -> Tensor:
+    if size == (own := inputs.shape[2:]):
+        return inputs
+    return F.interpolate(inputs, size, mode="bilinear", antialias=size[0] < own[0] or size[1] < own[1])
 
 
 def _is_huge(size: Sequence[int]) -> bool:

@@ -67,7 +67,7 @@ class SegmentationSettings(ImageSettings):
 
     short_side: Literal["auto"] | int | None = setting("auto", min=1, inference=True, fitted=True)
     size_multiple: Literal["auto"] | int = setting("auto", min=1, inference=True, fitted=True)
-    inference: Literal["whole", "sliding"] = setting("whole", inference=True)
+    inference: Literal["whole", "sliding", "auto"] = setting("whole", inference=True)
     window: tuple[int, int] | None = setting(None, min=1, inference=True, fitted=True)
     overlap: float = setting(1 / 3, min=0, max=0.9, inference=True)
     probabilities: bool = setting(False, inference=True)
@@ -101,7 +101,9 @@ class SegmentationSettings(ImageSettings):
     @property
     def size_unit(self) -> int:
         """What the sides of the network's input are multiples of."""
-        return self.size_multiple if self.inference == "whole" and isinstance(self.size_multiple, int) else 1
+        return (
+            self.size_multiple if self.inference != "sliding" and isinstance(self.size_multiple, int) else 1
+        )
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
         """The size at which the network sees an image."""

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument
+from surefoot._runtime.hoisting import hoisted
+from surefoot._runtime.layout import as_autocast_wants
 from surefoot.models.layers._blocks import ConvNorm, averaging_matrix, glorot_initialised, pool_separably
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import resize_bilinear
@@ -109,34 +111,48 @@ class PyramidPooling(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None, **ending: Any) -> Tensor:
         batch, _, height, width = x.shape
-        input_weight, branch_weights = self._split_weight(x)
-        pooled = pool_separably(x, self._averaging_matrix(height, x), self._averaging_matrix(width, x))
+        input_weight, branch_taps, rows, columns, footprints = hoisted(self._operands, height, width, x.dtype)
+        pooled = pool_separably(x, rows, columns)
         products = []
-        for level, (branch, weight) in enumerate(zip(self.branches, branch_weights, strict=True)):
+        for level, (branch, taps) in enumerate(zip(self.branches, branch_taps, strict=True)):
             grid = slice(sum(GRIDS[:level]), sum(GRIDS[: level + 1]))
             cells = branch(pooled[:, :, grid, grid].contiguous(memory_format=torch.channels_last))
-            taps = weight.permute(1, 2, 0, 3).flatten(0, 2)
             products.append(F.linear(cells.flatten(2).mT, taps).unflatten(2, (9, -1)).flatten(1, 2))
 
         merged = F.conv2d(x, input_weight.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
-        footprints = _footprints(height, width, x, self.align_corners).T.expand(batch, -1, -1)
+        footprints = footprints.T.expand(batch, -1, -1)
         merged = torch.baddbmm(merged.flatten(1, 2), footprints, torch.cat(products, dim=1))
         merged = merged.unflatten(1, (height, width)).permute(0, 3, 1, 2)
         return norm_act(self.merge.bn, merged, residual=residual, **ending)
+
+    def _operands(self, height: int, width: int, dtype: torch.dtype) -> tuple[Any, ...]:
+        """All that does not depend on the input's values."""
+        like = self.cell_edges.new_empty(0, dtype=dtype)
+        own, branches = self._split_weight()
+        taps = [as_autocast_wants(weight).permute(1, 2, 0, 3).flatten(0, 2) for weight in branches]
+        rows, columns = self._averaging_matrix(height, like), self._averaging_matrix(width, like)
+        return (
+            as_autocast_wants(own),
+            taps,
+            rows,
+            columns,
+            _footprints(height, width, like, self.align_corners),
+        )
 
     def _averaging_matrix(self, length: int, like: Tensor) -> Tensor:
         """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
         low, high = self.cell_edges * length
         return averaging_matrix(length, low // _PARTS, (high + (_PARTS - 1)) // _PARTS, like)
 
-    def _split_weight(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _split_weight(self) -> tuple[Tensor, list[Tensor]]:
         """The 3x3 weight's part for the input and for each branch, as ``(out, 3, 3, in)``."""
         weight = self.merge.conv.weight.permute(0, 2, 3, 1)
         widths = [self.branch_channels] * len(GRIDS)
+        rest = weight.shape[3] - sum(widths)
         if self.input_first:
-            own, *branches = weight.split([x.shape[1], *widths], dim=3)
+            own, *branches = weight.split([rest, *widths], dim=3)
         else:
-            *branches, own = weight.split([*widths, x.shape[1]], dim=3)
+            *branches, own = weight.split([*widths, rest], dim=3)
         return own.contiguous(), branches
 
 

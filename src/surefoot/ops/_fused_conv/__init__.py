@@ -1,4 +1,4 @@
-"""A convolution with its bias, residual and activation in one pass. It is for prediction, and has no gradient."""
+"""A convolution with its bias, residual and activation in one pass. It has no gradient."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def fused_conv(
     """`activation(conv2d(features, weight, bias) + residual)`, channels-last.
 
     Args:
-        weight: `(out, C, K, K)`, or `(C, 1, K, K)` for a depthwise convolution. As `arranged`, it is not copied.
+        weight: `(out, C, K, K)`, or `(C, 1, K, K)` if depthwise. As `arranged`, it is not copied.
         geometry: The stride, padding and dilation, along both axes.
 
     Returns:
