@@ -1,5 +1,7 @@
 """Backbone weights from files and from the timm hub."""
 
+import json
+import re
 from functools import cache
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from surefoot import InputError
 from surefoot.models import create_model
+from surefoot.models.layers import create_backbone
 
 
 @cache
@@ -66,10 +69,11 @@ def test_a_hub_name_chooses_and_fills_the_backbone(name, hub_name):
     assert_backbone_holds(model, weights)
 
 
-def test_a_failed_download_says_how_to_do_without(monkeypatch):
-    def offline(*args, **kwargs):
-        raise ConnectionError
+def offline(*args, **kwargs):
+    raise ConnectionError
 
+
+def test_a_failed_download_says_how_to_do_without(monkeypatch):
     monkeypatch.setattr("timm.models.load_state_dict_from_hf", offline)
     with pytest.raises(InputError, match=r"(?s)timm/resnet18\.a1_in1k: the download failed.*pass its path"):
         create_model("icnet", 3, pretrained="resnet18.a1_in1k")
@@ -124,3 +128,61 @@ def test_files_that_hold_no_weights_are_refused(write, message, tmp_path):
     write(tmp_path / "weights.pth")
     with pytest.raises(InputError, match=message):
         create_model("icnet", 3, pretrained=tmp_path / "weights.pth")
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """A folder that stands in for every repository of the hub."""
+
+    def download(repository, name, revision):
+        assert (repository, revision) in (("me/net", None), ("me/net", "v2"))
+        if not (tmp_path / name).exists():
+            raise EntryNotFoundError(name)
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    config = {"architecture": "test_resnet", "pretrained_cfg": {"mean": [0.2, 0.4, 0.6], "std": [1, 1, 1]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    torch.save(classifier_weights("test_resnet"), tmp_path / "pytorch_model.bin")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "name", ["hf-hub:me/net", "hf_hub:me/net@v2", "me/net", "{}", "{}/pytorch_model.bin"]
+)
+def test_a_repository_or_its_folder_gives_the_backbone_and_its_normalisation(name, repository):
+    backbone = create_backbone(pretrained=name.format(repository))
+    assert torch.equal(backbone.body.conv1[0].weight, classifier_weights("test_resnet")["conv1.0.weight"])
+    assert (backbone.pixel_mean, backbone.pixel_std) == ((51, 102, 153), (255, 255, 255))
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"architecture": "test_resnet", "model_args": {"act_layer": "silu"}}', "with another act_layer"),
+        ('{"model_type": "swin"}', "'swin' model in transformers' format"),
+        ('{"architecture": "test_resnet", "mean": [0.5], "std": "wide"}', "mean and std"),
+        ("<html>", "config.json: is not a JSON object"),
+    ],
+)
+def test_a_repository_that_would_be_misread_is_refused(config, message, repository):
+    (repository / "config.json").write_text(config)
+    with pytest.raises(InputError, match=message):
+        create_backbone(pretrained="hf-hub:me/net")
+
+
+def test_weights_with_no_repository_are_read_from_where_the_error_says(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr("torch.hub.download_url_to_file", offline)
+    with pytest.raises(InputError) as caught:
+        create_backbone(pretrained="legacy_seresnet18.in1k")
+    address, folder = re.search(r"fetch (\S+) into (\S+)\.$", str(caught.value)).groups()
+    torch.save(weights := classifier_weights("legacy_seresnet18"), Path(folder, Path(address).name))
+    backbone = create_backbone(pretrained="legacy_seresnet18.in1k")
+    assert torch.equal(backbone.body.layer0.conv1.weight, weights["layer0.conv1.weight"])
+
+
+def test_an_unreachable_repository_names_its_files(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    with pytest.raises(InputError, match=r"(?s)no such file, and the download.*me/net/\S+/model.safetensors"):
+        create_backbone(pretrained="me/net")

@@ -217,10 +217,8 @@ def _failed_download(
 def _described(weights: dict[str, Tensor], beside: Callable[[str], Path | None], source: str) -> Checkpoint:
     """With what the files `beside` them say, in timm's format or in transformers'."""
     if is_from_transformers(weights):
-        sizes = _read_json(beside(_PREPROCESSOR))
-        return Checkpoint(
-            *from_transformers(weights, source), sizes.get("image_mean"), sizes.get("image_std")
-        )
+        given = _read_json(beside(_PREPROCESSOR))
+        return Checkpoint(*from_transformers(weights, source), *_mean_and_std(given, "image_", source))
     config = _read_json(beside(_CONFIG))
     if "architecture" not in config and (kind := config.get("model_type")):
         hint = "Of that format, only DINOv2 is read. Choose the same weights from timm.list_pretrained()."
@@ -229,9 +227,21 @@ def _described(weights: dict[str, Tensor], beside: Callable[[str], Path | None],
     if changed := [key for key in config.get("model_args") or () if not key.startswith(_HARMLESS_ARGUMENTS)]:
         problem = f"is {config.get('architecture')} with another {changed[0]}, which a run could not rebuild"
         raise InputError(problem, source=source, argument="pretrained", hint="Choose other weights.")
-    sizes = config.get("pretrained_cfg", config)
+    given = config.get("pretrained_cfg", config)
     architecture = config.get("architecture", "").partition(".")[0]
-    return Checkpoint(weights, architecture or None, sizes.get("mean"), sizes.get("std"))
+    return Checkpoint(weights, architecture or None, *_mean_and_std(given, "", source))
+
+
+def _mean_and_std(config: Mapping[str, Any], prefix: str, source: str) -> tuple[Any, Any]:
+    """Those of a network for other bands than three say nothing of RGB images."""
+    pair = config.get(f"{prefix}mean", ()), config.get(f"{prefix}std", ())
+    is_listed = all(
+        isinstance(one, list | tuple) and all(type(x) in (int, float) for x in one) for one in pair
+    )
+    if not is_listed or min(pair[1], default=1) <= 0:
+        problem = f"its mean and std must be lists of numbers, the second above 0, not {pair}"
+        raise InputError(problem, source=source, argument="pretrained", hint="Correct them in its JSON file.")
+    return pair if len(pair[0]) == len(pair[1]) == 3 else (None, None)
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:

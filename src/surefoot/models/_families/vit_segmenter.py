@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from surefoot._runtime.arguments import check_count
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm
+from surefoot.models.layers._blocks import Chain
 from surefoot.models.layers._heads import SegmentationHead
 from surefoot.models.layers._transformers import create_transformer
 from surefoot.ops import resize_bilinear
@@ -61,6 +63,8 @@ class ViTSegmenter(Segmenter):
 class Decoder(nn.Module):
     """Each token gives 2 x 2 cells, which are joined with two levels of convolutions on the image."""
 
+    fuses = True
+
     def __init__(self, token_channels: int, in_channels: int) -> None:
         super().__init__()
         self.fine = nn.Sequential(ConvNorm(in_channels, WIDTH, 3, stride=2), ConvNorm(WIDTH, WIDTH, 3))
@@ -68,14 +72,14 @@ class Decoder(nn.Module):
         self.project = ConvNorm(token_channels, 8 * WIDTH, 1)
         self.split = ConvNorm(8 * WIDTH, 8 * WIDTH, 3)
         self.medium_fusion = ConvNorm(4 * WIDTH, 2 * WIDTH, 3)
-        self.fine_fusion = nn.Sequential(ConvNorm(3 * WIDTH, WIDTH, 3), ConvNorm(WIDTH, WIDTH, 3, relu=False))
+        self.fine_fusion = Chain(ConvNorm(3 * WIDTH, WIDTH, 3), ConvNorm(WIDTH, WIDTH, 3, relu=False))
 
-    def forward(self, features: Sequence[Tensor]) -> Tensor:
+    def forward(self, features: Sequence[Tensor], residual: None = None, **ending: Any) -> Tensor:
         tokens, images = features
         fine = self.fine(images)
         x = _unfolded(self.split(self.project(tokens)))
         x = self.medium_fusion(torch.cat([x, self.medium(fine)], dim=1))
-        return self.fine_fusion(torch.cat([resize_bilinear(x, fine.shape[2:]), fine], dim=1))
+        return self.fine_fusion(torch.cat([resize_bilinear(x, fine.shape[2:]), fine], dim=1), **ending)
 
 
 def _unfolded(x: Tensor) -> Tensor:
@@ -96,7 +100,9 @@ register_model(
         "weight_decay": 0.05,
         "clip_norm": 1.0,
         "scale": (0.75, 1.5),
+        "loss": "ce+dice",
         "class_weights": None,
+        "ohem_threshold": None,
         "model.auxiliary": True,
     },
     class_layers=CLASS_LAYERS,

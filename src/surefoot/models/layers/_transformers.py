@@ -59,8 +59,11 @@ def create_transformer(
 class TransformerBackbone(nn.Module):
     """From images whose sides are multiples of `patch` to `(N, channels, H / patch, W / patch)`.
 
-    The channels are those of `LEVELS` evenly spaced blocks, joined.
+    The channels are those of `LEVELS` evenly spaced blocks, joined. A network that takes only one size sees
+    the image in tiles of that size.
     """
+
+    channels: int
 
     def __init__(self, name: str, body: Any) -> None:
         super().__init__()
@@ -68,14 +71,31 @@ class TransformerBackbone(nn.Module):
         if len({(block["reduction"], block["num_chs"]) for block in blocks}) != 1:
             raise ValueError("its stages differ in size")
         self._taken = sorted({math.ceil(len(blocks) * (level + 1) / LEVELS) - 1 for level in range(LEVELS)})
-        self.patch, self.channels = int(blocks[0]["reduction"]), len(self._taken) * blocks[0]["num_chs"]
+        self.patch, stem = int(blocks[0]["reduction"]), getattr(body, "patch_embed", None)
+        self._tile = body.patch_embed.img_size if getattr(stem, "strict_img_size", False) else None
+        self._gives_maps = hasattr(body, "neck")  # as SAM's does
 
     def forward(self, images: Tensor) -> Tensor:
+        if not self._tile:
+            return self._joined(images).permute(0, 3, 1, 2)
+        (count, bands, height, width), (tall, wide) = images.shape, self._tile
+        rows, columns = (height + tall - 1) // tall, (width + wide - 1) // wide
+        padded = F.pad(images, (0, columns * wide - width, 0, rows * tall - height))
+        tiles = padded.reshape(count, bands, rows, tall, columns, wide).permute(0, 2, 4, 1, 3, 5)
+        maps = self._joined(tiles.flatten(0, 2)).unflatten(0, (count, rows, columns))
+        whole = maps.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        return whole[:, : height // self.patch, : width // self.patch].permute(0, 3, 1, 2)
+
+    def _joined(self, images: Tensor) -> Tensor:
+        """`(N, h, w, channels)`."""
+        form = "NCHW" if self._gives_maps else "NLC"
         levels = self.body.forward_intermediates(
-            images, indices=self._taken, norm=True, output_fmt="NLC", intermediates_only=True
+            images, indices=self._taken, norm=True, output_fmt=form, intermediates_only=True
         )
+        if self._gives_maps:
+            return torch.cat([level.permute(0, 2, 3, 1) for level in levels], dim=3)
         grid = (images.shape[2] // self.patch, images.shape[3] // self.patch)
-        return torch.cat(levels, dim=2).unflatten(1, grid).permute(0, 3, 1, 2)
+        return torch.cat(levels, dim=2).unflatten(1, grid)
 
 
 def _build(name: str, in_channels: int) -> TransformerBackbone:
@@ -83,9 +103,10 @@ def _build(name: str, in_channels: int) -> TransformerBackbone:
         backbone = TransformerBackbone(name, _body(name, in_channels)).eval()
         with torch.enable_grad():
             output = backbone(torch.zeros(1, in_channels, 2 * backbone.patch, 3 * backbone.patch))
+        backbone.channels = output.shape[1]
     except (AssertionError, AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        hint = "Choose a plain ViT, such as DINOv2, DINOv3, DeiT, CLIP or EVA. Other backbones go in upernet."
-        problem = f"timm's {name} is not a vision transformer for images of any size ({error})"
+        hint = "Choose one, such as DINOv2, DINOv3, DeiT, CLIP or EVA. Other backbones go in upernet."
+        problem = f"timm's {name} is not a plain vision transformer ({error})"
         raise InputError(problem, argument="backbone", value=name, hint=hint) from error
     trained = parameters_behind([output])  # DDP expects a gradient for every parameter that asks for one.
     for parameter in backbone.parameters():
