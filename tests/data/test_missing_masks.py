@@ -63,6 +63,12 @@ def test_a_misnamed_mask_is_never_passed_over(tmp_path):
         open_dataset(tmp_path, missing_masks="background")
 
 
+def test_an_object_is_never_taken_for_the_background(tmp_path):
+    (tree(tmp_path, (1, 2)) / "classes.txt").write_text("unlabelled\ncrack\nrust")
+    with pytest.raises(InputError, match="would be all 'crack'"):
+        open_dataset(tmp_path, missing_masks="background")
+
+
 def test_check_names_the_opt_in_and_a_run_remembers_it(tmp_path, no_report):  # noqa: F811
     data, run = tree(tmp_path / "data"), tmp_path / "run"
     assert "--missing-masks background" in program.surefoot("check", data).out

@@ -1,4 +1,4 @@
-"""Test-time augmentation, and what two classes get: their own headline and a threshold."""
+"""Augmentation in training and at test time, and what two classes get: their own headline and a threshold."""
 
 import json
 
@@ -9,11 +9,12 @@ from torch import nn
 
 import surefoot
 from surefoot import InputError
+from surefoot._engine.loader import Batches
 from surefoot._stored import load_tensors, save_tensors
-from surefoot._tasks import segmentation
-from surefoot.data import Sample
+from surefoot._tasks import jobs, segmentation
+from surefoot.data import Dataset, Sample
 from surefoot.metrics import MeanIoU
-from tests.tasks.parts import task_around
+from tests.tasks.parts import task_around, training_of
 
 RNG = np.random.default_rng(0)
 IMAGE = RNG.integers(0, 256, (32, 48, 3), np.uint8)
@@ -35,6 +36,20 @@ def train(run, **settings):
 def run(tmp_path_factory):
     train(path := tmp_path_factory.mktemp("run"))
     return path
+
+
+@pytest.mark.parametrize(
+    "setting", [{"vertical_flip": True}, {"rotate90": True}, {"max_rotation": 1}, {"rare_class_sampling": 1}]
+)
+def test_each_augmentation_changes_batches_that_still_follow_from_seed_and_step(setting):
+    def batch(**settings):
+        dataset = jobs._for_task(Dataset(DATA, ["background", "defect"]), "segmentation")
+        training = training_of("fast_scnn", dataset, crop=8, batch_size=8, auxiliary=False, **settings)
+        batches = Batches(training.data, training.task.settings, training.task.world)
+        return [batches.load(step)["images"] for step in (3, 2, 3)]
+
+    first, other, again = batch(**setting)
+    assert first.equal(again) and not first.equal(other) and not first.equal(batch()[0])
 
 
 def probabilities(image, **settings):

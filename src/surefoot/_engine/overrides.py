@@ -62,6 +62,7 @@ def override(settings: T, values: Mapping[str, object], source: str | None = Non
     """Return a copy of `settings` with `values` converted to their fields' types and checked.
 
     A field's metadata may bound its numbers ("min", "max", "above") or hide it (`"setting": False`).
+    Its "hint" goes with any error.
     """
     fields = {one.name: one for one in dataclasses.fields(settings) if one.metadata.get("setting", one.init)}
     changes: dict[str, Any] = {}
@@ -75,7 +76,7 @@ def override(settings: T, values: Mapping[str, object], source: str | None = Non
         if isinstance(kind, str):
             kind = get_type_hints(type(settings), include_extras=True)[name]
         bounds = {sign: metadata[word] for word, sign in _FIELD_BOUNDS.items() if word in metadata}
-        hint = f"Correct it, or leave it out to keep {getattr(settings, name)!r}."
+        hint = metadata.get("hint") or f"Correct it, or leave it out to keep {getattr(settings, name)!r}."
         changes[name] = _validate(name, value, kind, bounds, source, hint)
     return dataclasses.replace(settings, **changes)
 

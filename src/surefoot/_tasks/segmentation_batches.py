@@ -60,7 +60,7 @@ class SegmentationSettings(ImageSettings):
     flip: bool = True
     vertical_flip: bool = False
     rotate90: bool = False
-    max_rotation: float = setting(0.0, min=0, max=3.1416)
+    max_rotation: float = setting(0.0, min=0, max=3.1416, hint="It is in radians: 0.17 is 10 degrees.")
     colour_jitter: float = setting(0.3, min=0, max=1)
     max_class_fraction: float = setting(1.0, above=0, max=1)
     rare_class_sampling: float = setting(0.0, min=0, max=1)

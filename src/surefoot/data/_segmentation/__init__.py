@@ -44,10 +44,12 @@ from surefoot.data._segmentation.dataset import (
 from surefoot.data._segmentation.drawn import DrawnMask, as_blank
 from surefoot.data._segmentation.foreground import Histogram, ignored_foreground
 from surefoot.data._segmentation.label_map import (
+    BACKGROUND,
     UNLABELLED,
     LabelMap,
     background_index,
     describe_values,
+    name_key,
     plain_label_map,
 )
 from surefoot.data._segmentation.pairing import MaskFiles
@@ -195,8 +197,11 @@ def _fill_with_background(pairs: Sequence[Pair], label_map: LabelMap, source: Pa
     value = np.uint32(key) if label_map.by_colour else np.min_scalar_type(key).type(key)
     for pair in pairs:
         pair.drawn = DrawnMask(pair.image, (), as_blank, value, None)
-    names = first_few([pair.image.name for pair in pairs], 3)
-    return Finding("warning", source, f"images without a mask are all {label_map.classes[index]!r}: {names}")
+    names, name = first_few([pair.image.name for pair in pairs], 3), label_map.classes[index]
+    if label_map.meanings.get(0) == UNLABELLED and name_key(name) != BACKGROUND:
+        problem = f"0 is unlabelled and no class is the background, so these would be all {name!r}: {names}"
+        return Finding("error", source, problem, "Call one class 'background' in classes.txt.")
+    return Finding("warning", source, f"images without a mask are all {name!r}: {names}")
 
 
 def _images(scan: MaskScan, pairs: Sequence[Pair]) -> list[tuple[Any, ImageFacts]]:
