@@ -28,6 +28,10 @@ class Voxels(NamedTuple):
     def features(self) -> Tensor:
         return self.tensor.features
 
+    @property
+    def _real(self) -> None:
+        """It is never padded."""
+
     def with_features(self, features: Tensor) -> "Voxels":
         return Voxels(self.tensor.replace_feature(features), self.level)
 

@@ -10,6 +10,7 @@ import torch
 import surefoot
 from tests.guard.test_deferred_kernel import SAMPLES, compare_with_the_cpu
 from tests.ops import test_nms_and_matching as nms
+from tests.ops import test_pointpillars_kernels as pointpillars
 from tests.ops.specs import SPECS
 from tests.ops.specs.sparse import convolution, voxels
 from tests.ops.tester import runs
@@ -42,6 +43,7 @@ def launch_every_kernel(target):
         for op, sample in RARER_KERNELS.items():
             runs.check_sample(op, sample)
         nms.check_sorted_by_place(12)
+        pointpillars.check_kernels("cpu")
         compare_with_the_cpu("cpu", SAMPLES[:1])
 
 

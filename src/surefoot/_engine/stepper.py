@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from surefoot._engine.buffer_backup import BufferBackup
 from surefoot._engine.loader import Batch
 from surefoot._engine.optimizer import Optimizer
+from surefoot._engine.padding import Padding
 from surefoot._engine.task import Task
 from surefoot._engine.user_code import blaming
 from surefoot._engine.world import World
@@ -77,11 +78,14 @@ class Stepper:
         settings, world = task.settings, task.world
         self._task, self._optimizer, self._world, self._device = task, optimizer, world, world.device
         # A graph would silently freeze whatever the user's code decides in Python.
-        declared = task.has_fixed_shapes and task.spec.cuda_graph and task.custom_loss is None
-        if settings.cuda_graph is True and not (world.device.type == "cuda" and task.has_fixed_shapes):
+        pads = task.pads_batches and task.custom_loss is None
+        has_few_shapes = task.has_fixed_shapes or pads
+        declared = has_few_shapes and task.spec.cuda_graph and task.custom_loss is None
+        if settings.cuda_graph is True and not (world.device.type == "cuda" and has_few_shapes):
             raise InputError("cuda_graph=true needs a GPU and fixed shapes", hint="Leave it at auto.")
         wanted = declared if settings.cuda_graph == "auto" else settings.cuda_graph
         self.uses_graph = wanted and world.device.type == "cuda"
+        self._padding = Padding(task.measured, world) if pads and self.uses_graph else None
         # Graphs that add to the same gradients need them to stay where they are.
         self._keeps_gradients = self.uses_graph and settings.accumulate > 1
         if self._keeps_gradients:
@@ -102,6 +106,11 @@ class Stepper:
         is_first, self._is_between_steps = self._is_between_steps, False
         if update:
             self._optimizer.set_rate(rate)
+        if self._padding:
+            # The largest shape is captured first, so that the others fit in its memory.
+            batch = self._padding(batch, whole_room=not self._graphs)
+            if self._padding.has_grown:
+                self._forget_shapes()
         captured = self._graph_for(batch, update) if self.uses_graph else None
         if is_first and self._may_go_back and not (captured and update):  # One replay cannot fail halfway.
             self._buffers.keep()
@@ -128,10 +137,17 @@ class Stepper:
         """Free the graphs. NCCL cannot shut down while one holds its kernels."""
         self._graphs.clear()
 
+    def _forget_shapes(self) -> None:
+        self._shapes_run.clear()
+        if self._graphs:
+            torch.cuda.synchronize(self._device)
+            self._graphs.clear()
+            torch.cuda.empty_cache()
+
     def _graph_for(self, batch: Batch, update: bool) -> _Captured | None:
         shapes = tuple(value.shape for value in batch.values())
         # NCCL needs all ranks to capture and replay together, so each keeps to the shapes that it met first.
-        if self._world.size > 1 and self._world.any(bool(self._shapes_run - {shapes})):
+        if self._world.size > 1 and not self._padding and self._world.any(bool(self._shapes_run - {shapes})):
             return None
         key = shapes, update
         if shapes not in self._shapes_run:  # It runs eagerly once, to compile kernels and fill caches.

@@ -50,6 +50,7 @@ class Task(ABC):
         training_advice: How to need less memory, as is `inference_advice`.
         backbone_lr_scales: What "auto" means from scratch, and from `pretrained`.
         has_fixed_shapes: Batches come in a few shapes, so a CUDA graph can hold the step for each.
+        pads_batches: Or their rows change in number, but `loss` takes them as a `Padding` gives them.
         has_random_samples: A user's dataset may give another sample each time that it is indexed.
         gives_probabilities: It can predict those of every class, and has the setting `probabilities`.
         custom_loss: The user's, if any.
@@ -70,6 +71,7 @@ class Task(ABC):
     gallery_size: ClassVar[int] = 6
     most_threads: ClassVar[int] = 4
 
+    pads_batches = False
     custom_loss: Callable[..., Tensor] | None = None
     frozen_norms: Sequence[nn.Module] = ()
 
@@ -129,6 +131,10 @@ class Task(ABC):
     @abstractmethod
     def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """Scalars to log. "loss" is minimised; its mean over the ranks is the joined batch's loss."""
+
+    def measured(self, batch: Batch) -> Batch:
+        """A batch on the device that is about to be padded, with all else that needs room."""
+        return batch
 
     def in_training_mode(self) -> nn.Module:
         self.model.train()

@@ -11,9 +11,11 @@ import cv2
 import numpy as np
 from torch import Tensor, nn
 
+from surefoot._engine.graphs import bucket
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Writer
+from surefoot._engine.transfers import staging
 from surefoot._engine.user_code import Source
 from surefoot._stored import Header
 from surefoot._tasks.detection import Detection, above, select
@@ -285,7 +287,12 @@ class LidarDetection(Detection):
 
     def predict_batch(self, batch: Sequence[Scan], probabilities: bool = False) -> list[Detections]:
         clouds, most = [self.inputs.scaled(scan.points) for scan in batch], self.settings.max_detections
-        points = padded(clouds, max(map(len, clouds)), math.nan).to(self.device)
+        longest = max(*map(len, clouds), 1)
+        shape = len(clouds), bucket(longest) if self.graphs.is_on else longest, clouds[0].shape[1]
+        points = staging(shape, clouds[0].dtype, self.device)
+        for rows, cloud in zip(points.numpy(), clouds, strict=True):
+            rows[: len(cloud)], rows[len(cloud) :] = cloud, math.nan
+        points = points.to(self.device, non_blocking=True)
         found = self.detect(points, [points[:1]], max_detections=most, candidates=self.settings.candidates)
         return [
             self.inputs.restored(select(one, slice(most)), scan)

@@ -238,7 +238,7 @@ class LargeCloud:
             centres = made.grid(radius * self._task.settings.grid)
             if (own := dict(_route(plan, centres / self._size)).get(block)) is not None:
                 prepared = Prepared(self._scene, made, Views.none(len(made)))
-                sums = self._task.votes(prepared, centres[own], radius).cpu().numpy()
+                sums = self._task.labeller.votes(prepared, centres[own], radius).cpu().numpy()
                 reached = np.flatnonzero(sums.any(1)[made.of_points])
                 for number, rows in _groups(homes[reached, 0]):
                     self._votes.put(number, homes[reached[rows], 1], sums[made.of_points[reached[rows]]])

@@ -77,7 +77,7 @@ class LabelWriter(ResultWriter, task_name="points"):
             self.save_probabilities(name, soft)
         if self.task.settings.pictures:
             self._draw(prediction.prepared, prediction.voxel_labels)
-        return name, len(labels), bool(len(prediction.prepared.views.images))
+        return name, len(labels), prediction.is_seen
 
     def is_streamed(self, sample: Input) -> bool:
         """Not one with images, where any point may hide another, nor one that the run asks for whole."""

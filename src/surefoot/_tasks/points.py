@@ -6,24 +6,25 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from rich.filesize import decimal
 from torch import Tensor, nn
 
-from surefoot._engine.inference import prefetch
 from surefoot._engine.loader import Batch, TrainingData
+from surefoot._engine.padding import REAL
 from surefoot._engine.retry import retrying
 from surefoot._engine.task import Fit, Legend, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import side_by_side
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette
 from surefoot._tasks.inputs import Normalizer
+from surefoot._tasks.point_labelling import Labelled, Labeller, Loaded
 from surefoot._tasks.point_results import LabelWriter
 from surefoot._tasks.point_settings import PointSettings, asked_features, fit
-from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache, collate, in_batches, make_piece
+from surefoot._tasks.voxel_batches import Augmentation, PointData, SceneCache
 from surefoot.data._inputs import Input, read_input
 from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.las import crs_unit
@@ -32,48 +33,18 @@ from surefoot.data._points.features import SWITCHED, Features
 from surefoot.data._points.labels import UNLABELLED, LabelTable
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
 from surefoot.data._points.store import Entry
-from surefoot.data._points.voxels import Preparation, Prepared, Views, Voxels
+from surefoot.data._points.voxels import Preparation, Views
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 from surefoot.metrics import Metric
 from surefoot.metrics._iou import PointIoU
 from surefoot.models._spec import ModelSpec
+from surefoot.ops import downsample_coords
 from surefoot.structures import SparseTensor, ViewMapping
+from surefoot.structures._sparse import padded_voxels
 
 _RADIUS_VOXELS = 120  # 6 m, at 5 cm.
-_MOST_THREADS_CUTTING = 8
 _GALLERY_WIDTH = 720
-
-
-class Loaded(NamedTuple):
-    """`views` are None until the device has found them, and `points` are kept only to be written.
-
-    `weights` say how much each point counts in the scores.
-    """
-
-    scene: Scene
-    voxels: Voxels
-    views: Views | None = None
-    points: np.ndarray | None = None
-    weights: np.ndarray | None = None
-
-
-class Labelled(NamedTuple):
-    prepared: Prepared
-    voxel_labels: np.ndarray
-    voxel_probabilities: np.ndarray | None = None
-
-    @property
-    def point_labels(self) -> np.ndarray:
-        """For each point of the file. Those that are not finite have none."""
-        return np.append(self.voxel_labels, np.int16(UNLABELLED))[self.prepared.voxels.of_points]
-
-    @property
-    def point_probabilities(self) -> np.ndarray | None:
-        """Zeros for those that are not finite."""
-        if self.voxel_probabilities is None:
-            return None
-        return np.pad(self.voxel_probabilities, ((0, 1), (0, 0)))[self.prepared.voxels.of_points]
 
 
 class PointSegmentation(Task):
@@ -122,15 +93,17 @@ class PointSegmentation(Task):
         settings, image_size = self.settings, self.description["image_size"]
         self.table = LabelTable.from_json(self.classes, self.description["labels"])
         self.choice = self.check_options(self.spec, settings)["choice"]
-        self._features = Features(asked_features(settings), self.description.get("feature_scales", {}))
+        self.features = Features(asked_features(settings), self.description.get("feature_scales", {}))
         self._told: set[str] = set()
         self._unused: list[str] = []
         self.preparation = Preparation(
-            settings.voxel_size, self._features.names, settings.max_range, None, self._features.offsets
+            settings.voxel_size, self.features.names, settings.max_range, None, self.features.offsets
         )
-        self._how = Augmentation(settings.max_rotation, settings.scale, settings.flip, settings.colour_jitter)
+        self.augmentation = Augmentation(
+            settings.max_rotation, settings.scale, settings.flip, settings.colour_jitter
+        )
         recorded = {name: self.description[name] for name in ("mean", "std") if name in self.description}
-        self._normalize, self._cropping = Normalizer(self.device, **recorded), None
+        self._normalize, self.cropping = Normalizer(self.device, **recorded), None
         self._cache: SceneCache | None = None
         if image_size:
             most = crops_in(
@@ -138,7 +111,9 @@ class PointSegmentation(Task):
             )
             folder = None if settings.decoded_cache == "auto" else settings.cache("photos")
             decoded = folder and ArrayCache(folder, "photos", f"RGB, version 1, at {settings.image_scale}")
-            self._cropping = Cropping(settings.crop, settings.image_scale, most, decoded)
+            self.cropping = Cropping(settings.crop, settings.image_scale, most, decoded)
+        self._strides = getattr(self.model, "_padded_strides", None) if self.spec.cuda_graph else None
+        self.pads_batches, self.labeller = self._strides is not None, Labeller(self)
 
     # Training.
 
@@ -147,14 +122,14 @@ class PointSegmentation(Task):
             self._cache = SceneCache(self.settings, self.world, self.terminal)
         scenes, how = dataset.split(split), replace(self.preparation, table=dataset.table)
         entries = self._cache.entries(scenes, how, unscored=set(dataset.splits.get("train", ())))
-        if self._cropping:
+        if self.cropping:
             photos = (photo for scene in scenes for photo in scene.photos)
-            self.world.together(partial(self._cropping.announce, photos, self.terminal))
+            self.world.together(partial(self.cropping.announce, photos, self.terminal))
         return entries
 
     def training_data(self, source: Source) -> TrainingData:
         entries = self._entries(source.dataset, source.split)
-        if self._cropping and not any(len(entry.open().views.images) for entry in entries):
+        if self.cropping and not any(len(entry.open().views.images) for entry in entries):
             hint = (
                 "Poses go from the camera to the cloud's frame, with x right, y down and z forward. "
                 f"Points further than max_range, {self.settings.max_range:g} m, are not seen."
@@ -162,9 +137,11 @@ class PointSegmentation(Task):
             raise InputError("no camera sees any training point", source=source.dataset.root, hint=hint)
         report = source.dataset.report
         self._unused = [
-            name for name in report.features if name not in (*self._features.names, *report.constant)
+            name for name in report.features if name not in (*self.features.names, *report.constant)
         ]
-        return PointData(source, entries, self.settings.radius, self._cropping, self._how, self._features)
+        return PointData(
+            source, entries, self.settings.radius, self.cropping, self.augmentation, self.features
+        )
 
     def usual_length(self) -> tuple[int, int]:
         return 60 if self.settings.radius else 30, 8000
@@ -173,8 +150,24 @@ class PointSegmentation(Task):
         shapes = "(voxels, C) and labels (voxels,)"
         self.custom_loss = LabelLoss(loss, (8, len(self.classes)), shapes, UNLABELLED, self.world)
 
-    def _logits(self, network: Callable[..., Any], batch: Batch) -> Tensor:
-        inputs: list[Any] = [SparseTensor(batch["features"], batch["coords"])]
+    def measured(self, batch: Batch) -> Batch:
+        """With the voxels of each coarser level."""
+        coords, levels = batch["coords"], {}
+        for level, stride in enumerate(self._strides or (), 1):
+            coords = levels[f"coords{level}"] = downsample_coords(coords, stride).coords
+        return batch | levels
+
+    def _voxels(self, batch: Batch) -> SparseTensor:
+        if REAL + "coords" not in batch:
+            return SparseTensor(batch["features"], batch["coords"])
+        coarser = [
+            (stride, batch[f"coords{level}"], batch[f"{REAL}coords{level}"])
+            for level, stride in enumerate(self._strides or (), 1)
+        ]
+        return padded_voxels(batch["features"], batch["coords"], batch[REAL + "coords"], coarser)
+
+    def logits(self, network: Callable[..., Any], batch: Batch) -> Tensor:
+        inputs: list[Any] = [self._voxels(batch)]
         if "images" in batch:
             starts, images, pixels, features = (batch[f"view_{name}"] for name in Views._fields)
             mapping = ViewMapping(starts, images, pixels, features, len(batch["images"]))
@@ -185,20 +178,20 @@ class PointSegmentation(Task):
         return logits.float()
 
     def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        logits, labels = self._logits(network, batch), batch["labels"]
+        logits, labels = self.logits(network, batch), batch["labels"]
+        if (real := batch.get(REAL + "labels")) is not None:
+            labels = labels.masked_fill(torch.arange(len(labels), device=labels.device) >= real, UNLABELLED)
         # DDP averages the ranks equally, but they hold different numbers of labelled voxels, perhaps none.
         labelled = self.world.sum((labels != UNLABELLED).sum()).clamp(min=1) / self.world.size
         if self.custom_loss:
             loss = self.custom_loss(logits, labels)
-        else:
-            loss = (
-                nn.functional.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="sum")
-                / labelled
-            )
+        else:  # On a GPU, its own reduction would run in one block of threads.
+            each = nn.functional.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="none")
+            loss = each.sum() / labelled
         return {"loss": loss, "voxel_accuracy": 100 * torch.eq(logits.argmax(1), labels).sum() / labelled}
 
     def facts(self, data: TrainingData) -> dict[str, str]:
-        settings, cropping = self.settings, self._cropping
+        settings, cropping = self.settings, self.cropping
         shape = f"cylinders of radius {settings.radius:g} m" if settings.radius else "whole clouds"
         images = (
             f", with up to {cropping.most} crops of {cropping.size[1]} x {cropping.size[0]}"
@@ -208,7 +201,7 @@ class PointSegmentation(Task):
         unused = f"; features= could add {', '.join(self._unused)}" * bool(self._unused)
         return {
             "Samples": f"{shape} in voxels of {settings.voxel_size:g} m{images}",
-            "Features": ", ".join(["height", *self._features.names]) + unused,
+            "Features": ", ".join(["height", *self.features.names]) + unused,
         }
 
     # Predicting.
@@ -220,65 +213,18 @@ class PointSegmentation(Task):
         scene, cloud = read_input(sample._replace(scene=scene), self.choice)
         for problem, hint in cloud.notes:
             self.warn_once(problem, f"{scene.source}: {problem}. {hint}")
-        return Loaded(scene, self.preparation.voxels(scene, cloud), points=cloud.points)
+        return Loaded(scene, self.labeller.load(scene, cloud), points=cloud.points)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Loaded:
-        scene, cloud = scene_in_memory(sample, views, self.settings.columns, self._features.names)
+        scene, cloud = scene_in_memory(sample, views, self.settings.columns, self.features.names)
         scene = scene if self.choice else replace(scene, photos=())
-        return Loaded(scene, self.preparation.voxels(scene, cloud))
+        return Loaded(scene, self.labeller.load(scene, cloud))
 
     def predict_batch(self, batch: Sequence[Loaded], probabilities: bool = False) -> list[Labelled]:
-        return [self._label(loaded, probabilities) for loaded in batch]
-
-    def _label(self, loaded: Loaded, probabilities: bool) -> Labelled:
-        """By the votes of overlapping cylinders. Votes after the first see the scene augmented."""
-        scene, voxels, settings, device = loaded.scene, loaded.voxels, self.settings, self.device
-        prepared = Prepared(scene, voxels, loaded.views or self.preparation.views(scene, voxels, device))
-        if not len(voxels):
-            return Labelled(
-                prepared,
-                np.empty(0, np.int16),
-                np.empty((0, len(self.classes)), np.float32) if probabilities else None,
-            )
-        centres = voxels.grid(settings.radius * settings.grid) if settings.radius else np.zeros((1, 2))
-        votes = self.votes(prepared, centres, settings.radius)
-        means = nn.functional.normalize(votes, p=1).cpu().numpy() if probabilities else None
-        return Labelled(prepared, votes.argmax(1).short().cpu().numpy(), means)
-
-    def votes(self, prepared: Prepared, centres: np.ndarray, radius: float | None) -> Tensor:
-        """`(voxels, classes)`: the sum of the probabilities that these cylinders give each voxel."""
-        scene, voxels, settings, device = prepared.scene, prepared.voxels, self.settings, self.device
-        for name in self._features.unlike_training(voxels.attributes):
-            hint = "It may be on another scale, or another column: expect worse labels."
-            self.warn_once(
-                name, f"the {name} of {scene.name} is far from that of the training clouds. {hint}"
-            )
-
-        def cut(number: int) -> Any:
-            vote, place = divmod(number, len(centres))
-            rows = voxels.cylinder(centres[place], radius) if radius else np.arange(len(voxels))
-            how = self._how if vote else None
-            return rows, make_piece(
-                prepared, rows, self._cropping, how, np.random.default_rng(number), self._features
-            )
-
-        threads = min(self.world.cores, _MOST_THREADS_CUTTING)
-        votes = torch.zeros(len(voxels), len(self.classes), device=device)
-        for group in in_batches(prefetch(cut, range(settings.votes * len(centres)), threads)):
-            batch = {name: value.to(device) for name, value in collate([one for _, one in group]).items()}
-            # A piece at a time, since rows that repeat within a call would be added in any order.
-            parts = (
-                self._logits(self.network, batch)
-                .detach()
-                .softmax(1)
-                .split([len(one.cells) for _, one in group])
-            )
-            for (rows, piece), own in zip(group, parts, strict=True):
-                votes[torch.from_numpy(rows).to(device)] += own[torch.from_numpy(piece.merged).to(device)]
-        return votes
+        return [self.labeller(loaded, probabilities) for loaded in batch]
 
     def result(self, loaded: Loaded, prediction: Labelled) -> np.ndarray:
-        self.warn_of_unseen([] if len(prediction.prepared.views.images) else [loaded.scene.name])
+        self.warn_of_unseen([] if prediction.is_seen else [loaded.scene.name])
         soft = prediction.point_probabilities
         return prediction.point_labels if soft is None else soft
 
@@ -305,15 +251,15 @@ class PointSegmentation(Task):
                 if unit != trained and not ("foot" in unit and "foot" in trained):
                     problem = f"the unit of its CRS is the {unit}, but the run was trained on the {trained}"
                     self.warn_once(unit, f"{scene.source}: {problem}. Reproject it, or expect poor labels.")
-        if not self._cropping:
+        if not self.cropping:
             return
         if not any(one.scene.photos for one in inputs):
             self.terminal.warn(
                 f"found no images for these clouds, though {self.spec.name} needs them: "
                 "all its results will be made from the points alone."
             )
-        elif decoded := self._cropping.decoded:
-            each = decimal(round(3 * math.prod(self.description["image_size"]) * self._cropping.scale**2))
+        elif decoded := self.cropping.decoded:
+            each = decimal(round(3 * math.prod(self.description["image_size"]) * self.cropping.scale**2))
             self.terminal.say(f"Caching about {each} for each image in {decoded.room.folder}.")
 
     # Scoring, drawing and files.
@@ -345,9 +291,9 @@ class PointSegmentation(Task):
             metric.update(labels, truth, loaded.weights)
 
     def draw(self, loaded: Loaded) -> tuple[str, np.ndarray]:
-        prepared, predicted, _ = self.predict(loaded)
-        painter = Painter(prepared, palette(self.table), _GALLERY_WIDTH)
-        return loaded.scene.name, side_by_side(painter.draw(loaded.voxels.labels), painter.draw(predicted))
+        found = self.predict(loaded)
+        painter = Painter(found.prepared, palette(self.table), _GALLERY_WIDTH)
+        return loaded.scene.name, side_by_side(*map(painter.draw, (loaded.voxels.labels, found.voxel_labels)))
 
     def gallery_key(self, split: str) -> tuple[str, Legend]:
         note = f"Clouds of the {split} split: the ground truth, and then the prediction."

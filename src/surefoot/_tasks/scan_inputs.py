@@ -69,6 +69,10 @@ class ScanInputs:
         described = ", or ".join(" ".join(by_width[width]) for width in sorted(by_width))
         with naming("predict"):
             table = checked_points(given_array(sample, "points"), sorted(by_width), described)
+        if table.dtype == np.float32 and by_width[table.shape[1]] == own == (*AXES, INTENSITY):
+            return self._scan(
+                None, table
+            )  # Columns would give the same, in more time than the network takes.
         cloud = Columns.of_table(table, by_width[table.shape[1]], "predict")
         return self._scan(None, self.reading.points(cloud, "predict"))
 
@@ -89,7 +93,8 @@ class ScanInputs:
         if INTENSITY not in self.reading.features:
             return 0.0
         values = points[:, 3 + self.reading.features.index(INTENSITY)]
-        return float(np.nan_to_num(values, posinf=0).max(initial=0))
+        most = float(values.max(initial=0))
+        return most if np.isfinite(most) else float(np.nan_to_num(values, posinf=0).max(initial=0))
 
 
 def feature_columns(features: str | Sequence[str] | None) -> tuple[str, ...]:

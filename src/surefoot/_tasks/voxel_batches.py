@@ -109,7 +109,7 @@ def _is_writable(folder: Path) -> bool:
     return os.access(folder, os.W_OK)
 
 
-_GROUND_PERCENTILE = 10
+GROUND_PERCENTILE = 10
 _NOISE_VOXELS = 0.02  # 1 mm, at 5 cm.
 _MOST_SHIFT = 100
 _FEATURE_NOISE = 0.003
@@ -154,7 +154,7 @@ def make_piece(
         points, attributes, labels = _transformed(
             transform, points, attributes, labels, features, keep_rows=bool(cropping)
         )
-    ground = np.percentile(points[:, 2], _GROUND_PERCENTILE) if len(points) else 0.0
+    ground = np.percentile(points[:, 2], GROUND_PERCENTILE) if len(points) else 0.0
     attributes, normals, matrix = features.scaled(attributes), features.place("normals"), np.eye(3)
     if how and len(points):
         points, matrix = _moved(points - [*points[:, :2].mean(0), ground], size, how, rng)

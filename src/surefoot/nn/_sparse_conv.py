@@ -12,6 +12,7 @@ from surefoot.errors import InputError
 from surefoot.ops._coords import triple
 from surefoot.ops._sparse_conv import OP, sparse_conv
 from surefoot.ops._sparse_conv.maps import UNIT
+from surefoot.ops._sparse_conv.plan import Epilogue
 from surefoot.structures._sparse import Levels, SparseTensor, on_levels
 
 
@@ -65,7 +66,7 @@ class SparseConv3d(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, voxels: SparseTensor) -> SparseTensor:
+    def forward(self, voxels: SparseTensor, *, _epilogue: Epilogue | None = None) -> SparseTensor:
         if not isinstance(voxels, SparseTensor):
             hint = "Make one with surefoot.structures.SparseTensor(features, coords)."
             raise bad_argument(OP, "the input", type(voxels).__name__, "a SparseTensor", hint)
@@ -73,11 +74,11 @@ class SparseConv3d(nn.Module):
         if self.transposed:
             levels = self._finer(levels)
         sites = levels[-1][0]
-        if self.kernel_size == self.stride == UNIT and self._fits(features):
+        if self.kernel_size == self.stride == UNIT and self._fits(features) and not _epilogue:
             features = features @ self.weight[0].to(features.dtype)
         else:
             kernel_map = sites.kernel_map(self.kernel_size, self.stride)
-            features = sparse_conv(features, self.weight, kernel_map, self.transposed)
+            features = sparse_conv(features, self.weight, kernel_map, self.transposed, _epilogue)
         if self.stride != UNIT and not self.transposed:
             levels = (*levels, (sites.coarser(self.stride), self.stride))
         return on_levels(features if self.bias is None else features + self.bias.to(features.dtype), levels)

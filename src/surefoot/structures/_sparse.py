@@ -1,5 +1,6 @@
 """Features on the occupied cells of a 3D grid."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -49,10 +50,30 @@ class SparseTensor:
             x, y, z = x * stride[0], y * stride[1], z * stride[2]
         return x, y, z
 
+    @property
+    def _real(self) -> Tensor | None:
+        """In the padded form, how many rows count."""
+        return self._levels[-1][0].index.real
+
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features, of any width, on the same voxels."""
         _check_features(features, self.coords)
         return on_levels(features, self._levels)
+
+
+def padded_voxels(
+    features: Tensor, coords: Tensor, real: Tensor, coarser: Iterable[tuple[Triple, Tensor, Tensor]] = ()
+) -> SparseTensor:
+    """The padded form of distinct voxels, which a CUDA graph can hold. Only our own models heed it.
+
+    Args:
+        coarser: The stride, `coords` and `real` of each further level that is known. The others are found
+            on the device, and get as many rows as the one before.
+    """
+    sites = finest = Sites(Index(coords, real=real))
+    for stride, cells, count in coarser:
+        sites = sites.coarser(stride, Index(cells, real=count))
+    return on_levels(features, ((finest, UNIT),))
 
 
 def on_levels(features: Tensor, levels: Levels) -> SparseTensor:

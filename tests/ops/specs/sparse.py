@@ -1,4 +1,7 @@
+import math
+
 import torch
+import torch.nn.functional as F
 
 from surefoot import ops
 from surefoot._runtime.arguments import check_devices
@@ -6,9 +9,11 @@ from surefoot.ops._coords import reference as coords_reference
 from surefoot.ops._sparse_conv import reference
 from surefoot.ops._sparse_conv import sparse_conv as along_map
 from surefoot.ops._sparse_conv.maps import Index, Sites
+from surefoot.ops._sparse_conv.plan import Epilogue
 from tests.ops.tester.spec import Call, OpSpec
 
 LEAST, MOST = -(2**31), 2**31 - 1
+EPS = 0.01
 
 
 def voxels(count, side=4):
@@ -30,17 +35,41 @@ def repeated():
     return coords
 
 
-def sparse_conv(features, weight, fine, size, stride, transposed):
+def sparse_conv(features, weight, fine, size, stride, transposed, padding=0, norm=None, residual=None):
+    """`padding` adds rows of NaN, at coordinates that real rows have too."""
     check_devices("sparse_conv", features=features, fine=fine)
-    kernel_map = Sites(Index(fine, "sparse_conv")).kernel_map(size, stride)
-    return along_map(features, weight, kernel_map, transposed)
+    epilogue = norm and Epilogue(norm, EPS, residual)
+    if not padding:
+        kernel_map = Sites(Index(fine, "sparse_conv")).kernel_map(size, stride)
+        return along_map(features, weight, kernel_map, transposed, epilogue)
+    coords = torch.cat([fine, fine[:1].expand(padding, 4)])
+    kernel_map = Sites(Index(coords, real=fine.new_full((1,), len(fine)))).kernel_map(size, stride)
+    features = F.pad(features, (0, 0, 0, len(coords) - len(features)), value=math.nan)
+    output = along_map(features, weight, kernel_map, transposed, epilogue)
+    real = (kernel_map.fine if transposed else kernel_map.coarse).real
+    assert epilogue or not output[real:].any()
+    return output[:real]
 
 
-def convolution(fine, inputs, outputs, size=(3, 3, 3), stride=(1, 1, 1), transposed=False):
+def defined(*arguments, padding=0, norm=None, residual=None):
+    output = reference.sparse_conv(*arguments)
+    if not norm:
+        return output
+    output = F.batch_norm(output, *norm[2:], *norm[:2], eps=EPS)
+    return (output if residual is None else output + residual).relu()
+
+
+def convolution(fine, inputs, outputs, size=(3, 3, 3), stride=(1, 1, 1), transposed=False, **others):
     rows = len(coords_reference.downsample_coords(fine, stride)[0] if transposed else fine)
     features = torch.randn(rows, inputs, requires_grad=True)
     weight = torch.randn(size[0] * size[1] * size[2], inputs, outputs, requires_grad=True)
-    return Call(features, weight, fine, size, stride, transposed)
+    return Call(features, weight, fine, size, stride, transposed, **others)
+
+
+def with_norm(count, outputs, **others):
+    norm = [*torch.randn(3, outputs), torch.rand(outputs)]
+    call = convolution(voxels(count), 3, outputs, (1, 3, 1), norm=norm, **others)
+    return Call(call.args[0].detach(), call.args[1].detach(), *call.args[2:], **call.kwargs)
 
 
 TWOS = (2, 2, 2)
@@ -80,7 +109,7 @@ SPECS = [
     ),
     OpSpec(
         sparse_conv,
-        reference.sparse_conv,
+        defined,
         samples={
             "typical": lambda: convolution(voxels(12, 2), 2, 3, (3, 1, 3)),
             "wide, in two tiles": lambda: convolution(voxels(140, 8), 40, 72, (1, 1, 3)),
@@ -90,6 +119,10 @@ SPECS = [
             "even": lambda: convolution(voxels(20, 3), 3, 2, TWOS),
             "extremes": lambda: convolution(extremes(), 1, 1, (3, 1, 3)),
             "no voxels": lambda: convolution(voxels(0), 2, 3),
+            "padded": lambda: convolution(voxels(30), 2, 3, (3, 1, 3), padding=5),
+            "padded, strided": lambda: convolution(voxels(30), 2, 3, TWOS, TWOS, padding=5),
+            "with a norm and a residual": lambda: with_norm(20, 5, residual=torch.randn(20, 5)),
+            "with a norm, padded by a tile": lambda: with_norm(20, 8, padding=120),
         },
         errors={
             "repeats": (lambda: convolution(repeated(), 2, 2), REPEATED),

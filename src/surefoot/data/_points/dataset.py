@@ -125,9 +125,15 @@ def read_cloud(path: Path, columns: Sequence[str] | None = None) -> Cloud:
 
 
 def cloud_of(
-    source: Any, columns: Sequence[str] | None = None, features: Sequence[str] | None = None
+    source: Any,
+    columns: Sequence[str] | None = None,
+    features: Sequence[str] | None = None,
+    is_fleeting: bool = False,
 ) -> Cloud:
-    """From a user's points: `columns` if as many, or else a model's `features`, or what their width says."""
+    """From a user's points: `columns` if as many, or else a model's `features`, or what their width says.
+
+    One that `is_fleeting` may share their memory, and lack its notes.
+    """
     if isinstance(rows := resolved(source), Path):
         cloud = read_cloud(rows, columns)
         if columns or "column4" not in cloud.properties:
@@ -140,7 +146,10 @@ def cloud_of(
         forms = "x, y, z, perhaps intensity, and perhaps red, green, blue. Name other columns with columns="
         features = _BY_WIDTH[checked_points(rows, tuple(_BY_WIDTH), forms).shape[1]]
     names = [*AXES, *columns_of(features)]
-    return cloud_from(Columns.of_table(checked_points(rows, (len(names),), ", ".join(names)), names, ""))
+    table = checked_points(rows, (len(names),), ", ".join(names))
+    if is_fleeting and table.dtype == np.float32 and set(features) <= set(SWITCHED):
+        return Cloud(table[:, :3], dict(zip(names, table.T, strict=True)))
+    return cloud_from(Columns.of_table(table, names, ""))
 
 
 def bounds_of(points: np.ndarray) -> list[float]:
@@ -340,5 +349,5 @@ def scene_in_memory(
             is_plain = not columns and set(features) <= set(SWITCHED)
             cloud = cloud_of(points, columns, None if is_plain else features)
         else:
-            cloud = cloud_of(sample, columns, features)
+            cloud = cloud_of(sample, columns, features, is_fleeting=True)
         return Scene(_IN_MEMORY, Path(_IN_MEMORY), photos=photos_in_memory(views)), cloud

@@ -41,10 +41,10 @@ def values_of(columns: dict[str, np.ndarray], feature: str) -> np.ndarray:
         return colours
     with np.errstate(all="ignore"):
         stored = np.column_stack([columns[name] for name in columns_of([feature])])
-        values = stored.astype(np.float32)
+        values = stored.astype(np.float32, copy=False)
     if feature not in ("intensity", "normals"):
         return np.where(np.isfinite(values), stored.astype(np.float64), np.nan)
-    values = np.nan_to_num(values, posinf=0, neginf=0)
+    values[~np.isfinite(values)] = 0
     return unit_vectors(values) if feature == "normals" else _compressed(values)
 
 
@@ -82,21 +82,23 @@ class Features:
         start = len(columns_of(self.names[: self.names.index(name)]))
         return slice(start, start + len(columns_of([name])))
 
+    @property
+    def scaling(self) -> np.ndarray:
+        """`(4, width)` float32: what is subtracted, what then divides, and the least and greatest result."""
+        table = np.tile(np.array([[0], [1], [-np.inf], [np.inf]], np.float32), len(columns_of(self.names)))
+        table[2, self.place("intensity")] = 0
+        for name, (mean, deviation) in self.scales.items():
+            own = mean - self.offsets.get(name, 0), deviation, -_MOST_DEVIATIONS, _MOST_DEVIATIONS
+            table[:, self.place(name)] = np.array(own)[:, None]
+        return table
+
     def scaled(self, values: np.ndarray) -> np.ndarray:
         """What the network gets. A value that is missing counts as the mean."""
-        values = values.copy()
-        if "intensity" not in self.scales:
-            values[:, self.place("intensity")] = values[:, self.place("intensity")].clip(min=0)
-        for name, (mean, deviation) in self.scales.items():
-            own = np.nan_to_num(
-                (values[:, self.place(name)] - (mean - self.offsets.get(name, 0))) / deviation
-            )
-            values[:, self.place(name)] = own.clip(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
-        return values
+        centre, deviation, low, high = self.scaling
+        return np.nan_to_num((values - centre) / deviation).clip(low, high)
 
-    def unlike_training(self, values: np.ndarray) -> list[str]:
-        """The names of those whose mean is far from what it was."""
-        means = self.scaled(values).mean(0)
+    def unlike_training(self, means: np.ndarray) -> list[str]:
+        """The names of those whose mean, once `scaled`, is far from what it was."""
         return [name for name in self.scales if abs(means[self.place(name)].item()) > _MOST_DEVIATIONS / 3]
 
     def for_sample(self, values: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from surefoot.data._report import first_few
 from surefoot.errors import InputError
 from surefoot.structures import map_views
 
-_COLUMN_VOXELS = 16  # The side of the upright columns by which voxels are sorted.
+COLUMN_VOXELS = 16  # The side of the upright columns by which voxels are sorted.
 _CENTRE_VOXELS = 6  # The side of the cells that each offer one centre a class.
 MOST_VOXELS_A_SIDE = 2**20
 _IMAGES_COMPARED = 5
@@ -79,10 +79,10 @@ class Voxels:
 
     def cylinder(self, centre: np.ndarray, radius: float) -> np.ndarray:
         """The rows within `radius` of the vertical through `(x, y)`. Only nearby columns are read."""
-        side = self.size.item() * _COLUMN_VOXELS
+        side = self.size.item() * COLUMN_VOXELS
         reach = radius + self.size.item()  # A mean may round into the next column.
         ends = np.floor(np.stack([centre - reach, centre + reach]) / side)
-        low, high = ends.clip(0, MOST_VOXELS_A_SIDE // _COLUMN_VOXELS).astype(np.int64)
+        low, high = ends.clip(0, MOST_VOXELS_A_SIDE // COLUMN_VOXELS).astype(np.int64)
         strips = np.arange(low[0], high[0] + 1) * MOST_VOXELS_A_SIDE
         places = np.searchsorted(self.columns, [strips + low[1], strips + high[1] + 1])
         first, last = self.column_starts[places]
@@ -110,12 +110,9 @@ def voxelize(
     if origin is None:
         origin = places.min(0) if len(places) else np.zeros(3)
     places -= origin
-    if not (extent := places.max(initial=0)) < size * MOST_VOXELS_A_SIDE:
-        problem = f"is {extent:.3g} across, past the limit of {MOST_VOXELS_A_SIDE:,} voxels of {size:g}"
-        hint = "Use metres, remove stray points, or raise voxel_size."
-        raise InputError(problem, source=source, argument="voxel_size", hint=hint)
+    check_extent(places.max(initial=0), size, source)
     cells = (places / size).astype(np.int64)
-    columns, inner = np.divmod(cells[:, :2], _COLUMN_VOXELS)
+    columns, inner = np.divmod(cells[:, :2], COLUMN_VOXELS)
     keys = _keys(np.column_stack([columns, cells[:, 2], inner]))
     _, first, owners, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     means = np.empty((len(first), 3 + attributes.shape[1]), np.float32)
@@ -137,6 +134,13 @@ def voxelize(
         np.append(starts, len(first)),
         *_centres(cells[first], voxel_labels, classes),
     )
+
+
+def check_extent(extent: float, size: float, source: Path) -> None:
+    if not extent < size * MOST_VOXELS_A_SIDE:
+        problem = f"is {extent:.3g} across, past the limit of {MOST_VOXELS_A_SIDE:,} voxels of {size:g}"
+        hint = "Use metres, remove stray points, or raise voxel_size."
+        raise InputError(problem, source=source, argument="voxel_size", hint=hint)
 
 
 def distinct_cells(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

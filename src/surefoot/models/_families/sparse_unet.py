@@ -7,8 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot._runtime.internals import has_forward_hooks
 from surefoot.models._spec import Count, register_model
-from surefoot.nn import SparseConv3d, SyncBatchNorm
+from surefoot.nn import BatchNormAct, SparseConv3d
+from surefoot.nn._batch_norm_act import norm_act
+from surefoot.ops._coords import Triple
+from surefoot.ops._sparse_conv.plan import Epilogue
 from surefoot.structures import SparseTensor
 
 STEM_WIDTH, WIDTHS, DEPTHS, DECODER_WIDTHS = 128, (32, 64, 128, 256), (2, 3, 4, 6), (128, 128, 96, 96, 96)
@@ -21,12 +25,23 @@ class ConvNormReLU(nn.Module):
     ) -> None:
         super().__init__()
         self.conv = SparseConv3d(inputs, outputs, kernel_size, stride, transposed=transposed)
-        self.norm = SyncBatchNorm(outputs)
+        self.norm = BatchNormAct(outputs)
 
     def forward(self, voxels: SparseTensor, shortcut: Tensor | None = None) -> SparseTensor:
+        if not torch.is_grad_enabled() and (epilogue := self._epilogue(shortcut)):
+            return self.conv(voxels, _epilogue=epilogue)
         voxels = self.conv(voxels)
-        features = self.norm(voxels.features)
-        return voxels.with_features((features if shortcut is None else features + shortcut).relu_())
+        return voxels.with_features(norm_act(self.norm, voxels.features, "relu", shortcut, voxels._real))
+
+    def _epilogue(self, shortcut: Tensor | None) -> Epilogue | None:
+        """If one kernel may stand for both layers."""
+        conv, norm = self.conv, self.norm
+        if type(conv) is not SparseConv3d or type(norm) is not BatchNormAct or norm.training:
+            return None
+        tensors: list[Any] = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+        is_plain = conv.bias is None and all(one is not None for one in tensors)
+        is_watched = has_forward_hooks(conv) or has_forward_hooks(norm)
+        return Epilogue(tensors, norm.eps, shortcut) if is_plain and not is_watched else None
 
 
 class Residual(nn.Module):
@@ -35,10 +50,15 @@ class Residual(nn.Module):
         self.first, self.second = ConvNormReLU(inputs, outputs), ConvNormReLU(outputs, outputs)
         self.shortcut: nn.Module = nn.Identity()
         if inputs != outputs:
-            self.shortcut = nn.Sequential(nn.Linear(inputs, outputs, bias=False), SyncBatchNorm(outputs))
+            self.shortcut = nn.Sequential(nn.Linear(inputs, outputs, bias=False), BatchNormAct(outputs))
 
     def forward(self, voxels: SparseTensor) -> SparseTensor:
-        return self.second(self.first(voxels), self.shortcut(voxels.features))
+        if voxels._real is not None and isinstance(self.shortcut, nn.Sequential):
+            linear, norm = self.shortcut
+            shortcut = norm_act(norm, linear(voxels.features), count=voxels._real)
+        else:
+            shortcut = self.shortcut(voxels.features)
+        return self.second(self.first(voxels), shortcut)
 
 
 def down_stage(inputs: int, outputs: int, depth: int) -> nn.Sequential:
@@ -147,6 +167,16 @@ class SparseUNet(VoxelLabeller):
         self._check_voxels(voxels)
         return self._logits(voxels)
 
+    @property
+    def _padded_strides(self) -> list[Triple] | None:
+        """Those from level to level, if it takes the padded form. A layer that a user put in would not."""
+        is_own = all(type(one) in _HEED_PADDING for one in self.modules())
+        return [(2, 2, 2)] * len(self.encoder) if is_own else None
+
+
+_HEED_PADDING = {SparseUNet, UpStage, Residual, ConvNormReLU, SparseConv3d, BatchNormAct}
+_HEED_PADDING |= {nn.Linear, nn.Identity, nn.Sequential, nn.ModuleList}
+
 
 def checked_counts(source: str, name: str, counts: Sequence[int], length: int | None = None) -> list[int]:
     if not counts or length not in (None, len(counts)):
@@ -157,4 +187,11 @@ def checked_counts(source: str, name: str, counts: Sequence[int], length: int | 
     return [int(count) for count in counts]
 
 
-register_model("sparse_unet", SparseUNet, task="points", class_layers=r"head\.", architecture=ARCHITECTURE)
+register_model(
+    "sparse_unet",
+    SparseUNet,
+    task="points",
+    class_layers=r"head\.",
+    architecture=ARCHITECTURE,
+    cuda_graph=True,
+)

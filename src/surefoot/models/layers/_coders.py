@@ -104,6 +104,8 @@ class MidpointOffsetCoder:
 class DeltaXYZWLHRCoder:
     """SECOND's, for `(..., 7)` boxes. The yaw is learnt up to 180 degrees, and a direction bin settles it."""
 
+    _limits = _MOST_LOG_SCALE_3D, _FIRST_BIN_STARTS  # For the kernel that does as `decode` does.
+
     def encode(self, boxes: Tensor, anchors: Tensor) -> Tensor:
         centres = (boxes[..., :3] - anchors[..., :3]) / _units(anchors)
         sides = (boxes[..., 3:6].clamp(min=_LEAST_SIDE) / anchors[..., 3:6]).log()

@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot._runtime.hoisting import hoisted
+from surefoot._runtime.layout import as_autocast_wants
 from surefoot.models.layers._anchors import YAWS, AnchorGenerator3D
 from surefoot.models.layers._assigners import assign_3d, checked_targets, with_total
 from surefoot.models.layers._blocks import Chain, ConvNorm, initialise_predictor
 from surefoot.models.layers._coders import DeltaXYZWLHRCoder
 from surefoot.models.layers._postprocessing import check_limits, multiclass_nms, take
 from surefoot.nn._batch_norm_act import norm_act
+from surefoot.ops import _pointpillars
 from surefoot.ops._points_in_boxes.checked import checked_cuboids
 from surefoot.structures import Detections
 
@@ -138,8 +141,7 @@ class Anchor3DHead(nn.Module):
         )
         # As one product, the network's largest map is read once, and gets one gradient instead of three.
         layers = (self.classify, self.regress, self.orient)
-        weight, bias = torch.cat([each.weight for each in layers]), torch.cat([each.bias for each in layers])
-        joined = F.linear(maps.permute(0, 2, 3, 1), weight, bias)
+        joined = F.linear(maps.permute(0, 2, 3, 1), *hoisted(_joined, *layers))
         parts = joined.split([each.out_features for each in layers], -1)
         return Predictions(*(part.unflatten(-1, (self.anchors.per_cell, -1)).flatten(1, 3) for part in parts))
 
@@ -175,12 +177,25 @@ class Anchor3DHead(nn.Module):
         check_count("Anchor3DHead", "candidates", candidates, 1)
         most = candidates * self.num_classes if max_detections is None else max_detections
         best = predictions.classes.amax(-1).topk(min(candidates, len(self.anchors))).indices
+        boxes, scores, labels, valid = self._decoded(predictions, best, score_threshold)
+        return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=valid)
+
+    def _decoded(self, predictions: Predictions, best: Tensor, threshold: float) -> tuple[Tensor, ...]:
+        anchors = self.anchors
+        if _pointpillars.serves(predictions.deltas):
+            for name, values, width in zip(Predictions._fields, predictions, ("classes", 7, 2), strict=True):
+                check_tensor("Anchor3DHead", name, values, (len(best), len(anchors), width), FLOATS)
+            tables, limits = (
+                (anchors.xs(), anchors.ys(), anchors.kinds()),
+                (float(threshold), *_CODER._limits),
+            )
+            return _pointpillars.decode_anchors(predictions, best, tables, limits)
         logits, deltas, directions = (take(values, best).float() for values in predictions)
-        boxes = _CODER.decode(deltas, self.anchors.boxes(best), directions[..., 1] > directions[..., 0])
+        boxes = _CODER.decode(deltas, anchors.boxes(best), directions[..., 1] > directions[..., 0])
         boxes, scores = boxes[:, :, None].expand(*logits.shape, 7).flatten(1, 2), logits.sigmoid().flatten(1)
         labels = torch.arange(scores.shape[1], device=scores.device) % logits.shape[2]
         # NaN stays valid, so that NMS names it and a diverged model does not pass for one that saw nothing.
-        return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=~(scores <= score_threshold))
+        return boxes, scores, labels, ~(scores <= threshold)
 
     def _checked(self, source: str, batch: int, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         boxes, labels = checked_targets(source, boxes, labels, batch, 7, self.num_classes)
@@ -221,6 +236,11 @@ class Anchor3DHead(nn.Module):
             dist.all_reduce(count)
             return count / dist.get_world_size()
         return count
+
+
+def _joined(*layers: nn.Linear) -> list[Tensor]:
+    parts = [each.weight for each in layers], [each.bias for each in layers]
+    return [as_autocast_wants(torch.cat([*own])) for own in parts]
 
 
 def _predictor(channels: int, outputs: int, bias: float = 0.0) -> nn.Linear:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 from surefoot._runtime.arguments import bad_argument, check_count, check_devices
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.models.layers._blocks import Exact
-from surefoot.nn import SyncBatchNorm
+from surefoot.nn import BatchNormAct, SyncBatchNorm
+from surefoot.nn._batch_norm_act import norm_act
 from surefoot.nn._joined_batch import Statistics
-from surefoot.ops import PaddedVoxels, scatter_pillars, voxelize_padded
+from surefoot.ops import PaddedVoxels, _pointpillars, scatter_pillars, voxelize_padded
 from surefoot.ops._voxels.clouds import checked_batch
 from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
 
@@ -95,11 +97,21 @@ class PillarEncoder(nn.Module):
         most = max(min(points.shape[1], min(max_pillars, self.grid.cell_count)), 1)
         with torch.autocast(device, enabled=False):
             pillars = voxelize_padded(points, self.grid.size, self.point_range, self.max_points, most)
+            if _pointpillars.serves(points) and not self.norm.training and self.norm.running_var is not None:
+                return self._encoded(
+                    pillars, points.new_zeros((len(points), *self.size, len(weight)), dtype=dtype)
+                )
             inputs, rows = self._decorated(points, pillars), pillars.point_voxels
             folded, bias = self._folded(inputs, pillars.counts)
             pooled = self._pooled(F.linear(inputs.flatten(0, 1), folded), rows.flatten(), pillars.counts)
             features = (pooled + bias).relu_().to(dtype)
         return scatter_pillars(features, pillars.cells, self.size, points.shape[0])
+
+    def _encoded(self, pillars: PaddedVoxels, canvas: Tensor) -> Tensor:
+        norm, geometry = self.norm, (self.cell_size(), self.first_centre())
+        layers: Any = self.linear.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var
+        _pointpillars.encode_pillars(pillars[:3], layers, norm.eps, geometry, canvas)
+        return canvas.permute(0, 3, 1, 2)
 
     def _decorated(self, points: Tensor, pillars: PaddedVoxels) -> Tensor:
         """A point's offsets from its pillar's centre and mean, and its other values. Zeros if dropped."""
@@ -165,6 +177,20 @@ def pillar_grid(source: str, point_range: Sequence[float], side: float) -> Grid:
     return checked_grid(source, (side, side, bounds[5] - bounds[2]), bounds)
 
 
+class _Blocks(nn.Sequential):
+    """A norm takes on the work of the ReLU that follows it."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        layers = list(self)
+        while layers:
+            layer = layers.pop(0)
+            if getattr(layer, "fuses", False) and layers and type(layers[0]) is nn.ReLU:
+                maps, layers = norm_act(layer, maps, "relu"), layers[1:]
+            else:
+                maps = layer(maps)
+        return maps
+
+
 class SECONDBackbone(nn.Module):
     """SECOND's 2D backbone and neck: stages that each halve the map, enlarged to the first's size and joined.
 
@@ -199,7 +225,7 @@ class SECONDBackbone(nn.Module):
 
         def block(conv: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
             nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-            return [conv, SyncBatchNorm(conv.out_channels, _NORM_EPSILON, momentum), nn.ReLU(inplace=True)]
+            return [conv, BatchNormAct(conv.out_channels, _NORM_EPSILON, momentum), nn.ReLU(inplace=True)]
 
         self.stages = nn.ModuleList()
         self.enlargers = nn.ModuleList()  # The neck, under the name that checkpoints hold.
@@ -207,9 +233,9 @@ class SECONDBackbone(nn.Module):
             layers = block(nn.Conv2d(in_channels, channels, 3, 2, 1, bias=False))
             for _ in range(depth):
                 layers += block(nn.Conv2d(channels, channels, 3, 1, 1, bias=False))
-            self.stages.append(nn.Sequential(*layers))
+            self.stages.append(_Blocks(*layers))
             upsample = nn.ConvTranspose2d(channels, neck_width, 1 << stage, 1 << stage, bias=False)
-            self.enlargers.append(nn.Sequential(*block(upsample)))
+            self.enlargers.append(_Blocks(*block(upsample)))
             in_channels = channels
         self.out_channels = neck_width * len(widths)
 

@@ -2,6 +2,9 @@
 
 A table is open addressing over row numbers, with -1 in empty slots. The hash only chooses the first slot to
 look in: a match is all four coordinates being equal, and the table never fills, so no key can be lost.
+
+In the *padded form* only the first `real` rows count, and the others may hold anything. `real` is one int32
+on the device, so nothing waits for it, and a CUDA graph can be replayed with another.
 """
 
 from collections.abc import Sequence
@@ -113,13 +116,13 @@ def _empty_table(coords: Tensor, *_: object) -> Tensor:
 
 
 @operator(fake=_empty_table, reads_values=True)
-def coord_table(coords: Tensor, checked_for: str | None) -> Tensor:
+def coord_table(coords: Tensor, real: Tensor | None, checked_for: str | None) -> Tensor:
     """A repeated row is an error in the name of `checked_for`. Without that, the first of them is kept."""
     table, insert = _empty_table(coords).fill_(-1), kernels(__name__, coords).insert
     if checked_for is None:
-        insert(table, aligned(coords), None)
+        insert(table, aligned(coords), real, None)
     else:
-        run_checked(insert, coords.device, partial(_repeat, checked_for), table, aligned(coords))
+        run_checked(insert, coords.device, partial(_repeat, checked_for), table, aligned(coords), real)
     return table
 
 
@@ -142,14 +145,14 @@ def _empty_rows(queries: Tensor, *_: object) -> Tensor:
 
 @operator(fake=_empty_rows, reads_values=True)
 def _coord_lookup(queries: Tensor, coords: Tensor) -> Tensor:
-    return run_checked(_find, coords.device, partial(_repeat, "coord_lookup"), queries, coords)
+    return run_checked(_find, coords.device, partial(_repeat, "coord_lookup"), queries, coords, None)
 
 
-def _find(queries: Tensor, coords: Tensor, record: Tensor | None) -> Tensor:
+def _find(queries: Tensor, coords: Tensor, real: Tensor | None, record: Tensor | None) -> Tensor:
     backend, table, coords = kernels(__name__, coords), _empty_table(coords).fill_(-1), aligned(coords)
-    backend.insert(table, coords, record)
+    backend.insert(table, coords, real, record)
     rows = _empty_rows(queries)
-    backend.find(table, coords, aligned(queries), rows)
+    backend.find(table, coords, aligned(queries), real, rows)
     return rows
 
 
@@ -159,13 +162,39 @@ def _unknown_cells(coords: Tensor, *_: int) -> tuple[Tensor, Tensor]:
 
 @operator(fake=_unknown_cells, reads_values=True)
 def _downsample_coords(coords: Tensor, along_x: int, along_y: int, along_z: int) -> tuple[Tensor, Tensor]:
+    cells = _divided(coords, along_x, along_y, along_z)
+    firsts = _find(cells, cells, None, None)
+    is_first = firsts == torch.arange(len(cells), device=cells.device)
+    parents = is_first.cumsum(0).sub_(1).index_select(0, firsts)
+    return cells[is_first], parents
+
+
+def _divided(coords: Tensor, along_x: int, along_y: int, along_z: int) -> Tensor:
     cells = coords.clone(memory_format=torch.contiguous_format)
     if along_x == along_y == along_z:
         cells[:, 1:].floor_divide_(along_x)
     else:
         for column, stride in enumerate((along_x, along_y, along_z), 1):
             cells[:, column].floor_divide_(stride)
-    firsts = _find(cells, cells, None)
-    is_first = firsts == torch.arange(len(cells), device=cells.device)
-    parents = is_first.cumsum(0).sub_(1).index_select(0, firsts)
-    return cells[is_first], parents
+    return cells
+
+
+def _as_many_cells(coords: Tensor, real: Tensor, *_: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return coords.new_empty(coords.shape), real.new_empty(1), _empty_rows(coords), _empty_rows(coords)
+
+
+@operator(fake=_as_many_cells)
+def downsample_padded(
+    coords: Tensor, real: Tensor, along_x: int, along_y: int, along_z: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`downsample_coords` in the padded form, of one row or more. The cells get as many, so they always fit.
+
+    Returns:
+        The cells, how many are real, each one's first row, and each row's parent. Even in the padding, those
+        last two are valid indices.
+    """
+    cells = _divided(coords, along_x, along_y, along_z)
+    firsts, rows = _find(cells, cells, real, None), torch.arange(len(cells), device=cells.device)
+    seen = (firsts == rows).cumsum(0)
+    kept = torch.searchsorted(seen[:-1], rows, right=True)
+    return cells[kept], seen[-1:].int(), kept, seen[firsts].sub_(1).clamp_(min=0)

@@ -14,15 +14,15 @@ def words_of(coords: Tensor) -> np.ndarray:
     return coords.numpy().reshape(-1).view(np.int64)
 
 
-def insert(table: Tensor, coords: Tensor, record: Tensor | None) -> None:
-    earlier = _insert(table.numpy(), words_of(coords))
+def insert(table: Tensor, coords: Tensor, real: Tensor | None, record: Tensor | None) -> None:
+    earlier = _insert(table.numpy(), words_of(coords[:real]))
     if record is not None:
         record_fault(record, earlier >= 0, earlier)
 
 
-def find(table: Tensor, coords: Tensor, queries: Tensor, rows: Tensor) -> None:
-    arrays = table.numpy(), words_of(coords), words_of(queries), rows.numpy()
-    parallel_for(_find, len(rows), *arrays, nanoseconds_each=_NANOSECONDS_A_QUERY)
+def find(table: Tensor, coords: Tensor, queries: Tensor, real: Tensor | None, rows: Tensor) -> None:
+    arrays = table.numpy(), words_of(coords), words_of(queries), rows.fill_(-1).numpy()
+    parallel_for(_find, len(rows[:real]), *arrays, nanoseconds_each=_NANOSECONDS_A_QUERY)
 
 
 @cpu_kernel

@@ -11,18 +11,26 @@ _INSERTED, _FOUND, _WARPS = 32, 64, 1  # One warp needs no barrier to agree that
 _ODD = tl.constexpr(0x2545F4914F6CDD1D)
 
 
-def insert(table: Tensor, coords: Tensor, record: Tensor | None) -> None:
+def insert(table: Tensor, coords: Tensor, real: Tensor | None, record: Tensor | None) -> None:
     count = coords.shape[0]
     block = 64 if on_rocm() else _INSERTED  # A row for each thread of the warp, so that none swaps twice.
     _insert.launch(
-        blocks(count, block), table, coords, record, table.shape[0], count, BLOCK=block, warps=_WARPS
+        blocks(count, block), table, coords, real, record, table.shape[0], count, BLOCK=block, warps=_WARPS
     )
 
 
-def find(table: Tensor, coords: Tensor, queries: Tensor, rows: Tensor) -> None:
+def find(table: Tensor, coords: Tensor, queries: Tensor, real: Tensor | None, rows: Tensor) -> None:
     count = rows.shape[0]
     programs = blocks(count, _FOUND)
-    _find.launch(programs, table, coords, queries, rows, table.shape[0], count, BLOCK=_FOUND, warps=_WARPS)
+    _find.launch(
+        programs, table, coords, queries, real, rows, table.shape[0], count, BLOCK=_FOUND, warps=_WARPS
+    )
+
+
+@triton.jit
+def real_rows(real: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """How many of `count` rows are not padding."""
+    return count if real is None else tl.minimum(tl.load(real), count)
 
 
 @triton.jit
@@ -66,11 +74,11 @@ def rows_of(
 
 @Kernel
 def _insert(
-    table: tl.tensor, coords: tl.tensor, record: tl.tensor,
+    table: tl.tensor, coords: tl.tensor, real: tl.tensor, record: tl.tensor,
     slots: tl.int64, count: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    waiting, row = place < count, place.to(tl.int32)
+    waiting, row = place < real_rows(real, count), place.to(tl.int32)
     low, high = _words(coords, place, waiting)
     slot, twin = _first_slot(low, high, slots), tl.full([BLOCK], -1, tl.int32)
     while tl.max(waiting.to(tl.int32)) > 0:
@@ -87,10 +95,10 @@ def _insert(
 
 @Kernel
 def _find(
-    table: tl.tensor, coords: tl.tensor, queries: tl.tensor, rows: tl.tensor,
+    table: tl.tensor, coords: tl.tensor, queries: tl.tensor, real: tl.tensor, rows: tl.tensor,
     slots: tl.int64, count: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     query = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    given = query < count
+    given = query < real_rows(real, count)
     low, high = _words(queries, query, given)
-    tl.store(rows + query, rows_of(table, coords, slots, low, high, given).to(tl.int64), given)
+    tl.store(rows + query, rows_of(table, coords, slots, low, high, given).to(tl.int64), query < count)

@@ -1,5 +1,6 @@
 """Convolution over sparse voxels. Each output row adds its neighbours in one order, so results repeat."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,22 +9,34 @@ from torch import Tensor
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._sparse_conv.maps import KernelMap
-from surefoot.ops._sparse_conv.plan import Pairs
+from surefoot.ops._sparse_conv.plan import Epilogue, Pairs
 
 OP = "SparseConv3d"
 
 
-def sparse_conv(features: Tensor, weight: Tensor, kernel_map: KernelMap, transposed: bool = False) -> Tensor:
+def sparse_conv(
+    features: Tensor,
+    weight: Tensor,
+    kernel_map: KernelMap,
+    transposed: bool = False,
+    epilogue: Epilogue | None = None,
+) -> Tensor:
     """From the map's fine sites to its coarse ones, or back if `transposed`, in the dtype of `features`.
 
     Args:
-        features: `(N, in)`.
+        features: `(N, in)`. Any padding is not read. In the result and the gradient it is zeros.
         weight: `(volume, in, out)`.
+        epilogue: With one there is no gradient, and the result's padding may hold anything.
     """
     coords = (kernel_map.coarse if transposed else kernel_map.fine).coords
     check_tensor(OP, "weight", weight, (kernel_map.volume, "in", "out"), FLOATS)
     check_tensor(OP, "features", features, (coords.shape[0], weight.shape[1]), FLOATS)
     check_devices(OP, features=features, weight=weight, coords=coords)
+    if epilogue:
+        plan, mirrored = kernel_map.plan(transposed)
+        written = kernel_map.fine if transposed else kernel_map.coarse
+        way = plan.rows, plan.offsets, written.coords.shape[0], mirrored
+        return _sparse_conv_norm(features, weight, *way, *epilogue, written.real)
     if torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad):
         # torch.compile cannot fill a cache from inside an autograd function.
         kernel_map.plan(transposed)
@@ -42,7 +55,7 @@ def _along(kernel_map: KernelMap, to_fine: bool, features: Tensor, weight: Tenso
 
 
 def _empty_output(
-    features: Tensor, weight: Tensor, _rows: Tensor, _offsets: Tensor, count: int, _mirrored: bool
+    features: Tensor, weight: Tensor, _rows: Tensor, _offsets: Tensor, count: int, *_: object
 ) -> Tensor:
     return features.new_empty((count, weight.shape[2]))
 
@@ -53,8 +66,27 @@ def _sparse_conv(
 ) -> Tensor:
     if count == 0 or features.numel() == 0 or weight.numel() == 0:
         return features.new_zeros((count, weight.shape[2]))
-    weight = weight.to(features.dtype, memory_format=torch.contiguous_format).contiguous()
-    return kernels(__name__, features).convolve(features.contiguous(), weight, rows, offsets, count, mirrored)
+    return kernels(__name__, features).convolve(*_dense(features, weight), rows, offsets, count, mirrored)
+
+
+@operator(fake=_empty_output)
+def _sparse_conv_norm(
+    features: Tensor, weight: Tensor, rows: Tensor, offsets: Tensor, count: int, mirrored: bool,
+    norm: Sequence[Tensor], eps: float, residual: Tensor | None, real: Tensor | None,
+) -> Tensor:  # fmt: skip
+    if count == 0:
+        return features.new_empty((0, weight.shape[2]))
+    residual = None if residual is None else residual.contiguous()
+    epilogue, backend = (
+        Epilogue([one.contiguous() for one in norm], eps, residual),
+        kernels(__name__, features),
+    )
+    return backend.convolve(*_dense(features, weight), rows, offsets, count, mirrored, epilogue, real)
+
+
+def _dense(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    weight = weight.to(features.dtype, memory_format=torch.contiguous_format)
+    return features.contiguous(), weight.contiguous()
 
 
 def _empty_gradient(

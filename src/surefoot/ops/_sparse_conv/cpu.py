@@ -12,14 +12,20 @@ from torch import Tensor
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot._runtime.pool import cpu_kernel, parallel_for
 from surefoot.ops._coords.cpu import slot_of, words_of
-from surefoot.ops._sparse_conv.plan import TILE, TO_FINE, Pairs, Plan
+from surefoot.ops._sparse_conv.plan import TILE, TO_FINE, Epilogue, Pairs, Plan
 
 _NANOSECONDS_A_LOOKUP = 15
 _LEAST, _MOST = -(2**31), 2**31 - 1
 
 
 def write_plan(
-    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
+    table: Tensor,
+    read: Tensor,
+    written: Tensor,
+    real: Tensor | None,
+    geometry: list[int],
+    way: int,
+    plan: Plan,
 ) -> None:
     (volume, tiles), to_fine = plan.counts.shape, way == TO_FINE
     size, stride = np.array(geometry[:3]), np.array(geometry[3:])
@@ -28,7 +34,14 @@ def write_plan(
     parallel_for(
         _write_rows,
         tiles,
-        *(table.numpy(), words_of(read), written.numpy(), np.ascontiguousarray(shifts), stride, to_fine),
+        *(
+            table.numpy(),
+            words_of(read),
+            written[:real].numpy(),
+            np.ascontiguousarray(shifts),
+            stride,
+            to_fine,
+        ),
         *(plan.rows.numpy(), plan.counts.numpy()),
         nanoseconds_each=_NANOSECONDS_A_LOOKUP * volume * TILE,
     )
@@ -39,8 +52,9 @@ def write_pairs(plan: Plan, pairs: Pairs) -> None:
 
 
 def convolve(
-    features: Tensor, weight: Tensor, rows: Tensor, _offsets: Tensor, count: int, mirrored: bool
-) -> Tensor:
+    features: Tensor, weight: Tensor, rows: Tensor, _offsets: Tensor, count: int, mirrored: bool,
+    epilogue: Epilogue | None = None, _real: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     real, volume = arithmetic_dtype(features), weight.shape[0]
     pairs = Pairs(rows.new_empty((2, volume * count)), rows.new_empty(volume + 1, dtype=torch.int64))
     _write_pairs(rows.numpy(), pairs.rows.numpy(), pairs.starts.numpy())
@@ -51,6 +65,11 @@ def convolve(
             products = values.index_select(0, read) @ matrices[-1 - offset if mirrored else offset]
             arrays = output.numpy(), written.numpy(), products.numpy()
             parallel_for(_add_rows, len(read), *arrays, nanoseconds_each=weight.shape[2] / 2)
+    if epilogue:
+        scale, shift, mean, variance = (one.detach().to(real) for one in epilogue.norm)
+        scale = scale * (variance + epilogue.eps).rsqrt()
+        torch.addcmul(shift - mean * scale, output, scale, out=output)
+        (output if epilogue.residual is None else output.add_(epilogue.residual)).relu_()
     return output.to(features.dtype)
 
 

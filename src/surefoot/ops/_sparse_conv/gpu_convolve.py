@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP, dot_setup, whole_groups, zero_sums
-from surefoot.ops._sparse_conv.plan import TILE
+from surefoot.ops._sparse_conv.plan import TILE, Epilogue
 
 
 class _Blocks(NamedTuple):
@@ -26,16 +26,20 @@ def _blocks(inputs: int, outputs: int, element_bytes: int) -> _Blocks:
 
 
 def convolve(
-    features: Tensor, weight: Tensor, rows: Tensor, offsets: Tensor, count: int, mirrored: bool
-) -> Tensor:
-    wanted = weight.shape[2]
+    features: Tensor, weight: Tensor, rows: Tensor, offsets: Tensor, count: int, mirrored: bool,
+    epilogue: Epilogue | None = None, real: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """With `real`, tiles that are all padding are left unwritten."""
+    wanted, after = weight.shape[2], [*epilogue.norm, epilogue.residual] if epilogue else [None] * 5
     if (weight.shape[1] | wanted) % GROUP:
         features, weight = whole_groups(features), whole_groups(weight, 2)
+        after = [None if one is None else whole_groups(one) for one in after]
     volume, inputs, outputs = weight.shape
     output, size = features.new_empty((count, outputs)), _blocks(inputs, outputs, features.element_size())
     _convolve.launch(
         rows.shape[0] * blocks(outputs, size.outputs),
-        *(features, weight, rows, offsets, output, volume, int(mirrored), inputs // GROUP, outputs // GROUP),
+        *(features, weight, rows, offsets, output, real, *after),
+        *(volume, int(mirrored), inputs // GROUP, outputs // GROUP, epilogue.eps if epilogue else 0.0),
         TILE=TILE,
         INPUTS=size.inputs,
         OUTPUTS=size.outputs,
@@ -48,7 +52,9 @@ def convolve(
 @Kernel
 def _convolve(
     features: tl.tensor, weight: tl.tensor, rows: tl.tensor, offsets: tl.tensor, output: tl.tensor,
-    volume: tl.int32, mirrored: tl.int32, input_groups: tl.int32, output_groups: tl.int32,
+    real: tl.tensor, scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, variance: tl.tensor,
+    residual: tl.tensor,
+    volume: tl.int32, mirrored: tl.int32, input_groups: tl.int32, output_groups: tl.int32, eps: tl.float64,
     TILE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -56,6 +62,9 @@ def _convolve(
     slices, strips = tl.cdiv(inputs, INPUTS), tl.cdiv(outputs, OUTPUTS)
     program = tl.program_id(0)
     tile, column = (program // strips).to(tl.int64), program % strips * OUTPUTS + tl.arange(0, OUTPUTS)
+    if real is not None:  # noqa: SIM102  The first is decided when it compiles.
+        if tile * TILE >= tl.load(real):
+            return
     rows, offsets = rows + tile * (1 + volume) * TILE + tl.arange(0, TILE), offsets + tile * (1 + volume)
     sums = zero_sums(features, TILE, OUTPUTS)
     for turn in tl.range(0, tl.load(offsets) * slices, num_stages=STAGES):
@@ -68,5 +77,15 @@ def _convolve(
         matrix = tl.load(source, (channel < inputs)[:, None] & (column < outputs)[None, :], 0.0)
         sums = tl.dot(values, matrix, sums, input_precision=PRECISION, out_dtype=sums.dtype)
     written = tl.load(rows)[:, None]
-    target = output + written.to(tl.int64) * outputs + column[None, :]
-    tl.store(target, sums.to(output.dtype.element_ty), (written >= 0) & (column < outputs)[None, :])
+    place, given = written.to(tl.int64) * outputs + column[None, :], column < outputs
+    wanted = (written >= 0) & given[None, :]
+    if scale is not None:
+        spread = tl.load(variance + column, given, 1).to(sums.dtype) + tl.full([], eps, sums.dtype)
+        factor = tl.load(scale + column, given, 0).to(sums.dtype) / tl.sqrt(spread)
+        centre = tl.load(mean + column, given, 0).to(sums.dtype)
+        bias = tl.load(shift + column, given, 0).to(sums.dtype) - centre * factor
+        sums = sums * factor[None, :] + bias[None, :]
+        if residual is not None:
+            sums += tl.load(residual + place, wanted, 0).to(sums.dtype)
+        sums = tl.where(sums < 0, 0, sums)  # NaN stays.
+    tl.store(output + place, sums.to(output.dtype.element_ty), wanted)

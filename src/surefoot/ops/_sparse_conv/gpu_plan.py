@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
-from surefoot.ops._coords.gpu import rows_of
+from surefoot.ops._coords.gpu import real_rows, rows_of
 from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_FINE, Pairs, Plan
 
 _SPAN = 32
@@ -21,7 +21,13 @@ _LOOKUPS, _WARPS = 64, 1
 
 
 def write_plan(
-    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], way: int, plan: Plan
+    table: Tensor,
+    read: Tensor,
+    written: Tensor,
+    real: Tensor | None,
+    geometry: list[int],
+    way: int,
+    plan: Plan,
 ) -> None:
     (volume, tiles), count = plan.counts.shape, written.shape[0]
     scratch = table.new_full((count * (1 + volume),), -1)  # Each row's pattern, then each row's neighbours.
@@ -29,24 +35,16 @@ def write_plan(
     span = 8 if asked <= 8 else 16
     _find_neighbours.launch(
         blocks(count, _LOOKUPS // span),
-        *(
-            table,
-            read,
-            written,
-            _flips(*geometry[:3], table.device),
-            scratch,
-            table.shape[0],
-            count,
-            asked,
-            *geometry,
-        ),
+        *(table, read, written, real, _flips(*geometry[:3], table.device), scratch),
+        *(table.shape[0], count, asked, *geometry),
         TO_FINE=way == TO_FINE,
         MUTUAL=way == MUTUAL,
         ROWS=_LOOKUPS // span,
         SPAN=span,
         warps=_WARPS,
     )
-    order = scratch[:count].sort(stable=True).indices
+    # Each byte of the patterns costs the sort a pass. Padding keeps the greatest, and so stays last.
+    order = (scratch[:count].byte() if volume <= 8 else scratch[:count]).sort(stable=True).indices
     _arrange.launch(tiles, scratch, order, *plan, count, volume, TILE=TILE, SPAN=_SPAN, warps=8)
 
 
@@ -96,15 +94,16 @@ def _note(
 
 @Kernel
 def _find_neighbours(
-    table: tl.tensor, read: tl.tensor, written: tl.tensor, flips: tl.tensor, scratch: tl.tensor,
-    slots: tl.int64, count: tl.int64, asked: tl.int32, size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
+    table: tl.tensor, read: tl.tensor, written: tl.tensor, real: tl.tensor, flips: tl.tensor,
+    scratch: tl.tensor, slots: tl.int64, count: tl.int64, asked: tl.int32,
+    size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
     stride_x: tl.int32, stride_y: tl.int32, stride_z: tl.int32,
     TO_FINE: tl.constexpr, MUTUAL: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Lookups lie along one axis, which keeps all their loads in one layout."""
     lookup = tl.arange(0, ROWS * SPAN)
     row, offset = tl.program_id(0).to(tl.int64) * ROWS + lookup // SPAN, lookup % SPAN
-    given, coord, volume = row < count, written + 4 * row, size_x * size_y * size_z
+    given, coord, volume = row < real_rows(real, count), written + 4 * row, size_x * size_y * size_z
     sample, own_x = tl.load(coord, given, 0).to(tl.int64), tl.load(coord + 1, given, 0)
     own_y, own_z = tl.load(coord + 2, given, 0), tl.load(coord + 3, given, 0)
     left = asked

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot._runtime.declare import kernels, operator
-from surefoot.ops._coords import Triple, aligned, coord_table, downsample_coords
+from surefoot.ops._coords import Triple, aligned, coord_table, downsample_coords, downsample_padded
 from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_COARSE, TO_FINE, Pairs, Plan
 
 _FAMILY = __name__.rpartition(".")[0]
@@ -14,17 +14,26 @@ UNIT = (1, 1, 1)
 
 
 class Index:
-    """Distinct coordinates, with their table once it is needed. `checked_for` builds and checks it now."""
+    """Distinct coordinates, with their table once it is needed. `checked_for` builds and checks it now.
 
-    def __init__(self, coords: Tensor, checked_for: str | None = None) -> None:
-        self.coords = coords
-        self._table = None if checked_for is None else coord_table(coords, checked_for)
+    With `real` they are in the padded form, in which the padding has no neighbours and is nobody's.
+    """
+
+    def __init__(self, coords: Tensor, checked_for: str | None = None, real: Tensor | None = None) -> None:
+        self.coords, self.real = coords, real
+        self._table = None if checked_for is None else coord_table(coords, real, checked_for)
 
     @property
     def table(self) -> Tensor:
         if self._table is None:
-            self._table = coord_table(self.coords, None)
+            self._table = coord_table(self.coords, self.real, None)
         return self._table
+
+    def downsampled(self, stride: Triple) -> "Index":
+        if self.real is None:
+            return Index(downsample_coords(self.coords, stride).coords)
+        cells, real, *_ = downsample_padded(self.coords, self.real, *stride)
+        return Index(cells, real=real)
 
 
 class KernelMap:
@@ -47,7 +56,7 @@ class KernelMap:
         if to_fine not in self._plans:
             read, written = (self.coarse, self.fine) if to_fine else (self.fine, self.coarse)
             way = MUTUAL if self._is_symmetric else TO_FINE if to_fine else TO_COARSE
-            parts = _sparse_plan(read.table, read.coords, written.coords, self._geometry, way)
+            parts = _sparse_plan(read.table, read.coords, written.coords, written.real, self._geometry, way)
             self._plans[to_fine] = Plan(*parts)
         return self._plans[to_fine], False
 
@@ -67,11 +76,12 @@ class Sites:
         self._coarser: dict[Triple, Sites] = {}
         self._maps: dict[tuple[Triple, Triple], KernelMap] = {}
 
-    def coarser(self, stride: Triple) -> "Sites":
+    def coarser(self, stride: Triple, known: Index | None = None) -> "Sites":
+        """They are found, unless they are `known`."""
         if stride == UNIT:
             return self
         if stride not in self._coarser:
-            self._coarser[stride] = Sites(Index(downsample_coords(self.index.coords, stride).coords))
+            self._coarser[stride] = Sites(known or self.index.downsampled(stride))
         return self._coarser[stride]
 
     def kernel_map(self, size: Triple, stride: Triple) -> KernelMap:
@@ -81,7 +91,7 @@ class Sites:
 
 
 def _empty_plan(
-    table: Tensor, _read: Tensor, written: Tensor, geometry: list[int], _way: int
+    table: Tensor, _read: Tensor, written: Tensor, _real: Tensor | None, geometry: list[int], _way: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     tiles, volume = (written.shape[0] + TILE - 1) // TILE, prod(geometry[:3])
     rows, offsets = table.new_empty((tiles, 1 + volume, TILE)), table.new_empty((tiles, 1 + volume))
@@ -90,10 +100,10 @@ def _empty_plan(
 
 @operator(fake=_empty_plan)
 def _sparse_plan(
-    table: Tensor, read: Tensor, written: Tensor, geometry: list[int], way: int
+    table: Tensor, read: Tensor, written: Tensor, real: Tensor | None, geometry: list[int], way: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    plan = _empty_plan(table, read, written, geometry, way)
-    kernels(_FAMILY, table).write_plan(table, aligned(read), written.contiguous(), geometry, way, Plan(*plan))
+    plan, write = _empty_plan(table, read, written, real, geometry, way), kernels(_FAMILY, table).write_plan
+    write(table, aligned(read), written.contiguous(), real, geometry, way, Plan(*plan))
     return plan
 
 

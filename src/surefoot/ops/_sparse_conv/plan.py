@@ -1,5 +1,6 @@
 """What the kernels of a sparse convolution are told about its sites."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -35,3 +36,16 @@ class Pairs(NamedTuple):
 
     rows: Tensor
     starts: Tensor
+
+
+class Epilogue(NamedTuple):
+    """What may follow a convolution in its own kernel: a norm with fixed statistics, a residual and ReLU.
+
+    Attributes:
+        norm: Its `(out,)` weight, bias, mean and variance.
+        residual: `(M, out)`.
+    """
+
+    norm: Sequence[Tensor]
+    eps: float
+    residual: Tensor | None

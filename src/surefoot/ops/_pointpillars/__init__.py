@@ -1,0 +1,55 @@
+"""The two ends of PointPillars' prediction on a GPU, each as one kernel in place of dozens.
+
+Their definitions are the layers' own torch code, which the CPU, training and exporters run.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.declare import kernels
+from surefoot._runtime.internals import count_modes, is_transforming, jit_trace
+
+
+def serves(tensor: Tensor) -> bool:
+    """Whether the kernels may take the layers' place. Whatever traces a model sees torch's operators."""
+    if torch.compiler.is_compiling() or not tensor.is_cuda or torch.is_grad_enabled():
+        return False
+    return tensor.dtype != torch.float64 and not (count_modes() or is_transforming() or jit_trace())
+
+
+def encode_pillars(
+    pillars: Sequence[Tensor],
+    layers: Sequence[Tensor],
+    eps: float,
+    geometry: Sequence[Tensor],
+    canvas: Tensor,
+) -> None:
+    """Write each pillar's features on a `(B, height, width, channels)` canvas.
+
+    Args:
+        pillars: The `voxels`, `cells` and `counts` of `voxelize_padded`, on a grid that the canvas covers.
+        layers: The linear layer's weight, and its norm's weight, bias, mean and variance.
+        geometry: A cell's size, and the first one's centre.
+    """
+    tensors = (one.detach().contiguous() for one in (*pillars, *layers, *geometry))
+    kernels(__name__, canvas).encode(canvas, eps, *tensors)
+
+
+def decode_anchors(
+    predictions: Sequence[Tensor], best: Tensor, anchors: Sequence[Tensor], limits: Sequence[float]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """What NMS takes: the boxes, scores, labels and validity of each of the `(B, K)` `best` for each class.
+
+    Args:
+        anchors: Their `xs`, `ys` and `kinds`.
+        limits: The score threshold, the greatest log of a side's scale, and where the first bin starts.
+    """
+    shape = best.shape[0], best.shape[1] * predictions[0].shape[2]
+    boxes, scores = (best.new_empty(each, dtype=torch.float32) for each in ((*shape, 7), shape))
+    results = boxes, scores, best.new_empty(shape), best.new_empty(shape, dtype=torch.bool)
+    kernels(__name__, best).decode(
+        results, limits, *(one.contiguous() for one in (*predictions, best, *anchors))
+    )
+    return results

@@ -1,0 +1,125 @@
+"""Encoding pillars and decoding anchors in Triton."""
+
+import math
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.launch import Kernel, blocks
+
+_PILLARS, _CHANNELS, _ROWS = 8, 64, 128
+_PI = tl.constexpr(math.pi)
+
+
+def encode(canvas: Tensor, eps: float, voxels: Tensor, *others: Tensor) -> None:
+    _encode.launch(
+        blocks(voxels.shape[0], _PILLARS) * blocks(canvas.shape[3], _CHANNELS),
+        *(voxels, *others, canvas, *voxels.shape, *canvas.shape[1:], eps),
+        PILLARS=_PILLARS,
+        CHANNELS=_CHANNELS,
+        warps=2,
+    )
+
+
+def decode(results: Sequence[Tensor], limits: Sequence[float], logits: Tensor, *others: Tensor) -> None:
+    (*_, best, xs, _, kinds), count = others, results[1].numel()
+    sizes = count, best.shape[1], *logits.shape[1:], xs.shape[0], kinds.shape[0]
+    _decode.launch(blocks(count, _ROWS), logits, *others, *results, *sizes, *limits, ROWS=_ROWS)
+
+
+@triton.jit
+def _floats(source: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    return tl.load(source, wanted, 0).to(tl.float32)
+
+
+@Kernel
+def _encode(
+    voxels: tl.tensor, cells: tl.tensor, counts: tl.tensor, weight: tl.tensor,
+    scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, variance: tl.tensor,
+    cell_size: tl.tensor, first_centre: tl.tensor, canvas: tl.tensor,
+    pillars: tl.int64, slots: tl.int64, width: tl.int64,
+    rows: tl.int64, columns: tl.int64, channels: tl.int64, eps: tl.float32,
+    PILLARS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A point's offset from the mean is that from the centre, less a part that its whole pillar shares."""
+    program, strips = tl.program_id(0).to(tl.int64), tl.cdiv(channels, CHANNELS)
+    pillar = (program // strips * PILLARS + tl.arange(0, PILLARS))[:, None]
+    count = tl.load(counts + pillar, pillar < pillars, 0)
+    most, real = tl.max(count), count > 0
+    if most == 0:
+        return
+    channel = (program % strips * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    given, weight = channel < channels, weight + channel * (width + 6)
+    factor = _floats(scale + channel, given) / tl.sqrt(_floats(variance + channel, given) + eps)
+    column, row = tl.load(cells + 4 * pillar + 1, real, 0), tl.load(cells + 4 * pillar + 2, real, 0)
+    centre_x = column * tl.load(cell_size) + tl.load(first_centre)
+    centre_y, centre_z = row * tl.load(cell_size + 1) + tl.load(first_centre + 1), tl.load(first_centre + 2)
+    by_x, mean_x = _weights(weight, width, given)
+    by_y, mean_y = _weights(weight + 1, width, given)
+    by_z, mean_z = _weights(weight + 2, width, given)
+
+    best, shared = (
+        tl.full([PILLARS, CHANNELS], -float("inf"), tl.float32),
+        tl.zeros([PILLARS, CHANNELS], tl.float32),
+    )
+    slot = tl.zeros([], tl.int32)
+    while slot < most:
+        point, held = voxels + (pillar * slots + slot) * width, slot < count
+        x, y = _floats(point, held) - centre_x, _floats(point + 1, held) - centre_y
+        z = _floats(point + 2, held) - centre_z
+        value, other = x * by_x + y * by_y + z * by_z, tl.full([], 3, tl.int32)
+        while other < width:
+            value += _floats(point + other, held) * _floats(weight + other, given)
+            other += 1
+        best = tl.where(held, tl.maximum(best, value * factor), best)
+        shared += tl.where(held, x * mean_x + y * mean_y + z * mean_z, 0)
+        slot += 1
+    best -= shared * factor / tl.maximum(count, 1)
+    best = tl.where((count < slots) & (best < 0), 0, best)  # An empty slot holds zeros.
+    best += _floats(shift + channel, given) - _floats(mean + channel, given) * factor
+    place = (tl.load(cells + 4 * pillar, real, 0) * rows + row) * columns + column
+    features = tl.where(best < 0, 0, best).to(canvas.dtype.element_ty)
+    tl.store(canvas + place * channels + channel, features, real & given)
+
+
+@triton.jit
+def _weights(weight: tl.tensor, width: tl.tensor, given: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For one axis: that of all three offsets together, and that of the one from the mean."""
+    from_mean = _floats(weight + width, given)
+    return _floats(weight, given) + from_mean + _floats(weight + width + 3, given), from_mean
+
+
+@Kernel
+def _decode(
+    logits: tl.tensor, deltas: tl.tensor, directions: tl.tensor, best: tl.tensor,
+    xs: tl.tensor, ys: tl.tensor, kinds: tl.tensor,
+    boxes: tl.tensor, scores: tl.tensor, labels: tl.tensor, valid: tl.tensor,
+    count: tl.int64, candidates: tl.int64, anchors: tl.int64, classes: tl.int64,
+    columns: tl.int64, per_cell: tl.int64,
+    threshold: tl.float32, most_log_scale: tl.float32, first_bin: tl.float32, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    given, label = row < count, row % classes
+    index = tl.load(best + row // classes, given, 0)
+    anchor, cell = row // classes // candidates * anchors + index, index // per_cell
+    score = tl.sigmoid(_floats(logits + anchor * classes + label, given))
+    tl.store(scores + row, score, given)
+    tl.store(labels + row, label, given)
+    tl.store(valid + row, ~(score <= threshold), given)
+
+    box, delta, kind = boxes + 7 * row, deltas + 7 * anchor, kinds + index % per_cell * 5
+    length, breadth, height = _floats(kind + 1, given), _floats(kind + 2, given), _floats(kind + 3, given)
+    diagonal = tl.sqrt_rn(length * length + breadth * breadth)
+    tl.store(box, _floats(xs + cell % columns, given) + _floats(delta, given) * diagonal, given)
+    tl.store(box + 1, _floats(ys + cell // columns, given) + _floats(delta + 1, given) * diagonal, given)
+    tl.store(box + 2, _floats(kind, given) + _floats(delta + 2, given) * height, given)
+    for axis in tl.static_range(3):
+        log = _floats(delta + 3 + axis, given)
+        side = _floats(kind + 1 + axis, given) * tl.exp(tl.where(log > most_log_scale, most_log_scale, log))
+        tl.store(box + 3 + axis, side, given)
+    turn = (_floats(kind + 4, given) + _floats(delta + 6, given) - first_bin) % _PI
+    ahead = tl.where(turn < 0, turn + _PI, turn) + first_bin
+    is_behind = _floats(directions + 2 * anchor + 1, given) > _floats(directions + 2 * anchor, given)
+    tl.store(box + 6, tl.where(is_behind, tl.where(ahead < 0, ahead + _PI, ahead - _PI), ahead), given)
