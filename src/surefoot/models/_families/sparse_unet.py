@@ -39,7 +39,10 @@ class ConvNormReLU(nn.Module):
         if type(conv) is not SparseConv3d or type(norm) is not BatchNormAct or norm.training:
             return None
         tensors: list[Any] = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
-        is_plain = conv.bias is None and all(one is not None for one in tensors)
+        # A norm that has been folded into its convolution has a `forward` of its own.
+        is_plain = (
+            "forward" not in vars(norm) and conv.bias is None and all(one is not None for one in tensors)
+        )
         is_watched = has_forward_hooks(conv) or has_forward_hooks(norm)
         return Epilogue(tensors, norm.eps, shortcut) if is_plain and not is_watched else None
 
