@@ -15,7 +15,7 @@ from surefoot._tasks.drawing import write_picture
 from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette, with_legend
 from surefoot._tasks.results import EARLIER, ResultWriter, names_in, warn_of_passed_over
 from surefoot.data._inputs import Input, find_inputs, result_file
-from surefoot.data._io.clouds import open_cloud
+from surefoot.data._io.clouds import has_more_points
 from surefoot.data._io.columns import AXES, COLOURS, LABEL
 from surefoot.data._io.las import LAS_SUFFIXES
 from surefoot.data._io.las_copy import (
@@ -86,9 +86,7 @@ class LabelWriter(ResultWriter, task_name="points"):
         may_be_cut = task.settings.radius or "cloud_radius" in task.description or is_las(scene)
         columns = task.settings.columns or scene.columns
         return bool(
-            is_one_file
-            and may_be_cut
-            and open_cloud(scene.source, columns).points > point_blocks.BLOCK_POINTS
+            is_one_file and may_be_cut and has_more_points(scene.source, columns, point_blocks.BLOCK_POINTS)
         )
 
     def stream(self, sample: Input, progress: Callable[[int, int], None]) -> Written:

@@ -27,6 +27,7 @@ CLOUD_FOLDERS = (
 )
 MAX_CLOUD_BYTES = 4 * 2**30  # Of a file that is held whole.
 
+_LEAST_BYTES_A_POINT = {".bin": 12, **dict.fromkeys((".xyz", ".pts", *TEXT_SUFFIXES), 5)}
 _CLASS_BITS = 0xFFFF  # The rest of a .label value is the instance.
 
 
@@ -45,6 +46,12 @@ def open_cloud(path: Path, columns: Sequence[str] | None = None) -> CloudFile:
     if named := {".ply": open_ply, ".pcd": open_pcd, **dict.fromkeys(LAS_SUFFIXES, open_las)}.get(suffix):
         return named(path)
     return {".bin": open_raw, ".npy": open_npy}.get(suffix, open_text)(path, columns)
+
+
+def has_more_points(path: Path, columns: Sequence[str] | None, count: int) -> bool:
+    """A file with no header is slow to open, so its size answers where it can."""
+    least = _LEAST_BYTES_A_POINT.get(path.suffix.lower(), 0)
+    return size_of(path) > least * count and open_cloud(path, columns).points > count
 
 
 def read_columns(path: Path, columns: Sequence[str] | None = None) -> Columns:
