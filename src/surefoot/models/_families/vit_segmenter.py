@@ -103,6 +103,7 @@ register_model(
         "loss": "ce+dice",
         "class_weights": None,
         "ohem_threshold": None,
+        "inference": "auto",
         "model.auxiliary": True,
     },
     class_layers=CLASS_LAYERS,
