@@ -267,6 +267,7 @@ def test_tensors_show_their_storage_and_base():
     torch.empty(0).set_(storage)[5] = 7
     assert (whole[1, 2], storage.nbytes()) == (7, 24)
     assert internals.tree_leaves({"a": [1, (2,)], "b": 3}) == [1, 2, 3]
+    assert internals.tree_unflatten(*internals.tree_flatten({"a": [1, (2,)]})) == {"a": [1, (2,)]}
 
 
 def test_a_running_module_is_on_the_stack():

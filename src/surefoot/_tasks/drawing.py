@@ -201,7 +201,9 @@ def write_mask(
     _check_range(path, "mask value", values, np.iinfo(np.uint16).max)
     _check_range(path, "label", labels, len(values) - 1)
     if values.max() <= np.iinfo(np.uint8).max:
-        mask = Image.fromarray(cv2.LUT(labels.astype(np.uint8, copy=False), _table(values.astype(np.uint8))))
+        stored = labels.astype(np.uint8, copy=False)
+        is_same = np.array_equal(values, np.arange(len(values)))
+        mask = Image.fromarray(stored if is_same else cv2.LUT(stored, _table(values.astype(np.uint8))))
         colours = np.zeros((256, 3), dtype=np.uint8)
         colours[values] = palette
         mask.putpalette(colours.tobytes())

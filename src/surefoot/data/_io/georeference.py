@@ -136,7 +136,7 @@ def _as_stored(path: Path) -> tuple[tuple[int, int], int]:
 
 
 def _beside(path: Path, endings: Iterable[str]) -> Path | None:
-    spellings = (spelt for ending in endings for spelt in (ending, ending.lower(), ending.upper()))
+    spellings = dict.fromkeys(spelt for one in endings for spelt in (one, one.lower(), one.upper()))
     return next(filter(isfile, (path.with_name(path.stem + ending) for ending in spellings)), None)
 
 

@@ -46,8 +46,9 @@ def convolve(
     _dense.launch(
         blocks(pixels, rows) * blocks(channels, columns),
         *(*tensors, *sizes, *ending),
-        *(depth // own_vector, side),
-        POINTWISE=side == 1 and geometry[1] == 0,
+        depth // own_vector,
+        SIDE=side,
+        BANDS=depth if depth < 8 else 0,
         IN_VECTOR=own_vector,
         VECTOR=vector,
         PIXELS=rows,
@@ -108,13 +109,16 @@ def _dense(
     features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, output: tl.tensor,
     pixels: tl.int32, vectors: tl.int32, source_height: tl.int32, source_width: tl.int32, height: tl.int32,
     width: tl.int32, stride: tl.int32, padding: tl.int32, dilation: tl.int32, adds: tl.int32,
-    activation: tl.int32, in_vectors: tl.int32, side: tl.int32,
-    POINTWISE: tl.constexpr, IN_VECTOR: tl.constexpr, VECTOR: tl.constexpr, PIXELS: tl.constexpr,
-    CHANNELS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
+    activation: tl.int32, in_vectors: tl.int32,
+    SIDE: tl.constexpr, BANDS: tl.constexpr, IN_VECTOR: tl.constexpr, VECTOR: tl.constexpr,
+    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A product of pixels by weights, whose inner axis runs over the taps and each tap's channels."""
-    channels, depth = vectors * VECTOR, in_vectors * IN_VECTOR
-    across, inner = (channels + CHANNELS - 1) // CHANNELS, side * side * depth
+    """A product of pixels by weights, whose inner axis runs over the taps and each tap's channels.
+
+    `BANDS` is the depth of an image, or 0. Each of its values costs a division, which a constant makes cheap.
+    """
+    channels, depth = vectors * VECTOR, BANDS if BANDS else in_vectors * IN_VECTOR
+    across, inner = (channels + CHANNELS - 1) // CHANNELS, SIDE * SIDE * depth
     c = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     pixel = tl.program_id(0) // across * PIXELS + tl.arange(0, PIXELS)[:, None]
     top, left, corner = _corners(pixel, source_height, source_width, height, width, stride, padding)
@@ -123,14 +127,13 @@ def _dense(
     total = tl.zeros([PIXELS, CHANNELS], bias.dtype.element_ty)
     for first in tl.range(0, inner, STEP, num_stages=STAGES):
         k, down = first + tl.arange(0, STEP)[None, :], first + tl.arange(0, STEP)[:, None]
-        inside = (pixel < pixels) & (k < inner)
-        if POINTWISE:
-            values = tl.load(origin + k, inside, 0.0)
-        else:
+        y, x, offset = 0, 0, k
+        if SIDE > 1:
             tap = k // depth
-            y, x = tap // side * dilation, tap % side * dilation
-            inside &= (top + y >= 0) & (top + y < source_height) & (left + x >= 0) & (left + x < source_width)
-            values = tl.load(origin + ((y.to(tl.int64) * source_width + x) * depth + k % depth), inside, 0.0)
+            y, x = tap // SIDE * dilation, tap % SIDE * dilation
+            offset = (y.to(tl.int64) * source_width + x) * depth + k % depth
+        inside = (top + y >= 0) & (top + y < source_height) & (left + x >= 0) & (left + x < source_width)
+        values = tl.load(origin + offset, inside & (pixel < pixels) & (k < inner), 0.0)
         taps = tl.load(filters + down, (down < inner) & (c < channels), 0.0)
         total = tl.dot(values.to(taps.dtype), taps, total, input_precision="ieee", out_dtype=total.dtype)
 
