@@ -29,6 +29,7 @@ CONFIGS = {
         "resnet101": "pspnet/pspnet_r101b-d8_4xb2-80k_cityscapes-512x1024.py",
         "mobilenetv2_100": "mobilenet_v2/mobilenet-v2-d8_pspnet_4xb2-80k_cityscapes-512x1024.py",
     },
+    "upernet": {"resnet50c": "upernet/upernet_r50_4xb2-80k_cityscapes-512x1024.py"},
 }
 
 

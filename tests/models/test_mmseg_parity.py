@@ -101,7 +101,9 @@ def test_same_setup_and_logits(name, backbone, monkeypatch):
     assert_same_setup(name, model, peer)
 
     # The peer's LR-ASPP needs a 49x49 map. The first size gives it 2x2 windows, the second 1x1.
-    sizes = {"lraspp": [(521, 555), (392, 400)], "pspnet": [(57, 76)]}.get(name, [(131, 205), (128, 160)])
+    sizes = {"lraspp": [(521, 555), (392, 400)], "pspnet": [(57, 76)], "upernet": [(64, 96)]}.get(
+        name, [(131, 205), (128, 160)]
+    )
     if name == "icnet" and backbone != "resnet18c":  # The others differ from it only in the backbone.
         sizes = [(99, 141)]
     randomise(peer, torch.randn(2, 3, *sizes[-1]))

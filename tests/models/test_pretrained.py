@@ -104,7 +104,6 @@ def test_one_bad_tensor_stops_the_load(key, tensor, message, tmp_path):
     ("pretrained", "message"),
     [
         ("resnet18.a1_in1", "Did you mean 'resnet18.a1_in1k'"),
-        ("resnet50d.ra2_in1k", "unknown backbone 'resnet50d'"),
         ("resnet18c", "publishes no weights"),
         ("absent.safetensors", "no such file"),
         ("absent/folder/weights", "no such file"),

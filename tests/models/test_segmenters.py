@@ -20,6 +20,8 @@ SIZES = {
     "icnet": [(8, 12), (5, 7), (8, 12)],
     "lraspp": [(32, 48)],
     "pspnet": [(8, 12), (8, 12)],
+    "unet": [(32, 48)],
+    "upernet": [(16, 24), (4, 6)],
     "vit_segmenter": [(32, 48)],
 }
 every_model = pytest.mark.parametrize("name", SIZES)
@@ -27,7 +29,13 @@ every_model = pytest.mark.parametrize("name", SIZES)
 
 @cache
 def small(name):
-    return create_model(name, 7, backbone={"pspnet": "resnet18c", "vit_segmenter": "test_vit"}.get(name))
+    options = {
+        "pspnet": {"backbone": "resnet18c"},
+        "unet": {"backbone": "test_efficientnet", "decoder_channels": (8, 8, 8, 8)},
+        "upernet": {"backbone": "test_efficientnet", "channels": 8},
+        "vit_segmenter": {"backbone": "test_vit"},
+    }
+    return create_model(name, 7, **options.get(name, {}))
 
 
 def outline(name, num_classes, **options):
@@ -139,8 +147,10 @@ def test_backbone_parameters_are_those_of_the_timm_network(name):
     [
         ("fastscnn", 3, {}, "Did you mean 'fast_scnn'"),
         ("pspnet", 3, {"backbon": "resnet50"}, "Did you mean 'backbone'"),
-        ("pspnet", 3, {"backbone": "mobilenetv2"}, "Did you mean 'mobilenetv2_100'"),
-        ("icnet", 3, {"backbone": "mobilenetv2_100"}, "unknown backbone"),
+        ("pspnet", 3, {"backbone": "resnet18cc"}, "Did you mean 'resnet18c'"),
+        ("icnet", 3, {"backbone": "test_vit"}, "test_vit cannot be dilated.*\n.*unet or upernet"),
+        ("unet", 3, {"decoder_channels": ()}, "1 to 5 widths"),
+        ("unet", 3, {"decoder_channels": (8, 0)}, "decoder_channels is 0"),
         ("fast_scnn", 3, {"pretrained": "resnet18"}, "a model that has it: icnet, lraspp, pspnet"),
         ("icnet", 3, {"pretrained": True}, "pretrained must be of type str"),
         ("icnet", 3, {"auxiliary": "no"}, "auxiliary must be of type bool"),

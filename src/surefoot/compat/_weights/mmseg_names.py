@@ -126,6 +126,15 @@ _RULES: dict[str, _Rules] = {
         *_RESNET,
         *_MOBILENET_V2,
     ],
+    "upernet": [
+        (r"^head\.psp_modules\.(\d)\.1", r"head.body.pyramid.branches.\1"),
+        (r"^head\.bottleneck", "head.body.pyramid.merge"),
+        (r"^head\.lateral_convs", "head.body.lateral"),
+        (r"^head\.fpn_convs", "head.body.output"),
+        (r"^head\.fpn_bottleneck", "head.body.merge"),
+        *_RESNET,
+        (r"^backbone\.", "backbone.body."),
+    ],
 }
 
 

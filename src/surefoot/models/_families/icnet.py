@@ -1,18 +1,24 @@
 """ICNet (Zhao et al., 2018)."""
 
+from contextlib import ExitStack, suppress
 from os import PathLike
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot.errors import InputError
 from surefoot.models._published import CITYSCAPES, RESNET50
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
-from surefoot.models.layers import ConvNorm, FCNHead, PyramidPooling, create_backbone
+from surefoot.models.layers import ConvNorm, FCNHead, PyramidPooling
+from surefoot.models.layers._backbones import backbone_among
 from surefoot.models.layers._heads import auxiliary_head
 from surefoot.ops import resize_bilinear
 
-BACKBONES = ("resnet18c", "resnet50c", "resnet101c", "resnet18", "resnet50", "resnet101")
+# These are dilated as in mmsegmentation, and any other by timm.
+BACKBONES = ("resnet18c", "resnet50c", "resnet101c", "resnet18", "resnet34", "resnet50", "resnet101")
 
 
 class ICNet(Segmenter):
@@ -27,21 +33,23 @@ class ICNet(Segmenter):
         auxiliary: bool = True,
         in_channels: Count = 3,
     ) -> None:
-        resnet = create_backbone(
-            backbone, pretrained, dilated=True, choices=BACKBONES, in_channels=in_channels
-        )
+        network = backbone_among(BACKBONES, backbone, pretrained, in_channels, dilated=True)
         super().__init__(
-            num_classes, backbone=resnet.name, auxiliary=auxiliary, **channels_option(in_channels)
+            num_classes, backbone=network.name, auxiliary=auxiliary, **channels_option(in_channels)
         )
-        self.backbone = resnet
-        resnet.maxpool.ceil_mode = True
+        self.backbone = network
+        self._medium = network.strides.index(8)
+        if network.name in BACKBONES:
+            network.maxpool.ceil_mode = True
+        else:
+            _halve_after(network, self._medium, in_channels)
         self.fine = nn.Sequential(
             ConvNorm(in_channels, 32, 3, stride=2),
             ConvNorm(32, 32, 3, stride=2),
             ConvNorm(32, 64, 3, stride=2),
         )
-        self.project_medium = ConvNorm(resnet.channels[1], 256, 1)
-        self.pyramid = PyramidPooling(resnet.channels[3], 512, 512, input_first=False)
+        self.project_medium = ConvNorm(network.channels[self._medium], 256, 1)
+        self.pyramid = PyramidPooling(network.channels[-1], 512, 512, input_first=False)
         self.project_coarse = ConvNorm(512, 256, 1)
         self.medium_fusion = CascadeFusion(256, 256)
         self.fine_fusion = CascadeFusion(128, 64)
@@ -51,9 +59,14 @@ class ICNet(Segmenter):
                 self._add_auxiliary_head(auxiliary_head(128, 128, num_classes), weight=0.4)
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        resnet = self.backbone
-        medium = resnet.layer2(resnet.layer1(resnet.stem(_halve(images))))
-        coarse = self.pyramid(resnet.layer4(resnet.layer3(_halve(medium))), activation="relu")
+        network = self.backbone
+        if network.name in BACKBONES:
+            medium = network.layer2(network.layer1(network.stem(_halve(images))))
+            last = network.layer4(network.layer3(_halve(medium)))
+        else:
+            stages = network(_halve(images))
+            medium, last = stages[self._medium], stages[-1]
+        coarse = self.pyramid(last, activation="relu")
         fused, from_coarse = self.medium_fusion(self.project_coarse(coarse), self.project_medium(medium))
         fused, from_medium = self.fine_fusion(fused, self.fine(images))
         return fused, [from_coarse, from_medium]
@@ -75,6 +88,34 @@ class CascadeFusion(nn.Module):
 def _halve(x: Tensor) -> Tensor:
     """Bilinear scaling by exactly 0.5, which is the mean of each 2x2 block. A side of 1 stays 1."""
     return F.avg_pool2d(x, (min(2, x.shape[2]), min(2, x.shape[3])))
+
+
+def _halve_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return _halve(inputs[0]), *inputs[1:]
+
+
+@torch.no_grad()
+def _halve_after(network: Any, stage: int, in_channels: int) -> None:
+    """timm runs all stages in one call, so a trial finds the layer that reads this one."""
+    calls: list[tuple[nn.Module, Any]] = []
+    image = torch.zeros(1, in_channels, 64, 64)
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if list(layer.parameters()):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda *call: calls.append(call)))
+        medium = network.eval()(image)[stage]
+    readers = [layer for layer, inputs in calls if inputs and inputs[0] is medium]
+    with suppress(IndexError, RuntimeError):
+        readers[0].register_forward_pre_hook(_halve_input)
+        if network(image)[-1].shape[3] == medium.shape[3] // 2:
+            network.train()
+            return
+    raise InputError(
+        f"icnet cannot halve the maps of {network.name} after its first stage at stride 8",
+        argument="backbone",
+        value=network.name,
+        hint="Choose a ResNet, RegNet, ConvNeXt, EfficientNet or MobileNet, or use unet or upernet.",
+    )
 
 
 register_model(

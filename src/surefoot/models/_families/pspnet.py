@@ -7,10 +7,15 @@ from torch import Tensor
 from surefoot.models._published import ON_RESNET50
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
-from surefoot.models.layers import FCNHead, PyramidPooling, create_backbone
+from surefoot.models.layers import FCNHead, PyramidPooling
+from surefoot.models.layers._backbones import backbone_among
 from surefoot.models.layers._heads import SegmentationHead
 
-BACKBONES = ("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet50", "resnet101", "mobilenetv2_100")
+# These are dilated as in mmsegmentation, and any other by timm.
+BACKBONES = (
+    *("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet34", "resnet50", "resnet101"),
+    "mobilenetv2_100",
+)
 
 
 class PSPNet(Segmenter):
@@ -26,9 +31,7 @@ class PSPNet(Segmenter):
         in_channels: Count = 3,
         align_corners: bool = False,
     ) -> None:
-        network = create_backbone(
-            backbone, pretrained, dilated=True, choices=BACKBONES, in_channels=in_channels
-        )
+        network = backbone_among(BACKBONES, backbone, pretrained, in_channels, dilated=True)
         super().__init__(
             num_classes, backbone=network.name, auxiliary=auxiliary, **channels_option(in_channels)
         )

@@ -23,13 +23,14 @@ from surefoot.models._pretrained import (
     with_input_channels,
 )
 from surefoot.models.layers._freezing import Wiring, freeze_norms, parameters_behind
+from surefoot.ops import resize_bilinear
 
 STRIDES = (4, 8, 16, 32)
 
 # A file of weights for one of these needs no name. The first is the default.
-_RECOGNISED = ("resnet50", "resnet18", "resnet34", "resnet101", "resnet152")
+RECOGNISED = ("resnet50", "resnet18", "resnet34", "resnet101", "resnet152")
 _DILATED = (
-    *("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet50", "resnet101"),
+    *("resnet50c", "resnet18c", "resnet101c", "resnet18", "resnet34", "resnet50", "resnet101"),
     *("mobilenetv2_100", "tf_mobilenetv3_large_100", "mobilenetv3_large_100"),
 )
 # The layers that only classification uses, in timm's ResNets and MobileNets.
@@ -42,7 +43,6 @@ _ANY_SIZE: tuple[dict[str, Any], ...] = (
 _TRIAL_SIZE = (96, 128)
 
 
-@torch.inference_mode(False)  # The trial run needs autograd.
 def create_backbone(
     name: str | None = None,
     pretrained: str | PathLike | None = None,
@@ -61,7 +61,8 @@ def create_backbone(
         name: One of `timm.list_models()`. By default the one that `pretrained` is for, or else ResNet-50.
         pretrained: A timm name, ``hf-hub:OWNER/NAME``, such a repository's folder, or a file of weights.
         freeze: Fix the batch norms, and the layers up to stride 4.
-        dilated: Stay at stride 8, as mmsegmentation's ResNets and MobileNets do. There are only those.
+        dilated: Stay at stride 8, and give the stages at their own sizes. The usual ResNets and MobileNets
+            are dilated as in mmsegmentation, and others by timm's `output_stride`.
         choices: The names to allow. The first is the default.
         in_channels: The images' bands. Unless 3, the pretrained first layer is adapted, and never frozen.
 
@@ -81,41 +82,70 @@ def create_backbone(
     """
     if freeze and dilated:
         raise bad_argument("create_backbone", "freeze", freeze, "False for a dilated backbone")
+    candidates = choices or (_DILATED if dilated else RECOGNISED)
+    return backbone_among(candidates, name, pretrained, in_channels, freeze, dilated, only=bool(choices))
+
+
+@torch.inference_mode(False)  # The trial run needs autograd.
+def backbone_among(
+    candidates: Sequence[str],
+    name: str | None,
+    pretrained: str | PathLike | None,
+    in_channels: int,
+    freeze: bool = False,
+    dilated: bool = False,
+    only: bool = False,
+    may_tile: bool = False,
+) -> Any:
+    """`candidates` start with the default, and are recognised from a file. With `only`, no other will do.
+
+    With `may_tile`, a model that takes only one size of image becomes a `TiledBackbone`.
+    """
     check_channels("create_backbone", in_channels)
-    candidates = choices or (_DILATED if dilated else _RECOGNISED)
+    ours = [each for each in candidates if dilated and each in _DILATED]
 
     def check(each: str | None, source: str | None) -> None:
-        if each is not None and (choices or dilated) and each not in candidates:
+        if each is not None and only and each not in candidates:
             raise _unknown_name("backbone", each, candidates, source)
-        if each is not None:
-            check_name(each, dilated)
+        if each is not None and each not in ours:
+            check_name(each, ours)
 
-    for each in (name, *(choices or ())):
+    def build(chosen: str) -> Any:
+        if chosen in ours:
+            return _body(chosen, True, in_channels)
+        try:
+            return _build(DilatedBackbone if dilated else PyramidBackbone, chosen, freeze, in_channels)
+        except InputError:
+            if not may_tile:
+                raise
+        return _build(TiledBackbone, chosen, freeze, in_channels)
+
+    for each in (name, *(candidates if only else ())):
         check(each, None)
     if pretrained is None:
-        return _build(name or candidates[0], dilated, freeze, in_channels)
+        return build(name or candidates[0])
 
     check(hub_architecture(pretrained), str(pretrained))  # before a download
     checkpoint = read_checkpoint(pretrained)
     check(checkpoint.architecture, str(pretrained))
     weights = checkpoint.weights
-    name = name or checkpoint.architecture or _nearest(weights, candidates, dilated)[0]
-    backbone = _build(name, dilated, freeze, in_channels)
-    body = backbone if dilated else backbone.body
+    name = name or checkpoint.architecture or _nearest(weights, candidates, ours)[0]
+    backbone = build(name)
+    body = backbone if name in ours else backbone.body
     own = body.state_dict()
-    kept = with_input_channels(_without_classifier(weights, own, dilated), own, in_channels)
-    if misfits(kept, own) and not dilated:
+    kept = with_input_channels(_without_classifier(weights, own, name in ours), own, in_channels)
+    if misfits(kept, own) and name not in ours:
         import timm
 
         with torch.device("meta"):
             classifier = timm.create_model(name)
-        kept = _without_classifier(updated_names(weights, classifier), own, dilated)
+        kept = _without_classifier(updated_names(weights, classifier), own, False)
         kept = with_input_channels(kept, own, in_channels)
     if faults := misfits(kept, own):
-        nearest, fits = _nearest(weights, candidates, dilated)
+        nearest, fits = _nearest(weights, candidates, ours)
         if fits:
             hint = f"They are for {nearest}: set backbone={nearest!r}, or leave backbone out."
-        elif choices or dilated:
+        elif only:
             names = ", ".join(candidates)
             hint = f"Pass the complete weights of one of these, with timm's tensor names: {names}."
         else:
@@ -138,22 +168,56 @@ class PyramidBackbone(nn.Module):
         super().__init__()
         self.name, self.body, self.strides = name, body, list(STRIDES)
         strides, channels = body.feature_info.reduction(), body.feature_info.channels()
-        self._stages = [*(_nearest_stage(strides, stride) for stride in STRIDES[:-1]), len(strides) - 1]
+        self.level_strides, self.level_channels = strides, channels
+        self.stages = [*(_nearest_stage(strides, stride) for stride in STRIDES[:-1]), len(strides) - 1]
         self._channels_last = getattr(body, "output_fmt", None) == "NHWC"
-        self.channels = [channels[stage] for stage in self._stages]
-        self.has_fine_stage = strides[self._stages[0]] <= STRIDES[0]
+        self.channels = [channels[stage] for stage in self.stages]
+        self.has_fine_stage = strides[self.stages[0]] <= STRIDES[0]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         stages, results = self.levels(images), []
-        for stage, stride in zip(self._stages, STRIDES, strict=True):
+        for stage, stride in zip(self.stages, STRIDES, strict=True):
             maps = stages[stage]
             size = (images.shape[2] // stride, images.shape[3] // stride)
             results.append(maps if maps.shape[2:] == size else F.interpolate(maps, size, mode="bilinear"))
         return results
 
+    def stretched(self, images: Tensor) -> Tensor:
+        """Sides become multiples of the coarsest stride, so that no stage pads, crops or refuses them."""
+        unit = self.level_strides[-1]
+        return resize_bilinear(images, [(side + unit - 1) // unit * unit for side in images.shape[2:]])
+
     def levels(self, images: Tensor) -> list[Tensor]:
         """Every stage at its own size, as `(N, C, h, w)`."""
         return [maps.permute(0, 3, 1, 2) if self._channels_last else maps for maps in self.body(images)]
+
+
+class DilatedBackbone(PyramidBackbone):
+    """Gives every stage, at its own size."""
+
+    def __init__(self, name: str, body: Any) -> None:
+        super().__init__(name, body)
+        self.strides, self.channels = self.level_strides, self.level_channels
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        return self.levels(self.stretched(images))
+
+
+class TiledBackbone(PyramidBackbone):
+    """For a model that takes one size. Images are padded and cut into tiles, whose maps are joined again."""
+
+    def levels(self, images: Tensor) -> list[Tensor]:
+        (tall, wide), (height, width) = self.body.pretrained_cfg["input_size"][1:], images.shape[2:]
+        rows, columns = (height + tall - 1) // tall, (width + wide - 1) // wide
+        padded = F.pad(images, (0, columns * wide - width, 0, rows * tall - height))
+        tiles = padded.unflatten(3, (columns, wide)).unflatten(2, (rows, tall)).permute(0, 2, 4, 3, 5, 1)
+        levels = []
+        for maps in super().levels(tiles.flatten(0, 2).permute(0, 3, 1, 2)):
+            _, channels, h, w = maps.shape
+            joined = maps.unflatten(0, (-1, rows, columns)).permute(0, 1, 4, 2, 5, 3)
+            joined = joined.reshape(-1, rows * h, columns * w, channels).permute(0, 3, 1, 2)
+            levels.append(joined[:, :, : (height * h + tall - 1) // tall, : (width * w + wide - 1) // wide])
+        return levels
 
 
 def _nearest_stage(strides: list[int], wanted: int) -> int:
@@ -161,13 +225,11 @@ def _nearest_stage(strides: list[int], wanted: int) -> int:
     return min(reversed(range(len(strides))), key=lambda stage: abs(math.log2(strides[stage] / wanted)))
 
 
-def check_name(name: str, dilated: bool = False) -> None:
+def check_name(name: str, others: Sequence[str] = ()) -> None:
     import timm
 
-    if name in (known := _DILATED if dilated else timm.list_models()):
+    if name in (known := [*others, *timm.list_models()]):
         return
-    if dilated:
-        raise _unknown_name("backbone", name, known)
     allowed = "a name in timm.list_models()"
     if timm.is_model(name):
         hint = "That names weights: pass it as pretrained."
@@ -179,18 +241,22 @@ def check_name(name: str, dilated: bool = False) -> None:
     )
 
 
-def _build(name: str, dilated: bool, freeze: bool, in_channels: int) -> Any:
+def _build(kind: type[PyramidBackbone], name: str, freeze: bool, in_channels: int) -> Any:
     from surefoot.models.layers._fusing import fuse_norms
 
-    if dilated:
-        return _body(name, dilated, in_channels)
+    options = {"output_stride": 8} if (dilated := kind is DilatedBackbone) else {}
     try:
-        backbone = PyramidBackbone(name, _body(name, dilated, in_channels)).eval()
+        backbone = kind(name, _body(name, False, in_channels, **options)).eval()
         with torch.enable_grad():
             wiring = Wiring(backbone, torch.zeros(1, in_channels, *_TRIAL_SIZE))
+        if dilated and (stride := round(_TRIAL_SIZE[1] / wiring.outputs[-1].shape[3])) != 8:
+            raise ValueError(f"it ends at stride {stride}")  # Many models ignore the option.
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         hint = "Choose one that does, such as a ResNet, ConvNeXt, EfficientNet, Swin or ViT."
         problem = f"timm's {name} gives no feature maps for images of any size ({error})"
+        if dilated:
+            hint = "Choose a ResNet, RegNet, ConvNeXt, EfficientNet or MobileNet, or use unet or upernet."
+            problem = f"timm's {name} cannot be dilated to stay at stride 8 ({str(error) or 'it refuses'})"
         raise InputError(problem, argument="backbone", value=name, hint=hint) from error
 
     # DDP expects a gradient for every parameter that asks for one.
@@ -207,28 +273,30 @@ def _build(name: str, dilated: bool, freeze: bool, in_channels: int) -> Any:
     return backbone.train()
 
 
-def _body(name: str, dilated: bool, in_channels: int = 3) -> nn.Module:
-    """The module that holds timm's tensors."""
+def _body(name: str, is_ours: bool, in_channels: int = 3, **more: Any) -> nn.Module:
+    """The module that holds timm's tensors: one of our dilated ones, or timm's own."""
     import timm
 
-    if dilated:
+    if is_ours:
         from surefoot.models.layers._dilated import DilatedMobileNet, DilatedResNet
 
         return (DilatedResNet if name.startswith("resnet") else DilatedMobileNet)(name, in_channels)
     for options in _ANY_SIZE:
         with suppress(TypeError):
-            return timm.create_model(name, features_only=True, in_chans=in_channels, **options)
-    return timm.create_model(name, features_only=True, in_chans=in_channels)
+            return timm.create_model(name, features_only=True, in_chans=in_channels, **options, **more)
+    return timm.create_model(name, features_only=True, in_chans=in_channels, **more)
 
 
-def _nearest(weights: Mapping[str, Tensor], candidates: Sequence[str], dilated: bool) -> tuple[str, bool]:
+def _nearest(
+    weights: Mapping[str, Tensor], candidates: Sequence[str], ours: Sequence[str]
+) -> tuple[str, bool]:
     """The first candidate with the fewest misfits, and whether it has none."""
     counts = {}
     for name in candidates:
         with torch.device("meta"):
-            own = _body(name, dilated).state_dict()
+            own = _body(name, name in ours).state_dict()
         counts[name] = len(
-            misfits(with_input_channels(_without_classifier(weights, own, dilated), own, 3), own)
+            misfits(with_input_channels(_without_classifier(weights, own, name in ours), own, 3), own)
         )
         if not counts[name]:
             return name, True
@@ -236,10 +304,10 @@ def _nearest(weights: Mapping[str, Tensor], candidates: Sequence[str], dilated: 
 
 
 def _without_classifier(
-    weights: Mapping[str, Tensor], own: Mapping[str, Tensor], dilated: bool
+    weights: Mapping[str, Tensor], own: Mapping[str, Tensor], is_ours: bool
 ) -> dict[str, Tensor]:
     """A classifier's tensors under the names in `own`, less those of the parts that a backbone lacks."""
-    if dilated:
+    if is_ours:
         return {key: tensor for key, tensor in weights.items() if not key.startswith(_CLASSIFIER)}
     # timm's feature extractors put `model.` before a name, or turn its first dot into an underscore.
     plain = {key.removeprefix("model.").replace(".", "_"): key for key in own}

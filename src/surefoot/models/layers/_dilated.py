@@ -12,20 +12,25 @@ from surefoot.models.layers._conv_norm import conv_norm_act, not_keeping
 from surefoot.models.layers._fusing import FusedBasicBlock, FusedBottleneck, fuse_norms
 from surefoot.nn import BatchNormAct
 
-_DEPTHS = {"resnet18": (2, 2, 2, 2), "resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
+_DEPTHS = {
+    "resnet18": (2, 2, 2, 2),
+    "resnet34": (3, 4, 6, 3),
+    "resnet50": (3, 4, 6, 3),
+    "resnet101": (3, 4, 23, 3),
+}
 
 
 class DilatedResNet(nn.Module):
     """Gives the outputs of the four stages. Tensors keep timm's names.
 
     Args:
-        name: ``resnet18``, ``resnet50`` or ``resnet101``; a final ``c`` swaps the 7x7 stem for three 3x3s.
+        name: ``resnet`` and a depth of 18, 34, 50 or 101; a final ``c`` swaps the 7x7 stem for three 3x3s.
     """
 
     def __init__(self, name: str, in_channels: int = 3) -> None:
         super().__init__()
         self.name, self.strides = name, [4, 8, 8, 8]
-        basic = name.startswith("resnet18")
+        basic = name.startswith(("resnet18", "resnet34"))
         source = resnet.ResNet(
             FusedBasicBlock if basic else LeanBottleneck,
             _DEPTHS[name.removesuffix("c")],
