@@ -105,3 +105,13 @@ def test_steps_and_predictions_are_captured(name, streets, tmp_path):
     trained = surefoot.load(tmp_path, device="cuda")
     for _ in range(3):
         assert_close(trained.predict(image, probabilities=True), expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_only_large_images_are_slid_over(tiny, streets, tmp_path):
+    surefoot.train("vit_segmenter", streets, tmp_path / "run", **ONE_STEP | tiny, window=192, eval_every=0)
+    usual = surefoot.load(tmp_path / "run", device="cpu")
+    for side, inference in ((256, "whole"), (288, "sliding")):
+        image = torch.randint(256, (side, side, 3), dtype=torch.uint8).numpy()
+        forced = surefoot.load(tmp_path / "run", device="cpu", inference=inference)
+        assert_close(usual.predict(image, probabilities=True), forced.predict(image, probabilities=True))

@@ -47,7 +47,8 @@ MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in 
 
 _AUXILIARY_WEIGHT = 0.4
 _SIDE_SHOWN = 2048
-_WINDOWS_WHOLE = 2  # With inference=auto, an image with the pixels of more is slid over.
+# With inference=auto, an image is slid over if it has more pixels than each of these.
+_WINDOWS_WHOLE, _PIXELS_ALWAYS_WHOLE = 2, 256 * 256
 _MOST_VALUES_IN_FLIGHT = 2**26  # Of an image that is still held while the next is predicted.
 _MOST_BYTES_CACHED_UNASKED = 2 * 2**30
 
@@ -286,7 +287,8 @@ class Segmentation(ImageTask):
 
     def _inference(self, size: Sequence[int]) -> str:
         asked, pixels = self.settings.inference, math.prod(size)
-        most = _WINDOWS_WHOLE * math.prod(self.settings.window) if asked == "auto" else MOST_PIXELS_WHOLE
+        usual = max(_WINDOWS_WHOLE * math.prod(self.settings.window), _PIXELS_ALWAYS_WHOLE)
+        most = usual if asked == "auto" else MOST_PIXELS_WHOLE
         return "sliding" if asked == "sliding" or pixels > min(most, MOST_PIXELS_WHOLE) else "whole"
 
     def _logit_bands(self, images: list[np.ndarray]) -> Iterator[tuple[slice, Tensor]]:

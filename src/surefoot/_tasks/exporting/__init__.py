@@ -6,6 +6,7 @@ before and after it are joined on, and the file is compared with `predict` befor
 
 import json
 from copy import deepcopy
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -66,7 +67,7 @@ def _refuse_what_cannot_export(task: Task, out: Path) -> None:
         problem = f"{task.spec.name} works on sparse voxels, for which ONNX has no operators"
         hint = "Run it with `surefoot predict`, or from Python with surefoot.load(run).predict(points)."
         raise InputError(problem, hint=hint)
-    if getattr(task.settings, "inference", "whole") != "whole":
+    if getattr(task.settings, "inference", "whole") == "sliding":
         hint = "Add inference=whole, and cut large images up before giving them to the file."
         raise InputError("the run uses sliding windows, which cannot be exported", hint=hint)
     if getattr(task.settings, "has_tta", False):
@@ -84,7 +85,11 @@ def _refuse_what_cannot_export(task: Task, out: Path) -> None:
 def _on_the_cpu(task: Task) -> Task:
     world = World(choose_device("cpu"))
     model = deepcopy(task.model).to(world.device).eval()
-    return type(task)(task.spec, model, task.settings, task.description, world, task.terminal)
+    settings = task.settings
+    if getattr(settings, "inference", None) == "auto":
+        settings, (tall, wide) = replace(settings, inference="whole"), settings.window
+        task.terminal.warn(f"the file sees each image whole, so cut up those far larger than {tall} x {wide}")
+    return type(task)(task.spec, model, settings, task.description, world, task.terminal)
 
 
 def _listed(values: Any) -> str:
