@@ -4,7 +4,8 @@
     python -m benchmarks.boxes nms iou-small              # the rows that start with these names
     python -m benchmarks.boxes cpu                        # the rows for one CPU thread
 
-The ratio is for deferred checks. mmcv's IoU is wrong for some pairs, so results need only nearly agree.
+The ratio is for deferred checks, except for the small calls, where it is for the default, immediate ones.
+mmcv's IoU is wrong for some pairs, so results need only nearly agree.
 """
 
 import argparse
@@ -53,6 +54,7 @@ class Row(NamedTuple):
     prepare: Callable[[str], Work]  # Takes the device.
     least_speedup: float = 0
     aim: float = 0
+    is_small: bool = False
 
 
 def scattered(count: int, extent: float = 1024) -> Tensor:
@@ -178,7 +180,7 @@ GPU_ROWS = {
     "iou-anchors": Row("IoU, 500 boxes x 785,664 anchors", iou_with_anchors, 60, 90),
     "iou-scattered": Row("IoU, 8192 x 8192 scattered", partial(iou, scattered, 8192, 8192), 12, 40),
     "iou-overlapping": Row("IoU, 8192 x 8192 overlapping", partial(iou, overlapping, 8192, 8192), 25, 40),
-    "iou-small": Row("IoU, 100 x 2000", partial(iou, scattered, 100, 2000), 0.7, 1.5),
+    "iou-small": Row("IoU, 100 x 2000", partial(iou, scattered, 100, 2000), 1, 2, True),
     "match": Row("Matching, 500 boxes x 785,664 anchors", matching, 50, 200),
     "nms-2k": Row("NMS of 2,000", partial(nms, 2000), 2, 5),
     "nms-20k": Row("NMS of 20,000", partial(nms, 20_000), 30, 100),
@@ -186,9 +188,9 @@ GPU_ROWS = {
     "nms-million": Row("NMS of 1,000,000 scattered", nms_of_a_million),
     "roi-contiguous": Row("RoIAlign, forward + backward", partial(roi_align, torch.contiguous_format), 2, 4),
     "roi-channels-last": Row("The same, channels-last", partial(roi_align, torch.channels_last), 2, 4),
-    "points-scan": Row("Points in boxes, 115,000 x 50", partial(containment, 115_000, 50)),
+    "points-scan": Row("Points in boxes, 115,000 x 50", partial(containment, 115_000, 50), 1, 2, True),
     "points-large": Row("Points in boxes, 1,000,000 x 256", partial(containment, 10**6, 256)),
-    "points-first": Row("First box of points, 115,000 x 50", first_box),
+    "points-first": Row("First box of points, 115,000 x 50", first_box, 1, 2, True),
 }
 CPU_ROWS = {
     "cpu-scattered": Row("IoU, 2000 x 2000 scattered", partial(iou, scattered, 2000, 2000), 200),
@@ -233,7 +235,7 @@ def add_row(table: Table, row: Row, mmcv: Mmcv, device: str) -> None:
     with deferred_checks():
         deferred = cost(work.ours, device)
     immediate = cost(work.ours, device)
-    speedup = peer_milliseconds / deferred.milliseconds
+    speedup = peer_milliseconds / (immediate if row.is_small else deferred).milliseconds
     disagrees = agreement < LEAST_AGREEMENT
     cells = [
         *(f"{value:,.3f}" for value in (peer_milliseconds, deferred.milliseconds, immediate.milliseconds)),

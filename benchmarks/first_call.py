@@ -3,7 +3,7 @@
     python -m benchmarks.first_call [OPERATOR ...] [--device cpu|cuda]
 
 The clock starts once torch and Surefoot are imported and CUDA is up. It includes importing Triton or Numba.
-The processes run side by side, one to a core.
+The processes start side by side, and are timed one at a time.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from benchmarks.measure import alone
 from surefoot import ops
 
 MOST_SECONDS = 5
@@ -61,10 +62,11 @@ def print_seconds_here(name: str, device: str) -> None:
     with_backward(torch.neg, inputs.scores)  # Starts torch's own autograd threads.
     wait = torch.get_device_module(device).synchronize
     wait()
-    started = time.perf_counter()
-    CALLS[name](inputs)
-    wait()
-    print(time.perf_counter() - started)
+    with alone():
+        started = time.perf_counter()
+        CALLS[name](inputs)
+        wait()
+        print(time.perf_counter() - started)
 
 
 def seconds_in_fresh_process(name: str, device: str) -> float | None:

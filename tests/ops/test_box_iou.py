@@ -133,12 +133,14 @@ def check_sparse_and_dense_rows_agree_with_pairs(device):
         torch.cat([scattered(127, 600.0), scattered(4, 5.0)]),
     )
     a, b = a.to(device), b.to(device)
+    small = ops.box_iou_rotated(a[-10:], b[-40:])
     with pytest.MonkeyPatch.context() as patch:
         if "surefoot.ops._boxes.gpu_iou" in sys.modules:  # Give so small a matrix the tiles of a large one.
             patch.setattr("surefoot.ops._boxes.gpu_iou._PROGRAMS_WANTED", 1)
+            patch.setattr("surefoot.ops._boxes.gpu_iou._MOST_SMALL_TILES", 0)
         matrix = ops.box_iou_rotated(a, b)
     pairs = ops.box_iou_rotated(a.repeat_interleave(len(b), 0), b.repeat(len(a), 1), aligned=True)
-    assert torch.equal(matrix.flatten(), pairs)
+    assert torch.equal(matrix.flatten(), pairs) and torch.equal(matrix[-10:, -40:], small)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 
 import surefoot
 from tests.guard.test_deferred_kernel import SAMPLES, compare_with_the_cpu
-from tests.ops import test_nms_and_matching as nms
+from tests.ops import test_fused_detection as fused
 from tests.ops import test_pointpillars_kernels as pointpillars
 from tests.ops.specs import SPECS
 from tests.ops.specs.sparse import convolution, voxels
@@ -42,8 +42,11 @@ def launch_every_kernel(target):
             runs.check_sample(op, None)
         for op, sample in RARER_KERNELS.items():
             runs.check_sample(op, sample)
-        nms.check_sorted_by_place(12)
         pointpillars.check_kernels("cpu")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("surefoot.ops._boxes.gpu_iou._MOST_SMALL_TILES", 0)
+            runs.check_sample("box_iou_rotated", "matrix iof")
+        fused.check_every_kernel("cpu")
         compare_with_the_cpu("cpu", SAMPLES[:1])
 
 

@@ -1,11 +1,10 @@
 """What tracing and reports ask of the GPU. None of it starts CUDA in a process that has not."""
 
 from collections.abc import Iterable
-from functools import lru_cache
 
 import torch
 
-from surefoot._runtime.internals import is_stream_capturing, raw_stream, spin_gpu, storage_at
+from surefoot._runtime.internals import is_stream_capturing, spin_gpu
 
 in_use = torch.cuda.is_initialized  # False in a forked worker, which must leave the GPU alone.
 
@@ -17,22 +16,6 @@ def is_capturing() -> bool:
 
 def current() -> int | None:
     return torch.cuda.current_device() if in_use() else None
-
-
-def wait_for_stream(device: int) -> None:
-    _current_stream(device, raw_stream(device)).synchronize()
-
-
-@lru_cache(maxsize=256)
-def _current_stream(device: int, _handle: int) -> torch.cuda.Stream:
-    """Making the Python object costs more than the wait."""
-    return torch.cuda.current_stream(device)
-
-
-def view_of_pinned(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The same bytes as a tensor on the GPU, whose kernels reach pinned memory at the host's address."""
-    storage = storage_at(pinned.data_ptr(), device, pinned.nbytes)
-    return torch.empty(0, dtype=pinned.dtype, device=device).set_(storage).view(pinned.shape)
 
 
 def wait_for_everything(devices: Iterable[int] = ()) -> None:

@@ -1,7 +1,7 @@
 """Every private name of torch, torchvision and Triton that Surefoot uses. No other module names one.
 
 Any release may change them, so `tests/runtime/test_internals.py` pins what each must do. Those on hot paths
-are bound once, with no wrapper. Nothing here imports Triton, torchvision or torch's compiler.
+are bound once, with no wrapper. Importing this imports neither Triton, torchvision nor torch's compiler.
 """
 
 import sys
@@ -70,6 +70,22 @@ DirectLaunch = Callable[[int, int, Sequence[Any]], None]
 
 def triton_only_compiles(run_options: dict[str, Any]) -> bool:
     return bool(run_options.get("warmup"))
+
+
+def triton_first_steps() -> list[Callable[[], Any]]:
+    """What Triton does once in a process, before it compiles or loads a kernel. Any thread may do each."""
+    from triton.runtime import cache, driver
+
+    return [cache.triton_key, lambda: driver.active]
+
+
+def build_launcher(types: Sequence[str]) -> None:
+    """Put the launcher for parameters of these types into the cache of one of `CHECKED_TRITONS`."""
+    from triton.backends.nvidia import driver
+
+    source = driver.make_launcher({}, dict(enumerate(types)), None)
+    where = driver.library_dirs(), driver.include_dirs, driver.libraries
+    driver.compile_module_from_src(source, "__triton_launcher", *where)
 
 
 def direct_launcher(binary: Any) -> DirectLaunch:

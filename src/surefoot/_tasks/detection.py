@@ -1,7 +1,7 @@
 """What the tasks with boxes share: calling a detector, and checking what it returns."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot._engine.task import Legend, Task
+from surefoot._engine.transfers import Input
 from surefoot._engine.user_code import call_loss, unexpected
 from surefoot._tasks.drawing import class_colour
 from surefoot.errors import InputError
@@ -22,6 +23,7 @@ class Detection(Task):
 
     targets = "objects"
     box_width: ClassVar[int]
+    least_side: ClassVar[float | None] = None  # Thinner rotated boxes are dropped.
 
     def losses(self, raw: object) -> dict[str, Tensor]:
         """The model's terms, with their sum or the user's function of them as "loss"."""
@@ -33,32 +35,49 @@ class Detection(Task):
             return {**terms, "loss": call_loss(self.custom_loss, expected, dict(terms))}
         return dict(terms) if "loss" in terms else {"loss": torch.stack([*terms.values()]).sum(), **terms}
 
-    def detect(self, inputs: Tensor, trial: Sequence[Tensor] = (), **limits: Any) -> list[Detections]:
+    def network_inputs(self, given: Tensor) -> tuple[Tensor, Tensor]:
+        """What the network takes for a batch on the device, and enough of that for a trial run."""
+        return given, given[:1]
+
+    def detect(self, batch: Input, **limits: Any) -> list[Detections]:
         """Each sample's own, best first and on the CPU. The model gets those `limits` that it names."""
-        settings, name = self.settings, self.spec.name
+        return self.start_detecting(batch, **limits)()
+
+    def start_detecting(self, batch: Input, **limits: Any) -> Callable[[], list[Detections]]:
+        """`detect`, up to where it waits for the GPU. Call the result for the rest."""
+        settings, count = self.settings, len(batch)
         limits = {key: value for key, value in limits.items() if key in self._keywords}
         limits |= {"score_threshold": settings.score_threshold, "nms_threshold": settings.nms_threshold}
-        raw = self.network(inputs, trial=trial, **limits)
+        pending = self.graphs.submit(self._run_network, batch, **limits)
+        return lambda: [self._best_first(one) for one in self._per_sample(pending.result(), count)]
+
+    def _run_network(self, batch: Tensor, **limits: Any) -> Any:
+        inputs, trial = self.network_inputs(batch)
+        return self.network(inputs, trial=[trial], **limits)
+
+    def _per_sample(self, raw: object, count: int) -> list[Detections]:
         if isinstance(raw, Detections) and raw.boxes.ndim == 3:
-            raw = Detections(*(field.cpu() for field in raw)).per_sample()
-        if not (isinstance(raw, list) and [type(one) for one in raw] == [Detections] * len(inputs)):
-            raise unexpected(
-                name, raw, f"{self.contract} They are a padded batch, or a list with one a sample."
-            )
-        plain = ((field.detach().cpu() for field in one) for one in raw)
-        found = [Detections(boxes.float(), scores.float(), labels) for boxes, scores, labels in plain]
-        for boxes, scores, labels in found:
-            if boxes.shape[1:] != (self.box_width,) or not scores.shape == labels.shape == boxes.shape[:1]:
-                shapes = ", ".join(str(tuple(field.shape)) for field in (boxes, scores, labels))
-                problem = f"returned a sample's boxes, scores and labels in the shapes {shapes}"
-                raise InputError(
-                    problem, source=name, hint=f"They must be (K, {self.box_width}), (K,) and (K,)."
-                )
-            if labels.is_floating_point() or ((labels < 0) | (labels >= len(self.classes))).any():
-                raise InputError(
-                    f"returned labels that are not all in 0..{len(self.classes) - 1}", source=name
-                )
-        return [select(one, one.scores.argsort(descending=True, stable=True)) for one in found]
+            raw = raw.per_sample()
+        if not (isinstance(raw, list) and [type(one) for one in raw] == [Detections] * count):
+            expected = f"{self.contract} They are a padded batch, or a list with one a sample."
+            raise unexpected(self.spec.name, raw, expected)
+        return raw
+
+    def _best_first(self, found: Detections) -> Detections:
+        """In NumPy, whose small operations cost a fraction of torch's."""
+        name, classes = self.spec.name, len(self.classes)
+        boxes, scores = (field.float().numpy(force=True) for field in found[:2])
+        if boxes.shape[1:] != (self.box_width,) or not scores.shape == found.labels.shape == boxes.shape[:1]:
+            shapes = ", ".join(str(tuple(field.shape)) for field in found)
+            problem = f"returned a sample's boxes, scores and labels in the shapes {shapes}"
+            raise InputError(problem, source=name, hint=f"They must be (K, {self.box_width}), (K,) and (K,).")
+        labels = None if found.labels.is_floating_point() else found.labels.numpy(force=True)
+        if labels is None or ((labels < 0) | (labels >= classes)).any():
+            raise InputError(f"returned labels that are not all in 0..{classes - 1}", source=name)
+        rows = np.argsort(-scores, kind="stable")
+        if self.least_side is not None:
+            rows = rows[(np.minimum(boxes[:, 2], boxes[:, 3]) >= self.least_side)[rows]]
+        return Detections(*(torch.from_numpy(field.take(rows, 0)) for field in (boxes, scores, labels)))
 
     @cached_property
     def _keywords(self) -> Iterable[str]:

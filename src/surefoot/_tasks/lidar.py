@@ -292,8 +292,7 @@ class LidarDetection(Detection):
         points = staging(shape, clouds[0].dtype, self.device)
         for rows, cloud in zip(points.numpy(), clouds, strict=True):
             rows[: len(cloud)], rows[len(cloud) :] = cloud, math.nan
-        points = points.to(self.device, non_blocking=True)
-        found = self.detect(points, [points[:1]], max_detections=most, candidates=self.settings.candidates)
+        found = self.detect(points, max_detections=most, candidates=self.settings.candidates)
         return [
             self.inputs.restored(select(one, slice(most)), scan)
             for one, scan in zip(found, batch, strict=True)

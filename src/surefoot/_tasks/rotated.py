@@ -1,7 +1,7 @@
 """Detection of rotated boxes, in images of any size."""
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Writer
+from surefoot._engine.transfers import staging
 from surefoot._engine.user_code import Source
-from surefoot._tasks.detection import Detection, above, select
+from surefoot._tasks.detection import Detection, above
 from surefoot._tasks.drawing import draw_boxes, side_by_side
 from surefoot._tasks.image_bands import (
     ImageSettings,
@@ -42,7 +43,6 @@ _LARGEST_DEFAULT_CROP = 1024
 _LONGEST_OBJECT = 512  # Half of a tile.
 _MOST_ROWS_UNNEEDED = 1024  # Padding costs next to nothing, while each new shape costs a CUDA graph.
 _PIXELS_A_BATCH = {"cuda": 2**22, "cpu": 2**20}
-_LEAST_SIDE = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
 _PANEL_SIDES = (480, 800)
 _LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects to specks.
 
@@ -163,6 +163,7 @@ class RotatedDetection(ImageTask, Detection):
     name, noun = "rotated", "image"
     settings_type = RotatedSettings
     box_width = 5
+    least_side = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
     contract = (
         "In training, a detector takes normalised images (N, 3, H, W), boxes (N, G, 5) and labels "
         "(N, G) padded with -1, and returns a dict of losses. Otherwise it takes the images with the "
@@ -240,32 +241,51 @@ class RotatedDetection(ImageTask, Detection):
         """Best first, in each image's pixels and on the CPU."""
         if batch[0].resized is None:
             return [detect(self, batch[0].image, lambda done, total: None)]
-        parts = [
-            one.resized[top:bottom, left:right]
-            for one in batch
-            for left, top, right, bottom in one.tiling.windows
-        ]
-        tiles, results = self.detect_tiles(parts, batch[0].tiling), []
+        return self._merged(batch, self.detect_tiles(_tiles_of(batch), batch[0].tiling))
+
+    def start_batch(self, batch: Sequence[Tiled], probabilities: bool) -> Callable[[], list[Any]] | None:
+        if not self.graphs.is_on or batch[0].resized is None:
+            return None
+        if len(parts := _tiles_of(batch)) > self._at_once(size := batch[0].padded_size):
+            return None
+        queued = self._start_tiles(parts, size)
+        return lambda: self._merged(batch, iter(queued()))
+
+    def _merged(self, batch: Sequence[Tiled], tiles: Iterator[Detections]) -> list[Detections]:
+        results = []
         for loaded in batch:
             own = list(islice(tiles, len(loaded.tiling.windows)))
             found = merge_tiles(own, loaded.tiling, self.settings.nms_threshold)
-            found.boxes[:, :4] /= self.settings.factor
+            found.boxes.numpy()[:, :4] /= self.settings.factor
             results.append(with_data(found, loaded.missing))
         return results
 
     def detect_tiles(self, parts: Sequence[np.ndarray], tiling: Tiling) -> Iterator[Detections]:
-        size = _padded_size(tiling)
-        at_once = max(1, _PIXELS_A_BATCH[self.device.type] // math.prod(size))
+        """Each group of tiles is queued before the one ahead of it is waited for."""
+        at_once = self._at_once(size := _padded_size(tiling))
+        ahead: Callable[[], list[Detections]] = list
         for first in range(0, len(parts), at_once):
-            group = parts[first : first + at_once]
-            tiles = np.empty((len(group), *size, self.bands.count), self.bands.dtype)
-            for tile, part in zip(tiles, group, strict=True):
-                height, width = part.shape[:2]
-                tile[:height, :width] = part
-                tile[height:] = tile[:, width:] = self.bands.padding
-            images = self.normalize(torch.from_numpy(tiles).to(self.device))
-            for found in self.detect(images, [corner_of(images)]):
-                yield select(found, found.boxes[:, 2:4].amin(1) >= _LEAST_SIDE)
+            queued = self._start_tiles(parts[first : first + at_once], size)
+            yield from ahead()
+            ahead = queued
+        yield from ahead()
+
+    def _at_once(self, size: tuple[int, int]) -> int:
+        return max(1, _PIXELS_A_BATCH[self.device.type] // math.prod(size))
+
+    def _start_tiles(
+        self, parts: Sequence[np.ndarray], size: tuple[int, int]
+    ) -> Callable[[], list[Detections]]:
+        tiles = staging((len(parts), *size, self.bands.count), self.bands.dtype, self.device)
+        for tile, part in zip(tiles.numpy(), parts, strict=True):
+            height, width = part.shape[:2]
+            tile[:height, :width] = part
+            tile[height:] = tile[:, width:] = self.bands.padding
+        return self.start_detecting(tiles)
+
+    def network_inputs(self, given: Tensor) -> tuple[Tensor, Tensor]:
+        images = self.normalize(given)
+        return images, corner_of(images)
 
     def why_not_scored(self, dataset: Any, split: str) -> str | None:
         if all(sample.difficult.all() for sample in dataset.split(split)):
@@ -301,6 +321,14 @@ class RotatedDetection(ImageTask, Detection):
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return BoxWriter(self, inputs, out)
+
+
+def _tiles_of(batch: Sequence[Tiled]) -> list[np.ndarray]:
+    return [
+        one.resized[top:bottom, left:right]
+        for one in batch
+        for left, top, right, bottom in one.tiling.windows
+    ]
 
 
 def _is_on_nodata(polygon: np.ndarray, image: Windows) -> bool:

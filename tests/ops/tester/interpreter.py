@@ -5,11 +5,14 @@ import os
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from typing import NamedTuple
 
 import numpy as np
 import torch
+
+from surefoot._runtime.compiling import held
 
 
 class Launch(NamedTuple):
@@ -76,6 +79,9 @@ def _interpret_kernels():
 
 
 def _run(kernel, programs, arguments, constants, limits):
+    if held.launches is not None:  # As at a first call, so that reading a result too soon shows.
+        held.launches.append(partial(_run, kernel, programs, arguments, constants, limits))
+        return
     pointers = arguments[: len(kernel.pointers)]
     _extents[:] = [_extent(tensor) for tensor in pointers if tensor is not None and tensor.numel()]
     dtypes = tuple(None if tensor is None else tensor.dtype for tensor in pointers)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot._guard import gpu
 from surefoot._runtime.internals import has_storage, no_subclass_hooks, unseen_by_modes
+from surefoot._runtime.pinned import view_of_pinned, wait_for_stream
 
 Span = tuple[float, float]  # Both are NaN if any value is.
 
@@ -61,7 +61,7 @@ class _Board:
             self.fetched = torch.empty(
                 (_SLOTS, _SLOT_BYTES), dtype=torch.uint8, device="cpu", pin_memory=self.gpu is not None
             )
-            self.written = self.fetched if self.gpu is None else gpu.view_of_pinned(self.fetched, device)
+            self.written = self.fetched if self.gpu is None else view_of_pinned(self.fetched, device)
         self.slots: dict[tuple[int, torch.dtype], tuple[tuple[Tensor, ...], Tensor]] = {}
 
     def ask(self, number: int, tensor: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class _Board:
 
     def fetch(self) -> None:
         if self.gpu is not None:
-            gpu.wait_for_stream(self.gpu)
+            wait_for_stream(self.gpu)
 
 
 class _Boards(threading.local):

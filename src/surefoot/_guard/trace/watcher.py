@@ -19,6 +19,7 @@ from surefoot._guard.trace.measuring import tensors_in, unobserved
 from surefoot._guard.trace.operators import Kind, Role, kind_of, pick
 from surefoot._guard.trace.recorder import Recorder
 from surefoot._runtime.internals import EagerMode, no_subclass_hooks
+from surefoot._runtime.pinned import wait_for_stream
 
 _MOST_MEASURED_IN_A_LIST = 8
 _IGNORED, _FOREIGN, _COMPUTES, _MOVES = Role.IGNORED, Role.FOREIGN, Role.COMPUTES, Role.MOVES
@@ -117,6 +118,6 @@ class Watcher(EagerMode):
     def _wait(self, call: Write, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if tensor.is_cuda and not gpu.is_capturing():
-                gpu.wait_for_stream(tensor.get_device())
+                wait_for_stream(tensor.get_device())
                 self.blame.last_sound = call
                 return

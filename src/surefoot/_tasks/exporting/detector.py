@@ -28,7 +28,7 @@ from surefoot._tasks.exporting.script import (
 )
 from surefoot._tasks.exporting.substitutes import Substituting, traceable
 from surefoot._tasks.exporting.tracing import PREFIX, Step, surround, trace
-from surefoot._tasks.rotated import _LEAST_SIDE, _STRIDE
+from surefoot._tasks.rotated import _STRIDE
 from surefoot.structures import Detections
 
 _EXAMPLE_STRIDES, _EXAMPLE_POINTS = (11, 13), 5003
@@ -50,7 +50,7 @@ def convert(task: Any) -> onnx.ModelProto:
         example, axes = torch.zeros(task.bands.count, rows, _STRIDE, columns, _STRIDE), [1, 3]
         given, filling, image = pixels.taken(task, "image", "height, width")
         before, limits = [*filling, _from_pixels(task, image)], {}
-        divisors[:4], least_side = settings.factor, _LEAST_SIDE
+        divisors[:4], least_side = settings.factor, task.least_side
     else:
         example, axes = torch.zeros(1, _EXAMPLE_POINTS, len(task.inputs.mean)), [1]
         step, given = scans.before(task)

@@ -135,11 +135,10 @@ class RotatedDetector(nn.Module):
 
     def _losses(self, images: Tensor, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
         levels, samples, rpn = self._levels(images), self._count("samples", images), self.proposer
-        grid = rpn._grid(levels)
-        proposals = rpn._propose(levels, *grid, self._count("proposals", images))
+        proposals = rpn._propose(levels, self._count("proposals", images))
         # The head goes first, since it matches the boxes as they were given, and so names a bad one rightly.
         head = self.head.losses(levels, proposals, boxes, labels, samples)
-        return with_total(rpn._losses(levels, *grid, boxes, labels, samples // 2) | head)
+        return with_total(rpn._losses(levels, boxes, labels, samples // 2) | head)
 
     @torch.no_grad()
     def _detect(

@@ -78,11 +78,15 @@ class AnchorGenerator:
         shapes = self.base_anchors().to(levels[0].device) if base_anchors is None else base_anchors
         return self._anchors(self._cells(levels), shapes)
 
-    def _cells(self, levels: Sequence[Tensor]) -> Cells:
-        sizes, device = [(maps.shape[2], maps.shape[3]) for maps in levels], levels[0].device
+    def _sizes(self, levels: Sequence[Tensor]) -> list[tuple[int, int]]:
+        sizes = [(maps.shape[2], maps.shape[3]) for maps in levels]
         if any(((h + 1) // 2, (w + 1) // 2) != coarse for (h, w), coarse in pairwise(sizes)):
             allowed = "maps that are each half as large as the one before, rounded up"
             raise bad_argument("AnchorGenerator", "levels", f"of sizes {sizes}", allowed)
+        return sizes
+
+    def _cells(self, levels: Sequence[Tensor]) -> Cells:
+        sizes, device = self._sizes(levels), levels[0].device
         (height, width), shrink = sizes[0], 2 ** torch.arange(len(levels), device=device)
         extents = torch.stack([width + shrink - 1, height + shrink - 1], -1) // shrink[:, None]
         counts = extents[:, 0] * extents[:, 1]

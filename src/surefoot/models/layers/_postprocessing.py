@@ -18,6 +18,7 @@ from surefoot._runtime.arguments import (
 )
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.ops import nms_mask
+from surefoot.ops._boxes.batched import fused_survivors
 from surefoot.ops._boxes.labels import PADDING
 from surefoot.structures import Detections
 
@@ -62,6 +63,8 @@ def best_survivors(
     Returns:
         The `(B, min(most, N))` rows that are kept, best first, and which of them are not padding.
     """
+    if boxes.is_cuda:
+        return fused_survivors(boxes, scores, groups, valid, iou_threshold, most)
     batch, count, width = boxes.shape
     sample = torch.arange(batch, device=boxes.device)[:, None]
     groups = torch.where(valid, groups * batch + sample, -1)
@@ -118,8 +121,9 @@ def multiclass_nms(
     check_size(source, "max_detections", max_detections, 0)
     boxes, labels = boxes.to(arithmetic_dtype(boxes)), labels.long()
     rows, real = best_survivors(boxes, scores, labels, valid, iou_threshold, max_detections)
+    padding = ~real
     return Detections(
-        take(boxes, rows).masked_fill(~real[..., None], 0),
-        take(scores, rows).masked_fill(~real, 0),
-        take(labels.expand_as(scores), rows).masked_fill(~real, PADDING),
+        take(boxes, rows).masked_fill_(padding[..., None], 0),
+        take(scores, rows).masked_fill_(padding, 0),
+        take(labels.expand_as(scores), rows).masked_fill_(padding, PADDING),
     )

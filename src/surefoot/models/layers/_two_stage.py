@@ -18,9 +18,10 @@ from surefoot.models.layers._assigners import (
     random_sample,
 )
 from surefoot.models.layers._blocks import glorot_initialised, initialise_predictor
-from surefoot.models.layers._coders import BoxCoder, DeltaXYWHACoder, axis_aligned_around
+from surefoot.models.layers._coders import BoxCoder, DeltaXYWHACoder, MidpointOffsetCoder, axis_aligned_around
 from surefoot.models.layers._postprocessing import best_survivors, check_size, first, multiclass_nms, take
 from surefoot.ops import convert_boxes, roi_align_rotated
+from surefoot.ops._proposals import best_anchors, corrected_boxes
 from surefoot.structures import Detections
 
 _RPN = "RegionProposalNetwork"
@@ -74,6 +75,7 @@ class RegionProposalNetwork(nn.Module):
         self.axis_aligned, self.nms_threshold, self.beta = axis_aligned, nms_threshold, beta
         self.register_buffer("shapes", anchor_generator.base_anchors())
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
+        self.relu = nn.ReLU(inplace=True)
         self.predict = nn.Linear(channels, len(self.shapes) * (1 + coder.size))
         initialise_predictor(self.conv)
         initialise_predictor(self.predict)
@@ -85,7 +87,7 @@ class RegionProposalNetwork(nn.Module):
             `(B, K, 5)` `boxes`, best first and with no gradient, and which are `valid`, not padding.
         """
         check_size(_RPN, "count", count, 1)
-        return self._propose(levels, *self._grid(levels), count)
+        return self._propose(levels, count)
 
     def losses(
         self, levels: Sequence[Tensor], boxes: Tensor, labels: Tensor, count: int
@@ -98,7 +100,7 @@ class RegionProposalNetwork(nn.Module):
         """
         check_count(_RPN, "count", count, 1)
         boxes, labels = checked_targets(_RPN, boxes, labels, len(levels[0]), 5, self.num_classes)
-        return self._losses(levels, *self._grid(levels), boxes, labels, count)
+        return self._losses(levels, boxes, labels, count)
 
     def _grid(self, levels: Sequence[Tensor]) -> tuple[Cells, Tensor]:
         """The levels' cells, and the anchors on those."""
@@ -106,27 +108,37 @@ class RegionProposalNetwork(nn.Module):
         return cells, self.anchor_generator._anchors(cells, self.shapes)
 
     @torch.no_grad()
-    def _propose(self, levels: Sequence[Tensor], cells: Cells, anchors: Tensor, count: int) -> Proposals:
+    def _propose(self, levels: Sequence[Tensor], count: int) -> Proposals:
         predicted = self._predict_everywhere(levels)
+        fuses = predicted.is_cuda and type(self.coder) in (DeltaXYWHACoder, MidpointOffsetCoder)
+        choose = self._fused_candidates if fuses else self._candidates
+        boxes, compared, scores, level, valid = choose(predicted, levels, count)
+        kept, valid = best_survivors(compared, scores, level, valid, self.nms_threshold, count)
+        return Proposals(put_aside(take(boxes, kept), valid), valid)
+
+    def _candidates(self, predicted: Tensor, levels: Sequence[Tensor], count: int) -> tuple[Tensor, ...]:
+        """Each level's best boxes, those that NMS compares, their logits and levels, and which are valid."""
+        cells, anchors = self._grid(levels)
         rows = self._best_of_each_level(predicted[..., 0], levels, cells, count)
         best = take(predicted, rows).float()
-        scores, boxes = best[..., 0], self.coder.decode(best[..., 1:], anchors[rows])
+        boxes = self.coder.decode(best[..., 1:], anchors[rows])
         valid = ~(boxes[..., 3] < _LEAST_SIDE)
         if self.training:  # The loss shows a divergence, and a loss scaler must be able to skip the step.
             valid &= best.isfinite().all(-1)
-        level = cells.level[rows // len(self.shapes)]
-        kept, valid = best_survivors(self._compared(boxes), scores, level, valid, self.nms_threshold, count)
-        return Proposals(put_aside(take(boxes, kept), valid), valid)
+        return boxes, self._compared(boxes), best[..., 0], cells.level[rows // len(self.shapes)], valid
+
+    def _fused_candidates(
+        self, predicted: Tensor, levels: Sequence[Tensor], count: int
+    ) -> tuple[Tensor, ...]:
+        sizes = self.anchor_generator._sizes(levels)
+        pyramid = ([h * w for h, w in sizes], int(count), *sizes[0], float(self.anchor_generator.stride))
+        rules = (_weights(self.coder), _LEAST_SIDE, bool(self.axis_aligned), self.training)
+        return best_anchors(predicted, self.shapes, *pyramid, *rules)
 
     def _losses(
-        self,
-        levels: Sequence[Tensor],
-        cells: Cells,
-        anchors: Tensor,
-        boxes: Tensor,
-        labels: Tensor,
-        count: int,
+        self, levels: Sequence[Tensor], boxes: Tensor, labels: Tensor, count: int
     ) -> dict[str, Tensor]:
+        cells, anchors = self._grid(levels)
         counts = class_counts(labels, self.num_classes)
         owner, positive, negative = _ANCHOR_ASSIGNER(self._compared(boxes), anchors)
         sample = random_sample(positive, negative, take(counts, owner), count, _POSITIVE_ANCHORS)
@@ -143,7 +155,7 @@ class RegionProposalNetwork(nn.Module):
 
     def _predict_everywhere(self, levels: Sequence[Tensor]) -> Tensor:
         """`(B, anchors, 1 + deltas)`, with the logit first."""
-        hidden = (self.conv(maps).relu_().permute(0, 2, 3, 1).flatten(1, 2) for maps in levels)
+        hidden = (self.relu(self.conv(maps)).permute(0, 2, 3, 1).flatten(1, 2) for maps in levels)
         return self._by_anchor(torch.cat([self.predict(each) for each in hidden], 1)).flatten(1, 2)
 
     def _predict_at(self, levels: Sequence[Tensor], cells: Cells, rows: Tensor) -> Tensor:
@@ -250,10 +262,17 @@ class RoIHead(nn.Module):
         # Scores add up to 1, so only so many classes of a proposal can pass.
         possible = math.ceil(1 / max(score_threshold, 1 / self.num_classes))
         scores, labels = logits.softmax(-1)[..., :-1].topk(min(possible, self.num_classes))
-        boxes = _CODER.decode(deltas.take_along_dim(labels[..., None], 2), proposals.boxes[:, :, None])
+        if deltas.is_cuda:
+            boxes = corrected_boxes(deltas, labels, proposals.boxes, _weights(_CODER))
+        else:
+            boxes = _CODER.decode(deltas.take_along_dim(labels[..., None], 2), proposals.boxes[:, :, None])
         valid = proposals.valid[..., None] & ~(scores <= score_threshold)  # NaN goes on, to be reported.
         boxes, scores, labels, valid = (each.flatten(1, 2) for each in (boxes, scores, labels, valid))
         return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=valid)
+
+
+def _weights(coder: BoxCoder) -> list[float]:
+    return [float(getattr(coder, f"{name}_weight", 1)) for name in ("shift", "scale", "angle")]
 
 
 def _pool(

@@ -1,26 +1,45 @@
 """IoU matrices and aligned IoU in Triton."""
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
+from surefoot._runtime.compiling import compiled_together
 from surefoot._runtime.launch import UnfusedKernel, blocks, power_of_two
 from surefoot.ops._boxes.gpu_overlap import overlap
 from surefoot.ops._boxes.gpu_table import (
     BLOCK,
+    box_fields,
+    checked_box,
     extents,
     extents_meet,
     joint_extents,
     load_boxes,
     make_table,
     pop_first,
+    widen,
 )
 
 _PROGRAMS_WANTED = 16384
 _MOST_ROWS = 128
 _REGISTERS = 168
+# Up to so many tiles, a launch costs more than working out each box's fields again in every tile.
+_MOST_SMALL_TILES, _SMALL_ROWS = 4096, 8
 
 
 def pairwise_overlap(a: Tensor, b: Tensor, over_first: bool, result: Tensor, record: Tensor) -> None:
+    m, n = result.shape
+    if 0 < (tiles := blocks(m, _SMALL_ROWS) * blocks(n, 32)) <= _MOST_SMALL_TILES:
+        _small_pairwise.launch(
+            tiles, a.contiguous(), b.contiguous(), result, record, m, n,
+            WIDTH=a.shape[1], OVER_FIRST=over_first, ROWS=_SMALL_ROWS, warps=1,
+        )  # fmt: skip
+    else:
+        _through_table(a, b, over_first, result, record)
+
+
+@compiled_together
+def _through_table(a: Tensor, b: Tensor, over_first: bool, result: Tensor, record: Tensor) -> None:
     table, length, start_b = make_table(a, b, result.dtype, record)
     m, n = result.shape
     tiles = blocks(n, BLOCK)
@@ -36,6 +55,7 @@ def pairwise_overlap(a: Tensor, b: Tensor, over_first: bool, result: Tensor, rec
     )
 
 
+@compiled_together
 def aligned_overlap(a: Tensor, b: Tensor, over_first: bool, result: Tensor, record: Tensor) -> None:
     table, length, start_b = make_table(a, b, result.dtype, record)
     constants = {"CUBOIDS": a.shape[1] == 7, "OVER_FIRST": over_first, "BLOCK": BLOCK}
@@ -96,6 +116,39 @@ def _pairwise(
                 near ^= lowest
                 rounds -= 1
         first += 32
+
+
+@triton.jit
+def _fields_of(
+    boxes: tl.tensor, row: tl.tensor, count: tl.tensor, record: tl.tensor, skipped: tl.tensor,
+    reports: tl.tensor, real: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    given: tl.tuple = ()
+    for column in tl.static_range(WIDTH):
+        given += (widen(tl.load(boxes + row * WIDTH + column, row < count, 0.0)),)
+    return box_fields(checked_box(given, record, skipped + row, reports, WIDTH), real, WIDTH)
+
+
+@UnfusedKernel
+def _small_pairwise(
+    a: tl.tensor, b: tl.tensor, result: tl.tensor, record: tl.tensor, m: tl.int32, n: tl.int32,
+    WIDTH: tl.constexpr, OVER_FIRST: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With no table. A warp's lanes hold 32 boxes of b, and hand each other `ROWS` boxes of a in turn."""
+    real: tl.constexpr = result.dtype.element_ty
+    tiles, lane = tl.cdiv(n, 32), tl.arange(0, 32)
+    first, left = tl.program_id(0) // tiles * ROWS, tl.program_id(0) % tiles * 32
+    stop = tl.minimum(first + ROWS, m)
+    each_a = _fields_of(a, first + lane, stop, record, 0, left == 0, real, WIDTH)
+    each_b = _fields_of(b, left + lane, n, record, m, first == 0, real, WIDTH)
+    row = 0
+    while first + row < stop:
+        box: tl.tuple = ()
+        for field in tl.static_range(14 if WIDTH == 7 else 12):
+            box += (tl.gather(each_a[field], tl.full([32], row, tl.int32), 0),)
+        values = overlap(box, each_b, WIDTH == 7, OVER_FIRST)
+        tl.store(result + ((first + row) * n + left + lane), values, left + lane < n)
+        row += 1
 
 
 @UnfusedKernel

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from surefoot._runtime.compiling import compiled_together
 from surefoot._runtime.launch import Kernel, UnfusedKernel, blocks
 from surefoot.ops._boxes.checks import result_dtype
 from surefoot.ops._boxes.gpu_overlap import overlap
@@ -28,6 +29,7 @@ _LAST_INDEX = tl.constexpr(2**33 - 1)
 _ANCHORS = 32
 
 
+@compiled_together
 def match(
     targets: Tensor,
     anchors: Tensor,

@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from surefoot._runtime.compiling import compiled_together, release_launches
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, UnfusedKernel, blocks, on_rocm
 from surefoot._runtime.layout import arithmetic_dtype
-from surefoot.ops._boxes.gpu_order import best_first, kept_rows, ranks_by_place
+from surefoot.ops._boxes.gpu_order import best_first, both_orders, kept_rows, list_best
 from surefoot.ops._boxes.gpu_overlap import overlap
 from surefoot.ops._boxes.gpu_table import (
     extents,
@@ -33,6 +34,7 @@ _LEAST_A_STAGE, _MOST_A_STAGE = 2**14, 2**17
 _ROUNDS_TO_ONE = 1 - 2**-25  # In float32. No IoU is above that.
 
 
+@compiled_together
 def suppress(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, most: int, record: Tensor
 ) -> Tensor:
@@ -40,20 +42,52 @@ def suppress(
     return rows if most == boxes.shape[0] else rows[:most]
 
 
+@compiled_together
 def survivors(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, record: Tensor
 ) -> Tensor:
     order, kept = _verdicts(boxes, scores, groups, threshold, boxes.shape[0], record)
+    release_launches()
     return torch.empty_like(kept).scatter_(0, order, kept)
+
+
+@compiled_together
+def best_survivors(
+    boxes: Tensor, scores: Tensor, groups: Tensor, valid: Tensor, threshold: float, rows: Tensor,
+    real: Tensor, record: Tensor,
+) -> None:  # fmt: skip
+    """Fill `(B, K)` `rows` and `real`. `boxes` are flat, and the other inputs `(B, N)`."""
+    batch, count = scores.shape
+    given = boxes, scores, groups
+    boxes, scores = boxes.new_empty(boxes.shape), scores.new_empty(batch, count)
+    groups = rows.new_empty(batch, count)
+    _set_apart.launch(
+        blocks(len(boxes), 256),
+        *(*given, valid, boxes, scores, groups, *given[2].stride(), batch, count),
+        WIDTH=boxes.shape[1],
+        BLOCK=256,
+    )
+    orders = both_orders(boxes.view(batch, count, -1), scores, groups, valid)
+    list_best(*_judge(boxes, scores, groups, orders, threshold, len(boxes), record), valid, rows, real)
 
 
 def _verdicts(
     boxes: Tensor, scores: Tensor, groups: Tensor | None, threshold: float, most: int, record: Tensor
 ) -> tuple[Tensor, Tensor]:
+    boxes = boxes.contiguous()
+    if boxes.shape[0] >= _LEAST_TO_SORT_BY_PLACE:
+        orders = both_orders(boxes[None], scores[None], groups)
+        return _judge(boxes, scores, groups, orders, threshold, most, record)
+    order = best_first(scores)
+    return _judge(boxes, scores, groups, (order, order, None), threshold, most, record)
+
+
+def _judge(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, orders: tuple[Tensor, Tensor, Tensor | None],
+    threshold: float, most: int, record: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The rows, best first, and whether each of those is kept. They may end once `most` are."""
-    count, boxes, order = boxes.shape[0], boxes.contiguous(), best_first(scores)
-    ranks = ranks_by_place(boxes, groups, order) if count >= _LEAST_TO_SORT_BY_PLACE else None
-    rows = order if ranks is None else order[ranks]
+    count, (order, rows, ranks) = boxes.shape[0], orders
     table, length, _ = make_table(boxes, None, arithmetic_dtype(boxes), record, rows)
 
     # The tree's nodes: the boxes, then their runs of 32, then the runs of 32 of those.
@@ -92,9 +126,30 @@ def _verdicts(
         decided += stage
         if decided == count:
             return order, kept
+        release_launches()
         if kept[:decided].sum().item() >= most:
             return order[:decided], kept[:decided]
         stage = min(decided, _MOST_A_STAGE)
+
+
+@Kernel
+def _set_apart(
+    given_boxes: tl.tensor, given_scores: tl.tensor, given_groups: tl.tensor, valid: tl.tensor,
+    boxes: tl.tensor, scores: tl.tensor, groups: tl.tensor,
+    sample_stride: tl.int64, row_stride: tl.int64, batch: tl.int64, count: tl.int64,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each sample gets groups of its own. Rows that are not valid become boxes of no area."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside, sample = row < batch * count, row // count
+    counts = tl.load(valid + row, inside, 0) != 0
+    for column in tl.static_range(WIDTH):
+        tl.store(
+            boxes + row * WIDTH + column, tl.load(given_boxes + row * WIDTH + column, counts, 0.0), inside
+        )
+    tl.store(scores + row, tl.load(given_scores + row, counts, 0.0), inside)
+    group = tl.load(given_groups + sample * sample_stride + (row - sample * count) * row_stride, counts, 0)
+    tl.store(groups + row, group.to(tl.int64) + (sample << 40), inside)
 
 
 @triton.jit
@@ -124,7 +179,7 @@ def _build_tree(
     score = widen(tl.load(scores + row))
     record_fault(record, real & (score != score), box_values + row, score.to(tl.int64, bitcast=True))
 
-    rank = filled if ranks is None else tl.load(ranks + filled)
+    rank = filled if ranks is None else tl.load(ranks + row)
     tl.store(counters + nodes + leaf, _UNDECIDED)
     tl.store(counters + nodes + leaves + rank, leaf, real)
     tl.store(counters + nodes + 2 * leaves, 0, branch == 0)

@@ -5,18 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from surefoot._runtime.compiling import release_launches
 from surefoot._runtime.launch import Kernel, blocks
+from surefoot.ops._boxes.gpu_sort import LAST_KEY, sort_rows
 from surefoot.ops._boxes.gpu_table import widen
 
-# Up to here, comparing every pair in one launch is faster than the several launches of a sort.
-_MOST_TO_COUNT = 8192
+_MOST_TO_LIST = 2**17  # One program lists them.
 
 
 def best_first(scores: Tensor) -> Tensor:
-    """The rows by falling score, and by rising index among equals."""
+    """The rows by falling score, and by rising index among equals. It compares every pair."""
     count = scores.shape[0]
-    if count > _MOST_TO_COUNT:
-        return scores.argsort(descending=True, stable=True)
     order = scores.new_empty(count, dtype=torch.int64)
     _place_by_counting.launch(blocks(count, 16), scores, order, count, OWN=16, OTHERS=256)
     return order
@@ -25,56 +24,65 @@ def best_first(scores: Tensor) -> Tensor:
 def kept_rows(order: Tensor, kept: Tensor) -> Tensor:
     """`order[kept]`, in a fraction of the launches."""
     count = order.shape[0]
-    if count > _MOST_TO_COUNT * 16:
+    if count > _MOST_TO_LIST:
+        release_launches()
         return order[kept]
     listed = order.new_empty(count + 1)
     _list_kept.launch(1, order, kept, listed, count, BLOCK=4096, warps=16)
+    release_launches()
     return listed[: listed[count].item()]
 
 
-def ranks_by_place(boxes: Tensor, groups: Tensor | None, order: Tensor) -> Tensor:
-    """The ranks, sorted so that neighbours in a group stand together. It affects only the speed."""
-    keys = torch.empty_like(order)
-    # Centred on the first box, both axes can share one range, which is the faster reduction.
-    least, most = (boxes[:, :2] - boxes[:1, :2]).aminmax()
-    _z_order_keys.launch(
-        blocks(len(boxes), 256),
-        boxes,
-        groups,
-        order,
-        least,
-        most,
-        keys,
-        len(boxes),
-        boxes.shape[1],
-        BLOCK=256,
+def both_orders(
+    boxes: Tensor, scores: Tensor, groups: Tensor | None, valid: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sort each sample of dense `(B, N, ...)` inputs, with the rows that are not `valid` last.
+
+    Returns:
+        Flat rows by falling score; the same so that neighbours in a group stand together, which affects only
+        the speed; and each row's rank.
+    """
+    keys = scores.new_empty((2, *scores.shape), dtype=torch.int64)
+    sizes = (scores.numel(), boxes.shape[2])
+    _make_keys.launch(blocks(scores.numel(), 256), boxes, scores, groups, valid, keys, *sizes, BLOCK=256)
+    (order, rows), places = sort_rows(keys)
+    return order, rows, places[0]
+
+
+def list_best(order: Tensor, kept: Tensor, valid: Tensor, rows: Tensor, real: Tensor) -> None:
+    """Fill `rows` with each sample's first rows that are kept and `valid`, and mark those in `real`."""
+    _list_best.launch(
+        len(rows), order, kept, valid, rows, real, valid.shape[1], rows.shape[1], BLOCK=2048, warps=16
     )
-    return keys.argsort()
 
 
 @Kernel
-def _z_order_keys(
-    boxes: tl.tensor, groups: tl.tensor, order: tl.tensor, least: tl.tensor, most: tl.tensor, keys: tl.tensor,
+def _make_keys(
+    boxes: tl.tensor, scores: tl.tensor, groups: tl.tensor, valid: tl.tensor, keys: tl.tensor,
     count: tl.int64, width: tl.int64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Fifteen bits of the group, above the interleaved bits of x and y."""
-    rank = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row = tl.load(order + rank, rank < count, 0)
-    low, high = widen(tl.load(least)), widen(tl.load(most))
-    key = tl.zeros([BLOCK], tl.int64)
+    """The key of a place is fifteen bits of the group, above the interleaved bits of x and y."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    score = widen(_load_scores(scores, row, count))
+    bits = tl.where(score == 0, 0, score.to(tl.int64, bitcast=True))
+    by_score = tl.where(bits < 0, bits & LAST_KEY, -1 - bits)
+    by_place = tl.zeros([BLOCK], tl.int64)
     for axis in tl.static_range(2):
-        share = (widen(tl.load(boxes + row * width + axis)) - widen(tl.load(boxes + axis)) - low) / (
-            high - low
-        )
-        cell = (tl.where(share > 0, tl.minimum(share, 1.0), 0.0) * (2**24 - 1)).to(tl.int64)
+        # A float's own bits need no range. Counted from the first box, they suit a scene far from the origin.
+        offset = widen(tl.load(boxes + row * width + axis, row < count, 0.0)) - widen(tl.load(boxes + axis))
+        cell = offset.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64) >> 8 & 0xFFFFFF
         cell = (cell | (cell << 16)) & 0x0000FFFF0000FFFF
         cell = (cell | (cell << 8)) & 0x00FF00FF00FF00FF
         cell = (cell | (cell << 4)) & 0x0F0F0F0F0F0F0F0F
         cell = (cell | (cell << 2)) & 0x3333333333333333
-        key |= ((cell | (cell << 1)) & 0x5555555555555555) << axis
+        by_place |= ((cell | (cell << 1)) & 0x5555555555555555) << axis
     if groups is not None:
-        key |= (tl.load(groups + row).to(tl.int64) % 32749 & 0x7FFF) << 48
-    tl.store(keys + rank, key, rank < count)
+        by_place |= (tl.load(groups + row, row < count, 0).to(tl.int64) % 32749 & 0x7FFF) << 48
+    if valid is not None:
+        counts = tl.load(valid + row, row < count, 0) != 0
+        by_score, by_place = tl.where(counts, by_score, LAST_KEY), tl.where(counts, by_place, LAST_KEY)
+    tl.store(keys + row, by_score, row < count)
+    tl.store(keys + count + row, by_place, row < count)
 
 
 @triton.jit
@@ -115,3 +123,28 @@ def _list_kept(
         total += tl.sum(stays)
         first += BLOCK
     tl.store(listed + count, total)
+
+
+@Kernel
+def _list_best(
+    order: tl.tensor, kept: tl.tensor, valid: tl.tensor, rows: tl.tensor, real: tl.tensor, count: tl.int64,
+    most: tl.int64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    sample, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    total, first, more = 0, 0, count > 0
+    while more:
+        inside, rank = first + lane < count, sample * count + first + lane
+        row = tl.load(order + rank, inside, 0)
+        counts = tl.load(valid + row, inside, 0) != 0
+        stays = counts & (tl.load(kept + rank, inside, 0) != 0)
+        slot = total + tl.cumsum(stays.to(tl.int32)) - 1
+        tl.store(rows + sample * most + slot, row - sample * count, stays & (slot < most))
+        total += tl.sum(stays.to(tl.int32))
+        first += BLOCK
+        more = (total < most) & (tl.sum(counts.to(tl.int32)) == BLOCK)
+    done = 0
+    while done < most:
+        column = done + lane
+        tl.store(real + sample * most + column, column < total, column < most)
+        tl.store(rows + sample * most + column, 0, (column >= total) & (column < most))
+        done += BLOCK

@@ -84,20 +84,33 @@ def _fill_table(
     table: tl.tensor, a: tl.tensor, b: tl.tensor, order: tl.tensor, record: tl.tensor, count_a: tl.int64,
     count_b: tl.int64, length: tl.int64, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    real: tl.constexpr = table.dtype.element_ty
     slot = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     start_b = (count_a + BLOCK - 1) // BLOCK * BLOCK
     in_a = slot < start_b
     row = tl.where(in_a, tl.minimum(slot, count_a - 1), tl.minimum(slot - start_b, count_b - 1))
     if order is not None:
         row = tl.load(order + row)
-
     given: tl.tuple = ()
-    bad_column, bad_value = tl.full([BLOCK], -1, tl.int32), tl.zeros([BLOCK], tl.float64)
     for column in tl.static_range(WIDTH):
         value = widen(tl.load(a + row * WIDTH + column, in_a, 0.0))
         if b is not None:
             value = tl.where(in_a, value, widen(tl.load(b + row * WIDTH + column, ~in_a, 0.0)))
+        given += (value,)
+    padding = tl.where(in_a, slot >= count_a, slot - start_b >= count_b)
+    box = checked_box(given, record, tl.where(in_a, row, count_a + row), ~padding, WIDTH)
+    fields = box_fields(box, table.dtype.element_ty, WIDTH)
+    for field in tl.static_range(14 if WIDTH == 7 else 12):
+        tl.store(table + field * length + slot, fields[field])
+
+
+@triton.jit
+def checked_box(
+    given: tl.tuple, record: tl.tensor, row: tl.tensor, reports: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tuple:
+    """The float64 columns, in which a bad box has become one of no area. It is recorded where `reports`."""
+    bad_column, bad_value = tl.full(row.shape, -1, tl.int32), tl.zeros_like(given[0])
+    for column in tl.static_range(WIDTH):
+        value = given[column]
         good = tl.abs(value) < float("inf")
         if WIDTH == 4 and column >= 2:
             good &= value >= given[column - 2]
@@ -105,14 +118,16 @@ def _fill_table(
             good &= value >= 0
         first_bad = ~good & (bad_column < 0)
         bad_column, bad_value = tl.where(first_bad, column, bad_column), tl.where(first_bad, value, bad_value)
-        given += (value,)
-    position = tl.where(in_a, row, count_a + row) * WIDTH + bad_column
-    padding = tl.where(in_a, slot >= count_a, slot - start_b >= count_b)
-    record_fault(record, (bad_column >= 0) & ~padding, position, bad_value.to(tl.int64, bitcast=True))
-
+    bits = bad_value.to(tl.int64, bitcast=True)
+    record_fault(record, (bad_column >= 0) & reports, row * WIDTH + bad_column, bits)
     box: tl.tuple = ()
     for column in tl.static_range(WIDTH):
-        box += (tl.where(bad_column < 0, given[column], 0.0),)  # A bad box becomes one of no area.
+        box += (tl.where(bad_column < 0, given[column], 0.0),)
+    return box
+
+
+@triton.jit
+def box_fields(box: tl.tuple, real: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     if WIDTH == 4:
         x, y, w, h = (
             (box[0] + box[2]) / 2,
@@ -120,7 +135,7 @@ def _fill_table(
             (box[2] - box[0]) / 2,
             (box[3] - box[1]) / 2,
         )
-        cos, sin = tl.full([BLOCK], 1.0, tl.float64), tl.zeros([BLOCK], tl.float64)
+        cos, sin = tl.zeros_like(x) + 1, tl.zeros_like(x)
     else:
         x, y, w, h = box[0], box[1], box[WIDTH // 2] / 2, box[WIDTH // 2 + 1] / 2
         cos, sin = tl.cos(box[WIDTH - 1]), tl.sin(box[WIDTH - 1])
@@ -135,8 +150,10 @@ def _fill_table(
     fields: tl.tuple = (x, y, w, h, cos, sin, cos_rest, sin_rest, per_w, per_h, x_reach, y_reach)
     if WIDTH == 7:
         fields += (box[2], box[5] / 2)
+    rounded: tl.tuple = ()
     for field in tl.static_range(14 if WIDTH == 7 else 12):
-        tl.store(table + field * length + slot, fields[field].to(real))
+        rounded += (fields[field].to(real),)
+    return rounded
 
 
 @triton.jit

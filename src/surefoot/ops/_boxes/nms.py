@@ -10,7 +10,7 @@ from surefoot._runtime.arguments import FLOATS, INTEGERS, bad_argument, check_de
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._boxes.checks import run_on_boxes
 
-_OPS = {4: "nms_upright", 5: "nms_rotated", 7: "nms_bev"}
+OPS = {4: "nms_upright", 5: "nms_rotated", 7: "nms_bev"}
 _MOST_BOXES = 2**31 - 1024
 
 
@@ -98,23 +98,25 @@ def nms_mask(boxes: Tensor, scores: Tensor, iou_threshold: float, *, groups: Ten
         tensor([False,  True,  True])
     """
     check_tensor("nms_mask", "boxes", boxes, ("N", "4, 5 or 7"), FLOATS)
-    if boxes.shape[1] not in _OPS:
+    if boxes.shape[1] not in OPS:
         raise bad_argument("nms_mask", "boxes", f"{boxes.shape[1]} wide", "4, 5 or 7 wide")
-    _check(boxes.shape[1], boxes, scores, iou_threshold, groups)
+    check_arguments(boxes.shape[1], boxes, scores, iou_threshold, groups)
     return _nms_mask(boxes.detach(), scores.detach(), float(iou_threshold), groups)
 
 
 def _suppress(
     width: int, boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None, max_kept: int | None
 ) -> Tensor:
-    _check(width, boxes, scores, threshold, groups)
+    check_arguments(width, boxes, scores, threshold, groups)
     if max_kept is not None and (not hasattr(max_kept, "__index__") or max_kept < 0):
-        raise bad_argument(_OPS[width], "max_kept", max_kept, "a count of at least 0, or None")
+        raise bad_argument(OPS[width], "max_kept", max_kept, "a count of at least 0, or None")
     return _nms(boxes.detach(), scores.detach(), float(threshold), groups, max_kept)
 
 
-def _check(width: int, boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None) -> None:
-    op = _OPS[width]
+def check_arguments(
+    width: int, boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | None
+) -> None:
+    op = OPS[width]
     check_tensor(op, "boxes", boxes, ("N", width), FLOATS)
     check_tensor(op, "scores", scores, (boxes.shape[0],), FLOATS)
     if groups is not None:
@@ -154,5 +156,5 @@ def _nms_mask(boxes: Tensor, scores: Tensor, threshold: float, groups: Tensor | 
 def _run(
     kernel: Callable[..., Tensor], boxes: Tensor, scores: Tensor, groups: Tensor | None, *limits: float
 ) -> Tensor:
-    op, groups = _OPS[boxes.shape[1]], None if groups is None else groups.contiguous()
+    op, groups = OPS[boxes.shape[1]], None if groups is None else groups.contiguous()
     return run_on_boxes(kernel, op, ("boxes", "scores"), boxes, scores.contiguous(), groups, *limits)

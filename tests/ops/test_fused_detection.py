@@ -1,0 +1,118 @@
+"""The GPU's fused steps of a detector equal the plain ones, which define them and run on the CPU."""
+
+import math
+
+import pytest
+import torch
+
+from surefoot import InputError
+from surefoot.models.layers import (
+    AnchorGenerator,
+    DeltaXYWHACoder,
+    MidpointOffsetCoder,
+    RegionProposalNetwork,
+)
+from surefoot.models.layers._postprocessing import best_survivors
+from surefoot.ops._boxes.batched import fused_survivors
+from surefoot.ops._proposals import corrected_boxes
+from tests.ops.test_nms_and_matching import clusters
+
+
+def check_survivors(device, count=20, most=12):
+    torch.manual_seed(0)
+    boxes = clusters(2 * count, 4, 3.0 * math.sqrt(count)).view(2, count, 5)
+    scores, groups = torch.randint(-3, 4, (2, count)) / 2, torch.randint(3, (count,))
+    valid = torch.rand(2, count) < torch.tensor([[0.9], [0.3]])
+    boxes[~valid], scores[~valid] = math.nan, math.nan
+    inputs = [each.to(device) for each in (boxes, scores, groups, valid)]
+    rows, real = (each.cpu() for each in fused_survivors(*inputs, 0.3, most))
+    expected, expected_real = best_survivors(boxes, scores, groups, valid, 0.3, most)
+    assert real.equal(expected_real) and rows.equal(expected * real) and not real.all()
+
+
+def check_a_valid_nan_is_named(device):
+    boxes, scores = torch.ones(2, 2, 4, device=device), torch.ones(2, 2, device=device)
+    scores[1, 0] = math.nan
+    with pytest.raises(InputError, match=r"scores\[2\] is nan"):
+        fused_survivors(boxes, scores, torch.arange(2, device=device), scores != 0, 0.5, 2)
+
+
+def check_candidates(device, coder=None, dtype=torch.float16, sizes=((5, 7), (3, 4)), count=40, batch=1):
+    torch.manual_seed(0)
+    anchors = AnchorGenerator(16, angles=(0.0,) if coder is None else (0.5,))
+    rpn = RegionProposalNetwork(4, 2, anchors, coder or MidpointOffsetCoder(), axis_aligned=coder is None)
+    levels = [torch.empty(batch, 4, *size) for size in sizes]
+    predicted = torch.randn(batch, 3 * sum(h * w for h, w in sizes), 1 + rpn.coder.size)
+    predicted[:, ::2, 0].round_()  # Ties, with zeros of both signs.
+    predicted[:, 0, :3:2], predicted[:, 1, 0], predicted[:, 1, 3:5] = math.nan, 9, -99
+    predicted = predicted.to(dtype)
+    expected = rpn._candidates(predicted, levels, count)
+    found = [each.cpu() for each in rpn.to(device)._fused_candidates(predicted.to(device), levels, count)]
+    for sample in range(batch):  # Within a level they come by index, not by score.
+        order = found[2][sample].argsort(descending=True, stable=True)
+        order = order[found[3][sample][order].argsort(stable=True)]
+        for ours, right in zip(found, expected, strict=True):
+            torch.testing.assert_close(
+                ours[sample][order], right[sample], rtol=1e-4, atol=1e-3, equal_nan=True
+            )
+
+
+def check_corrected_boxes(device):
+    torch.manual_seed(0)
+    deltas, labels = 5 * torch.randn(2, 9, 3, 5), torch.randint(3, (2, 9, 2))
+    proposals = clusters(18).view(2, 9, 5)
+    expected = DeltaXYWHACoder(10, 5, 8).decode(
+        deltas.take_along_dim(labels[..., None], 2), proposals[:, :, None]
+    )
+    found = corrected_boxes(deltas.to(device), labels.to(device), proposals.to(device), [10.0, 5.0, 8.0])
+    torch.testing.assert_close(found.cpu(), expected, rtol=1e-5, atol=1e-4)
+
+
+def check_sorting(device, count=40, run_bits=5):
+    from surefoot.ops._boxes import gpu_sort
+
+    keys = torch.randint(-9, 9, (1, 2, count)) << 59
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gpu_sort, "_RUN_BITS", run_bits)
+        order, places = (each[0].cpu() for each in gpu_sort.sort_rows(keys.to(device)))
+    assert order.equal((keys[0].argsort(stable=True) + torch.tensor([[0], [count]])).flatten())
+    assert places.equal(order.argsort())
+
+
+def check_every_kernel(device):
+    check_survivors(device, 6)
+    check_candidates(device, sizes=((3, 2),), count=7)
+    check_corrected_boxes(device)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [check_survivors, check_a_valid_nan_is_named, check_candidates, check_corrected_boxes, check_sorting],
+)
+def test_interpreted(check, interpreter):
+    interpreter.run(check, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [20, 2048, 9000])
+def test_survivors_on_a_gpu(count):
+    check_survivors("cuda", count, count // 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 1024, 30_001, 2**17 + 1])
+def test_sorting_on_a_gpu(count):
+    check_sorting("cuda", count, 10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("coder", [None, DeltaXYWHACoder(2, 3, 4)], ids=["midpoints", "deltas"])
+def test_candidates_on_a_gpu(coder, dtype):
+    check_candidates("cuda", coder, dtype, ((201, 150), (101, 75), (51, 38), (26, 19)), 2000, 2)
+
+
+@pytest.mark.gpu
+def test_the_rest_on_a_gpu():
+    check_corrected_boxes("cuda")
+    check_a_valid_nan_is_named("cuda")
