@@ -1,7 +1,7 @@
 """Detection of 3D boxes in LiDAR scans."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -286,16 +286,19 @@ class LidarDetection(Detection):
         return None, 1 / _SCANS_A_BATCH[self.device.type]
 
     def predict_batch(self, batch: Sequence[Scan], probabilities: bool = False) -> list[Detections]:
+        return self.start_batch(batch, probabilities)()
+
+    def start_batch(self, batch: Sequence[Scan], probabilities: bool) -> Callable[[], list[Detections]]:
         clouds, most = [self.inputs.scaled(scan.points) for scan in batch], self.settings.max_detections
         longest = max(*map(len, clouds), 1)
         shape = len(clouds), bucket(longest) if self.graphs.is_on else longest, clouds[0].shape[1]
         points = staging(shape, clouds[0].dtype, self.device)
         for rows, cloud in zip(points.numpy(), clouds, strict=True):
             rows[: len(cloud)], rows[len(cloud) :] = cloud, math.nan
-        found = self.detect(points, max_detections=most, candidates=self.settings.candidates)
-        return [
-            self.inputs.restored(select(one, slice(most)), scan)
-            for one, scan in zip(found, batch, strict=True)
+        finish = self.start_detecting(points, max_detections=most, candidates=self.settings.candidates)
+        return lambda: [
+            self.inputs.restored(select(one, slice(most)) if len(one.scores) > most else one, scan)
+            for one, scan in zip(finish(), batch, strict=True)
         ]
 
     def warn_of_intensity(self, most: float) -> None:

@@ -1,5 +1,6 @@
 """From a cloud to the label of each point: whole on the device, or by the votes of pieces cut on the host."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +72,8 @@ class Labeller:
         places, attributes = (padded_rows(one, self._device, np.nan) for one in arrays)
         return Points(places, attributes, len(cloud.points))
 
-    def __call__(self, loaded: Loaded, probabilities: bool) -> Labelled:
+    def start(self, loaded: Loaded, probabilities: bool) -> Callable[[], Labelled]:
+        """Returns what does the rest. A cloud that goes whole is on its way through the GPU by then."""
         task, scene, voxels, device = self._task, loaded.scene, loaded.voxels, self._device
         if isinstance(points := voxels, Points):
             made = task.graphs(self._voxelizer.sort, points.places, points.attributes, to_host=False)
@@ -87,8 +89,11 @@ class Labeller:
                 means = padded_rows(np.hstack([voxels.points, voxels.attributes]), device)
                 inputs = means, np.array([count], np.int32), upload(voxels.of_points, device)
         if self._goes_whole(count):
-            return Labelled(*self._whole(scene, *inputs, probabilities), prepared)
-        return self._by_votes(prepared, probabilities)
+            means, real, of_points = inputs
+            found = task.graphs(self._of_means, means, real, to_host=False, probabilities=probabilities)
+            pending = task.graphs.submit(_for_points, of_points, *found, capture=False)
+            return lambda: self._finish(scene, prepared, *pending.result())
+        return lambda: self._by_votes(prepared, probabilities)
 
     def _pads(self, voxels: int) -> bool:
         return self._task.pads_batches and self._task.graphs.is_on and 0 < voxels <= _MOST_VOXELS_PADDED
@@ -96,23 +101,17 @@ class Labeller:
     def _goes_whole(self, voxels: int) -> bool:
         return not self._task.settings.radius and self._task.settings.votes == 1 and self._pads(voxels)
 
-    def _whole(
-        self, scene: Scene, means: Tensor, real: Any, of_points: Tensor, probabilities: bool
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        labels, soft, usual = self._task.graphs(
-            self._of_means, means, real, to_host=False, probabilities=probabilities
-        )
-        labels, soft = (None if one is None else one[of_points].cpu().numpy() for one in (labels, soft))
-        self._warn_if_unusual(scene, usual.cpu().numpy())
-        return labels, soft
+    def _finish(self, scene: Scene, prepared: Any, usual: Tensor, labels: Tensor, *soft: Tensor) -> Labelled:
+        self._warn_if_unusual(scene, usual.numpy())
+        return Labelled(labels.numpy(), soft[0].numpy() if soft else None, prepared)
 
-    def _of_means(self, means: Tensor, real: Tensor, *, probabilities: bool) -> tuple[Any, Any, Tensor]:
-        """Each result has one more row, for the points that are in no voxel."""
+    def _of_means(self, means: Tensor, real: Tensor, *, probabilities: bool) -> list[Tensor]:
+        """The attributes' means, labels and perhaps probabilities. A last row is for points in no voxel."""
         voxels, merged, usual = self._voxelizer.piece(means, real)
         votes = self._task.network(voxels).float().softmax(1)
         labels = F.pad(votes.argmax(1).short()[merged], (0, 1), value=UNLABELLED)
-        soft = F.pad(F.normalize(votes, p=1)[merged], (0, 0, 0, 1)) if probabilities else None
-        return labels, soft, usual
+        soft = [F.pad(F.normalize(votes, p=1)[merged], (0, 0, 0, 1))] if probabilities else []
+        return [usual, labels, *soft]
 
     def _by_votes(self, prepared: Any, probabilities: bool) -> Labelled:
         voxels, settings = prepared.voxels, self._task.settings
@@ -166,3 +165,7 @@ class Labeller:
             problem = f"the {name} of {scene.name} is far from that of the training clouds"
             hint = "It may be on another scale, or another column: expect worse labels."
             self._task.warn_once(name, f"{problem}. {hint}")
+
+
+def _for_points(of_points: Tensor, usual: Tensor, *of_voxels: Tensor) -> list[Tensor]:
+    return [usual, *(one[of_points] for one in of_voxels)]

@@ -221,7 +221,11 @@ class PointSegmentation(Task):
         return Loaded(scene, self.labeller.load(scene, cloud))
 
     def predict_batch(self, batch: Sequence[Loaded], probabilities: bool = False) -> list[Labelled]:
-        return [self.labeller(loaded, probabilities) for loaded in batch]
+        return self.start_batch(batch, probabilities)()
+
+    def start_batch(self, batch: Sequence[Loaded], probabilities: bool) -> Callable[[], list[Labelled]]:
+        started = [self.labeller.start(loaded, probabilities) for loaded in batch]
+        return lambda: [finish() for finish in started]
 
     def result(self, loaded: Loaded, prediction: Labelled) -> np.ndarray:
         self.warn_of_unseen([] if prediction.is_seen else [loaded.scene.name])
