@@ -220,7 +220,7 @@ def create_model(name: str, num_classes: int, **options: Any) -> Any:
         name: One of `list_models()`.
         num_classes: How many classes it tells apart.
         **options: ``auxiliary=False`` leaves out a segmenter's training heads. Models on a timm
-            backbone take ``backbone``, its name, and ``pretrained``, a timm hub name or a file of its
+            backbone take ``backbone``, its name, and ``pretrained``, a hub name, folder or file of its
             weights. Each model's class lists the rest. An option that is ``None`` keeps its default.
 
     Raises:
