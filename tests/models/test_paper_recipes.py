@@ -25,6 +25,7 @@ CONFIGS = {
     ("lraspp", "cityscapes"): "mobilenet_v3/mobilenet-v3-d8_lraspp_4xb4-320k_cityscapes-512x1024",
     ("pspnet", "cityscapes"): "pspnet/pspnet_r50-d8_4xb2-80k_cityscapes-512x1024",
     ("pspnet", "ade20k"): "pspnet/pspnet_r50-d8_4xb4-160k_ade20k-512x512",
+    ("unet", "cityscapes"): "unet/unet-s5-d16_fcn_4xb4-160k_cityscapes-512x1024",
     ("upernet", "cityscapes"): "upernet/upernet_r50_4xb2-80k_cityscapes-512x1024",
     ("upernet", "ade20k"): "upernet/upernet_r50_4xb4-160k_ade20k-512x512",
 }

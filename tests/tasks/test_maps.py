@@ -315,6 +315,19 @@ def test_short_side_shrinks_a_large_raster_as_it_does_an_array(runs, tmp_path, b
     np.testing.assert_allclose(np.load(tmp_path / "probabilities/a.npy"), expected, atol=2e-3)
 
 
+@pytest.mark.parametrize("short_side", [None, 130])
+def test_a_large_raster_gets_the_threshold_and_augmentation(short_side, runs, tmp_path, by_window, device):
+    def predict(**more):
+        model = segmenter(runs, device=device.type, short_side=short_side, probabilities=True, **more)
+        model.predict_files(save(tmp_path / "a.tif", scene()), out=tmp_path / "out")
+        return np.load(tmp_path / "out/probabilities/a.npy")[1].astype(float)
+
+    plain, soft = predict(pictures=False), predict(pictures=False, threshold=0.9, tta_scales=(0.25, 1))
+    with rasterio.open(tmp_path / "out/masks/a.tif") as mask:
+        assert ((mask.read(1) == 255) == (soft > 0.9))[np.abs(soft - 0.9) > 0.01].all()
+    assert ((soft > 0.5) & (soft < 0.85)).any() and np.abs(soft - plain).max() > 0.1
+
+
 @pytest.mark.parametrize("resize", [1, 0.7, 1.5])
 def test_each_object_of_a_large_raster_is_found_once(resize, runs, tmp_path, by_window, device):
     path = save(tmp_path / "a.tif", scene(), crs=UTM, transform=NORTH_UP, nodata=0)

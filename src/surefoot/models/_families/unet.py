@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument, check_count
+from surefoot.models._published import CITYSCAPES
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm
@@ -106,6 +107,7 @@ register_model(
     UNet,
     task="segmentation",
     recipe={"pretrained": "resnet18.a1_in1k", "lr": 2e-3, "loss": "ce+dice"},
+    paper_recipes={"cityscapes": CITYSCAPES},
     class_layers=CLASS_LAYERS,
     cuda_graph=True,
 )
