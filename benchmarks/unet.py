@@ -88,7 +88,9 @@ def compare_scores(data: Path, out: Path, seeds: list[int]) -> None:
         record = json.loads((out / f"unet{seed}" / "run.json").read_text())
         settings = {key: value for key, value in record["settings"].items() if not key.startswith("model.")}
         torch.manual_seed(seed)
-        peer = smp.Unet(f"tu-{settings.pop('pretrained')}", classes=len(record["classes"]))
+        peer = smp.Unet(
+            f"tu-{settings.pop('pretrained')}", encoder_weights=True, classes=len(record["classes"])
+        )
         theirs = surefoot.train(peer, data, out / f"smp{seed}", **settings | {"cuda_graph": True})
         mious = theirs["miou"], ours["miou"]
         steps = json.loads((out / f"smp{seed}" / "scores.json").read_text())["step"]

@@ -53,7 +53,13 @@ def test_label_150_trains_as_the_last_class(model, data, tmp_path, monkeypatch):
     monkeypatch.setattr(trainer, "write_report", lambda *_, **__: None)
     monkeypatch.setattr(trainer.Trainer, "_write_checkpoint", lambda _: None)  # It outlasts the step.
     run = tmp_path / "run"
-    small = {"backbone": {"pspnet": "resnet18c", "vit_segmenter": "test_vit"}.get(model, ...)}
+    backbones = {
+        "pspnet": "resnet18c",
+        "unet": "test_resnet",
+        "upernet": "test_resnet",
+        "vit_segmenter": "test_vit",
+    }
+    small = {"backbone": backbones.get(model, ...), "channels": 8 if model == "upernet" else ...}
     train(
         data, run, model=model, **small, pretrained="none", steps=1, short_side=48, optimizer="sgd"
     ).succeeded()

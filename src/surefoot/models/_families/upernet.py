@@ -62,8 +62,8 @@ class Decoder(nn.Module):
     """Pyramid pooling and a feature pyramid, whose levels are enlarged, joined and convolved.
 
     Enlarging and convolving are both linear. So a coarse level is multiplied by the nine taps at its own
-    size, and two thin matrices then enlarge and shift the products. That saves half of the multiplications,
-    and the joined map is never built.
+    size, and two thin matrices then enlarge and shift the products. That saves over half of the last
+    convolution's multiplications, and the joined map is never built.
     """
 
     fuses = True

@@ -250,7 +250,7 @@ def _build(kind: type[PyramidBackbone], name: str, freeze: bool, in_channels: in
         with torch.enable_grad():
             wiring = Wiring(backbone, torch.zeros(1, in_channels, *_TRIAL_SIZE))
         if dilated and (stride := round(_TRIAL_SIZE[1] / wiring.outputs[-1].shape[3])) != 8:
-            raise ValueError(f"it ends at stride {stride}")  # Many models ignore the option.
+            raise ValueError(f"it ends at stride {stride}")  # A model may ignore the option.
     except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
         hint = "Choose one that does, such as a ResNet, ConvNeXt, EfficientNet, Swin or ViT."
         problem = f"timm's {name} gives no feature maps for images of any size ({error})"
