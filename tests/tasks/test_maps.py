@@ -22,6 +22,7 @@ from scipy import ndimage
 import surefoot
 from surefoot._engine import pipeline, trainer
 from surefoot._tasks import image_results, large_rasters
+from surefoot._tasks.inputs import resized
 from surefoot.data import Sample
 from surefoot.structures import Detections
 from tests.cli.program import contents
@@ -313,6 +314,12 @@ def test_short_side_shrinks_a_large_raster_as_it_does_an_array(runs, tmp_path, b
     model.predict_files(save(tmp_path / "a.tif", scene()), out=tmp_path)
     expected = model.predict(scene(), probabilities=True)
     np.testing.assert_allclose(np.load(tmp_path / "probabilities/a.npy"), expected, atol=2e-3)
+
+
+def test_an_image_can_be_shrunk_hundreds_of_times(device):
+    image = torch.rand(1, 1, 3, 8, generator=torch.manual_seed(0)).repeat_interleave(3000, 3)
+    expected = torch.nn.functional.interpolate(image, (3, 8), mode="bilinear", antialias=True)
+    torch.testing.assert_close(resized(image.to(device), (3, 8)).cpu(), expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("short_side", [None, 130])

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from surefoot.errors import InputError
 IMAGENET_MEAN = (123.675, 116.28, 103.53)
 IMAGENET_STD = (58.395, 57.12, 57.375)
 _TRIAL_SIDE = 64
+_MOST_SHRINKING = 128  # torch's CUDA kernel runs out of shared memory from about 180 times.
 _FARTHEST_IN_HALVES = 1000  # deviations
 
 
@@ -58,6 +60,17 @@ def pixels_in(sample: Sample) -> int:
 def corner_of(images: Tensor) -> Tensor:
     """Enough of `(N, bands, H, W)` images for a trial run."""
     return images[:1, :, :_TRIAL_SIDE, :_TRIAL_SIDE]
+
+
+def resized(inputs: Tensor, size: tuple[int, int]) -> Tensor:
+    """`(N, bands, H, W)` floats at another size: bilinear, and antialiased if they shrink."""
+    if size == (own := inputs.shape[2:]):
+        return inputs
+    tall, wide = (
+        16 * new if old > _MOST_SHRINKING * new else old for old, new in zip(own, size, strict=True)
+    )
+    shrinks = size[0] < own[0] or size[1] < own[1]
+    return F.interpolate(resized(inputs, (tall, wide)), size, mode="bilinear", antialias=shrinks)
 
 
 class Normalizer:

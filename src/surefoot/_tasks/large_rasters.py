@@ -15,6 +15,7 @@ from torch import Tensor
 from surefoot import ops
 from surefoot._tasks.detection import select
 from surefoot._tasks.geotiff import BLOCK, Block
+from surefoot._tasks.inputs import resized
 from surefoot._tasks.tiles import merge_tiles, plan_tiles
 from surefoot.data._bands import Windows
 from surefoot.data._check import Progress
@@ -126,7 +127,7 @@ def _shrunk(task: Any, image: Windows) -> Tensor:
     middles, reach = (torch.arange(tall, device=task.device) + 0.5) * (height / tall), max(height / tall, 1)
     for top in range(0, height, step := max(1, _MOST_VALUES // (4 * width * bands))):
         rows = _inputs(task, image, slice(top, top + step), slice(None))
-        rows = F.interpolate(rows, (rows.shape[2], wide), mode="bilinear", antialias=True)
+        rows = resized(rows, (rows.shape[2], wide))
         own = top + 0.5 + torch.arange(rows.shape[2], device=task.device)
         weights = (1 - (middles[:, None] - own).abs() / reach).clamp(min=0)
         near = weights.any(1)

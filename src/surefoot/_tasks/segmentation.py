@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot import ops
@@ -21,7 +20,7 @@ from surefoot._tasks.drawing import comparison
 from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
 from surefoot._tasks.image_task import ImageTask
-from surefoot._tasks.inputs import corner_of, given_image, pixels_in
+from surefoot._tasks.inputs import corner_of, given_image, pixels_in, resized
 from surefoot._tasks.large_rasters import is_scored_by_window, segment
 from surefoot._tasks.segmentation_batches import (
     STRIDE,
@@ -306,12 +305,12 @@ class Segmentation(ImageTask):
         elif settings.has_tta:
             yield slice(None), self._augmented(read(), settings.inference, settings.resized(height, width))
         elif settings.inference == "sliding":
-            yield slice(None), self._plain_logits(_resized(read(), size), "sliding")
+            yield slice(None), self._plain_logits(resized(read(), size), "sliding")
         else:
             yield slice(None), self.graphs(self._whole_logits, images, to_host=False, size=size)
 
     def _whole_logits(self, images: Tensor, size: tuple[int, int]) -> Tensor:
-        return self._network_logits(_resized(self.normalize(images), size))
+        return self._network_logits(resized(self.normalize(images), size))
 
     def logits_of(self, inputs: Tensor, inference: str) -> Tensor:
         inference = self._inference(inputs.shape[2:]) if inference == "auto" else inference
@@ -415,19 +414,3 @@ def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: 
     offsets = torch.zeros(2, 1, 1)
     offsets[background_index(classes)] = math.log(threshold / (1 - threshold))
     return offsets.to(device)
-
-
-def _resized(inputs: Tensor, size: tuple[int, int]) -> Tensor:
-    if size == (own := inputs.shape[2:]):
-        return inputs
-    return F.interpolate(inputs, size, mode="bilinear", antialias=size[0] < own[0] or size[1] < own[1])
-
-
-def _is_huge(size: Sequence[int]) -> bool:
-    return size[0] * size[1] > MOST_PIXELS_WHOLE
-
-
-def _part_shown(pixels: Any) -> np.ndarray:
-    """The middle of a huge image, since three panels of all of it would not fit in memory."""
-    top, left = (max(0, side - _SIDE_SHOWN) // 2 for side in pixels.shape[:2])
-    return pixels[top : top + _SIDE_SHOWN, left : left + _SIDE_SHOWN].copy()

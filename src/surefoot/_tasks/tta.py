@@ -5,10 +5,10 @@ from collections.abc import Callable
 from itertools import product
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from surefoot import ops
+from surefoot._tasks.inputs import resized
 from surefoot._tasks.segmentation_batches import SegmentationSettings
 
 MOST_PROBABILITIES = 2**29  # Of one image. With more, each window is augmented on its own.
@@ -35,10 +35,7 @@ def augmented_logits(
     scales = settings.tta_scales or (1,)
     for scale in scales:
         tall, wide = (math.ceil(max(1, round(side * scale)) / multiple) * multiple for side in size)
-        view = inputs
-        if (tall, wide) != inputs.shape[2:]:
-            shrinks = tall < inputs.shape[2] or wide < inputs.shape[3]
-            view = F.interpolate(inputs, (tall, wide), mode="bilinear", antialias=shrinks)
+        view = resized(inputs, (tall, wide))
         for axes in flips:
             logits = logits_of(view.flip(axes)).float().flip(axes)
             found = ops.resize_bilinear(logits, size, align_corners).softmax(1)
