@@ -3,6 +3,7 @@
 On a CPU, Triton binds and compiles as it always does. Only its GPU driver is simulated.
 """
 
+import threading
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 
-from surefoot._runtime import internals, launch  # noqa: E402
+from surefoot._runtime import compiling, internals, launch  # noqa: E402
 
 GPU = 77  # Triton remembers the properties of each index, so this is not a real one.
 
@@ -85,7 +86,7 @@ class Driver:
         return run
 
     def count_public_call(self, *_args, **_kwargs):
-        self.public_calls += 1
+        self.public_calls += threading.current_thread() is threading.main_thread()  # Others only compile.
 
 
 @pytest.fixture
@@ -151,6 +152,19 @@ def test_a_binary_is_used_again_only_for_its_own_variant(kernel, driver):
     assert len(set(binaries)) == len(changes) and binaries == binaries[: len(changes)] * 2
 
 
+def test_kernels_that_compile_together_start_in_order(kernel, driver):
+    @compiling.compiled_together
+    def launch_all(*shifts):
+        for shift in shifts:
+            kernel.launch(1, on_gpu(), None, on_gpu(), 16, 1.0, BLOCK=64, SHIFT=shift)
+        return len(driver.launches)
+
+    assert launch_all(7) == 0
+    assert launch_all(7, 8, 7) == 2  # The last is compiled, but stays behind the new one.
+    assert launch_all(8, 7) == 6
+    assert [one.values[-2] for one in driver.launches] == [7, 7, 8, 7, 8, 7]
+
+
 def test_no_programs_launch_nothing_and_too_many_are_refused(kernel, driver):
     arguments = (on_gpu(), None, on_gpu(), 16, 1.0)
     kernel.launch(0, *arguments, BLOCK=64, SHIFT=7)
@@ -195,6 +209,16 @@ def test_the_tracer_finds_where_triton_starts_kernels(kernel, driver):
     assert type(binary).__name__ == kind and not driver.launches
     getattr(binary, method)((2, 1, 1))(256, None, 512, 16, 1.0, 7, 64)
     assert driver.launches[0].grid == (2, 1, 1)
+
+
+@pytest.mark.gpu
+def test_the_launcher_that_is_built_ahead_is_the_one_that_triton_wants(tmp_path, monkeypatch):
+    kernel, result = launch.Kernel(scale_and_add), torch.zeros(4, device="cuda")
+    if not kernel.launches_directly:
+        pytest.skip("no launcher is built ahead for this Triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kernel.launch(1, result, None, result, 4, 1.0, SHIFT=7, BLOCK=64)
+    assert result.tolist() == [7] * 4 and len(list(tmp_path.glob("*/__triton_launcher*"))) == 1
 
 
 @pytest.mark.gpu

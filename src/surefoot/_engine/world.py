@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from surefoot._engine.signals import RankError
+from surefoot._runtime.compiling import start_triton
 from surefoot.errors import InputError
 
 T = TypeVar("T")
@@ -159,6 +160,7 @@ def choose_device(name: str | None) -> torch.device:
     if number >= present:
         hint = "Check CUDA_VISIBLE_DEVICES and --nproc-per-node." if present else "Use --device cpu."
         raise InputError(f"there is no cuda:{number}: torch sees {present} GPUs", value=name, hint=hint)
+    start_triton()
     return torch.device("cuda", number)
 
 

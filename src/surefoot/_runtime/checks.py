@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from surefoot._runtime.faults import WORDS, Fault, decode
-from surefoot._runtime.internals import raw_stream
+from surefoot._runtime.internals import is_stream_capturing, raw_stream, unseen_by_modes
+from surefoot._runtime.pinned import view_of_pinned, wait_for_stream
 from surefoot.errors import InputError
 
 Explain = Callable[[Fault], InputError]
@@ -115,11 +116,34 @@ class DeferredChecks:
                 raise error
 
 
+class _Record:
+    """A record that is read at once. An NVIDIA GPU writes it into the host's memory, which spares a copy.
+
+    AMD's atomic maxima do not reach the host.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        _reserve_for_capture(device)
+        self._index, self._on_host = device.index, None
+        if _is_gpu(device) and torch.version.hip is None:
+            with unseen_by_modes():
+                pinned = torch.zeros(WORDS, dtype=torch.int64, device="cpu", pin_memory=True)
+                self.words, self._on_host = view_of_pinned(pinned, device), pinned.numpy()
+        else:
+            self.words = torch.zeros(WORDS, dtype=torch.int64, device=device)
+
+    def read(self) -> Fault | None:
+        if self._on_host is None:
+            return decode(self.words.tolist())
+        wait_for_stream(self._index)
+        return decode(self._on_host.tolist())
+
+
 class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.deferred: DeferredChecks | None = None
         self.own_pages: list[_Page] | None = None
-        self.clean_records: dict[torch.device, torch.Tensor] = {}
+        self.clean_records: dict[torch.device, _Record] = {}
 
 
 _thread = _ThreadState()
@@ -176,23 +200,25 @@ def run_checked(
 
     `explain` may be kept for long, so it must not hold tensors.
     """
-    if _is_gpu(device) and (pages := _thread.own_pages) is not None:
-        if not pages or pages[-1].room == 0 or pages[-1].records.device != device:
-            pages.append(_Page(device))
-        return kernel(*arguments, pages[-1].take(explain))
-    if _is_gpu(device) and torch.cuda.is_current_stream_capturing():
-        return kernel(*arguments, _take_for_capture(device, explain))
-    if _thread.deferred is not None:
-        return kernel(*arguments, _thread.deferred._take(device, explain))
+    thread = _thread
+    if _is_gpu(device):
+        if (pages := thread.own_pages) is not None:
+            if not pages or pages[-1].room == 0 or pages[-1].records.device != device:
+                pages.append(_Page(device))
+            return kernel(*arguments, pages[-1].take(explain))
+        if is_stream_capturing():
+            return kernel(*arguments, _take_for_capture(device, explain))
+    if thread.deferred is not None:
+        return kernel(*arguments, thread.deferred._take(device, explain))
 
-    record = _thread.clean_records.pop(device, None)
-    if record is None:
-        _reserve_for_capture(device)
-        record = torch.zeros(WORDS, dtype=torch.int64, device=device)
-    result = kernel(*arguments, record)
-    if fault := decode(record.tolist()):
+    record = thread.clean_records.pop(device, None) or _Record(device)
+    try:
+        result = kernel(*arguments, record.words)
+    finally:
+        fault = record.read()  # Even after an error, since a kernel may still be writing to it.
+    if fault:
         raise explain(fault)
-    _thread.clean_records[device] = record
+    thread.clean_records[device] = record
     return result
 
 

@@ -2,15 +2,19 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
+from threading import Thread
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from surefoot._runtime.compiling import finish, held, in_background, start_triton
 from surefoot._runtime.internals import (
     CHECKED_TRITONS,
     DirectLaunch,
+    build_launcher,
     direct_launcher,
     exchange_device,
     restore_device,
@@ -48,6 +52,8 @@ class Kernel:
         version = ".".join(triton.__version__.split(".")[:2])
         self.launches_directly = version in CHECKED_TRITONS and not on_rocm()
         self._direct: dict[tuple[Any, ...], DirectLaunch] = {}
+        self._steps: dict[tuple[Any, ...], list[Thread]] = {}  # Those that each variant still waits for.
+        self._pointer_places = range(len(self.pointers))
 
     def launch(
         self, programs: int, *arguments: Any, warps: int = 4, registers: int | None = None, **constants: Any
@@ -71,31 +77,66 @@ class Kernel:
     def _run(
         self, programs: int, arguments: tuple[Any, ...], constants: list[Any], limits: tuple[int, int | None]
     ) -> None:
-        device = arguments[0].get_device()
-        addresses: list[int | None] = []
+        device, values = arguments[0].get_device(), [*arguments, *constants]
         key = [device, limits, *constants]
-        for tensor in arguments[: len(self.pointers)]:
-            if tensor is None:
-                addresses.append(None)
+        for index in self._pointer_places:
+            if (tensor := values[index]) is None:
                 key.append(None)
             elif device < 0 or tensor.get_device() != device:
-                name = self.pointers[len(addresses)]
+                name = self.pointers[index]
                 raise RuntimeError(f"{self.function.__name__}: {name} is on {tensor.device}, not its GPU")
             else:
-                addresses.append(address := tensor.data_ptr())
+                values[index] = address = tensor.data_ptr()
                 key.append((tensor.dtype, address % 16 == 0))
         variant = tuple(key)
+        if (launch := self._direct.get(variant)) is not None and not held.launches:
+            previous = exchange_device(device)
+            try:
+                launch(programs, device, values)
+            finally:
+                restore_device(previous)
+            return
 
-        previous = exchange_device(device)
-        try:
-            if (direct := self._direct.get(variant)) is not None:
-                direct(programs, device, (*addresses, *arguments[len(addresses) :], *constants))
-                return
-            binary = self.jit[(programs,)](*arguments, *constants, **self.options(*limits))
-            if self.launches_directly and binary is not None:  # Triton's interpreter makes none.
-                self._direct[variant] = direct_launcher(binary)
-        finally:
-            restore_device(previous)
+        given, options = (*arguments, *constants), self.options(*limits)
+        if variant not in self._steps:
+            self._steps[variant] = self._prepare(device, given, options)
+        start = partial(self._launch_publicly, variant, programs, given, options)
+        if held.launches or (held.launches is not None and self._steps[variant]):
+            held.launches.append(start)
+        else:
+            start()
+
+    def _prepare(self, device: int, given: tuple[Any, ...], options: dict[str, Any]) -> list[Thread]:
+        """Start compiling a variant, and building its launcher."""
+        first_steps = start_triton()
+
+        def compile_only() -> None:
+            finish(first_steps)
+            _on_device(device, self.jit.warmup, given, options | {"grid": (1,)})
+
+        steps = [in_background(compile_only)]
+        if self.launches_directly:
+            types = ["constexpr" if given[index] is None else "*i8" for index in self._pointer_places]
+            types += [kind.name.replace("uint", "u").replace("int", "i") for kind in self.scalars.values()]
+            steps.append(in_background(build_launcher, types + ["constexpr"] * len(self.constants)))
+        return steps
+
+    def _launch_publicly(
+        self, variant: tuple[Any, ...], programs: int, given: tuple[Any, ...], options: dict[str, Any]
+    ) -> None:
+        finish(self._steps[variant])
+        self._steps[variant] = []
+        binary = _on_device(variant[0], self.jit[(programs,)], given, options)
+        if self.launches_directly and binary is not None:  # Triton's interpreter makes none.
+            self._direct[variant] = direct_launcher(binary)
+
+
+def _on_device(device: int, call: Callable[..., Any], given: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    previous = exchange_device(device)
+    try:
+        return call(*given, **options)
+    finally:
+        restore_device(previous)
 
 
 class UnfusedKernel(Kernel):
