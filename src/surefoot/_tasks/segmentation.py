@@ -414,3 +414,13 @@ def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: 
     offsets = torch.zeros(2, 1, 1)
     offsets[background_index(classes)] = math.log(threshold / (1 - threshold))
     return offsets.to(device)
+
+
+def _is_huge(size: Sequence[int]) -> bool:
+    return size[0] * size[1] > MOST_PIXELS_WHOLE
+
+
+def _part_shown(pixels: Any) -> np.ndarray:
+    """The middle of a huge image, since three panels of all of it would not fit in memory."""
+    top, left = (max(0, side - _SIDE_SHOWN) // 2 for side in pixels.shape[:2])
+    return pixels[top : top + _SIDE_SHOWN, left : left + _SIDE_SHOWN].copy()
