@@ -117,6 +117,7 @@ def test_other_threads_work_during_a_capture(graphs):
     def meanwhile():
         assert capturing.wait(30)
         own = torch.ones(2**26, device=CUDA).sum().item(), graphs(Counted(), np.ones(2), capture=False).sum()
+        torch.rand(2, device=CUDA)
         done.set()
         return own
 
@@ -124,6 +125,19 @@ def test_other_threads_work_during_a_capture(graphs):
         other = pool.submit(meanwhile)
         assert [graphs(slow, np.full(1, n)).item() for n in range(4)] == [1, 2, 3, 4]
         assert other.result() == (2**26, 4)
+
+
+@gpu
+def test_a_failed_capture_costs_a_warning_and_nothing_else(graphs):
+    waiting = Counted(lambda x: x * x.sum().item())
+    with pytest.warns(UserWarning, match="without CUDA graphs"):
+        assert [graphs(waiting, np.full(1, n)).item() for n in range(5)] == [0, 1, 4, 9, 16]
+    others, doubled = Graphs(CUDA, lambda: True), Counted()
+    assert [others(doubled, np.full(1, n)).item() for n in range(4)] == [0, 2, 4, 6]
+    assert waiting.captures == doubled.captures == 1
+    held = torch.rand(2**28, device=CUDA).nbytes and torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < held
 
 
 @pytest.fixture(scope="module")

@@ -384,3 +384,10 @@ def test_hooks_are_seen():
         assert not internals.has_forward_hooks(layer)
         with register(print):
             assert internals.has_forward_hooks(layer)
+
+
+@pytest.mark.gpu
+def test_a_pool_that_nothing_allocates_to_cannot_be_stopped():
+    torch.cuda.init()
+    with pytest.raises(RuntimeError, match="not currently recording"):
+        internals.stop_allocating_to_pool(0, torch.cuda.graph_pool_handle())

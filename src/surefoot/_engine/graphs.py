@@ -2,9 +2,10 @@
 
 import gc
 import threading
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from surefoot._engine.transfers import Input, staged, start_download
 from surefoot._runtime.checks import Explain, own_records
 from surefoot._runtime.faults import decode
 from surefoot._runtime.hoisting import Hoisted, keeping
-from surefoot._runtime.internals import tree_flatten, tree_unflatten
+from surefoot._runtime.internals import stop_allocating_to_pool, tree_flatten, tree_unflatten
 
 _MOST_GRAPHS = 16
 _MOST_SHAPES_REMEMBERED = 256
@@ -30,6 +31,9 @@ _FIRST_CREDIT, _EARNED_BY_REPLAY, _EARNED_BY_EAGER_CALL = 4.0, 1 / 5, 1 / 200
 # One capture or replay at a time in the process: graphs share their memory, and cuBLAS's workspace.
 _lock = threading.RLock()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
+_broken: list[
+    torch.cuda.CUDAGraph
+] = []  # After a failed capture, torch's allocators may still refer to them.
 
 
 def bucket(count: int, least: int = 1024) -> int:
@@ -98,13 +102,13 @@ class Graphs:
         self._device, self._may_capture = device, may_capture
         self._graphs: dict[Hashable, _Captured] = {}
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
-        self._credit, self._bytes = _FIRST_CREDIT, 0
+        self._credit, self._bytes, self._has_failed = _FIRST_CREDIT, 0, False
         self._stream: torch.cuda.Stream | None = None
 
     @property
     def is_on(self) -> bool:
         """If not, padding to a `bucket` gains nothing."""
-        return self._device.type == "cuda" and self._may_capture()
+        return self._device.type == "cuda" and not self._has_failed and self._may_capture()
 
     def __call__(self, function: Callable[..., Any], *inputs: Input, **options: Any) -> Any:
         return self.submit(function, *inputs, **options).result()
@@ -178,7 +182,7 @@ class Graphs:
         self._seen.move_to_end(key)
         if len(self._seen) > _MOST_SHAPES_REMEMBERED:
             self._seen.popitem(last=False)
-        if not recurs or key in self._graphs or self._credit < 1:
+        if not recurs or key in self._graphs or self._credit < 1 or self._has_failed:
             return False
         self._credit -= 1
         return True
@@ -191,7 +195,9 @@ class Graphs:
         # Few others take streams of this priority, and work that one of them queued here would be captured.
         self._stream = self._stream or torch.cuda.Stream(device, priority=-1)
         # Results are copied out before the next replay, so the graphs can share their memory.
-        pool = next((one.graph.pool() for one in self._graphs.values()), None)
+        pool = (
+            next((one.graph.pool() for one in self._graphs.values()), None) or torch.cuda.graph_pool_handle()
+        )
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(device)
         try:
             with torch.inference_mode(False):
@@ -200,6 +206,14 @@ class Graphs:
                     outputs = self._run(call, inputs, hoisted)
         except torch.OutOfMemoryError:  # The eager call fitted, and so will the next.
             self._credit = min(self._credit, 0)
+            return
+        except RuntimeError as error:
+            self._has_failed, reason = True, str(error.__context__ or error).splitlines()[0]
+            warnings.warn(
+                f"predicting without CUDA graphs from now on, since a capture failed: {reason}. The model "
+                "may wait for the GPU, or another thread did. Set cuda_graph=false to make no attempt.",
+                stacklevel=1,
+            )
             return
         self._graphs[key] = _Captured(graph, inputs, outputs, hoisted)
         self._take_turn()  # What was hoisted is made on this stream.
@@ -217,15 +231,27 @@ class Graphs:
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, stream: torch.cuda.Stream) -> Iterator[None]:
     """`torch.cuda.graph` would wait for the whole GPU and empty its cache each time."""
-    collects = gc.isenabled()
-    gc.disable()  # Collecting an older graph would end the capture.
-    try:
-        with torch.cuda.stream(stream):
+    # While it captures, torch refuses to draw from the generator's state in any other thread.
+    generator = torch.cuda.default_generators[stream.device_index]
+    state, collects = generator.graphsafe_get_state(), gc.isenabled()
+    with ExitStack() as stack:
+        gc.disable()  # Collecting an older graph would end the capture.
+        stack.callback(gc.enable if collects else gc.disable)
+        stack.enter_context(torch.cuda.stream(stream))
+        try:
+            generator.graphsafe_set_state(generator.clone_state())
             graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                yield
-            finally:
-                graph.capture_end()
-    finally:
-        if collects:
-            gc.enable()
+        finally:
+            generator.graphsafe_set_state(state)
+        stack.callback(_end_capture, graph, pool, stream.device_index)
+        yield
+
+
+def _end_capture(graph: torch.cuda.CUDAGraph, pool: Any, device: int) -> None:
+    try:
+        graph.capture_end()
+    except RuntimeError:
+        _broken.append(graph)
+        with suppress(RuntimeError):  # Some versions of torch have done so.
+            stop_allocating_to_pool(device, pool)
+        raise

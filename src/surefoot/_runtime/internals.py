@@ -45,6 +45,7 @@ raw_stream = _bind("_C._cuda_getCurrentRawStream")  # A device's current stream,
 is_stream_capturing = _bind("_C._cuda_isCurrentStreamCapturing")
 exchange_device = _bind("cuda._exchange_device")  # Returns the device that was current.
 restore_device = _bind("cuda._maybe_exchange_device")  # Makes no context on a device that has none.
+stop_allocating_to_pool = _bind("_C._cuda_endAllocateToPool")  # Takes a device and a graph's pool.
 spin_gpu = _bind("cuda._sleep")  # Launches a kernel that lasts so many cycles.
 storage_at = _bind("_C._construct_storage_from_data_pointer")  # From an address, a device and a size.
 
