@@ -72,6 +72,7 @@ class UNet(Segmenter):
         skips = [widths[stride] for stride in self._strides]
         decoder = Decoder(network.level_channels[-1], skips, decoder_channels)
         self.head = SegmentationHead(decoder, decoder_channels[-1], num_classes, dropout=0)
+        self.head.classifier.reset_parameters()  # So narrow a head learns slowly from small weights.
 
     def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         x = images = self.backbone.stretched(images)

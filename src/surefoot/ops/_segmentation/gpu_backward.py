@@ -96,7 +96,8 @@ def loss_gradient(
                     inside = done + ahead < cell_width
                     normalizer = tl.load(next_normalizers + ahead, inside, float("inf"))
                     label = tl.load(next_labels + ahead, inside, 0).to(tl.int32)
-                    label = tl.where(normalizer == float("inf"), -1, label)
+                    if by_label is None:  # Otherwise that is 0 where the label does not count.
+                        label = tl.where(normalizer == float("inf"), -1, label)
                     across = first_across + (done + ahead) * across_step
                     across = tl.where(inside, across, 0.0)
                     probability = fast_exp(at_left + across * slope - normalizer)
@@ -106,11 +107,11 @@ def loss_gradient(
                         if weight is not None:
                             error *= tl.load(weight + label, (label >= 0) & (label < classes), 0.0)
                     else:
-                        pixel = line + done + ahead
-                        error = probability * (tl.load(by_probability + pixel, inside, 0.0) + own_slopes)
-                        error = tl.where(is_label, error - tl.load(by_label + pixel, inside, 0.0), error)
+                        factor = tl.load(by_probability + (line + done) + ahead, inside, 0.0) + own_slopes
+                        pull = tl.load(by_label + (line + done) + ahead, inside, 0.0)
+                        error = probability * factor - tl.where(is_label, pull, 0.0)
                         if by_weight is not None:
-                            error -= tl.load(by_weight + pixel, inside, 0.0) * own_weights
+                            error -= tl.load(by_weight + (line + done) + ahead, inside, 0.0) * own_weights
                     to_both += error
                     to_right += across * error
                 done += UNROLL

@@ -56,21 +56,24 @@ def class_sums(
             across,
         )
         y_stop = cell_start(y_cell + 1, rows)
-        while y < y_stop:
+        first_down = share_after(y, y_cell, rows, real)
+        down_step = tl.where((y_cell < 0) | (y_cell == h - 1), 0.0, y_step.to(real) / y_unit.to(real))
+        cell_height, done = (y_stop - y).to(tl.int32), 0
+        while done < cell_height:
             for ahead in tl.static_range(UNROLL):
-                position, inside = (
-                    (image * height + y + ahead) * width + x,
-                    (x < width) & (y + ahead < y_stop),
-                )
-                normalizer = tl.load(normalizers + position, inside, float("inf"))
-                label = tl.load(target + position, inside, 0).to(tl.int32)
+                line = (image * height + y + done + ahead) * width
+                inside = (own_count > 0) & (done + ahead < cell_height)
+                normalizer = tl.load(normalizers + line + x, inside, float("inf"))
+                label = tl.load(target + line + x, inside, 0).to(tl.int32)
                 is_label = tl.where(normalizer == float("inf"), -1, label - first_class) == own
-                down = share_after(y + ahead, y_cell, rows, real)
+                down = tl.minimum(first_down + (done + ahead) * down_step, 1.0)
                 probability = fast_exp(lerp(top, bottom, down) - normalizer)
                 predicted += probability
-                overlap = tl.where(is_label, overlap + probability, overlap)
-                truth = tl.where(is_label, truth + 1, truth)
-            y = tl.minimum(y + UNROLL, y_stop)
+                hit = tl.where(is_label, 1.0, 0.0)
+                overlap += hit * probability
+                truth += hit
+            done += UNROLL
+        y = y_stop
         top = bottom
         y_cell += 1
     c = first_class + tl.arange(0, CLASSES)

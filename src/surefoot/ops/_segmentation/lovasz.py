@@ -35,7 +35,7 @@ def lovasz_loss(
     share = (share / share.sum().clamp(min=1e-30))[:, None]
 
     numbers = torch.arange(classes, dtype=torch.int32, device=device)[:, None]
-    ranks = torch.arange(1, len(labels) + 1, device=device)
+    ranks = torch.arange(1, len(labels) + 1, dtype=torch.int32, device=device)
     loss, gathered, weighted = planes.new_zeros(()), torch.empty_like(planes), torch.zeros_like(normalizers)
     step = max(_ERRORS_AT_ONCE // len(labels), 1)
     for first in range(0, classes, step):
@@ -57,7 +57,8 @@ def lovasz_loss(
 
 def _jaccard_steps(own: Tensor, ranks: Tensor, real: torch.dtype) -> Tensor:
     """How much IoU each further mistake costs. A difference of two IoUs would be mostly rounding."""
-    running = own.flatten().cumsum(0).view_as(own)  # Along a few long rows, a GPU would do this serially.
+    # Along a few long rows, a GPU would do this serially.
+    running = own.flatten().cumsum(0, dtype=torch.int32).view_as(own)
     left = running[:, -1:] - running
     union = (left + ranks).to(real)  # The class's pixels, and the others' that are mistaken for it so far.
     return torch.where(own, 1, left / (union - 1).clamp_(min=1)).div_(union)
