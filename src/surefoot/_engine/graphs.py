@@ -31,9 +31,7 @@ _FIRST_CREDIT, _EARNED_BY_REPLAY, _EARNED_BY_EAGER_CALL = 4.0, 1 / 5, 1 / 200
 # One capture or replay at a time in the process: graphs share their memory, and cuBLAS's workspace.
 _lock = threading.RLock()
 _last_streams: dict[torch.device, torch.cuda.Stream] = {}
-_broken: list[
-    torch.cuda.CUDAGraph
-] = []  # After a failed capture, torch's allocators may still refer to them.
+_broken: list[torch.cuda.CUDAGraph] = []  # Failed captures, to which torch's allocators may still refer.
 
 
 def bucket(count: int, least: int = 1024) -> int:
@@ -195,9 +193,7 @@ class Graphs:
         # Few others take streams of this priority, and work that one of them queued here would be captured.
         self._stream = self._stream or torch.cuda.Stream(device, priority=-1)
         # Results are copied out before the next replay, so the graphs can share their memory.
-        pool = (
-            next((one.graph.pool() for one in self._graphs.values()), None) or torch.cuda.graph_pool_handle()
-        )
+        pool = next((one.graph.pool() for one in self._graphs.values()), torch.cuda.graph_pool_handle())
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(device)
         try:
             with torch.inference_mode(False):

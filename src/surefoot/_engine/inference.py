@@ -65,7 +65,7 @@ def _loaded(task: Task, samples: Sequence[Any], indices: Iterable[int]) -> Itera
     # A user's dataset may decode as it is indexed, so there only the earlier samples tell the size.
     fetched = prefetch(fetch, indices, task.threads, pixels=lambda _: max(largest, default=np.inf))
     return prefetch(
-        lambda pair: retrying(task.preprocess, pair[0]),
+        lambda pair: task.sent_ahead(retrying(task.preprocess, pair[0])),
         fetched,
         task.threads,
         ahead=task.ahead,
@@ -128,11 +128,12 @@ def predict_arrays(
     """What `TrainedModel.predict` returns for each sample."""
 
     def load(sample: Any) -> Any:
-        return task.from_arrays(sample, views)
+        return task.sent_ahead(task.from_arrays(sample, views))
 
-    loaded = (
-        map(load, samples) if len(samples) == 1 else prefetch(load, samples, task.threads, ahead=task.ahead)
-    )
+    if len(samples) == 1:
+        loaded: Iterable[Any] = [task.from_arrays(samples[0], views)]
+    else:
+        loaded = prefetch(load, samples, task.threads, ahead=task.ahead)
     return [
         task.result(one, prediction)
         for batch, finish in overlapped(task, loaded, probabilities)

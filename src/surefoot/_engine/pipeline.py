@@ -130,7 +130,7 @@ def _run(
 
     def load(job: _Job) -> None:
         if not job.is_streamed:
-            job.loaded = task.preprocess(job.sample)
+            job.loaded = task.sent_ahead(task.preprocess(job.sample))
 
     def stream(job: _Job) -> None:
         with _blaming_name():

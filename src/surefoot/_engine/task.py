@@ -162,6 +162,10 @@ class Task(ABC):
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Any:
         """As `preprocess`, for what the user gives in memory."""
 
+    def sent_ahead(self, loaded: Any) -> Any:
+        """What either of those gave, perhaps with its input on the device. This runs ahead, on threads."""
+        return loaded
+
     def pixels(self, sample: Any) -> int:
         """How many `preprocess` will decode, found without decoding them."""
         return 0

@@ -1,13 +1,15 @@
 """Copies between the host and the GPU. They go through pinned memory, so the host does not wait for them."""
 
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-# An array or a tensor anywhere, or a list of arrays of one shape, which stands for their stack.
-Input = Tensor | np.ndarray | list[np.ndarray]
+# An array or a tensor anywhere, or a list of them with one shape, which stands for their stack.
+Input = Tensor | np.ndarray | list[Any]
 
 _MOST_BYTES_PINNED = 2**26  # A copy. torch keeps pinned memory for good, and the system cannot page it out.
 
@@ -26,7 +28,11 @@ def staged(value: Input, device: torch.device) -> Tensor:
         return value
     is_stack = isinstance(value, list)
     parts = [_as_tensor(part) for part in (value if isinstance(value, list) else [value])]
-    if len(parts) == 1 and (device.type != "cuda" or parts[0].nbytes > _MOST_BYTES_PINNED):
+    if parts[0].is_cuda:
+        for part in parts:  # It may have been sent ahead.
+            part.record_stream(torch.cuda.current_stream(device))
+        stack = parts[0][None] if len(parts) == 1 else torch.stack(parts)
+    elif len(parts) == 1 and (device.type != "cuda" or parts[0].nbytes > _MOST_BYTES_PINNED):
         stack = parts[0].contiguous()[None]
     else:
         stack = staging((len(parts), *parts[0].shape), parts[0].dtype, device)
@@ -37,6 +43,19 @@ def staged(value: Input, device: torch.device) -> Tensor:
 
 def upload(value: Input, device: torch.device) -> Tensor:
     return staged(value, device).to(device, non_blocking=True)
+
+
+def send_ahead(array: np.ndarray, device: torch.device) -> Tensor:
+    """Upload from a thread that loads samples, beside the model's kernels. Give the result to `staged`."""
+    with torch.cuda.stream(stream := _upload_stream(device)):
+        pinned = staging(array.shape, array.dtype, device)
+        np.copyto(pinned.numpy(), array)  # torch's copy would start a team of threads for each of ours.
+        sent = pinned.to(device, non_blocking=True)
+    stream.synchronize()
+    return sent
+
+
+_upload_stream = cache(torch.cuda.Stream)
 
 
 def start_download(tensor: Tensor) -> Tensor:

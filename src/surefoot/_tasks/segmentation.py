@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from surefoot import ops
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend, Writer
-from surefoot._engine.transfers import upload
+from surefoot._engine.transfers import send_ahead, upload
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
 from surefoot._tasks.drawing import comparison
 from surefoot._tasks.image_bands import band_facts, fit_bands
@@ -220,6 +220,11 @@ class Segmentation(ImageTask):
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Sample:
         return Sample(given_image(sample, self.bands)[0])
 
+    def sent_ahead(self, loaded: Any) -> Any:
+        if self.graphs.is_on and isinstance(loaded, Sample) and loaded.image.nbytes in _BYTES_SENT_AHEAD:
+            return loaded._with(_sent=[send_ahead(loaded.image, self.device)])
+        return loaded
+
     def pixels(self, sample: Sample) -> int:
         return pixels_in(sample)
 
@@ -233,7 +238,7 @@ class Segmentation(ImageTask):
         """Each image's `(H, W)` classes, or those `WithProbabilities` of `(classes, H, W)`."""
         if finish := self.start_batch(batch, probabilities):
             return finish()
-        images, count = [sample.image for sample in batch], len(self.classes)
+        images, count = _images_of(batch), len(self.classes)
         size = images[0].shape[:2]
         labels = [np.empty(size, np.min_scalar_type(count)) for _ in batch]
         soft = [np.empty((count, *size), np.float32) for _ in batch if probabilities]
@@ -249,10 +254,10 @@ class Segmentation(ImageTask):
     def start_batch(self, batch: Sequence[Any], probabilities: bool) -> Callable[[], list[Any]] | None:
         if probabilities or not self.graphs.is_on or isinstance(batch[0], _Unread):
             return None
-        images = [sample.image for sample in batch]
-        settings, size = self._plan(*images[0].shape[:2])
-        if settings.inference != "whole" or settings.has_tta or images[0].size > _MOST_VALUES_IN_FLIGHT:
+        settings, size = self._plan(*(first := batch[0].image).shape[:2])
+        if settings.inference != "whole" or settings.has_tta or first.size > _MOST_VALUES_IN_FLIGHT:
             return None
+        images = _images_of(batch)
         pending, dtype = (
             self.graphs.submit(self._whole_labels, images, size=size),
             np.min_scalar_type(len(self.classes)),
@@ -290,7 +295,7 @@ class Segmentation(ImageTask):
         most = usual if asked == "auto" else MOST_PIXELS_WHOLE
         return "sliding" if asked == "sliding" or pixels > min(most, MOST_PIXELS_WHOLE) else "whole"
 
-    def _logit_bands(self, images: list[np.ndarray]) -> Iterator[tuple[slice, Tensor]]:
+    def _logit_bands(self, images: list[Any]) -> Iterator[tuple[slice, Tensor]]:
         """Rows of `(H, W, bands)` images, with logits that give their classes once resized to them."""
         height, width = images[0].shape[:2]
         settings, size = self._plan(height, width)
@@ -370,7 +375,7 @@ class Segmentation(ImageTask):
                 metric.update(block.labels.astype(np.int32), truth)
             return
         labels = label_tensor(np.stack([sample.mask for sample in batch]))
-        for rows, logits in self._logit_bands([sample.image for sample in batch]):
+        for rows, logits in self._logit_bands(_images_of(batch)):
             metric.update(self.thresholded(logits), upload(labels[:, rows], self.device))
 
     def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
