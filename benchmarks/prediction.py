@@ -93,7 +93,8 @@ def peers_call(run: Path, device: str, scratch: Path, writes: bool) -> Callable[
     import ultralytics
 
     model = ultralytics.YOLO("yolo26n-sem.yaml")
-    options = {"imgsz": (1024, 2048), "half": device == "cuda", "device": device, "verbose": False}
+    options = {"imgsz": (1024, 2048), "device": device, "verbose": False}
+    options |= {"quantize": 16} if device == "cuda" else {}
 
     def write_masks(folder: Path) -> None:
         out = Path(tempfile.mkdtemp(dir=scratch))

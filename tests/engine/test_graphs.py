@@ -195,6 +195,16 @@ def test_threads_on_their_own_streams_share_models(run, replays):
 
 
 @gpu
+@pytest.mark.parametrize("settings", [{}, {"inference": "sliding", "window": (320, 320)}])
+def test_images_that_are_sent_ahead_give_the_same_labels(run, settings):
+    given = [one.repeat(5, 0).repeat(5, 1) for one in images(*[(128, 128)] * 24)]
+    trained = surefoot.load(run[0] / "run", batch_size=1, **settings)
+    np.testing.assert_equal(trained.predict(given), [*map(trained.predict, given)])
+    batched = surefoot.load(run[0] / "run", batch_size=4, **settings).predict(given)
+    assert np.equal(batched, trained.predict(given)).mean() > 0.99
+
+
+@gpu
 def test_validation_sees_the_latest_weights(run):
     folder, scores = run
     assert surefoot.load(folder / "run", cuda_graph=False).evaluate()["miou"] == scores["miou"]

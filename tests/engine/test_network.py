@@ -83,6 +83,20 @@ def test_backbones_lose_their_norms(name, freeze):
     assert calls.counts["batch_norm"] == calls.counts["rsqrt"] == 0
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "float16"])
+@pytest.mark.parametrize(
+    ("name", "freeze"), [("resnet26", False), ("resnet10t", True), ("tf_mobilenetv3_small_075", False)]
+)
+def test_fused_layers_in_half_precision_are_near_float32(name, freeze, precision):
+    cuda = torch.device("cuda", 0)
+    model = trained_looking(create_backbone(name, None, freeze=freeze), cuda)
+    images = torch.randn(2, 3, 75, 98, device=cuda)
+    found = network_of(model, Settings(precision=precision), cuda)(images)
+    for ours, right in zip(found, model(images), strict=True):
+        assert (ours - right).norm() < 0.03 * right.norm()
+
+
 def test_sparse_models_lose_their_norms(device):
     options = {"stem_width": 16, "widths": [32], "depths": [1], "decoder_widths": [16, 16]}
     model = trained_looking(create_model("sparse_unet", 3, **options), device)

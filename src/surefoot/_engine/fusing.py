@@ -25,7 +25,7 @@ def nothing(x: Tensor, residual: Tensor | None, activation: str | None) -> Tenso
 def fused(layer: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Fused:
     """A 2D convolution with these tensors, in arithmetic of `dtype`."""
     is_depthwise, dtype = isinstance(layer, DepthwiseConv), dtype or weight.dtype
-    if weight.is_cuda and (is_depthwise or _suits_our_kernel(layer, weight, dtype)):
+    if weight.is_cuda and (is_depthwise or (_is_plain(layer, dtype) and weight.numel() <= _MOST_WEIGHTS)):
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         return _OurKernel(layer, arranged(weight if is_depthwise else weight.to(dtype), is_depthwise), bias)
     plain = with_tensors(layer, weight, None if weight.is_cuda else bias, dtype)
@@ -34,7 +34,21 @@ def fused(layer: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | 
     # torch would add the bias in a slow pass of its own.
     adder = BatchNormAct(len(bias), eps=1e-12, device=bias.device).eval().requires_grad_(False)
     adder.bias.copy_(bias)
-    return lambda x, residual, activation: adder.forward(plain.forward(x), residual, activation=activation)
+    narrow, has_cudnn = bias.to(dtype), _is_plain(layer, dtype) and torch.version.hip is None
+
+    def convolve(x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        if not (has_cudnn and activation == "relu" and torch.backends.cudnn.enabled):
+            return adder.forward(plain.forward(x), residual, activation=activation)
+        x, rest = _channels_last(x, dtype), (narrow, plain.stride, plain.padding, plain.dilation, 1)
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, plain.weight, *rest)
+        return torch.cudnn_convolution_add_relu(x, plain.weight, _channels_last(residual, dtype), 1, *rest)
+
+    return convolve
+
+
+def _channels_last(maps: Tensor, dtype: torch.dtype) -> Tensor:
+    return maps.to(dtype).contiguous(memory_format=torch.channels_last)
 
 
 def with_tensors(layer: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Any:
@@ -45,13 +59,14 @@ def with_tensors(layer: Any, weight: Tensor, bias: Tensor | None, dtype: torch.d
     return other
 
 
-def _suits_our_kernel(layer: Any, weight: Tensor, dtype: torch.dtype) -> bool:
+def _is_plain(layer: Any, dtype: torch.dtype) -> bool:
+    """Whether it is square, in one group, and runs on tensor cores."""
     if type(layer) is not nn.Conv2d or isinstance(layer.padding, str) or layer.padding_mode != "zeros":
         return False
     pairs = (layer.kernel_size, layer.stride, layer.padding, layer.dilation)
     is_plain = layer.groups == 1 and all(first == second for first, second in pairs)
-    has_tensor_cores = dtype.itemsize == 2 and torch.cuda.get_device_capability(weight.device) >= (8, 0)
-    return is_plain and has_tensor_cores and weight.numel() <= _MOST_WEIGHTS
+    has_tensor_cores = dtype.itemsize == 2 and torch.cuda.get_device_capability(layer.weight.device) >= (8, 0)
+    return is_plain and has_tensor_cores
 
 
 class _OurKernel:

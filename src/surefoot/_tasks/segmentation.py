@@ -46,6 +46,7 @@ MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in 
 
 _AUXILIARY_WEIGHT = 0.4
 _SIDE_SHOWN = 2048
+_BYTES_SENT_AHEAD = range(2**20, 2**24)  # Less is soon copied, and more would crowd the GPU's memory.
 # With inference=auto, an image is slid over if it has more pixels than each of these.
 _WINDOWS_WHOLE, _PIXELS_ALWAYS_WHOLE = 2, 256 * 256
 _MOST_VALUES_IN_FLIGHT = 2**26  # Of an image that is still held while the next is predicted.
@@ -419,6 +420,12 @@ def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: 
     offsets = torch.zeros(2, 1, 1)
     offsets[background_index(classes)] = math.log(threshold / (1 - threshold))
     return offsets.to(device)
+
+
+def _images_of(batch: Sequence[Any]) -> list[Any]:
+    """On the device if all were sent ahead. The samples give those up, as they may wait long to be written."""
+    sent = [sample._sent.pop() for sample in batch if getattr(sample, "_sent", None)]
+    return sent if len(sent) == len(batch) else [sample.image for sample in batch]
 
 
 def _is_huge(size: Sequence[int]) -> bool:

@@ -137,7 +137,8 @@ def _as_stored(path: Path) -> tuple[tuple[int, int], int]:
 
 def _beside(path: Path, endings: Iterable[str]) -> Path | None:
     spellings = dict.fromkeys(spelt for one in endings for spelt in (one, one.lower(), one.upper()))
-    return next(filter(isfile, (path.with_name(path.stem + ending) for ending in spellings)), None)
+    stem = str(path).removesuffix(path.suffix)  # A `Path` for each would cost more than looking does.
+    return next((Path(stem + ending) for ending in spellings if isfile(stem + ending)), None)
 
 
 def _numbers(fields: list[str], count: int, path: Path) -> list[float]:

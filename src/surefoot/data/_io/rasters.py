@@ -31,7 +31,7 @@ _WIDEST_ROW_PAGE = 32
 
 
 def is_tiff(path: Path) -> bool:
-    with reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb", buffering=0) as file:
         return file.read(4) in TIFF_STARTS
 
 

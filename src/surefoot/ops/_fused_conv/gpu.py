@@ -65,7 +65,9 @@ def _depthwise_tile() -> tuple[int, int, int]:
 
 def _dense_tile(channels: int, depth: int, side: int) -> tuple[int, int, int, int, int]:
     """Pixels, output channels, inputs a step, stages and warps."""
-    return (128, 32, 32, 2, 4) if depth % 8 or channels <= 32 else (64, 64, 64, 3, 4)
+    if depth % 8:  # An image, whose values are gathered one by one.
+        return 128, 32 if channels <= 32 else 64, 32, 1, 4
+    return (64, 64, 64, 3, 4) if side == 1 and depth > 128 else (128, 32 if channels <= 16 else 64, 32, 3, 4)
 
 
 def _vector_width(channels: int, like: Tensor) -> int:
