@@ -258,11 +258,8 @@ class Segmentation(ImageTask):
         settings, size = self._plan(*(first := batch[0].image).shape[:2])
         if settings.inference != "whole" or settings.has_tta or first.size > _MOST_VALUES_IN_FLIGHT:
             return None
-        images = _images_of(batch)
-        pending, dtype = (
-            self.graphs.submit(self._whole_labels, images, size=size),
-            np.min_scalar_type(len(self.classes)),
-        )
+        pending = self.graphs.submit(self._whole_labels, _images_of(batch), size=size)
+        dtype = np.min_scalar_type(len(self.classes))
         return lambda: list(pending.result().numpy().astype(dtype, copy=False))
 
     def _whole_labels(self, images: Tensor, size: tuple[int, int]) -> Tensor:
@@ -423,7 +420,7 @@ def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: 
 
 
 def _images_of(batch: Sequence[Any]) -> list[Any]:
-    """On the device if all were sent ahead. The samples give those up, as they may wait long to be written."""
+    """On the device if all were sent ahead. Samples give those up, as they may wait long to be written."""
     sent = [sample._sent.pop() for sample in batch if getattr(sample, "_sent", None)]
     return sent if len(sent) == len(batch) else [sample.image for sample in batch]
 

@@ -138,7 +138,7 @@ def _as_stored(path: Path) -> tuple[tuple[int, int], int]:
 def _beside(path: Path, endings: Iterable[str]) -> Path | None:
     spellings = dict.fromkeys(spelt for one in endings for spelt in (one, one.lower(), one.upper()))
     stem = str(path).removesuffix(path.suffix)  # A `Path` for each would cost more than looking does.
-    return next((Path(stem + ending) for ending in spellings if isfile(stem + ending)), None)
+    return next(map(Path, filter(isfile, (stem + ending for ending in spellings))), None)
 
 
 def _numbers(fields: list[str], count: int, path: Path) -> list[float]:
