@@ -289,8 +289,9 @@ class Segmentation(ImageTask):
 
     def _inference(self, size: Sequence[int]) -> str:
         asked, pixels = self.settings.inference, math.prod(size)
-        usual = max(_WINDOWS_WHOLE * math.prod(self.settings.window), _PIXELS_ALWAYS_WHOLE)
-        most = usual if asked == "auto" else MOST_PIXELS_WHOLE
+        most = MOST_PIXELS_WHOLE
+        if asked == "auto":
+            most = max(_WINDOWS_WHOLE * math.prod(self.settings.window), _PIXELS_ALWAYS_WHOLE)
         return "sliding" if asked == "sliding" or pixels > min(most, MOST_PIXELS_WHOLE) else "whole"
 
     def _logit_bands(self, images: list[Any]) -> Iterator[tuple[slice, Tensor]]:
