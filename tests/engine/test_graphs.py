@@ -1,6 +1,7 @@
 """Predicting through CUDA graphs gives what eager calls give, whatever comes before, after or beside it."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -144,7 +145,7 @@ def test_a_failed_capture_costs_a_warning_and_nothing_else(graphs):
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("graphs")
     generate_streets(folder / "data", train=8, val=8)
-    settings = {"steps": 150, "batch_size": 2, "workers": 0, "eval_every": 50}
+    settings = {"steps": 100, "batch_size": 2, "workers": 0, "eval_every": 50}
     return folder, surefoot.train("fast_scnn", folder / "data", folder / "run", device="cuda", **settings)
 
 
@@ -208,6 +209,27 @@ def test_images_that_are_sent_ahead_give_the_same_labels(run, settings):
 def test_validation_sees_the_latest_weights(run):
     folder, scores = run
     assert surefoot.load(folder / "run", cuda_graph=False).evaluate()["miou"] == scores["miou"]
+
+
+@gpu
+def test_one_thread_predicts_while_another_evaluates(run):
+    trained, (image,) = surefoot.load(run[0] / "run"), images((96, 128))
+    expected = trained.predict(image)
+    with ThreadPoolExecutor() as pool:
+        scores = pool.submit(lambda: [trained.evaluate()["miou"] for _ in range(2)])
+        while not scores.done():
+            np.testing.assert_equal(trained.predict(image), expected)
+    assert scores.result() == [run[1]["miou"]] * 2
+
+
+@gpu
+def test_graphs_go_with_their_model(run):
+    trained, (image,) = surefoot.load(run[0] / "run"), images((96, 128))
+    for _ in range(3):
+        trained.predict(image)
+    graphs = weakref.ref(trained._task.graphs)
+    del trained
+    assert graphs() is None
 
 
 @gpu

@@ -7,7 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
+from weakref import WeakMethod
 
 import torch
 from torch import Tensor
@@ -101,6 +103,7 @@ class Graphs:
         self._graphs: dict[Hashable, _Captured] = {}
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._credit, self._bytes, self._has_failed = _FIRST_CREDIT, 0, False
+        self._era = 0
         self._stream: torch.cuda.Stream | None = None
 
     @property
@@ -126,9 +129,11 @@ class Graphs:
             capture: False for a call that breaks the rules.
         """
         device, tensors = self._device, [staged(one, self._device) for one in inputs]
-        key = None
+        key, era = None, self._era
         if capture and self.is_on and sum(one.nbytes for one in tensors) <= _MOST_BYTES_IN:
-            key = function, *((one.shape, one.dtype) for one in tensors), *constants.items()
+            # A task's own method would keep it, and its GPU memory, alive until the next collection.
+            name = WeakMethod(function) if isinstance(function, MethodType) else function
+            key = name, *((one.shape, one.dtype) for one in tensors), *constants.items()
             with _lock:
                 if captured := self._graphs.get(key):
                     return self._replay(captured, tensors, start_download if to_host else Tensor.clone)
@@ -140,16 +145,18 @@ class Graphs:
         )
         if key:
             with _lock:
-                if self._is_due(key):
+                if era == self._era and self._is_due(key):
                     self._capture(key, call, tensors, hoisted)
         return pending
 
-    def clear(self) -> None:
-        """Forget the graphs, which hold the addresses of the weights, and give their memory back."""
+    @contextmanager
+    def cleared(self) -> Iterator[None]:
+        """Replace the weights in this block. Graphs hold their addresses, so all go, with their memory."""
         with _lock:
             self._drop_graphs()
             self._seen.clear()
-            self._credit = _FIRST_CREDIT
+            yield
+            self._credit, self._era = _FIRST_CREDIT, self._era + 1
 
     def _run(self, call: Callable[..., Any], tensors: Sequence[Tensor], hoisted: Hoisted) -> _Outputs:
         # A caller's own autocast would change the results, and its cache would free what a graph reads.

@@ -6,6 +6,7 @@ can go on training, be saved or be exported.
 
 import sys
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,7 +48,8 @@ class Network:
         self._twin: nn.Module | None = None
         self._is_traceable: bool | None = None
         self.is_lent = False
-        self.graphs = Graphs(device, lambda: settings.cuda_graph is not False and self._is_known())
+        own = weakref.proxy(self)
+        self.graphs = Graphs(device, lambda: settings.cuda_graph is not False and own._is_known())
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, trial: Sequence[Any] = (), **options: Any) -> Any:
@@ -65,13 +67,13 @@ class Network:
             self._forget()
 
     def _forget(self) -> None:
-        self.graphs.clear()
-        self._twin = self._is_traceable = None
+        with self.graphs.cleared(), self._lock:
+            self._twin = self._is_traceable = None
 
     def _is_known(self) -> bool:
-        if self._is_traceable is None:
-            self._is_traceable = _is_traceable(self._model)
-        return self._is_traceable and not self.is_lent
+        if (is_traceable := self._is_traceable) is None:
+            is_traceable = self._is_traceable = _is_traceable(self._model)
+        return is_traceable and not self.is_lent
 
     def _current(self, try_out: Callable[[nn.Module], Any]) -> nn.Module:
         if not self._is_known():
