@@ -24,8 +24,10 @@ from surefoot._engine.world import World, join_world
 from surefoot._runtime.checks import deferred_checks
 from surefoot._tasks.jobs import TASKS, check_settings
 from surefoot.data import Dataset, open_dataset
+from surefoot.models._families.vit_segmenter import Head
 from surefoot.models._spec import model_spec
 from surefoot.models.layers import ConvNorm
+from surefoot.models.layers._blocks import initialise_predictor
 from surefoot.models.layers._heads import SegmentationHead
 from surefoot.ops import resize_bilinear
 
@@ -63,22 +65,31 @@ class Alternative(nn.Module):
         return self.fine_fusion(torch.cat([doubled(x), fine], dim=1))
 
 
-class Linear(nn.Module):
-    def __init__(self, channels: int, classes: int) -> None:
-        super().__init__()
-        self.classifier = nn.Conv2d(channels, classes, 1)
+class Linear(nn.Conv2d):
+    """Each token gives the logits of `cells` x `cells`."""
+
+    def __init__(self, channels: int, classes: int, cells: int) -> None:
+        super().__init__(channels, classes * cells**2, 1)
+        initialise_predictor(self, deviation=0.003)
+        self.cells = cells
 
     def forward(self, features: list[Tensor]) -> Tensor:
-        return self.classifier(features[0])
+        return shuffled(super().forward(features[0]), self.cells)
 
 
-class FullSize(SegmentationHead):
+class FullSize(Head):
+    def __init__(self, decoder: nn.Module, width: int, channels: int, classes: int) -> None:
+        super().__init__(decoder, width, channels, classes)
+        self.classifier = nn.Conv2d(width, 4 * classes, 1)
+        initialise_predictor(self.classifier)
+
     def forward(self, features: Any) -> Tensor:
-        return shuffled(super().forward(features))
+        corrections = shuffled(SegmentationHead.forward(self, features))
+        return corrections + resize_bilinear(self.coarse(features[0]), corrections.shape[2:])
 
 
-def shuffled(x: Tensor) -> Tensor:
-    return nn.functional.pixel_shuffle(x, 2).contiguous(memory_format=torch.channels_last)
+def shuffled(x: Tensor, cells: int = 2) -> Tensor:
+    return nn.functional.pixel_shuffle(x, cells).contiguous(memory_format=torch.channels_last)
 
 
 def doubled(x: Tensor) -> Tensor:
@@ -86,13 +97,14 @@ def doubled(x: Tensor) -> Tensor:
 
 
 def other_head(name: str, channels: int, classes: int) -> nn.Module:
-    if name == "linear":
-        return Linear(channels, classes)
-    if name == "full":
-        return FullSize(Alternative(channels, 32), 32, 4 * classes, dropout=0)
+    if name in ("linear", "subpixel"):
+        return Linear(channels, classes, 1 if name == "linear" else 4)
     width = 64 if name == "wide" else 32
     body = Alternative(channels, width, learnt=name != "bilinear", skips=name != "tokens")
-    return SegmentationHead(body, width, classes, dropout=0)
+    nn.init.constant_(body.fine_fusion[-1].bn.weight, 1 if name in ("alone", "quiet") else 4)
+    if name == "alone":
+        return SegmentationHead(body, width, classes, dropout=0)
+    return (FullSize if name == "full" else Head)(body, width, channels, classes)
 
 
 def split(data: Path) -> tuple[list[Any], list[Any], list[str]]:

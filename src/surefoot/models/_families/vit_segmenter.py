@@ -1,5 +1,6 @@
 """A pretrained vision transformer, with a light decoder that takes fine detail from the image."""
 
+from collections import OrderedDict
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any
@@ -11,12 +12,13 @@ from surefoot._runtime.arguments import check_count
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm
-from surefoot.models.layers._blocks import Chain
+from surefoot.models.layers._blocks import Chain, initialise_predictor
 from surefoot.models.layers._heads import SegmentationHead
 from surefoot.models.layers._transformers import create_transformer
 from surefoot.ops import resize_bilinear
 
 WIDTH = 32
+_GAIN = 4.0  # Adam moves each weight by little, so a few channels must be large to move a logit.
 _DETAIL = 8  # The pixels along a token's side that the decoder sees.
 
 
@@ -48,7 +50,7 @@ class ViTSegmenter(Segmenter):
             num_classes, backbone=network.name, stride=stride, freeze=freeze, auxiliary=auxiliary, **bands
         )
         self.backbone = network.requires_grad_(False) if freeze else network
-        self.head = SegmentationHead(Decoder(network.channels, in_channels), WIDTH, num_classes, dropout=0)
+        self.head = Head(Decoder(network.channels, in_channels), WIDTH, network.channels, num_classes)
         self.usual_length = (10, 600) if freeze else (50, 4800)
 
     def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -58,6 +60,21 @@ class ViTSegmenter(Segmenter):
             resize_bilinear(images, (rows * n, columns * n)) for n in (self.backbone.patch, _DETAIL)
         )
         return [self.backbone(coarse), fine], []
+
+
+class Head(SegmentationHead):
+    """The decoder only corrects the tokens' own logits. Alone, it is slow to learn rare classes."""
+
+    def __init__(self, decoder: nn.Module, width: int, token_channels: int, num_classes: int) -> None:
+        super().__init__(decoder, width, num_classes, dropout=0)
+        self.coarse = nn.Sequential(
+            OrderedDict(classifier=(direct := nn.Conv2d(token_channels, num_classes, 1)))
+        )
+        initialise_predictor(direct, deviation=0.003)
+
+    def forward(self, features: Tensor | Sequence[Tensor]) -> Tensor:
+        corrections = super().forward(features)
+        return corrections + resize_bilinear(self.coarse(features[0]), corrections.shape[2:])
 
 
 class Decoder(nn.Module):
@@ -73,6 +90,7 @@ class Decoder(nn.Module):
         self.split = ConvNorm(8 * WIDTH, 8 * WIDTH, 3)
         self.medium_fusion = ConvNorm(4 * WIDTH, 2 * WIDTH, 3)
         self.fine_fusion = Chain(ConvNorm(3 * WIDTH, WIDTH, 3), ConvNorm(WIDTH, WIDTH, 3, relu=False))
+        nn.init.constant_(self.fine_fusion[-1].get_parameter("bn.weight"), _GAIN)
 
     def forward(self, features: Sequence[Tensor], residual: None = None, **ending: Any) -> Tensor:
         tokens, images = features

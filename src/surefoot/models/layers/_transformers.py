@@ -22,6 +22,7 @@ from surefoot.models._pretrained import (
 )
 from surefoot.models.layers._backbones import check_name
 from surefoot.models.layers._freezing import parameters_behind
+from surefoot.models.layers._transformer_blocks import can_be_fused, fused_levels
 from surefoot.nn import SyncBatchNorm
 
 DEFAULT = "vit_small_patch14_dinov2"
@@ -74,6 +75,7 @@ class TransformerBackbone(nn.Module):
         self.patch, stem = int(blocks[0]["reduction"]), getattr(body, "patch_embed", None)
         self._tile = body.patch_embed.img_size if getattr(stem, "strict_img_size", False) else None
         self._gives_maps = hasattr(body, "neck")  # as SAM's does
+        self._is_fused = can_be_fused(body)
 
     def forward(self, images: Tensor) -> Tensor:
         if not self._tile:
@@ -88,10 +90,13 @@ class TransformerBackbone(nn.Module):
 
     def _joined(self, images: Tensor) -> Tensor:
         """`(N, h, w, channels)`."""
-        form = "NCHW" if self._gives_maps else "NLC"
-        levels = self.body.forward_intermediates(
-            images, indices=self._taken, norm=True, output_fmt=form, intermediates_only=True
-        )
+        if self._is_fused:
+            levels = fused_levels(self.body, images, self._taken)
+        else:
+            form = "NCHW" if self._gives_maps else "NLC"
+            levels = self.body.forward_intermediates(
+                images, indices=self._taken, norm=True, output_fmt=form, intermediates_only=True
+            )
         if self._gives_maps:
             return torch.cat([level.permute(0, 2, 3, 1) for level in levels], dim=3)
         grid = (images.shape[2] // self.patch, images.shape[3] // self.patch)
@@ -117,7 +122,6 @@ def _build(name: str, in_channels: int) -> TransformerBackbone:
 
 def _body(name: str, in_channels: int) -> nn.Module:
     import timm
-    from timm.layers import LayerNorm, LayerScale
 
     body = None
     with suppress(TypeError):
@@ -127,39 +131,7 @@ def _body(name: str, in_channels: int) -> nn.Module:
         setattr(body, part, None)
     if type(rope := getattr(body, "rope", None)).__name__ == "RotaryEmbeddingDinoV3":
         body.rope = _Rotary(rope)
-    if isinstance(getattr(body, "pos_drop", None), nn.Dropout) and not body.pos_drop.p:
-        body.pos_drop = _IntoBfloat16()
-    replacements = {LayerNorm: _LayerNorm, nn.LayerNorm: _LayerNorm, LayerScale: _LayerScale}
-    for layer in body.modules():
-        layer.__class__ = replacements.get(type(layer), type(layer))
     return body
-
-
-# Autocast alone would keep the tokens in float32, and convert them for every layer. They stay so under
-# float16, which they can overflow.
-
-
-class _IntoBfloat16(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        kind = x.device.type
-        is_on = not x.is_meta and torch.is_autocast_enabled(kind)
-        return x.bfloat16() if is_on and torch.get_autocast_dtype(kind) == torch.bfloat16 else x
-
-
-class _LayerNorm(nn.LayerNorm):
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype != torch.bfloat16:
-            return super().forward(x)
-        weight, bias = (None if one is None else one.bfloat16() for one in (self.weight, self.bias))
-        with torch.autocast(x.device.type, enabled=False):
-            return F.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
-
-
-class _LayerScale(nn.Module):
-    gamma: Tensor
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * (self.gamma.bfloat16() if x.dtype == torch.bfloat16 else self.gamma)
 
 
 class _Rotary(nn.Module):
