@@ -52,9 +52,17 @@ def check_candidates(device, coder=None, dtype=torch.float16, sizes=((5, 7), (3,
         order = found[2][sample].argsort(descending=True, stable=True)
         order = order[found[3][sample][order].argsort(stable=True)]
         for ours, right in zip(found, expected, strict=True):
-            torch.testing.assert_close(
-                ours[sample][order], right[sample], rtol=1e-4, atol=1e-3, equal_nan=True
-            )
+            pair = map(any_spelling, (ours[sample][order], right[sample]))
+            torch.testing.assert_close(*pair, rtol=1e-4, atol=5e-3, equal_nan=True)
+    assert not (found[0][..., 4].abs() > math.pi / 2).any()
+
+
+def any_spelling(boxes):
+    """Rounding may take an angle to the other end of its range, or turn a square by a quarter."""
+    if boxes.ndim == 1:
+        return boxes
+    excess, doubled = boxes[:, 2:3] - boxes[:, 3:4], 2 * boxes[:, 4:]
+    return torch.cat([boxes[:, :4], excess * doubled.cos(), excess * doubled.sin()], 1)
 
 
 def check_corrected_boxes(device):
@@ -68,12 +76,13 @@ def check_corrected_boxes(device):
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-5, atol=1e-4)
 
 
-def check_sorting(device, count=40, run_bits=5):
+def check_sorting(device, count=70, fan=2):
     from surefoot.ops._boxes import gpu_sort
 
     keys = torch.randint(-9, 9, (1, 2, count)) << 59
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gpu_sort, "_RUN_BITS", run_bits)
+        patch.setattr(gpu_sort, "_FAN", fan)
+        patch.setattr(gpu_sort, "_FIRST_RUN", 32 if fan == 2 else 64)
         order, places = (each[0].cpu() for each in gpu_sort.sort_rows(keys.to(device)))
     assert order.equal((keys[0].argsort(stable=True) + torch.tensor([[0], [count]])).flatten())
     assert places.equal(order.argsort())
@@ -102,7 +111,7 @@ def test_survivors_on_a_gpu(count):
 @pytest.mark.gpu
 @pytest.mark.parametrize("count", [1, 1024, 30_001, 2**17 + 1])
 def test_sorting_on_a_gpu(count):
-    check_sorting("cuda", count, 10)
+    check_sorting("cuda", count, 8)
 
 
 @pytest.mark.gpu

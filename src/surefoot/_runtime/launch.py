@@ -94,7 +94,8 @@ class Kernel:
             try:
                 launch(programs, device, values)
             finally:
-                restore_device(previous)
+                if previous != device:
+                    restore_device(previous)
             return
 
         given, options = (*arguments, *constants), self.options(*limits)

@@ -56,6 +56,16 @@ def list_best(order: Tensor, kept: Tensor, valid: Tensor, rows: Tensor, real: Te
     )
 
 
+@triton.jit
+def _usual_side(boxes: tl.tensor, count: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """The geometric mean among the first boxes, or 1 if none has a side."""
+    row = tl.arange(0, BLOCK)
+    side = widen(tl.load(boxes + row * width + width // 2, row < count, 0.0))
+    side = (side - widen(tl.load(boxes + row * width, (row < count) & (width == 4), 0.0))).to(tl.float32)
+    sound = (side > 0) & (side < float("inf"))
+    return tl.exp2(tl.sum(tl.log2(tl.where(sound, side, 1.0))) / tl.maximum(tl.sum(sound.to(tl.int32)), 1))
+
+
 @Kernel
 def _make_keys(
     boxes: tl.tensor, scores: tl.tensor, groups: tl.tensor, valid: tl.tensor, keys: tl.tensor,
@@ -66,11 +76,11 @@ def _make_keys(
     score = widen(_load_scores(scores, row, count))
     bits = tl.where(score == 0, 0, score.to(tl.int64, bitcast=True))
     by_score = tl.where(bits < 0, bits & LAST_KEY, -1 - bits)
-    by_place = tl.zeros([BLOCK], tl.int64)
+    by_place, per_unit = tl.zeros([BLOCK], tl.int64), 256 / _usual_side(boxes, count, width, BLOCK)
     for axis in tl.static_range(2):
-        # A float's own bits need no range. Counted from the first box, they suit a scene far from the origin.
-        offset = widen(tl.load(boxes + row * width + axis, row < count, 0.0)) - widen(tl.load(boxes + axis))
-        cell = offset.to(tl.float32).to(tl.int32, bitcast=True).to(tl.int64) >> 8 & 0xFFFFFF
+        # A scene wraps around every 65,536 sides, so the keys need no range.
+        place = widen(tl.load(boxes + row * width + axis, row < count, 0.0)) * per_unit
+        cell = tl.where(tl.abs(place) < 1e18, place, 0.0).to(tl.int64) & 0xFFFFFF
         cell = (cell | (cell << 16)) & 0x0000FFFF0000FFFF
         cell = (cell | (cell << 8)) & 0x00FF00FF00FF00FF
         cell = (cell | (cell << 4)) & 0x0F0F0F0F0F0F0F0F

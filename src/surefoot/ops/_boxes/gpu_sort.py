@@ -1,6 +1,6 @@
-"""A stable sort of each row of a table of int64 keys, in two launches where torch's takes a dozen or more.
+"""A stable sort of each row of a table of int64 keys, in a few launches where torch's takes twenty a row.
 
-Counting sorts runs of 1,024 keys. A key's place is then the sum of its places in all the runs.
+Counting sorts short runs. Each further launch merges eight: a key's place is the sum of its places in them.
 """
 
 import torch
@@ -11,76 +11,71 @@ from surefoot._runtime.compiling import release_launches
 from surefoot._runtime.launch import Kernel, blocks
 
 LAST_KEY = tl.constexpr(2**63 - 1)
-_RUN_BITS = 10
-_OWN = 32
-_LONGEST_ROW = 2**17  # The searches grow with the square of it.
+_FIRST_RUN, _FAN, _OWN = 64, 8, 32
+_LONGEST_ROW = 2**17  # Beyond it, torch's radix sort is the faster.
 
 
 def sort_rows(keys: Tensor) -> tuple[Tensor, Tensor]:
     """For `(S, B, N)` keys, which is at each place and the place of each, as `(S, B * N)` flat indices."""
     tables, batch, count = keys.shape
-    order, places, run_keys, run_columns = keys.new_empty((4, tables, batch * count))
+    places, *buffers = keys.new_empty((5, tables, batch * count))
+    given, spare = buffers[:2], buffers[2:]  # Each is keys, and their indices.
     if count > _LONGEST_ROW:
         release_launches()
         for index, row in enumerate(keys.view(-1, count)):
-            torch.add(row.argsort(stable=True), index % batch * count, out=order.view(-1, count)[index])
+            torch.add(row.argsort(stable=True), index % batch * count, out=given[1].view(-1, count)[index])
         indices = torch.arange(batch * count, device=keys.device)
-        return order, places.scatter_(1, order, indices.expand_as(order))
-    programs, runs = tables * batch * blocks(count, _OWN), (run_keys, run_columns)
-    _sort_runs.launch(programs, keys, *runs, count, RUN_BITS=_RUN_BITS, OWN=_OWN, OTHERS=64)
-    _merge_runs.launch(programs, *runs, order, places, count, batch, RUN_BITS=_RUN_BITS, OWN=_OWN, RUNS=16)
-    return order, places
+        return given[1], places.scatter_(1, given[1], indices.expand_as(places))
+    programs, run = tables * batch * blocks(count, _OWN), _FIRST_RUN
+    _sort_runs.launch(programs, keys, *given, count, batch, RUN=run, OWN=_OWN)
+    while True:
+        _merge_runs.launch(programs, *given, *spare, places, count, batch, run, FAN=_FAN, OWN=_OWN)
+        given, spare, run = spare, given, run * _FAN
+        if run >= count:
+            return given[1], places
 
 
 @Kernel
 def _sort_runs(
-    keys: tl.tensor, run_keys: tl.tensor, run_columns: tl.tensor, count: tl.int32,
-    RUN_BITS: tl.constexpr, OWN: tl.constexpr, OTHERS: tl.constexpr,
+    keys: tl.tensor, run_keys: tl.tensor, run_indices: tl.tensor, count: tl.int32, batch: tl.int64,
+    RUN: tl.constexpr, OWN: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles = tl.cdiv(count, OWN)
-    row, start = (tl.program_id(0) // tiles).to(tl.int64) * count, tl.program_id(0) % tiles * OWN
-    column, run = start + tl.arange(0, OWN), start >> RUN_BITS << RUN_BITS
-    own = tl.load(keys + row + column, column < count, LAST_KEY)
-    ahead = tl.zeros([OWN, OTHERS], tl.int32)
-    first, stop = run + 0, tl.minimum(run + (1 << RUN_BITS), count)
-    while first < stop:
-        rival = first + tl.arange(0, OTHERS)[None, :]
-        other = tl.load(keys + row + rival, rival < stop, LAST_KEY)
-        ahead += tl.where(rival < column[:, None], other <= own[:, None], other < own[:, None]).to(tl.int32)
-        first += OTHERS
-    place = row + run + tl.sum(ahead, 1)
+    row, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * OWN
+    column, rival = start + tl.arange(0, OWN), start // RUN * RUN + tl.arange(0, RUN)[None, :]
+    own = tl.load(keys + row * count + column, column < count, LAST_KEY)
+    other = tl.load(keys + row * count + rival, rival < count, LAST_KEY)
+    ahead = tl.where(rival < column[:, None], other <= own[:, None], other < own[:, None])
+    place = row * count + start // RUN * RUN + tl.sum(ahead.to(tl.int32), 1)
     tl.store(run_keys + place, own, column < count)
-    tl.store(run_columns + place, column, column < count)
+    tl.store(run_indices + place, row % batch * count + column, column < count)
 
 
 @Kernel
 def _merge_runs(
-    run_keys: tl.tensor, run_columns: tl.tensor, order: tl.tensor, places: tl.tensor, count: tl.int32,
-    batch: tl.int64, RUN_BITS: tl.constexpr, OWN: tl.constexpr, RUNS: tl.constexpr,
+    keys: tl.tensor, indices: tl.tensor, merged_keys: tl.tensor, merged_indices: tl.tensor, places: tl.tensor,
+    count: tl.int32, batch: tl.int64, run: tl.int32, FAN: tl.constexpr, OWN: tl.constexpr,
 ) -> None:  # fmt: skip
     tiles = tl.cdiv(count, OWN)
-    index, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * OWN
-    run_keys += index * count
+    row, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * OWN
+    keys += row * count
+    own_run, first_run = start // run * run, start // (run * FAN) * (run * FAN)
     # The tile is flat so that a warp searches one run, for keys that lie close together.
-    lane = tl.arange(0, RUNS * OWN)
-    own = tl.load(run_keys + tl.minimum(start + lane % OWN, count - 1))
-    own_run = start >> RUN_BITS << RUN_BITS
-    ahead = tl.zeros([RUNS * OWN], tl.int32)
-    first = 0
-    while first < count:
-        run = first + (lane // OWN << RUN_BITS)
-        length = tl.where(run == own_run, 0, tl.minimum(count - run, 1 << RUN_BITS))
-        passed, step = tl.zeros([RUNS * OWN], tl.int32), 1 << RUN_BITS
-        while step > 0:
-            within = passed + step <= length
-            other = tl.load(run_keys + (run + passed + step - 1), within, 0)
-            passed += tl.where(within & tl.where(run < own_run, other <= own, other < own), step, 0)
-            step >>= 1
-        ahead += passed
-        first += RUNS << RUN_BITS
+    lane = tl.arange(0, FAN * OWN)
+    own, searched = tl.load(keys + tl.minimum(start + lane % OWN, count - 1)), first_run + lane // OWN * run
+    length = tl.where(searched == own_run, 0, tl.minimum(count - searched, run))
+    ahead, step = tl.zeros([FAN * OWN], tl.int32), run + 0
+    while step > 0:
+        within = ahead + step <= length
+        other = tl.load(keys + (searched + ahead + step - 1), within, 0)
+        ahead += tl.where(within & tl.where(searched < own_run, other <= own, other < own), step, 0)
+        step >>= 1
 
-    slot, sample = start + tl.arange(0, OWN), index % batch * count
-    place = slot - own_run + tl.sum(ahead.reshape(RUNS, OWN), 0)
-    column = tl.load(run_columns + index * count + slot, slot < count, 0)
-    tl.store(order + index * count + place, sample + column, slot < count)
-    tl.store(places + index * count + column, sample + place, slot < count)
+    slot = start + tl.arange(0, OWN)
+    real, place = slot < count, first_run + slot - own_run + tl.sum(ahead.reshape(FAN, OWN), 0)
+    index = tl.load(indices + row * count + slot, real, 0)
+    tl.store(merged_indices + row * count + place, index, real)
+    if run * FAN < count:
+        tl.store(merged_keys + row * count + place, tl.load(keys + slot, real), real)
+    else:
+        tl.store(places + row // batch * batch * count + index, row % batch * count + place, real)

@@ -1,7 +1,10 @@
 """Points in boxes in Triton, in one launch.
 
-A program works out the *frames* of its own boxes: x, y, z, the three half sides, the cosine and the sine.
+A warp works out the *frames* of 32 boxes: x, y, z, the three half sides, the cosine and the sine. Its lanes
+then hand each other those in turn, and each tests a few points.
 """
+
+from math import gcd
 
 import torch
 import triton
@@ -11,39 +14,34 @@ from torch import Tensor
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, blocks
 
-# Each side is shorter than the thread count, so Triton loads both in the layout of the store.
-_TILE_ROWS, _TILE_COLUMNS = 32, 64
-_STORE_BYTES = 8  # With 16, a thread's frames would not fit its registers.
-_ENOUGH_PROGRAMS = 1024
-_MOST_TILES_A_PROGRAM = 32
-_POINTS_A_PROGRAM = 64
+_POINTS = 128
+_STORE_BYTES, _MOST_STORES = 16, 32  # A thread's. Their addresses must fit its registers.
 
 
 def mark_inside(points: Tensor, boxes: Tensor, inside: Tensor, real: torch.dtype, record: Tensor) -> None:
     rows, columns = inside.shape
-    strips = blocks(columns, _TILE_COLUMNS)
-    span = _TILE_ROWS * min(rows // _TILE_ROWS * strips // _ENOUGH_PROGRAMS + 1, _MOST_TILES_A_PROGRAM)
-    width = 1 if columns % _STORE_BYTES else _STORE_BYTES
+    width = gcd(columns, _STORE_BYTES)
+    each = min(_POINTS, _MOST_STORES * width)
     _mark_inside.launch(
-        blocks(rows or 1, span) * strips,  # Boxes are checked even if there are no points.
-        *(points, boxes, inside, record, *points.stride(), *boxes.stride(), rows, columns // width, span),
+        blocks(rows or 1, each) * blocks(columns, 32),  # Boxes are checked even if there are no points.
+        *(points, boxes, inside, record, *points.stride(), *boxes.stride(), rows, columns // width),
         AXES=boxes.shape[1] // 2,
         DOUBLE=real == torch.float64,
-        ROWS=_TILE_ROWS,
-        COLUMNS=_TILE_COLUMNS,
+        POINTS=each,
         WIDTH=width,
+        warps=1,
     )
 
 
 def find_first(points: Tensor, boxes: Tensor, first: Tensor, real: torch.dtype, record: Tensor) -> None:
     rows, (count, width) = points.shape[0], boxes.shape
     _find_first.launch(
-        blocks(rows or 1, _POINTS_A_PROGRAM),
+        blocks(rows or 1, _POINTS),
         *(points, boxes, first, record, *points.stride(), *boxes.stride(), rows, count),
         AXES=width // 2,
         DOUBLE=real == torch.float64,
-        ROWS=_POINTS_A_PROGRAM,
-        COLUMNS=16,
+        POINTS=_POINTS,
+        warps=1,
     )
 
 
@@ -90,53 +88,60 @@ def _holds(frame: tl.tuple, point: tl.tuple, AXES: tl.constexpr) -> tl.tensor:
     return holds
 
 
+@triton.jit
+def _holders(frames: tl.tuple, count: tl.tensor, point: tl.tuple, AXES: tl.constexpr) -> tl.tensor:
+    """For each point, a bit for each of the first `count` of 32 frames."""
+    bits, box = tl.zeros(point[0].shape, tl.int32), 0
+    while box < count:
+        for ahead in tl.static_range(4):
+            frame: tl.tuple = ()
+            for field in tl.static_range(8):
+                frame += (tl.sum(tl.gather(frames[field], tl.full([1], box + ahead, tl.int32), 0)),)
+            bits |= tl.where(_holds(frame, point, AXES), 1 << (box + ahead), 0)
+        box += 4
+    return bits
+
+
 @Kernel
 def _mark_inside(
     points: tl.tensor, boxes: tl.tensor, inside: tl.tensor, record: tl.tensor,
     row_stride: tl.int64, axis_stride: tl.int64, box_stride: tl.int64, field_stride: tl.int64,
-    rows: tl.int64, vectors: tl.int64, span: tl.int64,
-    AXES: tl.constexpr, DOUBLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WIDTH: tl.constexpr,
+    rows: tl.int64, vectors: tl.int64,
+    AXES: tl.constexpr, DOUBLE: tl.constexpr, POINTS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program keeps a strip of boxes in registers, and runs `span` points past them."""
     real: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     columns = vectors * WIDTH  # Tells the compiler that rows are aligned for wide stores.
-    strips = (columns + COLUMNS - 1) // COLUMNS
-    program = tl.program_id(0).to(tl.int64)
-    start = program // strips * span
-    box = (program % strips * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    frame = _load_frames(boxes, box, columns, (box_stride, field_stride), record, start == 0, real, AXES)
-
-    row = tl.arange(0, ROWS)[:, None]
-    sources = points + start * row_stride
-    targets = inside + start * columns
-    left = tl.minimum(span, rows - start).to(tl.int32)
-    while left > 0:
-        holds = _holds(
-            frame, _load_point(sources + row * row_stride, axis_stride, row < left, real, AXES), AXES
-        )
-        tl.store(targets + (row * columns + box), holds, (row < left) & (box < columns))
-        sources += ROWS * row_stride
-        targets += ROWS * columns
-        left -= ROWS
+    strips, lane = ((columns + 31) // 32).to(tl.int32), tl.arange(0, 32)
+    start, left = (
+        (tl.program_id(0) // strips).to(tl.int64) * POINTS,
+        (tl.program_id(0) % strips).to(tl.int64) * 32,
+    )
+    row = start + tl.arange(0, POINTS)
+    point = _load_point(points + row * row_stride, axis_stride, row < rows, real, AXES)
+    frames = _load_frames(
+        boxes, left + lane, columns, (box_stride, field_stride), record, start == 0, real, AXES
+    )
+    bits = _holders(frames, tl.minimum(columns - left, 32).to(tl.int32), point, AXES)
+    cells = inside + (row * columns + left)[:, None] + lane
+    tl.store(cells, (bits[:, None] >> lane & 1).to(tl.int8), (row < rows)[:, None] & (left + lane < columns))
 
 
 @Kernel
 def _find_first(
     points: tl.tensor, boxes: tl.tensor, first: tl.tensor, record: tl.tensor,
     row_stride: tl.int64, axis_stride: tl.int64, box_stride: tl.int64, field_stride: tl.int64,
-    rows: tl.int64, count: tl.int64,
-    AXES: tl.constexpr, DOUBLE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    rows: tl.int64, count: tl.int64, AXES: tl.constexpr, DOUBLE: tl.constexpr, POINTS: tl.constexpr,
 ) -> None:  # fmt: skip
     real: tl.constexpr = tl.float64 if DOUBLE else tl.float32
-    start = tl.program_id(0).to(tl.int64) * ROWS
-    row = start + tl.arange(0, ROWS)[:, None]
+    start = tl.program_id(0).to(tl.int64) * POINTS
+    row = start + tl.arange(0, POINTS)
     point = _load_point(points + row * row_stride, axis_stride, row < rows, real, AXES)
-    strip = ((count + COLUMNS - 1) // COLUMNS).to(tl.int32)
-    found = tl.full([ROWS, COLUMNS], strip, tl.int32)
-    while strip > 0:  # Backwards, so that the lowest is kept.
-        strip -= 1
-        box = strip.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        frame = _load_frames(boxes, box, count, (box_stride, field_stride), record, start == 0, real, AXES)
-        found = tl.where(_holds(frame, point, AXES), strip, found)
-    lowest = tl.min(found.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :], 1, keep_dims=True)
-    tl.store(first + row, tl.where(lowest < count, lowest, -1), row < rows)
+    found, left = tl.full([POINTS], -1, tl.int64), tl.zeros([], tl.int64)
+    while left < count:
+        box = left + tl.arange(0, 32)
+        frames = _load_frames(boxes, box, count, (box_stride, field_stride), record, start == 0, real, AXES)
+        bits = _holders(frames, tl.minimum(count - left, 32).to(tl.int32), point, AXES)
+        lowest = ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+        found = tl.where((found < 0) & (bits != 0), left + lowest, found)
+        left += 32
+    tl.store(first + row, found, row < rows)
