@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from surefoot.models.layers import Anchor3DHead, AnchorGenerator3D, PillarEncoder
-from surefoot.models.layers._heads import Predictions
+from surefoot.models.layers._heads import Predictions, _best
 from surefoot.ops import _pointpillars
 
 
@@ -35,6 +35,8 @@ def check_kernels(device, point_width=5, channels=6):
     anchors = AnchorGenerator3D([(4, 2, 1.5, -1), (1, 0.5, 2, 0)], (0, -4), 0.5, (3, 5))
     head, best = Anchor3DHead(8, anchors).to(device), torch.randint(60, (2, 40), device=device)
     predictions = Predictions(*(4 * torch.randn(2, 60, width, device=device) for width in (2, 7, 2)))
+    rows, expected = both_ways(lambda: _best(predictions.deltas[..., 0], 9))
+    assert_close(rows, expected.sort().values)
     for values in predictions:
         values[0, best[0, 0]] = math.nan
     found, (boxes, scores, labels, valid) = both_ways(lambda: head._decoded(predictions, best, 0.3))

@@ -277,10 +277,7 @@ class LidarDetection(Detection):
         return self.inputs.of_frame(sample)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Scan:
-        scan = self.inputs.of_array(sample)
-        if len(scan.points):
-            self.warn_of_intensity(self.inputs.most_intensity(scan.points))
-        return scan
+        return self.inputs.of_array(sample)
 
     def batch_share(self, loaded: Scan) -> tuple[Hashable, float]:
         return None, 1 / _SCANS_A_BATCH[self.device.type]
@@ -296,6 +293,9 @@ class LidarDetection(Detection):
         for rows, cloud in zip(points.numpy(), clouds, strict=True):
             rows[: len(cloud)], rows[len(cloud) :] = cloud, math.nan
         finish = self.start_detecting(points, max_detections=most, candidates=self.settings.candidates)
+        for scan in batch:  # While the GPU works. Files are judged together, by their writer.
+            if scan.frame is None and len(scan.points):
+                self.warn_of_intensity(self.inputs.most_intensity(scan.points))
         return lambda: [
             self.inputs.restored(select(one, slice(most)) if len(one.scores) > most else one, scan)
             for one, scan in zip(finish(), batch, strict=True)

@@ -105,7 +105,7 @@ class Voxelizer:
         numbers = F.pad((keys[1:] != keys[:-1]).cumsum(0), (1, 0))
         finite = is_finite.sum(0)
         starts = torch.searchsorted(numbers, torch.arange(len(keys) + 1, device=keys.device)).minimum(finite)
-        values = torch.cat([places, attributes], 1)[order]
+        values = torch.cat([places.T, attributes.T])[:, order].T  # A GPU gathers short rows slowly.
         means = torch.segment_reduce(values, "mean", offsets=starts, unsafe=True, initial=0).float()
         of_points = torch.empty_like(order).scatter_(0, order, numbers).masked_fill_(~is_finite[:, 0], -1)
         real = torch.searchsorted(starts, finite, out_int32=True)
@@ -126,8 +126,8 @@ class Voxelizer:
         if self._normals.stop:
             attributes[:, self._normals] = F.normalize(attributes[:, self._normals].double())
         cells = F.pad((points / self._size).floor_().int(), (1, 0))
-        coords, real, kept, merged = downsample_padded(
-            cells, real, 1, 1, 1
-        )  # A mean may round into the next.
+        # A mean may round into the next cell.
+        coords, real, merged, firsts = downsample_padded(cells, real, 1, 1, 1)
         inputs = F.pad(torch.cat([(points[:, 2:] - ground).float(), attributes], 1), (1, 0), value=1)
-        return padded_voxels(inputs[kept], coords, real), merged, usual
+        inputs = torch.zeros_like(inputs).index_put_((merged,), inputs[firsts])
+        return padded_voxels(inputs, coords, real), merged, usual

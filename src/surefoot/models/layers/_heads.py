@@ -176,7 +176,7 @@ class Anchor3DHead(nn.Module):
         check_limits("Anchor3DHead", score_threshold, nms_threshold, max_detections)
         check_count("Anchor3DHead", "candidates", candidates, 1)
         most = candidates * self.num_classes if max_detections is None else max_detections
-        best = predictions.classes.amax(-1).topk(min(candidates, len(self.anchors))).indices
+        best = _best(predictions.classes.amax(-1), min(candidates, len(self.anchors)))
         boxes, scores, labels, valid = self._decoded(predictions, best, score_threshold)
         return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=valid)
 
@@ -236,6 +236,12 @@ class Anchor3DHead(nn.Module):
             dist.all_reduce(count)
             return count / dist.get_world_size()
         return count
+
+
+def _best(logits: Tensor, count: int) -> Tensor:
+    return (
+        _pointpillars.best_rows(logits, count) if _pointpillars.serves(logits) else logits.topk(count).indices
+    )
 
 
 def _joined(*layers: nn.Linear) -> list[Tensor]:

@@ -164,9 +164,15 @@ def _unknown_cells(coords: Tensor, *_: int) -> tuple[Tensor, Tensor]:
 def _downsample_coords(coords: Tensor, along_x: int, along_y: int, along_z: int) -> tuple[Tensor, Tensor]:
     cells = _divided(coords, along_x, along_y, along_z)
     firsts = _find(cells, cells, None, None)
-    is_first = firsts == torch.arange(len(cells), device=cells.device)
-    parents = is_first.cumsum(0).sub_(1).index_select(0, firsts)
-    return cells[is_first], parents
+    numbers = _numbered(firsts)
+    parents, count = numbers.index_select(0, firsts), int(numbers[-1]) + 1 if len(cells) else 0
+    # Rows of one parent write the same. To gather, a GPU would spend a block of threads on each row.
+    return cells.new_empty((count, 4)).index_put_((parents,), cells), parents
+
+
+def _numbered(firsts: Tensor) -> Tensor:
+    """For each row, the number of the latest cell to appear."""
+    return (firsts == torch.arange(len(firsts), device=firsts.device)).cumsum(0).sub_(1)
 
 
 def _divided(coords: Tensor, along_x: int, along_y: int, along_z: int) -> Tensor:
@@ -190,11 +196,11 @@ def downsample_padded(
     """`downsample_coords` in the padded form, of one row or more. The cells get as many, so they always fit.
 
     Returns:
-        The cells, how many are real, each one's first row, and each row's parent. Even in the padding, those
-        last two are valid indices.
+        The cells, how many are real, and each row's parent and first sibling. For padding, those two are -1.
     """
     cells = _divided(coords, along_x, along_y, along_z)
-    firsts, rows = _find(cells, cells, real, None), torch.arange(len(cells), device=cells.device)
-    seen = (firsts == rows).cumsum(0)
-    kept = torch.searchsorted(seen[:-1], rows, right=True)
-    return cells[kept], seen[-1:].int(), kept, seen[firsts].sub_(1).clamp_(min=0)
+    firsts = _find(cells, cells, real, None)
+    numbers = _numbered(firsts)
+    parents = torch.where(firsts < 0, firsts, numbers[firsts])
+    # If any row is padding, so is the last cell.
+    return torch.zeros_like(cells).index_put_((parents,), cells), (numbers[-1:] + 1).int(), parents, firsts

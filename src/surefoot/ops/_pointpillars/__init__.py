@@ -37,6 +37,13 @@ def encode_pillars(
     kernels(__name__, canvas).encode(canvas, eps, *tensors)
 
 
+def best_rows(logits: Tensor, count: int) -> Tensor:
+    """The `(B, count)` rows of the greatest `(B, N)` logits, in rising order."""
+    return kernels(__name__, logits).select_best(
+        logits.contiguous()[..., None], (1, 1, logits.shape[1], 1), count, count
+    )
+
+
 def decode_anchors(
     predictions: Sequence[Tensor], best: Tensor, anchors: Sequence[Tensor], limits: Sequence[float]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -8,6 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
+from surefoot.ops._proposals.gpu_select import select_best
+
+__all__ = ["decode", "encode", "select_best"]
 
 _PILLARS, _CHANNELS, _ROWS = 8, 64, 128
 _PI = tl.constexpr(math.pi)

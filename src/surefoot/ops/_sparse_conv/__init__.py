@@ -1,12 +1,14 @@
 """Convolution over sparse voxels. Each output row adds its neighbours in one order, so results repeat."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
+from surefoot._runtime.branches import branch, mark
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._sparse_conv.maps import KernelMap
 from surefoot.ops._sparse_conv.plan import Epilogue, Pairs
@@ -119,10 +121,10 @@ class _Convolution(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (features, weight), gradient = ctx.saved_tensors, gradient.contiguous()
-        of_features = of_weight = None
+        of_features, of_weight, start = None, None, ctx.kernel_map.fine.ready and mark(gradient)
         if ctx.needs_input_grad[0]:
             of_features = _along(ctx.kernel_map, not ctx.to_fine, gradient, weight.mT)
         if ctx.needs_input_grad[1]:
-            pairs = ctx.kernel_map.pairs()
-            of_weight = _sparse_weight_gradient(features, gradient, *pairs, ctx.to_fine, weight.dtype)
+            arguments = features, gradient, *ctx.kernel_map.pairs(), ctx.to_fine, weight.dtype
+            of_weight = branch(partial(_sparse_weight_gradient, *arguments), start)[0]
         return of_features, of_weight, None, None
