@@ -100,8 +100,8 @@ class ResultWriter(Writer):
     def save_detections(self, name: str, content: dict[str, Any]) -> None:
         path = self.path("detections", f"{name}.json")
         with atomic_path(path, durable=False) as scratch, scratch.open("w", encoding="utf-8") as file:
-            json.dump(stamped("detections", content), file, indent=2)
-            file.write("\n")
+            # An object a line. With `indent`, json would take ten times as long as a GPU's prediction.
+            file.write(json.dumps(stamped("detections", content)).replace('{"class":', '\n{"class":') + "\n")
 
     def save_probabilities(self, name: str, probabilities: np.ndarray) -> None:
         path = self.path("probabilities", f"{name}.npy")
