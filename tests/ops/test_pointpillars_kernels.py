@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from surefoot.models.layers import Anchor3DHead, AnchorGenerator3D, PillarEncoder
+from surefoot.models.layers import Anchor3DHead, AnchorGenerator3D, PillarEncoder, SECONDBackbone
 from surefoot.models.layers._heads import Predictions, _best
 from surefoot.ops import _pointpillars
 
@@ -25,12 +25,17 @@ def check_kernels(device, point_width=5, channels=6):
     torch.manual_seed(0)
     options = {"point_width": point_width, "max_points": 3, "max_eval_pillars": 20}
     encoder = PillarEncoder((0, -1, -3, 2, 1, 1), 0.5, channels, **options).eval()
-    for values in encoder.norm.weight, encoder.norm.bias, encoder.norm.running_mean:
-        values.data.normal_()
-    encoder.norm.running_var.uniform_(0.5, 2)
+    backbone = SECONDBackbone(8, (8, 40), (0, 0), channels + -channels % 8).eval()
+    for norm in encoder.norm, *(block[1] for block in backbone.enlargers):
+        for values in norm.weight, norm.bias, norm.running_mean:
+            values.data.normal_()
+        norm.running_var.uniform_(0.5, 2)
     points = torch.randn(2, 70, point_width)
     points[1, 40:] = math.nan
     assert_close(*both_ways(lambda: encoder.to(device)(points.to(device))), rtol=1e-5, atol=1e-5)
+
+    maps = torch.randn(2, 8, 12, 28).to(device, torch.float16)
+    assert_close(*both_ways(lambda: backbone.to(maps)(maps)), rtol=0.01, atol=0.01)
 
     anchors = AnchorGenerator3D([(4, 2, 1.5, -1), (1, 0.5, 2, 0)], (0, -4), 0.5, (3, 5))
     head, best = Anchor3DHead(8, anchors).to(device), torch.randint(60, (2, 40), device=device)
@@ -45,7 +50,7 @@ def check_kernels(device, point_width=5, channels=6):
 
 def test_interpreted_kernels_match_the_layers(interpreter):
     launches = interpreter.run(check_kernels, "cpu", 3, 70)
-    assert {"_encode", "_decode"} <= {launch.name for launch in launches}
+    assert {"_encode", "_enlarge", "_decode"} <= {launch.name for launch in launches}
 
 
 @pytest.mark.gpu

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
-from surefoot._runtime.internals import has_forward_hooks
 from surefoot.models._spec import Count, register_model
+from surefoot.models.layers._conv_norm import fixed_norm
 from surefoot.nn import BatchNormAct, SparseConv3d
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops._coords import Triple
@@ -28,23 +28,12 @@ class ConvNormReLU(nn.Module):
         self.norm = BatchNormAct(outputs)
 
     def forward(self, voxels: SparseTensor, shortcut: Tensor | None = None) -> SparseTensor:
-        if not torch.is_grad_enabled() and (epilogue := self._epilogue(shortcut)):
-            return self.conv(voxels, _epilogue=epilogue)
+        # A norm that has been folded into its convolution has a `forward` of its own.
+        may_fuse = type(self.conv) is SparseConv3d and "forward" not in vars(self.norm)
+        if may_fuse and (norm := fixed_norm(self.conv, self.norm)):
+            return self.conv(voxels, _epilogue=Epilogue(norm, self.norm.eps, shortcut))
         voxels = self.conv(voxels)
         return voxels.with_features(norm_act(self.norm, voxels.features, "relu", shortcut, voxels._real))
-
-    def _epilogue(self, shortcut: Tensor | None) -> Epilogue | None:
-        """If one kernel may stand for both layers."""
-        conv, norm = self.conv, self.norm
-        if type(conv) is not SparseConv3d or type(norm) is not BatchNormAct or norm.training:
-            return None
-        tensors: list[Any] = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
-        # A norm that has been folded into its convolution has a `forward` of its own.
-        is_plain = (
-            "forward" not in vars(norm) and conv.bias is None and all(one is not None for one in tensors)
-        )
-        is_watched = has_forward_hooks(conv) or has_forward_hooks(norm)
-        return Epilogue(tensors, norm.eps, shortcut) if is_plain and not is_watched else None
 
 
 class Residual(nn.Module):

@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surefoot.nn._batch_norm_act import norm_act
+from surefoot._runtime.internals import has_forward_hooks
+from surefoot.nn._batch_norm_act import BatchNormAct, norm_act
 
 
 def conv_norm_act(
@@ -29,6 +30,15 @@ def conv_norm_act(
     dtype = wide.dtype
     with not_keeping(wide, lambda: F.conv2d(x.to(dtype), conv.weight.to(dtype))):
         return norm_act(norm, wide, activation, residual, **ending)
+
+
+def fixed_norm(conv: Any, norm: Any) -> list[Tensor] | None:
+    """The norm's weight, bias, mean and variance, if a kernel with no gradient may stand for both layers."""
+    if torch.is_grad_enabled() or type(norm) is not BatchNormAct or norm.training or norm.activation:
+        return None
+    tensors: list[Any] = [norm.weight, norm.bias, norm.running_mean, norm.running_var]
+    is_plain = conv.bias is None and all(one is not None for one in tensors)
+    return tensors if is_plain and not (has_forward_hooks(conv) or has_forward_hooks(norm)) else None
 
 
 @contextmanager

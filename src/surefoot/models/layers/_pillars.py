@@ -10,8 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument, check_count, check_devices
+from surefoot._runtime.hoisting import hoisted
+from surefoot._runtime.internals import has_forward_hooks
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.models.layers._blocks import Exact
+from surefoot.models.layers._conv_norm import fixed_norm
 from surefoot.nn import BatchNormAct, SyncBatchNorm
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.nn._joined_batch import Statistics
@@ -240,11 +243,40 @@ class SECONDBackbone(nn.Module):
         self.out_channels = neck_width * len(widths)
 
     def forward(self, maps: Tensor) -> Tensor:
-        multiple, upsampled = 2 ** len(self.stages), []
+        multiple, levels = 2 ** len(self.stages), []
         if maps.shape[-2] % multiple or maps.shape[-1] % multiple:
             allowed = f"a map whose sides are multiples of {multiple}"
             raise bad_argument("SECONDBackbone", "maps", f"of shape {tuple(maps.shape)}", allowed)
-        for stage, upsample in zip(self.stages, self.enlargers, strict=True):
-            maps = stage(maps)
-            upsampled.append(upsample(maps))
-        return torch.cat(upsampled, 1)
+        for stage in self.stages:
+            levels.append(maps := stage(maps))
+        pairs: list[Any] = list(zip(self.enlargers, levels, strict=True))
+        if _pointpillars.serves(maps) and all(_has_kernel(*pair, levels[0]) for pair in pairs):
+            return _joined(pairs)
+        return torch.cat([upsample(level) for upsample, level in pairs], 1)
+
+
+def _has_kernel(block: Any, level: Tensor, finest: Tensor) -> bool:
+    """Whether a block of the neck is still as it was built, and runs in half precision."""
+    if [type(one) for one in block] != [nn.ConvTranspose2d, BatchNormAct, nn.ReLU] or has_forward_hooks(
+        block
+    ):
+        return False
+    (conv, norm, _), size = block, block[0].stride[0]
+    shape = level.shape[1], norm.num_features, size, size
+    is_tiled = conv.weight.shape == shape and [size * side for side in level.shape[2:]] == [*finest.shape[2:]]
+    is_dense = level.dtype == finest.dtype and level.dtype.itemsize == 2 and not (shape[0] | shape[1]) % 8
+    return is_tiled and is_dense and fixed_norm(conv, norm) is not None
+
+
+def _joined(pairs: Sequence[Any]) -> Tensor:
+    """Each level is enlarged straight into its own channels."""
+    finest, widths = pairs[0][1], [block[0].out_channels for block, _ in pairs]
+    joined = finest.new_empty((len(finest), *finest.shape[2:], sum(widths)))
+    for ((conv, norm, _), level), part in zip(pairs, joined.split(widths, 3), strict=True):
+        weight, tensors = hoisted(_outputs_last, conv, level.dtype), fixed_norm(conv, norm) or ()
+        _pointpillars.enlarge_into(part, level.permute(0, 2, 3, 1), weight, tensors, norm.eps)
+    return joined.permute(0, 3, 1, 2)
+
+
+def _outputs_last(conv: nn.ConvTranspose2d, dtype: torch.dtype) -> Tensor:
+    return conv.weight.permute(0, 2, 3, 1).to(dtype).contiguous()

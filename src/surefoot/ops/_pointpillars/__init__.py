@@ -1,4 +1,4 @@
-"""The two ends of PointPillars' prediction on a GPU, each as one kernel in place of dozens.
+"""Parts of PointPillars' prediction on a GPU, each as one kernel in place of many.
 
 Their definitions are the layers' own torch code, which the CPU, training and exporters run.
 """
@@ -35,6 +35,18 @@ def encode_pillars(
     """
     tensors = (one.detach().contiguous() for one in (*pillars, *layers, *geometry))
     kernels(__name__, canvas).encode(canvas, eps, *tensors)
+
+
+def enlarge_into(target: Tensor, maps: Tensor, weight: Tensor, norm: Sequence[Tensor], eps: float) -> None:
+    """A transposed convolution whose stride is its size, then a norm and ReLU. Channels come in eights.
+
+    Args:
+        target: `(B, H * size, W * size, out)`: some of the channels of a contiguous tensor.
+        maps: `(B, H, W, in)`, in half precision, as is the `(in, size, size, out)` weight.
+        norm: Its weight, bias, mean and variance.
+    """
+    tensors = (one.detach().contiguous() for one in (maps, weight, *norm))
+    kernels(__name__, target).enlarge(target, eps, *tensors)
 
 
 def best_rows(logits: Tensor, count: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Encoding pillars and decoding anchors in Triton."""
+"""Encoding pillars, enlarging maps and decoding anchors in Triton."""
 
 import math
 from collections.abc import Sequence
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot.ops._proposals.gpu_select import select_best
+from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP
 
-__all__ = ["decode", "encode", "select_best"]
+__all__ = ["decode", "encode", "enlarge", "select_best"]
 
 _PILLARS, _CHANNELS, _ROWS = 8, 64, 128
 _PI = tl.constexpr(math.pi)
@@ -23,6 +24,18 @@ def encode(canvas: Tensor, eps: float, voxels: Tensor, *others: Tensor) -> None:
         PILLARS=_PILLARS,
         CHANNELS=_CHANNELS,
         warps=2,
+    )
+
+
+def enlarge(target: Tensor, eps: float, maps: Tensor, weight: Tensor, *norm: Tensor) -> None:
+    (inputs, size, _, outputs), pixels = weight.shape, maps.shape[:3].numel()
+    _enlarge.launch(
+        blocks(pixels, _ROWS) * size * size * blocks(outputs, _ROWS),
+        *(maps, weight, *norm, target, pixels, maps.shape[2], size),
+        *(inputs // GROUP, outputs // GROUP, target.stride(2) // GROUP, eps),
+        TILE=_ROWS,
+        INPUTS=32,
+        warps=8,
     )
 
 
@@ -92,6 +105,35 @@ def _weights(weight: tl.tensor, width: tl.tensor, given: tl.tensor) -> tuple[tl.
     """For one axis: that of all three offsets together, and that of the one from the mean."""
     from_mean = _floats(weight + width, given)
     return _floats(weight, given) + from_mean + _floats(weight + width + 3, given), from_mean
+
+
+@Kernel
+def _enlarge(
+    maps: tl.tensor, weight: tl.tensor,
+    scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, variance: tl.tensor, target: tl.tensor,
+    pixels: tl.int64, width: tl.int32, size: tl.int32,
+    input_groups: tl.int32, output_groups: tl.int32, joined_groups: tl.int32, eps: tl.float32,
+    TILE: tl.constexpr, INPUTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program gives one of the places that each of its pixels is enlarged to."""
+    inputs, outputs = input_groups * CHANNELS_A_GROUP, output_groups * CHANNELS_A_GROUP
+    program, strips, places = tl.program_id(0), tl.cdiv(outputs, TILE), size * size
+    pixel = ((program // (strips * places)).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
+    place, column = program // strips % places, (program % strips * TILE + tl.arange(0, TILE))[None, :]
+    given, sums = column < outputs, tl.zeros([TILE, TILE], tl.float32)
+    for first in tl.range(0, inputs, INPUTS):
+        channel = first + tl.arange(0, INPUTS)
+        values = tl.load(
+            maps + pixel * inputs + channel[None, :], (pixel < pixels) & (channel < inputs)[None, :], 0.0
+        )
+        source = weight + (channel[:, None].to(tl.int64) * places + place) * outputs + column
+        sums = tl.dot(values, tl.load(source, (channel < inputs)[:, None] & given, 0.0), sums)
+    factor = _floats(scale + column, given) / tl.sqrt(_floats(variance + column, given) + eps)
+    sums = sums * factor + (_floats(shift + column, given) - _floats(mean + column, given) * factor)
+    row = pixel // width
+    written = ((row * size + place // size) * width + pixel - row * width) * size + place % size
+    target += written * (joined_groups * CHANNELS_A_GROUP) + column
+    tl.store(target, tl.where(sums < 0, 0, sums).to(target.dtype.element_ty), (pixel < pixels) & given)
 
 
 @Kernel
