@@ -192,6 +192,7 @@ def test_a_loop_of_nothing_but_replays_hears_of_it():
     with pytest.raises(InputError, match=r"index\[0\] is -1"):
         for _ in range(ledger.MOST_UNREAD_REPLAYS + 1):
             graph.replay()
+    assert pending().value == -1  # It interrupted a replay, so catching it there does not settle it.
 
 
 @pytest.mark.gpu
