@@ -20,7 +20,7 @@ SPECS = [
             "pointwise": lambda: convolution((2, 72, 9, 15), (72, 72, 1, 1), (2, 0, 1), "silu"),
             "dilated": lambda: convolution((1, 8, 6, 9), (5, 8, 3, 3), (1, 2, 2)),
             "depthwise": lambda: convolution((2, 40, 9, 13), (40, 1, 3, 3), (2, 1, 1), "relu6", True),
-            "depthwise, dilated": lambda: convolution((1, 3, 6, 9), (3, 1, 5, 5), (1, 8, 4)),
+            "depthwise, dilated": lambda: convolution((2, 3, 11, 5), (3, 1, 5, 5), (1, 4, 2), None, True),
             "no images": lambda: convolution((0, 4, 3, 3), (4, 4, 1, 1), (1, 0, 1)),
         },
         errors={

@@ -24,50 +24,51 @@ def convolve(
     activation: int,
     output: Tensor,
 ) -> None:
-    channels, depth, side = output.shape[1], weight.shape[1], weight.shape[2]
-    pixels, vector = output.numel() // channels, _vector_width(channels, output)
+    (images, channels, height, width), (_, depth, side, _) = output.shape, weight.shape
+    vector, (stride, _, dilation) = _vector_width(channels, output), geometry
     tensors = (features, weight, bias, output if residual is None else residual, output)
-    sizes = (pixels, channels // vector, *features.shape[2:], *output.shape[2:], *geometry)
+    sizes = (channels // vector, *features.shape[2:], height, width, *geometry)
     ending = (int(residual is not None), activation)
     if depth != features.shape[1]:
-        rows, columns, warps = _depthwise_tile()
+        rows, columns, run, warps = _depthwise_tile(stride)
+        lines = height if rows == 1 else blocks(height, rows * dilation) * dilation
         _depthwise.launch(
-            blocks(pixels, rows) * blocks(channels, columns),
-            *(*tensors, *sizes, *ending),
+            blocks(images * lines * width, columns) * blocks(channels, run),
+            *(*tensors, images * lines * width, *sizes, *ending, lines),
             SIDE=side,
             VECTOR=vector,
-            PIXELS=rows,
-            CHANNELS=columns,
+            ROWS=rows,
+            PIXELS=columns,
+            CHANNELS=run,
             warps=warps,
         )
         return
-    rows, columns, step, stages, warps = _dense_tile(channels, depth, side)
-    own_vector = _vector_width(depth, weight)
+    pixels, run, step, stages = _dense_tile(channels, depth, side)
+    in_vector = _vector_width(depth, weight)
     _dense.launch(
-        blocks(pixels, rows) * blocks(channels, columns),
-        *(*tensors, *sizes, *ending),
-        depth // own_vector,
+        blocks(images * height * width, pixels) * blocks(channels, run),
+        *(*tensors, images * height * width, *sizes, *ending, depth // in_vector),
         SIDE=side,
         BANDS=depth if depth < 8 else 0,
-        IN_VECTOR=own_vector,
+        IN_VECTOR=in_vector,
         VECTOR=vector,
-        PIXELS=rows,
-        CHANNELS=columns,
+        PIXELS=pixels,
+        CHANNELS=run,
         STEP=step,
         STAGES=stages,
-        warps=warps,
     )
 
 
-def _depthwise_tile() -> tuple[int, int, int]:
-    return 64, 32, 2
+def _depthwise_tile(stride: int) -> tuple[int, int, int, int]:
+    """Rows, pixels in each, channels and warps."""
+    return 4 if stride == 1 else 1, 32, 32, 4
 
 
-def _dense_tile(channels: int, depth: int, side: int) -> tuple[int, int, int, int, int]:
-    """Pixels, output channels, inputs a step, stages and warps."""
+def _dense_tile(channels: int, depth: int, side: int) -> tuple[int, int, int, int]:
+    """Pixels, output channels, inputs a step, and stages."""
     if depth % 8:  # An image, whose values are gathered one by one.
-        return 128, 32 if channels <= 32 else 64, 32, 1, 4
-    return (64, 64, 64, 3, 4) if side == 1 and depth > 128 else (128, 32 if channels <= 16 else 64, 32, 3, 4)
+        return 128, 32 if channels <= 32 else 64, 32, 1
+    return (64, 64, 64, 3) if side == 1 and depth > 128 else (128, 32 if channels <= 16 else 64, 32, 3)
 
 
 def _vector_width(channels: int, like: Tensor) -> int:
@@ -94,18 +95,6 @@ def _ended(
     return total
 
 
-@triton.jit
-def _corners(
-    pixel: tl.tensor, source_height: tl.tensor, source_width: tl.tensor, height: tl.tensor, width: tl.tensor,
-    stride: tl.tensor, padding: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The row and column of each output pixel's first tap, and its place among the input's pixels."""
-    line = pixel // width
-    image = line // height
-    top, left = (line - image * height) * stride - padding, (pixel - line * width) * stride - padding
-    return top, left, (image.to(tl.int64) * source_height + top) * source_width + left
-
-
 @Kernel
 def _dense(
     features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, output: tl.tensor,
@@ -123,8 +112,11 @@ def _dense(
     across, inner = (channels + CHANNELS - 1) // CHANNELS, SIDE * SIDE * depth
     c = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     pixel = tl.program_id(0) // across * PIXELS + tl.arange(0, PIXELS)[:, None]
-    top, left, corner = _corners(pixel, source_height, source_width, height, width, stride, padding)
-    origin, filters = features + corner * depth, weight + c.to(tl.int64) * inner
+    line = pixel // width
+    image = line // height
+    top, left = (line - image * height) * stride - padding, (pixel - line * width) * stride - padding
+    origin = features + ((image.to(tl.int64) * source_height + top) * source_width + left) * depth
+    filters = weight + c.to(tl.int64) * inner
 
     total = tl.zeros([PIXELS, CHANNELS], bias.dtype.element_ty)
     for first in tl.range(0, inner, STEP, num_stages=STAGES):
@@ -149,26 +141,47 @@ def _depthwise(
     features: tl.tensor, weight: tl.tensor, bias: tl.tensor, residual: tl.tensor, output: tl.tensor,
     pixels: tl.int32, vectors: tl.int32, source_height: tl.int32, source_width: tl.int32, height: tl.int32,
     width: tl.int32, stride: tl.int32, padding: tl.int32, dilation: tl.int32, adds: tl.int32,
-    activation: tl.int32,
-    SIDE: tl.constexpr, VECTOR: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
+    activation: tl.int32, lines: tl.int32,
+    SIDE: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, PIXELS: tl.constexpr,
+    CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A thread takes `ROWS` pixels that lie a dilation apart, and so share most of their inputs.
+
+    Several need a stride of 1. `pixels` and each image's `lines` count only the first of them.
+    """
     channels = vectors * VECTOR
     across = (channels + CHANNELS - 1) // CHANNELS
     c = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     pixel = tl.program_id(0) // across * PIXELS + tl.arange(0, PIXELS)[:, None]
-    top, left, corner = _corners(pixel, source_height, source_width, height, width, stride, padding)
-    origin, inside = features + corner * channels + c, (pixel < pixels) & (c < channels)
-    own = tl.broadcast_to(c, (PIXELS, CHANNELS))  # So each is loaded by the threads that use it.
+    line = pixel // width
+    image, x, y = (line // lines).to(tl.int64), pixel - line * width, line % lines
+    y += y // dilation * dilation * (ROWS - 1)
+    top, left, inside = y * stride - padding, x * stride - padding, (pixel < pixels) & (c < channels)
+    origin = features + ((image * source_height + top) * source_width + left) * channels + c
+    step = dilation.to(tl.int64) * channels
+    own = tl.broadcast_to(c, (PIXELS, CHANNELS))  # So each weight is loaded by the threads that use it.
 
-    total = tl.load(bias + own, c < channels, 0.0)
-    for i in tl.static_range(SIDE):
-        y = i * dilation
-        in_row = inside & (top + y >= 0) & (top + y < source_height)
-        for j in tl.static_range(SIDE):
-            x = j * dilation
-            offset = (y.to(tl.int64) * source_width + x) * channels
-            values = tl.load(origin + offset, in_row & (left + x >= 0) & (left + x < source_width), 0.0)
-            taps = tl.load(weight + (i * SIDE + j) * channels + own, c < channels, 0.0)
-            total += values.to(total.dtype) * taps.to(total.dtype)
-    place = pixel.to(tl.int64) * channels + c
-    tl.store(output + place, _ended(total, residual + place, inside, adds, activation), inside)
+    totals: tl.tuple = ()
+    for _row in tl.static_range(ROWS):
+        totals += (tl.zeros([PIXELS, CHANNELS], bias.dtype.element_ty),)
+    j = 0
+    while j < SIDE:
+        in_column = inside & (left + j * dilation >= 0) & (left + j * dilation < source_width)
+        values: tl.tuple = ()
+        for i in tl.static_range(ROWS + SIDE - 1):
+            wanted = in_column & (top + i * dilation >= 0) & (top + i * dilation < source_height)
+            values += (tl.load(origin + (i * source_width + j) * step, wanted, 0.0).to(totals[0].dtype),)
+        for i in tl.static_range(SIDE):
+            tap = tl.load(weight + (i * SIDE + j) * channels + own, c < channels, 0.0).to(totals[0].dtype)
+            updated: tl.tuple = ()
+            for row in tl.static_range(ROWS):
+                updated += (totals[row] + values[row + i] * tap,)
+            totals = updated
+        j += 1
+
+    shift = tl.load(bias + own, c < channels, 0.0)
+    for row in tl.static_range(ROWS):
+        place = ((image * height + y) * width + x) * channels + c + row * step * width
+        wanted_row = inside & (y + row * dilation < height)
+        ended = _ended(totals[row] + shift, residual + place, wanted_row, adds, activation)
+        tl.store(output + place, ended, wanted_row)
