@@ -131,6 +131,10 @@ def gradient(
     result.copy_(torch.from_numpy(summed).mul_(scale))
 
 
+def scale(gradient: Tensor, factor: Tensor, result: Tensor) -> None:
+    torch.mul(gradient, factor, out=result)
+
+
 def argmax(logits: Tensor, align_corners: bool, labels: Tensor) -> None:
     _over_rows(logits, align_corners, labels.numpy(), None, None, None)
 

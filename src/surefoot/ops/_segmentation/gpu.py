@@ -93,6 +93,13 @@ def gradient(
     gpu_backward.loss_gradient.launch(programs, *pointers, *geometry, **options)
 
 
+def scale(gradient: Tensor, factor: Tensor, result: Tensor) -> None:
+    count = gradient.numel()
+    gpu_backward.scale_gradient.launch(
+        blocks(count, 2048), gradient, factor, result, count, BLOCK=2048, warps=8
+    )
+
+
 def argmax(logits: Tensor, align_corners: bool, labels: Tensor) -> None:
     programs, geometry, options = _scan(logits.shape, labels.shape, is_channels_last(logits), align_corners)
     gpu_forward.argmax.launch(programs, logits, labels, *geometry, **options)

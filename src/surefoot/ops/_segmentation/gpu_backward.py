@@ -130,3 +130,16 @@ def loss_gradient(
         top_left, top_right = bottom_left, bottom_right
         to_top_left, to_top_right = to_bottom_left, to_bottom_right
         y_cell += 1
+
+
+@Kernel
+def scale_gradient(
+    gradient: tl.tensor, factor: tl.tensor, result: tl.tensor, count: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    first = tl.program_id(0).to(tl.int64) * BLOCK
+    position, number = first + tl.arange(0, BLOCK), tl.load(factor)
+    if first + BLOCK <= count:  # With no mask, accesses are 16 bytes wide.
+        tl.store(result + position, tl.load(gradient + position).to(number.dtype) * number)
+    else:
+        values = tl.load(gradient + position, position < count).to(number.dtype)
+        tl.store(result + position, values * number, position < count)

@@ -130,6 +130,14 @@ def _easy_pixels(pixel_losses: Tensor, easy_loss: float | None, least_kept: int)
     return easy if easy_loss is None else easy & (pixel_losses <= easy_loss)
 
 
+@operator(fake=lambda gradient, factor: torch.empty_like(gradient))
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """Of a dense tensor. torch multiplies by a number that is on the GPU at a third of this speed."""
+    result = torch.empty_like(gradient)
+    kernels(__package__, gradient).scale(gradient, factor, result)
+    return result
+
+
 class _SegmentationLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor, Tensor]:
@@ -143,7 +151,7 @@ class _SegmentationLoss(torch.autograd.Function):
     def backward(ctx: Any, loss_gradient: Tensor | None, *_: None) -> tuple[Tensor | None, None]:
         if torch.is_grad_enabled():
             raise RuntimeError("the fused loss has no second derivative, so it cannot take create_graph=True")
-        return None if loss_gradient is None else ctx.saved_tensors[0] * loss_gradient, None
+        return None if loss_gradient is None else _scaled(ctx.saved_tensors[0], loss_gradient), None
 
 
 def loss_and_statistics(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
