@@ -1,6 +1,7 @@
 """`vit_segmenter`'s decoder and recipe beside others, on stretches of CamVid's `train` that are held out.
 
-A variant is settings, as in "stride=12 loss=ce". It may also name a `decoder`, and how many `images` to use.
+A variant is settings, as in "stride=12 loss=ce". It may also name a `decoder`, `drop_path` and how many
+`images` to use.
 """
 
 import argparse
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from timm.layers import DropPath
 from torch import Tensor, nn
 
 from benchmarks.measure import Table
@@ -77,17 +79,6 @@ class Linear(nn.Conv2d):
         return shuffled(super().forward(features[0]), self.cells)
 
 
-class FullSize(Head):
-    def __init__(self, decoder: nn.Module, width: int, channels: int, classes: int) -> None:
-        super().__init__(decoder, width, channels, classes)
-        self.classifier = nn.Conv2d(width, 4 * classes, 1)
-        initialise_predictor(self.classifier)
-
-    def forward(self, features: Any) -> Tensor:
-        corrections = shuffled(SegmentationHead.forward(self, features))
-        return corrections + resize_bilinear(self.coarse(features[0]), corrections.shape[2:])
-
-
 def shuffled(x: Tensor, cells: int = 2) -> Tensor:
     return nn.functional.pixel_shuffle(x, cells).contiguous(memory_format=torch.channels_last)
 
@@ -101,10 +92,10 @@ def other_head(name: str, channels: int, classes: int) -> nn.Module:
         return Linear(channels, classes, 1 if name == "linear" else 4)
     width = 64 if name == "wide" else 32
     body = Alternative(channels, width, learnt=name != "bilinear", skips=name != "tokens")
-    nn.init.constant_(body.fine_fusion[-1].bn.weight, 1 if name in ("alone", "quiet") else 4)
+    nn.init.constant_(body.fine_fusion[-1].bn.weight, 1 if name == "alone" else 4)
     if name == "alone":
         return SegmentationHead(body, width, classes, dropout=0)
-    return (FullSize if name == "full" else Head)(body, width, channels, classes)
+    return Head(body, width, channels, classes, split=name == "full")
 
 
 def split(data: Path) -> tuple[list[Any], list[Any], list[str]]:
@@ -120,6 +111,7 @@ def trial(values: dict[str, str], data: tuple[list[Any], list[Any], list[str]], 
     """The trainer's steps, without its files."""
     kept, held_out, classes = data
     decoder, count = values.pop("decoder", None), int(values.pop("images", len(kept)))
+    drop = float(values.pop("drop_path", 0))
     chosen = [kept[place] for place in np.linspace(0, len(kept) - 1, count).round().astype(int)]
     spec, dataset = model_spec("vit_segmenter"), Dataset({"train": chosen, "val": held_out}, classes)
     dataset.task = spec.task
@@ -128,6 +120,8 @@ def trial(values: dict[str, str], data: tuple[list[Any], list[Any], list[str]], 
     task, model, settings = training.task, training.task.model, training.task.settings
     if decoder:
         model.head = placed(other_head(decoder, model.backbone.channels, len(classes)), world)
+    for depth, block in enumerate(model.backbone.body.blocks if drop else ()):
+        block.drop_path1 = block.drop_path2 = DropPath(drop * depth / (len(model.backbone.body.blocks) - 1))
     optimizer = Optimizer(task.in_training_mode(), settings, backbone_parameters(model))
     average = MovingAverage(model, settings.ema) if settings.ema else None
     stepper, steps, started = Stepper(task, optimizer), settings.total_steps(count), time.perf_counter()

@@ -22,7 +22,7 @@ SIZES = {
     "pspnet": [(8, 12), (8, 12)],
     "unet": [(32, 48)],
     "upernet": [(16, 24), (4, 6)],
-    "vit_segmenter": [(32, 48)],
+    "vit_segmenter": [(64, 96)],
 }
 every_model = pytest.mark.parametrize("name", SIZES)
 

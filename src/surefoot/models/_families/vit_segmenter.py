@@ -19,11 +19,12 @@ from surefoot.ops import resize_bilinear
 
 WIDTH = 32
 _GAIN = 4.0  # Adam moves each weight by little, so a few channels must be large to move a logit.
+_MOST_CLASSES_SPLIT = 32  # Full-size logits of more would take much of the memory.
 _DETAIL = 8  # The pixels along a token's side that the decoder sees.
 
 
 class ViTSegmenter(Segmenter):
-    """Logits at four times the tokens' resolution. It takes `auxiliary` only to be called like the others.
+    """Logits at 8 times the tokens' resolution, or 4 with over 32 classes. There is no auxiliary head.
 
     Args:
         stride: The image is resized so that each token stands for this many pixels each way, whatever the
@@ -50,8 +51,11 @@ class ViTSegmenter(Segmenter):
             num_classes, backbone=network.name, stride=stride, freeze=freeze, auxiliary=auxiliary, **bands
         )
         self.backbone = network.requires_grad_(False) if freeze else network
-        self.head = Head(Decoder(network.channels, in_channels), WIDTH, network.channels, num_classes)
-        self.usual_length = (10, 600) if freeze else (50, 4800)
+        decoder = Decoder(network.channels, in_channels)
+        self.head = Head(
+            decoder, WIDTH, network.channels, num_classes, split=num_classes <= _MOST_CLASSES_SPLIT
+        )
+        self.usual_length = (3, 640) if freeze else (60, 4800)
 
     def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         stride = self.options["stride"]
@@ -65,8 +69,12 @@ class ViTSegmenter(Segmenter):
 class Head(SegmentationHead):
     """The decoder only corrects the tokens' own logits. Alone, it is slow to learn rare classes."""
 
-    def __init__(self, decoder: nn.Module, width: int, token_channels: int, num_classes: int) -> None:
-        super().__init__(decoder, width, num_classes, dropout=0)
+    def __init__(
+        self, decoder: nn.Module, width: int, token_channels: int, num_classes: int, split: bool
+    ) -> None:
+        """With `split`, each of the decoder's cells gives the logits of 2 x 2."""
+        super().__init__(decoder, width, num_classes * (4 if split else 1), dropout=0)
+        self.split = split
         self.coarse = nn.Sequential(
             OrderedDict(classifier=(direct := nn.Conv2d(token_channels, num_classes, 1)))
         )
@@ -74,6 +82,7 @@ class Head(SegmentationHead):
 
     def forward(self, features: Tensor | Sequence[Tensor]) -> Tensor:
         corrections = super().forward(features)
+        corrections = _unfolded(corrections) if self.split else corrections
         return corrections + resize_bilinear(self.coarse(features[0]), corrections.shape[2:])
 
 
@@ -114,6 +123,7 @@ register_model(
         "pretrained": "hf-hub:facebook/dinov2-small",
         "batch_size": 8,
         "lr": 1e-3,
+        "backbone_lr_scale": 0.03,
         "layer_decay": 0.8,
         "weight_decay": 0.05,
         "clip_norm": 1.0,
