@@ -1,4 +1,4 @@
-"""CamVid from scratch with the default recipes. Times are of whole commands, from start to exit."""
+"""CamVid with the default recipes. Times are of whole commands, from start to exit."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ from benchmarks.measure import Table
 from surefoot import list_models
 
 LEAST_MIOU = 64
+VIT_MIOU, VIT_SECONDS = 79, 150
 
 
 def timed(*arguments: object, **environment: str) -> tuple[str, float]:
@@ -44,6 +45,8 @@ def main() -> None:
     for model in arguments.models:
         steps, miou, seconds = train(model, arguments.data, arguments.out / model)
         target, met = "", True
+        if model == "vit_segmenter":
+            target, met = f"{VIT_MIOU} in {VIT_SECONDS} s", miou >= VIT_MIOU and seconds <= VIT_SECONDS
         if model == "fast_scnn":
             output, whole = timed("benchmarks.peers.mmsegmentation_camvid", arguments.data)
             peer = json.loads(output.splitlines()[-1])
