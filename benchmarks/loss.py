@@ -1,5 +1,6 @@
 """Resize and loss, forward and backward, beside torch's. Label checks are immediate."""
 
+import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -91,11 +92,14 @@ def check(ours: Loss, peer: Loss, logits: Tensor, target: Tensor) -> float:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("losses", nargs="*", default=list(PEERS), help=f"of {', '.join(PEERS)}")
+    chosen = parser.parse_args().losses
     table = Table(
         *("Loss", "Workload", "Logits", "torch, ms", "Ours, ms", "Times faster"),
         *("torch, MB", "Ours, MB", "Gradient's error", "Target"),
     )
-    for name, shape, size, least_speedup, most_megabytes in WORKLOADS:
+    for name, shape, size, least_speedup, most_megabytes in (one for one in WORKLOADS if one.loss in chosen):
         target = torch.randint(shape[1], (shape[0], *size), device="cuda")
         target[torch.rand(target.shape, device="cuda") < 0.1] = 255
         fused: Loss = ops.resize_cross_entropy if name == "ce" else partial(ops.segmentation_loss, loss=name)

@@ -7,7 +7,10 @@ import argparse
 import json
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 import segmentation_models_pytorch as smp
 import torch
@@ -19,6 +22,8 @@ from benchmarks.measure import Cost, Table, measure
 from benchmarks.trainer import training
 from surefoot._engine.stepper import training_stream
 from surefoot._tasks.inputs import Normalizer
+from surefoot.models._families.unet import UNet
+from surefoot.models._spec import model_spec
 
 BATCHES = [(16, 352, 480, 11), (16, 512, 512, 2)]  # Images, height, width and classes. The first is CamVid's.
 LEAST_SPEEDUP, RATE = 2, 1e-3
@@ -80,23 +85,34 @@ def time_steps() -> None:
     table.finish()
 
 
-def compare_scores(data: Path, out: Path, seeds: list[int]) -> None:
-    """The peer's network goes through our trainer, with every setting that `unet` had."""
-    table = Table("Seed", "Steps", "smp, val mIoU", "Ours", "Target")
-    for seed in seeds:
-        ours = surefoot.train("unet", data, out / f"unet{seed}", seed=seed)
-        record = json.loads((out / f"unet{seed}" / "run.json").read_text())
-        settings = {key: value for key, value in record["settings"].items() if not key.startswith("model.")}
+def train(is_peer: bool, data: Path, out: Path, seed: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The scores and settings. The peer's network goes through our trainer, with the recipe of `unet`."""
+    model, settings = "unet", {}
+    if is_peer:
+        settings = {**model_spec("unet").recipe, "epochs": UNet.usual_length[0], "cuda_graph": True}
         torch.manual_seed(seed)
-        peer = smp.Unet(
-            f"tu-{settings.pop('pretrained')}", encoder_weights=True, classes=len(record["classes"])
-        )
-        theirs = surefoot.train(peer, data, out / f"smp{seed}", **settings | {"cuda_graph": True})
-        mious = theirs["miou"], ours["miou"]
-        steps = json.loads((out / f"smp{seed}" / "scores.json").read_text())["step"]
-        table.add(
-            f"{seed}", f"{steps:,}", *(f"{miou:.1f}" for miou in mious), "No lower", met=mious[1] >= mious[0]
-        )
+        classes = len(surefoot.data.open_dataset(data).classes)
+        model = smp.Unet(f"tu-{settings.pop('pretrained')}", encoder_weights=True, classes=classes)
+    surefoot.train(model, data, out, seed=seed, **settings)
+    recorded = json.loads((out / "run.json").read_text())["settings"]
+    shared = {key: value for key, value in recorded.items() if key not in ("pretrained", "cuda_graph")}
+    return json.loads((out / "scores.json").read_text()), shared
+
+
+def compare_scores(data: Path, out: Path, seeds: list[int]) -> None:
+    table = Table("Seed", "Steps", "smp, val mIoU", "Ours", "Target")
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        runs = [
+            [pool.submit(train, is_peer, data, out / f"{is_peer}{seed}", seed) for is_peer in (True, False)]
+            for seed in seeds
+        ]
+        for seed, pair in zip(seeds, runs, strict=True):
+            (theirs, their_settings), (ours, our_settings) = (run.result() for run in pair)
+            assert their_settings == our_settings
+            peer, own = theirs["val"]["miou"], ours["val"]["miou"]
+            table.add(
+                f"{seed}", f"{ours['step']:,}", f"{peer:.1f}", f"{own:.1f}", "No lower", met=own >= peer
+            )
     table.finish()
 
 

@@ -28,7 +28,7 @@ class UNet(Segmenter):
     backbone has no stage for a skip connection, a few convolutions on the image stand in.
     """
 
-    usual_length = 60, 8000  # Epochs, and the fewest samples.
+    usual_length = 40, 8000  # Epochs, and the fewest samples.
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ register_model(
     "unet",
     UNet,
     task="segmentation",
-    recipe={"pretrained": "resnet18.a1_in1k", "lr": 2e-3, "loss": "ce+dice"},
+    recipe={"pretrained": "resnet18.a1_in1k", "batch_size": 8, "backbone_lr_scale": 0.5, "loss": "ce+dice"},
     paper_recipes={"cityscapes": CITYSCAPES},
     class_layers=CLASS_LAYERS,
     cuda_graph=True,

@@ -88,7 +88,8 @@ def gradient(
     factors: Factors | None,
     result: Tensor,
 ) -> None:
-    programs, geometry, options = _walk(logits.shape, target.shape, is_channels_last(logits), align_corners)
+    shapes = (logits.shape, target.shape, is_channels_last(logits), align_corners)
+    programs, geometry, options = _walk(*shapes, factors is not None)
     pointers = (logits, target, weight, normalizers, divisor, *(factors or (None,) * 4), result)
     gpu_backward.loss_gradient.launch(programs, *pointers, *geometry, **options)
 
@@ -129,15 +130,20 @@ def _scan(logits: torch.Size, labels: torch.Size, channels_last: bool, align_cor
 
 
 @lru_cache
-def _walk(logits: torch.Size, labels: torch.Size, channels_last: bool, align_corners: bool) -> _Tiling:
+def _walk(
+    logits: torch.Size, labels: torch.Size, channels_last: bool, align_corners: bool, has_factors: bool
+) -> _Tiling:
     """A thread walks down a band of source pixels with its `own` classes; `lanes` threads share a column."""
     images, classes, h, w = logits
     rows, columns = Axis.between(h, labels[1], align_corners), Axis.between(w, labels[2], align_corners)
     own = 8 if classes >= 32 else 4
     # Threads that share a column share its pixels' loads, which are far apart when cells are wide.
-    lanes = 4 if classes >= 32 and (channels_last or columns.widest_cell > 8) else 1
+    lanes = 4 if classes >= 32 and (channels_last or has_factors or columns.widest_cell > 8) else 1
     # Each band repeats one row of cells, so bands are as tall as still fills the GPU.
-    band_rows = min(max(h * images * (w + 1) * blocks(classes, own) // _THREADS_TO_FILL_A_GPU, 2), 16)
+    threads = h * images * (w + 1) * blocks(classes, own)
+    band_rows = min(max(threads // _THREADS_TO_FILL_A_GPU, 2), 16)
+    if min(rows.widest_cell, columns.widest_cell) > 16 and 2 * threads < _THREADS_TO_FILL_A_GPU:
+        own, lanes, band_rows = 2, 4, 1  # Few cells, and large ones.
     strips = blocks(images * (w + 1) - 1, _THREADS // lanes - 1)
     return _Tiling(
         blocks(h, band_rows) * strips * blocks(classes, own * lanes),
@@ -147,7 +153,7 @@ def _walk(logits: torch.Size, labels: torch.Size, channels_last: bool, align_cor
             "CLASSES": own,
             "THREADS": _THREADS,
             "LANES": lanes,
-            "UNROLL": power_of_two(columns.widest_cell, most=4),
+            "UNROLL": power_of_two(columns.widest_cell, most=2 if has_factors else 4),
             "registers": 128,
         },
     )
@@ -155,10 +161,10 @@ def _walk(logits: torch.Size, labels: torch.Size, channels_last: bool, align_cor
 
 @lru_cache
 def _descent(logits: torch.Size, labels: torch.Size, channels_last: bool, align_corners: bool) -> _Tiling:
-    """Counts tiles. Each takes a program for every few classes, and has about 64 rows of pixels."""
+    """Counts tiles. Each takes a program for every few classes, and has a band of rows."""
     images, classes, h, w = logits
     rows, columns = Axis.between(h, labels[1], align_corners), Axis.between(w, labels[2], align_corners)
-    band_cells = blocks(64, rows.widest_cell)
+    band_cells = max(min(128 // rows.widest_cell, 32), 1)
     return _Tiling(
         images * blocks(h + 1, band_cells) * blocks(columns.output, _THREADS),
         (classes, *rows, *columns, band_cells),
@@ -166,6 +172,6 @@ def _descent(logits: torch.Size, labels: torch.Size, channels_last: bool, align_
             "CHANNELS_LAST": channels_last,
             "CLASSES": 8 if classes >= 32 else 4,
             "COLUMNS": _THREADS,
-            "UNROLL": power_of_two(rows.widest_cell, most=4),
+            "UNROLL": power_of_two(rows.widest_cell, most=8),
         },
     )
