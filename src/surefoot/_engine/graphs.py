@@ -14,7 +14,7 @@ from weakref import WeakMethod
 import torch
 from torch import Tensor
 
-from surefoot._engine.transfers import Input, staged, start_download
+from surefoot._engine.transfers import Input, staged, start_download, unpinned
 from surefoot._runtime.checks import Explain, own_records
 from surefoot._runtime.faults import decode
 from surefoot._runtime.hoisting import Hoisted, keeping
@@ -78,12 +78,7 @@ class Pending:
             for words, explain in zip(page.tolist(), own, strict=True):
                 if fault := decode(words):
                     raise explain(fault)
-        return tree_unflatten([_unpinned(one) for one in leaves], layout)
-
-
-def _unpinned(value: Any) -> Any:
-    """The user may keep any number of results."""
-    return value.clone() if isinstance(value, Tensor) and value.is_cpu and value.is_pinned() else value
+        return tree_unflatten([unpinned(one) if isinstance(one, Tensor) else one for one in leaves], layout)
 
 
 class Graphs:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial, reduce
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from surefoot._engine.retry import retrying
 from surefoot._engine.task import Legend, Task
+from surefoot._engine.transfers import loaders_at_work
 from surefoot.data._check import Progress
 from surefoot.errors import InputError
 from surefoot.metrics import Scores
@@ -42,7 +43,8 @@ def prefetch(
         while pending and (len(pending) > most_items or sum(size for _, size in pending) > most_pixels):
             yield pending.popleft()[0].result()
 
-    try:
+    with loaders_at_work(), ExitStack() as stack:
+        stack.callback(pool.shutdown, cancel_futures=True)
         for item in items:
             size = pixels(item)
             yield from hand_over(len(pending), MOST_PIXELS_AHEAD - size)
@@ -50,8 +52,6 @@ def prefetch(
             del item
             yield from hand_over(ahead or threads, MOST_PIXELS_AHEAD)
         yield from hand_over(0, 0)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 def _loaded(task: Task, samples: Sequence[Any], indices: Iterable[int]) -> Iterator[Any]:

@@ -49,7 +49,7 @@ class Network:
         self._is_traceable: bool | None = None
         self.is_lent = False
         own = weakref.proxy(self)
-        self.graphs = Graphs(device, lambda: settings.cuda_graph is not False and own._is_known())
+        self.graphs = Graphs(device, lambda: settings.cuda_graph is not False and own.has_twin)
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, trial: Sequence[Any] = (), **options: Any) -> Any:
@@ -70,13 +70,14 @@ class Network:
         with self.graphs.cleared(), self._lock:
             self._twin = self._is_traceable = None
 
-    def _is_known(self) -> bool:
+    @property
+    def has_twin(self) -> bool:
         if (is_traceable := self._is_traceable) is None:
             is_traceable = self._is_traceable = _is_traceable(self._model)
         return is_traceable and not self.is_lent
 
     def _current(self, try_out: Callable[[nn.Module], Any]) -> nn.Module:
-        if not self._is_known():
+        if not self.has_twin:
             return self._model
         with self._lock:
             if (twin := self._twin) is None:

@@ -1,6 +1,7 @@
 """Copies between the host and the GPU. They go through pinned memory, so the host does not wait for them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,18 @@ from torch import Tensor
 Input = Tensor | np.ndarray | list[Any]
 
 _MOST_BYTES_PINNED = 2**26  # A copy. torch keeps pinned memory for good, and the system cannot page it out.
+
+_loaders: list[None] = []  # An entry for each pool of them that is at work.
+
+
+@contextmanager
+def loaders_at_work() -> Iterator[None]:
+    """Meanwhile a copy keeps to its own thread. torch's team would spin on the cores that they need."""
+    _loaders.append(None)
+    try:
+        yield
+    finally:
+        _loaders.pop()
 
 
 def staging(shape: Sequence[int], dtype: torch.dtype | np.dtype, device: torch.device) -> Tensor:
@@ -37,7 +50,7 @@ def staged(value: Input, device: torch.device) -> Tensor:
     else:
         stack = staging((len(parts), *parts[0].shape), parts[0].dtype, device)
         for place, part in enumerate(parts):
-            stack[place].copy_(part)
+            _copy(stack[place], part)
     return stack if is_stack else stack[0]
 
 
@@ -49,7 +62,7 @@ def send_ahead(array: np.ndarray, device: torch.device) -> Tensor:
     """Upload from a thread that loads samples, beside the model's kernels. Give the result to `staged`."""
     with torch.cuda.stream(stream := _upload_stream(device)):
         pinned = staging(array.shape, array.dtype, device)
-        np.copyto(pinned.numpy(), array)  # torch's copy would start a team of threads for each of ours.
+        np.copyto(pinned.numpy(), array)
         sent = pinned.to(device, non_blocking=True)
     stream.synchronize()
     return sent
@@ -61,6 +74,18 @@ _upload_stream = cache(torch.cuda.Stream)
 def start_download(tensor: Tensor) -> Tensor:
     """A copy on the host, which is whole once the stream has come this far."""
     return tensor.to("cpu", non_blocking=tensor.nbytes <= _MOST_BYTES_PINNED)
+
+
+def unpinned(tensor: Tensor) -> Tensor:
+    """What `start_download` gave, in ordinary memory, since the user may keep any number of results."""
+    return _copy(torch.empty_like(tensor), tensor) if tensor.is_pinned() else tensor
+
+
+def _copy(target: Tensor, source: Tensor) -> Tensor:
+    if not _loaders or source.dtype == torch.bfloat16:  # numpy has no such type.
+        return target.copy_(source)
+    np.copyto(target.numpy(), source.detach().numpy())
+    return target
 
 
 def _as_tensor(value: Tensor | np.ndarray) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ from surefoot._tasks.large_rasters import Overview, Progress
 from surefoot._tasks.results import EARLIER, ResultWriter, names_detected, names_in
 from surefoot.data import Sample
 from surefoot.data._inputs import Video, VideoFrame, find_images
-from surefoot.data._io.georeference import Georeference, read_georeference
+from surefoot.data._io.georeference import Georeference, may_hold_sidecars, read_georeference
 from surefoot.data._io.pictures import MAX_PIXELS
+from surefoot.data._io.rasters import is_tiff
 from surefoot.data._io.video import VideoWriter, read_video
 from surefoot.data._report import first_few
 from surefoot.data._rotated.results import write_results
@@ -44,6 +46,7 @@ class ImageWriter(ResultWriter):
         self._video: VideoWriter | None = None
         self._unmade: list[InputError] = []
         self._warnings: dict[str, list[str]] = defaultdict(list)
+        self._is_tiff, self._may_hold_sidecars = cache(is_tiff), cache(may_hold_sidecars)
 
     @staticmethod
     def overlays_of(out: Path, name: str) -> list[Path]:
@@ -62,8 +65,11 @@ class ImageWriter(ResultWriter):
 
     def place_of(self, sample: Any) -> Georeference | None:
         """A fault in it costs only the results on the map."""
+        if isinstance(sample, VideoFrame):
+            return None
         try:
-            return None if isinstance(sample, VideoFrame) else read_georeference(sample.source)
+            may_have_one = self._is_tiff(path := sample.source) or self._may_hold_sidecars(path.parent)
+            return read_georeference(path) if may_have_one else None
         except InputError as error:
             problem = " ".join(filter(None, [f"{error.problem}.", error.hint]))
             self._warnings[f"{problem} So results are in pixels only"].append(str(error.source))
@@ -77,7 +83,8 @@ class ImageWriter(ResultWriter):
         return self.path(name) if is_wanted else path
 
     def is_streamed(self, sample: Any) -> bool:
-        return not isinstance(sample, VideoFrame) and large_rasters.is_large(self.task, sample.source)
+        is_raster = not isinstance(sample, VideoFrame) and self._is_tiff(sample.source)
+        return is_raster and large_rasters.is_large(self.task, sample.source)
 
     def samples_in(self, source: Any) -> Iterable[Any]:
         if not isinstance(source, Video):

@@ -95,6 +95,14 @@ def read_georeference(path: Path) -> Georeference | None:
     return place
 
 
+def may_hold_sidecars(folder: Path) -> bool:
+    """If not, only a TIFF in it can be on a map. One listing costs less than a few look-ups an image."""
+    try:
+        return any(path.name.lower().endswith(("w", ".wld", ".aux.xml")) for path in folder.iterdir())
+    except OSError:
+        return True
+
+
 def read_world_file(path: Path) -> Any:
     """Its six numbers place the centre of the first pixel, and a transform places the corner."""
     from rasterio import Affine
