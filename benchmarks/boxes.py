@@ -14,6 +14,7 @@ import statistics
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.measure import Cost, Table, measure
+from benchmarks.measure import Cost, Table, alone, measure
 from benchmarks.peers.mmcv import DEFAULT_BUILD, Mmcv
 from surefoot import deferred_checks, ops
 
@@ -221,6 +222,19 @@ def cost(work: Callable[[], Any], device: str) -> Cost:
     return Cost(milliseconds, peak - inputs)
 
 
+def in_turns(theirs: Callable[[], Any], ours: Callable[[], Any]) -> list[float]:
+    """Theirs, ours, and ours with deferred checks. The host's speed drifts, and small calls follow it."""
+    times: list[list[float]] = [[], [], []]
+    with alone():
+        for _ in range(20):
+            for own, work, checks in zip(
+                times, (theirs, ours, ours), (nullcontext, nullcontext, deferred_checks), strict=True
+            ):
+                with checks():
+                    own += [run_once(work, "cuda")[1] for _ in range(50)]
+    return [*map(statistics.median, times)]
+
+
 def add_row(table: Table, row: Row, mmcv: Mmcv, device: str) -> None:
     work = row.prepare(device)
     result = work.ours()
@@ -235,7 +249,11 @@ def add_row(table: Table, row: Row, mmcv: Mmcv, device: str) -> None:
     with deferred_checks():
         deferred = cost(work.ours, device)
     immediate = cost(work.ours, device)
-    speedup = peer_milliseconds / (immediate if row.is_small else deferred).milliseconds
+    speedup = peer_milliseconds / deferred.milliseconds
+    if row.is_small:
+        peer_milliseconds, ours, later = in_turns(theirs, work.ours)
+        immediate, deferred = immediate._replace(milliseconds=ours), deferred._replace(milliseconds=later)
+        speedup = peer_milliseconds / ours
     disagrees = agreement < LEAST_AGREEMENT
     cells = [
         *(f"{value:,.3f}" for value in (peer_milliseconds, deferred.milliseconds, immediate.milliseconds)),

@@ -49,7 +49,7 @@ def check_devices(op: str, **tensors: torch.Tensor | None) -> None:
             continue
         if device is None:
             first, device = name, tensor.device
-            if device.type not in _DEVICES:
+            if not tensor.is_cuda and device.type not in _DEVICES:
                 raise bad_argument(op, name, f"on {device}", "on the CPU or a CUDA device", "Use .cpu().")
         elif tensor.device != device:
             raise InputError(

@@ -55,29 +55,29 @@ class Detection(Task):
         inputs, trial = self.network_inputs(batch)
         return self.network(inputs, trial=[trial], **limits)
 
-    def _per_sample(self, raw: object, count: int) -> list[Detections]:
-        if isinstance(raw, Detections) and raw.boxes.ndim == 3:
-            raw = raw.per_sample()
+    def _per_sample(self, raw: object, count: int) -> list[list[np.ndarray]]:
+        """In NumPy, whose small operations cost a fraction of torch's."""
+        if isinstance(raw, Detections) and raw.boxes.ndim == 3 and len(raw.boxes) == count:
+            fields = _arrays(raw)
+            lengths = np.count_nonzero(fields[2] >= 0, axis=1)
+            return [[field[sample, :length] for field in fields] for sample, length in enumerate(lengths)]
         if not (isinstance(raw, list) and [type(one) for one in raw] == [Detections] * count):
             expected = f"{self.contract} They are a padded batch, or a list with one a sample."
             raise unexpected(self.spec.name, raw, expected)
-        return raw
+        return [*map(_arrays, raw)]
 
-    def _best_first(self, found: Detections) -> Detections:
-        """In NumPy, whose small operations cost a fraction of torch's."""
-        name, classes = self.spec.name, len(self.classes)
-        boxes, scores = (field.float().numpy(force=True) for field in found[:2])
-        if boxes.shape[1:] != (self.box_width,) or not scores.shape == found.labels.shape == boxes.shape[:1]:
-            shapes = ", ".join(str(tuple(field.shape)) for field in found)
+    def _best_first(self, fields: list[np.ndarray]) -> Detections:
+        name, classes, (boxes, scores, labels) = self.spec.name, len(self.classes), fields
+        if boxes.shape[1:] != (self.box_width,) or not scores.shape == labels.shape == boxes.shape[:1]:
+            shapes = ", ".join(str(field.shape) for field in fields)
             problem = f"returned a sample's boxes, scores and labels in the shapes {shapes}"
             raise InputError(problem, source=name, hint=f"They must be (K, {self.box_width}), (K,) and (K,).")
-        labels = None if found.labels.is_floating_point() else found.labels.numpy(force=True)
-        if labels is None or ((labels < 0) | (labels >= classes)).any():
+        if labels.dtype.kind == "f" or ((labels < 0) | (labels >= classes)).any():
             raise InputError(f"returned labels that are not all in 0..{classes - 1}", source=name)
         rows = np.argsort(-scores, kind="stable")
         if self.least_side is not None:
             rows = rows[(np.minimum(boxes[:, 2], boxes[:, 3]) >= self.least_side)[rows]]
-        return Detections(*(torch.from_numpy(field.take(rows, 0)) for field in (boxes, scores, labels)))
+        return Detections(*(torch.from_numpy(field.take(rows, 0)) for field in fields))
 
     @cached_property
     def _keywords(self) -> Iterable[str]:
@@ -99,6 +99,11 @@ class Detection(Task):
         table = {"label": found.labels.numpy(), "score": found.scores.double().numpy().round(6), **columns}
         rows = zip(*(column.tolist() for column in table.values()), strict=True)
         return [{"class": self.classes[row[0]], **dict(zip(table, row, strict=True))} for row in rows]
+
+
+def _arrays(found: Detections) -> list[np.ndarray]:
+    labels = found.labels.float() if found.labels.is_floating_point() else found.labels
+    return [field.numpy(force=True) for field in (found.boxes.float(), found.scores.float(), labels)]
 
 
 def select(found: Detections, rows: Tensor | slice) -> Detections:

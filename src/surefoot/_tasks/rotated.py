@@ -276,6 +276,8 @@ class RotatedDetection(ImageTask, Detection):
     def _start_tiles(
         self, parts: Sequence[np.ndarray], size: tuple[int, int]
     ) -> Callable[[], list[Detections]]:
+        if all(part.shape[:2] == size and part.dtype == self.bands.dtype for part in parts):
+            return self.start_detecting([*parts])  # Those are copied on several threads.
         tiles = staging((len(parts), *size, self.bands.count), self.bands.dtype, self.device)
         for tile, part in zip(tiles.numpy(), parts, strict=True):
             height, width = part.shape[:2]

@@ -9,6 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import check_count
+from surefoot._runtime.hoisting import hoisted
+from surefoot._runtime.internals import has_forward_hooks
+from surefoot._runtime.layout import as_autocast_wants
 from surefoot.models.layers._anchors import AnchorGenerator, Cells
 from surefoot.models.layers._assigners import (
     MaxIoUAssigner,
@@ -75,7 +78,7 @@ class RegionProposalNetwork(nn.Module):
         self.axis_aligned, self.nms_threshold, self.beta = axis_aligned, nms_threshold, beta
         self.register_buffer("shapes", anchor_generator.base_anchors())
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
-        self.relu = nn.ReLU(inplace=True)
+        self.relu = nn.ReLU()  # As a module, prediction can fuse it into the convolution.
         self.predict = nn.Linear(channels, len(self.shapes) * (1 + coder.size))
         initialise_predictor(self.conv)
         initialise_predictor(self.predict)
@@ -156,7 +159,9 @@ class RegionProposalNetwork(nn.Module):
     def _predict_everywhere(self, levels: Sequence[Tensor]) -> Tensor:
         """`(B, anchors, 1 + deltas)`, with the logit first."""
         hidden = (self.relu(self.conv(maps)).permute(0, 2, 3, 1).flatten(1, 2) for maps in levels)
-        return self._by_anchor(torch.cat([self.predict(each) for each in hidden], 1)).flatten(1, 2)
+        return self._by_anchor(
+            torch.cat([_side_by_side(each, self.predict)[0] for each in hidden], 1)
+        ).flatten(1, 2)
 
     def _predict_at(self, levels: Sequence[Tensor], cells: Cells, rows: Tensor) -> Tensor:
         """The `(B, S)` rows of `_predict_everywhere`, from the 3x3 cells around each.
@@ -226,7 +231,7 @@ class RoIHead(nn.Module):
         # In bfloat16, many scores would tie.
         with torch.autocast("cuda" if hidden.is_cuda else "cpu", enabled=False):
             hidden = hidden.to(self.classify.weight.dtype)
-            logits, deltas = self.classify(hidden).float(), self.regress(hidden).float()
+            logits, deltas = (each.float() for each in _side_by_side(hidden, self.classify, self.regress))
         return logits, deltas.unflatten(-1, (-1, _CODER.size)).expand(-1, -1, self.num_classes, -1)
 
     def losses(
@@ -269,6 +274,23 @@ class RoIHead(nn.Module):
         valid = proposals.valid[..., None] & ~(scores <= score_threshold)  # NaN goes on, to be reported.
         boxes, scores, labels, valid = (each.flatten(1, 2) for each in (boxes, scores, labels, valid))
         return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=valid)
+
+
+def _side_by_side(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+    """Each layer's output. A GPU predicts them in one product, padded to a width that cuBLAS is fast at."""
+    is_plain = all(
+        type(one) is nn.Linear and one.bias is not None and not has_forward_hooks(one) for one in layers
+    )
+    if torch.is_grad_enabled() or not (x.is_cuda and is_plain):
+        return [layer(x) for layer in layers]
+    widths = [layer.out_features for layer in layers]
+    return F.linear(x, *hoisted(_stacked, *layers))[..., : sum(widths)].split(widths, -1)
+
+
+def _stacked(*layers: nn.Linear) -> tuple[Tensor, Tensor]:
+    weight, bias = torch.cat([layer.weight for layer in layers]), torch.cat([layer.bias for layer in layers])
+    spare = -len(bias) % 8
+    return as_autocast_wants(F.pad(weight, (0, 0, 0, spare))), as_autocast_wants(F.pad(bias, (0, spare)))
 
 
 def _weights(coder: BoxCoder) -> list[float]:

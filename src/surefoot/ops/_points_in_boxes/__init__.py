@@ -55,11 +55,12 @@ def _check_arguments(op: str, points: Tensor, boxes: Tensor) -> None:
     check_tensor(op, "points", points, ("P", "columns"), FLOATS)
     check_tensor(op, "boxes", boxes, ("B", "5 or 7"), FLOATS)
     check_devices(op, points=points, boxes=boxes)
-    if boxes.shape[1] not in (len(ROTATED), len(CUBOID)):
+    width, columns = boxes.shape[1], points.shape[1]
+    if width not in (len(ROTATED), len(CUBOID)):
         raise bad_argument(op, "boxes", f"of shape {tuple(boxes.shape)}", "(B, 7) in 3D or (B, 5) in 2D")
-    if boxes.shape[1] == len(CUBOID) and points.shape[1] < 3:
+    if width == len(CUBOID) and columns < 3:
         raise bad_argument(op, "points", f"of shape {tuple(points.shape)}", "(P, 3) or wider for 3D boxes")
-    if boxes.shape[1] == len(ROTATED) and points.shape[1] != 2:
+    if width == len(ROTATED) and columns != 2:
         hint = "To ignore height, pass points[:, :2]."
         raise bad_argument(op, "points", f"of shape {tuple(points.shape)}", "(P, 2) for 2D boxes", hint)
 

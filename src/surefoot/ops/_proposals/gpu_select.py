@@ -13,7 +13,7 @@ from surefoot._runtime.launch import Kernel
 
 Pyramid = tuple[int, int, int, int]  # Its levels, the finest one's height and width, and the anchors a cell.
 
-_CHUNKS = 32
+_CHUNKS, _BLOCK, _WARPS = 32, 2048, 8
 _BYTES = {torch.bfloat16: 2, torch.float16: 3}  # Of a float32, that tell these values apart.
 
 
@@ -26,7 +26,7 @@ def select_best(predicted: Tensor, pyramid: Pyramid, count: int, total: int) -> 
     sizes = (*pyramid, anchors, columns, count, total, steps)
     for step in range(steps + 1):
         _select.launch(
-            programs, predicted, histograms, rows, *sizes, step, CHUNKS=_CHUNKS, BLOCK=2048, warps=16
+            programs, predicted, histograms, rows, *sizes, step, CHUNKS=_CHUNKS, BLOCK=_BLOCK, warps=_WARPS
         )
     return rows
 
@@ -66,10 +66,13 @@ def _select(
     # Keys that start below `prefix` are taken, and the first `wanted` of those that start with it.
     prefix, wanted = tl.zeros([], tl.int64), tl.minimum(size, count).to(tl.int32)
     better_before, tied_before, settled = 0, 0, 0
-    byte, peer = tl.arange(0, 256), tl.arange(0, CHUNKS)[:, None]
+    byte = tl.arange(0, 256)
     while settled < step:
-        counts = tl.load(histograms + (settled * tl.num_programs(0) + program - chunk + peer) * 256 + byte)
-        in_level, before = tl.sum(counts, 0), tl.sum(tl.where(peer < chunk, counts, 0), 0)
+        peers = histograms + (settled * tl.num_programs(0) + program - chunk) * 256 + byte
+        in_level, before = tl.zeros([256], tl.int32), tl.full([256], 0, tl.int32)
+        for peer in tl.static_range(CHUNKS):  # Summing a tile across warps is several times slower.
+            before = tl.where(peer == chunk, in_level, before)
+            in_level += tl.load(peers + peer * 256)
         last = tl.sum((tl.cumsum(in_level) < wanted).to(tl.int32))
         wanted -= tl.sum(tl.where(byte < last, in_level, 0))
         better_before += tl.sum(tl.where(byte < last, before, 0))
