@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from surefoot._engine.building import placed
+from surefoot._engine.fusing import wide_stem
 from surefoot._engine.network import Network
 from surefoot._engine.settings import Settings
 from surefoot._engine.world import World
@@ -103,6 +104,13 @@ def test_sparse_models_lose_their_norms(device):
     coords = F.pad(torch.randint(6, (80, 3)).unique(dim=0), (1, 0)).int().to(device)
     voxels = SparseTensor(torch.rand(len(coords), 1, device=device), coords)
     assert compare(model, network_of(model, device=device), voxels).counts["batch_norm"] == 0
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 9, 12), (1, 1, 1, 2), (1, 4, 8, 5)])
+def test_a_stem_on_blocks_of_pixels_is_the_same_convolution(shape):
+    images, weight, bias = torch.randn(shape), torch.randn(5, shape[1], 7, 7), torch.randn(5)
+    expected = F.conv2d(images, weight, bias, 2, 3).relu()
+    torch.testing.assert_close(wide_stem(weight, bias)(images, None, "relu"), expected, rtol=0, atol=1e-4)
 
 
 class Squared(nn.Conv2d):

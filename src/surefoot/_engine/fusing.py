@@ -5,6 +5,7 @@ from copy import copy
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.models.layers._blocks import DepthwiseConv, SamePaddedDepthwiseConv
@@ -12,7 +13,9 @@ from surefoot.nn import BatchNormAct
 from surefoot.nn._batch_norm_act import finish
 from surefoot.ops._fused_conv import arranged, fused_conv
 
-_MOST_WEIGHTS = 2**17  # With more, arithmetic bounds a layer, and cuDNN's is the fastest.
+# With more weights, arithmetic bounds a layer, and cuDNN's is the fastest. Its own fusion with ReLU is a
+# little faster sooner. But it plans anew for each size, which a model with no large layer is spared.
+_MOST_WEIGHTS, _MOST_WITH_RELU, _LARGE = 2**17, 2**14 - 1, 2**20
 
 # From an input, a residual and an activation to `activation(layer(input) + residual)`.
 Fused = Callable[[Tensor, Tensor | None, str | None], Tensor]
@@ -22,29 +25,67 @@ def nothing(x: Tensor, residual: Tensor | None, activation: str | None) -> Tenso
     return finish(x, activation, residual)
 
 
-def fused(layer: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Fused:
+def has_large_layers(model: nn.Module) -> bool:
+    return any(isinstance(one, nn.Conv2d) and one.weight.numel() > _LARGE for one in model.modules())
+
+
+def fused(layer: Any, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, among_large: bool) -> Fused:
     """A 2D convolution with these tensors, in arithmetic of `dtype`."""
-    is_depthwise, dtype = isinstance(layer, DepthwiseConv), dtype or weight.dtype
-    if weight.is_cuda and (is_depthwise or (_is_plain(layer, dtype) and weight.numel() <= _MOST_WEIGHTS)):
-        bias = weight.new_zeros(len(weight)) if bias is None else bias
-        return _OurKernel(layer, arranged(weight if is_depthwise else weight.to(dtype), is_depthwise), bias)
-    plain = with_tensors(layer, weight, None if weight.is_cuda else bias, dtype)
-    if bias is None or not weight.is_cuda:
-        return lambda x, residual, activation: finish(plain.forward(x), activation, residual)
-    # torch would add the bias in a slow pass of its own.
-    adder = BatchNormAct(len(bias), eps=1e-12, device=bias.device).eval().requires_grad_(False)
-    adder.bias.copy_(bias)
-    narrow, has_cudnn = bias.to(dtype), _is_plain(layer, dtype) and torch.version.hip is None
+    if not weight.is_cuda:
+        return _torchs(with_tensors(layer, weight, bias, dtype), None)
+    shift = weight.new_zeros(len(weight)) if bias is None else bias
+    if isinstance(layer, DepthwiseConv):
+        return _OurKernel(layer, arranged(weight, True), shift)
+    if not _is_plain(layer, dtype):
+        return _torchs(with_tensors(layer, weight, None, dtype), bias)
+    if layer.in_channels <= 4 and _geometry(layer) == (2, 3, 1) and layer.kernel_size == (7, 7):
+        return wide_stem(weight.to(dtype), shift)
+    plain, is_small = with_tensors(layer, weight, None, dtype), weight.numel() <= _MOST_WEIGHTS
+    usual = _OurKernel(layer, arranged(plain.weight, False), shift) if is_small else _torchs(plain, bias)
+    if torch.version.hip or weight.numel() <= (_MOST_WITH_RELU if among_large else _MOST_WEIGHTS):
+        return usual
+    rest = (shift.to(dtype), plain.stride, plain.padding, plain.dilation, 1)
 
     def convolve(x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        if not (has_cudnn and activation == "relu" and torch.backends.cudnn.enabled):
-            return adder.forward(plain.forward(x), residual, activation=activation)
-        x, rest = _channels_last(x, dtype), (narrow, plain.stride, plain.padding, plain.dilation, 1)
+        if activation != "relu" or not torch.backends.cudnn.enabled:
+            return usual(x, residual, activation)
+        x = _channels_last(x, dtype)
         if residual is None:
             return torch.cudnn_convolution_relu(x, plain.weight, *rest)
         return torch.cudnn_convolution_add_relu(x, plain.weight, _channels_last(residual, dtype), 1, *rest)
 
     return convolve
+
+
+def _torchs(layer: nn.Module, bias: Tensor | None) -> Fused:
+    """With `bias`, which on a GPU torch would add in a slow pass of its own."""
+    if bias is None:
+        return lambda x, residual, activation: finish(layer.forward(x), activation, residual)
+    adder = BatchNormAct(len(bias), eps=1e-12, device=bias.device).eval().requires_grad_(False)
+    adder.bias.copy_(bias)
+    return lambda x, residual, activation: adder.forward(layer.forward(x), residual, activation=activation)
+
+
+def wide_stem(weight: Tensor, bias: Tensor) -> Fused:
+    """ResNet's 7x7 of stride 2, as a 4x4 on blocks of 2 x 2 pixels, whose 16 values load as vectors."""
+
+    def in_blocks(maps: Tensor, before: int, rows: int, columns: int) -> Tensor:
+        _, bands, height, width = maps.shape
+        pads = (0, 4 - bands, before, 2 * columns - width - before, before, 2 * rows - height - before)
+        blocks = F.pad(maps.permute(0, 2, 3, 1), pads).view(-1, rows, 2, columns, 2, 4).transpose(2, 3)
+        return blocks.to(weight.dtype, memory_format=torch.contiguous_format).flatten(3).permute(0, 3, 1, 2)
+
+    taps, shift = arranged(in_blocks(weight.detach(), 1, 4, 4), False), bias.detach().float()
+
+    def convolve(x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        rows, columns = ((side + 1) // 2 + 3 for side in x.shape[2:])
+        return fused_conv(in_blocks(x, 4, rows, columns), taps, shift, residual, activation=activation)
+
+    return convolve
+
+
+def _geometry(layer: Any) -> tuple[int, int, int]:
+    return layer.stride[0], layer.padding[0], layer.dilation[0]
 
 
 def _channels_last(maps: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,7 +113,7 @@ def _is_plain(layer: Any, dtype: torch.dtype) -> bool:
 class _OurKernel:
     def __init__(self, layer: Any, weight: Tensor, bias: Tensor) -> None:
         self._layer, self._weight, self._bias = copy(layer), weight.detach(), bias.detach().float()
-        self._geometry = layer.stride[0], layer.padding[0], layer.dilation[0]
+        self._geometry = _geometry(layer)
         self._copies = layer.out_channels // layer.groups if layer.groups > 1 else 1
 
     def __call__(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:

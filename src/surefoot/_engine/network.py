@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from surefoot._engine.fusing import Ending, Fused, fused, nothing, with_tensors
+from surefoot._engine.fusing import Ending, Fused, fused, has_large_layers, nothing, with_tensors
 from surefoot._engine.graphs import Graphs
 from surefoot._engine.settings import Settings
 from surefoot._runtime.internals import child_slots, has_forward_hooks, tree_leaves
@@ -271,6 +271,7 @@ def _only(values: set[Any]) -> Any:
 def _rewritten(twin: nn.Module, plan: _Plan) -> nn.Module:
     """Modules keep their attributes, which the code around them may read, and get another `forward`."""
     modules: dict[str, Any] = dict(twin.named_modules())
+    among_large = has_large_layers(twin)
     for name, step in plan.items():
         layer, ending = modules[name], None if step.ending is None else modules[step.ending]
         weight, bias, is_2d = layer.weight, layer.bias, isinstance(layer, nn.Conv2d | nn.ConvTranspose2d)
@@ -284,16 +285,21 @@ def _rewritten(twin: nn.Module, plan: _Plan) -> nn.Module:
         if _has_fixed_statistics(ending):
             weight, bias = _folded(weight, bias, ending, _output_axis(layer) or 0)
         work: Fused = nothing
+        dtype = step.dtype or weight.dtype
         if not is_2d:
             layer.forward = with_tensors(layer, weight, bias, step.dtype).forward
         elif ending is not None and step.can_wait:
-            work, layer.forward = fused(layer, weight, bias, step.dtype), _unchanged
+            work, layer.forward = fused(layer, weight, bias, dtype, among_large), _unchanged
         else:
-            layer.forward = partial(fused(layer, weight, bias, step.dtype), residual=None, activation=None)
+            layer.forward = partial(_alone, fused(layer, weight, bias, dtype, among_large))
         if ending is not None:
             ending.forward = Ending(ending, work)
             ending.fuses = True
     return twin
+
+
+def _alone(work: Fused, x: Tensor) -> Tensor:
+    return work(x, None, None)
 
 
 def _unchanged(x: Tensor) -> Tensor:
