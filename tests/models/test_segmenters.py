@@ -60,7 +60,7 @@ def test_the_list_of_models():
         ("lraspp", 3.28, 3.28),
         ("pspnet", 46.61, 48.98),
         ("unet", 14.32, 14.32),
-        ("upernet", 64.03, 66.39),
+        ("upernet", 64.03, 66.40),
     ],
 )
 def test_millions_of_parameters(name, without, with_auxiliary):

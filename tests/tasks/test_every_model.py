@@ -29,7 +29,7 @@ SMALL = {
     "pspnet": {"backbone": "mobilenetv2_100"},
     "icnet": {"backbone": "resnet18c"},
     "vit_segmenter": {"backbone": "test_vit", "pretrained": None},
-    "unet": {"backbone": "test_resnet", "pretrained": None, "decoder_channels": (8, 8, 8, 8)},
+    "unet": {"backbone": "test_resnet", "pretrained": None, "decoder_channels": (8, 8)},
     "upernet": {"backbone": "test_resnet", "pretrained": None, "channels": 8},
     "oriented_rcnn": rotated.SMALL,
     "rotated_faster_rcnn": rotated.SMALL,

@@ -85,7 +85,7 @@ class SegmentationSettings(ImageSettings):
 
     def loss_terms(self) -> Terms:
         options = (self.label_smoothing, self.focal_gamma, self.tversky_alpha, self.tversky_beta)
-        return parse_terms("settings", self.loss, *options)
+        return parse_terms("", self.loss, *options)
 
     def resize_factor(self, height: int, width: int) -> float:
         """What brings the short side to `short_side`, keeping the long one within four times that."""

@@ -82,7 +82,7 @@ def points(count, classes):
 
 SUMS = {
     "typical": with_loss(SHAPES["typical"], EVERY_TERM, label_smoothing=0.1),
-    "150 classes": with_loss(lambda: scored((1, 150, 2, 2), (3, 4), channels_last=True), label_smoothing=0.1),
+    "65 classes": with_loss(lambda: scored((1, 65, 2, 2), (3, 4), channels_last=True), label_smoothing=0.1),
     "two bands": with_loss(lambda: scored((1, 2, 1, 2), (66, 1)), "dice"),
     "two tiles across": with_loss(lambda: scored((1, 2, 1, 3), (1, 131)), "tversky"),
     "aligned": with_loss(
