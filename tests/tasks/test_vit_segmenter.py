@@ -1,5 +1,7 @@
 """What `vit_segmenter` does besides the contract of every segmenter."""
 
+from unittest.mock import Mock
+
 import pytest
 import timm
 import torch
@@ -8,6 +10,12 @@ from torch.testing import assert_close
 
 import surefoot
 from surefoot import InputError, create_model
+from surefoot._engine.setup import Request, set_up
+from surefoot._engine.terminal import Terminal
+from surefoot._engine.world import World
+from surefoot._tasks.jobs import check_settings
+from surefoot._tasks.segmentation import Segmentation
+from surefoot.models._spec import model_spec
 from tests.cli.program import read_json, weights
 
 ONE_STEP = {"steps": 1, "batch_size": 2, "crop": 32, "stride": 16, "pictures": False, "device": "cpu"}
@@ -85,7 +93,11 @@ def test_each_layer_learns_at_its_own_rate(freeze, tiny, streets, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"backbone": "test_resnet"}, "not a plain vision transformer"), ({"stride": 0}, "stride")],
+    [
+        ({"backbone": "test_resnet"}, "not a plain vision transformer"),
+        ({"stride": 0}, "stride"),
+        ({"pretrained": "dinov2"}, "Did you mean 'vit_small_patch14_dinov2'"),
+    ],
 )
 def test_bad_options_are_named(options, message):
     with pytest.raises(InputError, match=message):
@@ -115,3 +127,14 @@ def test_only_large_images_are_slid_over(tiny, streets, tmp_path):
         image = torch.randint(256, (side, side, 3), dtype=torch.uint8).numpy()
         forced = surefoot.load(tmp_path / "run", device="cpu", inference=inference)
         assert_close(usual.predict(image, probabilities=True), forced.predict(image, probabilities=True))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_the_usual_length_has_a_floor_and_a_cpu_is_warned(freeze, tiny, streets):
+    spec, terminal = model_spec("vit_segmenter"), Mock(wraps=Terminal(quiet=True))
+    values = check_settings(spec, tiny | {"freeze": freeze})
+    training = set_up(
+        Request(Segmentation, spec, streets, None, values), None, World(torch.device("cpu")), terminal
+    )
+    assert training.task.settings.total_steps(7) == (81 if freeze else 601)
+    assert ("freeze=true" in str(terminal.warn.call_args_list)) != freeze

@@ -351,6 +351,12 @@ def _completed(task: Task, samples: int) -> Settings:
     if settings.epochs == "auto":
         epochs, least_samples = task.usual_length()
         settings = replace(settings, epochs=max(epochs, math.ceil(least_samples / samples)))
+        if (
+            task.device.type == "cpu"
+            and not settings.steps
+            and (advice := getattr(task.model, "cpu_advice", ""))
+        ):
+            task.terminal.warn(advice)
     if settings.layer_decay != 1 and not layer_depths(task.model):
         task.terminal.warn(f"layer_decay has no effect, as {task.spec.name} has no transformer from timm")
     if settings.backbone_lr_scale == "auto":

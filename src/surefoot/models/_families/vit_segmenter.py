@@ -55,7 +55,8 @@ class ViTSegmenter(Segmenter):
         self.head = Head(
             decoder, WIDTH, network.channels, num_classes, split=num_classes <= _MOST_CLASSES_SPLIT
         )
-        self.usual_length = (3, 640) if freeze else (60, 4800)
+        self.usual_length = (3, 640) if freeze else (50, 4800)
+        self.cpu_advice = "" if freeze else "on a CPU this takes hours. With freeze=true it takes minutes"
 
     def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         stride = self.options["stride"]

@@ -235,6 +235,8 @@ def check_name(name: str, others: Sequence[str] = ()) -> None:
         hint = "That names weights: pass it as pretrained."
     else:
         nearest = get_close_matches(name.lower(), known, n=1)
+        family = [one for one in known if name.lower().replace("-", "_") in one]
+        nearest = nearest or sorted(family, key=lambda one: ("small" not in one, len(one)))
         hint = f"Did you mean {nearest[0]!r}? Choose {allowed}." if nearest else f"Choose {allowed}."
     raise InputError(
         f"unknown backbone {name!r}", argument="backbone", value=name, allowed=allowed, hint=hint
