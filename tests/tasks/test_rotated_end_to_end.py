@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from surefoot import ops
+from surefoot import load, ops
 from surefoot._demo.plans import DEMOS
 from surefoot._stored import load_json
 from surefoot.data._io.images import read_image
@@ -64,6 +64,24 @@ def test_eval_takes_settings(demo):
     whole = read_json(demo / "run/scores.json")["val"]["map"]
     assert LEARNT < evaluate(demo, "tile=192")["map"] != whole
     assert evaluate(demo, "proposals=1")["map"] < LEARNT
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:.*without CUDA graphs")
+@pytest.mark.parametrize("tile", [1024, 128])
+def test_replayed_graphs_give_the_eager_boxes_and_the_cpus_score(demo, photo, tile, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(1), replay(graph)))
+    monkeypatch.setattr("surefoot._tasks.rotated._PIXELS_A_BATCH", {"cuda": 2**15, "cpu": 2**20})
+    image, settings = read_image(photo), {"tile": tile, "precision": "float32"}
+    images = [image, image[::-1], image[3:, 5:]] * 3
+    eager, trained = (load(demo / "run", device="cuda", cuda_graph=on, **settings) for on in (False, True))
+    expected = [eager.predict(one) for one in images]
+    assert not replays and len(expected[0].scores)
+    torch.testing.assert_close([trained.predict(one) for one in images], expected, rtol=0, atol=0)
+    assert replays
+    on_the_cpu = load(demo / "run", device="cpu", **settings).evaluate()["map"]
+    assert trained.evaluate()["map"] == pytest.approx(on_the_cpu, abs=0.5)
 
 
 def test_classes_are_matched_by_name(demo, tmp_path):
