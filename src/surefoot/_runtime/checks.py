@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from surefoot._runtime.compiling import release_launches
 from surefoot._runtime.faults import WORDS, Fault, decode
 from surefoot._runtime.internals import is_stream_capturing, raw_stream, unseen_by_modes
 from surefoot._runtime.pinned import view_of_pinned, wait_for_stream
@@ -214,6 +215,7 @@ def run_checked(
     record = thread.clean_records.pop(device, None) or _Record(device)
     try:
         result = kernel(*arguments, record.words)
+        release_launches()
     finally:
         fault = record.read()  # Even after an error, since a kernel may still be writing to it.
     if fault:
