@@ -3,7 +3,7 @@
     git archive 6bba46b src | tar -x -C RELEASE
     python -m benchmarks.prediction SAMPLES --release RELEASE/src [--rows fast_scnn folder]
 
-SAMPLES holds camvid, dota, kitti (with one scan that is not reduced) and semantickitti. The release trains
+SAMPLES holds camvid, dota/example, kitti (with one unreduced scan) and semantickitti. The release trains
 each model for `--steps`, so that both open the same run. The peer has random weights, runs in float16, and
 leaves an array's labels on the GPU. The processes warm up side by side, and are timed one at a time.
 """
@@ -44,7 +44,9 @@ class Work(NamedTuple):
 
 WORKS = {
     "fast_scnn": Work("1024 x 2048 array", "fast_scnn", "camvid", "street.npy", (YOLO, RELEASE), 2),
-    "oriented_rcnn": Work("1024 x 1024 array", "oriented_rcnn", "dota", "aerial.npy", (RELEASE,), 2.5),
+    "oriented_rcnn": Work(
+        "1024 x 1024 array", "oriented_rcnn", "dota/example", "aerial.npy", (RELEASE,), 2.5
+    ),
     "pointpillars": Work("A full scan", "pointpillars", "kitti", "scan.npy", (RELEASE,), 3),
     "sparse_unet": Work("A full scan", "sparse_unet", "semantickitti", "scan.npy", (RELEASE,), 8),
     "folder": Work("Each of a folder's JPEGs, to a mask", "fast_scnn", "camvid", "streets", (YOLO,), 2),

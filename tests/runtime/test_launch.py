@@ -165,6 +165,11 @@ def test_kernels_that_compile_together_start_in_order(kernel, driver):
     assert [one.values[-2] for one in driver.launches] == [7, 7, 8, 7, 8, 7]
 
 
+def test_triton_keeps_what_its_first_steps_work_out(driver):
+    key, active = internals.triton_first_steps()
+    assert key() is key() and triton.__version__ in key() and active() is driver
+
+
 def test_no_programs_launch_nothing_and_too_many_are_refused(kernel, driver):
     arguments = (on_gpu(), None, on_gpu(), 16, 1.0)
     kernel.launch(0, *arguments, BLOCK=64, SHIFT=7)
