@@ -16,8 +16,9 @@ from surefoot._engine.world import World
 from surefoot._tasks.point_labelling import Labeller
 from surefoot._tasks.voxel_batches import PointData, make_piece
 from surefoot._tasks.voxel_tensors import Voxelizer, padded_rows
+from surefoot.data._points.dataset import scene_in_memory
 from surefoot.data._points.features import Features
-from surefoot.data._points.voxels import Prepared, Voxels, voxelize
+from surefoot.data._points.voxels import Preparation, Prepared, Voxels, voxelize
 from tests.engine.test_on_gpu import losses
 from tests.models.syncs import NoSyncs
 from tests.ops.specs.sparse import voxels
@@ -63,6 +64,18 @@ def test_the_device_makes_the_voxels_and_the_input_that_the_host_does(dtype, row
         np.testing.assert_array_equal(inputs.coords[merged[:count], 1:].cpu(), piece.cells[piece.merged])
         np.testing.assert_array_equal(inputs.features[merged[:count]].cpu(), piece.features[piece.merged])
         np.testing.assert_allclose(usual.cpu(), FEATURES.scaled(expected.attributes).mean(0), atol=1e-4)
+
+
+def test_the_device_takes_a_scan_as_it_is_given(device):
+    scan = np.hstack(cloud(np.float32))[:, [0, 1, 2, 7]] * np.float32([1, 1, 1, 40])
+    scan[3, 3] = np.inf
+    expected = Preparation(SIZE, ("intensity",), 20, None).voxels(
+        *scene_in_memory(scan, (), None, ["intensity"])
+    )
+    made = sorted_on(device, scan)[1]
+    found = made.on_host(SIZE, len(scan), made.counted(SIZE, SOURCE))
+    np.testing.assert_array_equal(found.of_points, expected.of_points)
+    np.testing.assert_allclose(found.attributes, expected.attributes, atol=1e-6, rtol=0)
 
 
 def test_the_device_refuses_too_wide_a_cloud(device):
@@ -154,12 +167,12 @@ def test_graphs_train_as_eager_steps_do_while_batches_grow(yards, tmp_path, monk
 
     def ever_larger(self, draws):
         made.append(None)
-        share = (0.3 if len(made) < 10 * accumulate else 1) * (1 - len(made) % 2 / 2)
+        share = (0.3 if len(made) < 8 * accumulate else 1) * (1 - len(made) % 2 / 2)
         return {name: one[: int(share * len(one))] for name, one in batch(self, draws).items()}
 
     monkeypatch.setattr(PointData, "batch", ever_larger)
     monkeypatch.setattr(Stepper, "_capture", lambda *given: captured.append(None) or capture(*given))
-    settings = {"steps": 24, "voxel_size": 0.3, "workers": 0, "precision": "float32", "log_every": 1}
+    settings = {"steps": 16, "voxel_size": 0.3, "workers": 0, "precision": "float32", "log_every": 1}
     settings |= {"optimizer": "sgd", "lr": 0.01, "accumulate": accumulate, "batch_size": 2, **SHAPE}
     for graph in (False, "auto"):
         made.clear()

@@ -1,6 +1,7 @@
 """From a cloud to the label of each point: whole on the device, or by the votes of pieces cut on the host."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,15 +69,15 @@ class Labeller:
     def load(self, scene: Scene, cloud: Cloud) -> Voxels | Points:
         if not (self.sorts_on_device and 0 < len(cloud.points) <= MOST_POINTS):
             return self._task.preparation.voxels(scene, cloud)
-        arrays = cloud.points, self._task.preparation.values(scene, cloud.properties)
-        places, attributes = (padded_rows(one, self._device, np.nan) for one in arrays)
-        return Points(places, attributes, len(cloud.points))
+        values = partial(self._task.preparation.values, scene, cloud.properties)
+        arrays = [cloud.points, values()] if cloud.table is None else [cloud.table]
+        return Points([padded_rows(one, self._device, np.nan) for one in arrays], len(cloud.points))
 
     def start(self, loaded: Loaded, probabilities: bool) -> Callable[[], Labelled]:
         """Returns what does the rest. A cloud that goes whole is on its way through the GPU by then."""
         task, scene, voxels, device = self._task, loaded.scene, loaded.voxels, self._device
         if isinstance(points := voxels, Points):
-            made = task.graphs(self._voxelizer.sort, points.places, points.attributes, to_host=False)
+            made = task.graphs(self._voxelizer.sort, *points.parts, to_host=False)
             count, prepared = made.counted(self._size, scene.source), None
             if not self._goes_whole(count) or (loaded.points is not None and task.settings.pictures):
                 voxels = made.on_host(self._size, points.length, count)

@@ -32,18 +32,14 @@ def padded_rows(array: np.ndarray, device: torch.device, fill: float = 0) -> Ten
     """On the host, with a `bucket` of rows."""
     tensor = staging((bucket(len(array)), *array.shape[1:]), array.dtype, device)
     rows = tensor.numpy()
-    rows[len(array) :] = fill
-    # NumPy is slow over short rows that have gaps between them.
-    for columns in [slice(None)] if array.flags.c_contiguous else range(array.shape[1]):
-        rows[: len(array), columns] = array[:, columns]
+    rows[: len(array)], rows[len(array) :] = array, fill
     return tensor
 
 
 class Points(NamedTuple):
     """A cloud of `length` points that waits for the device to voxelize it, as `padded_rows` with NaN."""
 
-    places: Tensor
-    attributes: Tensor
+    parts: list[Tensor]
     length: int
 
 
@@ -94,7 +90,11 @@ class Voxelizer:
         self._units, self._normals = torch.tensor(units, device=device), features.place("normals")
         self._scaling = torch.tensor(features.scaling, device=device)
 
-    def sort(self, places: Tensor, attributes: Tensor) -> Sorted:
+    def sort(self, places: Tensor, attributes: Tensor | None = None) -> Sorted:
+        """Without `attributes`, the places are a `Cloud.table`. Its intensity may round otherwise."""
+        if attributes is None:
+            places, intensity = places[:, :3], places[:, 3:].nan_to_num(0, 0, 0)
+            attributes = intensity.abs().log1p_().copysign_(intensity)
         is_finite = (places.abs() < math.inf).all(1, keepdim=True)
         origin = torch.where(is_finite, places, math.inf).amin(0).double()
         places = torch.where(is_finite, places - origin, 0)

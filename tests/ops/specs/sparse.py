@@ -122,7 +122,7 @@ SPECS = [
             "padded": lambda: convolution(voxels(30), 2, 3, (3, 1, 3), padding=5),
             "padded, strided": lambda: convolution(voxels(30), 2, 3, TWOS, TWOS, padding=5),
             "with a norm and a residual": lambda: with_norm(20, 5, residual=torch.randn(20, 5)),
-            "with a norm, padded by a tile": lambda: with_norm(20, 8, padding=120),
+            "with a norm, padded by a tile": lambda: with_norm(70, 72, padding=70),
         },
         errors={
             "repeats": (lambda: convolution(repeated(), 2, 2), REPEATED),

@@ -44,12 +44,14 @@ class Cloud(NamedTuple):
     Attributes:
         labels: A user's, which outrank any property.
         notes: What its file leaves open or has lost, for the user to be told.
+        table: The float32 array that it is a view of, if that is just x, y, z and perhaps the intensity.
     """
 
     points: np.ndarray
     properties: dict[str, np.ndarray]
     labels: np.ndarray | None = None
     notes: tuple[Note, ...] = ()
+    table: np.ndarray | None = None
 
     def rows(self) -> np.ndarray:
         """As a `Sample` has them: the points, then any intensity as stored, then any colour from 0 to 255."""
@@ -147,8 +149,8 @@ def cloud_of(
         features = _BY_WIDTH[checked_points(rows, tuple(_BY_WIDTH), forms).shape[1]]
     names = [*AXES, *columns_of(features)]
     table = checked_points(rows, (len(names),), ", ".join(names))
-    if is_fleeting and table.dtype == np.float32 and set(features) <= set(SWITCHED):
-        return Cloud(table[:, :3], dict(zip(names, table.T, strict=True)))
+    if is_fleeting and table.dtype == np.float32 and set(features) <= {"intensity"}:
+        return Cloud(table[:, :3], dict(zip(names, table.T, strict=True)), table=table)
     return cloud_from(Columns.of_table(table, names, ""))
 
 

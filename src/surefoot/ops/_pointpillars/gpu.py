@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot.ops._proposals.gpu_select import select_best
-from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP
+from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP, rows_apart
 
 __all__ = ["decode", "encode", "enlarge", "select_best"]
 
@@ -35,7 +35,6 @@ def enlarge(target: Tensor, eps: float, maps: Tensor, weight: Tensor, *norm: Ten
         *(inputs // GROUP, outputs // GROUP, target.stride(2) // GROUP, eps),
         TILE=_ROWS,
         INPUTS=32,
-        warps=8,
     )
 
 
@@ -118,22 +117,27 @@ def _enlarge(
     """A program gives one of the places that each of its pixels is enlarged to."""
     inputs, outputs = input_groups * CHANNELS_A_GROUP, output_groups * CHANNELS_A_GROUP
     program, strips, places = tl.program_id(0), tl.cdiv(outputs, TILE), size * size
-    pixel = ((program // (strips * places)).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
-    place, column = program // strips % places, (program % strips * TILE + tl.arange(0, TILE))[None, :]
-    given, sums = column < outputs, tl.zeros([TILE, TILE], tl.float32)
+    start, lane = (program // (strips * places)).to(tl.int64) * TILE, tl.arange(0, TILE)
+    place, column = program // strips % places, program % strips * TILE + lane
+    given, wanted = column < outputs, (start + lane < pixels)[:, None]
+    maps += start * inputs + lane[:, None] * inputs
+    weight += (place * outputs + column)[None, :]
+    sums = tl.zeros([TILE, TILE], tl.float32)
     for first in tl.range(0, inputs, INPUTS):
         channel = first + tl.arange(0, INPUTS)
-        values = tl.load(
-            maps + pixel * inputs + channel[None, :], (pixel < pixels) & (channel < inputs)[None, :], 0.0
-        )
-        source = weight + (channel[:, None].to(tl.int64) * places + place) * outputs + column
-        sums = tl.dot(values, tl.load(source, (channel < inputs)[:, None] & given, 0.0), sums)
+        values = tl.load(maps + channel[None, :], wanted & (channel < inputs)[None, :], 0.0)
+        source = weight + rows_apart(channel[:, None], places * output_groups)
+        sums = tl.dot(values, tl.load(source, (channel < inputs)[:, None] & given[None, :], 0.0), sums)
     factor = _floats(scale + column, given) / tl.sqrt(_floats(variance + column, given) + eps)
-    sums = sums * factor + (_floats(shift + column, given) - _floats(mean + column, given) * factor)
-    row = pixel // width
-    written = ((row * size + place // size) * width + pixel - row * width) * size + place % size
-    target += written * (joined_groups * CHANNELS_A_GROUP) + column
-    tl.store(target, tl.where(sums < 0, 0, sums).to(target.dtype.element_ty), (pixel < pixels) & given)
+    bias = _floats(shift + column, given) - _floats(mean + column, given) * factor
+    sums = tl.maximum(sums * factor[None, :] + bias[None, :], 0.0, tl.PropagateNan.ALL)
+    # From the start of the first pixel's row, so that dividing is cheap.
+    row, along = start // width, (start % width).to(tl.int32) + lane[:, None]
+    written = (along + along // width * (size - 1) * width + place // size * width) * size + place % size
+    target += row * places * width * joined_groups * CHANNELS_A_GROUP + column[None, :]
+    tl.store(
+        target + rows_apart(written, joined_groups), sums.to(target.dtype.element_ty), wanted & given[None, :]
+    )
 
 
 @Kernel

@@ -38,7 +38,7 @@ def sparse_conv(
         plan, mirrored = kernel_map.plan(transposed)
         written = kernel_map.fine if transposed else kernel_map.coarse
         way = plan.rows, plan.offsets, written.coords.shape[0], mirrored
-        return _sparse_conv_norm(features, weight, *way, *epilogue, written.real)
+        return _sparse_conv_norm(features, weight, *way, *epilogue, written.real, written.likely_rows)
     if torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad):
         # torch.compile cannot fill a cache from inside an autograd function.
         kernel_map.plan(transposed)
@@ -74,7 +74,7 @@ def _sparse_conv(
 @operator(fake=_empty_output)
 def _sparse_conv_norm(
     features: Tensor, weight: Tensor, rows: Tensor, offsets: Tensor, count: int, mirrored: bool,
-    norm: Sequence[Tensor], eps: float, residual: Tensor | None, real: Tensor | None,
+    norm: Sequence[Tensor], eps: float, residual: Tensor | None, real: Tensor | None, likely_rows: int,
 ) -> Tensor:  # fmt: skip
     if count == 0:
         return features.new_empty((0, weight.shape[2]))
@@ -83,7 +83,9 @@ def _sparse_conv_norm(
         Epilogue([one.contiguous() for one in norm], eps, residual),
         kernels(__name__, features),
     )
-    return backend.convolve(*_dense(features, weight), rows, offsets, count, mirrored, epilogue, real)
+    return backend.convolve(
+        *_dense(features, weight), rows, offsets, count, mirrored, epilogue, real, likely_rows
+    )
 
 
 def _dense(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -121,10 +123,11 @@ class _Convolution(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (features, weight), gradient = ctx.saved_tensors, gradient.contiguous()
-        of_features, of_weight, start = None, None, ctx.kernel_map.fine.ready and mark(gradient)
+        of_features = of_weight = None
+        start = mark(gradient)
         if ctx.needs_input_grad[0]:
             of_features = _along(ctx.kernel_map, not ctx.to_fine, gradient, weight.mT)
         if ctx.needs_input_grad[1]:
             arguments = features, gradient, *ctx.kernel_map.pairs(), ctx.to_fine, weight.dtype
-            of_weight = branch(partial(_sparse_weight_gradient, *arguments), start)[0]
+            of_weight = branch(partial(_sparse_weight_gradient, *arguments), start)
         return of_features, of_weight, None, None

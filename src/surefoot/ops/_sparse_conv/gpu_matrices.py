@@ -33,3 +33,9 @@ def dot_setup(tensor: Tensor, stages: int) -> dict[str, Any]:
 @triton.jit
 def zero_sums(like: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.zeros([ROWS, COLUMNS], tl.float64 if like.dtype.element_ty == tl.float64 else tl.float32)
+
+
+@triton.jit
+def rows_apart(row: tl.tensor, groups: tl.tensor) -> tl.tensor:
+    """Where a row starts. Unsigned, the product of two int32s takes one instruction."""
+    return row.to(tl.uint32).to(tl.int64) * groups.to(tl.uint32).to(tl.int64) * CHANNELS_A_GROUP

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot._runtime.layout import arithmetic_dtype
-from surefoot.ops._sparse_conv.gpu_matrices import CHANNELS_A_GROUP, GROUP, dot_setup, whole_groups, zero_sums
+from surefoot.ops._sparse_conv.gpu_matrices import (
+    CHANNELS_A_GROUP,
+    GROUP,
+    dot_setup,
+    rows_apart,
+    whole_groups,
+    zero_sums,
+)
 from surefoot.ops._sparse_conv.plan import Pairs
 
 _LEAST_ROWS_A_SHARE = 64
@@ -32,10 +39,10 @@ def _blocks(inputs: int, outputs: int, element_bytes: int) -> _Blocks:
     if element_bytes > 2:
         return _Blocks(64, 64, 128 // element_bytes, 3, 4, 528)
     if inputs > 64 and outputs > 64:
-        return _Blocks(128, 128, 64, 5, 4, 264)
+        return _Blocks(128, 128, 64, 5, 4, 132)
     if outputs <= 32:
-        return _Blocks(64, 32, 128, 5, 4, 264)
-    return _Blocks(64, 64, 64, 5, 4, 396)
+        return _Blocks(64, 32, 128, 5, 4, 132)
+    return _Blocks(64, 64, 64, 5, 4, 198)
 
 
 def weight_gradient(
@@ -94,14 +101,19 @@ def _sum_shares(
             for first in tl.range(0, count.to(tl.int32), PAIRS, num_stages=STAGES):
                 pair = first + tl.arange(0, PAIRS)
                 given = pair < count.to(tl.int32)
-                read = tl.load(pairs + read_from + start + pair, given, 0).to(tl.int64)
-                written = tl.load(pairs + written_from + start + pair, given, 0).to(tl.int64)
-                source = features + read[:, None] * inputs + channel[None, :]
+                read = tl.load(pairs + read_from + start + pair, given, 0)
+                written = tl.load(pairs + written_from + start + pair, given, 0)
+                source = features + channel[None, :] + rows_apart(read[:, None], input_groups)
                 values = tl.load(source, given[:, None] & (channel < inputs)[None, :], 0.0)
-                source = gradient + written[:, None] * outputs + column[None, :]
+                source = gradient + column[None, :] + rows_apart(written[:, None], output_groups)
                 slopes = tl.load(source, given[:, None] & (column < outputs)[None, :], 0.0)
                 sums = tl.dot(tl.trans(values), slopes, sums, input_precision=PRECISION, out_dtype=sums.dtype)
-            target = slots + ((share + offset) * inputs + channel[:, None]) * outputs + column[None, :]
+            target = (
+                slots
+                + (share + offset) * inputs * outputs
+                + column[None, :]
+                + rows_apart(channel[:, None], output_groups)
+            )
             tl.store(target, sums, (channel < inputs)[:, None] & (column < outputs)[None, :])
         offset += 1
 

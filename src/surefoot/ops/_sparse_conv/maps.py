@@ -1,12 +1,10 @@
 """Kernel maps, and the sites that cache them."""
 
-from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
-from surefoot._runtime.branches import Mark, branch, mark
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._coords import Triple, aligned, coord_table, downsample_coords, downsample_padded
 from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_COARSE, TO_FINE, Pairs, Plan
@@ -18,27 +16,28 @@ UNIT = (1, 1, 1)
 class Index:
     """Distinct coordinates, with their table once it is needed. `checked_for` builds and checks it now.
 
-    With `real` they are in the padded form, in which the padding has no neighbours and is nobody's. In a CUDA
-    graph, all that follows from those is then built in branches, from where they are `ready`.
+    With `real` they are in the padded form, in which the padding has no neighbours and is nobody's.
+
+    Attributes:
+        likely_rows: A guess at the real ones, by which kernels share out their work.
     """
 
     def __init__(self, coords: Tensor, checked_for: str | None = None, real: Tensor | None = None) -> None:
-        self.coords, self.real, self.ready = coords, real, None if real is None else mark(coords)
-        self._table: tuple[Tensor, Mark] | None = None
-        if checked_for is not None:
-            self._table = coord_table(coords, real, checked_for), None
+        self.coords, self.real, self.likely_rows = coords, real, coords.shape[0]
+        self._table = None if checked_for is None else coord_table(coords, real, checked_for)
 
-    def table(self) -> tuple[Tensor, Mark]:
+    @property
+    def table(self) -> Tensor:
         if self._table is None:
-            self._table = branch(partial(coord_table, self.coords, self.real, None), self.ready)
+            self._table = coord_table(self.coords, self.real, None)
         return self._table
 
     def downsampled(self, stride: Triple) -> "Index":
         if self.real is None:
             return Index(downsample_coords(self.coords, stride).coords)
-        found, ready = branch(partial(downsample_padded, self.coords, self.real, *stride), self.ready)
-        coarse = Index(found[0], real=found[1])
-        coarse.ready = ready
+        cells, real, *_ = downsample_padded(self.coords, self.real, *stride)
+        coarse = Index(cells, real=real)
+        coarse.likely_rows = self.likely_rows // 2
         return coarse
 
 
@@ -52,7 +51,7 @@ class KernelMap:
         self.fine, self.coarse, self.volume = fine, coarse, prod(size)
         self._geometry = [*size, *stride]
         self._is_symmetric = fine is coarse and stride == UNIT and self.volume % 2 == 1
-        self._plans: dict[bool, tuple[Plan, Mark]] = {}
+        self._plans: dict[bool, Plan] = {}
         self._pairs: Pairs | None = None
 
     def plan(self, to_fine: bool) -> tuple[Plan, bool]:
@@ -62,16 +61,15 @@ class KernelMap:
         if to_fine not in self._plans:
             read, written = (self.coarse, self.fine) if to_fine else (self.fine, self.coarse)
             way = MUTUAL if self._is_symmetric else TO_FINE if to_fine else TO_COARSE
-            table, filled = read.table()
-            arguments = table, read.coords, written.coords, written.real, self._geometry, way
-            self._plans[to_fine] = branch(lambda: Plan(*_sparse_plan(*arguments)), filled, written.ready)
-        return self._plans[to_fine][0], False
+            parts = _sparse_plan(read.table, read.coords, written.coords, written.real, self._geometry, way)
+            self._plans[to_fine] = Plan(*parts)
+        return self._plans[to_fine], False
 
     def pairs(self) -> Pairs:
         """Fine rows, and coarse rows."""
         if self._pairs is None:
-            plan, room = self.plan(False)[0], self.volume * self.coarse.coords.shape[0]
-            self._pairs = Pairs(*branch(partial(_sparse_pairs, *plan, room), self._plans[False][1])[0])
+            room = self.volume * self.coarse.coords.shape[0]
+            self._pairs = Pairs(*_sparse_pairs(*self.plan(False)[0], room))
         return self._pairs
 
 
