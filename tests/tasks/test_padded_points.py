@@ -1,5 +1,6 @@
 """Point segmentation in the padded form, which CUDA graphs hold, gives what it does without."""
 
+from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from torch.testing import assert_close
 
 import surefoot
 from surefoot import InputError, create_model
+from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.padding import Padding
-from surefoot._engine.stepper import Stepper
+from surefoot._engine.stepper import Stepper, training_stream
 from surefoot._engine.world import World
 from surefoot._tasks.point_labelling import Labeller
 from surefoot._tasks.voxel_batches import PointData, make_piece
@@ -179,3 +181,32 @@ def test_graphs_train_as_eager_steps_do_while_batches_grow(yards, tmp_path, monk
         surefoot.train("sparse_unet", yards, tmp_path / str(graph), cuda_graph=graph, **settings)
     assert len(captured) >= 3
     assert losses(tmp_path / "auto") == pytest.approx(losses(tmp_path / "False"), rel=1e-3)
+
+
+def steps_on_a_rank(rank, device, graph):
+    """The second rank's batches outgrow the room after the first capture."""
+    torch.manual_seed(0)
+    with training_stream(device), surefoot.deferred_checks():
+        model = create_model("sparse_unet", 3, in_channels=2, **SHAPE).to(device)
+        settings = {"voxel_size": 1, "radius": None, "max_range": 20, "cuda_graph": graph}
+        settings |= {"optimizer": "sgd", "precision": "float32", "backbone_lr_scale": 1}
+        task = task_around(model, "points", 3, World(device, rank, 2), **settings)
+        task._strides, task.pads_batches, found = model._padded_strides, True, []
+        with closing(Stepper(task, Optimizer(model, task.settings))) as stepper:
+            for step in range(20):
+                count = 300 + step + rank * (600 if step > 13 else -200)
+                batch = {"coords": voxels(count, 10), "features": torch.randn(count, 2)}
+                found.append(stepper(batch | {"labels": torch.randint(3, (count,))}, 0.01).numbers[0].item())
+            assert bool(stepper._graphs) == graph
+    return found
+
+
+def steps_both_ways(rank, device):
+    assert steps_on_a_rank(rank, device, True) == pytest.approx(
+        steps_on_a_rank(rank, device, False), rel=1e-3
+    )
+
+
+@pytest.mark.gpu
+def test_two_nccl_ranks_outgrow_their_graphs_together():
+    run_on_ranks(steps_both_ways, 2, backend="cpu:gloo,cuda:nccl", device="cuda")

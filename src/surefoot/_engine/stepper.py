@@ -103,14 +103,14 @@ class Stepper:
 
     def __call__(self, batch: Batch, rate: float, *, update: bool = True) -> Values:
         """Queue one batch. Without `update`, its gradients are only added to those so far."""
-        is_first, self._is_between_steps = self._is_between_steps, False
-        if update:
-            self._optimizer.set_rate(rate)
         if self._padding:
             # The largest shape is captured first, so that the others fit in its memory.
             batch = self._padding(batch, whole_room=not self._graphs)
             if self._padding.has_grown:
                 self._forget_shapes()
+        is_first, self._is_between_steps = self._is_between_steps, False
+        if update:
+            self._optimizer.set_rate(rate)
         captured = self._graph_for(batch, update) if self.uses_graph else None
         if is_first and self._may_go_back and not (captured and update):  # One replay cannot fail halfway.
             self._buffers.keep()
@@ -150,7 +150,8 @@ class Stepper:
         if self._world.size > 1 and not self._padding and self._world.any(bool(self._shapes_run - {shapes})):
             return None
         key = shapes, update
-        if shapes not in self._shapes_run:  # It runs eagerly once, to compile kernels and fill caches.
+        # It runs eagerly once, to fill caches. Not a smaller padded one, which would need its memory twice.
+        if shapes not in self._shapes_run and not (self._padding and self._graphs):
             self._shapes_run.add(shapes)
         elif key not in self._graphs and self._eager_steps_left <= 0 and len(self._graphs) < _MOST_GRAPHS:
             self._graphs[key] = self._capture(batch, update)
