@@ -93,7 +93,7 @@ def train(is_peer: bool, data: Path, out: Path, seed: int) -> tuple[dict[str, An
         torch.manual_seed(seed)
         classes = len(surefoot.data.open_dataset(data).classes)
         model = smp.Unet(f"tu-{settings.pop('pretrained')}", encoder_weights=True, classes=classes)
-    surefoot.train(model, data, out, seed=seed, **settings)
+    surefoot.train(model, data, out, seed=seed, eval_every=0, **settings)
     recorded = json.loads((out / "run.json").read_text())["settings"]
     shared = {key: value for key, value in recorded.items() if key not in ("pretrained", "cuda_graph")}
     return json.loads((out / "scores.json").read_text()), shared

@@ -36,7 +36,7 @@ class UNet(Segmenter):
         *,
         backbone: str | None = None,
         pretrained: str | PathLike | None = None,
-        decoder_channels: tuple[Count, ...] = (256, 128, 64, 32),
+        decoder_channels: tuple[Count, ...] = (256, 128, 64, 64),
         auxiliary: bool = True,
         in_channels: Count = 3,
     ) -> None:
