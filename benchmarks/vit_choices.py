@@ -18,8 +18,8 @@ from benchmarks.measure import Table
 from surefoot._engine.building import backbone_parameters, placed
 from surefoot._engine.inference import prefetch
 from surefoot._engine.loader import Batches
-from surefoot._engine.optimizer import MovingAverage, Optimizer, learning_rate
-from surefoot._engine.setup import Request, set_up
+from surefoot._engine.optimizer import Optimizer, learning_rate
+from surefoot._engine.setup import Request, Training, set_up
 from surefoot._engine.stepper import Stepper, seed_batch, training_stream
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World, join_world
@@ -36,8 +36,21 @@ from surefoot.ops import resize_bilinear
 # Places among the names in order. Neighbouring frames are near duplicates, so a few more are left unused.
 HELD_OUT = (range(42, 62), range(142, 163), range(196, 220), range(328, 346))
 GAP = 3
-SHORT = "steps=500 batch_size=4"
-VARIANTS = ["", "decoder=linear", "decoder=bilinear", "decoder=tokens", "decoder=wide"]
+DECODERS = ("half", "full", "linear", "subpixel", "tokens", "bilinear", "wide", "alone")
+# Where the search began. Each variant changes one thing.
+START = "steps=400 batch_size=4 decoder=half backbone_lr_scale=0.1 rare_class_sampling=0"
+VARIANTS = [
+    "",
+    *(f"decoder={name}" for name in DECODERS[1:]),
+    *(
+        "backbone_lr_scale=0.03",
+        "backbone_lr_scale=0.3",
+        "stride=6",
+        "stride=12",
+        "loss=ce",
+        "loss=ce+lovasz",
+    ),
+]
 
 
 class Alternative(nn.Module):
@@ -88,6 +101,9 @@ def doubled(x: Tensor) -> Tensor:
 
 
 def other_head(name: str, channels: int, classes: int) -> nn.Module:
+    """The decoder "full" is the model's own, and "half" that with logits at half size."""
+    if name not in DECODERS:
+        raise SystemExit(f"decoder is {name}, but must be one of {', '.join(DECODERS)}")
     if name in ("linear", "subpixel"):
         return Linear(channels, classes, 1 if name == "linear" else 4)
     width = 64 if name == "wide" else 32
@@ -107,35 +123,36 @@ def split(data: Path) -> tuple[list[Any], list[Any], list[str]]:
     return kept, [pairs[place] for one in HELD_OUT for place in one], list(dataset.classes)
 
 
+def prepared(
+    values: dict[str, str], train: list[Any], val: list[Any], classes: list[str], world: World
+) -> Training:
+    spec, dataset = model_spec("vit_segmenter"), Dataset({"train": train, "val": val}, classes)
+    dataset.task = spec.task
+    request = Request(TASKS[spec.task], spec, dataset, None, check_settings(spec, values))
+    return set_up(request, None, world, Terminal(quiet=True))
+
+
 def trial(values: dict[str, str], data: tuple[list[Any], list[Any], list[str]], world: World) -> list[str]:
     """The trainer's steps, without its files."""
     kept, held_out, classes = data
     decoder, count = values.pop("decoder", None), int(values.pop("images", len(kept)))
     drop = float(values.pop("drop_path", 0))
     chosen = [kept[place] for place in np.linspace(0, len(kept) - 1, count).round().astype(int)]
-    spec, dataset = model_spec("vit_segmenter"), Dataset({"train": chosen, "val": held_out}, classes)
-    dataset.task = spec.task
-    request = Request(TASKS[spec.task], spec, dataset, None, check_settings(spec, values))
-    training = set_up(request, None, world, Terminal(quiet=True))
+    training = prepared(values, chosen, held_out, classes, world)
     task, model, settings = training.task, training.task.model, training.task.settings
     if decoder:
         model.head = placed(other_head(decoder, model.backbone.channels, len(classes)), world)
     for depth, block in enumerate(model.backbone.body.blocks if drop else ()):
         block.drop_path1 = block.drop_path2 = DropPath(drop * depth / (len(model.backbone.body.blocks) - 1))
     optimizer = Optimizer(task.in_training_mode(), settings, backbone_parameters(model))
-    average = MovingAverage(model, settings.ema) if settings.ema else None
     stepper, steps, started = Stepper(task, optimizer), settings.total_steps(count), time.perf_counter()
     with deferred_checks():
         for step, batch in enumerate(prefetch(Batches(training.data, settings, world).load, range(steps), 2)):
             seed_batch(settings.seed, step, world.device)
             stepper(batch, learning_rate(settings, step, steps))
-            if average:
-                average.update(step + 1)
     stepper.close()
     assert not optimizer.halted and training.validation
     seconds = time.perf_counter() - started
-    if average:
-        average.apply()
     model.eval()
     scores = training.validation.scores().to_json()
     each = " ".join(f"{one['iou']:.0f}" for one in scores["per_class"].values())
@@ -146,14 +163,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("variants", nargs="*", default=VARIANTS)
-    parser.add_argument("--shared", default=SHORT, help="settings of every variant")
+    parser.add_argument("--shared", default=START, help="settings of every variant")
     arguments = parser.parse_args()
     data = split(arguments.data)
     with join_world(None) as world, training_stream(world.device):
         table = Table("Variant", "Steps", "mIoU", "IoU by class", "Seconds", hardware=world.hardware)
         for variant in arguments.variants:
             values = dict(word.split("=") for word in f"{arguments.shared} {variant}".split())
-            table.add(variant or "default", *trial(values, data, world))
+            table.add(variant or "as shared", *trial(values, data, world))
 
 
 if __name__ == "__main__":

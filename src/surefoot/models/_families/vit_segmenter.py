@@ -55,7 +55,7 @@ class ViTSegmenter(Segmenter):
         self.head = Head(
             decoder, WIDTH, network.channels, num_classes, split=num_classes <= _MOST_CLASSES_SPLIT
         )
-        self.usual_length = (3, 640) if freeze else (50, 4800)
+        self.usual_length = (3, 640) if freeze else (40, 4800)
         self.cpu_advice = "" if freeze else "on a CPU this takes hours. With freeze=true it takes minutes"
 
     def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
@@ -129,6 +129,7 @@ register_model(
         "weight_decay": 0.05,
         "clip_norm": 1.0,
         "scale": (0.75, 1.5),
+        "rare_class_sampling": 0.5,
         "loss": "ce+dice",
         "class_weights": None,
         "ohem_threshold": None,

@@ -75,7 +75,7 @@ class TransformerBackbone(nn.Module):
         self.patch, stem = int(blocks[0]["reduction"]), getattr(body, "patch_embed", None)
         self._tile = body.patch_embed.img_size if getattr(stem, "strict_img_size", False) else None
         self._gives_maps = hasattr(body, "neck")  # as SAM's does
-        self._is_fused = can_be_fused(body)
+        self.is_fused = can_be_fused(body)
 
     def forward(self, images: Tensor) -> Tensor:
         if not self._tile:
@@ -90,7 +90,7 @@ class TransformerBackbone(nn.Module):
 
     def _joined(self, images: Tensor) -> Tensor:
         """`(N, h, w, channels)`."""
-        if self._is_fused:
+        if self.is_fused:
             levels = fused_levels(self.body, images, self._taken)
         else:
             form = "NCHW" if self._gives_maps else "NLC"
