@@ -1,108 +1,152 @@
-"""One training step (loss with accuracy, backward, SGD) beside mmsegmentation and tuned plain PyTorch.
+"""A segmenter's training step (loss with accuracy, backward, SGD), on a batch that is already on the GPU.
 
-The batch is 16 x 512 x 512 with 150 classes, and is already on the GPU.
+    git archive 6bba46b src | tar -x -C RELEASE
+    python -m benchmarks.training_step [MODEL ...] --release RELEASE/src
+
+Each side runs in a process of its own. The peers are in `benchmarks/peers/segmenter_steps.py`.
 """
 
 import argparse
-from collections.abc import Callable
+import gc
+import json
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from benchmarks.loss import stock_loss
-from benchmarks.measure import Cost, Table, measure
-from benchmarks.peers import mmsegmentation
-from benchmarks.trainer import training
-from surefoot import create_model
-from surefoot._engine.stepper import training_stream
-from surefoot._tasks.inputs import Normalizer
+from benchmarks.measure import Table, alone, measure
 
-LEAST_SPEEDUPS = {"fast_scnn": 12, "bisenetv2": 8, "icnet": 6, "lraspp": 2.5, "pspnet": 2.5}
-CLASSES, RATE = 150, 0.01
+MODELS = ("fast_scnn", "bisenetv2", "icnet", "lraspp", "pspnet")
+BATCHES = {"19": (8, 512, 1024), "150": (16, 512, 512)}  # By the number of classes.
+OURS, RELEASE, MMSEG, COMPILED, WITH_OUR_LOSS = "ours", "6bba46b", "mmsegmentation", "compiled", "our loss"
+TARGETS = {
+    RELEASE: dict.fromkeys(MODELS, 1.3),
+    WITH_OUR_LOSS: {"fast_scnn": 1.1, "pspnet": 1.1},
+    MMSEG: {"fast_scnn": 12, "bisenetv2": 8, "icnet": 6, "lraspp": 2.5, "pspnet": 2.5},  # At 150 classes.
+}
+RATE, DECAY = 0.01, 5e-4
 DEVICE = torch.device("cuda", 0)
 
 
-def surefoot_step(name: str, images: Tensor, labels: Tensor) -> Cost:
-    settings = {"optimizer": "sgd", "weight_decay": 5e-4, "class_weights": None, "ohem_threshold": None}
-    batch = {"images": images, "labels": labels}
-    with training_stream(DEVICE):
-        model = create_model(name, CLASSES).to(DEVICE, memory_format=torch.channels_last)
-        with training("segmentation", model, batch, **settings) as step:
-            cost = measure(lambda: step(RATE), warm_up=4)
-            assert step(RATE).isfinite().all()
-    return cost
+def random_batch(classes: int) -> dict[str, Tensor]:
+    shape = BATCHES[str(classes)]
+    images = torch.randint(256, (*shape, 3), dtype=torch.uint8, device=DEVICE)
+    labels = torch.randint(classes, shape, dtype=torch.uint8, device=DEVICE)
+    return {"images": images, "labels": labels.masked_fill_(torch.rand(shape, device=DEVICE) < 0.1, 255)}
 
 
-def eager_step(
-    model: nn.Module, loss: Callable[[], Tensor], *, bf16: bool, fused: bool | None = None
-) -> Cost:
-    optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.9, weight_decay=5e-4, fused=fused)
+@contextmanager
+def surefoot_step(side: str, name: str, classes: int) -> Iterator[Callable[[], Tensor]]:
+    """The step that `surefoot train` takes."""
+    from surefoot import create_model, deferred_checks
+    from surefoot._engine import optimizer, stepper, world
 
-    def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16, enabled=bf16):
-            total = loss()
-        total.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    with stepper.training_stream(DEVICE):
+        model: Any = create_model(name, classes).to(DEVICE, memory_format=torch.channels_last)
+        batch = random_batch(classes)
+        if side == OURS:
+            from benchmarks.trainer import training
 
-    return measure(step, warm_up=2, least=3)
+            plain = {"class_weights": None, "ohem_threshold": None}
+            with training("segmentation", model, batch, optimizer="sgd", weight_decay=DECAY, **plain) as step:
+                yield lambda: step(RATE)
+            return
+        from surefoot._tasks.segmentation.objective import SegmentationObjective
+        from surefoot._tasks.segmentation.settings import SegmentationSettings
 
-
-def peer_steps(name: str, images: Tensor, labels: Tensor) -> tuple[list[Cost], Cost]:
-    """mmsegmentation in float32 and in bf16; then its network in bf16 and channels-last with torch's loss."""
-    model = mmsegmentation.build(name, CLASSES).to(DEVICE).train()
-    inputs = Normalizer(DEVICE)(images).contiguous()
-    samples, target = mmsegmentation.batch(inputs, labels), labels.long()
-    as_shipped = [
-        eager_step(model, lambda: model.parse_losses(model.loss(inputs, samples))[0], bf16=bf16)
-        for bf16 in (False, True)
-    ]
-
-    model.to(memory_format=torch.channels_last)
-    inputs = inputs.contiguous(memory_format=torch.channels_last)
-    auxiliary = model.auxiliary_head if model.with_auxiliary_head else []
-    heads = [model.decode_head, *(auxiliary if isinstance(auxiliary, list | nn.ModuleList) else [auxiliary])]
-
-    def plain_loss() -> Tensor:
-        features = model.extract_feat(inputs)
-        return sum(head.loss_decode.loss_weight * stock_loss(head(features), target) for head in heads)
-
-    return as_shipped, eager_step(model, plain_loss, bf16=True, fused=True)
+        settings, ranks = SegmentationSettings(optimizer="sgd", weight_decay=DECAY), world.World(DEVICE)
+        objective = SegmentationObjective(model, settings, ranks, 255, None)
+        update = optimizer.Optimizer(model, settings, lambda _: 1.0)
+        with deferred_checks(), closing(stepper.Stepper(model, objective, update, settings, ranks)) as take:
+            yield lambda: take(batch, RATE)
 
 
-def random_batch() -> tuple[Tensor, Tensor]:
-    images = torch.randint(256, (16, 512, 512, 3), dtype=torch.uint8, device=DEVICE)
-    labels = torch.randint(CLASSES, (16, 512, 512), dtype=torch.uint8, device=DEVICE)
-    return images, labels.masked_fill_(torch.rand(labels.shape, device=DEVICE) < 0.1, 255)
+def kernels_of(step: Callable[[], object]) -> list[tuple[str, float]]:
+    """The name and microseconds of each kernel of one step, in order."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, alone():
+        step()
+        torch.cuda.synchronize()
+    events = [one for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA]
+    return [(one.name, one.device_time) for one in sorted(events, key=lambda one: one.time_range.start)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=list(LEAST_SPEEDUPS))
-    parser.add_argument("--cudnn-benchmark", action="store_true", help="for all three; adds minutes")
-    arguments = parser.parse_args()
-    torch.backends.cudnn.benchmark = arguments.cudnn_benchmark
+def report(side: str, name: str, classes: int, step: Callable[[], Tensor], least: int = 5) -> None:
+    milliseconds, peak = measure(step, warm_up=4, seconds=0.15, least=least)
+    assert step().isfinite().all()
+    kernels = kernels_of(step) if side == OURS else []
+    print(json.dumps([side, name, classes, milliseconds, peak, kernels]), flush=True)
 
-    batch = random_batch()
-    table = Table(
-        *("Model", "mmsegmentation, ms", "Plain PyTorch, ms", "Ours, ms"),
-        *("Times faster", "Than plain", "GiB, in that order", "Target"),
-    )
-    for name in arguments.models:
-        ours = surefoot_step(name, *batch)
-        as_shipped, plain = peer_steps(name, *batch)
-        peer = Cost(*map(min, zip(*as_shipped, strict=True)))  # Its best time, and its best memory.
-        speedup, costs = peer.milliseconds / ours.milliseconds, (peer, plain, ours)
-        table.add(
-            name,
-            *(f"{cost.milliseconds:.1f}" for cost in costs),
-            *(f"{speedup:.1f}", f"{plain.milliseconds / ours.milliseconds:.1f}"),
-            " / ".join(f"{cost.peak_bytes / 2**30:.1f}" for cost in costs),
-            f"{LEAST_SPEEDUPS[name]}",
-            met=speedup >= LEAST_SPEEDUPS[name] and ours.peak_bytes <= peer.peak_bytes / 2,
-        )
+
+def time_here(side: str, names: str, all_classes: str) -> None:
+    for classes in map(int, all_classes.split(",")):
+        for name in names.split(","):
+            torch.cuda.init()
+            gc.collect()
+            torch._C._cuda_clearCublasWorkspaces()  # Each model's stream has left some.
+            if side in (OURS, RELEASE):
+                with surefoot_step(side, name, classes) as step:
+                    report(side, name, classes, step)
+                del step
+            else:
+                from benchmarks.peers import segmenter_steps
+
+                steps = segmenter_steps.as_shipped if side == MMSEG else segmenter_steps.compiled
+                for form, step in steps(name, classes, **random_batch(classes), rate=RATE, decay=DECAY):
+                    report(WITH_OUR_LOSS if form == "ours" else side, name, classes, step, least=2)
+                    del step
+
+
+def main(arguments: argparse.Namespace) -> None:
+    from benchmarks.prediction import started
+
+    def run(side: str, names: str, classes: str) -> list[Any]:
+        source = arguments.release if side == RELEASE else None
+        process = started(source, __spec__.name, "--time", side, names, classes)
+        lines = process.communicate()[0].splitlines()
+        if process.returncode:
+            raise SystemExit(f"{side} failed")
+        return [json.loads(line) for line in lines if line.startswith('["')]
+
+    models, peers = arguments.models, arguments.peers
+    jobs = [(COMPILED, name, each) for name in models for each in arguments.classes if COMPILED in peers]
+    sides = [OURS, *[RELEASE] * bool(arguments.release), *[MMSEG] * (MMSEG in peers)]
+    jobs += [(side, ",".join(models), ",".join(arguments.classes)) for side in sides]
+    best: dict[tuple[str, str, int], Any] = {}  # A peer gets the best time and the best memory of its forms.
+    with ThreadPoolExecutor(arguments.processes) as pool:
+        for rows in pool.map(lambda job: run(*job), jobs):
+            for side, name, classes, *cost in rows:
+                best[side, name, classes] = [*map(min, cost, best.get((side, name, classes), cost))]
+
+    table = Table("Model", "Classes", "Side", "Step, ms", "Kernels, ms", "GiB", "Times faster", "Target")
+    for (_, name, classes), (ours, memory, kernels) in [each for each in best.items() if each[0][0] == OURS]:
+        own = f"{sum(time for _, time in kernels) / 1000:.2f} in {len(kernels)}"
+        table.add(f"`{name}`", str(classes), OURS, f"{ours:.2f}", own, f"{memory / 2**30:.2f}", "", "")
+        for side in (RELEASE, WITH_OUR_LOSS, COMPILED, MMSEG):
+            if (side, name, classes) in best:
+                theirs, peak, _ = best[side, name, classes]
+                target = 0 if side == MMSEG and classes != 150 else TARGETS.get(side, {}).get(name, 0)
+                table.add(
+                    *("", "", side, f"{theirs:.2f}", "", f"{peak / 2**30:.2f}", f"{theirs / ours:.2f}"),
+                    f"{target or ''}",
+                    met=theirs / ours >= target
+                    and memory <= {RELEASE: peak, MMSEG: peak / 2}.get(side, memory),
+                )
     table.finish()
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["--time"]:
+        time_here(*sys.argv[2:])
+        raise SystemExit
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("models", nargs="*", default=MODELS)
+    parser.add_argument("--release", type=Path, help="The src folder of commit 6bba46b.")
+    parser.add_argument("--classes", nargs="+", default=list(BATCHES), choices=BATCHES)
+    parser.add_argument("--peers", nargs="*", default=[COMPILED, MMSEG], choices=[COMPILED, MMSEG])
+    parser.add_argument("--processes", type=int, default=1, help="More fill the compiler's cache sooner.")
+    main(parser.parse_args())

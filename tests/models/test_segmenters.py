@@ -128,6 +128,12 @@ def test_channels_last_gradients_on_the_gpu_equal_the_cpus(name):
         assert_close(actual.grad.cpu(), expected.grad, atol=1e-5, rtol=1e-3, msg=key)
 
 
+def test_torchs_own_norms_can_take_the_place_of_ours():
+    model, images = small("icnet").eval(), torch.randn(1, 3, 32, 32)
+    converted = torch.nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model))
+    assert_close(converted(images).logits, model(images).logits)
+
+
 @every_model
 def test_options_rebuild_the_architecture(name):
     model = small(name)

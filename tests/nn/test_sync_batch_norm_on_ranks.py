@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from surefoot.nn import SyncBatchNorm
+from surefoot.nn import BatchNormAct, SyncBatchNorm
 from surefoot.nn._joined_batch import normalize_joined
 from tests.nn.joined_batch import Case, channel_slice, channels_last, check_case, contiguous, strided
 from tests.ranks import run_on_ranks
@@ -102,6 +102,27 @@ def trains_inside_ddp(device, group):
     torch.testing.assert_close(converted.state_dict(), alone.state_dict(), check_device=False)
 
 
+def fused_and_padded(device, group):
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    alone, together = nn.BatchNorm1d(5), BatchNormAct(5, process_group=group, activation="relu").to(device)
+    for sizes in ([3, 1, 2], [0, 4, 1]):
+        torch.manual_seed(0)
+        x, residual, gradient = (torch.randn(sum(sizes[:ranks]), 5) for _ in range(3))
+        expected = (alone(x.requires_grad_()) + residual).relu()
+        expected.backward(gradient)
+
+        def own(tensor, padding, sizes=sizes):
+            rows = tensor.detach().split(sizes[:ranks])[rank]
+            return torch.cat([rows, torch.full((2, 5), padding)]).to(device)
+
+        part, count = own(x, torch.nan).requires_grad_(), torch.tensor(sizes[rank], device=device)
+        (actual := together(part, own(residual, torch.nan), count=count)).backward(own(gradient, torch.nan))
+        torch.testing.assert_close((actual, part.grad), (own(expected, 0.0), own(x.grad, 0.0)))
+    dist.all_reduce(together.weight.grad, group=group)
+    torch.testing.assert_close(together.weight.grad.cpu(), alone.weight.grad)
+    torch.testing.assert_close(together.state_dict(), alone.state_dict(), check_device=False)
+
+
 def replays_in_a_cuda_graph(device, group):
     eager, graphed = (SyncBatchNorm(65, momentum=None, process_group=group).to(device) for _ in range(2))
     values = channels_last(torch.randn(1 + dist.get_rank(group), 65, 6, 6, device=device)).requires_grad_()
@@ -132,7 +153,12 @@ def replays_in_a_cuda_graph(device, group):
 
 def failures_in(group, device):
     checks = {name: partial(check_case, case) for name, case in CASES.items()}
-    others = [counts_past_float32, one_collective_each_way_and_none_in_eval, trains_inside_ddp]
+    others = [
+        counts_past_float32,
+        one_collective_each_way_and_none_in_eval,
+        trains_inside_ddp,
+        fused_and_padded,
+    ]
     if dist.get_backend(group) == "nccl":
         others.append(replays_in_a_cuda_graph)
     failures = []

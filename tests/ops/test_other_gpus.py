@@ -19,6 +19,9 @@ from tests.ops.tester.spec import results
 
 # Samples that launch a kernel which the first does not.
 RARER_KERNELS = {
+    "batch_norm_act": "a long table",
+    "depthwise_conv": "even kernel, padded past its reach",
+    "widen_and_normalize": "images",
     "fused_conv": "depthwise",
     "box_iou_rotated": "matrix",
     "segment_reduce": "mean, mixed, with ties",

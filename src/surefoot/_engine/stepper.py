@@ -4,8 +4,8 @@ import gc
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from surefoot._engine.task import Task
 from surefoot._engine.user_code import blaming
 from surefoot._engine.world import World
 from surefoot._runtime.checks import DeferredChecks, Receipt
+from surefoot._runtime.hoisting import Hoisted, keeping_constants
+from surefoot._runtime.own_step import own_step
 from surefoot.errors import InputError
 
 # Steps before capture, in which kernels compile, the optimizer makes its state and DDP settles its buckets.
@@ -94,6 +96,7 @@ class Stepper:
         if world.size > 1:
             self._network = _replicated(task.model, world, may_have_unused and not self.uses_graph)
         self._eager_steps_left = _EAGER_STEPS_ALONE if world.size == 1 else _EAGER_STEPS_UNDER_DDP
+        self._constants: Hoisted | None = {} if self.uses_graph else None
         self._graphs: dict[tuple[_Shapes, bool], _Captured] = {}
         self._shapes_run: set[_Shapes] = set()
         self._buffers, self._is_between_steps = BufferBackup(task.model), True
@@ -157,10 +160,15 @@ class Stepper:
             self._graphs[key] = self._capture(batch, update)
         return self._graphs.get(key)
 
+    def _around(self, update: bool) -> AbstractContextManager[Any]:
+        if self._world.size > 1:
+            return nullcontext() if update else self._network.no_sync()
+        return own_step(self._device) if self._device.type == "cuda" else nullcontext()
+
     def _step(self, batch: Batch, update: bool) -> Values:
         settings = self._task.settings
-        with nullcontext() if update or self._world.size == 1 else self._network.no_sync():
-            with settings.autocast(self._device, training=True):
+        with self._around(update):
+            with settings.autocast(self._device, training=True), keeping_constants(self._constants):
                 values = self._task.loss(self._network, batch)
             self._optimizer.backward(values["loss"], 1 / settings.accumulate)
         if update:

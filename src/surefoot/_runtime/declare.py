@@ -41,7 +41,7 @@ def operator(
         registered = getattr(getattr(torch.ops, NAMESPACE), name).default
 
         def call(*arguments: Any) -> Any:
-            watched = torch.compiler.is_compiling() or _is_watched(arguments[0])
+            watched = torch.compiler.is_compiling() or is_watched(arguments[0])
             return registered(*arguments) if watched else function(*arguments)
 
         return call
@@ -49,7 +49,7 @@ def operator(
     return declare
 
 
-def _is_watched(first: torch.Tensor | list[torch.Tensor]) -> bool:
+def is_watched(first: torch.Tensor | list[torch.Tensor]) -> bool:
     """Whether anything traces or fakes this call. If not, the dispatcher would only add to its cost."""
     tensor = first[0] if isinstance(first, list) else first
     return (

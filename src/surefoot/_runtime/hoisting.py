@@ -13,6 +13,7 @@ Hoisted = dict[Hashable, Any]
 
 class _ThreadState(threading.local):
     kept: Hoisted | None = None
+    constants: Hoisted | None = None
 
 
 _thread = _ThreadState()
@@ -20,11 +21,29 @@ _thread = _ThreadState()
 
 def hoisted(make: Callable[..., Result], *key: Hashable) -> Result:
     """`make(*key)`, which the caller must not change. Within `keeping`, it is made only once."""
-    if torch.compiler.is_compiling() or (kept := _thread.kept) is None:
+    return make(*key) if torch.compiler.is_compiling() else _once(_thread.kept, make, key)
+
+
+def constant(make: Callable[..., Result], *key: Hashable) -> Result:
+    """The same for what depends on no weight, which `keeping_constants` spares a training step."""
+    return make(*key) if torch.compiler.is_compiling() else _once(_thread.constants, make, key)
+
+
+def _once(kept: Hoisted | None, make: Callable[..., Result], key: tuple[Hashable, ...]) -> Result:
+    if kept is None:
         return make(*key)
     if (make, key) not in kept:
         kept[make, key] = make(*key)
     return kept[make, key]
+
+
+@contextmanager
+def keeping_constants(kept: Hoisted | None) -> Iterator[None]:
+    outer, _thread.constants = _thread.constants, kept
+    try:
+        yield
+    finally:
+        _thread.constants = outer
 
 
 @contextmanager

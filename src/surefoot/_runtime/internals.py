@@ -223,6 +223,10 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    return has_forward_hooks(module) or bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 class UncheckedBatchNorm(_BatchNorm):
     """torch's batch normalization for any number of dimensions. A subclass checks its own input."""
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from surefoot._runtime.own_step import fork
 from surefoot.errors import InputError
 from surefoot.models._spec import register_model
 from surefoot.models.layers._backbones import check_channels
@@ -80,10 +81,11 @@ class Segmenter(nn.Module):
                 hint="Pass a batch of images, channels before rows, normalised by mean and deviation.",
             )
         main, others = self._features(images)
-        logits = self.head(main)
         if not self.training:
-            return SegmenterOutput(logits, ())
-        return SegmenterOutput(logits, tuple(head(others[i]) for i, head in enumerate(self.auxiliary_heads)))
+            return SegmenterOutput(self.head(main), ())
+        heads = [(fork(f"head {i}"), head) for i, head in enumerate(self.auxiliary_heads)]
+        logits = self.head(main)
+        return SegmenterOutput(logits, tuple(aside(head, others[i]) for i, (aside, head) in enumerate(heads)))
 
     def _add_auxiliary_head(self, head: nn.Module, weight: float) -> None:
         self.auxiliary_heads.append(head)

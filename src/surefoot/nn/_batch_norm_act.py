@@ -59,21 +59,16 @@ class BatchNormAct(SyncBatchNorm):
             check_activation("BatchNormAct", activation)
             check_extras("BatchNormAct", input, residual, count)
             return finish(super().forward(input), activation, residual, gate)
-        mean, variance = self.running_mean, self.running_var
-        tracks = self.track_running_stats or not self.training
-        output = batch_norm_act(
-            *(input, self.weight, self.bias),
-            (mean, variance, self.num_batches_tracked) if tracks and mean is not None else None,  # type: ignore[arg-type]
-            training=self.training,
-            momentum=self.momentum,
-            eps=self.eps,
-            activation=activation,
-            residual=residual,
-            count=count,
-            gate=gate,
-            group=group,
-        )
+        output = self._fused(input, residual, activation=activation, count=count, gate=gate, group=group)
         return output.contiguous() if input.is_contiguous() else output
+
+    def _fused(self, input: Tensor, residual: Tensor | None, **options: Any) -> Tensor:
+        options |= {"training": self.training, "momentum": self.momentum, "eps": self.eps}
+        return batch_norm_act(input, self.weight, self.bias, self._running(), residual=residual, **options)
+
+    def _running(self) -> Any:
+        is_used = self.running_mean is not None and (self.track_running_stats or not self.training)
+        return (self.running_mean, self.running_var, self.num_batches_tracked) if is_used else None
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", activation={self.activation}" if self.activation else "")

@@ -32,7 +32,7 @@ SPECS = [
         samples={
             "typical": lambda: norm(2, 8, 2, 2, activation="relu", residual=True),
             "several parts and blocks": lambda: norm(2, 72, 9, 5, activation="hardswish"),
-            "a long table": lambda: norm(2100, 15),
+            "a long table": lambda: norm(300, 15),
             "gated": lambda: norm(3, 4, 2, 3, activation="silu", residual=True, gate=torch.rand(3, 4)),
             "running statistics": fixed,
             "padded": lambda: padded(37, activation="relu"),

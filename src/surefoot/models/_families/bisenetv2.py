@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot._runtime.own_step import fork
 from surefoot.models._published import CITYSCAPES
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, FCNHead, SeparableConv
-from surefoot.models.layers._blocks import he_initialised, spatial_mean
+from surefoot.models.layers._blocks import StemPool, he_initialised, spatial_mean
 from surefoot.models.layers._heads import auxiliary_head
 from surefoot.nn import BatchNormAct
 from surefoot.ops import resize_bilinear
@@ -42,10 +43,15 @@ class BiSeNetV2(Segmenter):
                 )
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        aside, detail = fork("side"), self.detail(images)
+        *semantic, context = aside(self._semantic, images)
+        return self.aggregation(detail, context), semantic
+
+    def _semantic(self, images: Tensor) -> list[Tensor]:
         semantic = [self.stem(images)]
         for stage in self.stages:
             semantic.append(stage(semantic[-1]))
-        return self.aggregation(self.detail(images), self.context(semantic[-1])), semantic
+        return [*semantic, self.context(semantic[-1])]
 
 
 class Stem(nn.Module):
@@ -53,11 +59,12 @@ class Stem(nn.Module):
         super().__init__()
         self.first = ConvNorm(in_channels, 16, 3, stride=2)
         self.convs = nn.Sequential(ConvNorm(16, 8, 1), ConvNorm(8, 16, 3, stride=2))
+        self.pool = StemPool()
         self.merge = ConvNorm(32, 16, 3)
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.first(images)
-        return self.merge(torch.cat([self.convs(x), F.max_pool2d(x, 3, stride=2, padding=1)], dim=1))
+        return self.merge(torch.cat([self.convs(x), self.pool(x)], dim=1))
 
 
 class GatherExpand(nn.Module):

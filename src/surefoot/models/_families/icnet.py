@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot._runtime.own_step import fork
 from surefoot.errors import InputError
 from surefoot.models._published import CITYSCAPES, RESNET50
 from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
@@ -59,7 +60,7 @@ class ICNet(Segmenter):
                 self._add_auxiliary_head(auxiliary_head(128, 128, num_classes), weight=0.4)
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        network = self.backbone
+        network, aside = self.backbone, fork("side")
         if network.name in BACKBONES:
             medium = network.layer2(network.layer1(network.stem(_halve(images))))
             last = network.layer4(network.layer3(_halve(medium)))
@@ -68,7 +69,7 @@ class ICNet(Segmenter):
             medium, last = stages[self._medium], stages[-1]
         coarse = self.pyramid(last, activation="relu")
         fused, from_coarse = self.medium_fusion(self.project_coarse(coarse), self.project_medium(medium))
-        fused, from_medium = self.fine_fusion(fused, self.fine(images))
+        fused, from_medium = self.fine_fusion(fused, aside(self.fine, images))
         return fused, [from_coarse, from_medium]
 
 
@@ -87,6 +88,13 @@ class CascadeFusion(nn.Module):
 
 def _halve(x: Tensor) -> Tensor:
     """Bilinear scaling by exactly 0.5, which is the mean of each 2x2 block. A side of 1 stays 1."""
+    if (
+        x.is_cuda
+        and torch.is_grad_enabled()
+        and not torch.compiler.is_compiling()
+        and x.shape[2] % 2 == x.shape[3] % 2 == 0
+    ):
+        return resize_bilinear(x, (x.shape[2] // 2, x.shape[3] // 2))  # In training it is the faster.
     return F.avg_pool2d(x, (min(2, x.shape[2]), min(2, x.shape[3])))
 
 

@@ -13,10 +13,12 @@ from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, create_backbone
 from surefoot.models.layers._blocks import averaging_matrix, he_initialised, pool_separably
+from surefoot.models.layers._conv_norm import convolve, kernel_dtype
 from surefoot.models.layers._heads import SegmentationHead
 from surefoot.nn import SyncBatchNorm
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import resize_bilinear
+from surefoot.ops._pointwise import pointwise_conv
 
 BACKBONES = ("tf_mobilenetv3_large_100", "mobilenetv3_large_100")
 WIDTH = 128
@@ -65,7 +67,8 @@ class Decoder(nn.Module):
         fine, medium, coarse = features
         height, width = coarse.shape[2:]
         pooled = pool_separably(coarse, _windows(height, 16, coarse), _windows(width, 20, coarse))
-        x = self.mix(self.project(coarse) * resize_bilinear(self.gate(pooled).sigmoid(), (height, width)))
+        gate = resize_bilinear(self.gate(pooled).sigmoid(), (height, width))
+        x = convolve(self.mix, self.project(coarse) * gate)
         return self.fine_fusion(
             self.medium_fusion(x, medium, activation="relu"), fine, residual=residual, **ending
         )
@@ -85,9 +88,15 @@ class SkipFusion(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor, **ending: Any) -> Tensor:
         own, projected = self.merge.conv.weight.flatten(1).tensor_split([WIDTH], dim=1)
-        merged = F.conv2d(skip, (projected @ self.project.weight.flatten(1))[:, :, None, None])
-        enlarged = resize_bilinear(F.conv2d(x, own.contiguous()[:, :, None, None]), skip.shape[2:])
-        return norm_act(self.merge.bn, merged.add_(enlarged), **ending)
+        product: Any = pointwise_conv if kernel_dtype(self.project, skip) else _pointwise
+        enlarged = resize_bilinear(product(x, own.contiguous()), skip.shape[2:])
+        merged = product(skip, projected @ self.project.weight.flatten(1), addend=enlarged)
+        return norm_act(self.merge.bn, merged, **ending)
+
+
+def _pointwise(x: Tensor, matrix: Tensor, addend: Tensor | None = None) -> Tensor:
+    result = F.conv2d(x, matrix[:, :, None, None])
+    return result if addend is None else result.add_(addend)
 
 
 def _windows(length: int, stride: int, like: Tensor) -> Tensor:

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.models.layers._conv_norm import conv_norm_act
+from surefoot._runtime.hoisting import constant
+from surefoot.models.layers._conv_norm import conv_norm_act, is_for_kernels, kernel_dtype
 from surefoot.nn import BatchNormAct
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import depthwise_conv
+from surefoot.ops._max_pool import max_pool
+from surefoot.ops._pointwise import pointwise_conv
 
 
 def he_initialised(conv: nn.Conv2d) -> nn.Conv2d:
@@ -145,9 +148,22 @@ class DepthwiseConv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_cuda:
             return super().forward(x)
-        if (copies := self.out_channels // self.in_channels) > 1:
-            x = x.permute(0, 2, 3, 1)[..., None].expand(-1, -1, -1, -1, copies).flatten(3).permute(0, 3, 1, 2)
-        return depthwise_conv(x, self.weight, self.stride[0], int(self.padding[0]), self.dilation[0])
+        geometry = (self.stride[0], int(self.padding[0]), self.dilation[0])
+        return depthwise_conv(self.repeated(x), self.weight, *geometry)
+
+    def repeated(self, x: Tensor) -> Tensor:
+        """With a copy of each channel for each output that it feeds."""
+        if (copies := self.out_channels // self.in_channels) == 1:
+            return x
+        if kernel_dtype(
+            self, x
+        ):  # A product with ones and zeros is several times as fast, above all backward.
+            return pointwise_conv(x, constant(_copying_matrix, self.in_channels, copies, x.device))
+        return x.permute(0, 2, 3, 1)[..., None].expand(-1, -1, -1, -1, copies).flatten(3).permute(0, 3, 1, 2)
+
+
+def _copying_matrix(channels: int, copies: int, device: torch.device) -> Tensor:
+    return torch.eye(channels, device=device).repeat_interleave(copies, dim=0)
 
 
 class SamePaddedDepthwiseConv(DepthwiseConv):
@@ -159,6 +175,19 @@ class SamePaddedDepthwiseConv(DepthwiseConv):
         from timm.layers import pad_same
 
         return super().forward(pad_same(x, self.kernel_size, self.stride, self.dilation))
+
+
+class StemPool(nn.MaxPool2d):
+    """Runs on Surefoot's kernel while training on a GPU."""
+
+    def __init__(self) -> None:
+        super().__init__(3, stride=2, padding=1)
+
+    def forward(self, input: Tensor) -> Any:
+        is_usual = (self.kernel_size, self.stride, self.padding, self.dilation) == (3, 2, 1, 1)
+        if is_usual and not self.return_indices and is_for_kernels(self, input):
+            return max_pool(input, self.ceil_mode)
+        return super().forward(input)
 
 
 def use_own_depthwise_kernel(model: nn.Module) -> None:

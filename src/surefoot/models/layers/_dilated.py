@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from timm.models import resnet
 from torch import Tensor, nn
 
-from surefoot.models.layers._blocks import he_initialised, spatial_mean
-from surefoot.models.layers._conv_norm import conv_norm_act, not_keeping
+from surefoot.models.layers._blocks import StemPool, he_initialised, spatial_mean
+from surefoot.models.layers._conv_norm import conv_norm_act, kernel_dtype, not_keeping, with_shortcut
 from surefoot.models.layers._fusing import FusedBasicBlock, FusedBottleneck, fuse_norms
 from surefoot.nn import BatchNormAct
+from surefoot.nn._batch_norm_act import norm_act
+from surefoot.ops._pointwise import excited_pointwise
 
 _DEPTHS = {
     "resnet18": (2, 2, 2, 2),
@@ -41,7 +43,7 @@ class DilatedResNet(nn.Module):
             **({"stem_type": "deep", "stem_width": 32} if name.endswith("c") else {}),
         )
         self.channels: list[int] = [stage["num_chs"] for stage in source.feature_info[1:]]
-        self.conv1, self.bn1, self.maxpool = source.conv1, source.bn1, source.maxpool
+        self.conv1, self.bn1, self.maxpool = source.conv1, source.bn1, StemPool()
         self.layer1, self.layer2 = source.layer1, source.layer2
         self.layer3, self.layer4 = source.layer3, source.layer4
         if basic:
@@ -118,13 +120,20 @@ class LeanInvertedResidual(nn.Module):
         self.has_skip = block.has_skip
 
     def forward(self, x: Tensor) -> Tensor:
-        wide = conv_norm_act(self.conv_dw, self.bn2, conv_norm_act(self.conv_pw, self.bn1, x, lean=True))
+        wide, x = with_shortcut(self.conv_pw, self.bn1, x, lean=True)
+        wide = conv_norm_act(self.conv_dw, self.bn2, wide)
         shortcut = x if self.has_skip else None
         if self.se is None:
             return conv_norm_act(self.conv_pwl, self.bn3, wide, residual=shortcut)
-        gate = F.hardsigmoid(self.se.conv_expand(self.se.conv_reduce(spatial_mean(wide)).relu_()))
+        if kernel_dtype(self.conv_pwl, wide):
+            narrow = excited_pointwise(wide, self.conv_pwl.weight.flatten(1), self._gate)
+            return norm_act(self.bn3, narrow, residual=shortcut)
+        gate = self._gate(spatial_mean(wide))
         with not_keeping(gated := wide * gate, lambda: wide * gate):
             return conv_norm_act(self.conv_pwl, self.bn3, gated, residual=shortcut)
+
+    def _gate(self, mean: Tensor) -> Tensor:
+        return F.hardsigmoid(self.se.conv_expand(self.se.conv_reduce(mean).relu_()))  # type: ignore[union-attr]
 
 
 def _unstrided(depthwise: nn.Conv2d, dilation: int) -> nn.Conv2d:

@@ -5,7 +5,9 @@ from typing import Any
 from timm.models import resnet
 from torch import Tensor, nn
 
-from surefoot.models.layers._conv_norm import conv_norm_act
+from surefoot._runtime.internals import has_hooks
+from surefoot.models.layers._blocks import StemPool
+from surefoot.models.layers._conv_norm import conv_norm_act, with_shortcut
 from surefoot.nn import BatchNormAct, SyncBatchNorm
 from surefoot.nn._sync_batch_norm import _SyncBatchNormAct
 
@@ -23,6 +25,8 @@ def fuse_norms(backbone: nn.Module) -> None:
         elif kind is _SyncBatchNormAct and _is_nothing(layer.drop) and type(layer.act) in _NAMES:
             layer.__class__, layer.activation = BatchNormAct, _NAMES[type(layer.act)]
             del layer.drop, layer.act
+        elif kind is nn.MaxPool2d:
+            layer.__class__ = StemPool
         elif kind in _BLOCKS and _is_plain(layer):
             layer.__class__ = _BLOCKS[kind]
 
@@ -38,10 +42,16 @@ def _is_plain(block: Any) -> bool:
     return all(type(each) is nn.ReLU for each in activations) and all(map(_is_nothing, extras))
 
 
+def _shortcut(downsample: Any, x: Tensor) -> Tensor:
+    if type(downsample) is nn.Sequential and len(downsample) == 2 and not has_hooks(downsample):
+        return conv_norm_act(*downsample, x)  # type: ignore[call-arg]
+    return x if downsample is None else downsample(x)
+
+
 class FusedBasicBlock(resnet.BasicBlock):
     def forward(self, x: Tensor) -> Tensor:
         inner = conv_norm_act(self.conv1, self.bn1, x, "relu")
-        shortcut = x if self.downsample is None else self.downsample(x)
+        shortcut = _shortcut(self.downsample, x)
         return conv_norm_act(self.conv2, self.bn2, inner, "relu", shortcut)
 
 
@@ -49,9 +59,9 @@ class FusedBottleneck(resnet.Bottleneck):
     lean = False
 
     def forward(self, x: Tensor) -> Tensor:
-        narrow = conv_norm_act(self.conv1, self.bn1, x, "relu")
+        narrow, x = with_shortcut(self.conv1, self.bn1, x, "relu")
         narrow = conv_norm_act(self.conv2, self.bn2, narrow, "relu")
-        shortcut = x if self.downsample is None else self.downsample(x)
+        shortcut = _shortcut(self.downsample, x)
         return conv_norm_act(self.conv3, self.bn3, narrow, "relu", shortcut, lean=self.lean)
 
 

@@ -16,6 +16,7 @@ from surefoot.models.layers._anchors import YAWS, AnchorGenerator3D
 from surefoot.models.layers._assigners import assign_3d, checked_targets, with_total
 from surefoot.models.layers._blocks import Chain, ConvNorm, initialise_predictor
 from surefoot.models.layers._coders import DeltaXYZWLHRCoder
+from surefoot.models.layers._conv_norm import convolve
 from surefoot.models.layers._postprocessing import check_limits, multiclass_nms, take
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import _pointpillars
@@ -69,7 +70,7 @@ class SegmentationHead(nn.Module):
     def forward(self, features: Tensor | Sequence[Tensor]) -> Tensor:
         like = features if isinstance(features, Tensor) else features[0]
         gate = self.dropout.gate(like, self.classifier.in_channels)
-        return self.classifier(norm_act(self.body, features, "relu", gate=gate))
+        return convolve(self.classifier, norm_act(self.body, features, "relu", gate=gate))
 
 
 class FCNHead(SegmentationHead):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument
-from surefoot._runtime.hoisting import hoisted
+from surefoot._runtime.hoisting import constant, hoisted
 from surefoot._runtime.layout import as_autocast_wants
 from surefoot.models.layers._blocks import ConvNorm, averaging_matrix, glorot_initialised, pool_separably
 from surefoot.nn._batch_norm_act import norm_act
@@ -88,6 +88,7 @@ class PyramidPooling(nn.Module):
     """
 
     cell_edges: Tensor
+    cells: Tensor
     fuses = True
 
     def __init__(
@@ -108,52 +109,49 @@ class PyramidPooling(nn.Module):
             (cell * _PARTS // grid, (cell + 1) * _PARTS // grid) for grid in GRIDS for cell in range(grid)
         ]
         self.register_buffer("cell_edges", torch.tensor(cells).T.contiguous(), persistent=False)
+        # Pooling crosses the rows and columns of all grids. These are the real cells' places and levels.
+        levels = [level for level, grid in enumerate(GRIDS) for _ in range(grid)]
+        pairs = enumerate(product(levels, repeat=2))
+        real = [(place, down) for place, (down, across) in pairs if down == across]
+        self.register_buffer("cells", torch.tensor(real).T.contiguous(), persistent=False)
 
     def forward(self, x: Tensor, residual: Tensor | None = None, **ending: Any) -> Tensor:
-        batch, _, height, width = x.shape
-        input_weight, branch_taps, rows, columns, footprints = hoisted(self._operands, height, width, x.dtype)
-        pooled = pool_separably(x, rows, columns)
-        products = []
-        for level, (branch, taps) in enumerate(zip(self.branches, branch_taps, strict=True)):
-            grid = slice(sum(GRIDS[:level]), sum(GRIDS[: level + 1]))
-            cells = branch(pooled[:, :, grid, grid].contiguous(memory_format=torch.channels_last))
-            products.append(F.linear(cells.flatten(2).mT, taps).unflatten(2, (9, -1)).flatten(1, 2))
+        batch, channels, height, width = x.shape
+        input_weight, taps, rows, columns, cells, levels, footprints = hoisted(
+            self._operands, height, width, x.dtype
+        )
+        pooled = pool_separably(x, rows, columns).permute(2, 3, 0, 1).flatten(0, 1).index_select(0, cells)
+        grids = zip(self.branches, pooled.split([grid * grid for grid in GRIDS]), strict=True)
+        projected = torch.cat([branch(grid.view(-1, channels, 1, 1)).flatten(1) for branch, grid in grids])
+        # Each cell has zeros in the other branches' channels, so that one product serves all of them.
+        spread = projected.view(sum(grid * grid for grid in GRIDS), -1, 1, self.branch_channels) * levels
+        products = F.linear(spread.flatten(2), taps).unflatten(2, (-1, 9)).permute(1, 0, 3, 2).flatten(1, 2)
 
         merged = F.conv2d(x, input_weight.permute(0, 3, 1, 2), padding=1).permute(0, 2, 3, 1)
-        footprints = footprints.T.expand(batch, -1, -1)
-        merged = torch.baddbmm(merged.flatten(1, 2), footprints, torch.cat(products, dim=1))
+        merged = torch.baddbmm(merged.flatten(1, 2), footprints.T.expand(batch, -1, -1), products)
         merged = merged.unflatten(1, (height, width)).permute(0, 3, 1, 2)
         return norm_act(self.merge.bn, merged, residual=residual, **ending)
 
-    def _operands(self, height: int, width: int, dtype: torch.dtype) -> tuple[Any, ...]:
-        """All that does not depend on the input's values."""
+    def _operands(self, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """All that does not depend on the input's values. First come the 3x3 weight's part for the input, as
+        ``(out, 3, 3, in)``, and for the branches, as ``(out * 9, in)``."""
+        weight = as_autocast_wants(self.merge.conv.weight).permute(0, 2, 3, 1)
+        widths = [weight.shape[3] - len(GRIDS) * self.branch_channels, len(GRIDS) * self.branch_channels]
+        order = 1 if self.input_first else -1
+        own, taps = weight.split(widths[::order], dim=3)[::order]
+        return own.contiguous(), taps.flatten(0, 2), *constant(self._geometry, height, width, dtype)
+
+    def _geometry(self, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         like = self.cell_edges.new_empty(0, dtype=dtype)
-        own, branches = self._split_weight()
-        taps = [as_autocast_wants(weight).permute(1, 2, 0, 3).flatten(0, 2) for weight in branches]
         rows, columns = self._averaging_matrix(height, like), self._averaging_matrix(width, like)
-        return (
-            as_autocast_wants(own),
-            taps,
-            rows,
-            columns,
-            _footprints(height, width, like, self.align_corners),
-        )
+        levels = (self.cells[1, :, None] == torch.arange(len(GRIDS), device=like.device)).to(dtype)
+        footprints = _footprints(height, width, like, self.align_corners)
+        return rows, columns, self.cells[0], levels[:, None, :, None], footprints
 
     def _averaging_matrix(self, length: int, like: Tensor) -> Tensor:
         """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
         low, high = self.cell_edges * length
         return averaging_matrix(length, low // _PARTS, (high + (_PARTS - 1)) // _PARTS, like)
-
-    def _split_weight(self) -> tuple[Tensor, list[Tensor]]:
-        """The 3x3 weight's part for the input and for each branch, as ``(out, 3, 3, in)``."""
-        weight = self.merge.conv.weight.permute(0, 2, 3, 1)
-        widths = [self.branch_channels] * len(GRIDS)
-        rest = weight.shape[3] - sum(widths)
-        if self.input_first:
-            own, *branches = weight.split([rest, *widths], dim=3)
-        else:
-            *branches, own = weight.split([*widths, rest], dim=3)
-        return own.contiguous(), branches
 
 
 def _footprints(height: int, width: int, like: Tensor, align_corners: bool) -> Tensor:

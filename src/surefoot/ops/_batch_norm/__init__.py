@@ -1,6 +1,6 @@
 """Batch normalization, a residual and an activation, in two passes over channels-last memory each way.
 
-The first pass leaves a table with a row for each part of the batch, and the second adds those rows in a fixed
+The first pass leaves a table with a row for each part of the batch, and those rows are added in a fixed
 order. Across ranks, each rank is one such part.
 """
 
@@ -25,6 +25,7 @@ class _Settings(NamedTuple):
     eps: float
     activation: str | None
     group: Any
+    table: Tensor | None
 
 
 def batch_norm_act(
@@ -41,6 +42,7 @@ def batch_norm_act(
     count: Tensor | None = None,
     gate: Tensor | None = None,
     group: "dist.ProcessGroup | None" = None,
+    table: Tensor | None = None,
 ) -> Tensor:
     """`activation(norm(values) + residual) * gate` for `(N, C, ...)` values, with channels last in memory.
 
@@ -49,6 +51,7 @@ def batch_norm_act(
         count: One integer on the device. Samples from that one on are never read, and give zeros.
         gate: `(N, C)` factors, such as channel dropout's. They get no gradient.
         group: The ranks whose batches are normalized as one.
+        table: The first pass's result, if the kernel that made `values` left it and counted the batch.
     """
     mean, variance, batches = running or (None, None, None)
     check_activation(_OP, activation)
@@ -64,7 +67,7 @@ def batch_norm_act(
     if any(each is not None and not each.is_contiguous() for each in (mean, variance)):
         raise bad_argument(_OP, "running", "strided", "contiguous")
 
-    settings = _Settings(training or running is None, momentum, eps, activation, group)
+    settings = _Settings(training or running is None, momentum, eps, activation, group, table)
     values, residual = as_rows(values), None if residual is None else as_rows(residual)
     weight, bias, gate = (None if each is None else each.contiguous() for each in (weight, bias, gate))
     if not torch.is_grad_enabled():
@@ -90,10 +93,9 @@ def check_extras(source: str, values: Tensor, residual: Tensor | None, count: Te
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     *tensors, settings = arguments
-    # A group cannot be an operator's argument.
-    if settings.group is not None:
-        return _normalize(*tensors, *settings)
-    return _batch_norm_act(*tensors, *settings[:-1])
+    if settings.group is None and settings.table is None:
+        return _batch_norm_act(*tensors, *settings[:-2])
+    return _normalize(*tensors, *settings)  # An operator cannot take a group.
 
 
 def _empty_results(values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -107,15 +109,16 @@ def _batch_norm_act(
     training: bool, momentum: float | None, eps: float, activation: str | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     tensors = (values, weight, bias, residual, gate, count, mean, variance, batches)
-    return _normalize(*tensors, training, momentum, eps, activation, None)
+    return _normalize(*tensors, training, momentum, eps, activation, None, None)
 
 
 def _normalize(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The output, and each channel's mean, inverse deviation and number of values."""
     values, weight, bias, residual, gate, count, mean, variance, batches, *settings = arguments
-    training, momentum, eps, activation, group = settings
+    training, momentum, eps, activation, group, table = settings
     passes, (output, statistics) = kernels(__name__, values), _empty_results(values)
-    table = passes.moments(values, count, batches if group is None else None) if training else None
+    if training and table is None:
+        table = passes.moments(values, count, batches if group is None else None)
     if training and group is not None:
         # Each rank fills its own row, so the sum is an exact gather that every backend offers.
         own, table = passes.merge_moments(table), statistics.new_zeros(group.size(), *statistics.shape)
@@ -123,15 +126,17 @@ def _normalize(*arguments: Any) -> tuple[Tensor, Tensor]:
         dist.all_reduce(table, group=group)
         if batches is not None:
             batches.add_(table[:, 2, 0].any())
+    if training:
+        passes.settle(statistics, table, (mean, variance, batches), momentum, eps)
     layer = Layer(values, weight, bias, statistics, gate, count, activation)
-    passes.normalize(layer, residual, table, (mean, variance, batches), momentum, eps, output)
+    passes.normalize(layer, residual, None if training else (mean, variance), eps, output)
     return output, statistics
 
 
 def _empty_gradients(gradient: Tensor, values: Tensor, kept: Tensor | None, *_: Any) -> list[Tensor]:
     """For the values; for the bias and the weight; and for the residual, unless that is `gradient` itself."""
     to_vectors = values.new_empty((2, values.shape[1]), dtype=arithmetic_dtype(values))
-    return [empty_rows(values), to_vectors, *([] if kept is None else [empty_rows(values)])]
+    return [empty_rows(gradient), to_vectors, *([] if kept is None else [empty_rows(gradient)])]
 
 
 @operator(fake=_empty_gradients)
@@ -146,17 +151,15 @@ def _batch_norm_act_backward(
 def _differentiate(
     gradient: Tensor, layer: Layer, kept: Tensor | None, training: bool, group: Any
 ) -> list[Tensor]:
-    passes, results = kernels(__name__, gradient), _empty_gradients(gradient, layer.values, kept)
-    table = passes.gradient_sums(layer, gradient, kept, None if kept is None else results[2])
-    if kept is not None:  # The first pass has left the gradient from before the activation.
-        gradient, layer = results[2], layer._replace(gate=None, activation=None)
+    passes, to_values = kernels(__name__, gradient), empty_rows(gradient)
+    to_residual = None if kept is None else empty_rows(gradient)
+    own = sums = passes.gradient_sums(layer, gradient, kept, to_residual)
+    if to_residual is not None:  # The first pass has left the gradient from before the activation.
+        gradient, layer = to_residual, layer._replace(gate=None, activation=None)
     if group is not None:
-        table = (own := table.sum(0))[None].clone()
-        dist.all_reduce(table, group=group)
-    passes.input_gradient(layer, gradient, table, training, *results[:2])
-    if group is not None:
-        results[1] = own
-    return results
+        dist.all_reduce(sums := own.clone(), group=group)
+    passes.input_gradient(layer, gradient, sums if training else None, to_values)
+    return [to_values, own, *([] if to_residual is None else [to_residual])]
 
 
 class _BatchNormAct(torch.autograd.Function):
@@ -169,18 +172,15 @@ class _BatchNormAct(torch.autograd.Function):
             # The next layer keeps the output anyway, and that tells where a ReLU was open.
             kept = output if settings.activation == "relu" and gate is None else residual
         ctx.save_for_backward(values, kept, weight, bias, statistics, gate, count)
-        ctx.settings = settings
+        ctx.settings = settings._replace(table=None)
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         values, kept, *others = ctx.saved_tensors
-        gradient, values, (training, _, _, activation, group) = (
-            as_rows(gradient),
-            as_rows(values),
-            ctx.settings,
-        )
+        training, _, _, activation, group, _ = ctx.settings
+        gradient, values = as_rows(gradient), as_rows(values)
         if group is None:
             results = _batch_norm_act_backward(gradient, values, kept, *others, activation, training)
         else:

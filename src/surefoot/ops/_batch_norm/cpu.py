@@ -23,27 +23,24 @@ def merge_moments(table: Tensor) -> Tensor:
     return torch.stack([mean, (squares + counts * (means - mean).square()).sum(0), counts.sum(0)])[None]
 
 
+def settle(statistics: Tensor, table: Tensor, running: tuple, momentum: float | None, eps: float) -> None:
+    """Fill a layer's `statistics`, and update its `running` mean and variance."""
+    (mean, squares, total), batches = merge_moments(table)[0], running[2]
+    statistics.copy_(torch.stack([mean, (squares / total.clamp(min=1) + eps).rsqrt(), total]))
+    if running[0] is not None:
+        rate = momentum if momentum is not None else 0 if batches is None else 1 / max(int(batches), 1)
+        for least, (old, new) in enumerate(zip(running, (mean, squares / (total - 1)), strict=False)):
+            if total[0] > least:
+                old.data.lerp_(new.to(old.dtype), rate)
+
+
 def normalize(
-    layer: Layer,
-    residual: Tensor | None,
-    table: Tensor | None,
-    running: tuple[Tensor, Tensor, Tensor],
-    momentum: float | None,
-    eps: float,
-    output: Tensor,
+    layer: Layer, residual: Tensor | None, fixed: tuple[Tensor, Tensor] | None, eps: float, output: Tensor
 ) -> None:
-    mean, variance, batches = running
-    if table is None:
-        total = torch.ones_like(mean)
-    else:
-        mean, squares, total = merge_moments(table)[0]
-        variance = squares / total.clamp(min=1)
-        if running[0] is not None:
-            rate = momentum if momentum is not None else 0 if batches is None else 1 / max(int(batches), 1)
-            for least, (old, new) in enumerate(zip(running, (mean, squares / (total - 1)), strict=False)):
-                if total[0] > least:
-                    old.data.lerp_(new.to(old.dtype), rate)
-    layer.statistics.copy_(torch.stack([mean, (variance.to(layer.statistics) + eps).rsqrt(), total]))
+    """Given a `fixed` mean and variance, it first fills the layer's statistics from those."""
+    if fixed is not None:
+        mean, variance = (each.to(layer.statistics) for each in fixed)
+        layer.statistics.copy_(torch.stack([mean, (variance + eps).rsqrt(), torch.ones_like(mean)]))
     _fill(output, _activated(layer, _affine(layer, residual)))
 
 
@@ -52,16 +49,14 @@ def gradient_sums(layer: Layer, gradient: Tensor, kept: Tensor | None, to_residu
     inner = _inner_gradient(layer, gradient, kept)
     if to_residual is not None:
         _fill(to_residual, inner)
-    return torch.stack([inner.sum(0), (inner * _standardized(layer)).sum(0)])[None]
+    return torch.stack([inner.sum(0), (inner * _standardized(layer)).sum(0)])
 
 
-def input_gradient(
-    layer: Layer, gradient: Tensor, table: Tensor, training: bool, to_values: Tensor, to_vectors: Tensor
-) -> None:
+def input_gradient(layer: Layer, gradient: Tensor, sums: Tensor | None, to_values: Tensor) -> None:
+    """Without the `gradient_sums` of the whole batch, the statistics count as fixed."""
     inner, (_, scale, total) = _inner_gradient(layer, gradient, None), layer.statistics
-    to_bias, to_weight = to_vectors.copy_(table.sum(0))
-    if training:
-        inner = inner - (to_bias + _standardized(layer) * to_weight) / total
+    if sums is not None:
+        inner = inner - (sums[0] + _standardized(layer) * sums[1]) / total
     _fill(to_values, inner * (scale if layer.weight is None else scale * layer.weight))
 
 

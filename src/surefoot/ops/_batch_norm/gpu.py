@@ -8,37 +8,39 @@ from functools import lru_cache
 from math import gcd
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.launch import Kernel, blocks, power_of_two
+from surefoot._runtime.chained import ChainedKernel, take_turn
+from surefoot._runtime.launch import blocks, power_of_two
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.ops._batch_norm.activations_gpu import activate, before_activation
 from surefoot.ops._batch_norm.layer import Layer
+from surefoot.ops._batch_norm.tables_gpu import add_parts, merge_moments, settle
 
-# For each pass: the most programs, the warps of one, and the bytes that a thread takes from a tile.
+__all__ = ["add_parts", "gradient_sums", "input_gradient", "merge_moments", "moments", "normalize", "settle"]
+
+# For each pass: the most programs, the vectors that a thread takes from a tile, and its most registers.
 _RULES = {
-    "moments": (528, 4, 64),
-    "normalize": (1056, 4, 64),
-    "sums": (528, 4, 32),
-    "gradient": (1056, 4, 32),
+    "moments": (528, 4, 128),
+    "normalize": (2**30, 4, 128),
+    "sums": (396, 4, 168),
+    "gradient": (396, 4, 168),
 }
-_MOST_CHANNELS = 64
-_MOST_PARTS = 64  # A longer table is added up by a launch of its own, and not by each program that needs it.
-_TABLE_ROWS, _TABLE_CHANNELS = 256, 8
 
 
 @lru_cache(4096)
-def _plan(name: str, shape: tuple[int, ...], itemsize: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
+def _plan(name: str, shape: torch.Size, itemsize: int) -> tuple[int, tuple[int, ...], dict[str, Any]]:
     """The programs, the scalars (rows, rows of a sample, vectors and parts) and the constants of a pass."""
-    programs, warps, thread_bytes = _RULES[name]
-    channels, pixels = shape[1], shape[2:].numel()  # type: ignore[attr-defined]
-    vector, width = gcd(channels, 16 // itemsize), max(power_of_two(channels, most=_MOST_CHANNELS), 16)
-    height, columns = 32 * warps * vector * (thread_bytes // 16) // width, blocks(channels, width)
+    programs, depth, registers = _RULES[name]
+    channels, pixels = shape[1], shape[2:].numel()
+    vector, width = gcd(channels, 16 // itemsize), max(power_of_two(channels, most=64), 16)
+    height, columns = 128 * vector * depth // width, blocks(channels, width)
     tiles = max(blocks(shape[0] * pixels, height), 1)
     parts = blocks(tiles, blocks(tiles, max(programs // columns, 1)))
-    constants = {"VECTOR": vector, "ROWS": height, "CHANNELS": width, "warps": warps}
+    constants = {"VECTOR": vector, "ROWS": height, "CHANNELS": width, "registers": registers}
     return parts * columns, (shape[0] * pixels, max(pixels, 1), channels // vector, parts), constants
 
 
@@ -49,43 +51,12 @@ def moments(values: Tensor, count: Tensor | None, batches: Tensor | None) -> Ten
     return table
 
 
-def merge_moments(table: Tensor) -> Tensor:
-    return _merged(table)
-
-
-def _merged(table: Tensor) -> Tensor:
-    parts, kinds, channels = table.shape
-    merged = table.new_empty((1, kinds, channels))
-    _merge.launch(
-        blocks(channels, _TABLE_CHANNELS),
-        *(table, merged, channels, parts),
-        MOMENTS=kinds == 3,
-        ROWS=_TABLE_ROWS,
-        CHANNELS=_TABLE_CHANNELS,
-        warps=8,
-    )
-    return merged
-
-
 def normalize(
-    layer: Layer,
-    residual: Tensor | None,
-    table: Tensor | None,
-    running: tuple[Tensor, Tensor, Tensor],
-    momentum: float | None,
-    eps: float,
-    output: Tensor,
+    layer: Layer, residual: Tensor | None, fixed: tuple[Tensor, Tensor] | None, eps: float, output: Tensor
 ) -> None:
-    if table is not None and len(table) > _MOST_PARTS:
-        table = _merged(table)
     programs, sizes, constants = _plan("normalize", output.shape, output.element_size())
-    _normalize.launch(
-        programs,
-        *(*layer[:-1], residual, table, *running[:2], running[2] if momentum is None else None, output),
-        *(*sizes, 0 if table is None else len(table), momentum or 0.0, eps),
-        ACTIVATION=layer.activation,
-        **constants,
-    )
+    tensors = (*layer[:-1], residual, *(fixed or (None, None)), output)
+    _normalize.launch(programs, *tensors, *sizes, eps, ACTIVATION=layer.activation, **constants)
 
 
 def gradient_sums(layer: Layer, gradient: Tensor, kept: Tensor | None, to_residual: Tensor | None) -> Tensor:
@@ -93,22 +64,13 @@ def gradient_sums(layer: Layer, gradient: Tensor, kept: Tensor | None, to_residu
     table = layer.statistics.new_empty((sizes[-1], 2, gradient.shape[1]))
     tensors = (*layer[:-1], gradient, kept, to_residual, table)
     _gradient_sums.launch(programs, *tensors, *sizes, ACTIVATION=layer.activation, **constants)
-    return table
+    return add_parts(table[None])[0]
 
 
-def input_gradient(
-    layer: Layer, gradient: Tensor, table: Tensor, training: bool, to_values: Tensor, to_vectors: Tensor
-) -> None:
-    if len(table) > _MOST_PARTS:
-        table = _merged(table)
+def input_gradient(layer: Layer, gradient: Tensor, sums: Tensor | None, to_values: Tensor) -> None:
     programs, sizes, constants = _plan("gradient", gradient.shape, gradient.element_size())
-    _input_gradient.launch(
-        programs,
-        *(*layer[:-1], gradient, table, to_values, to_vectors, *sizes, len(table)),
-        TRAINING=training,
-        ACTIVATION=layer.activation,
-        **constants,
-    )
+    tensors = (*layer[:-1], gradient, sums, to_values)
+    _input_gradient.launch(programs, *tensors, *sizes, ACTIVATION=layer.activation, **constants)
 
 
 @triton.jit
@@ -147,66 +109,13 @@ def _gated(
     return x
 
 
-@triton.jit
-def add_moments(
-    table: tl.tensor, parts: tl.tensor, c: tl.tensor, channels: tl.tensor, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The mean, the sum of squared deviations and the number of all values, from those of each part."""
-    real: tl.constexpr = table.dtype.element_ty
-    offsets, squares = tl.zeros([ROWS, c.shape[1]], real), tl.zeros([ROWS, c.shape[1]], real)
-    counts = tl.zeros([ROWS, c.shape[1]], real)
-    # Each slot merges its own parts, and then the slots merge: no difference of large squares.
-    first = 0
-    while first < parts:
-        part = first + tl.arange(0, ROWS)[:, None]
-        inside, at = (part < parts) & (c < channels), table + part.to(tl.int64) * 3 * channels + c
-        step, more = tl.load(at, inside, 0.0) - offsets, tl.load(at + 2 * channels, inside, 0.0)
-        share = more / tl.maximum(counts + more, 1.0)
-        squares += tl.load(at + channels, inside, 0.0) + step * counts * share * step
-        offsets += step * share
-        counts += more
-        first += ROWS
-    total = tl.sum(counts, 0, keep_dims=True)
-    mean = tl.sum(offsets * counts, 0, keep_dims=True) / tl.maximum(total, 1.0)
-    return mean, tl.sum(squares + counts * (offsets - mean) * (offsets - mean), 0, keep_dims=True), total
-
-
-@triton.jit
-def _add_sums(
-    table: tl.tensor, parts: tl.tensor, c: tl.tensor, channels: tl.tensor, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    real: tl.constexpr = table.dtype.element_ty
-    plain, weighted = tl.zeros([ROWS, c.shape[1]], real), tl.zeros([ROWS, c.shape[1]], real)
-    first = 0
-    while first < parts:
-        part = first + tl.arange(0, ROWS)[:, None]
-        inside, at = (part < parts) & (c < channels), table + part.to(tl.int64) * 2 * channels + c
-        plain += tl.load(at, inside, 0.0)
-        weighted += tl.load(at + channels, inside, 0.0)
-        first += ROWS
-    return tl.sum(plain, 0, keep_dims=True), tl.sum(weighted, 0, keep_dims=True)
-
-
-@Kernel
-def _merge(
-    table: tl.tensor, merged: tl.tensor, channels: tl.int32, parts: tl.int32,
-    MOMENTS: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-) -> None:  # fmt: skip
-    c, _ = _place(channels, CHANNELS)
-    if MOMENTS:
-        results = add_moments(table, parts, c, channels, ROWS)
-    else:
-        results = _add_sums(table, parts, c, channels, ROWS)
-    for kind in tl.static_range(3 if MOMENTS else 2):
-        tl.store(merged + kind * channels + c, results[kind], c < channels)
-
-
-@Kernel
+@ChainedKernel
 def _moments(
     values: tl.tensor, count: tl.tensor, table: tl.tensor, batches: tl.tensor,
     rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32,
-    VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+    VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     real: tl.constexpr = table.dtype.element_ty
     channels, rows = vectors * VECTOR, _real_rows(count, rows, pixels)
     c, part = _place(channels, CHANNELS)
@@ -225,79 +134,61 @@ def _moments(
         first -= parts * ROWS
     total = tl.sum(sums, 0, keep_dims=True)
     offset, at = total / tl.maximum(seen, 1).to(real), table + part * 3 * channels + c
-    spread = tl.sum(squares, 0, keep_dims=True) - total * offset
     tl.store(at, origin + offset, c < channels)
-    tl.store(at + channels, tl.where(spread < 0, 0.0, spread), c < channels)
+    tl.store(at + channels, tl.sum(squares, 0, keep_dims=True) - total * offset, c < channels)
     tl.store(at + 2 * channels, seen.to(real), c < channels)
     if batches is not None:  # noqa: SIM102 (the first is decided when compiling)
         if (tl.program_id(0) == 0) & (rows > 0):
             tl.store(batches, tl.load(batches) + 1)
 
 
-@triton.jit
-def track(running: tl.tensor, value: tl.tensor, rate: tl.tensor, known: tl.tensor) -> None:
-    old = tl.load(running, known).to(value.dtype)
-    tl.debug_barrier()  # Several threads may hold one channel, and none may read what another has written.
-    tl.store(running, old + (value - old) * rate, known)
-
-
-@Kernel
+@ChainedKernel
 def _normalize(
     values: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, gate: tl.tensor,
-    count: tl.tensor, residual: tl.tensor, table: tl.tensor, running_mean: tl.tensor, running_var: tl.tensor,
-    batches: tl.tensor, output: tl.tensor,
-    rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32, table_parts: tl.int32,
-    momentum: tl.float64, eps: tl.float64,
+    count: tl.tensor, residual: tl.tensor, fixed_mean: tl.tensor, fixed_variance: tl.tensor,
+    output: tl.tensor, rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32, eps: tl.float64,
     ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A program takes one tile."""
+    take_turn(EARLY)
     real: tl.constexpr = statistics.dtype.element_ty
-    channels, real_rows = vectors * VECTOR, _real_rows(count, rows, pixels)
+    channels = vectors * VECTOR
     c, part = _place(channels, CHANNELS)
+    row = part * ROWS + tl.arange(0, ROWS)[:, None]
+    inside, at = (row < _real_rows(count, rows, pixels)) & (c < channels), row * channels + c
+    x = tl.load(values + at, inside)
+    if residual is not None:
+        addend = tl.load(residual + at, inside)
     scale, shift = _vector(weight, c, channels, 1.0, real), _vector(bias, c, channels, 0.0, real)
-    if table is None:
-        mean, variance = (
-            _vector(running_mean, c, channels, 0.0, real),
-            _vector(running_var, c, channels, 1.0, real),
-        )
-        total = tl.full(c.shape, 1.0, real)
+    if fixed_mean is None:
+        mean = _vector(statistics, c, channels, 0.0, real)
+        inverse_std = _vector(statistics + channels, c, channels, 0.0, real)
     else:
-        mean, squares, total = add_moments(table, table_parts, c, channels, 1024 // CHANNELS)
-        variance = squares / tl.maximum(total, 1.0)
-    inverse_std = 1 / tl.sqrt(variance + tl.full([], eps, real))
-    if part == 0:
-        tl.store(statistics + c, mean, c < channels)
-        tl.store(statistics + channels + c, inverse_std, c < channels)
-        tl.store(statistics + 2 * channels + c, total, c < channels)
-        if table is not None and running_mean is not None:
-            rate = tl.full([], momentum, real)
-            if batches is not None:
-                rate = 1 / tl.maximum(tl.load(batches), 1).to(real)
-            track(running_mean + c, mean, rate, (c < channels) & (total > 0))
-            track(running_var + c, squares / (total - 1), rate, (c < channels) & (total > 1))
-    scale *= inverse_std
-
-    first = part * ROWS
-    while first < rows:
-        row = first + tl.arange(0, ROWS)[:, None]
-        inside, at = (row < real_rows) & (c < channels), row * channels + c
-        x = tl.fma(tl.load(values + at, inside).to(real) - mean, scale, shift)
-        if residual is not None:
-            x += tl.load(residual + at, inside).to(real)
-        x = _gated(activate(x, ACTIVATION), gate, row, pixels, c, channels, inside)
-        if count is not None:
-            x = tl.where(inside, x, 0.0)
-        tl.store(output + at, x, (row < rows) & (c < channels))
-        first += parts * ROWS
+        mean = _vector(fixed_mean, c, channels, 0.0, real)
+        inverse_std = 1 / tl.sqrt(_vector(fixed_variance, c, channels, 1.0, real) + tl.full([], eps, real))
+        tl.store(statistics + c, mean, (c < channels) & (part == 0))
+        tl.store(statistics + channels + c, inverse_std, (c < channels) & (part == 0))
+        tl.store(statistics + 2 * channels + c, 1.0, (c < channels) & (part == 0))
+    x = tl.fma(x.to(real) - mean, scale * inverse_std, shift)
+    if residual is not None:
+        x += addend.to(real)
+    x = _gated(activate(x, ACTIVATION), gate, row, pixels, c, channels, inside)
+    if count is not None:
+        x = tl.where(inside, x, 0.0)
+    tl.store(output + at, x, (row < rows) & (c < channels))
 
 
-@Kernel
+@ChainedKernel
 def _gradient_sums(
     values: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, gate: tl.tensor,
     count: tl.tensor, gradient: tl.tensor, kept: tl.tensor, to_residual: tl.tensor, table: tl.tensor,
     rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32,
     ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """`kept` is the output of a bare ReLU, or else the residual."""
+    take_turn(EARLY)
     real: tl.constexpr = statistics.dtype.element_ty
     channels, real_rows = vectors * VECTOR, _real_rows(count, rows, pixels)
     c, part = _place(channels, CHANNELS)
@@ -327,26 +218,25 @@ def _gradient_sums(
     tl.store(sums + channels, tl.sum(weighted, 0, keep_dims=True) * inverse_std, c < channels)
 
 
-@Kernel
+@ChainedKernel
 def _input_gradient(
     values: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, gate: tl.tensor,
-    count: tl.tensor, gradient: tl.tensor, table: tl.tensor, to_values: tl.tensor, to_vectors: tl.tensor,
-    rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32, table_parts: tl.int32,
-    TRAINING: tl.constexpr, ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr,
-    CHANNELS: tl.constexpr,
+    count: tl.tensor, gradient: tl.tensor, sums: tl.tensor, to_values: tl.tensor,
+    rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32,
+    ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
+    take_turn(EARLY)
     real: tl.constexpr = statistics.dtype.element_ty
     channels, real_rows = vectors * VECTOR, _real_rows(count, rows, pixels)
     c, part = _place(channels, CHANNELS)
     mean, shift = _vector(statistics, c, channels, 0.0, real), _vector(bias, c, channels, 0.0, real)
     inverse_std = _vector(statistics + channels, c, channels, 0.0, real)
     scale = _vector(weight, c, channels, 1.0, real) * inverse_std
-    total = tl.maximum(_vector(statistics + 2 * channels, c, channels, 1.0, real), 1.0)
-    to_bias, to_weight = _add_sums(table, table_parts, c, channels, 2048 // CHANNELS)
-    if part == 0:
-        tl.store(to_vectors + c, to_bias, c < channels)
-        tl.store(to_vectors + channels + c, to_weight, c < channels)
-    level, slope = to_bias / total, to_weight * inverse_std / total
+    if sums is not None:
+        share = 1 / tl.maximum(tl.load(statistics + 2 * channels), 1.0)
+        level = _vector(sums, c, channels, 0.0, real) * share
+        slope = _vector(sums + channels, c, channels, 0.0, real) * inverse_std * share
 
     first = part * ROWS
     while first < rows:
@@ -355,7 +245,7 @@ def _input_gradient(
         centred = tl.load(values + at, inside).to(real) - mean
         inner = _gated(tl.load(gradient + at, inside).to(real), gate, row, pixels, c, channels, inside)
         inner = before_activation(inner, tl.fma(centred, scale, shift), ACTIVATION)
-        if TRAINING:
+        if sums is not None:
             inner -= tl.fma(centred, slope, level)
         inner *= scale
         if count is not None:

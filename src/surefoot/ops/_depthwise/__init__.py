@@ -44,7 +44,23 @@ def depthwise_conv(
     check_devices(_OP, features=features, weight=weight)
     if min(features.shape[2:]) + 2 * padding <= dilation * (weight.shape[-1] - 1):
         raise bad_argument(_OP, "features", f"of shape {tuple(features.shape)}", "as large as the kernel")
-    return _DepthwiseConv.apply(_channels_last(features), weight, int(stride), int(padding), int(dilation))
+    return _DepthwiseConv.apply(
+        _channels_last(features), weight, int(stride), int(padding), int(dilation), []
+    )
+
+
+def depthwise_before_norm(
+    features: Tensor, weight: Tensor, stride: int, padding: tuple[int, int], dilation: int, batches: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """On a GPU, for sound arguments: the convolution and, if its kernel can, the `table` of `batch_norm_act`.
+
+    `padding` is before and after each axis. The table's sums are precise enough only for half-precision
+    values.
+    """
+    features, (before, after) = _channels_last(features), padding
+    output = _empty_output(features, weight, stride, before, dilation, after - before)
+    table = kernels(__name__, features).convolve(features, weight, stride, before, dilation, output, batches)
+    return _DepthwiseConv.apply(features, weight, stride, before, dilation, [output]), table
 
 
 def _channels_last(maps: Tensor) -> Tensor:
@@ -56,8 +72,10 @@ def _empty_like_channels_last(maps: Tensor, height: int, width: int) -> Tensor:
     return torch.empty(shape, dtype=maps.dtype, device=maps.device, memory_format=torch.channels_last)
 
 
-def _empty_output(features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int) -> Tensor:
-    reach = dilation * (weight.shape[-1] - 1) + 1
+def _empty_output(
+    features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int, extra: int = 0
+) -> Tensor:
+    reach = dilation * (weight.shape[-1] - 1) + 1 - extra
     height, width = ((side + 2 * padding - reach) // stride + 1 for side in features.shape[2:])
     return _empty_like_channels_last(features, height, width)
 
@@ -73,7 +91,7 @@ def _depthwise_conv(features: Tensor, weight: Tensor, stride: int, padding: int,
 
 
 def _empty_gradients(features: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _empty_like_channels_last(features, *features.shape[2:]), torch.empty_like(weight)
+    return _empty_like_channels_last(features, *features.shape[2:]), weight.new_empty(weight.shape)
 
 
 @operator(fake=_empty_gradients)
@@ -83,23 +101,28 @@ def _depthwise_conv_backward(
     to_features, to_weight = _empty_gradients(features, weight)
     if gradient.numel() == 0:
         return to_features, to_weight.zero_()
-    kernels(__name__, features).convolve_backward(
-        *(_channels_last(features), weight, _channels_last(gradient), stride, padding, dilation),
-        *(to_features, to_weight),
+    to_weight = kernels(__name__, features).convolve_backward(
+        _channels_last(features), weight, _channels_last(gradient), stride, padding, dilation, to_features
     )
-    return to_features, to_weight
+    return to_features, to_weight.to(weight.dtype).contiguous()
 
 
 class _DepthwiseConv(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        stride: int,
+        padding: int,
+        dilation: int,
+        made: list[Tensor],
     ) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.geometry = (stride, padding, dilation)
-        return _depthwise_conv(features, weight, stride, padding, dilation)
+        return made[0] if made else _depthwise_conv(features, weight, stride, padding, dilation)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *_depthwise_conv_backward(*ctx.saved_tensors, gradient, *ctx.geometry), None, None, None
+        return *_depthwise_conv_backward(*ctx.saved_tensors, gradient, *ctx.geometry), None, None, None, None

@@ -24,8 +24,8 @@ def convolve_backward(
     padding: int,
     dilation: int,
     to_features: Tensor,
-    to_weight: Tensor,
-) -> None:
+) -> Tensor:
+    """Returns the weight's gradient."""
     real, geometry = arithmetic_dtype(features), (stride, padding, dilation, len(weight))
     to_features.copy_(conv2d_input(features.shape, weight.to(real), gradient.to(real), *geometry))
-    to_weight.copy_(conv2d_weight(features.to(real), weight.shape, gradient.to(real), *geometry))
+    return conv2d_weight(features.to(real), weight.shape, gradient.to(real), *geometry)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops._depthwise import blocks_gpu
 
 _CHANNELS = 32
 _COLUMNS = 32
@@ -16,9 +17,18 @@ _WEIGHT_PROGRAMS = 8192
 
 
 def convolve(
-    features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int, output: Tensor
-) -> None:
+    features: Tensor,
+    weight: Tensor,
+    stride: int,
+    padding: int,
+    dilation: int,
+    output: Tensor,
+    batches: Tensor | None = None,
+) -> Tensor | None:
+    if blocks_gpu.suits(features, weight, stride, dilation):
+        return blocks_gpu.convolve(features, weight, stride, padding, dilation, output, batches)
     _launch_convolve(features, weight, output, (stride, -padding, dilation), spacing=1)
+    return None
 
 
 def convolve_backward(
@@ -29,8 +39,11 @@ def convolve_backward(
     padding: int,
     dilation: int,
     to_features: Tensor,
-    to_weight: Tensor,
-) -> None:
+) -> Tensor:
+    if blocks_gpu.suits(features, weight, stride, dilation):
+        return blocks_gpu.convolve_backward(
+            features, weight, gradient, stride, padding, dilation, to_features
+        )
     _launch_convolve(gradient, weight, to_features, (1, padding, -dilation), spacing=stride)
 
     images, channels, height, width = gradient.shape
@@ -49,7 +62,7 @@ def convolve_backward(
         CHANNELS=_CHANNELS,
         warps=1,
     )
-    to_weight.copy_(sums.sum(0).T.reshape(weight.shape))
+    return sums.sum(0).T.reshape(weight.shape)
 
 
 def _vector_width(maps: Tensor) -> int:

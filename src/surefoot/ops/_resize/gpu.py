@@ -16,22 +16,27 @@ from surefoot.ops._resize.axis import Axis
 from surefoot.ops._resize.axis_gpu import cell_of, cell_start, lerp, neighbours, share_after
 
 _BLOCK = 128
+_LINES = 4
 _REALS = {torch.float32: tl.float32, torch.float64: tl.float64}
 
 
 def resize(features: Tensor, resized: Tensor, align_corners: bool) -> None:
     depth = features.shape[1] if is_channels_last(features) else 1
     width = gcd(depth, 16 // features.element_size())
-    vectors = resized.numel() // width
+    planes, vectors = resized.shape[0] * resized.shape[1] // depth, resized.shape[3] * depth // width
+    reach = 2 * (max(features.shape[2:]) + 1) * (max(resized.shape[2:]) + _BLOCK + _LINES)
     _resize.launch(
-        blocks(vectors, _BLOCK),
+        planes * blocks(resized.shape[2], _LINES) * blocks(vectors, _BLOCK),
         features,
         resized,
-        vectors,
         depth // width,
         *Axis.between(features.shape[2], resized.shape[2], align_corners),
         *Axis.between(features.shape[3], resized.shape[3], align_corners),
         REAL=_REALS[arithmetic_dtype(features)],
+        INDEX=tl.int32
+        if max(reach, 2 * vectors) < 2**31
+        else tl.int64,  # Division is the kernel's main cost.
+        LINES=_LINES,
         BLOCK=_BLOCK,
         WIDTH=width,
     )
@@ -66,32 +71,49 @@ def resize_backward(gradient: Tensor, gathered: Tensor, align_corners: bool) -> 
 
 @Kernel
 def _resize(
-    features: tl.tensor, resized: tl.tensor, vectors: tl.int64, depth: tl.int64,
+    features: tl.tensor, resized: tl.tensor, depth: tl.int64,
     h: tl.int64, height: tl.int64, y_step: tl.int64, y_offset: tl.int64, y_unit: tl.int64,
     w: tl.int64, width: tl.int64, x_step: tl.int64, x_offset: tl.int64, x_unit: tl.int64,
-    REAL: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
+    REAL: tl.constexpr, INDEX: tl.constexpr, LINES: tl.constexpr, BLOCK: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    rows = (h, height, y_step, y_offset, y_unit)
-    columns = (w, width, x_step, x_offset, x_unit)
-    vector = (tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK))[:, None]
-    inside = vector < vectors
-    pixel = vector // depth
-    line = pixel // width
-    plane = line // height
-    y, x = line - plane * height, pixel - line * width
-    y_cell, x_cell = cell_of(y, rows), cell_of(x, columns)
-    top, bottom = neighbours(y_cell, rows)
+    """A thread takes the same vector of a few lines."""
+    rows = (h.to(INDEX), height.to(INDEX), y_step.to(INDEX), y_offset.to(INDEX), y_unit.to(INDEX))
+    columns = (w.to(INDEX), width.to(INDEX), x_step.to(INDEX), x_offset.to(INDEX), x_unit.to(INDEX))
+    runs, bands = (
+        ((width * depth + BLOCK - 1) // BLOCK).to(tl.int32),
+        ((height + LINES - 1) // LINES).to(tl.int32),
+    )
+    plane, band = (
+        (tl.program_id(0) // runs // bands).to(tl.int64),
+        (tl.program_id(0) // runs % bands).to(INDEX),
+    )
+    vector = ((tl.program_id(0) % runs).to(INDEX) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    x, lanes = vector // depth.to(INDEX), tl.arange(0, WIDTH)[None, :]
+    x_cell = cell_of(x, columns)
     left, right = neighbours(x_cell, columns)
-
-    lanes = tl.arange(0, WIDTH)[None, :]
-    origin = features + (plane * h * w * depth + vector - pixel * depth) * WIDTH + lanes
-    top_left = tl.load(origin + (top * w + left) * depth * WIDTH, inside).to(REAL)
-    top_right = tl.load(origin + (top * w + right) * depth * WIDTH, inside).to(REAL)
-    bottom_left = tl.load(origin + (bottom * w + left) * depth * WIDTH, inside).to(REAL)
-    bottom_right = tl.load(origin + (bottom * w + right) * depth * WIDTH, inside).to(REAL)
-    across, down = share_after(x, x_cell, columns, REAL), share_after(y, y_cell, rows, REAL)
-    value = lerp(lerp(top_left, top_right, across), lerp(bottom_left, bottom_right, across), down)
-    tl.store(resized + vector * WIDTH + lanes, value, inside)
+    origin = features + (plane * h * w * depth + vector - x * depth) * WIDTH + lanes
+    on_left, on_right = origin + left * depth * WIDTH, origin + right * depth * WIDTH
+    across, pitch = share_after(x, x_cell, columns, REAL), w * depth * WIDTH
+    results: tl.tuple = ()
+    for line in tl.static_range(LINES):
+        y = band * LINES + line
+        y_cell = cell_of(y, rows)
+        top, bottom = neighbours(y_cell, rows)
+        upper = lerp(
+            tl.load(on_left + top * pitch, x < width).to(REAL),
+            tl.load(on_right + top * pitch, x < width).to(REAL),
+            across,
+        )
+        lower = lerp(
+            tl.load(on_left + bottom * pitch, x < width).to(REAL),
+            tl.load(on_right + bottom * pitch, x < width).to(REAL),
+            across,
+        )
+        results += (lerp(upper, lower, share_after(y, y_cell, rows, REAL)),)
+    for line in tl.static_range(LINES):
+        y = band * LINES + line
+        target = resized + ((plane * height + y) * width * depth + vector) * WIDTH + lanes
+        tl.store(target, results[line], (x < width) & (y < height))
 
 
 @Kernel
