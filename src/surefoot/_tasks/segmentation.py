@@ -16,6 +16,7 @@ from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.transfers import send_ahead, upload
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
+from surefoot._runtime.own_step import fork
 from surefoot._tasks.drawing import comparison
 from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
@@ -175,8 +176,9 @@ class Segmentation(ImageTask):
             return {
                 "loss": (torch.stack([self.custom_loss(each, labels) for each in resized]) * scales).sum()
             }
-        stats = [
-            loss_with_stats(
+
+        def of_head(logits: Tensor) -> Any:
+            return loss_with_stats(
                 "segmentation_loss",
                 logits,
                 labels,
@@ -188,8 +190,9 @@ class Segmentation(ImageTask):
                 ohem_min_kept=settings.ohem_min_kept,
                 across_ranks=self.world.size > 1,
             )
-            for logits in heads
-        ]
+
+        asides = [fork(f"head {i}") for i in range(len(heads) - 1)]
+        stats = [of_head(heads[0]), *(aside(of_head, heads[i + 1]) for i, aside in enumerate(asides))]
         loss = (torch.stack([head.loss for head in stats]) * scales).sum()
         return {"loss": loss, "pixel_accuracy": 100 * stats[0].accuracy}
 

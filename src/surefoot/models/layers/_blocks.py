@@ -47,9 +47,12 @@ def pool_separably(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
 
 
 def averaging_matrix(length: int, starts: Tensor, stops: Tensor, like: Tensor) -> Tensor:
-    """``(length, windows)``: each position's weight in each window, along one axis."""
-    positions = torch.arange(length, device=like.device)[:, None]
-    return ((starts <= positions) & (positions < stops)).to(like.dtype) / (stops - starts)
+    """``(length, windows)``: each position's weight in each window, along one axis.
+
+    Positions are the fastest axis. cuBLAS's fast kernels need aligned rows, and windows are few.
+    """
+    positions, starts, stops = torch.arange(length, device=like.device), starts[:, None], stops[:, None]
+    return (((starts <= positions) & (positions < stops)).to(like.dtype) / (stops - starts)).T
 
 
 class _SpatialMean(torch.autograd.Function):

@@ -53,36 +53,25 @@ def with_shortcut(
     """`conv_norm_act`, and `x` for a shortcut to take, whose gradient may then be added for free."""
     dtype = kernel_dtype(conv, x) if _can_fuse(norm) and ending.get("count") is None else None
     activation = activation or (norm.activation if dtype else None)
-    # In float16 the small matrices of the gradient would underflow.
-    if (
-        dtype not in (None, torch.float16)
-        and ending.get("gate") is None
-        and _widens(conv, x, activation, residual)
-    ):
-        options = {
-            "stride": conv.stride[0],
-            "padding": _padding(conv, x),
-            "dtype": dtype,
-            "residual": residual,
-        }
-        options |= {"momentum": norm.momentum, "eps": norm.eps, "activation": activation}
+    if dtype and ending.get("gate") is None and _widens(conv, x, dtype, activation, residual):
+        options = {"activation": activation, "residual": residual, "momentum": norm.momentum, "eps": norm.eps}
+        options |= {"stride": conv.stride[0], "padding": _padding(conv, x), "dtype": dtype}
         return widen_and_normalize(x, conv.weight, norm.weight, norm.bias, norm._running(), **options), x
 
-    wide, shortcut, table = (
-        _before_norm(conv, x, norm.num_batches_tracked) if x.dtype == dtype else (conv(x), x, None)
-    )
+    wide, shortcut, table = _before_norm(conv, norm, x) if x.dtype == dtype else (conv(x), x, None)
     finish = partial(norm_act, norm) if table is None else partial(norm._fused, table=table)
-    kept = wide.dtype
-    with (
-        not_keeping(wide, lambda: F.conv2d(x.to(kept), conv.weight.to(kept)))
-        if lean and norm.training
-        else nullcontext()
-    ):
+    again = partial(_convolve_again, x, conv, wide.dtype)
+    with not_keeping(wide, again) if lean and norm.training else nullcontext():
         return finish(wide, residual=residual, activation=activation, **ending), shortcut
 
 
-def _before_norm(conv: Any, x: Tensor, batches: Tensor) -> Sequence[Any]:
+def _convolve_again(x: Tensor, conv: nn.Conv2d, dtype: torch.dtype) -> Tensor:
+    return F.conv2d(x.to(dtype), conv.weight.to(dtype))
+
+
+def _before_norm(conv: Any, norm: Any, x: Tensor) -> Sequence[Any]:
     """`conv(x)`, `x`, and the result of the norm's first pass if that came with them."""
+    batches = norm.num_batches_tracked
     if hasattr(conv, "repeated") and (padding := _padding(conv, x)):
         geometry = (conv.stride[0], padding, conv.dilation[0])
         wide, table = depthwise_before_norm(conv.repeated(x), conv.weight, *geometry, batches)
@@ -108,10 +97,8 @@ def convolve(conv: Any, x: Tensor) -> Tensor:
 
 def _run(conv: nn.Conv2d, layer: Callable[..., Sequence[Any]], x: Tensor, *weights: Tensor) -> Sequence[Any]:
     """A large layer fills the GPU by itself, and its maps are too large to keep any longer."""
-    is_large = (
-        x.nbytes * (1 + conv.out_channels / conv.in_channels / conv.stride[0] ** 2) > _MOST_BYTES_ASIDE[0]
-    )
-    if is_large or (_is_pointwise(conv) and is_heavy(x, conv.out_channels)):
+    size = x.nbytes * (1 + conv.out_channels / conv.in_channels / conv.stride[0] ** 2)
+    if size > _MOST_BYTES_ASIDE[0] or (_is_pointwise(conv) and is_heavy(x, conv.out_channels)):
         return layer(x, *weights)
     return weights_aside(layer, partial(_weight_gradients, conv), x, *weights)
 
@@ -172,13 +159,14 @@ def _is_pointwise(conv: Any) -> bool:
     return type(conv) is nn.Conv2d and (conv.kernel_size, conv.stride, conv.padding, conv.groups) == plain
 
 
-def _widens(conv: Any, x: Tensor, activation: str | None, residual: Tensor | None) -> bool:
+def _widens(
+    conv: Any, x: Tensor, dtype: torch.dtype, activation: str | None, residual: Tensor | None
+) -> bool:
     """Whether `widen_and_normalize` is the faster. It also takes a first layer, as a 1x1 of small patches."""
-    if (
-        not (type(conv) is nn.Conv2d or _is_timms_same(conv))
-        or conv.bias is not None
-        or not _padding(conv, x)
-    ):
+    if dtype == torch.float16:  # The small matrices of its gradient would underflow.
+        return False
+    is_plain = type(conv) is nn.Conv2d or _is_timms_same(conv)
+    if not (is_plain and conv.bias is None and _padding(conv, x)):
         return False
     is_small = x.numel() // x.shape[1] * conv.out_channels < _LEAST_TO_WIDEN * conv.stride[0] ** 2
     if is_small or (residual is not None and activation not in (None, "relu")):

@@ -184,7 +184,9 @@ class _BatchNormAct(torch.autograd.Function):
         if group is None:
             results = _batch_norm_act_backward(gradient, values, kept, *others, activation, training)
         else:
-            results = _differentiate(gradient, Layer(values, *others, activation), kept, training, group)  # type: ignore[call-arg]
+            results = _differentiate(
+                gradient, Layer._make([values, *others, activation]), kept, training, group
+            )
         to_bias, to_weight = results[1].unbind()
         gradients = (results[0], to_weight, to_bias, gradient if kept is None else results[2])
         return *(one if ctx.needs_input_grad[i] else None for i, one in enumerate(gradients)), *[None] * 6

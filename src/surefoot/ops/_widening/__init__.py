@@ -161,7 +161,7 @@ class _Widen(torch.autograd.Function):
                 None,
                 None if torch.compiler.is_compiling() else vars(ctx).pop("before_relu", None),
             )
-            if ready is None or not ready.is_set_to(gradient):
+            if ready is None or ready.data_ptr() != gradient.data_ptr():
                 gradient = torch.ops.aten.threshold_backward(gradient, output, 0)
         to_matrix, to_vectors, *to_features = _widen_backward(
             as_rows(gradient), *saved, activation, wanted[0]
