@@ -17,6 +17,7 @@ from surefoot._engine.buffer_backup import BufferBackup
 from surefoot._engine.loader import Batch
 from surefoot._engine.optimizer import Optimizer
 from surefoot._engine.padding import Padding
+from surefoot._engine.rehearsal import rehearse
 from surefoot._engine.task import Task
 from surefoot._engine.user_code import blaming
 from surefoot._engine.world import World
@@ -97,6 +98,7 @@ class Stepper:
             self._network = _replicated(task.model, world, may_have_unused and not self.uses_graph)
         self._eager_steps_left = _EAGER_STEPS_ALONE if world.size == 1 else _EAGER_STEPS_UNDER_DDP
         self._constants: Hoisted | None = {} if self.uses_graph else None
+        self._may_rehearse = world.size == 1 and world.device.type == "cuda"
         self._graphs: dict[tuple[_Shapes, bool], _Captured] = {}
         self._shapes_run: set[_Shapes] = set()
         self._buffers, self._is_between_steps = BufferBackup(task.model), True
@@ -120,6 +122,8 @@ class Stepper:
         if captured is None:
             self._eager_steps_left -= update
             on_device = {key: value.to(self._device, non_blocking=True) for key, value in batch.items()}
+            if self._may_rehearse:
+                self._rehearse(on_device)
             return self._step(on_device, update)
         for key, value in batch.items():
             captured.inputs[key].copy_(value, non_blocking=True)
@@ -159,6 +163,15 @@ class Stepper:
         elif key not in self._graphs and self._eager_steps_left <= 0 and len(self._graphs) < _MOST_GRAPHS:
             self._graphs[key] = self._capture(batch, update)
         return self._graphs.get(key)
+
+    def _rehearse(self, batch: Batch) -> None:
+        def forward() -> Sequence[Tensor]:
+            with self._task.settings.autocast(self._device, training=True):
+                return self._task.rehearsal(batch)
+
+        self._may_rehearse = False
+        with own_step(self._device):
+            rehearse(self._task.model, forward)
 
     def _around(self, update: bool) -> AbstractContextManager[Any]:
         if self._world.size > 1:

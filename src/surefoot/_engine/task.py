@@ -132,6 +132,10 @@ class Task(ABC):
     def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """Scalars to log. "loss" is minimised; its mean over the ranks is the joined batch's loss."""
 
+    def rehearsal(self, batch: Batch) -> Sequence[Tensor]:
+        """The network's outputs, if it can run on garbage. Its kernels then compile side by side."""
+        return ()
+
     def measured(self, batch: Batch) -> Batch:
         """A batch on the device that is about to be padded, with all else that needs room."""
         return batch

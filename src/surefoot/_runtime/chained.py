@@ -8,14 +8,27 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from surefoot._runtime.compiling import held, rehearsing_streams
 from surefoot._runtime.launch import Kernel, on_rocm
 
 
 class ChainedKernel(Kernel):
-    """Its last parameter is `EARLY`, which the launcher sets, and its first line is `take_turn(EARLY)`."""
+    """Its last parameter is `EARLY`, which the launcher sets, and its first line is `take_turn(EARLY)`.
+
+    No address may depend on what it writes, since a rehearsal leaves that unwritten.
+    """
 
     def launch(self, programs: int, *arguments: Any, **constants: Any) -> None:
-        super().launch(programs, *arguments, EARLY=_starts_early(), **constants)
+        if not (rehearsing_streams and torch.cuda.current_stream(arguments[0].device) in rehearsing_streams):
+            super().launch(programs, *arguments, EARLY=_starts_early(), **constants)
+            return
+        # Behind a launch that never comes, it only compiles. That holds on to its tensors, so they are tiny.
+        stand_ins = (each.new_empty(1) if isinstance(each, torch.Tensor) else each for each in arguments)
+        outer, held.launches = held.launches, [lambda: None]
+        try:
+            super().launch(programs, *stand_ins, EARLY=_starts_early(), **constants)
+        finally:
+            held.launches = outer
 
     def options(self, warps: int, registers: int | None) -> dict[str, Any]:
         return super().options(warps, registers) | ({"launch_pdl": True} if _starts_early() else {})

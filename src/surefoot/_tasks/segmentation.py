@@ -166,6 +166,11 @@ class Segmentation(ImageTask):
                 raise unexpected(self.spec.name, each, f"{self.contract} {here}")
         return SegmenterOutput(logits, tuple(auxiliary))
 
+    def rehearsal(self, batch: Batch) -> Sequence[Tensor]:
+        images = self.normalize(batch["images"])
+        logits, auxiliary = self.output(self.model(images), images)
+        return logits, *auxiliary
+
     def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         images, labels, settings = self.normalize(batch["images"]), batch["labels"], self.settings
         output = self.output(network(images), images)
