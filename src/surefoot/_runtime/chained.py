@@ -1,5 +1,6 @@
 """Kernels that start while the one before them ends. A training step is hundreds of short ones in a row."""
 
+import os
 from functools import cache
 from typing import Any
 
@@ -49,4 +50,4 @@ def _starts_early() -> bool:
 @cache
 def _has_dependent_launch() -> bool:
     majors = [torch.cuda.get_device_capability(index)[0] for index in range(torch.cuda.device_count())]
-    return min(majors, default=0) >= 9 and not triton.knobs.runtime.interpret
+    return min(majors, default=0) >= 9 and os.environ.get("TRITON_INTERPRET") != "1"
