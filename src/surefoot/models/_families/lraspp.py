@@ -5,7 +5,6 @@ from os import PathLike
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.models._published import CITYSCAPES
@@ -13,12 +12,11 @@ from surefoot.models._segmenter import CLASS_LAYERS, Segmenter, channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import ConvNorm, create_backbone
 from surefoot.models.layers._blocks import averaging_matrix, he_initialised, pool_separably
-from surefoot.models.layers._conv_norm import convolve, kernel_dtype
+from surefoot.models.layers._conv_norm import convolve, mix_channels
 from surefoot.models.layers._heads import SegmentationHead
 from surefoot.nn import SyncBatchNorm
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import resize_bilinear
-from surefoot.ops._pointwise import pointwise_conv
 
 BACKBONES = ("tf_mobilenetv3_large_100", "mobilenetv3_large_100")
 WIDTH = 128
@@ -88,15 +86,9 @@ class SkipFusion(nn.Module):
 
     def forward(self, x: Tensor, skip: Tensor, **ending: Any) -> Tensor:
         own, projected = self.merge.conv.weight.flatten(1).tensor_split([WIDTH], dim=1)
-        product: Any = pointwise_conv if kernel_dtype(self.project, skip) else _pointwise
-        enlarged = resize_bilinear(product(x, own.contiguous()), skip.shape[2:])
-        merged = product(skip, projected @ self.project.weight.flatten(1), addend=enlarged)
+        enlarged = resize_bilinear(mix_channels(self.project, x, own.contiguous()), skip.shape[2:])
+        merged = mix_channels(self.project, skip, projected @ self.project.weight.flatten(1), enlarged)
         return norm_act(self.merge.bn, merged, **ending)
-
-
-def _pointwise(x: Tensor, matrix: Tensor, addend: Tensor | None = None) -> Tensor:
-    result = F.conv2d(x, matrix[:, :, None, None])
-    return result if addend is None else result.add_(addend)
 
 
 def _windows(length: int, stride: int, like: Tensor) -> Tensor:

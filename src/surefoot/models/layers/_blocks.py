@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.hoisting import constant
-from surefoot.models.layers._conv_norm import conv_norm_act, is_for_kernels, kernel_dtype
+from surefoot.models.layers._conv_norm import conv_norm_act, is_for_kernels, kernel_dtype, mix_channels
 from surefoot.nn import BatchNormAct
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import depthwise_conv
 from surefoot.ops._max_pool import max_pool
-from surefoot.ops._pointwise import pointwise_conv
 
 
 def he_initialised(conv: nn.Conv2d) -> nn.Conv2d:
@@ -158,10 +157,8 @@ class DepthwiseConv(nn.Conv2d):
         """With a copy of each channel for each output that it feeds."""
         if (copies := self.out_channels // self.in_channels) == 1:
             return x
-        if kernel_dtype(
-            self, x
-        ):  # A product with ones and zeros is several times as fast, above all backward.
-            return pointwise_conv(x, constant(_copying_matrix, self.in_channels, copies, x.device))
+        if kernel_dtype(self, x):  # A product with ones and zeros is several times as fast.
+            return mix_channels(self, x, constant(_copying_matrix, self.in_channels, copies, x.device))
         return x.permute(0, 2, 3, 1)[..., None].expand(-1, -1, -1, -1, copies).flatten(3).permute(0, 3, 1, 2)
 
 

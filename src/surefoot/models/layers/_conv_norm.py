@@ -95,6 +95,14 @@ def convolve(conv: Any, x: Tensor) -> Tensor:
     return _run(conv, lambda x, weight, *bias: [pointwise_conv(x, weight.flatten(1), *bias)], x, *weights)[0]
 
 
+def mix_channels(layer: nn.Module, x: Tensor, matrix: Tensor, addend: Tensor | None = None) -> Tensor:
+    """A 1x1 convolution of `x` by an `(out, in)` matrix, plus `addend`, as a part of `layer`."""
+    if is_for_kernels(layer, x) and torch.is_autocast_enabled("cuda") and x.element_size() == 2:
+        return pointwise_conv(x, matrix, None, addend)
+    result = F.conv2d(x, matrix[:, :, None, None])
+    return result if addend is None else result.add_(addend)
+
+
 def _run(conv: nn.Conv2d, layer: Callable[..., Sequence[Any]], x: Tensor, *weights: Tensor) -> Sequence[Any]:
     """A large layer fills the GPU by itself, and its maps are too large to keep any longer."""
     size = x.nbytes * (1 + conv.out_channels / conv.in_channels / conv.stride[0] ** 2)

@@ -71,13 +71,13 @@ def _fill(result: Tensor, rows: Tensor) -> None:
 
 
 def _standardized(layer: Layer) -> Tensor:
-    return (_rows(layer.values, layer.count) - layer.statistics[0]) * layer.statistics[1]
+    return (_rows(layer.values, layer.samples) - layer.statistics[0]) * layer.statistics[1]
 
 
 def _affine(layer: Layer, residual: Tensor | None) -> Tensor:
     x = _standardized(layer) if layer.weight is None else _standardized(layer) * layer.weight
     x = x if layer.bias is None else x + layer.bias
-    return x if residual is None else x + _rows(residual, layer.count)
+    return x if residual is None else x + _rows(residual, layer.samples)
 
 
 def _gated(layer: Layer, x: Tensor) -> Tensor:
@@ -92,11 +92,11 @@ def _activated(layer: Layer, x: Tensor) -> Tensor:
 
 def _inner_gradient(layer: Layer, gradient: Tensor, kept: Tensor | None) -> Tensor:
     """From before the activation. `kept` is the output of a bare ReLU, or else the residual."""
-    inner, aten = _gated(layer, _rows(gradient, layer.count)), torch.ops.aten
+    inner, aten = _gated(layer, _rows(gradient, layer.samples)), torch.ops.aten
     if layer.activation is None:
         return inner
     is_output = kept is not None and layer.activation == "relu" and layer.gate is None
-    x = _rows(kept, layer.count) if kept is not None and is_output else _affine(layer, kept)
+    x = _rows(kept, layer.samples) if kept is not None and is_output else _affine(layer, kept)
     if layer.activation in ("relu", "relu6"):
         return aten.hardtanh_backward(inner, x, 0, 6 if layer.activation == "relu6" else torch.inf)
     return getattr(aten, f"{layer.activation}_backward")(inner, x)

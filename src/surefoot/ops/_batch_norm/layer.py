@@ -14,7 +14,7 @@ class Layer(NamedTuple):
     bias: Tensor | None
     statistics: Tensor  # Each channel's mean, inverse deviation and number of values.
     gate: Tensor | None
-    count: Tensor | None
+    samples: Tensor | None  # How many are not padding.
     activation: str | None
 
 

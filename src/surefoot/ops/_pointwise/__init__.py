@@ -145,12 +145,12 @@ class _Pointwise(torch.autograd.Function):
             to_matrix, *to_bias = weight_gradients(gradient, features, wanted[2])
         if wanted[0] and shortcut is None:
             to_features = _pointwise(gradient, matrix, True, None, None, None)
-        elif wanted[0]:
+        elif wanted[0] and shortcut is not None:
             opened = None if ctx.maker is None else features
             to_features = _pointwise(gradient, matrix, True, None, as_rows(shortcut), opened)
             if ctx.maker is not None:
                 ctx.maker.before_relu = to_features
-        return to_features, to_matrix, *(to_bias or [None]), gradient if wanted[3] else None, None
+        return to_features, to_matrix, to_bias[0] if to_bias else None, gradient if wanted[3] else None, None
 
 
 class _Squeeze(torch.autograd.Function):

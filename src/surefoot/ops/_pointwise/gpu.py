@@ -29,7 +29,7 @@ def precision() -> str:
 def _shared_bytes(device: torch.device) -> int:
     if device.type != "cuda" or on_rocm():
         return 64 * 1024
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def _tile(depth: int, channels: int, maps: int, sums: int, like: Tensor) -> tuple[int, ...]:
