@@ -27,7 +27,7 @@ OURS, RELEASE, MMSEG, COMPILED, WITH_OUR_LOSS = "ours", "6bba46b", "mmsegmentati
 TARGETS = {
     RELEASE: dict.fromkeys(MODELS, 1.3),
     WITH_OUR_LOSS: {"fast_scnn": 1.1, "pspnet": 1.1},
-    MMSEG: {"fast_scnn": 12, "bisenetv2": 8, "icnet": 6, "lraspp": 2.5, "pspnet": 2.5},  # At 150 classes.
+    MMSEG: {"fast_scnn": 12, "bisenetv2": 8, "icnet": 6, "lraspp": 2.5, "pspnet": 2.5},
 }
 RATE, DECAY = 0.01, 5e-4
 DEVICE = torch.device("cuda", 0)
@@ -66,20 +66,25 @@ def surefoot_step(side: str, name: str, classes: int) -> Iterator[Callable[[], T
             yield lambda: take(batch, RATE)
 
 
-def kernels_of(step: Callable[[], object]) -> list[tuple[str, float]]:
-    """The name and microseconds of each kernel of one step, in order."""
+def kernels_of(step: Callable[[], object]) -> tuple[float, int]:
+    """The milliseconds of one step in which any kernel runs, and the number of kernels."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, alone():
         step()
         torch.cuda.synchronize()
-    events = [one for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA]
-    return [(one.name, one.device_time) for one in sorted(events, key=lambda one: one.time_range.start)]
+    events = [one.time_range for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA]
+    busy, reached = 0.0, 0.0
+    for start, end in sorted((one.start, one.end) for one in events):
+        busy, reached = busy + max(end - max(start, reached), 0), max(reached, end)
+    return busy / 1000, len(events)
 
 
-def report(side: str, name: str, classes: int, step: Callable[[], Tensor], least: int = 5) -> None:
-    milliseconds, peak = measure(step, warm_up=4, seconds=0.15, least=least)
-    assert step().isfinite().all()
-    kernels = kernels_of(step) if side == OURS else []
-    print(json.dumps([side, name, classes, milliseconds, peak, kernels]), flush=True)
+def report(side: str, name: str, classes: int, step: Callable[[], Tensor]) -> None:
+    losses: list[Tensor] = []
+    plan = {"warm_up": 1, "least": 2} if side == MMSEG else {"warm_up": 4, "least": 5}
+    milliseconds, peak = measure(lambda: losses.append(step()), seconds=0.15, **plan)
+    assert losses[-1].isfinite().all()
+    print(json.dumps([side, name, classes, milliseconds, peak, kernels_of(step) if side == OURS else ()]))
+    sys.stdout.flush()
 
 
 def time_here(side: str, names: str, all_classes: str) -> None:
@@ -97,7 +102,7 @@ def time_here(side: str, names: str, all_classes: str) -> None:
 
                 steps = segmenter_steps.as_shipped if side == MMSEG else segmenter_steps.compiled
                 for form, step in steps(name, classes, **random_batch(classes), rate=RATE, decay=DECAY):
-                    report(WITH_OUR_LOSS if form == "ours" else side, name, classes, step, least=2)
+                    report(WITH_OUR_LOSS if form == "ours" else side, name, classes, step)
                     del step
 
 
@@ -107,15 +112,16 @@ def main(arguments: argparse.Namespace) -> None:
     def run(side: str, names: str, classes: str) -> list[Any]:
         source = arguments.release if side == RELEASE else None
         process = started(source, __spec__.name, "--time", side, names, classes)
-        lines = process.communicate()[0].splitlines()
-        if process.returncode:
+        lines = [print(line, end="", file=sys.stderr) or line for line in process.stdout or ()]
+        if process.wait():
             raise SystemExit(f"{side} failed")
         return [json.loads(line) for line in lines if line.startswith('["')]
 
     models, peers = arguments.models, arguments.peers
     jobs = [(COMPILED, name, each) for name in models for each in arguments.classes if COMPILED in peers]
-    sides = [OURS, *[RELEASE] * bool(arguments.release), *[MMSEG] * (MMSEG in peers)]
-    jobs += [(side, ",".join(models), ",".join(arguments.classes)) for side in sides]
+    everything = (",".join(models), ",".join(arguments.classes))
+    jobs += [(side, *everything) for side in [OURS, *[RELEASE] * bool(arguments.release)]]
+    jobs += [(MMSEG, everything[0], "150")] * (MMSEG in peers and "150" in arguments.classes)
     best: dict[tuple[str, str, int], Any] = {}  # A peer gets the best time and the best memory of its forms.
     with ThreadPoolExecutor(arguments.processes) as pool:
         for rows in pool.map(lambda job: run(*job), jobs):
@@ -124,12 +130,12 @@ def main(arguments: argparse.Namespace) -> None:
 
     table = Table("Model", "Classes", "Side", "Step, ms", "Kernels, ms", "GiB", "Times faster", "Target")
     for (_, name, classes), (ours, memory, kernels) in [each for each in best.items() if each[0][0] == OURS]:
-        own = f"{sum(time for _, time in kernels) / 1000:.2f} in {len(kernels)}"
+        own = "{:.2f} in {}".format(*kernels)
         table.add(f"`{name}`", str(classes), OURS, f"{ours:.2f}", own, f"{memory / 2**30:.2f}", "", "")
         for side in (RELEASE, WITH_OUR_LOSS, COMPILED, MMSEG):
             if (side, name, classes) in best:
                 theirs, peak, _ = best[side, name, classes]
-                target = 0 if side == MMSEG and classes != 150 else TARGETS.get(side, {}).get(name, 0)
+                target = TARGETS.get(side, {}).get(name, 0)
                 table.add(
                     *("", "", side, f"{theirs:.2f}", "", f"{peak / 2**30:.2f}", f"{theirs / ours:.2f}"),
                     f"{target or ''}",

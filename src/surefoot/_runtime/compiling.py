@@ -25,7 +25,7 @@ class _Held(local):
 
 
 held = _Held()
-rehearsing_streams: set[Any] = set()  # On these a `ChainedKernel` starts compiling, and does not run.
+rehearsing_streams: set[Any] = set()  # On these a `RehearsedKernel` starts compiling, and does not run.
 
 
 def in_background(work: Callable[..., Any], *arguments: Any) -> Thread:

@@ -12,9 +12,7 @@ from torch import Tensor
 
 from surefoot._runtime.internals import tree_leaves
 
-SWITCHES = {"branches", "weights", "masks"}
-_PRIORITY = -2  # Nothing else takes streams of this one, so no other thread's work gets captured.
-_MOST_BEHIND = [2]  # Layers whose weights still lack their gradient. Each holds on to two maps.
+_MOST_BEHIND = 2  # Layers whose weights still lack their gradient. Each holds on to two maps.
 
 
 class _Step:
@@ -57,19 +55,20 @@ def _captured_step() -> _Step | None:
 
 
 @cache
-def _stream(device: torch.device, name: str) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=_PRIORITY)
+def _stream(device: torch.device, name: str, urgent: bool) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-2 if urgent else 0)  # Other threads' streams have -1.
 
 
-def fork(name: str) -> Callable[..., Any]:
+def fork(name: str, *, urgent: bool = True) -> Callable[..., Any]:
     """Returns a function from `work` and its inputs to `work(*inputs)`, which is to be called once.
 
     While a step is captured, that work and its gradient get the stream `name`, and wait for nothing that
     comes after this point. So its inputs must exist by now, and all else that it reads must outlive the step.
+    Short work is `urgent`: its kernels go before those of the main line.
     """
-    if (step := _captured_step()) is None or "branches" not in SWITCHES:
+    if (step := _captured_step()) is None:
         return _call
-    main, side = step.stream, _stream(step.stream.device, name)
+    main, side = step.stream, _stream(step.stream.device, name, urgent)
     side.wait_stream(main)
 
     def call(work: Callable[..., Any], *inputs: Any) -> Any:
@@ -97,15 +96,11 @@ def weights_aside(
 ) -> Sequence[Any]:
     """`layer(x, *weights)`. Nothing in backward waits for the weights' gradients, so a captured step gets
     them on another stream, from `gradients(gradient, x)` for the gradient of the first result."""
-    if (
-        (step := _captured_step()) is None
-        or not all(each.requires_grad for each in weights)
-        or "weights" not in SWITCHES
-    ):
+    if (step := _captured_step()) is None or not all(each.requires_grad for each in weights):
         return layer(x, *weights)
     maps = [x.detach()]
     # Autograd runs a node's backward on the stream of its forward, and orders the streams.
-    with torch.cuda.stream(_stream(x.device, "weights")):
+    with torch.cuda.stream(_stream(x.device, "weights", True)):
         token = _Weights.apply(step, maps, gradients, *weights)
     first, *others = layer(x, *(each.detach() for each in weights))
     return _Tap.apply(step, maps, token, first), *others
@@ -135,6 +130,6 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.step.catch_up(_MOST_BEHIND[0] - 1)
+        ctx.step.catch_up(_MOST_BEHIND - 1)
         ctx.maps.append(gradient := gradient.contiguous(memory_format=torch.channels_last))
         return None, None, gradient.new_empty(0, dtype=ctx.dtype), gradient

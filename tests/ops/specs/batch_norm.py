@@ -46,6 +46,5 @@ SPECS = [
             "residual": (lambda: Call(values(3, 4), None, None, residual=values(2, 4)), r"shape \(3, 4\)"),
             "count": (lambda: norm(3, 4, count=torch.tensor([1, 2])), "count has shape"),
         },
-        other_variants=("padded",),
     )
 ]

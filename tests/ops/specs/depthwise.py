@@ -27,6 +27,6 @@ SPECS = [
             "padding": (lambda: convolution((1, 4, 3, 3), 3, 1, (1, 1), 1), r"padding is \(1, 1\)"),
             "too small": (lambda: convolution((1, 4, 2, 9), 3, 1, 0, 1), "as large as the kernel"),
         },
-        other_variants=("strided", "dilated"),
+        other_variants=("strided with an unread edge",),
     )
 ]

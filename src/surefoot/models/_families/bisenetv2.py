@@ -43,7 +43,7 @@ class BiSeNetV2(Segmenter):
                 )
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        aside, detail = fork("side"), self.detail(images)
+        aside, detail = fork("side", urgent=False), self.detail(images)
         *semantic, context = aside(self._semantic, images)
         return self.aggregation(detail, context), semantic
 

@@ -60,7 +60,7 @@ class ICNet(Segmenter):
                 self._add_auxiliary_head(auxiliary_head(128, 128, num_classes), weight=0.4)
 
     def _features(self, images: Tensor) -> tuple[Tensor, list[Tensor]]:
-        network, aside = self.backbone, fork("side")
+        network, aside = self.backbone, fork("side", urgent=False)
         if network.name in BACKBONES:
             medium = network.layer2(network.layer1(network.stem(_halve(images))))
             last = network.layer4(network.layer3(_halve(medium)))

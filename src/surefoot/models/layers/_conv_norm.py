@@ -24,8 +24,7 @@ from surefoot.ops._widening import widen_and_normalize
 _LEAST_TO_WIDEN = 2**23  # values. For fewer, the small launches cost more than the passes that they save.
 _LEAST_WIDENING = 3
 _MOST_IN_A_PATCH = 40
-_MOST_BYTES_ASIDE = [40e6]
-SWITCHES = {"all"}
+_MOST_BYTES_ASIDE = 40e6
 
 
 def conv_norm_act(
@@ -106,7 +105,7 @@ def mix_channels(layer: nn.Module, x: Tensor, matrix: Tensor, addend: Tensor | N
 def _run(conv: nn.Conv2d, layer: Callable[..., Sequence[Any]], x: Tensor, *weights: Tensor) -> Sequence[Any]:
     """A large layer fills the GPU by itself, and its maps are too large to keep any longer."""
     size = x.nbytes * (1 + conv.out_channels / conv.in_channels / conv.stride[0] ** 2)
-    if size > _MOST_BYTES_ASIDE[0] or (_is_pointwise(conv) and is_heavy(x, conv.out_channels)):
+    if size > _MOST_BYTES_ASIDE or (_is_pointwise(conv) and is_heavy(x, conv.out_channels)):
         return layer(x, *weights)
     return weights_aside(layer, partial(_weight_gradients, conv), x, *weights)
 
@@ -122,7 +121,7 @@ def _weight_gradients(conv: Any, gradient: Tensor, x: Tensor) -> Sequence[Tensor
 
 def is_for_kernels(layer: nn.Module, x: Tensor) -> bool:
     """Whether `layer` is training on channels-last maps on a GPU, and nothing traces it."""
-    if torch.compiler.is_compiling() or not (layer.training and x.is_cuda and "all" in SWITCHES):
+    if torch.compiler.is_compiling() or not (layer.training and x.is_cuda):
         return False
     return x.ndim == 4 and x.stride(1) == 1 and x.numel() > 0 and not is_watched(x)
 

@@ -135,10 +135,10 @@ class PyramidPooling(nn.Module):
     def _operands(self, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """All that does not depend on the input's values. First come the 3x3 weight's part for the input, as
         ``(out, 3, 3, in)``, and for the branches, as ``(out * 9, in)``."""
-        weight = as_autocast_wants(self.merge.conv.weight).permute(0, 2, 3, 1)
-        widths = [weight.shape[3] - len(GRIDS) * self.branch_channels, len(GRIDS) * self.branch_channels]
-        order = 1 if self.input_first else -1
-        own, taps = weight.split(widths[::order], dim=3)[::order]
+        weight = self.merge.conv.weight.permute(0, 2, 3, 1)
+        others = len(GRIDS) * self.branch_channels
+        parts = _SplitWeight.apply(weight, weight.shape[3] - others if self.input_first else others)
+        own, taps = parts if self.input_first else parts[::-1]
         return own.contiguous(), taps.flatten(0, 2), *constant(self._geometry, height, width, dtype)
 
     def _geometry(self, height: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -152,6 +152,25 @@ class PyramidPooling(nn.Module):
         """``(length, sum(GRIDS))``: each position's weight in each cell of each grid, along one axis."""
         low, high = self.cell_edges * length
         return averaging_matrix(length, low // _PARTS, (high + (_PARTS - 1)) // _PARTS, like)
+
+
+class _SplitWeight(torch.autograd.Function):
+    """In two along the last axis, cast as autocast wants. torch is slow to join the gradients of a split."""
+
+    @staticmethod
+    def forward(weight: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        weight = as_autocast_wants(weight).detach()
+        return weight[..., :first], weight[..., first:]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Any) -> None:
+        ctx.shape, ctx.dtype, ctx.first = inputs[0].shape, inputs[0].dtype, inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, before: Tensor, after: Tensor) -> tuple[Tensor, None]:
+        joined = before.new_empty(ctx.shape, dtype=ctx.dtype)
+        joined[..., : ctx.first], joined[..., ctx.first :] = before, after
+        return joined, None
 
 
 def _footprints(height: int, width: int, like: Tensor, align_corners: bool) -> Tensor:

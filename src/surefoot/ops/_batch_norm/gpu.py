@@ -1,7 +1,7 @@
 """The passes of batch normalization in Triton.
 
-A program keeps to one block of channels, and takes every `parts`-th tile of rows. Sums go from the last tile
-to the first and the other passes from the first, so each starts on what the one before left in the cache.
+A program keeps to one block of channels. For sums it takes every `parts`-th tile of rows, from the last, and
+otherwise one tile, from the first. So each pass starts on what the one before left in the cache.
 """
 
 from functools import lru_cache
@@ -13,21 +13,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.chained import ChainedKernel, take_turn
-from surefoot._runtime.launch import blocks, power_of_two
+from surefoot._runtime.launch import MAX_PROGRAMS, blocks, power_of_two
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot._runtime.rehearsed import RehearsedKernel
 from surefoot.ops._batch_norm.activations_gpu import activate, before_activation
 from surefoot.ops._batch_norm.layer import Layer
 from surefoot.ops._batch_norm.tables_gpu import add_parts, merge_moments, settle
 
-__all__ = ["add_parts", "gradient_sums", "input_gradient", "merge_moments", "moments", "normalize", "settle"]
+__all__ = ["gradient_sums", "input_gradient", "merge_moments", "moments", "normalize", "settle"]
 
 # For each pass: the most programs, the vectors that a thread takes from a tile, and its most registers.
 _RULES = {
     "moments": (528, 4, 128),
-    "normalize": (2**30, 4, 128),
+    "normalize": (MAX_PROGRAMS, 2, 128),
     "sums": (396, 4, 168),
-    "gradient": (396, 4, 168),
+    "gradient": (MAX_PROGRAMS, 4, 168),
 }
 
 
@@ -109,13 +109,12 @@ def _gated(
     return x
 
 
-@ChainedKernel
+@RehearsedKernel
 def _moments(
     values: tl.tensor, count: tl.tensor, table: tl.tensor, batches: tl.tensor,
     rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32,
-    VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
+    VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     real: tl.constexpr = table.dtype.element_ty
     channels, rows = vectors * VECTOR, _real_rows(count, rows, pixels)
     c, part = _place(channels, CHANNELS)
@@ -142,16 +141,13 @@ def _moments(
             tl.store(batches, tl.load(batches) + 1)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _normalize(
     values: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, gate: tl.tensor,
     count: tl.tensor, residual: tl.tensor, fixed_mean: tl.tensor, fixed_variance: tl.tensor,
     output: tl.tensor, rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32, eps: tl.float64,
     ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one tile."""
-    take_turn(EARLY)
     real: tl.constexpr = statistics.dtype.element_ty
     channels = vectors * VECTOR
     c, part = _place(channels, CHANNELS)
@@ -179,16 +175,14 @@ def _normalize(
     tl.store(output + at, x, (row < rows) & (c < channels))
 
 
-@ChainedKernel
+@RehearsedKernel
 def _gradient_sums(
     values: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, gate: tl.tensor,
     count: tl.tensor, gradient: tl.tensor, kept: tl.tensor, to_residual: tl.tensor, table: tl.tensor,
     rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32,
     ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """`kept` is the output of a bare ReLU, or else the residual."""
-    take_turn(EARLY)
     real: tl.constexpr = statistics.dtype.element_ty
     channels, real_rows = vectors * VECTOR, _real_rows(count, rows, pixels)
     c, part = _place(channels, CHANNELS)
@@ -218,15 +212,13 @@ def _gradient_sums(
     tl.store(sums + channels, tl.sum(weighted, 0, keep_dims=True) * inverse_std, c < channels)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _input_gradient(
     values: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, gate: tl.tensor,
     count: tl.tensor, gradient: tl.tensor, sums: tl.tensor, to_values: tl.tensor,
     rows: tl.int64, pixels: tl.int64, vectors: tl.int32, parts: tl.int32,
     ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     real: tl.constexpr = statistics.dtype.element_ty
     channels, real_rows = vectors * VECTOR, _real_rows(count, rows, pixels)
     c, part = _place(channels, CHANNELS)
@@ -238,17 +230,14 @@ def _input_gradient(
         level = _vector(sums, c, channels, 0.0, real) * share
         slope = _vector(sums + channels, c, channels, 0.0, real) * inverse_std * share
 
-    first = part * ROWS
-    while first < rows:
-        row = first + tl.arange(0, ROWS)[:, None]
-        inside, at = (row < real_rows) & (c < channels), row * channels + c
-        centred = tl.load(values + at, inside).to(real) - mean
-        inner = _gated(tl.load(gradient + at, inside).to(real), gate, row, pixels, c, channels, inside)
-        inner = before_activation(inner, tl.fma(centred, scale, shift), ACTIVATION)
-        if sums is not None:
-            inner -= tl.fma(centred, slope, level)
-        inner *= scale
-        if count is not None:
-            inner = tl.where(inside, inner, 0.0)
-        tl.store(to_values + at, inner, (row < rows) & (c < channels))
-        first += parts * ROWS
+    row = part * ROWS + tl.arange(0, ROWS)[:, None]
+    inside, at = (row < real_rows) & (c < channels), row * channels + c
+    centred = tl.load(values + at, inside).to(real) - mean
+    inner = _gated(tl.load(gradient + at, inside).to(real), gate, row, pixels, c, channels, inside)
+    inner = before_activation(inner, tl.fma(centred, scale, shift), ACTIVATION)
+    if sums is not None:
+        inner -= tl.fma(centred, slope, level)
+    inner *= scale
+    if count is not None:
+        inner = tl.where(inside, inner, 0.0)
+    tl.store(to_values + at, inner, (row < rows) & (c < channels))

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.chained import ChainedKernel, take_turn
 from surefoot._runtime.launch import blocks
+from surefoot._runtime.rehearsed import RehearsedKernel
 
 
 def add_parts(table: Tensor) -> Tensor:
@@ -56,12 +56,11 @@ def _launch_settle(
     )
 
 
-@ChainedKernel
+@RehearsedKernel
 def _add_parts(
     table: tl.tensor, sums: tl.tensor, parts: tl.int32, size: tl.int64,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     runs = ((size + COLUMNS - 1) // COLUMNS).to(tl.int32)
     group, c = (
         tl.program_id(0) // runs,
@@ -75,14 +74,13 @@ def _add_parts(
     tl.store(sums + group * size + c, tl.sum(total, 0, keep_dims=True), c < size)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _settle(
     table: tl.tensor, result: tl.tensor, running_mean: tl.tensor, running_var: tl.tensor, batches: tl.tensor,
     channels: tl.int32, parts: tl.int32, momentum: tl.float64, eps: tl.float64,
-    SETTLES: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
+    SETTLES: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """From each part's mean, squared deviations and count, to the whole's or to a layer's statistics."""
-    take_turn(EARLY)
     real: tl.constexpr = table.dtype.element_ty
     c = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     if running_mean is not None:  # Before any thread can have written them.

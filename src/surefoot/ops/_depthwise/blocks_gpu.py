@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.chained import ChainedKernel, take_turn
 from surefoot._runtime.launch import blocks
+from surefoot._runtime.rehearsed import RehearsedKernel
 from surefoot.ops._batch_norm.tables_gpu import add_parts
 
 # By kernel size, stride and whether it is backward: a block's rows and columns, a thread's channels, the most
@@ -132,16 +132,14 @@ def _line(
     return values
 
 
-@ChainedKernel
+@RehearsedKernel
 def _forward(
     features: tl.tensor, weight: tl.tensor, output: tl.tensor, table: tl.tensor, batches: tl.tensor,
     vectors: tl.int32, height: tl.int32, width: tl.int32, images: tl.int32, down: tl.int32, across: tl.int32,
     dilation: tl.int32, parts: tl.int32, source_height: tl.int32, source_width: tl.int32, padding: tl.int32,
     SIZE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
     SLOTS: tl.constexpr, CHANNELS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     channels = vectors * VECTOR
     runs = (channels + CHANNELS - 1) // CHANNELS
     c, part = tl.program_id(0) % runs * CHANNELS + tl.arange(0, CHANNELS)[None, :], tl.program_id(0) // runs
@@ -191,17 +189,15 @@ def _forward(
             tl.store(batches, tl.load(batches) + 1)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _backward(
     features: tl.tensor, weight: tl.tensor, gradient: tl.tensor, to_features: tl.tensor, table: tl.tensor,
     vectors: tl.int32, height: tl.int32, width: tl.int32, images: tl.int32, down: tl.int32, across: tl.int32,
     dilation: tl.int32, parts: tl.int32, source_height: tl.int32, source_width: tl.int32, padding: tl.int32,
     SIZE: tl.constexpr, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr,
     SLOTS: tl.constexpr, CHANNELS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Blocks are of the features. Each meeting of a pixel, a tap and a gradient serves both results."""
-    take_turn(EARLY)
     channels = vectors * VECTOR
     runs = (channels + CHANNELS - 1) // CHANNELS
     c, part = tl.program_id(0) % runs * CHANNELS + tl.arange(0, CHANNELS)[None, :], tl.program_id(0) // runs

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.chained import ChainedKernel, take_turn
 from surefoot._runtime.launch import blocks
+from surefoot._runtime.rehearsed import RehearsedKernel
 
 _BLOCK = 128
 
@@ -20,7 +20,7 @@ def pool_backward(gradient: Tensor, places: Tensor, result: Tensor) -> None:
     _launch(_pool_backward, result, gradient, places)
 
 
-def _launch(kernel: ChainedKernel, large: Tensor, small: Tensor, places: Tensor) -> None:
+def _launch(kernel: RehearsedKernel, large: Tensor, small: Tensor, places: Tensor) -> None:
     images, channels, height, width = small.shape
     vector = gcd(channels, 16 // small.element_size())
     programs = images * height * blocks(width * channels // vector, _BLOCK)
@@ -39,13 +39,11 @@ def _place(
     return (line // height).to(tl.int64), line % height, along // vectors, c
 
 
-@ChainedKernel
+@RehearsedKernel
 def _pool(
     features: tl.tensor, maxima: tl.tensor, places: tl.tensor, vectors: tl.int32, large_height: tl.int32,
     large_width: tl.int32, height: tl.int32, width: tl.int32, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     image, y, x, c = _place(vectors, height, width, VECTOR, BLOCK)
     real: tl.constexpr = tl.float64 if maxima.dtype.element_ty == tl.float64 else tl.float32
     best, where = tl.full([BLOCK, VECTOR], float("-inf"), real), tl.zeros([BLOCK, VECTOR], tl.int32)
@@ -61,14 +59,12 @@ def _pool(
     tl.store(places + at, where, x < width)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _pool_backward(
     result: tl.tensor, gradient: tl.tensor, places: tl.tensor, vectors: tl.int32, large_height: tl.int32,
     large_width: tl.int32, height: tl.int32, width: tl.int32, VECTOR: tl.constexpr, BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Four windows reach the 2 x 2 pixels from the centre of the first."""
-    take_turn(EARLY)
     image, y, x, c = _place(vectors, height, width, VECTOR, BLOCK)
     real: tl.constexpr = tl.float64 if result.dtype.element_ty == tl.float64 else tl.float32
     windows: tl.tuple = ()

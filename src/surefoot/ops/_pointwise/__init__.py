@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.layout import arithmetic_dtype
-from surefoot._runtime.own_step import SWITCHES, is_in_own_step
+from surefoot._runtime.own_step import is_in_own_step
 from surefoot.ops._batch_norm.layer import as_rows
 from surefoot.ops._pointwise import cpu
 from surefoot.ops._resize import check_maps
@@ -53,7 +53,7 @@ def pointwise_conv(
 def pointwise_before_norm(features: Tensor, matrix: Tensor, batches: Tensor) -> Convolved:
     """On a GPU, for sound arguments. The table's sums are precise enough only for half-precision values."""
     # Backward can also go through the ReLU that made the features, if nobody looks at their own gradient.
-    takes_relu = hasattr(features.grad_fn, "before_relu") and is_in_own_step() and "masks" in SWITCHES
+    takes_relu = hasattr(features.grad_fn, "before_relu") and is_in_own_step()
     norm = _ForNorm(batches, features.grad_fn if takes_relu else None)
     output, shortcut = _Pointwise.apply(as_rows(features), matrix.contiguous(), None, None, norm)
     return Convolved(output, shortcut, norm.table)

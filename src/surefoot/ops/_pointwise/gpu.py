@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.chained import ChainedKernel, take_turn
 from surefoot._runtime.launch import blocks, on_rocm
+from surefoot._runtime.rehearsed import RehearsedKernel
 from surefoot.ops._batch_norm.activations_gpu import activate, before_activation
 from surefoot.ops._batch_norm.layer import Layer
 from surefoot.ops._batch_norm.tables_gpu import add_parts
@@ -41,14 +41,16 @@ def _tile(depth: int, channels: int, maps: int, sums: int, like: Tensor) -> tupl
     chunks, pixels = blocks(depth, step), 128 if step == width == 32 else 64
     if like.element_size() > 2:
         return int(depth <= step), 64, width, step, 2, 4, 255, 2
-    for stages in (3, 2):
+    if pixels == 128 and sums == 2:
+        return 1, 64, 32, 32, 4, 4, 128, 4
+    # Two programs to a multiprocessor if they fit. A lone one is worth it only with further maps to read.
+    for stages, kilobytes in [(3, 110), (2, 110), *([(3, 200)] if maps and not sums and chunks <= 4 else [])]:
         shared = 2 * (chunks * step * (width + stages * pixels) + (1 + (stages - 1) * maps) * pixels * width)
-        if shared <= min(110 * 1024, _shared_bytes(like.device) - 16384):
+        if shared <= min(kilobytes * 1024, _shared_bytes(like.device) - 16384):
             resident = min(220 * 1024 // shared, 4 if not sums else 2 if sums * chunks > 2 else 3)
             return chunks, pixels, width, step, stages, 4, min(512 // resident & ~7, 255), resident
-    if depth >= 512 and channels >= 1024 and not sums and _shared_bytes(like.device) > 128 * 1024:
-        return 0, 128, 128, 64, 3, 4, 255, 2
-    return 0, 128 if channels >= 256 and not sums else 64, width, 64, 3, 4, 168, 3
+    is_wide = channels >= 256 and not sums and not on_rocm()
+    return 0, 128 if is_wide else 64, width, 64, 3, 4, 168, 3
 
 
 def _products_tile(left: int, right: int, itemsize: int) -> tuple[int, int, int, int, int]:
@@ -57,7 +59,7 @@ def _products_tile(left: int, right: int, itemsize: int) -> tuple[int, int, int,
         return 128, 128, 64, 3, 264
     if right <= 32:
         return 64, 32, 256 // itemsize, 3, 396
-    return 64, 64, 128 // itemsize, 4, 264
+    return 64, 64, 128 // itemsize, 3 if on_rocm() else 4, 264
 
 
 def multiply(
@@ -194,7 +196,7 @@ def _by_thread(x: tl.tensor) -> tl.tensor:
     return tl.sum(x.reshape(x.shape[0] // 64, 4, 2, 8, x.shape[1]), 2).sum(0)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _multiply(
     features: tl.tensor, weight: tl.tensor, bias: tl.tensor, statistics: tl.tensor, matrix: tl.tensor,
     addend: tl.tensor, opened: tl.tensor, gradient: tl.tensor, result: tl.tensor, table: tl.tensor,
@@ -202,10 +204,9 @@ def _multiply(
     pixels: tl.int64, parts: tl.int32, vectors: tl.int32, depth_vectors: tl.int32, bias_per_group: tl.int32,
     TRANSPOSED: tl.constexpr, ACTIVATION: tl.constexpr, VECTOR: tl.constexpr, DEPTH_VECTOR: tl.constexpr,
     CHUNKS: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr,
-    STAGES: tl.constexpr, PRECISION: tl.constexpr, EARLY: tl.constexpr,
+    STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
     """`pixels` are those of a group of images, which has a matrix of its own."""
-    take_turn(EARLY)
     half: tl.constexpr = features.dtype.element_ty
     channels, depth = vectors * VECTOR, depth_vectors * DEPTH_VECTOR
     runs, k = (channels + CHANNELS - 1) // CHANNELS, tl.arange(0, STEP)
@@ -291,14 +292,13 @@ def _multiply(
         tl.store(shares + channels * depth + own, total, own < channels)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _products(
     left: tl.tensor, right: tl.tensor, table: tl.tensor, pixels: tl.int64, span: tl.int64, parts: tl.int32,
     left_vectors: tl.int32, right_vectors: tl.int32,
     LEFT_VECTOR: tl.constexpr, RIGHT_VECTOR: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-    STEP: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr, EARLY: tl.constexpr,
+    STEP: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     first, second = left_vectors * LEFT_VECTOR, right_vectors * RIGHT_VECTOR
     down, across = (first + HEIGHT - 1) // HEIGHT, (second + WIDTH - 1) // WIDTH
     i = tl.program_id(0) // across % down * HEIGHT + tl.arange(0, HEIGHT)

@@ -6,8 +6,8 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.chained import ChainedKernel, take_turn
 from surefoot._runtime.launch import blocks, power_of_two
+from surefoot._runtime.rehearsed import RehearsedKernel
 from surefoot.ops._batch_norm import gpu as norm
 from surefoot.ops._batch_norm.layer import Layer
 from surefoot.ops._pointwise.gpu import launch, precision, products
@@ -70,14 +70,13 @@ def gradients(
     return factors, offsets
 
 
-@ChainedKernel
+@RehearsedKernel
 def _patches(
     images: tl.tensor, result: tl.tensor, source_height: tl.int32, source_width: tl.int32, height: tl.int32,
     width: tl.int32, stride: tl.int32, padding: tl.int32,
     SIZE: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr,
-    PIXELS: tl.constexpr, EARLY: tl.constexpr,
+    PIXELS: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     runs = (width + PIXELS - 1) // PIXELS
     x, line = tl.program_id(0) % runs * PIXELS + tl.arange(0, PIXELS)[:, None], tl.program_id(0) // runs
     lane = tl.arange(0, LANES)[None, :]
@@ -90,15 +89,13 @@ def _patches(
     tl.store(result + (line.to(tl.int64) * width + x) * DEPTH + lane, values, (x < width) & (lane < DEPTH))
 
 
-@ChainedKernel
+@RehearsedKernel
 def _project(
     matrix: tl.tensor, gram: tl.tensor, rounded: tl.tensor, scatter: tl.tensor, sums: tl.tensor,
     table: tl.tensor, batches: tl.tensor, pixels: tl.int64, channels: tl.int32, vectors: tl.int32,
     VECTOR: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr, PRECISION: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each part of the table has the mean and a share of the squared deviations. The first has the count."""
-    take_turn(EARLY)
     depth = vectors * VECTOR
     parts, own_sums = (depth + STEP - 1) // STEP, gram + depth.to(tl.int64) * depth
     part, c = tl.program_id(0) % parts, tl.program_id(0) // parts * CHANNELS + tl.arange(0, CHANNELS)[:, None]
@@ -130,14 +127,12 @@ def _project(
             tl.store(batches, tl.load(batches) + 1)
 
 
-@ChainedKernel
+@RehearsedKernel
 def _gradients(
     products: tl.tensor, weight: tl.tensor, statistics: tl.tensor, matrix: tl.tensor, scatter: tl.tensor,
     sums: tl.tensor, to_matrix: tl.tensor, to_vectors: tl.tensor, factors: tl.tensor, offsets: tl.tensor,
     channels: tl.int64, depth: tl.int64, CHANNELS: tl.constexpr, STEP: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    take_turn(EARLY)
     c = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)[:, None]
     to_bias = tl.load(products + channels * depth + c, c < channels, 0.0)
     inverse_std = tl.load(statistics + channels + c, c < channels, 0.0)
