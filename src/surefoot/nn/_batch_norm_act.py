@@ -57,7 +57,7 @@ class BatchNormAct(SyncBatchNorm):
         self._check_input(input)
         if count is None and not _has_kernel(input, group):
             check_activation("BatchNormAct", activation)
-            check_extras("BatchNormAct", input, residual, count)
+            check_extras("BatchNormAct", input, residual, count, gate)
             return finish(super().forward(input), activation, residual, gate)
         output = self._fused(input, residual, activation=activation, count=count, gate=gate, group=group)
         return output.contiguous() if input.is_contiguous() else output

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.compiling import compiled_together
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.ops._batch_norm.layer import ACTIVATIONS, Layer, as_rows, empty_rows
@@ -60,10 +61,8 @@ def batch_norm_act(
     for name, vector in vectors.items():
         if vector is not None:
             check_tensor(_OP, name, vector, values.shape[1:2], FLOATS)
-    if gate is not None:
-        check_tensor(_OP, "gate", gate, values.shape[:2], FLOATS)
-    check_extras(_OP, values, residual, count)
-    check_devices(_OP, values=values, **vectors, gate=gate, batches=batches)
+    check_extras(_OP, values, residual, count, gate)
+    check_devices(_OP, values=values, **vectors, batches=batches)
     if any(each is not None and not each.is_contiguous() for each in (mean, variance)):
         raise bad_argument(_OP, "running", "strided", "contiguous")
 
@@ -83,12 +82,16 @@ def check_activation(source: str, activation: str | None) -> None:
         raise bad_argument(source, "activation", repr(activation), f"None or one of {', '.join(ACTIVATIONS)}")
 
 
-def check_extras(source: str, values: Tensor, residual: Tensor | None, count: Tensor | None) -> None:
+def check_extras(
+    source: str, values: Tensor, residual: Tensor | None, count: Tensor | None, gate: Tensor | None
+) -> None:
     if residual is not None:
         check_tensor(source, "residual", residual, values.shape, FLOATS)
     if count is not None:
         check_tensor(source, "count", count, [1] * getattr(count, "ndim", 0), (torch.int32, torch.int64))
-    check_devices(source, input=values, residual=residual, count=count)
+    if gate is not None:
+        check_tensor(source, "gate", gate, values.shape[:2], FLOATS)
+    check_devices(source, input=values, residual=residual, count=count, gate=gate)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -103,6 +106,7 @@ def _empty_results(values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @operator(fake=_empty_results, mutates=("mean", "variance", "batches"))
+@compiled_together
 def _batch_norm_act(
     values: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None,
     count: Tensor | None, mean: Tensor | None, variance: Tensor | None, batches: Tensor | None,
@@ -140,6 +144,7 @@ def _empty_gradients(gradient: Tensor, values: Tensor, kept: Tensor | None, *_: 
 
 
 @operator(fake=_empty_gradients)
+@compiled_together
 def _batch_norm_act_backward(
     gradient: Tensor, values: Tensor, kept: Tensor | None, weight: Tensor | None, bias: Tensor | None,
     statistics: Tensor, gate: Tensor | None, count: Tensor | None, activation: str | None, training: bool,
