@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import DeviceType
 
 from benchmarks.measure import Table, alone, measure
 from benchmarks.prediction import started
@@ -51,11 +52,14 @@ def costs(step: Callable[[Any], torch.Tensor], samples: Path) -> dict[str, float
     with alone(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         steps()
         torch.cuda.synchronize()
-    kernels = [one for one in profile.key_averages() if not one.key.startswith("Memcpy HtoD")]
+    kernels = (one for one in profile.events() if one.device_type == DeviceType.CUDA)
+    starts, ends = np.array(sorted((one.time_range.start, one.time_range.end) for one in kernels)).T
+    # Some run side by side, and that time counts once.
+    busy = (ends - np.maximum(starts, np.maximum.accumulate(np.append(0, ends[:-1])))).clip(min=0).sum()
     return {
         "voxels": float(np.mean([len(batch["coords"]) for batch in batches])),
         "ms": cost.milliseconds / BATCHES,
-        "kernels": sum(one.self_device_time_total for one in kernels) / 1000 / BATCHES,
+        "kernels": busy / 1000 / BATCHES,
         "gigabytes": cost.peak_bytes / 1e9,
         "loss": losses[0].item(),
     }

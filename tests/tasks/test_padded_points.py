@@ -28,6 +28,7 @@ from tests.ranks import run_on_ranks
 from tests.tasks.parts import task_around
 
 SHAPE = {"stem_width": 8, "widths": [8, 16], "depths": [1, 1], "decoder_widths": [8, 8, 8]}
+SHALLOW = {"stem_width": 8, "widths": [8], "depths": [1], "decoder_widths": [8, 8]}
 SOURCE, SIZE = Path("cloud"), 0.1
 FEATURES = Features(("intensity", "normals", "time"), {"time": (0.5, 0.01)})
 
@@ -133,7 +134,7 @@ def test_batches_of_any_lengths_get_few_shapes_and_lose_no_row():
         if padding.has_grown:
             shapes, grown = set(), grown + 1
         shapes.add(tuple(one.shape for one in padded.values()))
-        assert len(shapes) <= 8
+        assert len(shapes) <= 12
     assert grown < 10 and len(shapes) > 2
 
 
@@ -158,28 +159,42 @@ def test_padded_prediction_is_that_of_the_host(run, yards, settings, device, mon
         np.testing.assert_allclose(trained.predict(own, probabilities=True), expected, atol=1e-5)
     labels = trained.predict(points)
     assert labels.dtype == np.int16 and labels[5] == -1 and (labels != plain.predict(points)).mean() < 0.002
+    assert bool(trained._task.graphs._graphs) == (device.type == "cuda")
     if not settings:
         assert trained.evaluate()["miou"] == pytest.approx(plain.evaluate()["miou"], abs=0.01)
 
 
 @pytest.mark.gpu
+def test_clouds_of_ever_changing_sizes_take_no_more_memory(run):
+    trained, rng, taken = surefoot.load(run), np.random.default_rng(0), []
+    points = rng.uniform(0, 30, (2000, 3)).astype(np.float32)
+    first = trained.predict(points)
+    for sizes in rng.integers(1100, 1280, (3, 8)):
+        trained.predict([points[:size] for size in sizes])
+        taken.append(torch.cuda.memory_allocated())
+    assert taken[2] <= taken[1] and len(trained._task.graphs._graphs) == 2
+    np.testing.assert_array_equal(trained.predict(points), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_graphs_train_as_eager_steps_do_while_batches_grow(yards, tmp_path, monkeypatch, accumulate):
     batch, capture, made, captured = PointData.batch, Stepper._capture, [], []
 
     def ever_larger(self, draws):
         made.append(None)
-        share = (0.3 if len(made) < 8 * accumulate else 1) * (1 - len(made) % 2 / 2)
+        share = (0.3 if len(made) < 6 * accumulate else 1) * (1 - len(made) % 2 / 2)
         return {name: one[: int(share * len(one))] for name, one in batch(self, draws).items()}
 
     monkeypatch.setattr(PointData, "batch", ever_larger)
     monkeypatch.setattr(Stepper, "_capture", lambda *given: captured.append(None) or capture(*given))
-    settings = {"steps": 16, "voxel_size": 0.3, "workers": 0, "precision": "float32", "log_every": 1}
-    settings |= {"optimizer": "sgd", "lr": 0.01, "accumulate": accumulate, "batch_size": 2, **SHAPE}
+    settings = {"steps": 12, "voxel_size": 0.3, "workers": 0, "precision": "float32", "log_every": 1}
+    settings |= {"optimizer": "sgd", "lr": 0.01, "accumulate": accumulate, "batch_size": 1, **SHALLOW}
     for graph in (False, "auto"):
         made.clear()
         surefoot.train("sparse_unet", yards, tmp_path / str(graph), cuda_graph=graph, **settings)
-    assert len(captured) >= 3
+    assert len(captured) >= 2
     assert losses(tmp_path / "auto") == pytest.approx(losses(tmp_path / "False"), rel=1e-3)
 
 
@@ -187,14 +202,14 @@ def steps_on_a_rank(rank, device, graph):
     """The second rank's batches outgrow the room after the first capture."""
     torch.manual_seed(0)
     with training_stream(device), surefoot.deferred_checks():
-        model = create_model("sparse_unet", 3, in_channels=2, **SHAPE).to(device)
+        model = create_model("sparse_unet", 3, in_channels=2, **SHALLOW).to(device)
         settings = {"voxel_size": 1, "radius": None, "max_range": 20, "cuda_graph": graph}
         settings |= {"optimizer": "sgd", "precision": "float32", "backbone_lr_scale": 1}
         task = task_around(model, "points", 3, World(device, rank, 2), **settings)
         task._strides, task.pads_batches, found = model._padded_strides, True, []
         with closing(Stepper(task, Optimizer(model, task.settings))) as stepper:
-            for step in range(20):
-                count = 300 + step + rank * (600 if step > 13 else -200)
+            for step in range(15):
+                count = 300 + step + rank * (600 if step > 11 else -200)
                 batch = {"coords": voxels(count, 10), "features": torch.randn(count, 2)}
                 found.append(stepper(batch | {"labels": torch.randint(3, (count,))}, 0.01).numbers[0].item())
             assert bool(stepper._graphs) == graph

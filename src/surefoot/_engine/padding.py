@@ -14,8 +14,8 @@ REAL = (
     "real_"  # Before a tensor's name, this names the `(1,)` int32 that counts its rows without the padding.
 )
 
-_HEADROOM = 1.12
-_FRACTIONS = [0.84**step for step in reversed(range(8))]
+_HEADROOM = 1.06
+_FRACTIONS = [0.9**step for step in reversed(range(12))]
 _ROWS = 128
 
 

@@ -38,7 +38,7 @@ def sparse_conv(
         plan, mirrored = kernel_map.plan(transposed)
         written = kernel_map.fine if transposed else kernel_map.coarse
         way = plan.rows, plan.offsets, written.coords.shape[0], mirrored
-        return _sparse_conv_norm(features, weight, *way, *epilogue, written.real, written.likely_rows)
+        return _sparse_conv_norm(features, weight, *way, *epilogue, written.real)
     if torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad):
         # torch.compile cannot fill a cache from inside an autograd function.
         kernel_map.plan(transposed)
@@ -74,7 +74,7 @@ def _sparse_conv(
 @operator(fake=_empty_output)
 def _sparse_conv_norm(
     features: Tensor, weight: Tensor, rows: Tensor, offsets: Tensor, count: int, mirrored: bool,
-    norm: Sequence[Tensor], eps: float, residual: Tensor | None, real: Tensor | None, likely_rows: int,
+    norm: Sequence[Tensor], eps: float, residual: Tensor | None, real: Tensor | None,
 ) -> Tensor:  # fmt: skip
     if count == 0:
         return features.new_empty((0, weight.shape[2]))
@@ -83,9 +83,7 @@ def _sparse_conv_norm(
         Epilogue([one.contiguous() for one in norm], eps, residual),
         kernels(__name__, features),
     )
-    return backend.convolve(
-        *_dense(features, weight), rows, offsets, count, mirrored, epilogue, real, likely_rows
-    )
+    return backend.convolve(*_dense(features, weight), rows, offsets, count, mirrored, epilogue, real)
 
 
 def _dense(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -53,7 +53,7 @@ def write_pairs(plan: Plan, pairs: Pairs) -> None:
 
 def convolve(
     features: Tensor, weight: Tensor, rows: Tensor, _offsets: Tensor, count: int, mirrored: bool,
-    epilogue: Epilogue | None = None, *_padding: object,
+    epilogue: Epilogue | None = None, _real: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     real, volume = arithmetic_dtype(features), weight.shape[0]
     pairs = Pairs(rows.new_empty((2, volume * count)), rows.new_empty(volume + 1, dtype=torch.int64))

@@ -39,10 +39,10 @@ def _blocks(inputs: int, outputs: int, element_bytes: int) -> _Blocks:
     if element_bytes > 2:
         return _Blocks(64, 64, 128 // element_bytes, 3, 4, 528)
     if inputs > 64 and outputs > 64:
-        return _Blocks(128, 128, 64, 5, 4, 132)
+        return _Blocks(128, 128, 64, 5, 4, 264)
     if outputs <= 32:
-        return _Blocks(64, 32, 128, 5, 4, 132)
-    return _Blocks(64, 64, 64, 5, 4, 198)
+        return _Blocks(64, 32, 128, 5, 4, 264)
+    return _Blocks(64, 64, 64, 5, 4, 396)
 
 
 def weight_gradient(
@@ -101,12 +101,14 @@ def _sum_shares(
             for first in tl.range(0, count.to(tl.int32), PAIRS, num_stages=STAGES):
                 pair = first + tl.arange(0, PAIRS)
                 given = pair < count.to(tl.int32)
-                read = tl.load(pairs + read_from + start + pair, given, 0)
-                written = tl.load(pairs + written_from + start + pair, given, 0)
+                # Past the end it repeats the last pair, with features of zero. Masks cost more.
+                pair = tl.minimum(pair, count.to(tl.int32) - 1)
+                read = tl.load(pairs + read_from + start + pair)
+                written = tl.load(pairs + written_from + start + pair)
                 source = features + channel[None, :] + rows_apart(read[:, None], input_groups)
                 values = tl.load(source, given[:, None] & (channel < inputs)[None, :], 0.0)
                 source = gradient + column[None, :] + rows_apart(written[:, None], output_groups)
-                slopes = tl.load(source, given[:, None] & (column < outputs)[None, :], 0.0)
+                slopes = tl.load(source, (column < outputs)[None, :], 0.0)
                 sums = tl.dot(tl.trans(values), slopes, sums, input_precision=PRECISION, out_dtype=sums.dtype)
             target = (
                 slots

@@ -17,13 +17,10 @@ class Index:
     """Distinct coordinates, with their table once it is needed. `checked_for` builds and checks it now.
 
     With `real` they are in the padded form, in which the padding has no neighbours and is nobody's.
-
-    Attributes:
-        likely_rows: A guess at the real ones, by which kernels share out their work.
     """
 
     def __init__(self, coords: Tensor, checked_for: str | None = None, real: Tensor | None = None) -> None:
-        self.coords, self.real, self.likely_rows = coords, real, coords.shape[0]
+        self.coords, self.real = coords, real
         self._table = None if checked_for is None else coord_table(coords, real, checked_for)
 
     @property
@@ -36,9 +33,7 @@ class Index:
         if self.real is None:
             return Index(downsample_coords(self.coords, stride).coords)
         cells, real, *_ = downsample_padded(self.coords, self.real, *stride)
-        coarse = Index(cells, real=real)
-        coarse.likely_rows = self.likely_rows // 2
-        return coarse
+        return Index(cells, real=real)
 
 
 class KernelMap:
