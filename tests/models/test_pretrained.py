@@ -48,6 +48,12 @@ def test_a_file_chooses_and_fills_the_backbone(name, architecture, tmp_path):
     assert_backbone_holds(model, classifier_weights(architecture))
 
 
+def test_a_file_for_the_one_backbone_that_timm_lacks(tmp_path):
+    save_file(create_backbone("resnet18c", dilated=True).state_dict(), tmp_path / "weights")
+    backbone = create_backbone(pretrained=tmp_path / "weights", dilated=True)
+    assert (backbone.name, backbone.pixel_mean) == ("resnet18c", (123.675, 116.28, 103.53))
+
+
 def test_a_wrapped_torch_checkpoint_without_batch_counters(tmp_path):
     weights = classifier_weights("mobilenetv3_large_100")
     saved = {f"module.{key}": value for key, value in weights.items() if "num_batches" not in key}

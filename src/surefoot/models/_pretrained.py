@@ -64,7 +64,8 @@ def note_normalisation(backbone: Any, checkpoint: Checkpoint) -> None:
 
     mean, std = checkpoint.mean, checkpoint.std
     if not (mean and std):
-        usual = timm.get_pretrained_cfg(backbone.name)
+        # resnet18c is not timm's, and ImageNet's statistics are the default ones.
+        usual = timm.get_pretrained_cfg(backbone.name) or timm.models.PretrainedCfg()
         mean, std = usual.mean, usual.std
         others = map(timm.get_pretrained_cfg, timm.list_pretrained(f"{backbone.name}.*"))
         if any((other.mean, other.std) != (mean, std) for other in others):

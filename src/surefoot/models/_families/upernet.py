@@ -100,7 +100,7 @@ class Decoder(nn.Module):
         merged = torch.baddbmm(
             merged.permute(0, 2, 3, 1).flatten(2),
             torch.cat(rows, dim=1).expand(batch, -1, -1),
-            torch.cat(widened, dim=1).reshape(batch, -1, width * channels),
+            torch.cat(widened, dim=1).flatten(3).flatten(1, 2),
         )
         return merged.view(batch, height, width, channels).permute(0, 3, 1, 2)
 

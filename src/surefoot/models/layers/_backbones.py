@@ -1,7 +1,7 @@
 """timm's models as backbones: choosing one, filling it with pretrained weights, and freezing it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from os import PathLike
@@ -204,20 +204,25 @@ class DilatedBackbone(PyramidBackbone):
 
 
 class TiledBackbone(PyramidBackbone):
-    """For a model that takes one size. Images are padded and cut into tiles, whose maps are joined again."""
+    """For a model that takes one size."""
 
     def levels(self, images: Tensor) -> list[Tensor]:
-        (tall, wide), (height, width) = self.body.pretrained_cfg["input_size"][1:], images.shape[2:]
-        rows, columns = (height + tall - 1) // tall, (width + wide - 1) // wide
-        padded = F.pad(images, (0, columns * wide - width, 0, rows * tall - height))
-        tiles = padded.unflatten(3, (columns, wide)).unflatten(2, (rows, tall)).permute(0, 2, 4, 3, 5, 1)
-        levels = []
-        for maps in super().levels(tiles.flatten(0, 2).permute(0, 3, 1, 2)):
-            _, channels, h, w = maps.shape
-            joined = maps.unflatten(0, (-1, rows, columns)).permute(0, 1, 4, 2, 5, 3)
-            joined = joined.reshape(-1, rows * h, columns * w, channels).permute(0, 3, 1, 2)
-            levels.append(joined[:, :, : (height * h + tall - 1) // tall, : (width * w + wide - 1) // wide])
-        return levels
+        return in_tiles(super().levels, images, self.body.pretrained_cfg["input_size"][1:])
+
+
+def in_tiles(network: Callable[[Tensor], list[Tensor]], images: Tensor, tile: Sequence[int]) -> list[Tensor]:
+    """Pad the images, cut them into tiles, and join each of the `(N, C, h, w)` maps of those again."""
+    (tall, wide), (height, width) = tile, images.shape[2:]
+    rows, columns = (height + tall - 1) // tall, (width + wide - 1) // wide
+    padded = F.pad(images, (0, columns * wide - width, 0, rows * tall - height))
+    tiles = padded.unflatten(3, (columns, wide)).unflatten(2, (rows, tall)).permute(0, 2, 4, 3, 5, 1)
+    levels = []
+    for maps in network(tiles.flatten(0, 2).permute(0, 3, 1, 2)):
+        _, channels, h, w = maps.shape
+        joined = maps.unflatten(0, (-1, rows, columns)).permute(0, 1, 4, 2, 5, 3)
+        joined = joined.reshape(-1, rows * h, columns * w, channels).permute(0, 3, 1, 2)
+        levels.append(joined[:, :, : (height * h + tall - 1) // tall, : (width * w + wide - 1) // wide])
+    return levels
 
 
 def _nearest_stage(strides: list[int], wanted: int) -> int:

@@ -7,7 +7,6 @@ from os import PathLike
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.errors import InputError
@@ -20,7 +19,7 @@ from surefoot.models._pretrained import (
     updated_names,
     with_input_channels,
 )
-from surefoot.models.layers._backbones import check_name
+from surefoot.models.layers._backbones import check_name, in_tiles
 from surefoot.models.layers._freezing import parameters_behind
 from surefoot.models.layers._transformer_blocks import can_be_fused, fused_levels
 from surefoot.nn import SyncBatchNorm
@@ -78,15 +77,10 @@ class TransformerBackbone(nn.Module):
         self.is_fused = can_be_fused(body)
 
     def forward(self, images: Tensor) -> Tensor:
-        if not self._tile:
-            return self._joined(images).permute(0, 3, 1, 2)
-        (count, bands, height, width), (tall, wide) = images.shape, self._tile
-        rows, columns = (height + tall - 1) // tall, (width + wide - 1) // wide
-        padded = F.pad(images, (0, columns * wide - width, 0, rows * tall - height))
-        tiles = padded.reshape(count, bands, rows, tall, columns, wide).permute(0, 2, 4, 1, 3, 5)
-        maps = self._joined(tiles.flatten(0, 2)).unflatten(0, (count, rows, columns))
-        whole = maps.transpose(2, 3).flatten(3, 4).flatten(1, 2)
-        return whole[:, : height // self.patch, : width // self.patch].permute(0, 3, 1, 2)
+        def maps(part: Tensor) -> list[Tensor]:
+            return [self._joined(part).permute(0, 3, 1, 2)]
+
+        return (in_tiles(maps, images, self._tile) if self._tile else maps(images))[0]
 
     def _joined(self, images: Tensor) -> Tensor:
         """`(N, h, w, channels)`."""
