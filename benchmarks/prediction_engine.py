@@ -1,7 +1,7 @@
 """That fused layers, half precision and CUDA graphs cost no accuracy, and that odd sizes cost no speed.
 
-    python -m benchmarks.prediction_engine scores fast_scnn CAMVID steps=1500
-    python -m benchmarks.prediction_engine scores oriented_rcnn SSDD steps=1000
+    python -m benchmarks.prediction_engine scores fast_scnn CAMVID steps=800 batch_size=8
+    python -m benchmarks.prediction_engine scores oriented_rcnn SSDD steps=500 pretrained=resnet18.a1_in1k
     python -m benchmarks.prediction_engine sizes fast_scnn CAMVID steps=10
 
 The settings are for a short training. In place of them, `--run` names a finished one.
@@ -30,10 +30,11 @@ def scores(run: Path, data: Path) -> None:
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = eager.evaluate(data)
     ours = surefoot.load(run).evaluate(data)
-    table = Table("Model", "Score", "Eager float32", "Default", "Difference")
+    rough = surefoot.load(run, precision="bf16").evaluate(data)
+    table = Table("Model", "Score", "Eager float32", "precision=bf16", "Default", "Difference")
     for name in (name for name, value in exact.items() if isinstance(value, float)):
         difference = ours[name] - exact[name]
-        cells = (f"{exact[name]:.2f}", f"{ours[name]:.2f}", f"{difference:+.2f}")
+        cells = (*(f"{one[name]:.2f}" for one in (exact, rough, ours)), f"{difference:+.2f}")
         table.add(f"`{eager.name}`", name, *cells, met=abs(difference) <= _MOST_LOSS)
     table.finish()
 

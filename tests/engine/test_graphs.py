@@ -12,6 +12,7 @@ from torch import nn
 import surefoot
 from surefoot import InputError, ops
 from surefoot._demo.segmentation import generate_streets
+from surefoot._engine import network
 from surefoot._engine.graphs import Graphs, bucket
 from surefoot._runtime.hoisting import hoisted
 
@@ -209,6 +210,17 @@ def test_images_that_are_sent_ahead_give_the_same_labels(run, settings):
 def test_validation_sees_the_latest_weights(run):
     folder, scores = run
     assert surefoot.load(folder / "run", cuda_graph=False).evaluate()["miou"] == scores["miou"]
+
+
+@gpu
+def test_a_twin_is_whole_before_another_stream_reads_it(run, monkeypatch):
+    (image,), rewritten = images((96, 128)), network._rewritten
+    expected = surefoot.load(run[0] / "run").predict(image)
+    trained = surefoot.load(run[0] / "run")
+    monkeypatch.setattr(network, "_rewritten", lambda *given: torch.cuda._sleep(10**9) or rewritten(*given))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        trained._task.network(torch.zeros(1, 3, 64, 64, device=CUDA))
+    np.testing.assert_equal(trained.predict(image), expected)
 
 
 @gpu

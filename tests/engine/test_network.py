@@ -196,6 +196,21 @@ def test_a_layer_that_is_replaced_between_validations_is_seen():
             compare(model, network, images)
 
 
+@pytest.mark.parametrize(
+    ("gain", "dtype"), [(1, torch.float16), (1e4, torch.bfloat16), (1e9, torch.bfloat16)]
+)
+def test_float16_stands_in_for_bf16_only_far_from_overflow(gain, dtype, monkeypatch):
+    monkeypatch.setattr(Settings, "arithmetic", lambda *_, **__: "bf16")
+    model = trained_looking(Wired(lambda m, x: m.second(m.other(m.norm(m.conv(x))))))
+    model.norm.weight.data *= gain
+    model.second.weight.data /= gain
+    for precision, expected in {"auto": dtype, "bf16": torch.bfloat16}.items():
+        network = network_of(model, Settings(precision=precision))
+        network.probe = torch.randn(2, 4, 4, 4)
+        assert network(torch.zeros(1, 4, 2, 2)).dtype == expected
+        torch.testing.assert_close(network(network.probe).float(), model(network.probe), rtol=0, atol=0.05)
+
+
 def test_weights_are_cast_once_but_not_where_autocast_is_off():
     def wiring(m, x):
         x = m.norm(m.conv(x))

@@ -98,7 +98,6 @@ class Graphs:
         self._graphs: dict[Hashable, _Captured] = {}
         self._seen: OrderedDict[Hashable, None] = OrderedDict()
         self._credit, self._bytes, self._has_failed = _FIRST_CREDIT, 0, False
-        self._era = 0
         self._stream: torch.cuda.Stream | None = None
 
     @property
@@ -124,7 +123,7 @@ class Graphs:
             capture: False for a call that breaks the rules.
         """
         device, tensors = self._device, [staged(one, self._device) for one in inputs]
-        key, era = None, self._era
+        key = None
         if capture and self.is_on and sum(one.nbytes for one in tensors) <= _MOST_BYTES_IN:
             # A task's own method would keep it, and its GPU memory, alive until the next collection.
             name = WeakMethod(function) if isinstance(function, MethodType) else function
@@ -140,18 +139,16 @@ class Graphs:
         )
         if key:
             with _lock:
-                if era == self._era and self._is_due(key):
+                if self._is_due(key):
                     self._capture(key, call, tensors, hoisted)
         return pending
 
-    @contextmanager
-    def cleared(self) -> Iterator[None]:
-        """Replace the weights in this block. Graphs hold their addresses, so all go, with their memory."""
+    def clear(self) -> None:
+        """Forget the graphs, which hold the addresses of the weights, and give their memory back."""
         with _lock:
             self._drop_graphs()
             self._seen.clear()
-            yield
-            self._credit, self._era = _FIRST_CREDIT, self._era + 1
+            self._credit = _FIRST_CREDIT
 
     def _run(self, call: Callable[..., Any], tensors: Sequence[Tensor], hoisted: Hoisted) -> _Outputs:
         # A caller's own autocast would change the results, and its cache would free what a graph reads.

@@ -32,6 +32,7 @@ from surefoot.nn._sync_batch_norm import _SyncBatchNormAct
 from surefoot.structures import SparseTensor
 
 _KNOWN_CODE = ("surefoot.", "timm.", "torch.nn.")
+_PEAK_IN_FLOAT16 = 2**11  # A thirty-second of what overflows.
 
 
 class Network:
@@ -39,23 +40,30 @@ class Network:
 
     Attributes:
         is_lent: The user holds the model, and may change it in ways that leave no trace. So it runs as it is.
+        is_final: Nothing trains the model, so a twin never needs to be `renewed`.
+        probe: For a task whose scores feel bf16's rounding: an input as harsh as any. If the model's values
+            stay small on it, `precision=auto` means float16, which rounds an eighth as much.
         graphs: Runs functions that call this network, as CUDA graphs if the model is one of our own.
     """
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
         self._model, self._settings, self._device = model, settings, device
         self._lock = threading.Lock()
-        self._twin: nn.Module | None = None
+        self._twin: tuple[nn.Module, bool] | None = None
+        self.probe: Tensor | None = None
         self._is_traceable: bool | None = None
-        self.is_lent = False
+        self.is_lent = self.is_final = False
         own = weakref.proxy(self)
         self.graphs = Graphs(device, lambda: settings.cuda_graph is not False and own.has_twin)
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, trial: Sequence[Any] = (), **options: Any) -> Any:
         """`trial` are cheaper inputs, on which the first call can learn how the model is joined."""
-        with self._settings.autocast(self._device):
-            return self._current(lambda module: module(*(trial or inputs), **options))(*inputs, **options)
+        module, in_float16 = (
+            self._current(trial or inputs, options) if self.has_twin else (self._model, False)
+        )
+        with self._autocast(in_float16):
+            return module(*inputs, **options)
 
     @contextmanager
     def renewed(self) -> Iterator[None]:
@@ -66,9 +74,16 @@ class Network:
         finally:
             self._forget()
 
+    def settle(self) -> None:
+        """Wait for the weights that this stream is making, since other threads may read them on their own."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream(self._device).synchronize()
+
     def _forget(self) -> None:
-        with self.graphs.cleared(), self._lock:
-            self._twin = self._is_traceable = None
+        if self.is_final:
+            return
+        self.graphs.clear()
+        self._twin = self._is_traceable = None
 
     @property
     def has_twin(self) -> bool:
@@ -76,14 +91,32 @@ class Network:
             is_traceable = self._is_traceable = _is_traceable(self._model)
         return is_traceable and not self.is_lent
 
-    def _current(self, try_out: Callable[[nn.Module], Any]) -> nn.Module:
-        if not self.has_twin:
-            return self._model
+    def _autocast(self, in_float16: bool) -> torch.autocast:
+        kind = self._device.type
+        return torch.autocast(kind, torch.float16) if in_float16 else self._settings.autocast(self._device)
+
+    def _current(self, trial: Sequence[Any], options: dict[str, Any]) -> tuple[nn.Module, bool]:
+        """The twin, and whether it takes float16 in place of bf16."""
+
+        def traced(inputs: Sequence[Any], in_float16: bool) -> tuple[_Plan, float]:
+            with self._autocast(in_float16):
+                return _trace(_twin_of(self._model), lambda module: module(*inputs, **options))
+
         with self._lock:
             if (twin := self._twin) is None:
-                plan = _trace(_twin_of(self._model), try_out)
+                settings, in_float16 = self._settings, False
+                is_open = (
+                    settings.precision == "auto"
+                    and settings.arithmetic(self._device, training=False) == "bf16"
+                )
+                if is_open and self.probe is not None:
+                    plan, peak = traced([self.probe], True)
+                    in_float16 = peak < _PEAK_IN_FLOAT16
+                if not in_float16:
+                    plan, _ = traced(trial, False)
                 with torch.autocast(self._device.type, enabled=False):
-                    twin = self._twin = _rewritten(_twin_of(self._model), plan)
+                    twin = self._twin = _rewritten(_twin_of(self._model), plan), in_float16
+                self.settle()
             return twin
 
 
@@ -190,6 +223,7 @@ class _Trace(TorchFunctionMode):
         self.sources: dict[nn.Module, set[nn.Module | None]] = defaultdict(set)
         self.dtypes: dict[nn.Module, set[torch.dtype | None]] = defaultdict(set)
         self.borrowed: set[nn.Module] = set()
+        self.peaks: list[Tensor] = []
         self.urgent: set[nn.Module] = set()
         self._unended: dict[nn.Module, Any] = {}  # The input of each layer whose output has not been read.
         self._inside: list[nn.Module | None] = [None]
@@ -229,6 +263,7 @@ class _Trace(TorchFunctionMode):
             self.note_read(tensor)
 
     def _leave(self, layer: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        self.peaks += [one.abs().max().float() for one in _tensors_in(output) if one.numel()]
         if _output_axis(layer) is not None:
             (tensor,), kind = _tensors_in(output), layer.weight.device.type
             self.dtypes[layer].add(
@@ -245,8 +280,11 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [one for one in leaves if isinstance(one, Tensor)]
 
 
-def _trace(twin: nn.Module, try_out: Callable[[nn.Module], Any]) -> _Plan:
-    """A norm is folded only if it and its layer serve each other alone. `twin` is left full of hooks."""
+def _trace(twin: nn.Module, try_out: Callable[[nn.Module], Any]) -> tuple[_Plan, float]:
+    """The plan, and the largest value that a layer gave. `twin` is left full of hooks.
+
+    A norm is folded only if it and its layer serve each other alone.
+    """
     names: dict[Any, str] = {
         module: name
         for name, module in twin.named_modules()
@@ -261,7 +299,7 @@ def _trace(twin: nn.Module, try_out: Callable[[nn.Module], Any]) -> _Plan:
         reader, dtype = _only(trace.readers[layer]), _only(trace.dtypes[layer])
         joins = _is_ending(reader) and trace.sources[reader] == {layer} and reader not in trace.borrowed
         plan[names[layer]] = _Step(names[reader] if joins else None, dtype, layer not in trace.urgent)
-    return plan
+    return plan, torch.stack(trace.peaks).max().item() if trace.peaks else 0
 
 
 def _only(values: set[Any]) -> Any:

@@ -30,4 +30,4 @@ def branch(work: Callable[[], Result], start: torch.cuda.Event | None) -> Result
 
 @cache
 def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
-    return torch.cuda.Stream(main.device)
+    return torch.cuda.Stream(main.device, main.priority)  # Not one that another thread may be using.

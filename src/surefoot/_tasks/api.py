@@ -50,7 +50,8 @@ class TrainedModel:
             raise bad_argument("load", "model", type(model).__name__, "the nn.Module that the run trained")
         world = World(choose_device(_word(device)))
         self._task = jobs.load_task(_path("load", "run", run), _plain(settings), world, model)
-        self._task.network.is_lent = model is not None
+        self._task.network.is_lent, self._task.network.is_final = model is not None, True
+        self._task.network.settle()
         self.name: str = self._task.spec.name
         self.task: str = self._task.name
         self.classes: tuple[str, ...] = self._task.classes

@@ -209,8 +209,8 @@ def write_mask(
         mask.putpalette(colours.tobytes())
     else:
         mask = Image.fromarray(values.astype(np.uint16)[labels])
-    with atomic_path(path, durable=False) as scratch:
-        mask.save(scratch, format="PNG", compress_type=zlib.Z_RLE)  # On labels it is faster, and smaller.
+    with atomic_path(path, durable=False) as scratch, scratch.open("wb", buffering=2**16) as file:
+        mask.save(file, format="PNG", compress_type=zlib.Z_RLE)  # On labels it is faster, and smaller.
 
 
 def _check_range(path: Path, kind: str, numbers: np.ndarray, highest: int) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.task import Fit, Legend, Writer
-from surefoot._engine.transfers import staging
+from surefoot._engine.transfers import staging, upload
 from surefoot._engine.user_code import Source
 from surefoot._tasks.detection import Detection, above
 from surefoot._tasks.drawing import draw_boxes, side_by_side
@@ -186,6 +186,12 @@ class RotatedDetection(ImageTask, Detection):
                 statistics[name] = np.concatenate([getattr(sample, name) for sample in source.samples])
         settings = replace(settings, resize=resize, crop=settings.crop or crop)
         return Fit(settings, description, options, statistics, warnings)
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.bands.is_rgb:  # Other values have no bounds.
+            speckles = np.random.default_rng(0).integers(2, size=(1, 32, 32, 3), dtype=np.uint8) * 255
+            self.network.probe = self.normalize(upload(speckles.repeat(4, 1).repeat(4, 2), self.device))
 
     def training_data(self, source: Source) -> TrainingData:
         self.world.together(lambda: source.use_cache(self.settings.cache("decoded"), self.terminal))

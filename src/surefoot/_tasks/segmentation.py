@@ -43,7 +43,6 @@ from surefoot.models._spec import ModelSpec
 from surefoot.ops._segmentation.loss import loss_with_stats
 
 PIXELS_A_BATCH = 2**21
-_PIXELS_IN_ONE_PASS = 2**23
 MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in memory, so it is slid over.
 
 _AUXILIARY_WEIGHT = 0.4
@@ -232,7 +231,7 @@ class Segmentation(ImageTask):
 
     def sent_ahead(self, loaded: Any) -> Any:
         if self.graphs.is_on and isinstance(loaded, Sample) and loaded.image.nbytes in _BYTES_SENT_AHEAD:
-            return loaded._with(_sent=[send_ahead(loaded.image, self.device)])
+            return loaded._with(sent=[send_ahead(loaded.image, self.device)])
         return loaded
 
     def pixels(self, sample: Sample) -> int:
@@ -242,13 +241,7 @@ class Segmentation(ImageTask):
         if isinstance(loaded, _Unread):
             return None, 1.0
         size = loaded.image.shape[:2]
-        most = _PIXELS_IN_ONE_PASS if self._is_one_pass(size) else PIXELS_A_BATCH
-        return size, max(math.prod(size), math.prod(self.settings.input_size(*size))) / most
-
-    def _is_one_pass(self, size: tuple[int, int]) -> bool:
-        """Whether one of our own models sees such an image whole, and once, on a GPU."""
-        is_ours = self.device.type == "cuda" and self.network.has_twin
-        return is_ours and self._plan(*size)[0].inference == "whole" and not self.settings.has_tta
+        return size, max(math.prod(size), math.prod(self.settings.input_size(*size))) / PIXELS_A_BATCH
 
     def predict_batch(self, batch: Sequence[Sample], probabilities: bool = False) -> list[Any]:
         """Each image's `(H, W)` classes, or those `WithProbabilities` of `(classes, H, W)`."""
@@ -268,11 +261,11 @@ class Segmentation(ImageTask):
         return list(map(WithProbabilities, labels, soft)) if probabilities else labels
 
     def start_batch(self, batch: Sequence[Any], probabilities: bool) -> Callable[[], list[Any]] | None:
-        if probabilities or isinstance(batch[0], _Unread):
+        if probabilities or not self.graphs.is_on or isinstance(batch[0], _Unread):
             return None
-        if not self._is_one_pass((first := batch[0].image).shape[:2]) or first.size > _MOST_VALUES_IN_FLIGHT:
+        settings, size = self._plan(*(first := batch[0].image).shape[:2])
+        if settings.inference != "whole" or settings.has_tta or first.size > _MOST_VALUES_IN_FLIGHT:
             return None
-        size = self.settings.input_size(*first.shape[:2])
         pending = self.graphs.submit(self._whole_labels, _images_of(batch), size=size)
         dtype = np.min_scalar_type(len(self.classes))
         return lambda: list(pending.result().numpy().astype(dtype, copy=False))
@@ -437,7 +430,7 @@ def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: 
 
 def _images_of(batch: Sequence[Any]) -> list[Any]:
     """On the device if all were sent ahead. Samples give those up, as they may wait long to be written."""
-    sent = [sample._sent.pop() for sample in batch if getattr(sample, "_sent", None)]
+    sent = [sample.sent.pop() for sample in batch if getattr(sample, "sent", None)]
     return sent if len(sent) == len(batch) else [sample.image for sample in batch]
 
 

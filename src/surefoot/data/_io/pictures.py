@@ -19,6 +19,7 @@ IMAGE_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif
 MAX_PIXELS = 2**30
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
+_HEADER_BYTES = 2**15
 _JPEG_END = b"\xff\xd9"
 _REPLACE = "Copy or download it again, or remove it."
 
@@ -67,7 +68,7 @@ if hasattr(os, "register_at_fork"):
 def open_image(path: Path) -> Iterator[OpenImage]:
     """Open a picture. Failures to decode it within the block become an `InputError` that names it."""
     with reading(path):
-        file = Path(path).open("rb")  # noqa: SIM115
+        file = Path(path).open("rb", buffering=_HEADER_BYTES)  # noqa: SIM115
     start = b""
     try:
         with file, ExitStack() as lifting:

@@ -61,7 +61,7 @@ def convolve(
 
 def _depthwise_tile(stride: int) -> tuple[int, int, int, int]:
     """Rows, pixels in each, channels and warps."""
-    return 4 if stride == 1 else 1, 32, 32, 4
+    return (4, 32, 32, 4) if stride == 1 else (1, 64, 32, 4)
 
 
 def _dense_tile(channels: int, depth: int, side: int) -> tuple[int, int, int, int]:
