@@ -123,8 +123,8 @@ def test_the_default_ignore_index_warns_when_it_hides_a_class(op):
 @pytest.mark.parametrize(
     ("shape", "size", "channels_last"),
     [
-        ((2, 150, 32, 32), (256, 256), False),
-        ((2, 70, 97, 131), (193, 263), True),
+        ((1, 150, 18, 18), (144, 144), False),
+        ((2, 70, 37, 71), (73, 143), True),
         ((3, 11, 88, 120), (88, 120), True),
     ],
 )

@@ -62,8 +62,9 @@ def segmentation_loss(
     divisor = weight[labels][hard].sum().item()
     total = (strength * smoothed)[hard].sum() * (1 / divisor if divisor else 0)
 
+    columns = list(zip(probabilities.T, own.T, strict=True))
     for c in (present := labels.unique()).tolist():
-        p, t = probabilities[:, c], own[:, c]
+        p, t = columns[c]
         for scale, alpha, beta in ((terms.dice, 0.5, 0.5), (terms.tversky, tversky_alpha, tversky_beta)):
             index = p @ t / (p @ t + alpha * p @ (1 - t) + beta * (1 - p) @ t)
             total = total + scale * (1 - index) * weight[c] / (weight.sum().item() or 1)
