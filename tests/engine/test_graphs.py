@@ -84,6 +84,19 @@ def test_memory_stays_bounded_while_shapes_come_and_go(graphs):
 
 
 @gpu
+def test_graphs_give_way_to_a_call_that_runs_out_of_memory(graphs):
+    def greedy(x):
+        if hungry.calls == 1:
+            raise torch.OutOfMemoryError
+        return x
+
+    doubled, hungry = Counted(), Counted(greedy)
+    for function in (doubled, doubled, doubled, hungry, doubled):
+        graphs(function, np.ones(1))
+    assert (hungry.calls, doubled.captures) == (2, 2)
+
+
+@gpu
 def test_a_bad_value_in_a_replay_is_named_and_then_forgotten(graphs):
     loss, logits = Counted(ops.resize_cross_entropy), torch.zeros(1, 3, 1, 1)
     for _ in range(3):

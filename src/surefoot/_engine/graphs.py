@@ -131,12 +131,10 @@ class Graphs:
             with _lock:
                 if captured := self._graphs.get(key):
                     return self._replay(captured, tensors, start_download if to_host else Tensor.clone)
-        tensors = [one.to(device, non_blocking=True) for one in tensors]
         # Before a capture too: it compiles kernels, and makes this thread's handles and plans.
         call, hoisted = partial(function, **constants), Hoisted()
-        pending = Pending(
-            self._run(call, tensors, hoisted), start_download if to_host else Tensor.detach, device
-        )
+        copy = start_download if to_host else Tensor.detach
+        pending = Pending(self._run_eagerly(call, tensors, hoisted), copy, device)
         if key:
             with _lock:
                 if self._is_due(key):
@@ -157,6 +155,15 @@ class Graphs:
             leaves, layout = tree_flatten(call(*tensors))
         records = [page.records[: len(page.explanations)] for page in pages]
         return _Outputs(leaves, layout, records, [page.explanations for page in pages])
+
+    def _run_eagerly(self, call: Callable[..., Any], tensors: Sequence[Tensor], hoisted: Hoisted) -> _Outputs:
+        tensors = [one.to(self._device, non_blocking=True) for one in tensors]
+        if self._graphs:
+            with suppress(torch.OutOfMemoryError):
+                return self._run(call, tensors, hoisted)
+            with _lock:  # torch cannot take back what their pool holds.
+                self._drop_graphs()
+        return self._run(call, tensors, hoisted)
 
     def _take_turn(self) -> None:
         stream = torch.cuda.current_stream(self._device)
@@ -179,7 +186,7 @@ class Graphs:
         self._seen.move_to_end(key)
         if len(self._seen) > _MOST_SHAPES_REMEMBERED:
             self._seen.popitem(last=False)
-        if not recurs or key in self._graphs or self._credit < 1 or self._has_failed:
+        if not recurs or key in self._graphs or self._credit < 1 or not self.is_on:
             return False
         self._credit -= 1
         return True
@@ -196,7 +203,7 @@ class Graphs:
         graph, before = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(device)
         try:
             with torch.inference_mode(False):
-                inputs = [torch.empty_like(one) for one in tensors]
+                inputs = [torch.empty_like(one, device=device) for one in tensors]
                 with _capturing(graph, pool, self._stream):
                     outputs = self._run(call, inputs, hoisted)
         except torch.OutOfMemoryError:  # The eager call fitted, and so will the next.

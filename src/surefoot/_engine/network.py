@@ -74,6 +74,11 @@ class Network:
         finally:
             self._forget()
 
+    def lend(self) -> None:
+        self.is_lent = True
+        self.graphs.clear()
+        self._twin = None
+
     def settle(self) -> None:
         """Wait for the weights that this stream is making, since other threads may read them on their own."""
         if self._device.type == "cuda":

@@ -59,7 +59,7 @@ class TrainedModel:
     @property
     def module(self) -> nn.Module:
         """The network itself, on this model's device. From now on `predict` runs it as it is, unfolded."""
-        self._task.network.is_lent = True
+        self._task.network.lend()
         return self._task.model
 
     def predict(
