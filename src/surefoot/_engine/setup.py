@@ -314,7 +314,7 @@ def _asked(request: Request, paper: Mapping[str, Any]) -> Settings:
 
 def _paper_recipe(request: Request, dataset: Dataset) -> dict[str, Any]:
     spec, published = request.spec, request.spec.paper_recipes
-    if dataset.format in published:
+    if dataset.format and dataset.format in published:
         return request.task_type.settings_type.named(spec, published[dataset.format])
     others = [name for name in list_models(spec.task) if dataset.format in model_spec(name).paper_recipes]
     hint = "Leave recipe out."
