@@ -287,6 +287,13 @@ def test_a_convolution_takes_other_weights():
     assert torch.equal(internals.convolve_with(layer, images, other.weight, other.bias), other(images))
 
 
+def test_timms_transformer_gives_its_first_blocks_tokens():
+    model, images, seen = pytest.importorskip("timm").create_model("test_vit"), torch.randn(1, 3, 32, 48), []
+    model.blocks[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(images)
+    assert torch.equal(internals.embed_positions(model, model.patch_embed(images)), seen[0])
+
+
 def test_a_child_can_be_replaced_under_each_of_its_names():
     model = nn.Sequential(*[nn.ReLU()] * 2)
     assert list(internals.child_slots(model)) == ["0", "1"]

@@ -358,7 +358,7 @@ def _completed(task: Task, samples: int) -> Settings:
         ):
             task.terminal.warn(advice)
     if settings.layer_decay != 1 and not layer_depths(task.model):
-        task.terminal.warn(f"layer_decay has no effect, as {task.spec.name} has no transformer from timm")
+        task.terminal.warn(f"layer_decay has no effect, as {task.spec.name} has no plain ViT from timm")
     if settings.backbone_lr_scale == "auto":
         scale = task.backbone_lr_scales[bool(settings.pretrained)] if has_backbone else 1.0
         return replace(settings, backbone_lr_scale=scale)

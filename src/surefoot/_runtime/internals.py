@@ -1,4 +1,4 @@
-"""Every private name of torch, torchvision and Triton that Surefoot uses. No other module names one.
+"""Every private name of torch, torchvision, timm and Triton that Surefoot uses. No other module names one.
 
 Any release may change them, so `tests/runtime/test_internals.py` pins what each must do. Those on hot paths
 are bound once, with no wrapper. Importing this imports neither Triton, torchvision nor torch's compiler.
@@ -262,3 +262,8 @@ def stop_workers(batches: Any) -> None:
         # One that is stuck in a read ignores torch's SIGTERM, and Python would wait for it at exit.
         for worker in batches._workers:
             worker.kill()
+
+
+def embed_positions(transformer: Any, patches: Tensor) -> Any:
+    """The tokens that one of timm's ViTs gives its first block. An `Eva` pairs them with its rotary table."""
+    return transformer._pos_embed(patches)

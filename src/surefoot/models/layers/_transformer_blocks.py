@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot._runtime.internals import embed_positions
 from surefoot.ops._layer_norm import add_layer_norm
 
 
@@ -27,7 +28,7 @@ def can_be_fused(body: Any) -> bool:
 def fused_levels(body: Any, images: Tensor, taken: Container[int]) -> list[Tensor]:
     """The patches' `(N, L, C)` tokens after the blocks in `taken`, normalised."""
     patches = body.patch_embed(images)
-    embedded = body._pos_embed(patches)
+    embedded = embed_positions(body, patches)
     tokens, rope = embedded if isinstance(embedded, tuple) else (embedded, None)
     # Under autocast the tokens stay in float32, and each layer gets its input in half precision.
     tokens, ones = body.norm_pre(tokens).to(body.norm.weight.dtype), torch.ones_like(body.norm.weight)

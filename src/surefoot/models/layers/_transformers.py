@@ -77,13 +77,9 @@ class TransformerBackbone(nn.Module):
         self.is_fused = can_be_fused(body)
 
     def forward(self, images: Tensor) -> Tensor:
-        def maps(part: Tensor) -> list[Tensor]:
-            return [self._joined(part).permute(0, 3, 1, 2)]
+        return (in_tiles(self._joined, images, self._tile) if self._tile else self._joined(images))[0]
 
-        return (in_tiles(maps, images, self._tile) if self._tile else maps(images))[0]
-
-    def _joined(self, images: Tensor) -> Tensor:
-        """`(N, h, w, channels)`."""
+    def _joined(self, images: Tensor) -> list[Tensor]:
         if self.is_fused:
             levels = fused_levels(self.body, images, self._taken)
         else:
@@ -92,9 +88,9 @@ class TransformerBackbone(nn.Module):
                 images, indices=self._taken, norm=True, output_fmt=form, intermediates_only=True
             )
         if self._gives_maps:
-            return torch.cat([level.permute(0, 2, 3, 1) for level in levels], dim=3)
+            return [torch.cat(levels, dim=1)]
         grid = (images.shape[2] // self.patch, images.shape[3] // self.patch)
-        return torch.cat(levels, dim=2).unflatten(1, grid)
+        return [torch.cat(levels, dim=2).unflatten(1, grid).permute(0, 3, 1, 2)]
 
 
 def _build(name: str, in_channels: int) -> TransformerBackbone:
