@@ -36,7 +36,9 @@ class Checkpoint(NamedTuple):
 
 
 def hub_architecture(pretrained: str | PathLike) -> str | None:
-    """The architecture in one of timm's names. None for any other source."""
+    """The architecture, if the name alone tells it, as timm's and DINOv2's do."""
+    if size := re.fullmatch(r"facebook/dinov2-(small|base|large|giant)", _repository(pretrained) or ""):
+        return f"vit_{size[1]}_patch14_dinov2"
     name = _timm_name(pretrained)
     return None if name is None else name.partition(".")[0]
 

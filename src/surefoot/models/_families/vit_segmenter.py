@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -50,13 +50,19 @@ class ViTSegmenter(Segmenter):
         super().__init__(
             num_classes, backbone=network.name, stride=stride, freeze=freeze, auxiliary=auxiliary, **bands
         )
-        self.backbone = network.requires_grad_(False) if freeze else network
+        self.backbone = network.requires_grad_(False).eval() if freeze else network
         decoder = Decoder(network.channels, in_channels)
         self.head = Head(
             decoder, WIDTH, network.channels, num_classes, split=num_classes <= _MOST_CLASSES_SPLIT
         )
         self.usual_length = (3, 640) if freeze else (40, 4800)
         self.cpu_advice = "" if freeze else "on a CPU this takes hours. With freeze=true it takes minutes"
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen backbone keeps its batch norms' statistics, if it has any."""
+        super().train(mode)
+        self.backbone.train(mode and not self.options["freeze"])
+        return self
 
     def _features(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         stride = self.options["stride"]
