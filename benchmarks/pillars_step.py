@@ -19,7 +19,7 @@ from benchmarks.measure import Table, measure
 from benchmarks.peers import mmdetection3d
 from benchmarks.trainer import autocast, training
 from benchmarks.voxels import DEVICE, GRID, parsed_arguments
-from surefoot import create_model, deferred_checks
+from surefoot import create_model
 from surefoot._engine.loader import Batch, padded
 from surefoot._engine.stepper import training_stream
 from surefoot.data._registry import open_dataset
@@ -51,11 +51,11 @@ def unpadded(batch: Batch) -> list[Tensor]:
 
 
 def time_ours(model: nn.Module, batch: Batch, precision: str) -> list[float]:
-    """Training, at a rate of 0 to keep the weights; a frame; and a padded frame as a CUDA graph."""
+    """Training, at a rate of 0 to keep the weights; and a frame through the bare module."""
     settings = {"weight_decay": WEIGHT_DECAY, "clip_norm": CLIP_NORM, "precision": precision}
     with training("lidar", model, batch, **settings) as step:
         trained = measure(partial(step, 0.0), warm_up=4)
-    cloud, slots = unpadded(batch)[0][None], batch["points"][:1].clone()
+    cloud = unpadded(batch)[0][None]
 
     def detect(points: Tensor) -> Detections:
         with autocast(precision):
@@ -66,20 +66,8 @@ def time_ours(model: nn.Module, batch: Batch, precision: str) -> list[float]:
 
     model.eval()
     eager = measure(lambda: fetch(detect(cloud)))
-    with deferred_checks():
-        detect(slots)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-            found = detect(slots)
-
-        def replay() -> int:
-            slots.fill_(math.nan)[:, : cloud.shape[1]] = cloud
-            graph.replay()
-            return fetch(found)
-
-        replayed = measure(replay)
-        print(f"Ours in {precision} finds {fetch(detect(cloud))} objects, and {replay()} as a graph")
-    return [cost.milliseconds for cost in (trained, eager, replayed)]
+    print(f"Ours in {precision} finds {fetch(detect(cloud))} objects")
+    return [trained.milliseconds, eager.milliseconds]
 
 
 def time_peer(model: nn.Module, batch: Batch, deterministic: bool) -> list[float]:
@@ -102,7 +90,7 @@ def time_peer(model: nn.Module, batch: Batch, deterministic: bool) -> list[float
     print(f"mmdetection3d finds {detect()} objects")
     detected = measure(detect).milliseconds
     model.train()
-    return [measure(lambda: model.train_step(frames, optimizer), warm_up=2).milliseconds, detected, detected]
+    return [measure(lambda: model.train_step(frames, optimizer), warm_up=2).milliseconds, detected]
 
 
 def main() -> None:
@@ -125,7 +113,7 @@ def main() -> None:
         *("Work", "mmdetection3d, ms", "With its non-deterministic voxelizer, ms"),
         *("Ours in float32, ms", "Ours, ms", "Times faster", "Target"),
     )
-    works = ("Training step", "One frame", "One frame, ours as a CUDA graph")
+    works = ("Training step", "One frame")
     for work, *times in zip(works, *theirs, *ours, strict=True):
         speedup = times[0] / times[-1]
         cells = (f"{value:.1f}" for value in (*times, speedup))

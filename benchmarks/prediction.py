@@ -215,45 +215,51 @@ def main(arguments: argparse.Namespace, folder: Path, processes: ExitStack) -> N
         return processes.enter_context(started(source, __spec__.name, "--serve", side, device, folder, runs))
 
     def prepare(side: str) -> None:
-        for row in (row for row, work in works.items() if side in work.peers):
-            for step in ("load", "warm_up"):
-                ask(peers[side], row, step)
+        for row in (row for row, work in works.items() if side in (OURS, *work.peers)):
+            for step in ("load", "warm_up", *["kernels"] * (side == OURS)):
+                ask(sides[side], row, step)
 
-    ours = {row: worker(OURS) for row in works}  # Each makes the first call of a process.
-    peers = {side: worker(side) for side in {side for work in works.values() for side in work.peers}}
+    sides = {side: worker(side) for side in {OURS, *(side for work in works.values() for side in work.peers)}}
     with ThreadPoolExecutor(8) as pool:
         models = {work.model: work for work in works.values()}
         trainings = pool.map(lambda work: train(arguments, work, runs / work.model), models.values())
         make_inputs(arguments.samples, folder, arguments.images * ("folder" in works))
         list(trainings)
-        ready = pool.map(prepare, peers)
-        list(pool.map(lambda row: ask(ours[row], row, "load"), works))
-        firsts = {}
-        if arguments.first_calls:
-            list(ready)
-            with alone():
-                firsts = {row: ask(ours[row], row, "first") for row in works if row != "folder"}
-        list(pool.map(lambda row: (ask(ours[row], row, "warm_up"), ask(ours[row], row, "kernels")), works))
-        list(ready)
+        fresh = {row: worker(OURS) for row in works if arguments.first_calls and row != "folder"}
+        list(pool.map(prepare, sides))
+        list(pool.map(lambda row: ask(fresh[row], row, "load"), fresh))
 
     table = Table(
-        *("Model", "Input", "Ours, ms", "Kernels, ms", "First call, ms", f"{RELEASE}, ms", f"{YOLO}, ms"),
-        *("Times faster", "Target"),
+        *(
+            "Model",
+            "Input",
+            "Ours, ms",
+            "Kernels, ms",
+            f"{RELEASE}, ms",
+            f"{YOLO}, ms",
+            "Times faster",
+            "Target",
+        ),
         hardware=None if device == "cuda" else f"CPU, {torch.get_num_threads()} threads",
     )
     for row, work in works.items():
         with alone():
-            each, kernels = ask(ours[row], row, "each"), ask(ours[row], row, "kernels")
-            theirs = {side: ask(peers[side], row, "each") for side in work.peers}
+            each, kernels = ask(sides[OURS], row, "each"), ask(sides[OURS], row, "kernels")
+            theirs = {side: ask(sides[side], row, "each") for side in work.peers}
         ratio = theirs[work.peers[0]] / each
         table.add(
             *(f"`{work.model}`", work.title, f"{each:,.2f}", f"{kernels:.2f}" * (device == "cuda")),
-            f"{firsts[row]:,.0f}" if row in firsts else "",
             *(f"{theirs[side]:,.1f}" if side in theirs else "" for side in (RELEASE, YOLO)),
             f"{ratio:.1f} ({work.peers[0]})",
             f"{work.target:g}" * (device == "cuda"),
             met=device != "cuda" or ratio >= work.target,
         )
+    if fresh:  # By now the kernels are in the cache on disk. `first_call` times compiling them.
+        with alone():
+            for row, process in fresh.items():
+                print(
+                    f"The first call of {row} in a process: {ask(process, row, 'first'):,.0f} ms", flush=True
+                )
     table.finish()
 
 

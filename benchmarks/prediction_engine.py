@@ -30,6 +30,8 @@ def scores(run: Path, data: Path) -> None:
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = eager.evaluate(data)
     ours = surefoot.load(run).evaluate(data)
+    first = next(iter(exact))
+    print(f"{first} moves by {ours[first] - exact[first]:+.2f}", flush=True)
     rough = surefoot.load(run, precision="bf16").evaluate(data)
     table = Table("Model", "Score", "Eager float32", "precision=bf16", "Default", "Difference")
     for name in (name for name, value in exact.items() if isinstance(value, float)):
@@ -50,7 +52,7 @@ def sizes(run: Path, data: Path) -> None:
         "Each size 8 times": np.arange(_CALLS) // 8,
         "24 sizes in turn": np.arange(_CALLS) % 24,
     }
-    table = Table("Sizes", "Ours, ms", "Eager, ms", "Compiled", "MB held, early", "MB, after 4 times as many")
+    table = Table("Sizes", "Ours, ms", "Eager, ms", "Compiled", "MB held in two more laps", "In the next two")
 
     def milliseconds(trained: surefoot.TrainedModel, place: int) -> float:
         part, started = image[: all_sizes[place][0], : all_sizes[place][1]].copy(), time.perf_counter()

@@ -114,16 +114,13 @@ class _OurKernel:
     def __init__(self, layer: Any, weight: Tensor, bias: Tensor) -> None:
         self._layer, self._weight, self._bias = copy(layer), weight.detach(), bias.detach().float()
         self._geometry = _geometry(layer)
-        self._copies = layer.out_channels // layer.groups if layer.groups > 1 else 1
 
     def __call__(self, x: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         if isinstance(layer := self._layer, SamePaddedDepthwiseConv):
             from timm.layers import pad_same
 
             x = pad_same(x, layer.kernel_size, layer.stride, layer.dilation)
-        if self._copies > 1:
-            x = x.permute(0, 2, 3, 1)[..., None].expand(-1, -1, -1, -1, self._copies)
-            x = x.flatten(3).permute(0, 3, 1, 2)
+        x = layer.repeated(x) if isinstance(layer, DepthwiseConv) else x
         return fused_conv(x, self._weight, self._bias, residual, self._geometry, activation)
 
 

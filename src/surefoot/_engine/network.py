@@ -25,10 +25,11 @@ from surefoot._engine.graphs import Graphs
 from surefoot._engine.settings import Settings
 from surefoot._runtime.internals import child_slots, has_forward_hooks, tree_leaves
 from surefoot.models._spec import is_built_in
-from surefoot.models.layers._blocks import DepthwiseConv, SamePaddedDepthwiseConv
+from surefoot.models.layers._blocks import DepthwiseConv, SamePaddedDepthwiseConv, StemPool
 from surefoot.models.layers._freezing import FoldedConv, FrozenNorm
 from surefoot.nn import BatchNormAct, SparseConv3d, SyncBatchNorm
 from surefoot.nn._sync_batch_norm import _SyncBatchNormAct
+from surefoot.ops._max_pool import max_pool
 from surefoot.structures import SparseTensor
 
 _KNOWN_CODE = ("surefoot.", "timm.", "torch.nn.")
@@ -338,6 +339,9 @@ def _rewritten(twin: nn.Module, plan: _Plan) -> nn.Module:
         if ending is not None:
             ending.forward = Ending(ending, work)
             ending.fuses = True
+    for pool in modules.values():
+        if type(pool) is StemPool and pool.is_usual and next(twin.parameters()).is_cuda:
+            pool.forward = partial(max_pool, ceil_mode=pool.ceil_mode)  # type: ignore[method-assign]
     return twin
 
 

@@ -183,9 +183,13 @@ class StemPool(nn.MaxPool2d):
     def __init__(self) -> None:
         super().__init__(3, stride=2, padding=1)
 
+    @property
+    def is_usual(self) -> bool:
+        geometry = (self.kernel_size, self.stride, self.padding, self.dilation)
+        return geometry == (3, 2, 1, 1) and not self.return_indices
+
     def forward(self, input: Tensor) -> Any:
-        is_usual = (self.kernel_size, self.stride, self.padding, self.dilation) == (3, 2, 1, 1)
-        if is_usual and not self.return_indices and is_for_kernels(self, input):
+        if self.is_usual and is_for_kernels(self, input):
             return max_pool(input, self.ceil_mode)
         return super().forward(input)
 
