@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -68,7 +68,7 @@ if hasattr(os, "register_at_fork"):
 def open_image(path: Path) -> Iterator[OpenImage]:
     """Open a picture. Failures to decode it within the block become an `InputError` that names it."""
     with reading(path):
-        file = Path(path).open("rb", buffering=_HEADER_BYTES)  # noqa: SIM115
+        file: Any = Path(path).open("rb", buffering=_HEADER_BYTES)  # noqa: SIM115
     start = b""
     try:
         with file, ExitStack() as lifting:
