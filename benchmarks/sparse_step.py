@@ -1,10 +1,11 @@
 """`sparse_unet`'s step inside `surefoot.train`, beside the first release's, each in a process of its own.
 
     git archive 6bba46b src | tar -x -C RELEASE
-    python -m benchmarks.sparse_step SAMPLES --release RELEASE/src
+    python -m benchmarks.sparse_step SAMPLES --release RELEASE/src [--model deepviewagg]
 
 SAMPLES holds semantickitti, which sets the run up, and kitti. A batch is one full scan four times at 5 cm,
 each time rotated and scaled anew, so no two batches have the same number of voxels. They are made beforehand.
+That scan has no images, so `deepviewagg` repeats the run's own first batch, and has no target.
 """
 
 import argparse
@@ -22,7 +23,8 @@ from torch.autograd import DeviceType
 from benchmarks.measure import Table, alone, measure
 from benchmarks.prediction import started
 
-VOXEL, SCANS, BATCHES, CLASSES, TARGET = 0.05, 4, 8, 19, 1.6
+VOXEL, SCANS, BATCHES, CLASSES = 0.05, 4, 8, 19
+TARGETS = {"sparse_unet": 1.6, "deepviewagg": 0}
 
 
 def make_batch(scan: np.ndarray, rng: np.random.Generator) -> dict[str, torch.Tensor]:
@@ -39,10 +41,8 @@ def make_batch(scan: np.ndarray, rng: np.random.Generator) -> dict[str, torch.Te
     return {name: torch.from_numpy(array).pin_memory() for name, array in batch.items()}
 
 
-def costs(step: Callable[[Any], torch.Tensor], samples: Path) -> dict[str, float]:
+def costs(step: Callable[[Any], torch.Tensor], batches: list[Any]) -> dict[str, float]:
     """Of one step. As in the trainer, the host does not wait after each."""
-    scan = np.fromfile(min(samples.glob("kitti/*/velodyne/*.bin")), np.float32).reshape(-1, 4)
-    batches = [make_batch(scan, np.random.default_rng(seed)) for seed in range(BATCHES)]
 
     def steps() -> None:
         for batch in batches:
@@ -58,49 +58,53 @@ def costs(step: Callable[[Any], torch.Tensor], samples: Path) -> dict[str, float
     busy = (ends - np.maximum(starts, np.maximum.accumulate(np.append(0, ends[:-1])))).clip(min=0).sum()
     return {
         "voxels": float(np.mean([len(batch["coords"]) for batch in batches])),
-        "ms": cost.milliseconds / BATCHES,
-        "kernels": busy / 1000 / BATCHES,
+        "ms": cost.milliseconds / len(batches),
+        "kernels": busy / 1000 / len(batches),
         "gigabytes": cost.peak_bytes / 1e9,
         "loss": losses[0].item(),
     }
 
 
-def time_here(samples: Path) -> None:
+def time_here(samples: Path, model: str) -> None:
     """Takes over at the trainer's first step. The rate is 0, which keeps both sides' weights equal."""
     import surefoot
     from surefoot._engine.stepper import Stepper
 
     call = Stepper.__call__
 
-    def take_over(stepper: Stepper, *_: Any, **__: Any) -> Any:
+    def take_over(stepper: Stepper, first: Any, *_: Any, **__: Any) -> Any:
         def step(batch: Any) -> Any:
             values = call(stepper, batch, 0.0)
             return getattr(values, "numbers", values)
 
-        print(json.dumps(costs(step, samples)), flush=True)
+        scan = np.fromfile(min(samples.glob("kitti/*/velodyne/*.bin")), np.float32).reshape(-1, 4)
+        made = (make_batch(scan, np.random.default_rng(seed)) for seed in range(BATCHES))
+        print(json.dumps(costs(step, [first] if "images" in first else list(made))), flush=True)
         raise SystemExit
 
     Stepper.__call__ = take_over  # type: ignore[method-assign, assignment]
     with tempfile.TemporaryDirectory() as run:
-        surefoot.train("sparse_unet", samples / "semantickitti", run, device="cuda", steps=1, workers=0)
+        surefoot.train(model, samples / "semantickitti", run, device="cuda", steps=1, workers=0)
 
 
-def main(samples: Path, release: Path) -> None:
-    processes = [started(source, __spec__.name, "--time", samples) for source in (release, None)]
+def main(samples: Path, release: Path, model: str) -> None:
+    processes = [started(source, __spec__.name, "--time", samples, model) for source in (release, None)]
     theirs, ours = (json.loads(one.communicate()[0].splitlines()[-1]) for one in processes)
-    print(f"{ours['voxels']:,.0f} voxels a batch")
+    print(f"{model}: {ours['voxels']:,.0f} voxels a batch, and {theirs['voxels']:,.0f} in the release")
+    target = TARGETS[model]
     table = Table("Code", "Step, ms", "Kernels, ms", "Memory, GB", "Loss", "Times faster", "Target")
     for name, one in {"6bba46b": theirs, "Ours": ours}.items():
         cells, ratio = (f"{one[key]:.1f}" for key in ("ms", "kernels", "gigabytes")), theirs["ms"] / one["ms"]
-        verdict = (f"{ratio:.2f}", f"{TARGET}") if one is ours else ("", "")
-        table.add(name, *cells, f"{one['loss']:.4f}", *verdict, met=one is theirs or ratio >= TARGET)
+        verdict = (f"{ratio:.2f}", f"{target or ''}") if one is ours else ("", "")
+        table.add(name, *cells, f"{one['loss']:.4f}", *verdict, met=one is theirs or ratio >= target)
     table.finish()
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--time"]:
-        time_here(Path(sys.argv[2]))
+        time_here(Path(sys.argv[2]), sys.argv[3])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("samples", type=Path)
     parser.add_argument("--release", type=Path, required=True, help="The src folder of commit 6bba46b.")
+    parser.add_argument("--model", default="sparse_unet", choices=TARGETS)
     main(**vars(parser.parse_args()))

@@ -66,7 +66,7 @@ class SparseConv3d(nn.Module):
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -bound, bound)
 
-    def forward(self, voxels: SparseTensor, *, _epilogue: Epilogue | None = None) -> SparseTensor:
+    def forward(self, voxels: SparseTensor, *, _epilogue: tuple | None = None) -> SparseTensor:
         if not isinstance(voxels, SparseTensor):
             hint = "Make one with surefoot.structures.SparseTensor(features, coords)."
             raise bad_argument(OP, "the input", type(voxels).__name__, "a SparseTensor", hint)
@@ -78,7 +78,8 @@ class SparseConv3d(nn.Module):
             features = features @ self.weight[0].to(features.dtype)
         else:
             kernel_map = sites.kernel_map(self.kernel_size, self.stride)
-            features = sparse_conv(features, self.weight, kernel_map, self.transposed, _epilogue)
+            epilogue = Epilogue(*_epilogue) if _epilogue else None
+            features = sparse_conv(features, self.weight, kernel_map, self.transposed, epilogue)
         if self.stride != UNIT and not self.transposed:
             levels = (*levels, (sites.coarser(self.stride), self.stride))
         return on_levels(features if self.bias is None else features + self.bias.to(features.dtype), levels)

@@ -11,8 +11,6 @@ from surefoot.models._spec import Count, register_model
 from surefoot.models.layers._conv_norm import fixed_norm
 from surefoot.nn import BatchNormAct, SparseConv3d
 from surefoot.nn._batch_norm_act import norm_act
-from surefoot.ops._coords import Triple
-from surefoot.ops._sparse_conv.plan import Epilogue
 from surefoot.structures import SparseTensor
 
 STEM_WIDTH, WIDTHS, DEPTHS, DECODER_WIDTHS = 128, (32, 64, 128, 256), (2, 3, 4, 6), (128, 128, 96, 96, 96)
@@ -31,7 +29,7 @@ class ConvNormReLU(nn.Module):
         # A norm that has been folded into its convolution has a `forward` of its own.
         may_fuse = type(self.conv) is SparseConv3d and "forward" not in vars(self.norm)
         if may_fuse and (norm := fixed_norm(self.conv, self.norm)):
-            return self.conv(voxels, _epilogue=Epilogue(norm, self.norm.eps, shortcut))
+            return self.conv(voxels, _epilogue=(norm, self.norm.eps, shortcut))
         voxels = self.conv(voxels)
         return voxels.with_features(norm_act(self.norm, voxels.features, "relu", shortcut, voxels._real))
 
@@ -160,7 +158,7 @@ class SparseUNet(VoxelLabeller):
         return self._logits(voxels)
 
     @property
-    def _padded_strides(self) -> list[Triple] | None:
+    def _padded_strides(self) -> list[tuple[int, int, int]] | None:
         """Those from level to level, if it takes the padded form. A layer that a user put in would not."""
         is_own = all(type(one) in _HEED_PADDING for one in self.modules())
         return [(2, 2, 2)] * len(self.encoder) if is_own else None

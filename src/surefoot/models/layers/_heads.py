@@ -184,7 +184,8 @@ class Anchor3DHead(nn.Module):
     def _decoded(self, predictions: Predictions, best: Tensor, threshold: float) -> tuple[Tensor, ...]:
         anchors = self.anchors
         if _pointpillars.serves(predictions.deltas):
-            for name, values, width in zip(Predictions._fields, predictions, ("classes", 7, 2), strict=True):
+            widths = predictions.classes.shape[-1], 7, 2
+            for name, values, width in zip(Predictions._fields, predictions, widths, strict=True):
                 check_tensor("Anchor3DHead", name, values, (len(best), len(anchors), width), FLOATS)
             tables, limits = (
                 (anchors.xs(), anchors.ys(), anchors.kinds()),

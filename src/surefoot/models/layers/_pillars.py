@@ -250,7 +250,7 @@ class SECONDBackbone(nn.Module):
         for stage in self.stages:
             levels.append(maps := stage(maps))
         pairs: list[Any] = list(zip(self.enlargers, levels, strict=True))
-        if _pointpillars.serves(maps) and all(_has_kernel(*pair, levels[0]) for pair in pairs):
+        if _pointpillars.serves(maps) and all(_has_kernel(block, level, levels[0]) for block, level in pairs):
             return _joined(pairs)
         return torch.cat([upsample(level) for upsample, level in pairs], 1)
 
