@@ -40,8 +40,6 @@ def check_kernels(device, point_width=5, channels=6):
     anchors = AnchorGenerator3D([(4, 2, 1.5, -1), (1, 0.5, 2, 0)], (0, -4), 0.5, (3, 5))
     head, best = Anchor3DHead(8, anchors).to(device), torch.randint(60, (2, 40), device=device)
     predictions = Predictions(*(4 * torch.randn(2, 60, width, device=device) for width in (2, 7, 2)))
-    rows, expected = both_ways(lambda: _best(predictions.deltas[..., 0], 9))
-    assert_close(rows, expected.sort().values)
     for values in predictions:
         values[0, best[0, 0]] = math.nan
     found, (boxes, scores, labels, valid) = both_ways(lambda: head._decoded(predictions, best, 0.3))
@@ -57,3 +55,10 @@ def test_interpreted_kernels_match_the_layers(interpreter):
 @pytest.mark.parametrize(("point_width", "channels"), [(3, 70), (4, 64), (5, 6)])
 def test_kernels_match_the_layers(point_width, channels):
     check_kernels("cuda", point_width, channels)
+
+
+@pytest.mark.gpu
+def test_the_best_anchors_are_those_of_topk():
+    logits = torch.randperm(6000, device="cuda").view(2, -1) - 3000.0
+    rows, expected = both_ways(lambda: _best(logits, 90))
+    assert_close(rows, expected.sort().values)
