@@ -195,6 +195,7 @@ def test_results_do_not_depend_on_graphs(run, settings, replays):
 
 
 @gpu
+@pytest.mark.xdist_group("graphs-threads")
 def test_threads_on_their_own_streams_share_models(run, replays):
     given = images(*[(64 + 32 * (n % 3), 128) for n in range(60)])
     eager = surefoot.load(run[0] / "run", cuda_graph=False)
@@ -211,6 +212,7 @@ def test_threads_on_their_own_streams_share_models(run, replays):
 
 @gpu
 @pytest.mark.parametrize("settings", [{}, {"inference": "sliding", "window": (320, 320)}])
+@pytest.mark.xdist_group("graphs-threads")
 def test_images_that_are_sent_ahead_give_the_same_labels(run, settings):
     given = [one.repeat(5, 0).repeat(5, 1) for one in images(*[(128, 128)] * 24)]
     trained = surefoot.load(run[0] / "run", batch_size=1, **settings)
@@ -226,6 +228,7 @@ def test_validation_sees_the_latest_weights(run):
 
 
 @gpu
+@pytest.mark.xdist_group("graphs-threads")
 def test_a_twin_is_whole_before_another_stream_reads_it(run, monkeypatch):
     (image,), rewritten = images((96, 128)), network._rewritten
     expected = surefoot.load(run[0] / "run").predict(image)
@@ -237,6 +240,7 @@ def test_a_twin_is_whole_before_another_stream_reads_it(run, monkeypatch):
 
 
 @gpu
+@pytest.mark.xdist_group("graphs-threads")
 def test_one_thread_predicts_while_another_evaluates(run):
     trained, (image,) = surefoot.load(run[0] / "run"), images((96, 128))
     expected = trained.predict(image)
@@ -266,6 +270,7 @@ def test_a_module_that_is_lent_after_a_capture_is_followed(run):
 
 
 @gpu
+@pytest.mark.xdist_group("graphs-export")
 def test_a_model_on_the_gpu_exports(run, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
