@@ -13,12 +13,12 @@ from timm.models.resnet import Bottleneck
 from torch.testing import assert_close
 
 from surefoot.models._families.lraspp import SkipFusion
-from surefoot.models.layers._blocks import spatial_mean
+from surefoot.models.layers._blocks import ConvNorm, spatial_mean
 from surefoot.models.layers._dilated import LeanBottleneck, LeanInvertedResidual
 from surefoot.models.layers._fusing import fuse_norms
 from surefoot.models.layers._heads import ChannelDropout
 from surefoot.models.layers._necks import GRIDS, PyramidPooling
-from surefoot.nn import SyncBatchNorm
+from surefoot.nn import BatchNormAct, SyncBatchNorm
 
 
 def enlarge(x, like):
@@ -93,6 +93,16 @@ def test_lean_blocks_free_their_wide_maps_and_change_nothing(blocks, autocast, d
     (lean_kept, actual), (plain_kept, expected) = step(lean), step(plain)
     assert all(plain_kept) and not any(lean_kept)
     assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["0.bn", "0.relu", "1.act1"])
+def test_hooks_see_what_they_would_without_fusing(name):
+    blocks = torch.nn.Sequential(ConvNorm(3, 32, 1), LeanBottleneck(32, 8, norm_layer=BatchNormAct))
+    x, seen = torch.randn(2, 3, 4, 4), []
+    expected = blocks(x)
+    blocks.get_submodule(name).register_forward_hook(lambda _, __, output: seen.append(output.min().item()))
+    assert_close(blocks(x), expected)
+    assert len(seen) == 1 and (seen[0] < 0) == (name == "0.bn")
 
 
 def test_channel_dropout_drops_whole_channels_and_keeps_the_mean():

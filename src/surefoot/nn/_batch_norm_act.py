@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surefoot._runtime.internals import is_transforming, jit_trace
+from surefoot._runtime.internals import has_hooks, is_transforming, jit_trace
 from surefoot.nn._sync_batch_norm import SyncBatchNorm
 from surefoot.ops._batch_norm import batch_norm_act, check_activation, check_extras
 
@@ -17,6 +17,9 @@ class BatchNormAct(SyncBatchNorm):
     On a GPU, `(N, C)` rows and channels-last maps take two passes each way, and only the input is kept for
     backward. Results are the same on every run. Other layouts, the CPU, `torch.compile` and exporters get
     torch's own operators.
+
+    It needs no conversion for several ranks. `torch.nn.SyncBatchNorm.convert_sync_batchnorm` would drop its
+    activation.
 
     Args:
         activation: "relu", "relu6", "hardswish", "silu" or None.
@@ -93,11 +96,21 @@ def norm_act(
     Models keep their activations out of their norms, since freezing, folding and torch's own
     `convert_sync_batchnorm` put other layers in a norm's place.
     """
-    if getattr(norm, "fuses", False):
+    if getattr(norm, "fuses", False) and (count is not None or not is_observed(norm)):
         return norm(x, residual, activation=activation, count=count, gate=gate)
     if count is not None and norm.training:
         raise TypeError(f"{type(norm).__name__} cannot leave padding out of a batch; use BatchNormAct")
     return finish(norm(x), activation, residual, gate)
+
+
+def is_observed(*layers: nn.Module) -> bool:
+    """Whether a hook waits for a layer's own output, which fusing would hide.
+
+    Those of the trial that plans prediction do not count. That runs under a torch function mode.
+    """
+    if torch.compiler.is_compiling() or not any(map(has_hooks, layers)):
+        return False
+    return not torch.overrides.has_torch_function(layers)
 
 
 def finish(x: Tensor, activation: str | None, residual: Tensor | None, gate: Tensor | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from surefoot._runtime.hoisting import constant
 from surefoot.models.layers._conv_norm import conv_norm_act, is_for_kernels, kernel_dtype, mix_channels
 from surefoot.nn import BatchNormAct
-from surefoot.nn._batch_norm_act import norm_act
+from surefoot.nn._batch_norm_act import is_observed, norm_act
 from surefoot.ops import depthwise_conv
 from surefoot.ops._max_pool import max_pool
 
@@ -111,10 +111,10 @@ class ConvNorm(nn.Sequential):
 
     def forward(self, input: Tensor, residual: Tensor | None = None, **ending: Any) -> Tensor:
         conv, norm, *rest = self
-        if [*map(type, rest)] in ([], [nn.ReLU]):
+        if [*map(type, rest)] in ([], [nn.ReLU]) and not is_observed(*rest):
             ending |= {"activation": "relu"} if rest else {}
             return conv_norm_act(conv, norm, input, residual=residual, **ending)
-        # The user has changed what follows the norm.
+        # The user has changed or hooked what follows the norm.
         return norm_act(nn.Sequential(*rest), conv_norm_act(conv, norm, input, residual=residual), **ending)
 
 

@@ -4,7 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -123,7 +123,13 @@ def is_for_kernels(layer: nn.Module, x: Tensor) -> bool:
     """Whether `layer` is training on channels-last maps on a GPU, and nothing traces it."""
     if torch.compiler.is_compiling() or not (layer.training and x.is_cuda):
         return False
-    return x.ndim == 4 and x.stride(1) == 1 and x.numel() > 0 and not is_watched(x)
+    return x.ndim == 4 and x.stride(1) == 1 and x.numel() > 0 and not is_watched(x) and _is_recent(x.device)
+
+
+@cache
+def _is_recent(device: torch.device) -> bool:
+    """Triton uses no tensor cores before Ampere."""
+    return torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def kernel_dtype(conv: nn.Module, x: Tensor) -> torch.dtype | None:

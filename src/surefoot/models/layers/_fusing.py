@@ -9,6 +9,7 @@ from surefoot._runtime.internals import has_hooks
 from surefoot.models.layers._blocks import StemPool
 from surefoot.models.layers._conv_norm import conv_norm_act, with_shortcut
 from surefoot.nn import BatchNormAct, SyncBatchNorm
+from surefoot.nn._batch_norm_act import is_observed
 from surefoot.nn._sync_batch_norm import _SyncBatchNormAct
 
 _NAMES = {nn.Identity: None, nn.ReLU: "relu", nn.ReLU6: "relu6", nn.Hardswish: "hardswish", nn.SiLU: "silu"}
@@ -50,6 +51,8 @@ def _shortcut(downsample: Any, x: Tensor) -> Tensor:
 
 class FusedBasicBlock(resnet.BasicBlock):
     def forward(self, x: Tensor) -> Tensor:
+        if is_observed(self.act1, self.act2):
+            return super().forward(x)
         inner = conv_norm_act(self.conv1, self.bn1, x, "relu")
         shortcut = _shortcut(self.downsample, x)
         return conv_norm_act(self.conv2, self.bn2, inner, "relu", shortcut)
@@ -59,6 +62,8 @@ class FusedBottleneck(resnet.Bottleneck):
     lean = False
 
     def forward(self, x: Tensor) -> Tensor:
+        if is_observed(self.act1, self.act2, self.act3):
+            return super().forward(x)
         narrow, x = with_shortcut(self.conv1, self.bn1, x, "relu")
         narrow = conv_norm_act(self.conv2, self.bn2, narrow, "relu")
         shortcut = _shortcut(self.downsample, x)

@@ -78,7 +78,7 @@ class RegionProposalNetwork(nn.Module):
         self.axis_aligned, self.nms_threshold, self.beta = axis_aligned, nms_threshold, beta
         self.register_buffer("shapes", anchor_generator.base_anchors())
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
-        self.relu = nn.ReLU()  # As a module, prediction can fuse it into the convolution.
+        self.relu = nn.ReLU(inplace=True)  # As a module, prediction can fuse it into the convolution.
         self.predict = nn.Linear(channels, len(self.shapes) * (1 + coder.size))
         initialise_predictor(self.conv)
         initialise_predictor(self.predict)

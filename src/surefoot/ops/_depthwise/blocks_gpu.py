@@ -46,7 +46,8 @@ def _plan(result: Tensor, key: tuple[int, int, bool], dilation: int, lead: int) 
     vector = gcd(channels, vector, 16 // result.element_size())
     run = 16 if channels <= 16 else _RUN
     down, across = (
-        blocks(side + lead, each * dilation) * dilation for side, each in ((height, rows), (width, columns))
+        min(blocks(side, each * dilation) * dilation, side)
+        for side, each in ((height + lead, rows), (width + lead, columns))
     )
     slots, runs = 32 * _WARPS * vector // run, blocks(channels, run)
     sets = blocks(images * down * across, slots)

@@ -135,7 +135,7 @@ def launch(
 
 
 def weight_gradients(gradient: Tensor, features: Tensor, groups: int, has_bias: bool) -> Tensor:
-    if groups == 1 and not has_bias and is_heavy(features, gradient.shape[1]):
+    if groups == 1 and not has_bias and is_heavy(features, gradient.shape[1]) and not on_rocm():
         return torch.mm(rows(gradient).T, rows(features), out_dtype=torch.float32).view(1, -1)
     sums = products(gradient, features, groups)
     return sums if has_bias else sums[:, : -gradient.shape[1]].contiguous()
