@@ -78,7 +78,7 @@ class RegionProposalNetwork(nn.Module):
         self.axis_aligned, self.nms_threshold, self.beta = axis_aligned, nms_threshold, beta
         self.register_buffer("shapes", anchor_generator.base_anchors())
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
-        self.relu = nn.ReLU(inplace=True)  # As a module, prediction can fuse it into the convolution.
+        self.relu = nn.ReLU()  # Prediction fuses it into the convolution, but only if it is not in place.
         self.predict = nn.Linear(channels, len(self.shapes) * (1 + coder.size))
         initialise_predictor(self.conv)
         initialise_predictor(self.predict)
@@ -158,7 +158,8 @@ class RegionProposalNetwork(nn.Module):
 
     def _predict_everywhere(self, levels: Sequence[Tensor]) -> Tensor:
         """`(B, anchors, 1 + deltas)`, with the logit first."""
-        hidden = (self.relu(self.conv(maps)).permute(0, 2, 3, 1).flatten(1, 2) for maps in levels)
+        relu = torch.relu_ if self.training else self.relu
+        hidden = (relu(self.conv(maps)).permute(0, 2, 3, 1).flatten(1, 2) for maps in levels)
         return self._by_anchor(
             torch.cat([_side_by_side(each, self.predict)[0] for each in hidden], 1)
         ).flatten(1, 2)
