@@ -41,7 +41,7 @@ def test_a_backbone_that_timm_dilates_takes_its_weights_and_icnet_halves_it(tmp_
     weights = timm.create_model("test_resnet").state_dict()
     save_file(weights, file := tmp_path / "weights")
     backbone = create_model("icnet", 3, backbone="test_resnet", pretrained=file).backbone
-    assert all(torch.equal(tensor, weights[key]) for key, tensor in backbone.body.state_dict().items())
+    assert_close(list(backbone.state_dict().values()), [weights[key] for key in weights if "fc." not in key])
     assert [maps.shape[3] for maps in backbone(torch.zeros(2, 3, 64, 64))] == [32, 16, 8, 4, 4]
 
 

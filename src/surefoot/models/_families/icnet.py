@@ -98,8 +98,9 @@ def _halve(x: Tensor) -> Tensor:
     return F.avg_pool2d(x, (min(2, x.shape[2]), min(2, x.shape[3])))
 
 
-def _halve_input(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return _halve(inputs[0]), *inputs[1:]
+class Halve(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return _halve(x)
 
 
 @torch.no_grad()
@@ -113,8 +114,9 @@ def _halve_after(network: Any, stage: int, in_channels: int) -> None:
                 hooks.enter_context(layer.register_forward_pre_hook(lambda *call: calls.append(call)))
         medium = network.eval()(image)[stage]
     readers = [layer for layer, inputs in calls if inputs and inputs[0] is medium]
-    with suppress(IndexError, RuntimeError):
-        readers[0].register_forward_pre_hook(_halve_input)
+    names = {layer: name for name, layer in network.named_modules()}
+    with suppress(AttributeError, IndexError, RuntimeError, TypeError):
+        network.set_submodule(names[readers[0]], nn.Sequential(Halve(), readers[0]).eval())
         if network(image)[-1].shape[3] == medium.shape[3] // 2:
             network.train()
             return
