@@ -151,7 +151,7 @@ def test_padded_prediction_is_that_of_the_host(run, yards, settings, device, mon
     assert plain.module  # Once it is lent, it runs as it is.
     trained._task.labeller.sorts_on_device, plain._task.labeller.sorts_on_device = True, False
     if device.type == "cpu":
-        monkeypatch.setattr(Labeller, "_pads", lambda self, count: count and self._task is trained._task)
+        monkeypatch.setattr(Labeller, "_pads", lambda self, count: count and self is trained._task.labeller)
     points = surefoot.data.open_dataset(yards).split("val")[0].points[::20].copy()
     points[5, 0] = np.nan
     for own in (points, points[:-30], points[9:], points[5:6], points[:0]):  # The third is a replay.

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from surefoot._engine.loader import Batch
 from surefoot._engine.world import World
 
-REAL = (
-    "real_"  # Before a tensor's name, this names the `(1,)` int32 that counts its rows without the padding.
-)
+# Before a tensor's name, this names the `(1,)` int32 that counts its rows without the padding.
+REAL = "real_"
 
 _HEADROOM = 1.06
 _FRACTIONS = [0.9**step for step in reversed(range(12))]

@@ -1,5 +1,6 @@
 """From a cloud to the label of each point: whole on the device, or by the votes of pieces cut on the host."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -62,7 +63,8 @@ class Labeller:
     """Of a `PointSegmentation`. It may be called from any thread."""
 
     def __init__(self, task: Any) -> None:
-        self._task, self._device, self._size = task, task.device, task.settings.voxel_size
+        self._task = weakref.proxy(task)  # A cycle would hold its GPU memory until the next collection.
+        self._device, self._size = task.device, task.settings.voxel_size
         self._voxelizer = Voxelizer(self._size, task.features, task.device)
         self.sorts_on_device = task.device.type == "cuda"
 

@@ -70,9 +70,7 @@ class ScanInputs:
         with naming("predict"):
             table = checked_points(given_array(sample, "points"), sorted(by_width), described)
         if table.dtype == np.float32 and by_width[table.shape[1]] == own == (*AXES, INTENSITY):
-            return self._scan(
-                None, table
-            )  # Columns would give the same, in more time than the network takes.
+            return self._scan(None, table)  # Columns give the same, but take longer than the network.
         cloud = Columns.of_table(table, by_width[table.shape[1]], "predict")
         return self._scan(None, self.reading.points(cloud, "predict"))
 

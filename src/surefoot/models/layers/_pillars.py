@@ -257,9 +257,7 @@ class SECONDBackbone(nn.Module):
 
 def _has_kernel(block: Any, level: Tensor, finest: Tensor) -> bool:
     """Whether a block of the neck is still as it was built, and runs in half precision."""
-    if [type(one) for one in block] != [nn.ConvTranspose2d, BatchNormAct, nn.ReLU] or has_forward_hooks(
-        block
-    ):
+    if [*map(type, block)] != [nn.ConvTranspose2d, BatchNormAct, nn.ReLU] or has_forward_hooks(block):
         return False
     (conv, norm, _), size = block, block[0].stride[0]
     shape = level.shape[1], norm.num_features, size, size
