@@ -185,4 +185,4 @@ def test_cpu_ranks_equal_the_joined_batch():
 
 @pytest.mark.gpu
 def test_gpu_ranks_equal_the_joined_batch_on_nccl_and_gloo():
-    assert run_on_ranks(subgroup_then_world, 2, backend="nccl", device="cuda", timeout=60) == [[], []]
+    assert run_on_ranks(subgroup_then_world, 2, backend="nccl", device="cuda") == [[], []]
