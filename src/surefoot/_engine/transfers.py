@@ -32,7 +32,7 @@ def staging(shape: Sequence[int], dtype: torch.dtype | np.dtype, device: torch.d
     if not isinstance(dtype, torch.dtype):
         dtype = torch.from_numpy(np.empty(0, dtype)).dtype
     is_small = int(np.prod(shape)) * dtype.itemsize <= _MOST_BYTES_PINNED
-    return torch.empty(tuple(shape), dtype=dtype, pin_memory=device.type == "cuda" and is_small)
+    return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=device.type == "cuda" and is_small)
 
 
 def staged(value: Input, device: torch.device) -> Tensor:
