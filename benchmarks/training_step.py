@@ -68,7 +68,7 @@ def surefoot_step(side: str, name: str, classes: int) -> Iterator[Callable[[], T
 
 def kernels_of(step: Callable[[], object]) -> tuple[float, int]:
     """The milliseconds of one step in which any kernel runs, and the number of kernels."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile, alone():
+    with alone(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
         torch.cuda.synchronize()
     events = [one.time_range for one in profile.events() if one.device_type == torch.autograd.DeviceType.CUDA]
