@@ -55,7 +55,7 @@ class Padding:
 
     def _rooms(self, lengths: list[int], whole_room: bool) -> list[int]:
         if self._world.size > 1:
-            dist.all_reduce(longest := torch.tensor(lengths), dist.ReduceOp.MAX)
+            dist.all_reduce(longest := torch.tensor(lengths, device="cpu"), dist.ReduceOp.MAX)
             lengths = longest.tolist()
         most = self._most or [-1] * len(lengths)
         self.has_grown = not _fit(lengths, most)

@@ -118,7 +118,7 @@ class Labeller:
 
     def _by_votes(self, prepared: Any, probabilities: bool) -> Labelled:
         voxels, settings = prepared.voxels, self._task.settings
-        votes = torch.zeros(0, len(self._task.classes))
+        votes = torch.zeros(0, len(self._task.classes), device=self._device)
         if len(voxels):
             centres = voxels.grid(settings.radius * settings.grid) if settings.radius else np.zeros((1, 2))
             votes = self.votes(prepared, centres, settings.radius)
