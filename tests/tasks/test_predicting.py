@@ -100,8 +100,7 @@ def test_a_list_gives_what_its_samples_give_alone(task, stored, device, monkeypa
     alone = [model.predict(sample) for sample in samples]
     network = model._task.network
     if task == "lidar":  # Its samples share a graph, whose replay would not be counted.
-        with network.graphs.cleared():
-            pass
+        network.graphs.clear()
 
     def counting(given, *others, **options):
         sizes.append(1 if task == "points" else len(given))
