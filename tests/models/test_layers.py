@@ -15,7 +15,6 @@ from torch.testing import assert_close
 from surefoot.models._families.lraspp import SkipFusion
 from surefoot.models.layers._blocks import ConvNorm, spatial_mean
 from surefoot.models.layers._dilated import LeanBottleneck, LeanInvertedResidual
-from surefoot.models.layers._fusing import fuse_norms
 from surefoot.models.layers._heads import ChannelDropout
 from surefoot.models.layers._necks import GRIDS, PyramidPooling
 from surefoot.nn import BatchNormAct, SyncBatchNorm
@@ -67,8 +66,7 @@ def bottlenecks():
 def inverted_residuals():
     excite = partial(SqueezeExcite, gate_layer="hard_sigmoid")
     plain = SyncBatchNorm.convert_sync_batchnorm(InvertedResidual(32, 32, exp_ratio=3, se_layer=excite))
-    fuse_norms(lean := copy.deepcopy(plain))
-    return LeanInvertedResidual(lean), plain, ["bn1", "conv_pwl"]
+    return LeanInvertedResidual(copy.deepcopy(plain)), plain, ["bn1", "conv_pwl"]
 
 
 @pytest.mark.parametrize("autocast", [False, True])
