@@ -19,12 +19,12 @@ from surefoot.data._listing import (
 )
 from surefoot.data._registry import register_format
 from surefoot.data._report import Finding
-from surefoot.data._segmentation import MaskScan
 from surefoot.data._segmentation.choosing_labels import listed_or_inferred
 from surefoot.data._segmentation.class_list import find_class_lists, read_class_lists, voc_colour
 from surefoot.data._segmentation.dataset import Pair
 from surefoot.data._segmentation.label_map import BACKGROUND, UNLABELLED, LabelMap, name_key
 from surefoot.data._segmentation.pairing import IMAGE_FOLDERS, IMAGE_PATTERN, MaskFiles
+from surefoot.data._segmentation.scan import MaskScan
 
 _LAYOUT = "JPEGImages/ and SegmentationClass/, with labelmap.txt or class_names.txt"
 _IMAGE_FOLDERS = ("jpegimages", *IMAGE_FOLDERS)

@@ -1,44 +1,34 @@
 """Datasets with a class for every pixel: finding everything wrong with one before training starts."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from operator import attrgetter
 from pathlib import Path
 from statistics import median_low
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from surefoot.data._band_check import bands_in_summary, survey_bands
-from surefoot.data._check import Check, Progress, Scan, Scanner, absent_classes
+from surefoot.data._check import Check, Progress, absent_classes
 from surefoot.data._dataset import Dataset, as_pixels
-from surefoot.data._io.folders import stamp
-from surefoot.data._io.images import ImageFacts, open_image, unpack_colour
-from surefoot.data._io.rasters import is_tiff
-from surefoot.data._io.stored_images import Missing
+from surefoot.data._io.images import ImageFacts, unpack_colour
 from surefoot.data._leaks import Content, find_leaks, image_content, listed_images
 from surefoot.data._report import (
     DatasetReport,
     Finding,
-    Findings,
     first_few,
     fractions,
     shorten,
     split_counts,
 )
-from surefoot.data._samples import Given, digest_of, image_facts, resolved
+from surefoot.data._samples import Given, digest_of, resolved
 from surefoot.data._segmentation.dataset import (
-    CACHE_VERSION,
     NEEDS,
     Pair,
     SegmentationDataset,
-    as_mask,
-    read_mask_file,
     size_error,
 )
 from surefoot.data._segmentation.drawn import DrawnMask, as_blank
@@ -53,9 +43,9 @@ from surefoot.data._segmentation.label_map import (
     plain_label_map,
 )
 from surefoot.data._segmentation.pairing import MaskFiles
+from surefoot.data._segmentation.scan import MASKS, MaskScan, SampleFacts, read_facts, total_pixels
 from surefoot.errors import InputError
 
-_MAX_COLOURS = 4096
 _BLACK_AND_WHITE = (
     "The masks are mostly 0 and 255, so other values probably come from anti-aliasing, resizing or JPEG. "
     "Threshold the masks, or export them again."
@@ -93,29 +83,6 @@ class SegmentationReport(DatasetReport):
         }
 
 
-class SampleFacts(NamedTuple):
-    """What is in an image and its mask. `values`, the `colours` they show as, and `counts` run in parallel.
-
-    They are free of any label map. Class inference and the check therefore share them, and an edited class
-    list takes effect without a file being read again.
-    """
-
-    image_size: list[int]
-    orientation: int
-    mask_size: list[int]
-    is_colour: bool
-    has_palette: bool
-    values: list[int]
-    colours: list[int]
-    counts: list[int]
-    mask_digest: str
-    image_bands: list[Any]  # as the last fields of `ImageFacts`
-    nodata_counts: list[int]  # of `counts`, where the image has no value
-
-
-MaskScan = Scan[Pair, SampleFacts]
-
-
 def check(
     dataset: Dataset, progress: Progress | None = None, *, only: str | None = None
 ) -> SegmentationDataset:
@@ -138,12 +105,12 @@ def check(
         if isinstance(dataset.labels, LabelMap):
             label_map = dataset.labels
         else:  # Classes are inferred from every split.
-            label_map, notes = dataset.labels(lambda: run.scan(_MASKS, labelled))
+            label_map, notes = dataset.labels(lambda: run.scan(MASKS, labelled))
         if bare := [pair for pair in chain.from_iterable(wanted.values()) if pair.is_background]:
             notes = [*notes, _fill_with_background(bare, label_map, dataset._source)]
-            run.scan(_MASKS, bare, ("without masks", *wanted))
+            run.scan(MASKS, bare, ("without masks", *wanted))
     checked = SegmentationDataset(wanted, label_map)._adopt(run.dataset)
-    scan = run.scan(_MASKS, chain.from_iterable(wanted.values()), tuple(wanted) if only else ())
+    scan = run.scan(MASKS, chain.from_iterable(wanted.values()), tuple(wanted) if only else ())
 
     pixels = {split: _count_pixels(label_map, scan, pairs) for split, pairs in wanted.items()}
     class_pixels = {split: tuple(counts[:UNLABELLED]) for split, counts in pixels.items()}
@@ -215,51 +182,10 @@ def _pair_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Pa
     image, mask = (one if isinstance(one, Path) else given.name for one in sources)
     pair = Pair(given.name, image, mask, given)
     if not all(isinstance(one, Path) for one in sources):
-        run.know(pair, _read(pair, *sources))
+        run.know(pair, read_facts(pair, *sources))
     with suppress(InputError):  # `_read` has reported it.
         contents.setdefault(given.split, []).append(image_content(given.name, sources[0]))
     return pair
-
-
-def _read(pair: Pair, pixels: Any, labels: Any) -> SampleFacts | list[Finding]:
-    failures, missing = Findings(), Missing()
-    with failures.catching(pair.image):
-        image = image_facts(pixels() if pair.embedded else pixels, missing)
-    if failures and pair.drawn:
-        return failures
-    with failures.catching(pair.mask):
-        if pair.drawn:
-            mask = pair.drawn.draw(image.size, pair.name)
-        else:
-            mask = read_mask_file(labels) if isinstance(labels, Path) else as_mask(labels)
-        if isinstance(labels, Path) and labels.suffix.lower() != ".npy" and not is_tiff(labels):
-            with open_image(labels) as opened:
-                opened.picture.verify()  # decoding skips PNG checksums, and a flipped bit is another label
-        values, counts = _count(mask.values)
-        if mask.is_colour and len(values) > _MAX_COLOURS:
-            hint = "A mask has one flat colour per class. Are images and masks the right way round?"
-            raise InputError(f"has {len(values)} colours, like a photograph", hint=hint)
-    return failures or SampleFacts(
-        image_size=list(image.size),
-        orientation=image.orientation,
-        mask_size=list(mask.values.shape),
-        is_colour=mask.is_colour,
-        has_palette=mask.palette is not None,
-        values=values.tolist(),
-        colours=mask.colours_of(values).tolist(),
-        counts=counts.tolist(),
-        mask_digest=digest_of(mask.values),
-        image_bands=list(image[2:]),
-        nodata_counts=_count_missing(mask.values, values, missing if mask.values.shape == image.size else []),
-    )
-
-
-def _count(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if values.dtype != np.uint8:
-        return np.unique(values, return_counts=True)
-    histogram = np.array(Image.fromarray(values).histogram())  # bincount would first copy to int64
-    present = np.flatnonzero(histogram)
-    return present, histogram[present]
 
 
 def _classes_on_nodata(
@@ -274,41 +200,8 @@ def _classes_on_nodata(
         yield Finding("warning", dataset._source, problem, hint)
 
 
-def _count_missing(mask: np.ndarray, values: np.ndarray, missing: Missing) -> list[int]:
-    totals = np.zeros(len(values), np.int64)
-    for rows, flags in missing:
-        found, counts = _count(mask[rows][flags][None])
-        totals[np.searchsorted(values, found)] += counts
-    return totals.tolist()
-
-
-class _MaskScanner(Scanner[Pair, SampleFacts]):
-    def key(self, sample: Pair) -> str:
-        """Shapes count, and not their file, whose other images need not be drawn again when it changes."""
-        return (
-            f"{sample.image}\n{stamp(sample.image)}\n{sample.drawn.digest}"
-            if sample.drawn
-            else super().key(sample)
-        )
-
-
-_MASKS = _MaskScanner(
-    f"masks-{CACHE_VERSION}.v4",
-    attrgetter("files"),
-    lambda pair: _read(pair, pair.embedded or pair.image, pair.drawn or pair.mask),
-    SampleFacts,
-)
-
-
 def _keys(label_map: LabelMap, facts: SampleFacts) -> list[int]:
     return facts.colours if label_map.by_colour else facts.values
-
-
-def total_pixels(scan: MaskScan, *, by_colour: bool = False) -> Counter[int]:
-    pixels = Counter[int]()
-    for facts in scan.facts.values():
-        pixels.update(dict(zip(facts.colours if by_colour else facts.values, facts.counts, strict=True)))
-    return pixels
 
 
 def _histograms(label_map: LabelMap, scan: MaskScan, samples: Sequence[Pair]) -> list[Histogram]:

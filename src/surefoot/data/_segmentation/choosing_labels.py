@@ -11,10 +11,10 @@ from surefoot.data._io.folders import comparable, find_file
 from surefoot.data._io.images import MAX_VALUE, pack_colour, unpack_colour
 from surefoot.data._listing import split_folders
 from surefoot.data._report import Finding, raise_for_errors, shorten
-from surefoot.data._segmentation import MaskScan, total_pixels
 from surefoot.data._segmentation.class_list import ListedClass, find_class_lists, read_class_lists
 from surefoot.data._segmentation.foreground import are_grey_levels
 from surefoot.data._segmentation.label_map import UNLABELLED, LabelMap, describe_values, make_palette
+from surefoot.data._segmentation.scan import MaskScan, total_pixels
 from surefoot.errors import InputError
 
 Labels = LabelMap | Callable[[Callable[[], MaskScan]], tuple[LabelMap, list[Finding]]]
