@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from surefoot.errors import InputError
 
 GROUP = "surefoot.plugins"
-TASKS = ("segmentation", "rotated", "lidar", "points")
+TASKS = ("segmentation", "detection", "rotated", "lidar", "points")
 
 
 @cache

@@ -74,13 +74,13 @@ def test_the_check_names_the_tasks_that_a_dataset_suits(tmp_path):
     write(tmp_path / "data.yaml", "train: images/train\nnames: [kite]")
     assert "also suits segmentation" in surefoot("check", tmp_path).succeeded().out
     for flags, tasks in [
-        ([], ["rotated", "segmentation"]),
-        (["--task=segmentation"], ["segmentation", "rotated"]),
+        ([], ["rotated", "segmentation", "detection"]),
+        (["--task=segmentation"], ["segmentation", "detection", "rotated"]),
     ]:
         report = json.loads(surefoot("check", tmp_path, "--json", *flags).succeeded().out)
         assert (report["task"], report["tasks"]) == (tasks[0], tasks)
     surefoot("check", tmp_path, "--task", "rotate").failed("Did you mean 'rotated'")
-    surefoot("check", tmp_path, "--task", "lidar").failed("suits the segmentation or rotated task, and not")
+    surefoot("check", tmp_path, "--task", "lidar").failed("or detection or rotated task, and not")
     surefoot("check", write(tmp_path / "other.yaml", "lr: 1")).failed("does not describe a dataset")
     surefoot("check", tmp_path, "--columns", "x,y,z").failed("images have no columns")
 

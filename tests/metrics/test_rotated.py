@@ -67,6 +67,7 @@ def test_scores_worked_by_hand():
     summary, per_class = rotated_scores([first, second, image([], [])], ["ship", "absent"])
     expected = {
         "map": (3 + 3 / 2) / 11,
+        "ap50": 3 / 8,
         "map_all_point": 3 / 8,
         "ap75": 1 / 4,
         "ap50_95": (4 * 3 / 8 + 6 / 4) / 10,

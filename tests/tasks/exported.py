@@ -53,7 +53,7 @@ def same_detections(expected, found, least=0.9):
     return len(boxes)
 
 
-def same_rotated_boxes(trained, session, sample):
+def same_2d_boxes(trained, session, sample):
     """The first has fewer anchors than proposals, and the last is large enough for more proposals."""
     assert facts(session)["classes"] == list(trained.classes)
     noise = np.random.default_rng(0).integers(0, 32, (1024, 1280, 3), np.uint8)  # No two places are alike.
@@ -74,4 +74,9 @@ def same_3d_boxes(trained, session, sample):
         np.testing.assert_allclose(scores[:1], trained.predict(points).scores[:1], rtol=1e-3)
 
 
-COMPARISONS = {"segmentation": same_masks, "rotated": same_rotated_boxes, "lidar": same_3d_boxes}
+COMPARISONS = {
+    "segmentation": same_masks,
+    "detection": same_2d_boxes,
+    "rotated": same_2d_boxes,
+    "lidar": same_3d_boxes,
+}

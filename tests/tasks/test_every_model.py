@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("no_report")
 # For each task, the dataset's fixture, small samples, and what to predict on.
 TASKS = {
     "segmentation": ("streets", {"crop": 32}, "images/val"),
+    "detection": ("boxed_harbours", {"crop": 64, "score_threshold": 0}, "val/images"),
     "rotated": ("harbours", {"crop": 64, "score_threshold": 0}, "val/images"),
     "lidar": ("scans", {"point_range": lidar.SMALL["point_range"], "score_threshold": 0}, "training"),
     "points": ("yards", {"voxel_size": 0.4}, "clouds/val"),
@@ -78,7 +79,7 @@ def test_a_model_gives_the_same_results_in_onnx_runtime(name, request, tmp_path)
         | SMALL.get(name, {})
     )
     surefoot.train(name, data, tmp_path / "run", device="cpu", **settings)
-    whole = {"tile": None} if task == "rotated" else {}
+    whole = {"tile": None} if task in ("detection", "rotated") else {}
     trained, sample = (
         surefoot.load(tmp_path / "run", device="cpu", **whole),
         open_dataset(data).split("val")[0],

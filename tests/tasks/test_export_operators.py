@@ -15,7 +15,7 @@ from surefoot._tasks.exporting import pixels
 from surefoot._tasks.exporting.script import DOMAIN
 from surefoot._tasks.exporting.substitutes import _halve_with_same_padding
 from surefoot._tasks.exporting.tracing import inlined, trace
-from surefoot._tasks.rotated import _resized
+from surefoot._tasks.image_detection import _resized
 from surefoot.data._bands import Bands
 from surefoot.data._io.images import PAD_COLOUR
 from tests.ops.specs import SPECS

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from surefoot._tasks.drawing import class_colour, draw_boxes
-from surefoot._tasks.rotated import view_corner
+from surefoot._tasks.image_detection import view_corner
 from surefoot.data._rotated.dataset import BoxSample
 
 GREY = np.full((300, 400, 3), 100, np.uint8)

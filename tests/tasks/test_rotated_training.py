@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from surefoot import train
 from surefoot._engine.settings import Settings
 from surefoot._engine.user_code import Source
-from surefoot._tasks import rotated
+from surefoot._tasks import image_detection
 from surefoot._tasks.rotated import RotatedDetection, RotatedSettings
 from surefoot.data import open_dataset
 from surefoot.data._band_check import layouts_of
@@ -51,13 +51,13 @@ def test_a_setting_changes_the_crops(change, harbours):
 
 def test_batches_share_a_shape_and_grow_rather_than_drop_an_object(harbours, monkeypatch):
     def labels(index):
-        data = rotated.RotatedData(Source(dataset, "train"), RotatedSettings(crop=(320, 320)))
+        data = image_detection.BoxData(Source(dataset, "train"), RotatedSettings(crop=(320, 320)))
         return data.batch([(index, np.random.default_rng(0))])["labels"][0]
 
     dataset = open_dataset(harbours)
     samples = dataset.split("train")
     assert len({len(labels(index)) for index in range(4)}) == 1
-    monkeypatch.setattr(rotated, "_MOST_ROWS_UNNEEDED", 1)
+    monkeypatch.setattr(image_detection, "_MOST_ROWS_UNNEEDED", 1)
     for index, sample in enumerate(samples):
         assert labels(index).tolist() == [*sample.labels, *[-1] * (len(labels(index)) - len(sample.labels))]
         assert len(labels(index)).bit_count() == 1
@@ -81,7 +81,7 @@ def test_sizes_follow_the_dataset(size, long_objects, crop, resize):
 
 def test_a_small_dataset_gets_more_epochs_unless_they_are_given(harbours, plain, monkeypatch):
     def settings(crops, **given):
-        monkeypatch.setattr(rotated.RotatedData, "__len__", lambda _: crops)
+        monkeypatch.setattr(image_detection.BoxData, "__len__", lambda _: crops)
         return training_of("oriented_rcnn", harbours, **SMALL, **given).task.settings
 
     assert settings(50).total_steps(50) == 4500
@@ -104,7 +104,7 @@ def test_resuming_ends_on_the_same_weights(model, harbours, tmp_path):
 
 
 def test_scoring_on_the_way_changes_nothing(harbours, plain, tmp_path):
-    assert "step 1/2: val mAP" in train_small(harbours, tmp_path, eval_every=1).succeeded().err
+    assert "step 1/2: val AP50" in train_small(harbours, tmp_path, eval_every=1).succeeded().err
     assert_same_weights(tmp_path, plain)
 
 

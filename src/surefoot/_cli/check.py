@@ -30,7 +30,7 @@ def check(
     task: Annotated[
         str | None,
         typer.Option(
-            help="Which to check it for, if it suits several: segmentation, rotated, lidar or points."
+            help="Which to check it for, if several suit: segmentation, detection, rotated, lidar or points."
         ),
     ] = None,
     columns: Annotated[

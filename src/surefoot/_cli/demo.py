@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from surefoot._cli.runs import Device, print_scores
+from surefoot.errors import _unknown_name
 
 _FOLDERS = ("data", "run", "predictions")
 
@@ -24,7 +25,9 @@ def demo(
     from surefoot._tasks import jobs
     from surefoot.models._spec import model_spec
 
-    plan = DEMOS[jobs.task_named(task).name]
+    if task not in DEMOS:
+        raise _unknown_name("task", task, DEMOS)
+    plan = DEMOS[task]
     settings = {**plan.settings, "steps": plan.steps[choose_device(device).type] if steps is None else steps}
     jobs.check_settings(spec := model_spec(plan.model), settings)
     out = _unused_folder(out or Path("surefoot-demo"))
@@ -38,7 +41,7 @@ def demo(
         predict_files(trained, [data / plan.inputs], predictions).raise_for_failures()
     print(f"Open {run / 'report.html'}, and see the pictures in {predictions / plan.pictures}.")
     print(f"To train on your own data: surefoot train {plan.model} --data FOLDER --out run")
-    if others := [name for name in jobs.TASKS if name != task]:
+    if others := [name for name in DEMOS if name != task]:
         print(f"For another task: surefoot demo {' | '.join(others)}")
 
 

@@ -19,6 +19,20 @@ app = typer.Typer(no_args_is_help=True, help="Score result files as a benchmark'
 
 @app.command()
 @with_user_paths
+def coco(
+    labels: Annotated[Path, Option(help="The COCO file of the ground truth.", show_default=False)],
+    results: Annotated[Path, Option(help="The JSON list of detections.", show_default=False)],
+    max_dets: Annotated[int, Option(min=11, help="How many detections of a class count in an image.")] = 100,
+    json: Json = False,
+) -> None:
+    """Score axis-aligned boxes as pycocotools does: AP50:95, AP50, AP75, and AP and recall by size."""
+    from surefoot._tasks.coco_scores import score_coco
+
+    print_scores(score_coco(labels, results, max_dets, Terminal().warn), json=json)
+
+
+@app.command()
+@with_user_paths
 def dota(
     labels: Labels,
     results: Results,
@@ -33,7 +47,7 @@ def dota(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Score Task1_CLASS.txt files against DOTA labels: mAP (11-point and all-point) and AP50:95."""
+    """Score Task1_CLASS.txt files against DOTA labels: AP50, AP50:95 and DOTA's 11-point mAP."""
     from surefoot._tasks.result_files import score_dota
 
     scores = score_dota(labels, results, images, count_difficult=count_difficult, terminal=Terminal())

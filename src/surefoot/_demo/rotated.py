@@ -53,14 +53,33 @@ _KINDS = (
 
 
 def generate_harbours(
-    folder: Path, *, train: int, val: int, size: tuple[int, int] = (128, 128), seed: int = 0
+    folder: Path,
+    *,
+    train: int,
+    val: int,
+    size: tuple[int, int] = (128, 128),
+    seed: int = 0,
+    axis_aligned: bool = False,
 ) -> None:
-    """Write `images/` of `size` (height, width) and `labelTxt/` for both splits, and `classes.txt`."""
+    """Write `images/` of `size` (height, width) and `labelTxt/` for both splits, and `classes.txt`.
+
+    With `axis_aligned`, YOLO's `labels/` take the place of DOTA's.
+    """
+    labels, line = ("labels", _yolo_line) if axis_aligned else ("labelTxt", _dota_line)
     for split, number, rng in numbered(train, val, seed):
-        image, lines = _Harbour(size, rng).render()
+        image, objects = _Harbour(size, rng).render()
         save(folder / split / "images" / f"{number:04d}.png", image)
-        save(folder / split / "labelTxt" / f"{number:04d}.txt", "".join(lines))
+        save(folder / split / labels / f"{number:04d}.txt", "".join(line(*one, size) for one in objects))
     write_text(folder / "classes.txt", "".join(f"{kind.name}\n" for kind in _KINDS))
+
+
+def _dota_line(kind: _Kind, corners: np.ndarray, size: tuple[int, int]) -> str:
+    return f"{' '.join(f'{value:.1f}' for value in corners.flat)} {kind.name} 0\n"
+
+
+def _yolo_line(kind: _Kind, corners: np.ndarray, size: tuple[int, int]) -> str:
+    box = np.array([corners.mean(0), np.ptp(corners, axis=0)]) / size[::-1]
+    return f"{_KINDS.index(kind)} {' '.join(f'{value:.5f}' for value in box.flat)}\n"
 
 
 class _Harbour:
@@ -71,18 +90,18 @@ class _Harbour:
         self._axes = _axes(rng.uniform(-np.pi, np.pi))  # along the shore, and inland
         self._taken: list[np.ndarray] = []
 
-    def render(self) -> tuple[np.ndarray, list[str]]:
+    def render(self) -> tuple[np.ndarray, list[tuple[_Kind, np.ndarray]]]:
         self._paint_ground()
-        lines = []
+        objects = []
         for _ in range(max(1, self._sides.prod() // _PIXELS_AN_OBJECT)):
             kind = _KINDS[self._rng.integers(len(_KINDS))]
             if (corners := self._place(kind)) is not None:
-                lines.append(f"{' '.join(f'{value:.1f}' for value in corners.flat)} {kind.name} 0\n")
+                objects.append((kind, corners))
         image = cv2.resize(self._canvas, self._sides.tolist(), interpolation=cv2.INTER_AREA)
         patches = self._rng.normal(0, 4, self._sides[::-1] // 16 + 2)
         mottle = cv2.resize(patches, self._sides.tolist(), interpolation=cv2.INTER_CUBIC)[..., None]
         lit = image * self._rng.uniform(0.85, 1.1) + mottle + self._rng.normal(0, 2.5, image.shape)
-        return lit.clip(0, 255).astype(np.uint8), lines
+        return lit.clip(0, 255).astype(np.uint8), objects
 
     def _paint_ground(self) -> None:
         far = float(self._sides.sum())

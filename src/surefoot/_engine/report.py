@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from surefoot._engine.scores import class_metrics, format_score, metric_title
+from surefoot._engine.scores import class_metrics, format_score, metric_title, summary_shown
 from surefoot._files import atomic_path
 from surefoot.metrics import Scores
 
@@ -54,14 +54,18 @@ def write_report(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters.update(
-        metric_title=metric_title, score=format_score, bar_length=_bar_length, class_metrics=class_metrics
+        metric_title=metric_title,
+        score=format_score,
+        bar_length=_bar_length,
+        class_metrics=class_metrics,
+        summary_shown=summary_shown,
     )
     template = resources.files("surefoot._engine").joinpath("report.html.jinja").read_text(encoding="utf-8")
     page = environment.from_string(template).render(
         title=title,
         facts=facts,
         settings={name: _format_setting(value) for name, value in settings.items()},
-        curves=_curves(history),
+        curves=_curves(history, [f"val/{metric}" for metric in (scores._aliases if scores else ())]),
         scores=scores,
         scores_title=scores_title,
         pictures=[(caption, _jpeg_uri(rgb)) for caption, rgb in pictures],
@@ -73,13 +77,13 @@ def write_report(
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _curves(history: Sequence[Mapping[str, float]]) -> list[_Curve]:
+def _curves(history: Sequence[Mapping[str, float]], left_out: Sequence[str]) -> list[_Curve]:
     # Keyed by step, so that steps logged again after a resume replace the earlier ones.
     series: dict[str, dict[float, float]] = defaultdict(dict)
     for row in history:
         step = row["step"]
         for key, value in row.items():
-            if key != "step" and math.isfinite(value):
+            if key not in ("step", *left_out) and math.isfinite(value):
                 series[key][step] = value
     last_step = max((max(points) for points in series.values()), default=0)
     curves = []

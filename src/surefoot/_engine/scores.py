@@ -1,6 +1,7 @@
 """Scores as people read them."""
 
 import math
+import re
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -13,25 +14,28 @@ if TYPE_CHECKING:
     from surefoot.metrics import Scores
 
 _SPELLINGS = {"miou": "mIoU", "iou": "IoU", "map": "mAP", "ap": "AP", "dice": "Dice", "lr": "Learning rate"}
-_SPELLINGS |= {word: word.upper() for word in ("2d", "3d", "bev", "ap25", "ap70")}
+_SPELLINGS |= {word: word.upper() for word in ("2d", "3d", "bev")}
 _MOST_WIDE_TITLES = 4  # More are stacked, to fit 80 columns.
-_TITLES = {
-    "ap75": "AP75",
-    "ap50_95": "AP50:95",
-    "ap_all_point": "AP all-point",
-    "map_all_point": "mAP all-point",
-}
+_TITLES = {"ap50_95": "AP50:95"}
+
+
+def summary_shown(scores: "Scores") -> dict[str, float]:
+    return {metric: value for metric, value in scores.summary.items() if metric not in scores._aliases}
 
 
 def class_metrics(scores: "Scores") -> list[str]:
     """Every metric that any class has, in order of first appearance. Its accuracy is its recall again."""
-    metrics = dict.fromkeys(metric for row in scores.per_class.values() for metric in row)
+    metrics = dict.fromkeys(
+        metric for row in scores.per_class.values() for metric in row if metric not in scores._aliases
+    )
     return [metric for metric in metrics if metric != "accuracy" or "recall" not in metrics]
 
 
 def score_table(scores: "Scores") -> Table:
     """One row per class, with the summary beneath, where it stays on screen after a long list."""
-    summary = [f"{metric_title(key):<20}{format_score(value):>7}" for key, value in scores.summary.items()]
+    summary = [
+        f"{metric_title(key):<20}{format_score(value):>7}" for key, value in summary_shown(scores).items()
+    ]
     caption = Text("\n".join(f"  {line}" for line in summary))
     caption.stylize("bold", 0, len(caption.plain.partition("\n")[0]))
     table = Table(
@@ -56,9 +60,8 @@ def metric_title(key: str) -> str:
     if key in _TITLES:
         return _TITLES[key]
     first, *rest = key.split("_")
-    return " ".join(
-        [_SPELLINGS.get(first, first.capitalize()), *(_SPELLINGS.get(word, word) for word in rest)]
-    )
+    first = first.upper() if re.fullmatch("a[pr][0-9]*", first) else _SPELLINGS.get(first, first.capitalize())
+    return " ".join([first, *(_SPELLINGS.get(word, word) for word in rest)])
 
 
 def format_score(value: float | None) -> str:

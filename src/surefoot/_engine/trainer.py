@@ -377,9 +377,9 @@ class Trainer:
         return scores
 
     def _criterion(self, scores: Scores) -> str:
-        """The headline, unless the best so far were judged by another. Unnamed, that was any mIoU."""
-        earlier = self._best and (self._best.metric or "miou")
-        return earlier if earlier and earlier in scores.summary else scores.headline[0]
+        """The headline, unless the best so far were judged by another. Unnamed, that was mIoU or mAP."""
+        earlier = () if not self._best else [self._best.metric] if self._best.metric else ("miou", "map")
+        return next((name for name in earlier if name in scores.summary), scores.headline[0])
 
     def _keep_if_best(self, scores: Scores) -> None:
         score = scores.summary[metric := self._criterion(scores)]

@@ -5,7 +5,9 @@ from numbers import Integral
 
 import torch
 
-from surefoot.errors import InputError
+from surefoot.errors import InputError, _bad_argument
+
+bad_argument = _bad_argument
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -60,11 +62,6 @@ def check_devices(op: str, **tensors: torch.Tensor | None) -> None:
                 allowed=str(device),
                 hint=f"Move it with {name}.to({first}.device).",
             )
-
-
-def bad_argument(op: str, name: str, value: object, allowed: str, hint: str | None = None) -> InputError:
-    problem = f"{name} is {value}, but must be {allowed}"
-    return InputError(problem, source=op, argument=name, value=value, allowed=allowed, hint=hint)
 
 
 def _fits(actual: Sequence[int], wanted: Sequence[int | str]) -> bool:

@@ -31,7 +31,7 @@ class TrainedModel:
 
     Attributes:
         name: The model's, such as "fast_scnn".
-        task: "segmentation", "rotated", "lidar" or "points".
+        task: "segmentation", "detection", "rotated", "lidar" or "points".
         classes: Their names. Labels are places in this.
         module: The nn.Module with the run's weights, in evaluation mode. Its images are normalised.
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from surefoot._tasks.detection import above
 from surefoot._tasks.drawing import draw_boxes, overlay, write_mask, write_picture
 from surefoot._tasks.large_rasters import Overview, Progress
 from surefoot._tasks.results import EARLIER, ResultWriter, names_detected, names_in
+from surefoot._tasks.tiles import as_rotated
 from surefoot.data import Sample
 from surefoot.data._inputs import Video, VideoFrame, find_images
 from surefoot.data._io.georeference import Georeference, may_hold_sidecars, read_georeference
@@ -24,7 +25,6 @@ from surefoot.data._io.pictures import MAX_PIXELS
 from surefoot.data._io.rasters import is_tiff
 from surefoot.data._io.video import VideoWriter, read_video
 from surefoot.data._report import first_few
-from surefoot.data._rotated.results import write_results
 from surefoot.errors import InputError
 from surefoot.structures import Detections
 
@@ -217,15 +217,33 @@ def labels_of(prediction: Any) -> np.ndarray:
     return prediction.labels if isinstance(prediction, WithProbabilities) else prediction
 
 
-class BoxWriter(ImageWriter, task_name="rotated"):
-    """`Task1_CLASS.txt` and `detections/NAME.json`. On a map, also `detections/NAME.geojson`."""
+class Saved(NamedTuple):
+    """One image's detections. `file` is None for a frame of a video."""
+
+    name: str
+    file: Path | None
+    polygons: np.ndarray
+    scores: np.ndarray
+    labels: np.ndarray
+
+
+class BoxWriter(ImageWriter):
+    """`detections/NAME.json`. On a map, also `detections/NAME.geojson`. A task adds its benchmarks' files."""
+
+    joint_files: ClassVar[str]  # How a warning begins, about those that hold the results of all images.
 
     @classmethod
     def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
         for name in names_detected(out):
             yield from (out / f"detections/{name}.json", *cls.overlays_of(out, name))
         yield from filter(geojson.is_own, (out / "detections").rglob("*.geojson"))
-        yield from out.glob("Task1_*.txt")
+
+    def columns(self, boxes: np.ndarray, polygons: np.ndarray) -> dict[str, np.ndarray]:
+        """What an object's JSON says of its place."""
+        raise NotImplementedError
+
+    def save_joint(self, written: Sequence[Saved]) -> None:
+        raise NotImplementedError
 
     def is_streamed(self, sample: Any) -> bool:
         """Resizing by window samples at other places, which would change an earlier run's boxes."""
@@ -253,42 +271,40 @@ class BoxWriter(ImageWriter, task_name="rotated"):
         polygons, scores, labels = outlines_of(above(found, task.settings.draw_threshold))
         return draw_boxes(overview.pixels, polygons * overview.zoom, labels, task.classes, scores)
 
-    def _save(self, sample: Any, size: tuple[int, int], prediction: Detections) -> Any:
+    def _save(self, sample: Any, size: tuple[int, int], prediction: Detections) -> Saved:
         (height, width), outlines, place = size, outlines_of(prediction), self.place_of(sample)
         path = self.cleared(f"detections/{sample.name}.geojson", geojson.is_own, bool(place))
         if place:
             properties = (one | {"image": sample.name} for one in self.task.objects(prediction))
             if warning := geojson.write_geojson(path, place, outlines[0], properties):
                 self._warnings[warning].append(str(sample.source))
-        boxes = prediction.boxes.double().numpy()
         objects = self.task.objects(
-            prediction,
-            box=np.hstack([boxes[:, :4].round(2), boxes[:, 4:].round(5)]),
-            polygon=outlines[0].reshape(-1, 8).round(2),
+            prediction, **self.columns(prediction.boxes.double().numpy(), outlines[0])
         )
         origin = {"image": str(sample.source)} | (
             {"frame": sample.number} if isinstance(sample, VideoFrame) else {}
         )
         self.save_detections(sample.name, {**origin, "width": width, "height": height, "objects": objects})
-        return sample.name, outlines
+        return Saved(sample.name, None if isinstance(sample, VideoFrame) else sample.source, *outlines)
 
     def picture(self, loaded: Any, prediction: Detections) -> np.ndarray:
         return self.task.picture(loaded.image, prediction, min(max(loaded.image.shape[:2]), _LONGEST_PICTURE))
 
-    def summary(self, written: Sequence[Any]) -> str:
-        """DOTA knows an image by its file's name alone, so folders are kept only if they are needed."""
-        short = {one.name: PurePosixPath(one.name).name for one in self.sources if not isinstance(one, Video)}
-        keys = short if len(set(short.values())) == len(short) else {}
-        write_results(self.out, self.task.classes, {keys.get(name, name): own for name, own in written})
-        earlier = set(names_in(self.out / "detections", ".json")) - {name for name, _ in written}
+    def summary(self, written: Sequence[Saved]) -> str:
+        self.save_joint(written)
+        earlier = set(names_in(self.out / "detections", ".json")) - {one.name for one in written}
         if earlier and self.before.get("weights") == self._identity["weights"]:
             self.task.terminal.warn(
-                f"the Task1 files now list only this call's images, though {self.out / 'detections'} holds "
+                f"{self.joint_files} only this call's images, though {self.out / 'detections'} holds "
                 f"{len(earlier):,} more. Give all the images to one call to score them together."
             )
-        return self.counted(labels for _, (_, _, labels) in written)
+        return self.counted(one.labels for one in written)
 
 
 def outlines_of(found: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`(N, 4, 2)` polygons, scores and labels."""
-    return ops.box_corners(found.boxes.double()).numpy(), found.scores.numpy(), found.labels.numpy()
+    return (
+        ops.box_corners(as_rotated(found.boxes.double())).numpy(),
+        found.scores.numpy(),
+        found.labels.numpy(),
+    )

@@ -28,6 +28,7 @@ from surefoot._engine.user_code import Repeatable
 from surefoot._engine.world import World, join_world
 from surefoot._files import user_path
 from surefoot._stored import Header, Stored, load_json
+from surefoot._tasks.axis_aligned import AxisAlignedDetection
 from surefoot._tasks.lidar import LidarDetection
 from surefoot._tasks.points import PointSegmentation
 from surefoot._tasks.rotated import RotatedDetection
@@ -41,7 +42,8 @@ from surefoot.metrics import Scores
 from surefoot.models._spec import ModelSpec, list_models, model_spec
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Segmentation, RotatedDetection, LidarDetection, PointSegmentation)
+    task.name: task
+    for task in (Segmentation, AxisAlignedDetection, RotatedDetection, LidarDetection, PointSegmentation)
 }
 
 

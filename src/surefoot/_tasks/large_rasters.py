@@ -16,7 +16,7 @@ from surefoot import ops
 from surefoot._tasks.detection import select
 from surefoot._tasks.geotiff import BLOCK, Block
 from surefoot._tasks.inputs import resized
-from surefoot._tasks.tiles import merge_tiles, plan_tiles
+from surefoot._tasks.tiles import as_rotated, merge_tiles, plan_tiles, shift
 from surefoot.data._bands import Windows
 from surefoot.data._check import Progress
 from surefoot.data._io.stored_images import raster_of
@@ -148,7 +148,7 @@ def detect(task: Any, image: Windows, progress: Progress) -> Detections:
     tiling = plan_tiles(height, width, settings.tile, settings.overlap)
     (lefts, tops), (wide, tall) = tiling.starts, tiling.sides
     at_once = max(1, int(_MOST_VALUES * min(factor, 1) ** 2 / (wide * tall * image.shape[2])))
-    nothing = Detections(torch.empty(0, 5), torch.empty(0), torch.empty(0, dtype=torch.int64))
+    nothing = Detections(torch.empty(0, task.box_width), torch.empty(0), torch.empty(0, dtype=torch.int64))
     for top, first in product(tops, range(0, len(lefts), at_once)):
         run = lefts[first : first + at_once]
         y, x = math.floor(top / factor), math.floor(run[0] / factor)
@@ -162,18 +162,16 @@ def detect(task: Any, image: Windows, progress: Progress) -> Detections:
         for start, is_run in zip(starts, has_data, strict=True):
             tiles.append(with_data(next(found), missing, start, factor) if is_run else nothing)
             # What was read begins at a whole pixel of the raster, a little before the tile does.
-            tiles[-1].boxes[:, :2] += torch.tensor([x * factor - run[0], y * factor - top])
+            shift(tiles[-1].boxes, torch.tensor([x * factor - run[0], y * factor - top]))
             progress(len(tiles), len(lefts) * len(tops))
-    merged = merge_tiles(tiles, tiling, settings.nms_threshold)
-    merged.boxes[:, :4] /= factor
-    return merged
+    return task.in_image(merge_tiles(tiles, tiling, settings.nms_threshold), image.shape[:2])
 
 
 def with_data(found: Detections, missing: np.ndarray | None, left: int = 0, factor: float = 1) -> Detections:
     """Without those on nodata. The boxes are measured from `left`, in `missing` resized by `factor`."""
     if missing is None:
         return found
-    polygons = np.add(ops.box_corners(found.boxes).numpy(), (left, 0)) / factor
+    polygons = np.add(ops.box_corners(as_rotated(found.boxes)).numpy(), (left, 0)) / factor
     return select(found, torch.from_numpy(~on_nodata(polygons, missing)))
 
 

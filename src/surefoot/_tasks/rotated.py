@@ -1,374 +1,58 @@
-"""Detection of rotated boxes, in images of any size."""
+"""Detection of rotated boxes, which are scored and written as DOTA's are."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
-from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, ClassVar
 
-import cv2
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from surefoot._engine.loader import Batch, Draw, TrainingData, padded
-from surefoot._engine.settings import Settings, setting
-from surefoot._engine.task import Fit, Legend, Writer
-from surefoot._engine.transfers import staging, upload
-from surefoot._engine.user_code import Source
-from surefoot._tasks.detection import Detection, above
-from surefoot._tasks.drawing import draw_boxes, side_by_side
-from surefoot._tasks.image_bands import (
-    ImageSettings,
-    band_facts,
-    fit_bands,
-)
-from surefoot._tasks.image_results import BoxWriter, outlines_of
-from surefoot._tasks.image_task import ImageTask
-from surefoot._tasks.inputs import corner_of, given_image, pixels_in
-from surefoot._tasks.large_rasters import detect, is_scored_by_window, with_data
-from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
-from surefoot.data import Sample
-from surefoot.data._bands import Bands, Windows, resized
-from surefoot.data._rotated.dataset import BoxSample, on_nodata
-from surefoot.data.transforms._basic import jitter_bands, jitter_colours
-from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
+from surefoot._engine.settings import setting
+from surefoot._engine.task import Writer
+from surefoot._tasks.image_detection import LEAST_SIDE, BoxSettings, ImageDetection, contract_of
+from surefoot._tasks.image_results import BoxWriter, Saved
+from surefoot.data._inputs import Video
+from surefoot.data._rotated.results import write_results
 from surefoot.metrics import DotaAP, Metric
-from surefoot.models._spec import ModelSpec
-from surefoot.structures import Detections
-
-_STRIDE = 32
-_LARGEST_DEFAULT_CROP = 1024
-_LONGEST_OBJECT = 512  # Half of a tile.
-_MOST_ROWS_UNNEEDED = 1024  # Padding costs next to nothing, while each new shape costs a CUDA graph.
-_PIXELS_A_BATCH = {"cuda": 2**22, "cpu": 2**20}
-_PANEL_SIDES = (480, 800)
-_LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects to specks.
 
 
 @dataclass(frozen=True)
-class RotatedSettings(ImageSettings):
+class RotatedSettings(BoxSettings):
     """docs/rotated.md says what each means."""
 
-    ALIASES: ClassVar = {**Settings.ALIASES, "turn": "rotate90", "rotate": "rotate_probability"}
-    NEUTRAL_OPTIONS: ClassVar = {"backbone": None}
-    NO_AUGMENTATION: ClassVar = {
-        "scale": (1, 1),
-        "flip": False,
-        "rotate90": False,
-        "rotate_probability": 0,
-        "colour_jitter": 0,
-    }
+    ALIASES: ClassVar = {**BoxSettings.ALIASES, "turn": "rotate90", "rotate": "rotate_probability"}
+    NO_AUGMENTATION: ClassVar = {**BoxSettings.NO_AUGMENTATION, "rotate_probability": 0}
 
-    batch_size: int = setting(4, min=1, inference=True)
-    lr: float = setting(4e-4, above=0)
-    warmup: float = setting(0.1, min=0, max=1)
-    clip_norm: float | None = setting(10, above=0)
-
-    crop: tuple[int, int] | None = setting(None, min=_STRIDE, fitted=True)
-    scale: tuple[float, float] = setting((0.8, 1.25), above=0)
-    flip: bool = True
-    rotate90: bool = True
     rotate_probability: float = setting(0.5, min=0, max=1)
-    colour_jitter: float = setting(0.2, min=0, max=1)
-
-    resize: Literal["auto"] | float = setting("auto", min=0.01, max=8, inference=True, fitted=True)
-    tile: int | None = setting(1024, min=64, inference=True)
-    overlap: float = setting(0.25, min=0.05, max=0.75, inference=True)
-    score_threshold: float = setting(0.05, min=0, max=1, inference=True)
-    nms_threshold: float = setting(0.1, min=0, max=1, inference=True)
-    draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
-
-    @property
-    def factor(self) -> float:
-        """By how much the network sees images enlarged."""
-        return 1.0 if self.resize == "auto" else self.resize
 
 
-class RotatedData(TrainingData):
-    """An epoch takes one crop of a small image, and as many of a large one as cover it."""
-
-    def __init__(self, source: Source, settings: RotatedSettings) -> None:
-        assert settings.crop
-        self._source, self._settings, self._size = source, settings, settings.crop
-        self._bands = source.dataset._bands
-        height, width = (round(side / settings.factor) for side in settings.crop)
-        self._sites = plan_sites(source.samples, window=(height, width))
-        needed = min(max(len(sample.labels) for sample in source.samples), _MOST_ROWS_UNNEEDED)
-        self._least_rows = 1 << max(needed - 1, 0).bit_length()
-
-    def __len__(self) -> int:
-        return len(self._sites)
-
-    def name(self, index: int) -> str:
-        return self._sites[index].sample.name
-
-    def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Images are `(N, H, W, bands)`, boxes `(N, G, 5)` and labels `(N, G)`, with -1 for padding."""
-        images = np.empty((len(draws), *self._size, self._bands.count), self._bands.dtype)
-        objects = [self._transform(*draw, out=image) for draw, image in zip(draws, images, strict=True)]
-        boxes, labels = zip(*objects, strict=True)
-        return {
-            "images": torch.from_numpy(images),
-            "boxes": padded(boxes, self._least_rows, 0).float(),
-            "labels": padded(labels, self._least_rows, -1),
-        }
-
-    def _transform(self, index: int, rng: np.random.Generator, out: np.ndarray) -> tuple[np.ndarray, ...]:
-        settings, site = self._settings, self._sites[index]
-        if self._source.transform:
-            sample = self._source.transformed(site.sample, rng, site.sample.name)
-            same_objects = len(sample.labels) == len(site.sample.labels)
-            site = Site(sample, site.members if same_objects else np.arange(len(sample.labels)))
-            image = Windows.of(sample.image, self._bands)
-        else:
-            with self._source.seeded(rng):
-                image = site.sample.windows()
-        objects = random_crop(
-            image,
-            site,
-            rng,
-            scale=(settings.scale[0] * settings.factor, settings.scale[1] * settings.factor),
-            flip=settings.flip,
-            rotate90=settings.rotate90,
-            rotate_probability=settings.rotate_probability,
-            out=out,
-        )
-        if self._bands.is_rgb:
-            jitter_colours(out, rng, settings.colour_jitter)
-        else:
-            jitter_bands(out, rng, settings.colour_jitter, settings.mean, settings.std)
-        return objects
-
-
-class Tiled(NamedTuple):
-    """A sample's `image`, and how it is cut up at the size at which the network sees it.
-
-    A large raster is `Windows`, and has no `resized`: it is cut up as it is read.
-    """
-
-    sample: Any
-    image: Any
-    resized: Any
-    tiling: Tiling
-    missing: np.ndarray | None = None
-
-    @property
-    def padded_size(self) -> tuple[int, int]:
-        return _padded_size(self.tiling)
-
-
-class RotatedDetection(ImageTask, Detection):
-    name, noun = "rotated", "image"
-    settings_type = RotatedSettings
-    box_width = 5
-    least_side = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
-    contract = (
-        "In training, a detector takes normalised images (N, 3, H, W), boxes (N, G, 5) and labels "
-        "(N, G) padded with -1, and returns a dict of losses. Otherwise it takes the images with the "
-        "keywords score_threshold and nms_threshold, and returns Detections."
-    )
-    training_advice = "Lower --batch-size or crop=."
-    inference_advice = "Lower tile= or resize=."
-    backbone_lr_scales = (1.0, 0.25)
-
-    @classmethod
-    def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
-        settings, description, options, warnings = fit_bands(spec, settings, source)
-        report, resize = source.dataset.report, settings.resize
-        if resize == "auto":
-            resize = max(0.01, round(_LONGEST_OBJECT / max(report.object_sides[-1], _LONGEST_OBJECT), 2))
-        crop = tuple(min(_whole_strides(side * resize), _LARGEST_DEFAULT_CROP) for side in report.median_size)
-        statistics = {"image_size": report.median_size}
-        if spec.fit:
-            for name in ("boxes", "labels"):
-                statistics[name] = np.concatenate([getattr(sample, name) for sample in source.samples])
-        settings = replace(settings, resize=resize, crop=settings.crop or crop)
-        return Fit(settings, description, options, statistics, warnings)
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if self.bands.is_rgb:  # Other values have no bounds.
-            speckles = np.random.default_rng(0).integers(2, size=(1, 32, 32, 3), dtype=np.uint8) * 255
-            self.network.probe = self.normalize(upload(speckles.repeat(4, 1).repeat(4, 2), self.device))
-
-    def training_data(self, source: Source) -> TrainingData:
-        self.world.together(lambda: source.use_cache(self.settings.cache("decoded"), self.terminal))
-        return RotatedData(source, self.settings)
-
-    def usual_length(self) -> tuple[int, int]:
-        return (24, 6000) if self.settings.pretrained else (72, 18000)
-
-    def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        return self.losses(network(self.normalize(batch["images"]), batch["boxes"], batch["labels"]))
-
-    def facts(self, data: TrainingData) -> dict[str, str]:
-        (height, width), factor = self.settings.crop, self.settings.factor
-        resizing = "" if factor == 1 else f", from images resized by {factor:g}"
-        return band_facts(self.bands) | {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resizing}"}
-
-    def pixels(self, sample: Sample) -> int:
-        return round(pixels_in(sample) * max(self.settings.factor, 1) ** 2)
-
-    def preprocess(self, sample: Sample) -> Tiled:
-        if not isinstance(sample, BoxSample):
-            return self._tiled(sample, *given_image(sample, self.bands))
-        image = sample.windows()
-        if is_scored_by_window(self, sample):
-            unjudged = sample._with(_bands=replace(self.bands, std=())).windows()  # Objects may be outliers.
-            hidden = [_is_on_nodata(polygon, unjudged) for polygon in sample.polygons]
-            loaded = Tiled(sample, image, None, plan_tiles(1, 1, None, 0))
-        else:
-            loaded = self._tiled(sample, *image.read())
-            hidden = [] if loaded.missing is None else on_nodata(sample.polygons, loaded.missing).tolist()
-        if any(hidden):
-            return loaded._replace(sample=sample._with(difficult=sample.difficult | np.array(hidden)))
-        return loaded
-
-    def from_arrays(self, sample: object, views: Sequence[Any]) -> Tiled:
-        return self._tiled(None, *given_image(sample, self.bands))
-
-    def _tiled(self, sample: Sample | None, image: np.ndarray, missing: np.ndarray | None) -> Tiled:
-        seen, settings = self.resized(image), self.settings
-        tiling = plan_tiles(seen.shape[0], seen.shape[1], settings.tile, settings.overlap)
-        return Tiled(sample, image, seen, tiling, missing)
-
-    def resized(self, image: np.ndarray) -> np.ndarray:
-        return _resized(image, self.settings.factor, self.bands)
-
-    def batch_share(self, loaded: Tiled) -> tuple[Hashable, float]:
-        if loaded.resized is None:
-            return None, 1.0
-        pixels = len(loaded.tiling.windows) * math.prod(loaded.padded_size)
-        return loaded.padded_size, pixels / _PIXELS_A_BATCH[self.device.type]
-
-    def predict_batch(self, batch: Sequence[Tiled], probabilities: bool = False) -> list[Detections]:
-        """Best first, in each image's pixels and on the CPU."""
-        if batch[0].resized is None:
-            return [detect(self, batch[0].image, lambda done, total: None)]
-        return self._merged(batch, self.detect_tiles(_tiles_of(batch), batch[0].tiling))
-
-    def start_batch(self, batch: Sequence[Tiled], probabilities: bool) -> Callable[[], list[Any]] | None:
-        if not self.graphs.is_on or batch[0].resized is None:
-            return None
-        if len(parts := _tiles_of(batch)) > self._at_once(size := batch[0].padded_size):
-            return None
-        queued = self._start_tiles(parts, size)
-        return lambda: self._merged(batch, iter(queued()))
-
-    def _merged(self, batch: Sequence[Tiled], tiles: Iterator[Detections]) -> list[Detections]:
-        results = []
-        for loaded in batch:
-            own = list(islice(tiles, len(loaded.tiling.windows)))
-            found = merge_tiles(own, loaded.tiling, self.settings.nms_threshold)
-            found.boxes.numpy()[:, :4] /= self.settings.factor
-            results.append(with_data(found, loaded.missing))
-        return results
-
-    def detect_tiles(self, parts: Sequence[np.ndarray], tiling: Tiling) -> Iterator[Detections]:
-        """Each group of tiles is queued before the one ahead of it is waited for."""
-        at_once = self._at_once(size := _padded_size(tiling))
-        ahead: Callable[[], list[Detections]] = list
-        for first in range(0, len(parts), at_once):
-            queued = self._start_tiles(parts[first : first + at_once], size)
-            yield from ahead()
-            ahead = queued
-        yield from ahead()
-
-    def _at_once(self, size: tuple[int, int]) -> int:
-        return max(1, _PIXELS_A_BATCH[self.device.type] // math.prod(size))
-
-    def _start_tiles(
-        self, parts: Sequence[np.ndarray], size: tuple[int, int]
-    ) -> Callable[[], list[Detections]]:
-        if all(part.shape[:2] == size and part.dtype == self.bands.dtype for part in parts):
-            return self.start_detecting([*parts])  # Those are copied on several threads.
-        tiles = staging((len(parts), *size, self.bands.count), self.bands.dtype, self.device)
-        for tile, part in zip(tiles.numpy(), parts, strict=True):
-            height, width = part.shape[:2]
-            tile[:height, :width] = part
-            tile[height:] = tile[:, width:] = self.bands.padding
-        return self.start_detecting(tiles)
-
-    def network_inputs(self, given: Tensor) -> tuple[Tensor, Tensor]:
-        images = self.normalize(given)
-        return images, corner_of(images)
-
-    def why_not_scored(self, dataset: Any, split: str) -> str | None:
-        if all(sample.difficult.all() for sample in dataset.split(split)):
-            return f"no image of {split} has an object that is not marked difficult"
-        return None
+class RotatedDetection(ImageDetection):
+    name, settings_type = "rotated", RotatedSettings
+    box_width, least_side, contract = 5, LEAST_SIDE, contract_of(5)
 
     def metric(self, dataset: Any, split: str) -> Metric:
         return DotaAP(self.classes)
 
-    def draw(self, loaded: Tiled) -> tuple[str, np.ndarray]:
-        sample, side = loaded.sample, round(_LARGEST_VIEW / self.settings.factor)
-        left, top = corner = view_corner(sample, side)
-        image, truth = loaded.image[top : top + side, left : left + side], sample.polygons - corner
-        shown = ((truth.max(1) > 0) & (truth.min(1) < side)).all(1)
-        panel = int(np.clip(max(image.shape), *_PANEL_SIDES))
-        picture = side_by_side(
-            draw_boxes(
-                self.bands.picture(image), truth[shown], sample.labels[shown], self.classes, long_side=panel
-            ),
-            self.picture(image, self.predict(self._tiled(None, image, self.bands.missing(image))), panel),
-        )
-        return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
-
-    def picture(self, image: np.ndarray, found: Detections, long_side: int) -> np.ndarray:
-        polygons, scores, labels = outlines_of(above(found, self.settings.draw_threshold))
-        return draw_boxes(
-            self.bands.picture(image), polygons, labels, self.classes, scores, long_side=long_side
-        )
-
-    def gallery_key(self, split: str) -> tuple[str, Legend]:
-        note = f"Images of the {split} split: the ground truth, and the detections that score at least"
-        return f"{note} {self.settings.draw_threshold:g}.", self.legend
-
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
-        return BoxWriter(self, inputs, out)
+        return RotatedWriter(self, inputs, out)
 
 
-def _tiles_of(batch: Sequence[Tiled]) -> list[np.ndarray]:
-    return [
-        one.resized[top:bottom, left:right]
-        for one in batch
-        for left, top, right, bottom in one.tiling.windows
-    ]
+class RotatedWriter(BoxWriter, task_name="rotated"):
+    """Also `Task1_CLASS.txt`."""
 
+    joint_files = "the Task1 files now list"
 
-def _is_on_nodata(polygon: np.ndarray, image: Windows) -> bool:
-    corner = left, top = polygon.min(0).clip(0).astype(int)
-    right, bottom = polygon.max(0).clip(0).astype(int) + 1
-    missing = image.read(slice(top, bottom), slice(left, right))[1]
-    return missing is not None and bool(on_nodata(polygon[None] - corner, missing)[0])
+    @classmethod
+    def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
+        yield from super().results_in(out, is_recorded)
+        yield from out.glob("Task1_*.txt")
 
+    def columns(self, boxes: np.ndarray, polygons: np.ndarray) -> dict[str, np.ndarray]:
+        box = np.hstack([boxes[:, :4].round(2), boxes[:, 4:].round(5)])
+        return {"box": box, "polygon": polygons.reshape(-1, 8).round(2)}
 
-def _padded_size(tiling: Tiling) -> tuple[int, int]:
-    """The height and width of a tile, padded as training crops are."""
-    return _whole_strides(tiling.sides[1]), _whole_strides(tiling.sides[0])
-
-
-def _whole_strides(side: float) -> int:
-    return math.ceil(side / _STRIDE) * _STRIDE
-
-
-def _resized(image: np.ndarray, factor: float, bands: Bands) -> np.ndarray:
-    """By exactly `factor` along both axes, which keeps rectangles rectangles."""
-    if factor == 1:
-        return image
-    image, (height, width) = bands.filled(image), image.shape[:2]
-    if (missing := int(1 / factor) + 1 - min(height, width)) > 0:  # It would shrink to nothing.
-        image = np.pad(image, ((0, missing), (0, missing), (0, 0)))
-        image[height:] = image[:, width:] = bands.padding
-    method = cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR
-    return resized(image, None, fx=factor, fy=factor, interpolation=method)
-
-
-def view_corner(sample: BoxSample, side: int) -> np.ndarray:
-    """The (x, y) of a square around the object that is most in the middle of the others."""
-    centres = sample.boxes[:, :2] if len(sample.labels) else np.zeros((1, 2))
-    middle = centres[np.abs(centres - np.median(centres, axis=0)).sum(1).argmin()]
-    return (middle - side / 2).clip(0, np.maximum(np.array(sample.size[::-1]) - side, 0)).astype(int)
+    def save_joint(self, written: Sequence[Saved]) -> None:
+        """DOTA knows an image by its file's name alone, so folders are kept only if they are needed."""
+        short = {one.name: PurePosixPath(one.name).name for one in self.sources if not isinstance(one, Video)}
+        keys = short if len(set(short.values())) == len(short) else {}
+        write_results(self.out, self.task.classes, {keys.get(one.name, one.name): one[2:] for one in written})

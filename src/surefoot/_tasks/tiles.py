@@ -57,6 +57,18 @@ def _cover(length: int, largest: int, shared: int) -> tuple[list[int], int]:
     return (np.arange(count) * (length - side) // (count - 1)).tolist(), side
 
 
+def as_rotated(boxes: Tensor) -> Tensor:
+    """`(N, 5)`, from either kind of box."""
+    return boxes if boxes.shape[1] == 5 else ops.convert_boxes(boxes, "xyxy", "surefoot")
+
+
+def shift(boxes: Tensor, offsets: Tensor) -> None:
+    """Move either kind of box by (x, y), in place."""
+    boxes[:, :2] += offsets
+    if boxes.shape[1] == 4:
+        boxes[:, 2:] += offsets
+
+
 _EDGE_FRACTION = 1 / 8  # A box this near to an edge, as a fraction of the overlap, may be cut by it.
 _LEAST_AGREEMENT = 0.5
 
@@ -68,7 +80,7 @@ def merge_tiles(tiles: Sequence[Detections], tiling: Tiling, nms_threshold: floa
     windows = torch.tensor(tiling.windows, dtype=torch.float32)
     found = _joined(tiles)
     owners = torch.arange(len(tiles)).repeat_interleave(torch.tensor([len(each.scores) for each in tiles]))
-    found.boxes[:, :2] += windows[owners, :2]
+    shift(found.boxes, windows[owners, :2])
 
     cut, seen_better = _cuts(found.boxes, windows[owners], tiling)
     found, owners, cut = select(found, ~seen_better), owners[~seen_better], cut[~seen_better]
@@ -80,7 +92,8 @@ def merge_tiles(tiles: Sequence[Detections], tiling: Tiling, nms_threshold: floa
         views = _views(windows)[owners]
         wholes = [_whole(select(found, rows), cut[rows], views[rows]) for rows in map(torch.tensor, groups)]
         found = _joined([select(found, ~grouped), *wholes])
-    return select(found, ops.nms_rotated(found.boxes, found.scores, nms_threshold, groups=found.labels))
+    nms = ops.nms_upright if found.boxes.shape[1] == 4 else ops.nms_rotated
+    return select(found, nms(found.boxes, found.scores, nms_threshold, groups=found.labels))
 
 
 def _joined(parts: Sequence[Detections]) -> Detections:
@@ -90,7 +103,7 @@ def _joined(parts: Sequence[Detections]) -> Detections:
 def _cuts(boxes: Tensor, windows: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
     """Which boxes reach an edge with a tile beyond it, and which of those that tile sees more of."""
     margin = _EDGE_FRACTION * tiling.overlap
-    extents = ops.convert_boxes(boxes, "surefoot", "xyxy")
+    extents = boxes if boxes.shape[1] == 4 else ops.convert_boxes(boxes, "surefoot", "xyxy")
     cut, seen_better = torch.zeros(2, len(boxes), dtype=torch.bool)
     for axis, side in enumerate(tiling.sides):
         starts = torch.tensor(tiling.starts[axis], dtype=torch.float32)
@@ -108,14 +121,14 @@ def _cuts(boxes: Tensor, windows: Tensor, tiling: Tiling) -> tuple[Tensor, Tenso
 def _same_objects(found: Detections, owners: Tensor, cut: Tensor, windows: Tensor) -> Iterator[list[int]]:
     """Pairs of rows from two tiles, at least one of them cut, that agree where both tiles look."""
     rows = torch.arange(len(owners)).split(owners.bincount(minlength=len(windows)).tolist())
-    has_cut = set(owners[cut].tolist())
+    has_cut, boxes = set(owners[cut].tolist()), as_rotated(found.boxes)
     for one, other in _touching(windows):
         if not has_cut & {one, other} or not len(rows[one]) or not len(rows[other]):
             continue
         pair = windows[[one, other]]
         common = torch.cat([pair[:, :2].amax(0), pair[:, 2:].amin(0)])
         ours, theirs = rows[one], rows[other]
-        agreement = _agreement(found.boxes[ours], found.boxes[theirs], common)
+        agreement = _agreement(boxes[ours], boxes[theirs], common)
         agreement *= (found.labels[ours, None] == found.labels[theirs]) & (cut[ours, None] | cut[theirs])
         best, partner = agreement.max(1)
         mutual = (best > _LEAST_AGREEMENT) & (agreement.argmax(0)[partner] == torch.arange(len(ours)))
@@ -161,6 +174,9 @@ def _whole(parts: Detections, cut: Tensor, views: Tensor) -> Detections:
     best = select(parts, (parts.scores - cut.float()).argmax()[None])
     if not cut.all():
         return best
+    if parts.boxes.shape[1] == 4:
+        lows, highs = torch.maximum(parts.boxes, views)[:, :2], torch.minimum(parts.boxes, views)[:, 2:]
+        return best._replace(boxes=torch.cat([lows.amin(0), highs.amax(0)])[None])
     outlines = ops.box_corners(parts.boxes).numpy()
     frames = ops.box_corners(ops.convert_boxes(views, "xyxy", "surefoot")).numpy()
     seen = [

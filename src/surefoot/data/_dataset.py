@@ -18,7 +18,7 @@ from surefoot.data._io.images import read_image, read_mask
 from surefoot.data._report import DatasetReport, Finding, first_few, split_counts
 from surefoot.errors import InputError
 
-FIELDS = ("image", "mask", "points", "labels", "boxes", "difficult", "views", "name")
+FIELDS = ("image", "mask", "points", "labels", "boxes", "difficult", "iscrowd", "area", "views", "name")
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -38,15 +38,18 @@ class Sample:
     a cloud's `labels`, from a `.npy` or `.label` file.
 
     Attributes:
-        image: `(H, W, 3)` uint8 RGB. For segmentation and rotated boxes, any `(H, W, bands)` numbers, with
-            NaN for nodata.
+        image: `(H, W, 3)` uint8 RGB. For segmentation and 2D boxes, any `(H, W, bands)` numbers, with NaN
+            for nodata.
         mask: `(H, W)` classes, or the dataset's `ignore_index`.
         points: `(P, 3)` x, y and z; `(P, 4)` with intensity. For the points task, red, green and blue from
             0 to 255 may follow either.
-        boxes: `(N, 5)` rotated boxes, `(cx, cy, w, h, theta)`, or `(N, 7)` 3D ones, `(x, y, z, dx, dy, dz,
-            yaw)` with `z` at the centre. Angles are in radians.
+        boxes: `(N, 4)` axis-aligned boxes, `(x1, y1, x2, y2)`; `(N, 5)` rotated ones, `(cx, cy, w, h,
+            theta)`; or `(N, 7)` 3D ones, `(x, y, z, dx, dy, dz, yaw)` with `z` at the centre. Angles are in
+            radians.
         labels: The class of each box, `(N,)`, or else of each point, `(P,)`, with -1 for none.
         difficult: `(N,)` bool: boxes that are trained on but not scored.
+        iscrowd: `(N,)` bool: axis-aligned boxes around many objects. They are neither trained on nor scored.
+        area: `(N,)` pixels, by which COCO's scores call an object small or large. By default, its box's.
         views: Pairs of a `structures.Camera` and its image, for a cloud.
         name: What errors and reports call it.
 
@@ -63,6 +66,8 @@ class Sample:
     _labels: Any = None
     boxes: Any = None
     difficult: Any = None
+    iscrowd: Any = None
+    area: Any = None
     views: Sequence[tuple[Any, Any]] = ()
 
     def __init__(
@@ -74,11 +79,14 @@ class Sample:
         boxes: Any = None,
         labels: Any = None,
         difficult: Any = None,
+        iscrowd: Any = None,
+        area: Any = None,
         views: Sequence[tuple[Any, Any]] = (),
         name: str = "",
     ) -> None:
         self._image, self._mask, self._points = image, mask, points
         self.boxes, self.labels, self.difficult = as_array(boxes), labels, as_array(difficult)
+        self.iscrowd, self.area = as_array(iscrowd), as_array(area)
         self.views, self.name = views, "" if name is None else str(name)
 
     @property

@@ -34,7 +34,7 @@ class _Kind(NamedTuple):
 
 _KINDS = {
     "segmentation": _Kind("image", IMAGE_SUFFIXES, IMAGE_SUFFIXES),
-    "rotated": _Kind("image", IMAGE_SUFFIXES, (".txt",)),
+    **dict.fromkeys(("detection", "rotated"), _Kind("image", IMAGE_SUFFIXES, (".txt",))),
     "lidar": _Kind("cloud", CLOUD_SUFFIXES, (".txt", ".json")),
     "points": _Kind("cloud", CLOUD_SUFFIXES, (".npy", ".label"), inner_labels=True),
 }

@@ -34,7 +34,7 @@ LABEL_FOLDER = re.compile(
     r"labels?|label_2|labeltxt.*|masks?|annotations|ann_dir|annfiles|boxes|segmentationclass"
 )
 _HOLD_OUT_ONE_IN = 10
-_VOC_FOLDERS = ("segmentation", "main")
+VOC_FOLDERS = ("segmentation", "main")
 _SUFFIXES = (*IMAGE_SUFFIXES, *CLOUD_SUFFIXES, ".txt")
 _ignored_all = ContextVar("ignored_all", default="")  # The split whose `all` is not read.
 missing_masks_are_background = ContextVar("missing_masks_are_background", default=False)
@@ -208,10 +208,12 @@ class FileIndex:
         return next((self._by_tail[tail] for tail in tails if tail in self._by_tail), [])
 
 
-def find_lists(root: Path, splits: Container[str] = ("train", "val", "test")) -> dict[str, list[Path]]:
-    """By split, from the first of the usual places that has any."""
+def find_lists(
+    root: Path, splits: Container[str] = ("train", "val", "test"), inner: Sequence[str] = VOC_FOLDERS
+) -> dict[str, list[Path]]:
+    """By split, from the first of the usual places that has any. `inner` are folders of `ImageSets`."""
     folder = first_folder(root, LIST_FOLDERS)
-    for place in filter(None, [folder, folder and first_folder(folder, _VOC_FOLDERS), root]):
+    for place in filter(None, [folder, folder and first_folder(folder, inner), root]):
         files = {entry.name.lower(): place / entry.name for entry in entries(place)}
         named = ((split, files.get(f"{name}.txt")) for name, split in SPLIT_NAMES.items())
         if lists := {split: [path] for split, path in named if path and split in splits}:

@@ -64,7 +64,7 @@ def register_format(
 
     Args:
         name: What `--format` calls it. A format that serves several tasks registers once for each.
-        task: "segmentation", "rotated", "lidar" or "points".
+        task: "segmentation", "detection", "rotated", "lidar" or "points".
         recognise: Whether a folder is laid out so. It is asked of many folders, so it should read little.
         read: Lists a folder's samples. Give them paths or functions, and they are read only when needed.
         layout: What the folder holds, in a line, for the error about a folder that is not laid out so.
@@ -234,6 +234,8 @@ def find_dataset(path: str | PathLike[str], task: str | None, format: str | None
     given = _existing(path, frozenset().union(*(one.suffixes for one in known)))
     if found := _locate_loosely(given, tried):
         return found
+    if task and (found := _as_another_task_finds(given, task, tried)):
+        return found
     if task and (others := suited_tasks(given, format)):
         problem = f"suits the {' or '.join(others)} task, and not {task}"
         raise UnknownLayoutError(problem, source=path, hint="Give that task, or other data.")
@@ -244,6 +246,13 @@ def find_dataset(path: str | PathLike[str], task: str | None, format: str | None
             one.refuse(given)
     entries(given)  # A folder that cannot be listed is said to be so.
     raise unknown_layout(given, all_formats(), task, format and format.lower())
+
+
+def _as_another_task_finds(given: Path, task: str, own: Sequence[Format]) -> Located | None:
+    """Only the first files decide the task. Reading them all says whether this one can use them too."""
+    by_name = {one.name: one for one in own}
+    found = locate(given, [one for one in all_formats() if one.name in by_name and one.task != task])
+    return found._replace(task=task) if found and by_name[found.format].accept(found.root) else None
 
 
 def suited_tasks(path: str | PathLike[str], format: str | None = None) -> list[str]:

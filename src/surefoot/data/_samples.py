@@ -74,6 +74,8 @@ def as_sample(item: Any, needs: tuple[str, ...]) -> Sample:
     takes_pairs = needs == ("image", "mask")
     forms = f"a surefoot.data.Sample or a dict, with {', '.join(needs)}"
     forms += ", or an (image, mask) pair" * takes_pairs
+    if "boxes" in needs and isinstance(item, tuple) and len(item) == 2 and isinstance(item[1], Mapping):
+        item = {**item[1], needs[0]: item[0]}  # as torchvision's detection datasets give it
     if isinstance(item, Mapping):
         item = Sample(**{key: item[key] for key in FIELDS if key in item})
     elif takes_pairs and isinstance(item, tuple | list) and len(item) == 2:

@@ -95,6 +95,7 @@ def _curve(outcomes: np.ndarray, objects: int) -> Curve:
 
 class _AveragePrecision(Metric):
     _means: Mapping[str, str]  # From each key of the summary to the score of a class that it averages.
+    _scores_type = Scores
 
     def compute(self) -> Scores:
         """A class with no object that counts has None for its scores, and is left out of the means."""
@@ -106,7 +107,7 @@ class _AveragePrecision(Metric):
                 hint="Check that these are the labels that you meant.",
             )
         undefined = dict.fromkeys(self._means.values())
-        return Scores(
+        return self._scores_type(
             {mean: fmean(row[key] for row in defined.values()) for mean, key in self._means.items()},
             {name: {**undefined, **defined.get(name, {})} for name in self.classes},
         )
@@ -124,10 +125,15 @@ def _corners(boxes: np.ndarray) -> np.ndarray:
     return ops.box_corners(torch.tensor(boxes, dtype=torch.float64)).numpy()
 
 
+class DotaScores(Scores):
+    _aliases = ("map_all_point", "ap_all_point")
+
+
 class DotaAP(_AveragePrecision):
     """DOTA's scores for rotated boxes, by the exact IoU of polygons.
 
-    The summary has "map" (11-point, at IoU 0.5), "map_all_point", "ap75" and "ap50_95".
+    The summary has the all-point "ap50" (also as "map_all_point"), "ap50_95" and "ap75", and DOTA's own
+    "map" (11-point, at IoU 0.5).
 
     Args:
         classes: Their names, or how many there are.
@@ -137,11 +143,15 @@ class DotaAP(_AveragePrecision):
         >>> metric = DotaAP(["ship"])
         >>> found = surefoot.structures.Detections(boxes[:1], torch.tensor([0.9]), torch.tensor([0]))
         >>> metric.update(found, surefoot.data.Sample(boxes=boxes, labels=[0, 0]))
-        >>> metric.compute()["map_all_point"]
+        >>> metric.compute()["ap50"]
         50.0
     """
 
-    _means = {"map": "ap", "map_all_point": "ap_all_point", "ap75": "ap75", "ap50_95": "ap50_95"}  # noqa: RUF012
+    _means = {key: key for key in ("ap50", "ap50_95", "ap75")} | {
+        "map": "ap",
+        "map_all_point": "ap_all_point",
+    }
+    _scores_type = DotaScores
 
     def update(self, prediction: Any, sample: Any) -> None:
         """Add one image's `Detections`, with boxes `(N, 5)`. The `Sample`'s difficult boxes do not count."""
@@ -168,7 +178,7 @@ class DotaAP(_AveragePrecision):
         areas = [100 * curve.area() for curve in curves]
         return {
             "ap": 100 * curves[0].sampled(_ELEVEN_RECALLS),
-            "ap_all_point": areas[0],
+            **dict.fromkeys(("ap50", "ap_all_point"), areas[0]),
             "ap75": areas[_DOTA_THRESHOLDS.index(0.75)],
             "ap50_95": float(np.mean(areas)),
         }

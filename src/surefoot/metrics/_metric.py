@@ -5,13 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from surefoot._runtime.arguments import bad_argument
 from surefoot.data._dataset import as_array
-from surefoot.errors import InputError
+from surefoot.errors import InputError, _bad_argument
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Scores(Mapping[str, Any]):
 
     summary: dict[str, float]
     per_class: dict[str, dict[str, float | None]]
+    _aliases: ClassVar[tuple[str, ...]] = ()  # Second names of metrics, which tables leave out.
 
     @property
     def headline(self) -> tuple[str, float]:
@@ -78,7 +78,7 @@ class Metric(ABC):
         self.classes = tuple(map(str, range(classes) if isinstance(classes, int | np.integer) else classes))
         self._name = type(self).__name__
         if isinstance(classes, str) or not self.classes:
-            raise bad_argument(self._name, "classes", repr(classes), "a list of names, or a count above 0")
+            raise _bad_argument(self._name, "classes", repr(classes), "a list of names, or a count above 0")
         self.reset()
 
     def reset(self) -> None:
@@ -102,24 +102,24 @@ class Metric(ABC):
 
     def _boxes(self, name: str, holder: Any, width: int, least_label: int = 0) -> tuple[Any, Any]:
         """The boxes and labels of one sample, or of its detections."""
-        if any(getattr(holder, field, None) is None for field in ("boxes", "labels")):
+        if any(getattr(holder, key, None) is None for key in ("boxes", "labels")):
             kind = "Detections" if name == "prediction" else "a Sample with boxes and labels"
-            raise bad_argument(self._name, name, type(holder).__name__, kind)
+            raise _bad_argument(self._name, name, type(holder).__name__, kind)
         boxes, labels = as_array(holder.boxes), as_array(holder.labels)
         boxes = boxes if boxes.size else boxes.reshape(0, width)
         if boxes.shape[1:] != (width,) or labels.shape != boxes.shape[:1]:
             hint = "Give one sample a call. Detections.per_sample() takes a batch apart."
             found = f"boxes {boxes.shape} with labels {labels.shape}"
-            raise bad_argument(self._name, name, found, f"boxes (N, {width}) with labels (N,)", hint)
+            raise _bad_argument(self._name, name, found, f"boxes (N, {width}) with labels (N,)", hint)
         if len(odd := labels[~np.isin(labels, np.arange(least_label, len(self.classes)))]):
-            raise bad_argument(self._name, f"a label of the {name}", odd[0], f"0..{len(self.classes) - 1}")
+            raise _bad_argument(self._name, f"a label of the {name}", odd[0], f"0..{len(self.classes) - 1}")
         return boxes, labels.astype(np.int64)
 
     def _detections(self, prediction: Any, width: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         boxes, labels = self._boxes("prediction", prediction, width)
         scores = as_array(getattr(prediction, "scores", ()))
         if scores.shape != labels.shape:
-            raise bad_argument(
+            raise _bad_argument(
                 self._name, "prediction.scores", f"of shape {scores.shape}", "one for each box"
             )
         return boxes, scores, labels

@@ -30,7 +30,7 @@ class DatasetStatistics:
 
     Attributes:
         classes: The names, in the order of the labels.
-        boxes: `(N, 5)` or `(N, 7)`: the training objects that can be learnt. Empty in a task without boxes.
+        boxes: `(N, 4)`, `(N, 5)` or `(N, 7)`: the training objects that can be learnt, in a task with boxes.
         labels: `(N,)` indices of their classes.
         image_size: The usual `(height, width)`, or None without images.
         point_range: `(x_min, y_min, z_min, x_max, y_max, z_max)` as the format declares it, or else the
@@ -120,7 +120,7 @@ def register_model(
         name: Stored in its runs. Registering it again replaces the model, unless that is a built-in one.
         build: Takes the number of classes. Its other named parameters are the model's options, which are set
             as ``model.KEY=VALUE`` and converted to their annotations. Runs store them, as JSON.
-        task: "segmentation", "rotated", "lidar" or "points".
+        task: "segmentation", "detection", "rotated", "lidar" or "points".
         recipe: Default training settings by name, such as ``{"lr": 0.002, "model.width": 32}``.
         paper_recipes: By the name of a dataset's format, the published settings that ``recipe=paper`` lays
             over `recipe`, such as ``{"cityscapes": {"steps": 80_000}}``.

@@ -9,7 +9,8 @@ class Detections(NamedTuple):
     """The objects found in a batch, best first. Each sample is padded to `K` rows with label -1 and zeros.
 
     Attributes:
-        boxes: `(B, K, 5)` rotated boxes or `(B, K, 7)` 3D ones, in float32. Map coordinates are float64.
+        boxes: `(B, K, 4)` axis-aligned boxes, `(B, K, 5)` rotated ones or `(B, K, 7)` 3D ones, in float32.
+            Map coordinates are float64.
         scores: `(B, K)`, from 0 to 1.
         labels: `(B, K)` int64 classes.
 

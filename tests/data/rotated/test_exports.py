@@ -360,7 +360,7 @@ def test_axis_aligned_datasets_are_called_so(tmp_path, tool, name, text):
     picture(tmp_path / "images/a.png")
     write(tmp_path / name, text)
     with pytest.raises(InputError, match=f"is a {tool} dataset of axis-aligned boxes"):
-        open_dataset(tmp_path)
+        open_dataset(tmp_path, task="rotated")
 
 
 def test_axis_aligned_boxes_in_a_rotated_format_are_warned_of(tmp_path):

@@ -211,7 +211,7 @@ def test_masks_and_upright_coco_boxes_are_not_claimed(tmp_path):
     assert check_any(tmp_path).format == "folder"
     picture(tmp_path / "a.png")
     with pytest.raises(InputError, match="COCO dataset of axis-aligned boxes"):
-        check_any(tmp_path, "coco")
+        open_and_check(tmp_path, "coco")
 
 
 def test_labels_are_renumbered_for_a_model(tmp_path):

@@ -21,7 +21,7 @@ from surefoot.errors import InputError
 from surefoot.nn import SparseConv3d
 
 # Each has `convert`, `check` and `facts`. They are imported late, since ONNX's packages are optional.
-_MODULES = {"segmentation": "segmenter", "rotated": "detector", "lidar": "detector"}
+_MODULES = {"segmentation": "segmenter", "detection": "detector", "rotated": "detector", "lidar": "detector"}
 _MOST_BYTES = 2**31 - 2**24  # ONNX's limit on a file, less room for the graph.
 
 

@@ -128,6 +128,8 @@ def _found_in(ours: Detections, theirs: Detections) -> np.ndarray:
 def _places(boxes: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """Lengths that change little when a box does, however its angle wraps; and each box's longest side."""
     values = np.nan_to_num(boxes.numpy()).astype(np.float64)
+    if values.shape[1] == 4:
+        return values, (values[:, 2:] - values[:, :2]).max(1)
     axes = values.shape[1] // 2
     centre, sides, angle = np.split(values, [axes, 2 * axes], axis=1)
     longest = np.abs(sides).max(1, keepdims=True)

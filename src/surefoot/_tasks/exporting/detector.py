@@ -28,7 +28,7 @@ from surefoot._tasks.exporting.script import (
 )
 from surefoot._tasks.exporting.substitutes import Substituting, traceable
 from surefoot._tasks.exporting.tracing import PREFIX, Step, surround, trace
-from surefoot._tasks.rotated import _STRIDE
+from surefoot._tasks.image_detection import LEAST_SIDE, STRIDE, ImageDetection
 from surefoot.structures import Detections
 
 _EXAMPLE_STRIDES, _EXAMPLE_POINTS = (11, 13), 5003
@@ -39,18 +39,18 @@ _NO_LIMIT = 2**62
 def facts(task: Any) -> dict[str, Any]:
     names = ("score_threshold", "nms_threshold", "resize", "tile", "point_range")
     own = {name: getattr(task.settings, name) for name in names if hasattr(task.settings, name)}
-    return own | (pixels.band_facts(task) if task.name == "rotated" else scans.facts(task))
+    return own | (pixels.band_facts(task) if isinstance(task, ImageDetection) else scans.facts(task))
 
 
 def convert(task: Any) -> onnx.ModelProto:
     settings, divisors = task.settings, np.ones(task.box_width, np.float32)
-    if task.name == "rotated":
+    if isinstance(task, ImageDetection):
         # With the strides as axes, tracing knows that the sides are multiples of them, and proves far less.
         rows, columns = _EXAMPLE_STRIDES
-        example, axes = torch.zeros(task.bands.count, rows, _STRIDE, columns, _STRIDE), [1, 3]
+        example, axes = torch.zeros(task.bands.count, rows, STRIDE, columns, STRIDE), [1, 3]
         given, filling, image = pixels.taken(task, "image", "height, width")
         before, limits = [*filling, _from_pixels(task, image)], {}
-        divisors[:4], least_side = settings.factor, task.least_side
+        divisors[:4], least_side = settings.factor, task.least_side or -math.inf
     else:
         example, axes = torch.zeros(1, _EXAMPLE_POINTS, len(task.inputs.mean)), [1]
         step, given = scans.before(task)
@@ -70,23 +70,26 @@ def convert(task: Any) -> onnx.ModelProto:
     )
     raw: list[Any] = [*(PREFIX + name for name in Detections._fields), *constants]
     after, kind = Step(_finish, raw, Detections._fields), "float"
-    if task.name != "rotated" and task.inputs.is_shifted:
+    if not isinstance(task, ImageDetection) and task.inputs.is_shifted:
         after, kind = Step(_finish_on_map, [*raw, scans.ORIGIN], Detections._fields), "double"
+    elif task.box_width == 4:
+        least = np.array(LEAST_SIDE / settings.factor, np.float32)
+        after = Step(_finish_clipped, [*raw, image, least], Detections._fields)
     found = f"{kind}[objects, {task.box_width}] boxes, float[objects] scores, int64[objects] labels"
     return surround(network, before, after, f"({given}) => ({found})")
 
 
 def check(task: Any, file: onnx.ModelProto) -> bool:
     """Returns whether there were detections to compare."""
-    is_rotated = task.name == "rotated"
-    trial = DetectorTrial(task, file, **({"tile": None} if is_rotated else {}))
-    is_resized = is_rotated and task.settings.factor != 1 and task.bands.is_rgb
+    takes_images = isinstance(task, ImageDetection)
+    trial = DetectorTrial(task, file, **({"tile": None} if takes_images else {}))
+    is_resized = takes_images and task.settings.factor != 1 and task.bands.is_rgb
     return sum(trial.compare(sample, what, is_resized) for sample, what in _samples(task)) > 0
 
 
 def _samples(task: Any) -> Iterator[tuple[np.ndarray, str]]:
     rng, settings = np.random.default_rng(0), task.settings
-    if task.name == "rotated":
+    if isinstance(task, ImageDetection):
         for sides in _CHECKED_SIDES:
             height, width = (round(side / max(settings.factor, 0.1)) for side in sides)
             yield clouded_noise(height, width, rng, task), f"a {height} x {width} image"
@@ -110,7 +113,7 @@ class _Detect(nn.Module):
 
     def forward(self, inputs: Tensor, threshold: Tensor) -> tuple[Tensor, ...]:
         if inputs.ndim == 5:
-            inputs = inputs.view(1, inputs.shape[0], inputs.shape[1] * _STRIDE, inputs.shape[3] * _STRIDE)
+            inputs = inputs.view(1, inputs.shape[0], inputs.shape[1] * STRIDE, inputs.shape[3] * STRIDE)
         score = Threshold(self._score_threshold, threshold)
         with Substituting():
             raw = self.model(
@@ -127,7 +130,7 @@ def _from_pixels(task: Any, image: str) -> Step:
     factor = task.settings.factor
     constants = [
         *pixels.normalisation(task.description),
-        np.array([_STRIDE]),
+        np.array([STRIDE]),
         np.array(task.bands.padding, np.float32),
     ]
     if factor == 1:
@@ -151,6 +154,25 @@ def _finish(
     real = where_true((label >= 0) & op.Not(thin))
     rows = op.Slice(op.Gather(real, best_first(op.Gather(score, real))), [0], most)
     return op.Gather(exact, rows) / divisors, op.Gather(score, rows), op.Gather(label, rows)
+
+
+@script
+def _finish_clipped(
+    boxes: Floats,
+    scores: Floats,
+    labels: Integers,
+    least_side: Floats,
+    most: Integers,
+    divisors: Floats,
+    image: Floats,
+    least_clipped: Floats,
+) -> tuple[Floats, Floats, Integers]:
+    """For axis-aligned boxes. Only the shape of `image` matters."""
+    whole, score, label = _finish(boxes, scores, labels, least_side, most, divisors)
+    ends = op.Cast(op.Gather(op.Shape(image), [1, 0, 1, 0]), to=FLOAT)
+    box = op.Min(op.Relu(whole), ends)
+    rows = where_true((box[:, 2] - box[:, 0] >= least_clipped) & (box[:, 3] - box[:, 1] >= least_clipped))
+    return op.Gather(box, rows), op.Gather(score, rows), op.Gather(label, rows)
 
 
 @script

@@ -40,7 +40,12 @@ def read_labelme(root: Path) -> MaskFiles:
 
 
 def _register(
-    name: str, parser: ModuleType, read: Callable[[Path], MaskFiles], layout: str, priority: int
+    name: str,
+    parser: ModuleType,
+    read: Callable[[Path], MaskFiles],
+    layout: str,
+    priority: int,
+    fills_boxes: bool = False,
 ) -> None:
     register_format(
         name,
@@ -49,7 +54,8 @@ def _register(
         read=read,
         layout=layout,
         folders=parser.FOLDERS,
-        suits=lambda root: parser.kind(root) is not None,  # Plain boxes too, to be told why not.
+        accept=lambda root: parser.kind(root) is not None,  # Plain boxes too, to be told why not.
+        suits=lambda root: parser.kind(root) not in (None, None if fills_boxes else "axis-aligned"),
         parts=parser.PARTS,
         suffixes=getattr(parser, "SUFFIXES", ()),
         priority=priority,
@@ -59,4 +65,11 @@ def _register(
 # Mask files outrank these, where a dataset has both.
 _register("yolo", yolo, read_yolo, "images/ and labels/ of polygons, and data.yaml", -101)
 _register("coco", coco, read_coco, "JSON files with polygons or run-length masks, and their images", -102)
-_register("labelme", labelme, read_labelme, "images, each with a JSON file of polygons or other shapes", -103)
+_register(
+    "labelme",
+    labelme,
+    read_labelme,
+    "images, each with a JSON file of polygons or other shapes",
+    -103,
+    fills_boxes=True,
+)

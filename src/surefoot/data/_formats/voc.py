@@ -23,7 +23,7 @@ def read(root: Path) -> LabelFiles:
 register_format(
     "voc",
     task="rotated",
-    recognise=lambda root: voc.FILES.kind(root) is not None and not has_masks(root),
+    recognise=lambda root: voc.FILES.kind(root) not in (None, "axis-aligned") and not has_masks(root),
     read=read,
     layout="images, each with an XML file of rotated boxes, as roLabelImg writes",
     folders=voc.FOLDERS,

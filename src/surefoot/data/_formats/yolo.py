@@ -15,7 +15,7 @@ def accept(given: Path) -> bool:
 register_format(
     "yolo",
     task="rotated",
-    recognise=lambda given: yolo.kind(given) not in (None, "polygons"),
+    recognise=lambda given: yolo.kind(given) in ("rotated", "empty"),
     read=lambda given: as_boxes(yolo.read(given), "YOLO"),
     layout="images/ and labels/ of oriented boxes or polygons, either flat or with splits, and data.yaml",
     folders=yolo.FOLDERS,

@@ -1,6 +1,6 @@
-"""Datasets of rotated boxes: holding the objects against their images, and what `surefoot check` says."""
+"""Datasets of boxes in images: holding the objects against their images, and what `surefoot check` says."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
@@ -28,7 +28,9 @@ from surefoot.data._report import DatasetReport, Finding, Severity, count_column
 from surefoot.data._rotated.dataset import (
     NEEDS,
     NOT_RANDOM,
+    BoxDataset,
     BoxSample,
+    Objects,
     RotatedDataset,
     corners_of,
     given_objects,
@@ -48,7 +50,7 @@ _MOST_CLASSES_COMPARED = 300
 
 
 @dataclass(frozen=True, kw_only=True)
-class RotatedReport(DatasetReport):
+class BoxReport(DatasetReport):
     """
     Attributes:
         images: The number of images in each split.
@@ -92,9 +94,21 @@ class RotatedReport(DatasetReport):
         return count_columns(self.class_objects)
 
 
-def check(dataset: Dataset, progress: Progress | None = None, *, only: str | None = None) -> RotatedDataset:
+def check(dataset: Dataset, progress: Progress | None = None, *, only: str | None = None) -> BoxDataset:
+    doubts = lost_angles if isinstance(dataset, LabelFiles) else lambda _: ()
+    return check_boxes(dataset, progress, only, RotatedDataset, BoxReport, doubts)
+
+
+def check_boxes(
+    dataset: Dataset,
+    progress: Progress | None,
+    only: str | None,
+    kind: type[BoxDataset],
+    report: type[BoxReport],
+    doubts: Callable[[BoxDataset], Iterable[Finding]],
+) -> BoxDataset:
     """Verify every image, and hold its objects against it. Of a user's splits, `only` that one is kept."""
-    if isinstance(dataset, RotatedDataset):
+    if isinstance(dataset, kind):
         return dataset
     require_few_classes(dataset.classes, dataset._source)
     run = Check(dataset, progress)
@@ -102,12 +116,14 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
         contents = dataset._per_split(lambda part: [_content_of(run, entry) for entry in part])
     else:
         contents = {}
-        run.take(NEEDS, partial(_entry_of, run, contents), only=only)
+        run.take(NEEDS, partial(_entry_of, run, contents, kind._sample_type._box_width), only=only)
         contents |= listed_images(dataset, NEEDS, but=run.dataset.splits)
     entries = list(chain.from_iterable(run.dataset.splits.values()))
-    scan, assembler = run.scan(IMAGES, (entry.image for entry in entries)), _Assembler(dataset.classes)
+    scan = run.scan(IMAGES, (entry.image for entry in entries))
+    assembler = _Assembler(dataset.classes, kind._sample_type)
     sound = run.dataset._mapped(lambda entry: assembler.sample(entry, scan.facts.get(entry.image)))
-    checked = RotatedDataset(sound.splits, dataset.classes)._adopt(sound)
+    checked = kind(sound.splits, dataset.classes)._adopt(sound)
+    checked._class_ids = dataset.class_ids if isinstance(dataset, LabelFiles) else {}
 
     errors = (error for entry in entries for error in entry.annotations.errors)
     findings = [*checked._findings, *scan.failures, *errors, *assembler.findings]
@@ -125,19 +141,19 @@ def check(dataset: Dataset, progress: Progress | None = None, *, only: str | Non
     findings += list(absent_classes(checked, counts.get("train"), nothing, causes=findings))
     if isinstance(dataset, LabelFiles) and dataset.spelt_out:
         findings += _misspelt_classes(checked, counts)
-        if DOTA_CLASSES[15] in dataset.classes and any(marked.values()) and not any(scored.values()):
+        is_dota = kind is RotatedDataset and DOTA_CLASSES[15] in dataset.classes
+        if is_dota and any(marked.values()) and not any(scored.values()):
             problem = (
                 f"has DOTA 1.5's class {DOTA_CLASSES[15]}, but difficult objects are not scored, as in 1.0"
             )
             findings.append(Finding("warning", dataset.root, problem, "--format dota-v1.5 scores them."))
-    if isinstance(dataset, LabelFiles):
-        findings += lost_angles(checked)
-    training = checked.splits.get("train") or checked._samples()
+    findings += doubts(checked)
+    training = [sample._learnt() for sample in checked.splits.get("train") or checked._samples()]
     heights, widths = zip(*[sample.size for sample in training] or [(0, 0)], strict=True)
     sides = longest_edges(np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in training)]))
     run.report(
         checked,
-        RotatedReport,
+        report,
         findings,
         box_digests(checked, lambda one: np.column_stack([one.polygons.reshape(-1, 8), one.difficult])),
         images=checked._per_split(len),
@@ -167,13 +183,13 @@ def _content_of(run: Check, entry: Entry) -> Content:
     return image_content(entry.name, pixels)
 
 
-def _entry_of(run: Check, contents: dict[str, list[Content]], given: Given) -> Entry:
+def _entry_of(run: Check, contents: dict[str, list[Content]], width: int, given: Given) -> Entry:
     """A user's sample, as if from a label file. Its image is not kept."""
     sample, classes = given.fetch(), run.dataset.classes
-    objects = boxes, labels, difficult = given_objects(sample, classes)
+    objects = boxes, labels, *columns = given_objects(sample, classes, width)
     found = Annotations(sample.name)
     for row, corners in enumerate(corners_of(boxes).reshape(-1, 8).tolist()):
-        found.add(f"box {row}", classes[labels[row]], corners, difficult[row])
+        found.add(f"box {row}", classes[labels[row]], corners, *(column[row] for column in columns))
     image = resolved(sample._image, as_pixels)
     contents.setdefault(given.split, []).append(image_content(sample.name, image))
     if is_fixed(given.items) and isinstance(image, Path):
@@ -183,14 +199,14 @@ def _entry_of(run: Check, contents: dict[str, list[Content]], given: Given) -> E
     return Entry(sample.name, again, found)
 
 
-def _image_again(given: Given, classes: Sequence[str], objects: tuple[np.ndarray, ...]) -> Path | np.ndarray:
+def _image_again(given: Given, classes: Sequence[str], objects: Objects) -> Path | np.ndarray:
     sample = given.fetch()
-    if not all(map(np.array_equal, given_objects(sample, classes), objects)):
+    if not all(map(np.array_equal, given_objects(sample, classes, objects.shapes.shape[1]), objects)):
         raise InputError("has other boxes or labels than when it was checked", hint=NOT_RANDOM)
     return resolved(sample._image, as_pixels)
 
 
-def _misspelt_classes(dataset: RotatedDataset, counts: dict[str, tuple[int, ...]]) -> Iterator[Finding]:
+def _misspelt_classes(dataset: BoxDataset, counts: dict[str, tuple[int, ...]]) -> Iterator[Finding]:
     if len(dataset.classes) > _MOST_CLASSES_COMPARED:
         return
     totals = dict(zip(dataset.classes, np.sum(list(counts.values()), axis=0), strict=True))
@@ -213,7 +229,8 @@ class _Assembler:
         marked: How many of each sample's objects are marked difficult.
     """
 
-    def __init__(self, classes: tuple[str, ...]) -> None:
+    def __init__(self, classes: tuple[str, ...], kind: type[BoxSample]) -> None:
+        self._kind = kind
         self.findings: list[Finding] = []
         self.marked: dict[BoxSample, int] = {}
         self._numbers = {class_key(name): number for number, name in enumerate(classes)}
@@ -237,10 +254,11 @@ class _Assembler:
         repeats = found.repeats(drawn)
         self.findings += repeats.findings(found.path, found.places.__getitem__)
         kept = (labels >= 0) & ~flat & ~outside & repeats.kept
-        marked = np.array(found.difficult, bool)[kept]
-        objects = polygons[kept], labels[kept], marked & (not found.counts_difficult)
-        sample = BoxSample(entry.name, entry.image, facts.size, *objects)
-        self.marked[sample] = int(marked.sum())
+        marked, iscrowd = np.array(found.difficult, bool), np.array(found.iscrowd, bool)
+        difficult = marked & (not found.counts_difficult)
+        objects = Objects(polygons, labels, difficult, iscrowd, np.array(found.area, np.float64))
+        sample = self._kind._of(entry.name, entry.image, facts.size, objects.select(kept))
+        self.marked[sample] = int((marked | iscrowd)[kept].sum())
         return sample
 
     def _note(

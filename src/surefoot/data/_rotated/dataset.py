@@ -1,10 +1,10 @@
-"""A checked dataset of rotated boxes, its samples, and the geometry of their polygons."""
+"""A checked dataset of rotated or axis-aligned boxes, its samples, and the geometry of their polygons."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -31,10 +31,26 @@ NOT_RANDOM = "Boxes are read once, before training. To augment them at random, u
 _MAY_NOT_FIT = "Its boxes may no longer fit. Check the dataset, and start again."
 _LARGE_PIXELS = 2**21
 _MEANING = "images, version 2"  # change it whenever a file would be read differently
-_BOX_FORM = "A box is (centre x, centre y, width, height, angle), in pixels and radians."
+_BOX_FORMS = {
+    4: "A box is (left, top, right, bottom), in pixels.",
+    5: "A box is (centre x, centre y, width, height, angle), in pixels and radians.",
+}
 _LEAST_THICKNESS = 0.01  # pixels
 _PROBES_A_SIDE = 7
 _ORDERS = np.array([[0, 1, 2, 3], [0, 1, 3, 2], [0, 2, 1, 3]])
+
+
+class Objects(NamedTuple):
+    """One image's, in parallel. `shapes` are boxes or polygons, and an unknown `area` is negative."""
+
+    shapes: np.ndarray
+    labels: np.ndarray
+    difficult: np.ndarray
+    iscrowd: np.ndarray
+    area: np.ndarray
+
+    def select(self, rows: np.ndarray) -> "Objects":
+        return Objects(*(field[rows] for field in self))
 
 
 class BoxSample(ImageSample):
@@ -47,6 +63,7 @@ class BoxSample(ImageSample):
         difficult: `(N,)` bool: trained on, but not scored.
     """
 
+    _box_width: ClassVar[int] = 5
     _cache: ArrayCache | None = None
 
     def __init__(
@@ -54,6 +71,14 @@ class BoxSample(ImageSample):
     ) -> None:
         self.name, self._image, self.size = name, image, size
         self.polygons, self.labels, self.difficult = polygons, labels, difficult
+
+    @classmethod
+    def _of(cls, name: str, image: Any, size: tuple[int, int], objects: Objects) -> Self:
+        return cls(name, image, size, *objects[:3])
+
+    def _learnt(self) -> "BoxSample":
+        """With only the objects that are trained on."""
+        return self
 
     @cached_property
     def boxes(self) -> np.ndarray:
@@ -105,25 +130,35 @@ def _is_cached(image: object, size: tuple[int, int], bands: Bands) -> bool:
 
 
 def in_memory(
-    sample: Any, source: str, classes: Sequence[object] = range(MAX_CLASSES), bands: Bands | None = None
+    sample: Any,
+    source: str,
+    classes: Sequence[object] = range(MAX_CLASSES),
+    bands: Bands | None = None,
+    kind: type[BoxSample] = BoxSample,
 ) -> BoxSample:
     """Any form of sample, checked and read. Boxes with no area or outside the image are dropped."""
     with naming(source):
         given = as_sample(sample, NEEDS)
         image = bands.open(resolved(given._image, as_pixels))[:, :] if bands else image_of(given._image)
-        if np.shape(given.difficult) != given.labels.shape:  # left over from before boxes were dropped
-            given.difficult = None
-        boxes, labels, difficult = given_objects(given, classes)
-    size, polygons = image.shape[:2], corners_of(boxes)
+        for name in Objects._fields[2:]:
+            if np.shape(getattr(given, name)) != given.labels.shape:  # from before boxes were dropped
+                setattr(given, name, None)
+        objects = given_objects(given, classes, kind._box_width)
+    size, polygons = image.shape[:2], corners_of(objects.shapes)
     kept = ~np.logical_or(*unusable(polygons, size))
-    return BoxSample(given.name, image, size, polygons[kept], labels[kept], difficult[kept])
+    return kind._of(given.name, image, size, objects._replace(shapes=polygons).select(kept))
 
 
-class RotatedDataset(Dataset):
-    """Its splits are tuples of `BoxSample`. An image or object with an error is left out."""
+class BoxDataset(Dataset):
+    """Its splits are tuples of `_sample_type`. An image or object with an error is left out.
 
+    Attributes:
+        _class_ids: By the name of a format, the number that its files give each class.
+    """
+
+    _sample_type: ClassVar[type[BoxSample]] = BoxSample
+    _class_ids: Mapping[str, Sequence[int]] = {}
     _class_rule = "within"
-    task = "rotated"
     report: Any
     _bands = Bands()
     _layouts: Sequence[Any] = ()
@@ -145,29 +180,47 @@ class RotatedDataset(Dataset):
             large[0]._cache.announce({(one._image,): depth * math.prod(one.size) for one in large}, voice)
 
     def _conform(self, sample: Any, source: str) -> BoxSample:
-        return in_memory(sample, source, self.classes, self._bands.after_reading())
+        return in_memory(sample, source, self.classes, self._bands.after_reading(), self._sample_type)
 
 
-def given_objects(sample: Sample, classes: Sequence[object]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Checked copies of a user's float64 boxes, int64 labels and bool `difficult`."""
-    boxes = checked_boxes(sample.boxes if sample.boxes.size else np.empty(0), 5, np.float64, _BOX_FORM)
+class RotatedDataset(BoxDataset):
+    task = "rotated"
+
+
+def given_objects(sample: Sample, classes: Sequence[object], width: int) -> Objects:
+    """Checked copies of a user's, with float64 boxes of this `width`."""
+    form = _BOX_FORMS[width]
+    boxes = checked_boxes(sample.boxes if sample.boxes.size else np.empty(0), width, np.float64, form)
     rules = {
         f"it must be finite, and within {MAX_COORDINATE:,.0f} of zero": np.abs(boxes) <= MAX_COORDINATE,
-        "it cannot have a negative side": boxes[:, 2:4] >= 0,
+        "it cannot have a negative side": boxes[:, 2:4] >= (boxes[:, :2] if width == 4 else 0),
     }
-    require_rows(boxes, "box", rules, _BOX_FORM)
+    require_rows(boxes, "box", rules, form)
     labels = checked_labels(sample.labels, len(boxes), "box", classes, optional=False)
-    difficult = np.zeros(len(boxes), bool) if sample.difficult is None else sample.difficult
-    if difficult.shape != labels.shape or difficult.dtype.kind not in "biuf":
-        raise unexpected("the difficult flags", difficult, f"a number for each of the {len(boxes)} boxes")
-    return boxes, labels, difficult.astype(bool)
+
+    def column(name: str, values: np.ndarray | None, usual: float) -> np.ndarray:
+        values = np.full(len(boxes), usual) if values is None else values
+        if values.shape != labels.shape or values.dtype.kind not in "biuf" or np.isnan(values).any():
+            raise unexpected(name, values, f"a number for each of the {len(boxes)} boxes")
+        return values.astype(type(usual))
+
+    iscrowd, area = (sample.iscrowd, sample.area) if width == 4 else (None, None)
+    flags = column("the difficult flags", sample.difficult, False), column("the crowd flags", iscrowd, False)
+    return Objects(boxes, labels, *flags, column("the areas", area, -1.0))
 
 
 def corners_of(boxes: np.ndarray) -> np.ndarray:
-    """As `ops.box_corners`, without torch."""
+    """As `ops.box_corners`, without torch. It also takes `(N, 4)` axis-aligned boxes."""
+    if boxes.shape[1] == 4:
+        return boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
     cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])
     along, across = np.stack([cos, sin], 1) * boxes[:, 2:3] / 2, np.stack([-sin, cos], 1) * boxes[:, 3:4] / 2
     return boxes[:, None, :2] + np.stack([-along - across, along - across, along + across, across - along], 1)
+
+
+def extents_of(polygons: np.ndarray) -> np.ndarray:
+    """The `(N, 4)` axis-aligned boxes around `(N, K, 2)` polygons."""
+    return np.hstack([polygons.min(1), polygons.max(1)])
 
 
 def four_corners(points: np.ndarray) -> np.ndarray:

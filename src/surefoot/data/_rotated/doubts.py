@@ -9,7 +9,7 @@ import numpy as np
 
 from surefoot.data._io.images import read_image
 from surefoot.data._report import Finding
-from surefoot.data._rotated.dataset import RotatedDataset
+from surefoot.data._rotated.dataset import BoxDataset
 from surefoot.data._shapes.listing import Entry
 from surefoot.errors import InputError
 
@@ -20,7 +20,7 @@ _MOST_PIXELS = 2**27  # of all the images judged
 _LARGEST_PATCH = 256
 
 
-def lost_angles(dataset: RotatedDataset) -> Iterator[Finding]:
+def lost_angles(dataset: BoxDataset) -> Iterator[Finding]:
     polygons = np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in dataset._samples())])
     steps = np.abs(polygons - np.roll(polygons, 1, axis=1))
     if len(polygons) >= _LEAST_BOXES and (steps.min(2) <= _SAME).all():

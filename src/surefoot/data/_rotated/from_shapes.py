@@ -1,4 +1,4 @@
-"""Taking the shapes that were drawn on images as rotated boxes."""
+"""Taking the shapes that were drawn on images as objects, and as rotated boxes."""
 
 from collections import Counter
 from pathlib import Path
@@ -15,17 +15,15 @@ from surefoot.errors import InputError
 
 _NOT_CLASSES = ("__ignore__", "_background_")  # which head LabelMe's lists
 _WITH_AREA = ("polygon", "rotated", "rectangle", "rle", "mask", "circle")
-_DRAW_ROTATED = "Surefoot detects rotated boxes. Label or export the objects as those, or as polygons."
+_DRAW_ROTATED = "Choose a model of the detection task, or label the objects as rotated boxes or polygons."
 
 
 def is_for_boxes(kind: Kind | None, root: Path) -> bool:
     """Whether the dataset is this task's by default. So is one that no task can use, to be told why."""
-    return kind not in (None, "polygons") and not has_masks(root)
+    return kind in ("rotated", "empty") and not has_masks(root)
 
 
 def as_boxes(drawn: LabelledImages, tool: str) -> LabelFiles:
-    listing = LabelFiles(drawn.root)
-    listing.findings += drawn.findings
     kinds = Counter(shape.kind for shape in drawn.shapes())
     usable = sum(kinds[kind] for kind in _WITH_AREA)
     unread = sum(len(entry.annotations.errors) for entry in drawn.entries())  # which may be the rotated ones
@@ -34,7 +32,14 @@ def as_boxes(drawn: LabelledImages, tool: str) -> LabelFiles:
         raise InputError(problem, source=drawn.root, hint=_DRAW_ROTATED)
     if kinds["rectangle"] and kinds["polygon"]:
         problem = f"its axis-aligned boxes ({kinds['rectangle']:,} of {usable:,} objects) are learnt so"
-        listing.findings.warn(drawn.root, problem, "If those objects are at an angle, outline them too.")
+        drawn.findings.warn(drawn.root, problem, "If those objects are at an angle, outline them too.")
+    return as_objects(drawn)
+
+
+def as_objects(drawn: LabelledImages) -> LabelFiles:
+    """Each with the vertices of its outline."""
+    listing, kinds = LabelFiles(drawn.root), Counter(shape.kind for shape in drawn.shapes())
+    listing.findings += drawn.findings
     if others := [f"{kind} ({count:,})" for kind, count in kinds.items() if kind not in _WITH_AREA]:
         listing.findings.warn(drawn.root, f"shapes that outline no object are left out: {first_few(others)}")
     if ignored := sum(shape.name == _NOT_CLASSES[0] for shape in drawn.shapes()):
@@ -66,7 +71,11 @@ def _boxes_of(drawing: Drawing) -> Annotations:
     for first, *others in objects.values():
         try:
             points = np.concatenate([_outline(shape) for shape in (first, *others)])
-            found.add(first.place, first.name, points.ravel().tolist(), first.difficult)
+            # As COCO has them. What CVAT painted has `iscrowd` too, but is not difficult.
+            is_crowd = first.difficult and first.record.get("iscrowd") not in (None, 0, "0")
+            area = first.record.get("area", -1)
+            area = area if isinstance(area, int | float) and 0 < area < 1e15 else -1
+            found.add(first.place, first.name, points.ravel().tolist(), first.difficult, is_crowd, area)
         except InputError as error:
             found.fail(error, first.place)
     return found

@@ -1,7 +1,7 @@
-"""The rotated boxes that label files give each image, and DOTA's files."""
+"""The boxes that label files give each image, and DOTA's files."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class Annotations(LabelFile):
         places: Where in `path` each object is, such as "line 3".
         corners: The x and y of any number of vertices, in turn.
         counts_difficult: Whether objects that are marked difficult are scored all the same.
+        area: In pixels, or negative if the file gives none.
     """
 
     counts_difficult: bool = False
@@ -50,12 +51,24 @@ class Annotations(LabelFile):
     names: list[str] = field(default_factory=list)
     corners: list[Sequence[float]] = field(default_factory=list)
     difficult: list[bool] = field(default_factory=list)
+    iscrowd: list[bool] = field(default_factory=list)
+    area: list[float] = field(default_factory=list)
 
-    def add(self, place: str, name: str, corners: Sequence[float], difficult: bool = False) -> None:
+    def add(
+        self,
+        place: str,
+        name: str,
+        corners: Sequence[float],
+        difficult: bool = False,
+        iscrowd: bool = False,
+        area: float = -1,
+    ) -> None:
         self.places.append(place)
         self.names.append(name)
         self.corners.append(corners)
         self.difficult.append(difficult)
+        self.iscrowd.append(iscrowd)
+        self.area.append(area)
 
     def polygons(self, scale: Any = 1) -> np.ndarray:
         """`(N, 4, 2)`, times `scale`: an angle is right only in pixels."""
@@ -117,7 +130,9 @@ def _is_name(words: list[str]) -> bool:
 
 
 class LabelFiles(LabelledImages):
-    """Its entries have `Annotations`."""
+    """Its entries have `Annotations`. `class_ids` become the checked dataset's."""
+
+    class_ids: Mapping[str, Sequence[int]] = {}
 
     def object_names(self) -> Iterator[str]:
         return (name for part in self.splits.values() for entry in part for name in entry.annotations.names)

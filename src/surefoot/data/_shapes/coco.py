@@ -39,7 +39,8 @@ PARTS = {
     "images, as images/NAME.jpg": r"[.](jpe?g|png|bmp|tiff?|webp)$",
 }
 BOX_FORM = "A bbox is [centre x, centre y, width, height, degrees anticlockwise], in pixels."
-_FORM = "A COCO file has the lists 'images', 'annotations' and 'categories'."
+PLAIN_BOX_FORM = "A bbox is [left, top, width, height], in pixels."
+FORM = "A COCO file has the lists 'images', 'annotations' and 'categories'."
 _ADD_IMAGES = "Put the images in the dataset's folder. Some tools export them only when asked."
 _FIVE_NUMBERS = re.compile(rb'"bbox"\s*:\s*\[(?:[^,\[\]]{1,200},){4}[^,\[\]]{1,200}\]')
 _COCO_KEYS = re.compile(rb'"(?:images|annotations|categories)"\s*:\s*\[')
@@ -47,6 +48,7 @@ _OWN_KEYS = re.compile(rb'"(?:file_name|category_id)"\s*:')
 _LISTED_OBJECT = re.compile(r"[\[,]\s*(?=\{)")
 _OTHER_TASKS = re.compile("(captions|person_keypoints|image_info|labels|panoptic|stuff)_")
 _FILES_JUDGED = 30
+_DEEPEST_IMAGES = 2  # as in images/val
 _OBJECTS_JUDGED, _STARTS_TRIED = 500, 20_000
 _BOX_KEY = re.compile(r'"bbox"\s*:')
 # By the length of a box: detectron2's BoxMode, as a number or a name.
@@ -86,6 +88,19 @@ def read(root: Path) -> LabelledImages:
     numbers = tuple(int(ids[key]) for key in spellings if re.fullmatch("[0-9]{1,9}", ids[key]))
     listing.numbers = numbers if len(set(numbers)) == len(spellings) else ()
     return listing
+
+
+def files_for(images: Path) -> list[Path]:
+    """The files of the dataset and split that a folder of images seems to belong to, likeliest first."""
+    for root in (images, *images.parents[:_DEEPEST_IMAGES]):
+        with suppress(InputError):  # a folder that cannot be listed
+            split, files = split_of(images.relative_to(root)), _coco_files(root)
+            own = (
+                path for path in files if not split or split_of(path.relative_to(root)) in (split, UNSPLIT)
+            )
+            if found := sorted(own, key=lambda path: bool(_OTHER_TASKS.match(path.name))):
+                return found
+    return []
 
 
 def _judged(root: Path) -> Collection[bytes]:
@@ -180,12 +195,12 @@ class CocoFile(NamedTuple):
 def read_coco(path: Path) -> CocoFile:
     text = read_text(path, MAX_WHOLE_SPLIT_BYTES)
     content = parse_object(path, text)
-    categories = _by_id(content, "categories", "name", path)
-    images = _by_id(content, "images", "file_name", path)
-    objects = records(content, "annotations", path, _FORM) if "annotations" in content else []
+    categories = by_id(content, "categories", "name", path)
+    images = by_id(content, "images", "file_name", path)
+    objects = records(content, "annotations", path, FORM) if "annotations" in content else []
     if not objects:
         return CocoFile({}, [], [Finding("warning", path, "has no annotations, so it is left out")])
-    crowded, count = Counter(_id(one.get("image_id")) for one in objects).most_common(1)[0]
+    crowded, count = Counter(id_key(one.get("image_id")) for one in objects).most_common(1)[0]
     if count > MAX_BOXES:
         problem = f"gives the image {crowded} more than the limit of {MAX_BOXES:,} boxes"
         raise InputError(problem, source=path, hint="Cut it into parts.")
@@ -212,29 +227,33 @@ def read_coco(path: Path) -> CocoFile:
             for key, one in categories.items()
             if one["name"] in parents and one.get("supercategory") == "none"
         }
-        roots -= {_id(one.get("category_id")) for one in objects}
+        roots -= {id_key(one.get("category_id")) for one in objects}
         in_order = [key for key in in_order if key not in roots]
     classes = {key: categories[key]["name"].strip() for key in in_order}
     return CocoFile(classes, [(image["file_name"], found[key]) for key, image in images.items()], findings)
 
 
-def _by_id(content: dict[str, Any], key: str, needed: str, path: Path) -> dict[str, dict[str, Any]]:
+def by_id(content: dict[str, Any], key: str, needed: str | None, path: Path) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = {}
-    for number, record in enumerate(records(content, key, path, _FORM)):
-        if (identity := _id(record.get("id"))) is None or not isinstance(record.get(needed), str):
-            raise InputError(f"{key}[{number}] needs an 'id' and a {needed!r}", source=path)
+    for number, record in enumerate(records(content, key, path, FORM)):
+        if (identity := id_key(record.get("id"))) is None or (
+            needed and not isinstance(record.get(needed), str)
+        ):
+            raise InputError(
+                f"{key}[{number}] needs an 'id'" + f" and a {needed!r}" * bool(needed), source=path
+            )
         if found.setdefault(identity, record) is not record:
             raise InputError(f"two of its {key} have the id {identity}", source=path)
     return found
 
 
-def _id(value: Any) -> str | None:
+def id_key(value: Any) -> str | None:
     """The same for 7, 7.0 and "7"."""
     return str(value).removesuffix(".0") if isinstance(value, int | float | str) else None
 
 
 def _look_up(known: dict[str, Any], record: dict[str, Any], key: str) -> Any:
-    if (identity := _id(record.get(key))) is None or identity not in known:
+    if (identity := id_key(record.get(key))) is None or identity not in known:
         raise InputError(f"its {key}, {identity}, is not one that the file lists")
     return known[identity]
 
@@ -245,7 +264,7 @@ def _places(text: str, objects: list[dict[str, Any]]) -> Iterator[str]:
     in_step = len(starts) == sum("bbox" in one for one in objects)
     line, offset, upcoming = 1, 0, iter(starts)
     for number, one in enumerate(objects):
-        place = f"annotation {identity}" if (identity := _id(one.get("id"))) else f"annotations[{number}]"
+        place = f"annotation {identity}" if (identity := id_key(one.get("id"))) else f"annotations[{number}]"
         if in_step and "bbox" in one:
             start = next(upcoming)
             line, offset = line + text.count("\n", offset, start), start
@@ -264,7 +283,10 @@ def _is_difficult(record: dict[str, Any]) -> bool:
 
 
 def _geometry(record: dict[str, Any]) -> tuple[str, tuple[np.ndarray, ...]]:
-    """A shape's kind and parts."""
+    """A shape's kind and parts. A bbox whose numbers are in quotes is mended in place."""
+    if isinstance(box := record.get("bbox"), list) and str in map(type, box):
+        with suppress(TypeError, ValueError, OverflowError):
+            record["bbox"] = list(map(float, box))
     outline = record.get("segmentation")
     if isinstance(outline, dict) and "counts" in outline:
         return "rle", ()
@@ -301,15 +323,15 @@ def _rotation(record: Mapping[str, Any]) -> Any:
 
 def stated_box(record: Mapping[str, Any]) -> tuple[float, float, float, float, float]:
     """The centre, the sides, and radians clockwise. Five numbers are taken as detectron2 has them."""
-    box = record.get("bbox")
+    box, form = record.get("bbox"), BOX_FORM if has_five_numbers(record) else PLAIN_BOX_FORM
     if not (isinstance(box, list) and len(box) in _MODES and all(map(is_coordinate, box))):
-        raise InputError(f"its bbox, {str(box)[:80]}, is not five finite numbers, or four", hint=BOX_FORM)
+        raise InputError(f"its bbox, {str(box)[:80]}, is not five finite numbers, or four", hint=form)
     if record.get("bbox_mode") not in _MODES[len(box)]:
         problem = f"its bbox_mode, {str(record['bbox_mode'])[:40]}, is not {_MODES[len(box)][-1]}"
-        raise InputError(problem, hint=BOX_FORM)
+        raise InputError(problem, hint=form)
     x, y, width, height = box[:4]
     if width < 0 or height < 0:
-        raise InputError(f"its bbox, {box}, has a negative side", hint=BOX_FORM)
+        raise InputError(f"its bbox, {box}, has a negative side", hint=form)
     if len(box) == 5:
         return x, y, width, height, -math.radians(box[4])
     if not is_coordinate(degrees := _rotation(record) or 0):

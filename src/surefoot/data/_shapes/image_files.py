@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 from surefoot.data._classes import CLASS_LIST, checked_names, distinct_classes, read_classes
 from surefoot.data._io.folders import comparable, entries, find_file, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, list_images
-from surefoot.data._listing import BACKGROUND_OPT_IN, SPLIT_NAMES, FileIndex, missing_masks_are_background
+from surefoot.data._listing import (
+    BACKGROUND_OPT_IN,
+    SPLIT_NAMES,
+    VOC_FOLDERS,
+    FileIndex,
+    missing_masks_are_background,
+)
 from surefoot.data._report import first_few, shorten
 from surefoot.data._shapes import Drawing, Kind, kind_of
 from surefoot.data._shapes.json_text import ends_of
@@ -60,7 +66,8 @@ class ImageFiles:
             return None
         return kind_of(shape for path in files for shape in self._drawing(path).shapes)
 
-    def read(self, root: Path) -> LabelledImages:
+    def read(self, root: Path, lists_in: Sequence[str] = VOC_FOLDERS) -> LabelledImages:
+        """`lists_in` are the folders of `ImageSets` that may give the splits, the preferred one first."""
         listing, images = LabelledImages(root), list_images(root, recursive=True)
         index, used, groups = FileIndex(images), dict[Any, Path](), dict[str, dict[str, Entry]]()
         files = walk(root, (self.suffix,), recursive=True)
@@ -110,7 +117,7 @@ class ImageFiles:
             listing.findings.warn_of(outside, root, "files in no split's folder are left out:")
         order = dict.fromkeys([UNSPLIT, *SPLIT_NAMES.values()])
         listing.splits = {split: list(groups[split].values()) for split in order if split in groups}
-        listing.settle_splits()
+        listing.settle_splits(inner=lists_in)
         self._settle_classes(listing)
         return listing
 

@@ -9,7 +9,15 @@ from typing import Any, NamedTuple
 
 from surefoot.data._io.folders import comparable, name_under, namesake_error, subfolders, walk
 from surefoot.data._io.images import list_images
-from surefoot.data._listing import CHOOSE_SPLITS, SPLIT_NAMES, Listing, find_lists, split_folders, split_roots
+from surefoot.data._listing import (
+    CHOOSE_SPLITS,
+    SPLIT_NAMES,
+    VOC_FOLDERS,
+    Listing,
+    find_lists,
+    split_folders,
+    split_roots,
+)
 from surefoot.data._report import Finding, counted, nothing_labelled, shorten
 from surefoot.data._shapes import Drawing, LabelFile, Shape
 from surefoot.data._shapes.lines import label_files
@@ -110,11 +118,13 @@ class LabelledImages(Listing):
         if entries:
             self.splits.setdefault(part.split, []).extend(entries)
 
-    def settle_splits(self, lists: Mapping[str, Sequence[Path]] | None = None) -> None:
+    def settle_splits(
+        self, lists: Mapping[str, Sequence[Path]] | None = None, inner: Sequence[str] = VOC_FOLDERS
+    ) -> None:
         """Where the folders do not give them, lists do, or else some images are held out."""
         if not any(self.splits.values()):
             raise nothing_labelled("image", self.root, self.findings)
-        if lists := lists or (find_lists(self.root) if UNSPLIT in self.splits else None):
+        if lists := lists or (find_lists(self.root, inner=inner) if UNSPLIT in self.splits else None):
             by_image = {entry.image: entry for entry in self.entries()}
             self.splits = self.divide(by_image, lists, "image")
         elif UNSPLIT in self.splits:

@@ -1,4 +1,4 @@
-"""Pascal VOC's XML with rotated boxes, as roLabelImg, CVAT and several aerial datasets extend it."""
+"""Pascal VOC's XML, also with rotated boxes, as roLabelImg, CVAT and several aerial datasets extend it."""
 
 import math
 import re
@@ -23,7 +23,8 @@ PARTS = {
     "images, as JPEGImages/NAME.jpg": r"(^|/)jpegimages[^/]*/",
 }
 _FORM = (
-    "An <object> has a <name>, and a <robndbox> with <cx>, <cy>, <w>, <h> and <angle> in radians clockwise."
+    "An <object> has a <name>, and a <bndbox> with <xmin>, <ymin>, <xmax> and <ymax>, "
+    "or a <robndbox> with <cx>, <cy>, <w>, <h> and <angle> in radians clockwise."
 )
 _HOLDERS = ("robndbox", "rotated_bndbox", "polygon", "bndbox")
 _DIOR_CORNERS = [

@@ -37,7 +37,10 @@ PARTS = {
     "labels, as labels/train/NAME.txt": r"(^|/)labels/.*[.]txt$",
     "class names, as data.yaml": r"^[^/]*[.]ya?ml$",
 }
-_FORM = "A line is 'class x1 y1 x2 y2 x3 y3 ...': a class's number, then fractions of the image's sides."
+_FORM = (
+    "A line is 'class cx cy w h' or 'class x1 y1 x2 y2 x3 y3 ...': "
+    "a class's number, then fractions of the image's sides."
+)
 _MIXED_FOLDER = re.compile("|".join([*SPLIT_NAMES, *IMAGE_FOLDERS, r"obj_\w+_data"]))
 _FILES_JUDGED = 30
 _MAX_LINE_LENGTH = 2**22  # An outline that was traced from a mask has a vertex for each pixel.
@@ -93,7 +96,7 @@ def read(given: Path) -> LabelledImages:
         problem = (
             "is a YOLO pose dataset, as its 'kpt_shape' says: its lines are axis-aligned boxes and keypoints"
         )
-        raise InputError(problem, source=given, hint="Export oriented boxes (OBB) or polygons.")
+        raise InputError(problem, source=given, hint="Export boxes, oriented boxes (OBB) or polygons.")
     folders = [root, *filter(None, [_labels_in(root), *(part.labels for part in parts)])]
     lists = (find_file(folder, name) for name in (CLASS_LIST, "obj.names") for folder in folders)
     if not classes and (listed := next(filter(None, lists), None)):
@@ -136,6 +139,8 @@ def read_labels(path: Path, classes: Mapping[int, str]) -> Drawing:
             is_box = len(values) == 6 and 0 <= min(values[:4]) <= max(values[:4]) <= 1
             cause = "like an angle after 'cx cy w h'" if is_box else "as if in pixels"
             raise line.error(f"the value {max(values, key=abs):g} is far outside 0..1, {cause}", _FORM)
+        if len(values) == 4 and min(values[2:]) < 0:
+            raise line.error(f"its box has the negative side {min(values[2:]):g}", _FORM)
         name = classes[int(label)] if classes else str(int(label))
         kind, points = (
             ("rectangle", box_corners(*values)) if len(values) == 4 else ("polygon", np.array(values))

@@ -47,7 +47,8 @@ class Compose:
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, "Compose")
-        image_task = "segmentation" if sample.boxes is None else "rotated"
+        box_task = "detection" if np.shape(sample.boxes)[1:] == (4,) else "rotated"
+        image_task = "segmentation" if sample.boxes is None else box_task
         task = image_task if sample.points is None else "points"
         for transform, step in zip(self.transforms, self._steps(task), strict=True):
             made, source = step(sample, rng), getattr(transform, "__name__", type(transform).__name__)
@@ -139,11 +140,15 @@ def adapt(transform: Any, task: str) -> Transform:
     if "albumentations" in libraries:
         if task == "segmentation":
             return partial(_by_keyword, transform)
-        if task != "rotated":
+        if task not in ("detection", "rotated"):
             raise _refusal("is albumentations', which works on images, but the samples are clouds")
+        if task == "detection" and (boxes := getattr(transform, "processors", {}).get("bboxes")):
+            if boxes.params.format != "pascal_voc":
+                raise _refusal(f"takes boxes as {boxes.params.format!r}, but must take them as 'pascal_voc'")
+            return partial(_with_boxes, transform, boxes.params.label_fields or ())
         if moving := next(_geometric(transform), None):
-            problem = f"holds albumentations' {moving}, which would move the pixels but not the rotated boxes"
-            raise _refusal(problem)
+            boxes = "rotated boxes" if task == "rotated" else "boxes, without BboxParams('pascal_voc')"
+            raise _refusal(f"holds albumentations' {moving}, which would move the pixels but not the {boxes}")
         return partial(_on_pixels, transform)
     if "torchvision" in libraries:
         if task != "segmentation" or ".v2" not in libraries["torchvision"]:
@@ -182,6 +187,20 @@ def _by_keyword(transform: Any, sample: Sample, _rng: np.random.Generator) -> An
 
 def _on_pixels(transform: Any, sample: Sample, _rng: np.random.Generator) -> Sample:
     return sample.replace(image=transform(image=sample.image)["image"])
+
+
+def _with_boxes(
+    transform: Any, label_fields: Iterable[str], sample: Sample, _rng: np.random.Generator
+) -> Sample:
+    """Each box carries its row, in a fifth column."""
+    image, labels = sample.image, sample.labels
+    inside = sample.boxes.clip(0, image.shape[1::-1] * 2)  # It refuses any that overhangs.
+    given = np.column_stack([inside, np.arange(len(labels))])
+    made = transform(image=image, bboxes=given, **dict.fromkeys(label_fields, labels))
+    boxes = np.reshape(made["bboxes"], (-1, 5))
+    rows, flags = boxes[:, 4].astype(np.int64), {"difficult": sample.difficult, "iscrowd": sample.iscrowd}
+    kept = {name: None if values is None else values[rows] for name, values in flags.items()}
+    return sample.replace(image=made["image"], boxes=boxes[:, :4], labels=labels[rows], area=None, **kept)
 
 
 def _on_tensors(transform: Any, sample: Sample, _rng: np.random.Generator) -> Any:

@@ -1,4 +1,4 @@
-"""Random crops of an image with its rotated boxes, and dividing an epoch's crops among the images.
+"""Random crops of an image with its boxes, and dividing an epoch's crops among the images.
 
 One similarity (scale, mirror, rotation, shift) moves both, so boxes stay exact. Only the pixels under the
 crop are read: the cost follows the crop's size and the scale, never the size of the image.
@@ -14,7 +14,7 @@ import torch
 
 from surefoot.data._bands import Bands, Windows
 from surefoot.data._dataset import Sample
-from surefoot.data._rotated.dataset import BoxSample, in_memory, on_nodata
+from surefoot.data._rotated.dataset import BoxSample, extents_of, in_memory, on_nodata
 from surefoot.data.transforms._basic import check_fraction, check_scale, check_size, read_sample
 from surefoot.data.transforms._warping import UNIT_SQUARE, seen_window, warp_image
 from surefoot.errors import InputError
@@ -22,6 +22,7 @@ from surefoot.ops import box_iou_rotated
 
 _EMPTY_CELLS_A_CROP = 10
 _LEAST_VISIBLE = 0.5
+_LEAST_VISIBLE_IF_CLIPPED = 0.1
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def random_crop(
     rotate_probability: float,
     out: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Write a random view of `image` (HWC) into `out`, and return the `(N, 5)` boxes and labels in it.
+    """Write a random view of `image` (HWC) into `out`, and return the boxes and labels in it.
 
     The view shows one of the site's objects. `RandomRotatedCrop` describes the rest.
     """
@@ -122,15 +123,30 @@ def random_crop(
     shift = -_random_origin(rng, sides, outline, focus)
     missing, corner = _warp(image, linear, shift, out)
 
+    boxes, kept = moved_boxes(sample, linear, shift, sides)
+    if missing is not None:
+        kept[kept] = ~on_nodata(sample.polygons[kept] - corner, missing)
+    return boxes[kept].astype(np.float32), sample.labels[kept]
+
+
+def moved_boxes(
+    sample: BoxSample, linear: np.ndarray, shift: np.ndarray, sides: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Its boxes under a similarity, and which a view of these (width, height) `sides` keeps.
+
+    A rotated box is kept whole. An axis-aligned one is clipped, and is exact only under quarter turns.
+    """
+    if sample._box_width == 4:
+        whole = extents_of(np.clip(sample.polygons, 0, sample.size[::-1]) @ linear.T + shift)
+        boxes = whole.clip(0, np.tile(sides, 2))
+        in_crop, in_image = ((each[:, 2:] - each[:, :2]).prod(1) for each in (boxes, whole))
+        return boxes, (in_crop > 0) & (in_crop >= _LEAST_VISIBLE_IF_CLIPPED * in_image)
     boxes = _move(sample.boxes, linear, shift)
     frames = np.vstack([_frame(sides), _move(_frame(sample.size[::-1]), linear, shift)])
     in_crop, in_image = (
         box_iou_rotated(torch.from_numpy(boxes), torch.from_numpy(frames), mode="iof").numpy().T
     )
-    kept = (in_crop > 0) & (in_crop >= _LEAST_VISIBLE * in_image)
-    if missing is not None:
-        kept[kept] = ~on_nodata(sample.polygons[kept] - corner, missing)
-    return boxes[kept].astype(np.float32), sample.labels[kept]
+    return boxes, (in_crop > 0) & (in_crop >= _LEAST_VISIBLE * in_image)
 
 
 def _random_linear(

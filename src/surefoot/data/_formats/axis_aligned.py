@@ -1,0 +1,124 @@
+"""COCO, YOLO, Pascal VOC and LabelMe, read for axis-aligned boxes."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surefoot.data._registry import register_format
+from surefoot.data._rotated.coco_angles import settle_angles
+from surefoot.data._rotated.dataset import corners_of
+from surefoot.data._rotated.from_shapes import as_objects
+from surefoot.data._rotated.label_files import LabelFiles
+from surefoot.data._shapes import Kind, coco, labelme, voc, yolo
+from surefoot.data._shapes.listing import LabelledImages, has_masks
+from surefoot.errors import InputError
+
+
+def as_axis_aligned(drawn: LabelledImages, numbered_as: str | None = None) -> LabelFiles:
+    """The box around each object. Results in the format `numbered_as` keep the dataset's class numbers."""
+    if turned := sum(shape.kind == "rotated" for shape in drawn.shapes()):
+        problem = f"its rotated boxes ({turned:,}) are learnt as the axis-aligned boxes around them"
+        drawn.findings.warn(drawn.root, problem, "A model of the rotated task learns their angles too.")
+    listing = as_objects(drawn)
+    for _, _, found in listing.entries():
+        extents = [(min(one[::2]), min(one[1::2]), max(one[::2]), max(one[1::2])) for one in found.corners]
+        found.corners = corners_of(np.reshape(extents, (-1, 4))).reshape(-1, 8).tolist()
+    if numbered_as and drawn.numbers:
+        numbers = dict(zip(drawn.classes, drawn.numbers, strict=True))
+        listing.class_ids = {numbered_as: [numbers[name] for name in listing.classes]}
+    return listing
+
+
+def read_coco(root: Path) -> LabelFiles:
+    """An object is its `bbox`, as COCO scores it. Only one that has none is taken from its outline."""
+    listing = coco.read(root)
+    settle_angles(listing)
+    for _, _, drawing in listing.entries():
+        for row, shape in enumerate(drawing.shapes):
+            if isinstance(box := shape.record.get("bbox"), list) and len(box) == 4 and any(box):
+                try:
+                    is_turned = coco.stated_box(shape.record)[4]
+                except InputError as error:
+                    drawing.fail(error, shape.place)
+                    continue
+                if not is_turned:
+                    ends = np.array([box[:2], [box[0] + box[2], box[1] + box[3]]], np.float64)
+                    drawing.shapes[row] = shape._replace(kind="rectangle", parts=(ends,))
+    return as_axis_aligned(listing, "coco")
+
+
+def read_voc(root: Path) -> LabelFiles:
+    """VOC counts pixels from 1, and a box includes its last. CVAT and many converters write edges instead."""
+    listing = voc.FILES.read(root, lists_in=("main", "segmentation"))
+    boxes = [shape.parts[0] for shape in listing.shapes() if shape.kind == "rectangle"]
+    corners = np.reshape(boxes, (-1, 4, 2))
+    are_edges = (corners[:, 0] < 1).sum() > (corners[:, 0] == 1).sum()
+    if not (are_edges or 2 * (corners % 1).any((1, 2)).sum() > len(corners)):
+        for box in boxes:
+            if (box[2] > box[0]).all():  # A stray click stays degenerate, for the check to name.
+                box[0] -= box[0] >= 1
+    return as_axis_aligned(listing)
+
+
+def _register(
+    name: str,
+    parser: Any,
+    kind: Callable[[Path], Kind | None],
+    read: Callable[[Path], LabelFiles],
+    layout: str,
+    **more: Any,
+) -> None:
+    def recognise(given: Path) -> bool:
+        return kind(given) == "axis-aligned" and not (given.is_dir() and has_masks(given))
+
+    register_format(
+        name,
+        task="detection",
+        recognise=recognise,
+        read=read,
+        layout=layout,
+        folders=parser.FOLDERS,
+        suits=lambda given: kind(given) is not None,
+        parts=parser.PARTS,
+        **more,
+    )
+
+
+_register(
+    "yolo",
+    yolo,
+    yolo.kind,
+    lambda given: as_axis_aligned(yolo.read(given), "yolo"),
+    "images/ and labels/ of boxes, either flat or with splits, and data.yaml",
+    accept=lambda given: yolo.kind(given) is None and yolo.has_labels_folder(given),
+    refuse=yolo.refuse_unlabelled,
+    suffixes=yolo.SUFFIXES,
+    priority=-33,
+)
+_register(
+    "coco",
+    coco,
+    coco.kind,
+    read_coco,
+    "JSON files of boxes, such as annotations/train.json, and their images",
+    priority=-34,
+)
+_register(
+    "labelme",
+    labelme,
+    labelme.kind,
+    lambda root: as_axis_aligned(labelme.read(root)),
+    "images, each with a JSON file of rectangles",
+    priority=-35,
+)
+_register(
+    "voc",
+    voc,
+    voc.FILES.kind,
+    read_voc,
+    "images, each with an XML file of boxes",
+    refuse=voc.refuse_cvats_own,
+    priority=-36,
+)
