@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from surefoot import train
 from surefoot._engine.settings import Settings
 from surefoot._engine.user_code import Source
-from surefoot._tasks import image_detection
+from surefoot._tasks import box_batches
 from surefoot._tasks.rotated import RotatedDetection, RotatedSettings
 from surefoot.data import open_dataset
 from surefoot.data._band_check import layouts_of
@@ -51,13 +51,13 @@ def test_a_setting_changes_the_crops(change, harbours):
 
 def test_batches_share_a_shape_and_grow_rather_than_drop_an_object(harbours, monkeypatch):
     def labels(index):
-        data = image_detection.BoxData(Source(dataset, "train"), RotatedSettings(crop=(320, 320)))
+        data = box_batches.BoxData(Source(dataset, "train"), RotatedSettings(crop=(320, 320)))
         return data.batch([(index, np.random.default_rng(0))])["labels"][0]
 
     dataset = open_dataset(harbours)
     samples = dataset.split("train")
     assert len({len(labels(index)) for index in range(4)}) == 1
-    monkeypatch.setattr(image_detection, "_MOST_ROWS_UNNEEDED", 1)
+    monkeypatch.setattr(box_batches, "_MOST_ROWS_UNNEEDED", 1)
     for index, sample in enumerate(samples):
         assert labels(index).tolist() == [*sample.labels, *[-1] * (len(labels(index)) - len(sample.labels))]
         assert len(labels(index)).bit_count() == 1
@@ -81,7 +81,7 @@ def test_sizes_follow_the_dataset(size, long_objects, crop, resize):
 
 def test_a_small_dataset_gets_more_epochs_unless_they_are_given(harbours, plain, monkeypatch):
     def settings(crops, **given):
-        monkeypatch.setattr(image_detection.BoxData, "__len__", lambda _: crops)
+        monkeypatch.setattr(box_batches.BoxData, "__len__", lambda _: crops)
         return training_of("oriented_rcnn", harbours, **SMALL, **given).task.settings
 
     assert settings(50).total_steps(50) == 4500

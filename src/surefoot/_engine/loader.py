@@ -43,6 +43,10 @@ class TrainingData(ABC):
     def batch(self, draws: Sequence[Draw]) -> Batch:
         """Transform and collate samples, taking each one's randomness from its own generator alone."""
 
+    def at_step(self, step: int, settings: Settings) -> "TrainingData":
+        """As it is for this step of the optimizer, counted from 0, if augmentation changes during a run."""
+        return self
+
 
 def padded(parts: Sequence[np.ndarray], least_rows: int, fill: float) -> torch.Tensor:
     """`(len(parts), rows, ...)`. `least_rows` doubles until every part fits, as each shape costs a graph."""
@@ -67,7 +71,7 @@ class Batches(Dataset[Batch | InputError]):
                 hint=f"It counts the samples of all ranks together: use a multiple of {world.size}.",
             )
         self._data, self._seed, self._batch_size = data, settings.seed, settings.batch_size
-        share = settings.batch_size // world.size
+        self._settings, share = settings, settings.batch_size // world.size
         self._slots = range(world.rank * share, (world.rank + 1) * share)
 
     def names(self, step: int) -> list[str]:
@@ -77,8 +81,8 @@ class Batches(Dataset[Batch | InputError]):
         return retrying(self._load, step)
 
     def _load(self, step: int) -> Batch:
-        picks = self._picks(step)
-        return self._data.batch(
+        picks, settings = self._picks(step), self._settings
+        return self._data.at_step(step // settings.accumulate, settings).batch(
             [(index, np.random.default_rng([self._seed, 1, epoch, index])) for epoch, index in picks]
         )
 

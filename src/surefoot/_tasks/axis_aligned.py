@@ -12,8 +12,9 @@ from surefoot._engine.settings import setting
 from surefoot._engine.task import Fit, Writer
 from surefoot._engine.user_code import Source
 from surefoot._files import atomic_path
+from surefoot._tasks.box_batches import BoxSettings
 from surefoot._tasks.coco_scores import beyond_max_dets
-from surefoot._tasks.image_detection import LEAST_SIDE, BoxSettings, ImageDetection, contract_of
+from surefoot._tasks.image_detection import LEAST_SIDE, ImageDetection, contract_of
 from surefoot._tasks.image_results import BoxWriter, Saved
 from surefoot._tasks.results import names_detected
 from surefoot.data._detection.results import coco_ids, write_coco, yolo_lines

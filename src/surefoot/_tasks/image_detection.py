@@ -2,27 +2,22 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from surefoot._engine.loader import Batch, Draw, TrainingData, padded
-from surefoot._engine.settings import setting
+from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend
 from surefoot._engine.transfers import staging, upload
 from surefoot._engine.user_code import Source
+from surefoot._tasks.box_batches import STRIDE, BoxData
 from surefoot._tasks.detection import Detection, above
 from surefoot._tasks.drawing import draw_boxes, side_by_side
-from surefoot._tasks.image_bands import (
-    ImageSettings,
-    band_facts,
-    fit_bands,
-)
+from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import outlines_of
 from surefoot._tasks.image_task import ImageTask
 from surefoot._tasks.inputs import corner_of, given_image, pixels_in
@@ -31,106 +26,15 @@ from surefoot._tasks.tiles import Tiling, merge_tiles, plan_tiles
 from surefoot.data import Sample
 from surefoot.data._bands import Bands, Windows, resized
 from surefoot.data._rotated.dataset import BoxSample, on_nodata
-from surefoot.data.transforms._basic import jitter_bands, jitter_colours
-from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 from surefoot.models._spec import ModelSpec
 from surefoot.structures import Detections
 
-STRIDE = 32
 _LARGEST_DEFAULT_CROP = 1024
 LEAST_SIDE = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
 _LONGEST_OBJECT = 512  # Half of a tile.
-_MOST_ROWS_UNNEEDED = 1024  # Padding costs next to nothing, while each new shape costs a CUDA graph.
 _PIXELS_A_BATCH = {"cuda": 2**22, "cpu": 2**20}
 _PANEL_SIDES = (480, 800)
 _LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects to specks.
-
-
-@dataclass(frozen=True)
-class BoxSettings(ImageSettings):
-    """docs/rotated.md and docs/detection.md say what each means."""
-
-    NEUTRAL_OPTIONS: ClassVar = {"backbone": None}
-    NO_AUGMENTATION: ClassVar = {"scale": (1, 1), "flip": False, "rotate90": False, "colour_jitter": 0}
-
-    batch_size: int = setting(4, min=1, inference=True)
-    lr: float = setting(4e-4, above=0)
-    warmup: float = setting(0.1, min=0, max=1)
-    clip_norm: float | None = setting(10, above=0)
-
-    crop: tuple[int, int] | None = setting(None, min=STRIDE, fitted=True)
-    scale: tuple[float, float] = setting((0.8, 1.25), above=0)
-    flip: bool = True
-    rotate90: bool = True
-    colour_jitter: float = setting(0.2, min=0, max=1)
-
-    resize: Literal["auto"] | float = setting("auto", min=0.01, max=8, inference=True, fitted=True)
-    tile: int | None = setting(1024, min=64, inference=True)
-    overlap: float = setting(0.25, min=0.05, max=0.75, inference=True)
-    score_threshold: float = setting(0.05, min=0, max=1, inference=True)
-    nms_threshold: float = setting(0.1, min=0, max=1, inference=True)
-    draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
-
-    @property
-    def factor(self) -> float:
-        """By how much the network sees images enlarged."""
-        return 1.0 if self.resize == "auto" else self.resize
-
-
-class BoxData(TrainingData):
-    """An epoch takes one crop of a small image, and as many of a large one as cover it."""
-
-    def __init__(self, source: Source, settings: BoxSettings) -> None:
-        assert settings.crop
-        self._source, self._settings, self._size = source, settings, settings.crop
-        self._bands = source.dataset._bands
-        height, width = (round(side / settings.factor) for side in settings.crop)
-        self._sites = plan_sites([sample._learnt() for sample in source.samples], window=(height, width))
-        needed = min(max(len(sample.labels) for sample in source.samples), _MOST_ROWS_UNNEEDED)
-        self._least_rows = 1 << max(needed - 1, 0).bit_length()
-
-    def __len__(self) -> int:
-        return len(self._sites)
-
-    def name(self, index: int) -> str:
-        return self._sites[index].sample.name
-
-    def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Images are `(N, H, W, bands)`, boxes `(N, G, 4 or 5)` and labels `(N, G)`, with -1 for padding."""
-        images = np.empty((len(draws), *self._size, self._bands.count), self._bands.dtype)
-        objects = [self._transform(*draw, out=image) for draw, image in zip(draws, images, strict=True)]
-        boxes, labels = zip(*objects, strict=True)
-        return {
-            "images": torch.from_numpy(images),
-            "boxes": padded(boxes, self._least_rows, 0).float(),
-            "labels": padded(labels, self._least_rows, -1),
-        }
-
-    def _transform(self, index: int, rng: np.random.Generator, out: np.ndarray) -> tuple[np.ndarray, ...]:
-        settings, site = self._settings, self._sites[index]
-        if self._source.transform:
-            sample = self._source.transformed(site.sample, rng, site.sample.name)._learnt()
-            same_objects = len(sample.labels) == len(site.sample.labels)
-            site = Site(sample, site.members if same_objects else np.arange(len(sample.labels)))
-            image = Windows.of(sample.image, self._bands)
-        else:
-            with self._source.seeded(rng):
-                image = site.sample.windows()
-        objects = random_crop(
-            image,
-            site,
-            rng,
-            scale=(settings.scale[0] * settings.factor, settings.scale[1] * settings.factor),
-            flip=settings.flip,
-            rotate90=settings.rotate90,
-            rotate_probability=getattr(settings, "rotate_probability", 0),
-            out=out,
-        )
-        if self._bands.is_rgb:
-            jitter_colours(out, rng, settings.colour_jitter)
-        else:
-            jitter_bands(out, rng, settings.colour_jitter, settings.mean, settings.std)
-        return objects
 
 
 class Tiled(NamedTuple):
@@ -193,7 +97,12 @@ class ImageDetection(ImageTask, Detection):
     def facts(self, data: TrainingData) -> dict[str, str]:
         (height, width), factor = self.settings.crop, self.settings.factor
         resizing = "" if factor == 1 else f", from images resized by {factor:g}"
-        return band_facts(self.bands) | {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resizing}"}
+        facts = {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resizing}"}
+        chances = {name: getattr(self.settings, name) for name in ("mosaic", "mixup")}
+        if mixing := [f"{name} in {chance:.0%}" for name, chance in chances.items() if chance]:
+            last = self.settings.mixed_steps(self.settings.total_steps(len(data)))
+            facts["Crops"] += f"; {' and '.join(mixing)} of them, up to step {last:,}"
+        return band_facts(self.bands) | facts
 
     def pixels(self, sample: Sample) -> int:
         return round(pixels_in(sample) * max(self.settings.factor, 1) ** 2)

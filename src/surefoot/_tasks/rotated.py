@@ -9,7 +9,8 @@ import numpy as np
 
 from surefoot._engine.settings import setting
 from surefoot._engine.task import Writer
-from surefoot._tasks.image_detection import LEAST_SIDE, BoxSettings, ImageDetection, contract_of
+from surefoot._tasks.box_batches import BoxSettings
+from surefoot._tasks.image_detection import LEAST_SIDE, ImageDetection, contract_of
 from surefoot._tasks.image_results import BoxWriter, Saved
 from surefoot.data._inputs import Video
 from surefoot.data._rotated.results import write_results
