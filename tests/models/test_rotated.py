@@ -38,7 +38,7 @@ def seeded_losses(model, *batch):
 
 
 def test_the_default_models_have_the_published_size():
-    assert list_models("rotated") == MODELS
+    assert list_models("rotated") == [*MODELS, "rtmdet_rotated"]
     with torch.device("meta"):
         sizes = [sum(each.numel() for each in create_model(name, 15).parameters()) for name in MODELS]
     assert [round(size / 1e6, 1) for size in sizes] == [41.4, 41.4]

@@ -1,4 +1,4 @@
-"""The detection task, with a plugin's model and with one that is always right."""
+"""The detection task, with a model that is always right."""
 
 import json
 
@@ -11,14 +11,11 @@ from scipy import ndimage
 
 import surefoot
 from surefoot.data import Sample
-from surefoot.models import register_model
 from surefoot.structures import Detections
 from tests.cli import program
 from tests.data.rotated.trees import write
 from tests.metrics.coco_files import KEYS
 from tests.metrics.test_coco import official
-from tests.tasks import test_every_model as contract
-from tests.tasks.detection import TinyDetector
 from tests.tasks.test_maps import NORTH_UP, UTM, features, save
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -64,19 +61,6 @@ def run(tmp_path_factory):
         patches.setattr("surefoot._engine.trainer.write_report", lambda *_, **__: None)
         trained_on([Sample(painted(BOXES), boxes=BOXES, labels=[0, 0])], folder, Blobs())
     return folder
-
-
-@pytest.mark.parametrize(
-    "test",
-    [
-        contract.test_a_model_works_from_its_first_step_to_its_predictions,
-        contract.test_a_model_gives_the_same_results_in_onnx_runtime,
-    ],
-    ids=["training", "export"],
-)
-def test_a_plugins_model_keeps_the_contract(test, request, tmp_path):
-    register_model("tiny", TinyDetector, task="detection", recipe={"resize": 0.75}, cuda_graph=True)
-    test("tiny", request, tmp_path)
 
 
 @pytest.mark.parametrize(

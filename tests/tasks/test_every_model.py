@@ -34,6 +34,8 @@ SMALL = {
     "upernet": {"backbone": "test_resnet", "pretrained": None, "channels": 8},
     "oriented_rcnn": rotated.SMALL,
     "rotated_faster_rcnn": rotated.SMALL,
+    "rtmdet": {"size": "tiny", "backbone": "test_resnet", "candidates": 50},
+    "rtmdet_rotated": {"size": "tiny", "candidates": 50},
     "pointpillars": lidar.SMALL,
     "sparse_unet": points.SMALL,
     "deepviewagg": points.SMALL | points.ENCODER,

@@ -13,7 +13,9 @@ _FOLDERS = ("data", "run", "predictions")
 
 
 def demo(
-    task: Annotated[str, Argument(help="segmentation, rotated, lidar or points.")] = "segmentation",
+    task: Annotated[
+        str, Argument(help="segmentation, detection, rotated, lidar or points.")
+    ] = "segmentation",
     out: Annotated[Path | None, Option(help="Where to put everything. The default is surefoot-demo.")] = None,
     device: Device = None,
     steps: Annotated[int | None, Option(help="The default takes about two minutes on two cores.")] = None,

@@ -34,6 +34,15 @@ DEMOS = {
         "images/val",
         "overlays",
     ),
+    "detection": Demo(
+        partial(rotated.generate_harbours, train=48, val=6, size=(256, 320), axis_aligned=True),
+        "rtmdet",
+        {"size": "tiny", "backbone": "test_resnet", "batch_size": 4, "lr": 3e-3}
+        | {"crop": (128, 128), "resize": 1.0, "tile": 384, "scale": (0.8, 1.25), "mosaic": 0, "mixup": 0},
+        {"cpu": 400, "cuda": 2000},
+        "val/images",
+        "overlays",
+    ),
     "rotated": Demo(
         partial(rotated.generate_harbours, train=48, val=6, size=(256, 320)),
         "oriented_rcnn",

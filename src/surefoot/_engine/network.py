@@ -251,8 +251,9 @@ class _Trace(TorchFunctionMode):
                 self.urgent.add(self._makers[tensor])
             if result is tensor:  # It may have been changed in place.
                 self.urgent.update(layer for layer, given in self._unended.items() if given is tensor)
-            if reads or isinstance(result, torch.dtype):
-                self.borrowed |= self._owners.get(id(tensor), set()) - {self._inside[-1]}
+            owners = self._owners.get(id(tensor), set())  # Several, if they share a weight.
+            if (reads or isinstance(result, torch.dtype)) and self._inside[-1] not in owners:
+                self.borrowed |= owners
         return result
 
     def note_read(self, tensor: Tensor) -> None:

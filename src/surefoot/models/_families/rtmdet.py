@@ -1,0 +1,265 @@
+"""RTMDet (Lyu et al., 2022): one stage and no anchors, for axis-aligned and for rotated boxes."""
+
+import math
+from collections.abc import Sequence
+from os import PathLike
+from typing import Any, ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
+from surefoot._runtime.hoisting import constant, hoisted
+from surefoot.errors import _unknown_name
+from surefoot.models._segmenter import channels_option
+from surefoot.models._spec import Count, register_model
+from surefoot.models.layers import create_backbone
+from surefoot.models.layers._assigners import check_together, checked_targets, put_aside, with_total
+from surefoot.models.layers._backbones import check_channels
+from surefoot.models.layers._blocks import initialise_predictor
+from surefoot.models.layers._cspnext import PAFPN, CSPNeXt, conv_silu
+from surefoot.models.layers._postprocessing import check_limits, first, multiclass_nms, take
+from surefoot.models.layers._soft_labels import (
+    STRIDES,
+    Sizes,
+    aligned_iou,
+    assign,
+    grid_points,
+    quality_focal_loss,
+)
+from surefoot.ops import convert_boxes
+from surefoot.structures import Detections
+
+# The width at stride 8, and the blocks in each stage. The neck's layers have as many as the first stage.
+SIZES = {
+    "tiny": (96, (1, 1, 1, 1)),
+    "s": (128, (1, 2, 2, 1)),
+    "m": (192, (2, 4, 4, 2)),
+    "l": (256, (3, 6, 6, 3)),
+    "x": (320, (4, 8, 8, 4)),
+}
+_PRIOR_SCORE, _BOX_WEIGHT, _MOST_LOG_DISTANCE = 0.01, 2, 10
+_USUAL_AREA = 1024 * 1024  # A larger image gets more candidates.
+
+
+class Tower(nn.Module):
+    """Two 3x3 convolutions that all levels share. Each level has its own norms and its own last layer."""
+
+    def __init__(self, width: int, outputs: int, bias: float) -> None:
+        super().__init__()
+        levels = [[conv_silu(width, width, 3) for _ in range(2)] for _ in STRIDES]
+        # One weight in several modules, so that prediction can fold each level's norm into a copy of it.
+        for level in levels[1:]:
+            for layer, shared in zip(level, levels[0], strict=True):
+                layer.conv.weight = shared.conv.weight
+        self.convs = nn.ModuleList(map(nn.ModuleList, levels))
+        predictors = [nn.Conv2d(width, outputs, 1) for _ in STRIDES]
+        for predictor in predictors:
+            initialise_predictor(predictor, bias=bias)
+        self.predict = nn.ModuleList(predictors)
+
+    def forward(self, levels: Sequence[Tensor]) -> Tensor:
+        """Float32 `(B, points, outputs)`."""
+        results = []
+        layers: Any
+        for x, layers, predict in zip(levels, self.convs, self.predict, strict=True):
+            for layer in layers:  # The layer itself may put off its weight's gradient, as if it had one use.
+                x = layer.bn(layer.conv(x))
+            results.append(predict(x).permute(0, 2, 3, 1).flatten(1, 2))
+        return torch.cat(results, 1).float()
+
+
+class RTMDet(nn.Module):
+    """A one-stage detector of `(x1, y1, x2, y2)` boxes in normalised float images of any size.
+
+    Args:
+        num_classes: Without the background.
+        size: Of the neck and the head, and of CSPNeXt.
+        backbone: A timm model in place of CSPNeXt. By default the one that `pretrained` is for, if any.
+        pretrained: A timm hub name, or a file of the backbone's weights.
+        exp_on_reg: The head predicts the logarithms of distances. The published tiny and s do not.
+        candidates: How many of an image's best boxes go to NMS.
+        in_channels: Bands of the images.
+    """
+
+    _name: ClassVar[str] = "rtmdet"
+    _box_width: ClassVar[int] = 4
+    _nms_threshold: ClassVar[float] = 0.65
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        size: Literal["tiny", "s", "m", "l", "x"] = "s",
+        backbone: str | None = None,
+        pretrained: str | PathLike | None = None,
+        exp_on_reg: bool = True,
+        candidates: Count = 5000,
+        in_channels: Count = 3,
+    ) -> None:
+        super().__init__()
+        if size not in SIZES:
+            raise _unknown_name("size", size, SIZES, self._name)
+        check_count(self._name, "candidates", candidates, 1)
+        check_channels(self._name, in_channels)
+        self.num_classes, self.in_channels = num_classes, in_channels
+        width, depths = SIZES[size]
+        self.backbone: Any
+        if backbone is None and pretrained is None:
+            self.backbone = CSPNeXt(width, depths, in_channels)
+        else:
+            self.backbone = create_backbone(backbone, pretrained, in_channels=in_channels)
+            backbone = self.backbone.name
+        self.neck = PAFPN(self.backbone.channels[1:], width, depths[0])
+        self.classify = Tower(width, num_classes, math.log(_PRIOR_SCORE / (1 - _PRIOR_SCORE)))
+        self.regress = Tower(width, self._box_width, 0)
+        if not exp_on_reg:  # Boxes start two strides wide either way.
+            for layer in self.regress.predict:
+                nn.init.ones_(layer.get_parameter("bias")[:4])
+        self.options: dict[str, Any] = {"size": size, "backbone": backbone, "exp_on_reg": exp_on_reg}
+        self.options |= {"candidates": candidates, **channels_option(in_channels)}
+
+    def forward(
+        self,
+        images: Tensor,
+        boxes: Tensor | None = None,
+        labels: Tensor | None = None,
+        *,
+        score_threshold: float = 0.05,
+        nms_threshold: float | None = None,
+        max_detections: int | None = None,
+    ) -> dict[str, Tensor] | Detections:
+        """Find the objects or, given the ground truth, compute the losses.
+
+        Args:
+            images: `(B, in_channels, H, W)`.
+            boxes: `(B, G, 4)`, or `(B, G, 5)` if rotated, in pixels and radians.
+            labels: `(B, G)` classes, with -1 in the rows that are padding.
+            score_threshold: Detections score more than this.
+            nms_threshold: Detections of one class have no more IoU than this: 0.65, or 0.1 if rotated.
+            max_detections: For an image. By default as many as it has candidates.
+
+        Returns:
+            `Detections`, or the losses: "class", "box" and their sum, "loss".
+        """
+        check_tensor(self._name, "images", images, ("B", self.in_channels, "H", "W"), FLOATS)
+        check_devices(self._name, model=next(self.neck.parameters()), images=images)
+        if 0 in images.shape[2:]:
+            shape = f"of shape {tuple(images.shape)}"
+            raise bad_argument(self._name, "images", shape, "at least 1 x 1 pixels")
+        check_together(self._name, boxes, labels)
+        if boxes is None or labels is None:
+            nms_threshold = self._nms_threshold if nms_threshold is None else nms_threshold
+            check_limits(self._name, score_threshold, nms_threshold, max_detections)
+            return self._detect(images, score_threshold, nms_threshold, max_detections)
+        boxes, labels = checked_targets(
+            self._name, boxes, labels, len(images), self._box_width, self.num_classes
+        )
+        check_devices(self._name, images=images, boxes=boxes)
+        return self._losses(*self._outputs(images), self._as_rotated(boxes), labels)
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor, Sizes]:
+        """Each point's logits and regression, and the size of each level."""
+        below, right = (-side % STRIDES[-1] for side in images.shape[2:])
+        if below or right:
+            images = F.pad(images, (0, right, 0, below))
+        levels = self.neck(self.backbone(images.contiguous(memory_format=torch.channels_last))[1:])
+        return self.classify(levels), self.regress(levels), tuple(maps.shape[2:] for maps in levels)
+
+    def _losses(
+        self, logits: Tensor, raw: Tensor, sizes: Sizes, boxes: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
+        # A divergence must show in the loss, where a loss scaler can skip the step, and not as a bad box.
+        divergence = raw.detach().sum() * 0
+        predicted = self._decode(raw.nan_to_num(0, 0, 0), constant(grid_points, sizes, raw.device))
+        predicted = torch.cat([predicted[..., :2], predicted[..., 2:4].abs(), predicted[..., 4:]], -1)
+        owner, quality = assign(logits, predicted, sizes, boxes, labels)
+
+        classes = take(labels, owner).clamp(min=0)
+        wanted = torch.zeros_like(logits).scatter_(2, classes[..., None], quality[..., None])
+        overlap = self._overlap(predicted, put_aside(take(boxes, owner), quality > 0))
+        total = quality.sum().clamp(min=1)
+        box = _BOX_WEIGHT * ((1 - overlap) * quality).sum() / total + divergence
+        return with_total({"class": quality_focal_loss(logits, wanted).sum() / total, "box": box})
+
+    @torch.no_grad()
+    def _detect(
+        self, images: Tensor, score_threshold: float, nms_threshold: float, most: int | None
+    ) -> Detections:
+        logits, raw, sizes = self._outputs(images)
+        area = max(images.shape[2] * images.shape[3], _USUAL_AREA)
+        count = self.options["candidates"] * area // _USUAL_AREA
+        # The best pairs of a point and a class are all at the best points, so no sort takes every pair.
+        rows = _best(logits.amax(2), count)
+        logits = take(logits, rows).flatten(1)
+        pairs = _best(logits, count)
+        rows, scores = take(rows, pairs // self.num_classes), take(logits, pairs).sigmoid()
+        boxes = self._decode(take(raw, rows), hoisted(grid_points, sizes, raw.device)[rows])
+        valid = ~((scores <= score_threshold) | (boxes[..., 2:4] <= 0).any(2))  # NaN goes on, to be reported.
+        labels, most = pairs % self.num_classes, count if most is None else most
+        return multiclass_nms(self._from_rotated(boxes), scores, labels, nms_threshold, most, valid=valid)
+
+    def _decode(self, raw: Tensor, points: Tensor) -> Tensor:
+        """`(cx, cy, w, h, theta)`, from distances to the left, top, right and bottom sides, and any angle."""
+        distances = raw[..., :4]
+        if self.options["exp_on_reg"]:
+            distances = distances.clamp(max=_MOST_LOG_DISTANCE).exp()
+        before, after = (distances * points[..., 2:]).split(2, -1)
+        shift, angle = (after - before) / 2, raw[..., 4:]
+        if self._box_width == 4:
+            angle = torch.zeros_like(raw[..., :1])
+        else:
+            shift = shift * angle.cos() + torch.cat([-shift[..., 1:], shift[..., :1]], -1) * angle.sin()
+        return torch.cat([points[..., :2] + shift, before + after, angle], -1)
+
+    def _as_rotated(self, boxes: Tensor) -> Tensor:
+        low, high = boxes.split(2, -1)
+        return F.pad(torch.cat([(low + high) / 2, high - low], -1), (0, 1))
+
+    def _from_rotated(self, boxes: Tensor) -> Tensor:
+        centre, reach = boxes[..., :2], boxes[..., 2:4] / 2
+        return torch.cat([centre - reach, centre + reach], -1)
+
+    def _overlap(self, predicted: Tensor, boxes: Tensor) -> Tensor:
+        """Generalised IoU."""
+        (low, high), (start, end) = (self._from_rotated(each).split(2, -1) for each in (predicted, boxes))
+        shared = _area((high.minimum(end) - low.maximum(start)).clamp(min=0))
+        union = (_area(predicted[..., 2:4]) + _area(boxes[..., 2:4]) - shared).clamp(min=1e-7)
+        return shared / union + union / _area(high.maximum(end) - low.minimum(start)).clamp(min=1e-7) - 1
+
+
+class RotatedRTMDet(RTMDet):
+    """The same for `(cx, cy, w, h, theta)` boxes, whose distances are along their own axes."""
+
+    _name, _box_width, _nms_threshold = "rtmdet_rotated", 5, 0.1
+
+    def _as_rotated(self, boxes: Tensor) -> Tensor:
+        return boxes
+
+    def _from_rotated(self, boxes: Tensor) -> Tensor:
+        return convert_boxes(boxes, "surefoot", "le90")
+
+    def _overlap(self, predicted: Tensor, boxes: Tensor) -> Tensor:
+        return aligned_iou(predicted, boxes)
+
+
+def _best(values: Tensor, count: int) -> Tensor:
+    return first(values.argsort(dim=1, descending=True, stable=True), count)
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]  # The gradient of `prod` waits for the GPU.
+
+
+for _model, _task in ((RTMDet, "detection"), (RotatedRTMDet, "rotated")):
+    register_model(
+        _model._name,
+        _model,
+        task=_task,
+        recipe={"batch_size": 8, "lr": 1e-3, "ema": 0.998, "mosaic": 1.0, "mixup": 0.25, "scale": (0.5, 1.5)},
+        class_layers=r"classify\.predict\.",
+        architecture=("size", "exp_on_reg"),
+        inference_options=("candidates",),
+        cuda_graph=True,
+    )

@@ -1,0 +1,129 @@
+"""CSPNeXt and its path-aggregation neck, from RTMDet. Tensors are named as in mmdetection."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot.models.layers._blocks import ConvNorm, spatial_mean
+
+
+def conv_silu(
+    in_channels: int, out_channels: int, kernel_size: int, stride: int = 1, groups: int = 1
+) -> ConvNorm:
+    layer = ConvNorm(in_channels, out_channels, kernel_size, stride=stride, groups=groups, relu=False)
+    layer.bn.activation = "silu"
+    return layer
+
+
+class CSPNeXtBlock(nn.Module):
+    def __init__(self, channels: int, shortcut: bool) -> None:
+        super().__init__()
+        self.shortcut = shortcut
+        self.conv1 = conv_silu(channels, channels, 3)
+        self.depthwise_conv = conv_silu(channels, channels, 5, groups=channels)
+        self.pointwise_conv = conv_silu(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        result = self.pointwise_conv(self.depthwise_conv(self.conv1(x)))
+        return result + x if self.shortcut else result
+
+
+class ChannelAttention(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.fc = nn.Conv2d(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * F.hardsigmoid(self.fc(spatial_mean(x)))
+
+
+class CSPLayer(nn.Module):
+    """Half of the channels go through the blocks, and half go round them."""
+
+    def __init__(
+        self, in_channels: int, channels: int, depth: int, *, shortcut: bool = False, attention: bool = False
+    ) -> None:
+        super().__init__()
+        self.main_conv = conv_silu(in_channels, channels // 2, 1)
+        self.short_conv = conv_silu(in_channels, channels // 2, 1)
+        self.blocks = nn.Sequential(*(CSPNeXtBlock(channels // 2, shortcut) for _ in range(depth)))
+        self.attention = ChannelAttention(channels) if attention else nn.Identity()
+        self.final_conv = conv_silu(channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        halves = [self.blocks(self.main_conv(x)), self.short_conv(x)]
+        return self.final_conv(self.attention(torch.cat(halves, 1)))
+
+
+class SpatialPyramidPooling(nn.Module):
+    """Windows of 5, 9 and 13 cells, as one, two and three poolings of 5."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = conv_silu(channels, channels // 2, 1), conv_silu(2 * channels, channels, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = [self.conv1(x)]
+        for _ in range(3):
+            pooled.append(F.max_pool2d(pooled[-1], 5, 1, 2))
+        return self.conv2(torch.cat(pooled, 1))
+
+
+class CSPNeXt(nn.Module):
+    """Four maps, at strides 4 to 32, of `width / 2` to `4 * width` channels."""
+
+    def __init__(self, width: int, depths: Sequence[int], in_channels: int) -> None:
+        super().__init__()
+        self.channels = [width // 2, width, 2 * width, 4 * width]
+        self.stem = nn.Sequential(
+            conv_silu(in_channels, width // 8, 3, 2),
+            conv_silu(width // 8, width // 8, 3),
+            conv_silu(width // 8, width // 4, 3),
+        )
+        self.stages = nn.ModuleList()
+        for channels, blocks in zip(self.channels, depths, strict=True):
+            is_last = channels == self.channels[-1]
+            layers: list[nn.Module] = [conv_silu(channels // 2, channels, 3, 2)]
+            layers += [SpatialPyramidPooling(channels)] if is_last else []
+            mixing = CSPLayer(channels, channels, blocks, shortcut=not is_last, attention=True)
+            self.stages.append(nn.Sequential(*layers, mixing))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = [self.stem(images)]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[1:]
+
+
+class PAFPN(nn.Module):
+    """Mixes three maps from coarse to fine and back, and gives each `width` channels."""
+
+    def __init__(self, in_channels: Sequence[int], width: int, depth: int) -> None:
+        super().__init__()
+        fine, middle, coarse = in_channels
+        self.reduce_layers = nn.ModuleList([conv_silu(coarse, 2 * width, 1), conv_silu(2 * width, width, 1)])
+        self.top_down_blocks = nn.ModuleList(
+            CSPLayer(own + given, own, depth) for own, given in ((2 * width, middle), (width, fine))
+        )
+        self.downsamples = nn.ModuleList(conv_silu(own, own, 3, 2) for own in (width, 2 * width))
+        self.bottom_up_blocks = nn.ModuleList(CSPLayer(own, own, depth) for own in (2 * width, 4 * width))
+        self.out_convs = nn.ModuleList(conv_silu(width << level, width, 3) for level in range(3))
+
+    def forward(self, stages: Sequence[Tensor]) -> list[Tensor]:
+        x, reduced = stages[-1], []
+        for reduce, block, finer in zip(self.reduce_layers, self.top_down_blocks, stages[1::-1], strict=True):
+            reduced.append(reduce(x))
+            x = block(torch.cat([_doubled(reduced[-1]), finer], 1))
+        levels = [x]
+        for halve, block, coarser in zip(self.downsamples, self.bottom_up_blocks, reduced[::-1], strict=True):
+            levels.append(block(torch.cat([halve(levels[-1]), coarser], 1)))
+        return [conv(maps) for conv, maps in zip(self.out_convs, levels, strict=True)]
+
+
+def _doubled(x: Tensor) -> Tensor:
+    if not x.is_cuda:
+        return F.interpolate(x, scale_factor=2.0)
+    with torch.autocast("cuda", enabled=False):  # It would copy in float32.
+        return F.interpolate(x, scale_factor=2.0)

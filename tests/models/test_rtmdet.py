@@ -1,0 +1,93 @@
+"""RTMDet on hard ground truth. tests/compat/test_import_detectors.py compares it with the originals."""
+
+import math
+from copy import deepcopy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from surefoot import create_model, deferred_checks
+from surefoot._engine.network import Network
+from surefoot._engine.settings import Settings
+from surefoot.errors import InputError
+from surefoot.models.layers._soft_labels import assign, grid_points
+from tests.models.syncs import NoSyncs
+
+SIZES = ((8, 12), (4, 6), (2, 3))
+
+
+@pytest.fixture(scope="module", params=["rtmdet", "rtmdet_rotated"])
+def model(request):
+    torch.manual_seed(0)
+    return create_model(request.param, 3, size="tiny")
+
+
+def scene(model, boxes):
+    boxes = torch.as_tensor(boxes, dtype=torch.float32).view(1, -1, 5).repeat(2, 1, 1)
+    labels = torch.arange(boxes.shape[1]).repeat(2, 1) % 3
+    labels[1] = -1
+    if model._box_width == 4:
+        boxes = torch.cat([boxes[..., :2] - boxes[..., 2:4] / 2, boxes[..., :2] + boxes[..., 2:4] / 2], -1)
+    return torch.randn(2, 3, 50, 70), boxes, labels
+
+
+HARD = {
+    "none": [],
+    "degenerate": [[20, 20, 0, 0, 0], [30, 30, 9, 0, 1], [-900, 5, 9, 9, 0], [30, 20, 1e5, 1e5, 0]],
+    "thousands": torch.rand(2000, 5, generator=torch.Generator().manual_seed(0)) * 50,
+}
+
+
+@pytest.mark.parametrize("case", HARD)
+def test_any_ground_truth_trains_with_no_waiting(model, case):
+    given = scene(model, HARD[case])
+    model.train().zero_grad()
+    with NoSyncs():
+        model(*given)["loss"].backward()
+    assert all(one.grad.isfinite().all() for one in model.parameters())
+
+
+def test_a_bad_box_is_named_and_a_divergence_shows_in_the_loss(model):
+    with pytest.raises(InputError, match=r"\[1\b"):
+        model(*scene(model, [[20, 20, 9, 9, 0], [20, 20, -9, 9, 0]]))
+    diverged = deepcopy(model)
+    diverged.regress.predict[0].bias.data.fill_(math.inf)
+    assert diverged(*scene(model, [20, 20, 9, 9, 0]))["loss"].isnan()
+
+
+def test_an_object_between_the_points_gets_the_nearest():
+    points = grid_points(SIZES, torch.device("cpu"))
+    predicted = torch.cat([points[:, :2], points[:, 2:].expand(-1, 2) * 2, points[:, :1] * 0], 1)[None]
+    boxes, labels = torch.tensor([[[0.0] * 5, [19, 27, 3, 2, 0]]]), torch.tensor([[-1, 0]])
+    owner, quality = assign(torch.zeros(1, len(points), 1), predicted, SIZES, boxes, labels)
+    assert points[quality[0] > 0].tolist() == [[16, 24, 8]]
+    assert (owner[quality > 0].item(), quality.sum().item()) == (1, pytest.approx(6 / 256))
+
+
+def test_the_candidates_are_the_best_of_all_points_and_classes(model):
+    images, limits = torch.randn(1, 3, 64, 96), {"score_threshold": 0, "nms_threshold": 1}
+    few = deepcopy(model.eval())
+    few.options["candidates"] = 9
+    with NoSyncs():
+        found = few(images, **limits)
+    assert_close(found.scores, model(images, max_detections=9, **limits).scores)
+
+
+def test_prediction_folds_every_norm(model):
+    images, network = torch.randn(1, 3, 64, 96), Network(model.eval(), Settings(), torch.device("cpu"))
+    assert_close(
+        network(images, score_threshold=0).scores[:, 0], model(images, score_threshold=0).scores[:, 0]
+    )
+    with NoSyncs() as seen:
+        network(images)
+    assert not [name for name, _ in seen.calls if "batch_norm" in name]
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_the_cpus_losses_without_waiting(model):
+    given = scene(model, [[30, 22, 50, 19, 0.3], [37, 27, 20, 30, -0.7]])
+    on_gpu, moved = deepcopy(model.train()).cuda(), [one.cuda() for one in given]
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), deferred_checks(), NoSyncs():
+        losses = on_gpu(*moved)
+    assert_close(losses, model(*given), rtol=1e-2, atol=0, check_device=False)
