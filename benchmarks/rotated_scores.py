@@ -1,24 +1,30 @@
-"""Rotated detection on the samples, with the default recipe. Times are of whole commands."""
+"""Detection on the samples, with the default recipe. Times are of whole commands."""
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 from benchmarks.camvid import timed
 from benchmarks.measure import Table
 
-# The model, the dataset, the split that is scored and the least mAP at IoU 0.5.
+# The model, the dataset, the split that is scored, the least scores and the most seconds.
 RUNS = (
-    ("oriented_rcnn", "aircraft_obb", "val", 75),
-    ("rotated_faster_rcnn", "aircraft_obb", "val", 75),
-    ("oriented_rcnn", "dota/example", "train", 85),
+    ("oriented_rcnn", "aircraft_obb", "val", {"map": 75}, math.inf),
+    ("rotated_faster_rcnn", "aircraft_obb", "val", {"map": 75}, math.inf),
+    ("oriented_rcnn", "dota/example", "train", {"map": 85}, math.inf),
+    ("rtmdet_rotated", "ssdd", "val", {"map_all_point": 93, "ap50_95": 50}, 150),
+    ("oriented_rcnn", "ssdd", "val", {}, math.inf),
+    ("rtmdet", "bccd", "val", {"ap50_95": 58}, 90),
 )
+DATASETS = sorted({run[1] for run in RUNS})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("samples", type=Path, help="The folder that holds aircraft_obb and dota/example.")
+    parser.add_argument("samples", type=Path, help="The folder that holds the datasets.")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="Changes to the recipe.")
+    parser.add_argument("--data", nargs="+", default=DATASETS, choices=DATASETS)
     parser.add_argument("--pretrained", default="resnet18.a1_in1k", help="A timm hub name, or a file.")
     parser.add_argument("--out", type=Path, default=Path("runs/rotated"))
     parser.add_argument("--device", default="cuda")
@@ -26,9 +32,9 @@ def main() -> None:
     settings = [f"pretrained={arguments.pretrained}", "eval_every=0", *arguments.settings]
     device = ("--device", arguments.device)
 
-    columns = ("Model", "Data", "Training seconds", "mAP", "mAP all-point", "AP50:95", "Target")
+    columns = ("Model", "Data", "Training seconds", "AP50, 11-point", "AP50", "AP50:95", "Target")
     table = Table(*columns, hardware="CPU" if arguments.device == "cpu" else None)
-    for model, name, split, least in RUNS:
+    for model, name, split, least, most in (run for run in RUNS if run[1] in arguments.data):
         data = arguments.samples / name
         run = arguments.out / f"{data.name}-{model}"
         _, seconds = timed(
@@ -39,10 +45,11 @@ def main() -> None:
         else:
             output, _ = timed("surefoot", "eval", run, "--data", data, "--split", split, "--json", *device)
             scores = json.loads(output)
-        figures = [f"{scores[metric]:.1f}" for metric in ("map", "map_all_point", "ap50_95")]
-        table.add(
-            model, f"{name}, {split}", f"{seconds:.0f}", *figures, str(least), met=scores["map"] >= least
-        )
+        keys = ("map", "map_all_point") if "map_all_point" in scores else (None, "ap50")
+        figures = [f"{scores[key]:.1f}" if key else "" for key in (*keys, "ap50_95")]
+        targets = [f"{key} {value}" for key, value in least.items()] + [f"{most} s"] * (most < math.inf)
+        met = seconds <= most and all(scores[key] >= value for key, value in least.items())
+        table.add(model, f"{name}, {split}", f"{seconds:.0f}", *figures, ", ".join(targets), met=met)
     print(f"\nEach run's report.html, under {arguments.out}, has its pictures.")
     table.finish()
 

@@ -1,13 +1,16 @@
-"""Oriented R-CNN R50 beside mmrotate on mmcv's kernels: two 1024 x 1024 images with 500 objects each.
+"""Rotated detectors beside their peers, on two 1024 x 1024 images with 500 objects each.
 
-    python -m benchmarks.rotated_step --mmcv mmcv-2.2.0.tar.gz
+    python -m benchmarks.rotated_step --mmcv mmcv-2.2.0.tar.gz    # Oriented R-CNN R50, beside mmrotate
+    python -m benchmarks.rotated_step --yolo                      # RTMDet-R s, beside YOLO26s-obb
 
 The time of NMS depends on what a detector finds. So ours first learns the two generated images for a few
-seconds, and then both run with those weights. Both freeze the first stage. Batches are on the GPU.
+seconds. mmrotate runs with those weights, and both freeze the first stage. YOLO has random weights, so it
+finds nothing. Batches are on the GPU.
 """
 
 import argparse
 import math
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,19 +20,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import surefoot
 from benchmarks.measure import Table, measure
-from benchmarks.peers import mmrotate
+from benchmarks.peers import mmrotate, yolo
 from benchmarks.peers.mmcv import DEFAULT_BUILD, Mmcv
 from benchmarks.trainer import autocast, training
 from surefoot import create_model, deferred_checks, ops
 from surefoot._engine.loader import Batch
 from surefoot._engine.stepper import training_stream
 from surefoot._tasks.inputs import Normalizer
+from surefoot.data import Sample
 
 DEVICE = torch.device("cuda", 0)
 SIDE, OBJECTS, CLASSES = 1024, 500, 15
 LEARNING_STEPS, LEARNING_RATE = 200, 2e-4
-LEAST_SPEEDUP = 2
+LEAST_SPEEDUP, LEAST_OVER_YOLO = 2, {"Training step": 5, "`predict`": 2.5}
 SGD = {"momentum": 0.9, "weight_decay": 1e-4}
 CLIP_NORM = 35
 
@@ -107,13 +112,8 @@ def time_peer(model: nn.Module, batch: Batch) -> tuple[float, float]:
     return trained.milliseconds, measure(detect, warm_up=1).milliseconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--mmcv", type=Path, help="mmcv-2.2.0.tar.gz, unless it is already built")
-    parser.add_argument("--build", type=Path, default=DEFAULT_BUILD, help="where mmcv is built")
-    arguments = parser.parse_args()
-    mmrotate.use_kernels(Mmcv(arguments.mmcv, arguments.build))
-
+def beside_mmrotate(kernels: Mmcv) -> None:
+    mmrotate.use_kernels(kernels)
     model, batch = as_if_pretrained("oriented_rcnn", CLASSES), generated_batch()
     with training_stream(DEVICE):
         learn(model, batch)
@@ -132,6 +132,53 @@ def main() -> None:
         cells = (f"{value:.1f}" for value in (*times, *speedups))
         table.add(work, *cells, f"{LEAST_SPEEDUP}", met=speedups[0] >= LEAST_SPEEDUP)
     table.finish()
+
+
+def beside_yolo(run: Path) -> None:
+    batch = generated_batch()
+    images, boxes, labels = (batch[key].cpu().numpy() for key in ("images", "boxes", "labels"))
+    samples = [
+        Sample(one, boxes=own, labels=kinds) for one, own, kinds in zip(images, boxes, labels, strict=True)
+    ]
+    plan = {
+        "steps": 2 * LEARNING_STEPS,
+        "batch_size": 2,
+        "resize": 1,
+        "mosaic": 0,
+        "mixup": 0,
+        "colour_jitter": 0,
+    }
+    classes = list(map(str, range(CLASSES)))
+    surefoot.train("rtmdet_rotated", {"train": samples}, run, classes=classes, device=DEVICE, **plan)
+
+    predict = partial(surefoot.load(run, device=DEVICE).predict, images[0])
+    print(f"Ours finds {len(predict().scores)} objects")
+    predicting = [measure(work, warm_up=5) for work in (yolo.prediction(images[0], DEVICE), predict)]
+    model = surefoot.load(run, device=DEVICE).module.requires_grad_()
+    with training_stream(DEVICE), training("rotated", model, batch, ema=0.998) as step:
+        ours = measure(partial(step, 0.0), warm_up=4)
+    stepping = [measure(yolo.training_step(batch, CLASSES)), ours]
+
+    table = Table("Work", "YOLO26s-obb, ms", "`rtmdet_rotated`, ms", "Times faster", "Target")
+    for (work, least), costs in zip(LEAST_OVER_YOLO.items(), (stepping, predicting), strict=True):
+        theirs, own = (cost.milliseconds for cost in costs)
+        table.add(
+            work, f"{theirs:.1f}", f"{own:.1f}", f"{theirs / own:.1f}", f"{least}", met=theirs / own >= least
+        )
+    table.finish()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--mmcv", type=Path, help="mmcv-2.2.0.tar.gz, unless it is already built")
+    parser.add_argument("--build", type=Path, default=DEFAULT_BUILD, help="where mmcv is built")
+    parser.add_argument("--yolo", action="store_true", help="time rtmdet_rotated beside Ultralytics")
+    arguments = parser.parse_args()
+    if arguments.yolo:
+        with tempfile.TemporaryDirectory() as scratch:
+            beside_yolo(Path(scratch))
+    else:
+        beside_mmrotate(Mmcv(arguments.mmcv, arguments.build))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""mmrotate's own Oriented R-CNN, built from the config in its wheel, over mmcv-lite.
+"""mmrotate's and mmdetection's own detectors, built from the configs in their wheels, over mmcv-lite.
 
 Needs the packages in ``requirements.txt`` beside this file, and `use_kernels` before it runs.
 """
@@ -54,6 +54,21 @@ def build(weights: Mapping[str, Tensor], changes: Mapping[str, Any] | None = Non
     return model
 
 
+def shipped(name: str, changes: Mapping[str, Any]) -> tuple[nn.Module, Any]:
+    """A model and its config, such as "mmdet::rtmdet/rtmdet_s_8xb32-300e_coco.py", with random weights."""
+    load()
+    from mmengine import Config, DefaultScope
+    from mmengine.model import revert_sync_batchnorm
+    from mmengine.registry import MODELS
+
+    package, path = name.split("::")
+    config = Config.fromfile(Path(import_module(package).__path__[0], ".mim", "configs", path))
+    config.merge_from_dict({f"model.{key}": value for key, value in changes.items()})
+    import_module(f"{package}.models")
+    with DefaultScope.overwrite_default_scope(package):
+        return revert_sync_batchnorm(MODELS.build(config.model)), config
+
+
 def batch(images: Tensor, boxes: Tensor, labels: Tensor) -> list[Any]:
     """The samples for ``model.loss(images, samples)`` and ``model.predict``, from padded boxes."""
     load()
@@ -61,10 +76,11 @@ def batch(images: Tensor, boxes: Tensor, labels: Tensor) -> list[Any]:
     from mmengine.structures import InstanceData
     from mmrotate.structures import RotatedBoxes
 
+    kind = RotatedBoxes if boxes.shape[-1] == 5 else Tensor.clone
     sizes = dict.fromkeys(("ori_shape", "img_shape", "pad_shape"), tuple(images.shape[2:]))
     return [
         DetDataSample(
-            gt_instances=InstanceData(bboxes=RotatedBoxes(own[classes >= 0]), labels=classes[classes >= 0]),
+            gt_instances=InstanceData(bboxes=kind(own[classes >= 0]), labels=classes[classes >= 0]),
             metainfo=sizes | {"scale_factor": (1.0, 1.0)},
         )
         for own, classes in zip(boxes, labels, strict=True)
