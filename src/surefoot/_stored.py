@@ -157,7 +157,7 @@ def _refuse_pickle(path: Path) -> None:
         if file.read(4) in _TORCH_SAVE_STARTS:
             hint = (
                 "Give a file that Surefoot wrote. "
-                "`surefoot import-weights` converts those of mmsegmentation and mmdetection3d."
+                "`surefoot import-weights` converts those of OpenMMLab's toolboxes."
             )
             raise InputError("is a pickle or archive, as `torch.save` writes", source=path, hint=hint)
 

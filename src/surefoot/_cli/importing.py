@@ -7,8 +7,14 @@ from typer import Argument, Option
 
 
 def import_weights(
-    model: Annotated[str, Argument(help="fast_scnn, bisenetv2, icnet, lraspp, pspnet or pointpillars.")],
-    checkpoint: Annotated[Path, Argument(help="A .pth file of mmsegmentation or mmdetection3d.")],
+    model: Annotated[
+        str,
+        Argument(
+            help="fast_scnn, bisenetv2, icnet, lraspp, pspnet, rtmdet, rtmdet_rotated, oriented_rcnn or "
+            "pointpillars."
+        ),
+    ],
+    checkpoint: Annotated[Path, Argument(help="A .pth file of one of OpenMMLab's toolboxes.")],
     out: Annotated[Path, Option(help="The run's folder.")],
     classes: Annotated[
         str | None, Option(metavar="A,B,...", help="The classes' names, in place of those in the file.")

@@ -43,7 +43,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     content = _load(path)
     tensors = look_up(content, "state_dict", content)
     if not (isinstance(tensors, Mapping) and tensors and all(map(torch.is_tensor, tensors.values()))):
-        hint = "Give a checkpoint that mmsegmentation or mmdetection3d saved."
+        hint = "Give a checkpoint that one of OpenMMLab's toolboxes saved."
         raise InputError("holds no state_dict of tensors", source=path, hint=hint)
     meta = look_up(content, "meta", {})
     text = _first(content, "meta.cfg", "meta.config", "message_hub.runtime_info.cfg")

@@ -49,12 +49,12 @@ def convert(
     require(checkpoint.path, model, config, _fixed_settings(model, backbone or ""))
 
     labels = _label_map(checkpoint, class_names(checkpoint, count, names), count, warn)
-    mean, std, takes_rgb = _normalisation(config)
+    mean, std, takes_rgb = normalisation(config)
     chosen = {"mean": mean, "std": std, "backbone": backbone, "auxiliary": auxiliary, "size_multiple": 1}
     spec = model_spec(model)
     settings: Any = recipe_of(Segmentation, spec).changed(spec, chosen | _inference(config), checkpoint.path)
     if not takes_rgb:
-        _swap_red_and_blue(network)
+        swap_red_and_blue(network)
         settings = settings.changed(spec, {"mean": mean[::-1], "std": std[::-1]})
     return {
         "task": Segmentation.name,
@@ -109,7 +109,7 @@ def _label_map(
     return LabelMap(classes, palette.get("palette") or make_palette(count), meanings, hint="")
 
 
-def _normalisation(config: Mapping[str, Any]) -> tuple[Any, Any, bool]:
+def normalisation(config: Mapping[str, Any]) -> tuple[Any, Any, bool]:
     """The mean, the deviation, and whether they and the network take red first."""
     if own := look_up(config, "model.data_preprocessor") or look_up(config, "data_preprocessor"):
         mean, std = look_up(own, "mean", [0, 0, 0]), look_up(own, "std", [1, 1, 1])
@@ -123,7 +123,7 @@ def _normalisation(config: Mapping[str, Any]) -> tuple[Any, Any, bool]:
 
 
 @torch.no_grad()
-def _swap_red_and_blue(network: nn.Module) -> None:
+def swap_red_and_blue(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, nn.Conv2d) and module.in_channels == 3:
             module.weight.copy_(module.weight.flip(1))
