@@ -14,8 +14,8 @@ from surefoot._tasks.box_batches import BoxData
 from surefoot._tasks.jobs import TASKS
 from surefoot.data import open_dataset
 
-MIXES = ({}, {"mosaic": 1}, {"mosaic": 1, "mixup": 0.5})
-BATCHES, BATCH_SIZE = 12, 8
+MIXES = ({}, {"mosaic": 1, "decoded_cache": None}, {"mosaic": 1}, {"mosaic": 1, "mixup": 0.5})
+BATCHES, BATCH_SIZE = 25, 8
 
 
 def samples_a_second(data: BoxData) -> float:
@@ -36,6 +36,8 @@ def main() -> None:
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
     dataset = open_dataset(arguments.data)
+    for sample in dataset.split("train"):
+        sample.boxes  # noqa: B018 (fitted once, as when a run starts)
     plain = TASKS[dataset.task].settings_type(crop=tuple(arguments.crop), scale=(0.5, 1.5))
     for mix in MIXES:
         data = BoxData(Source(dataset, "train"), replace(plain, **mix))

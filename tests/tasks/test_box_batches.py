@@ -1,5 +1,6 @@
 """Mosaic and mixup, for both kinds of box."""
 
+import pickle
 import shutil
 
 import cv2
@@ -9,7 +10,10 @@ import torch
 
 import surefoot
 from surefoot import ops
-from surefoot.data import Sample
+from surefoot._engine.user_code import Source
+from surefoot._tasks.box_batches import BoxData
+from surefoot._tasks.rotated import RotatedSettings
+from surefoot.data import Sample, open_dataset
 from surefoot.structures import Detections
 from tests.cli.program import assert_same_weights
 from tests.tasks.test_axis_aligned import QUICK, Blobs
@@ -89,3 +93,11 @@ def test_the_last_steps_are_plain_and_resuming_is_exact(tmp_path):
     shutil.copytree(whole, broken, ignore=shutil.ignore_patterns("model.*", "checkpoint-*4.*"))
     assert len(seen(broken, resume=True, **settings)) == 8
     assert_same_weights(whole, broken)
+
+
+def test_holding_the_images_in_memory_changes_no_batch(harbours):
+    held = BoxData(Source(open_dataset(harbours), "train"), RotatedSettings(crop=(64, 64), mosaic=1))
+    sent = pickle.dumps(held)
+    assert len(sent) < 128 * 128 * 3
+    first, second = (data.batch([(0, np.random.default_rng(0))]) for data in (held, pickle.loads(sent)))
+    assert all(torch.equal(first[name], second[name]) for name in first)

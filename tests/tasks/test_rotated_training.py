@@ -19,7 +19,7 @@ from surefoot._tasks import box_batches
 from surefoot._tasks.rotated import RotatedDetection, RotatedSettings
 from surefoot.data import open_dataset
 from surefoot.data._band_check import layouts_of
-from surefoot.models._spec import model_spec
+from surefoot.models._spec import ModelSpec
 from tests.cli.program import assert_same_weights, history, read_json, surefoot, weights
 from tests.engine.test_ranks import on_two_ranks
 from tests.tasks.parts import training_of
@@ -74,8 +74,8 @@ def test_batches_share_a_shape_and_grow_rather_than_drop_an_object(harbours, mon
 def test_sizes_follow_the_dataset(size, long_objects, crop, resize):
     report = SimpleNamespace(median_size=size, object_sides=[long_objects])
     dataset = SimpleNamespace(report=report, _layouts=layouts_of([]))
-    source = SimpleNamespace(dataset=dataset, resumed=None, use_bands=lambda bands: None)
-    settings = RotatedDetection.fit(model_spec("oriented_rcnn"), RotatedSettings(), source).settings
+    source = SimpleNamespace(dataset=dataset, resumed=None, start=None, use_bands=lambda bands: None)
+    settings = RotatedDetection.fit(ModelSpec("any", print, "rotated"), RotatedSettings(), source).settings
     assert (settings.crop, settings.resize) == (crop, resize)
 
 

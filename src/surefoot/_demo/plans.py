@@ -47,7 +47,7 @@ DEMOS = {
         partial(rotated.generate_harbours, train=48, val=6, size=(256, 320)),
         "oriented_rcnn",
         {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 200, "samples": 64}
-        | {"crop": (128, 128), "tile": 384, "lr": 3e-3},
+        | {"crop": (128, 128), "anchor_size": 32, "tile": 384, "lr": 3e-3},
         {"cpu": 600, "cuda": 2000},
         "val/images",
         "overlays",

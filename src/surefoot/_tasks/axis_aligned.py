@@ -50,7 +50,7 @@ class AxisAlignedDetection(ImageDetection):
         """Boxes are clipped to the image, so those in a tile's padding come to nothing."""
         boxes = super().in_image(found, size).boxes.numpy()
         np.clip(boxes, 0, np.array(size[::-1] * 2, np.float32), out=boxes)
-        kept = (boxes[:, 2:] - boxes[:, :2] >= LEAST_SIDE / self.settings.factor).all(1)
+        kept = (boxes[:, 2:] - boxes[:, :2] >= LEAST_SIDE / self.settings.factor_for(size)).all(1)
         return Detections(*(torch.from_numpy(field.numpy()[kept]) for field in found))
 
     def metric(self, dataset: Any, split: str) -> Metric:

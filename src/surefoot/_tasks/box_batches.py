@@ -1,16 +1,20 @@
 """The settings of both kinds of box in images, and their training batches: crops, mosaics and mixup."""
 
+import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import pairwise, product
-from typing import ClassVar, Literal
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import cv2
 import numpy as np
 import torch
 
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
+from surefoot._engine.retry import retrying
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.user_code import Source
 from surefoot._tasks.image_bands import ImageSettings
@@ -21,6 +25,8 @@ from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
 STRIDE = 32
 _MOST_ROWS_UNNEEDED = 1024  # Padding costs next to nothing, while each new shape costs a CUDA graph.
 _MOSAIC_CENTRE = (0.25, 0.75)  # As fractions of the crop's sides.
+_MOST_BYTES_HELD = 2**30
+_THREADS = 8
 
 Objects = tuple[np.ndarray, np.ndarray]
 
@@ -30,6 +36,7 @@ class BoxSettings(ImageSettings):
     """docs/rotated.md and docs/detection.md say what each means."""
 
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None}
+    UNRECORDED: ClassVar = {**ImageSettings.UNRECORDED, "long_side": None}
     NO_AUGMENTATION: ClassVar = {
         "scale": (1, 1),
         "flip": False,
@@ -53,6 +60,7 @@ class BoxSettings(ImageSettings):
     mixup: float = setting(0.0, min=0, max=1)
     close_mosaic: float = setting(0.1, min=0, max=1)
 
+    long_side: Literal["auto"] | int | None = setting("auto", min=STRIDE, inference=True, fitted=True)
     resize: Literal["auto"] | float = setting("auto", min=0.01, max=8, inference=True, fitted=True)
     tile: int | None = setting(1024, min=64, inference=True)
     overlap: float = setting(0.25, min=0.05, max=0.75, inference=True)
@@ -61,13 +69,38 @@ class BoxSettings(ImageSettings):
     draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
 
     @property
+    def fixed_side(self) -> float | None:
+        """The longer side that the network sees every image with, if there is one."""
+        return self.long_side * self.factor if isinstance(self.long_side, int) else None
+
+    @property
     def factor(self) -> float:
-        """By how much the network sees images enlarged."""
+        """By how much the network sees images enlarged, after `long_side`."""
         return 1.0 if self.resize == "auto" else self.resize
+
+    def factor_for(self, size: Sequence[int]) -> float:
+        """From the pixels of an image of this (height, width) to the network's."""
+        return self.fixed_side / max(size[:2]) if self.fixed_side else self.factor
 
     def mixed_steps(self, steps: int) -> int:
         """How many of a run's `steps` come before mosaic and mixup are turned off."""
         return steps - round(self.close_mosaic * steps)
+
+
+class _Decoded(dict[Path, np.ndarray]):
+    """A small dataset's images, which forked workers share. Others get none, rather than a copy each."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def fill(self, source: Source) -> None:
+        bands = source.dataset._bands
+        files = {one._image: one for one in source.samples if isinstance(one._image, Path)}
+        pixels = sum(math.prod(one.size) for one in files.values())
+        if pixels * bands.count * bands.dtype.itemsize <= _MOST_BYTES_HELD:
+            with ThreadPoolExecutor(_THREADS) as pool:
+                images = pool.map(lambda one: retrying(getattr, one, "image"), files.values())
+                self.update(zip(files, images, strict=True))
 
 
 class BoxData(TrainingData):
@@ -77,12 +110,17 @@ class BoxData(TrainingData):
         assert settings.crop
         self._source, self._settings, self._size = source, settings, settings.crop
         self._bands = source.dataset._bands
-        height, width = (round(side / settings.factor) for side in settings.crop)
-        self._sites = plan_sites([sample._learnt() for sample in source.samples], window=(height, width))
+        self._sites: list[Site] = []
+        for sample in source.samples:
+            height, width = (max(round(side / settings.factor_for(sample.size)), 1) for side in self._size)
+            self._sites += plan_sites([sample._learnt()], window=(height, width))
         # The four parts of a mosaic are each a fraction of a crop, but each is aimed at an object.
         images = 1 + bool(settings.mosaic) + bool(settings.mixup)
         needed = min(images * max(len(sample.labels) for sample in source.samples), _MOST_ROWS_UNNEEDED)
         self._least_rows = 1 << max(needed - 1, 0).bit_length()
+        self._decoded = _Decoded()
+        if settings.mosaic and settings.decoded_cache and not source.transform:
+            self._decoded.fill(source)  # Decoding four files would take half of a mosaic's time.
 
     def __len__(self) -> int:
         return len(self._sites)
@@ -142,14 +180,17 @@ class BoxData(TrainingData):
             same_objects = len(sample.labels) == len(site.sample.labels)
             site = Site(sample, site.members if same_objects else np.arange(len(sample.labels)))
             image = Windows.of(sample.image, self._bands)
+        elif isinstance(file := site.sample._image, Path) and file in self._decoded:
+            image = Windows.of(self._decoded[file], self._bands)
         else:
             with self._source.seeded(rng):
                 image = site.sample.windows()
+        factor = settings.factor_for(site.sample.size)
         return random_crop(
             image,
             site,
             rng,
-            scale=(settings.scale[0] * settings.factor, settings.scale[1] * settings.factor),
+            scale=(settings.scale[0] * factor, settings.scale[1] * factor),
             flip=settings.flip,
             rotate90=settings.rotate90,
             rotate_probability=getattr(settings, "rotate_probability", 0),

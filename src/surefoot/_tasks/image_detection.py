@@ -14,7 +14,8 @@ from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend
 from surefoot._engine.transfers import staging, upload
 from surefoot._engine.user_code import Source
-from surefoot._tasks.box_batches import STRIDE, BoxData
+from surefoot._tasks.box_batches import BoxData
+from surefoot._tasks.box_sizes import box_statistics, fit_sizes, whole_strides
 from surefoot._tasks.detection import Detection, above
 from surefoot._tasks.drawing import draw_boxes, side_by_side
 from surefoot._tasks.image_bands import band_facts, fit_bands
@@ -29,9 +30,7 @@ from surefoot.data._rotated.dataset import BoxSample, on_nodata
 from surefoot.models._spec import ModelSpec
 from surefoot.structures import Detections
 
-_LARGEST_DEFAULT_CROP = 1024
 LEAST_SIDE = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
-_LONGEST_OBJECT = 512  # Half of a tile.
 _PIXELS_A_BATCH = {"cuda": 2**22, "cpu": 2**20}
 _PANEL_SIDES = (480, 800)
 _LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects to specks.
@@ -65,17 +64,11 @@ class ImageDetection(ImageTask, Detection):
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
         settings, description, options, warnings = fit_bands(spec, settings, source)
-        report, resize = source.dataset.report, settings.resize
-        if resize == "auto":
-            resize = max(0.01, round(_LONGEST_OBJECT / max(report.object_sides[-1], _LONGEST_OBJECT), 2))
-        crop = tuple(min(_whole_strides(side * resize), _LARGEST_DEFAULT_CROP) for side in report.median_size)
-        statistics = {"image_size": report.median_size}
-        if spec.fit:
-            for name in ("boxes", "labels"):
-                statistics[name] = np.concatenate(
-                    [getattr(sample._learnt(), name) for sample in source.samples]
-                )
-        settings = replace(settings, resize=resize, crop=settings.crop or crop)
+        settings, statistics = (
+            fit_sizes(spec, settings, source),
+            {"image_size": source.dataset.report.median_size},
+        )
+        statistics |= box_statistics(settings, source) if spec.fit else {}
         return Fit(settings, description, options, statistics, warnings)
 
     def __init__(self, *arguments: Any) -> None:
@@ -97,14 +90,20 @@ class ImageDetection(ImageTask, Detection):
     def facts(self, data: TrainingData) -> dict[str, str]:
         (height, width), factor = self.settings.crop, self.settings.factor
         resizing = "" if factor == 1 else f", from images resized by {factor:g}"
+        if side := self.settings.fixed_side:
+            resizing = f", from images resized to a long side of {side:g}"
         facts = {"Crops": f"{len(data):,} an epoch, of {height} x {width}{resizing}"}
         chances = {name: getattr(self.settings, name) for name in ("mosaic", "mixup")}
         if mixing := [f"{name} in {chance:.0%}" for name, chance in chances.items() if chance]:
             last = self.settings.mixed_steps(self.settings.total_steps(len(data)))
             facts["Crops"] += f"; {' and '.join(mixing)} of them, up to step {last:,}"
+        if size := self.description["options"].get("anchor_size"):
+            facts["Anchors"] = f"from {size} pixels"
         return band_facts(self.bands) | facts
 
     def pixels(self, sample: Sample) -> int:
+        if side := self.settings.fixed_side:
+            return max(pixels_in(sample), round(side**2))
         return round(pixels_in(sample) * max(self.settings.factor, 1) ** 2)
 
     def preprocess(self, sample: Sample) -> Tiled:
@@ -126,12 +125,13 @@ class ImageDetection(ImageTask, Detection):
         return self._tiled(None, *given_image(sample, self.bands))
 
     def _tiled(self, sample: Sample | None, image: np.ndarray, missing: np.ndarray | None) -> Tiled:
-        seen, settings = self.resized(image), self.settings
+        seen, settings = self.resized(image, image.shape), self.settings
         tiling = plan_tiles(seen.shape[0], seen.shape[1], settings.tile, settings.overlap)
         return Tiled(sample, image, seen, tiling, missing)
 
-    def resized(self, image: np.ndarray) -> np.ndarray:
-        return _resized(image, self.settings.factor, self.bands)
+    def resized(self, part: np.ndarray, size: Sequence[int]) -> np.ndarray:
+        """`part` is all or some of an image of this (height, width)."""
+        return _resized(part, self.settings.factor_for(size), self.bands)
 
     def batch_share(self, loaded: Tiled) -> tuple[Hashable, float]:
         if loaded.resized is None:
@@ -163,7 +163,7 @@ class ImageDetection(ImageTask, Detection):
 
     def in_image(self, found: Detections, size: tuple[int, int]) -> Detections:
         """From the network's pixels to those of an image of this (height, width). It may work in place."""
-        found.boxes.numpy()[:, :4] /= self.settings.factor
+        found.boxes.numpy()[:, :4] /= self.settings.factor_for(size)
         return found
 
     def detect_tiles(self, parts: Sequence[np.ndarray], tiling: Tiling) -> Iterator[Detections]:
@@ -202,6 +202,8 @@ class ImageDetection(ImageTask, Detection):
 
     def draw(self, loaded: Tiled) -> tuple[str, np.ndarray]:
         sample, side = loaded.sample, round(_LARGEST_VIEW / self.settings.factor)
+        if self.settings.fixed_side:  # A part would be resized by another factor.
+            side = max(sample.size)
         left, top = corner = view_corner(sample, side)
         image, truth = loaded.image[top : top + side, left : left + side], sample.polygons - corner
         shown = ((truth.max(1) > 0) & (truth.min(1) < side)).all(1)
@@ -250,11 +252,7 @@ def _is_on_nodata(polygon: np.ndarray, image: Windows) -> bool:
 
 def _padded_size(tiling: Tiling) -> tuple[int, int]:
     """The height and width of a tile, padded as training crops are."""
-    return _whole_strides(tiling.sides[1]), _whole_strides(tiling.sides[0])
-
-
-def _whole_strides(side: float) -> int:
-    return math.ceil(side / STRIDE) * STRIDE
+    return whole_strides(tiling.sides[1]), whole_strides(tiling.sides[0])
 
 
 def _resized(image: np.ndarray, factor: float, bands: Bands) -> np.ndarray:

@@ -143,7 +143,7 @@ def _grid(span: slice, side: int, align_corners: bool) -> Tensor:
 
 def detect(task: Any, image: Windows, progress: Progress) -> Detections:
     """As the task's `predict`. Tiles with no data at all are passed over."""
-    settings, factor, tiles = task.settings, task.settings.factor, list[Detections]()
+    settings, factor, tiles = task.settings, task.settings.factor_for(image.shape), list[Detections]()
     height, width = (max(1, round(side * factor)) for side in image.shape[:2])
     tiling = plan_tiles(height, width, settings.tile, settings.overlap)
     (lefts, tops), (wide, tall) = tiling.starts, tiling.sides
@@ -154,7 +154,7 @@ def detect(task: Any, image: Windows, progress: Progress) -> Detections:
         y, x = math.floor(top / factor), math.floor(run[0] / factor)
         bottom, right = math.ceil((top + tall) / factor), math.ceil((run[-1] + wide) / factor)
         pixels, missing = image.read(slice(y, bottom), slice(x, right))
-        pixels, starts = task.resized(pixels), [left - run[0] for left in run]
+        pixels, starts = task.resized(pixels, image.shape), [left - run[0] for left in run]
         spans = [slice(math.floor(start / factor), math.ceil((start + wide) / factor)) for start in starts]
         has_data = [missing is None or not missing[:, span].all() for span in spans]
         parts = [pixels[:tall, start : start + wide] for start in compress(starts, has_data)]

@@ -37,6 +37,7 @@ class DatasetStatistics:
             measured extent with a margin. None without point clouds.
         inherited: The options of the run that is being fine-tuned, or else empty.
         same_classes: Whether that run has these classes.
+        box_scales: `(N,)`, for boxes in images: how much larger than in `boxes` the network sees each.
 
     Example:
         >>> boxes = np.array([[10, 2, -1, 4, 2, 1.5, 0], [20, 5, -1, 5, 2, 1.5, 0]])
@@ -52,6 +53,7 @@ class DatasetStatistics:
     point_range: Sequence[float] | None = None
     inherited: Mapping[str, Any] = field(default_factory=dict)
     same_classes: bool = False
+    box_scales: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
 
 @dataclass(frozen=True)

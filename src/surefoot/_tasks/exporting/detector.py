@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._engine.user_code import unexpected
+from surefoot._tasks.box_batches import STRIDE
 from surefoot._tasks.exporting import pixels, scans
 from surefoot._tasks.exporting.checks import clouded_noise
 from surefoot._tasks.exporting.detections import THRESHOLD, DetectorTrial, Threshold
@@ -19,6 +20,7 @@ from surefoot._tasks.exporting.script import (
     FLOAT,
     INT64,
     Doubles,
+    Flags,
     Floats,
     Integers,
     best_first,
@@ -28,35 +30,40 @@ from surefoot._tasks.exporting.script import (
 )
 from surefoot._tasks.exporting.substitutes import Substituting, traceable
 from surefoot._tasks.exporting.tracing import PREFIX, Step, surround, trace
-from surefoot._tasks.image_detection import LEAST_SIDE, STRIDE, ImageDetection
+from surefoot._tasks.image_detection import LEAST_SIDE, ImageDetection
 from surefoot.structures import Detections
 
 _EXAMPLE_STRIDES, _EXAMPLE_POINTS = (11, 13), 5003
 _CHECKED_SIDES, _CHECKED_POINTS = ((45, 83), (290, 430)), (300, 20_000)  # Sides are the network's.
 _NO_LIMIT = 2**62
+_FACTOR, _DIVISORS, _LEAST = (PREFIX + name for name in ("factor", "divisors", "least"))
 
 
 def facts(task: Any) -> dict[str, Any]:
-    names = ("score_threshold", "nms_threshold", "resize", "tile", "point_range")
+    names = ("score_threshold", "nms_threshold", "long_side", "resize", "tile", "point_range")
     own = {name: getattr(task.settings, name) for name in names if hasattr(task.settings, name)}
     return own | (pixels.band_facts(task) if isinstance(task, ImageDetection) else scans.facts(task))
 
 
 def convert(task: Any) -> onnx.ModelProto:
-    settings, divisors = task.settings, np.ones(task.box_width, np.float32)
+    settings = task.settings
+    divisors: str | np.ndarray = _DIVISORS
     if isinstance(task, ImageDetection):
         # With the strides as axes, tracing knows that the sides are multiples of them, and proves far less.
         rows, columns = _EXAMPLE_STRIDES
         example, axes = torch.zeros(task.bands.count, rows, STRIDE, columns, STRIDE), [1, 3]
         given, filling, image = pixels.taken(task, "image", "height, width")
         before, limits = [*filling, _from_pixels(task, image)], {}
-        divisors[:4], least_side = settings.factor, task.least_side or -math.inf
+        least_side = task.least_side or -math.inf
+        factor = _FACTOR if settings.fixed_side else np.array(settings.factor, np.float64)
+        is_length = np.arange(task.box_width) < 4
+        before.append(Step(_undoing, [factor, is_length, np.array(LEAST_SIDE)], [_DIVISORS, _LEAST]))
     else:
         example, axes = torch.zeros(1, _EXAMPLE_POINTS, len(task.inputs.mean)), [1]
         step, given = scans.before(task)
         before = [step]
         limits = {"max_detections": settings.max_detections, "candidates": settings.candidates}
-        least_side = -math.inf
+        least_side, divisors = -math.inf, np.ones(task.box_width, np.float32)
 
     threshold = np.array(settings.score_threshold, np.float32)
     examples = {"input": example, THRESHOLD: torch.from_numpy(threshold)}
@@ -73,8 +80,7 @@ def convert(task: Any) -> onnx.ModelProto:
     if not isinstance(task, ImageDetection) and task.inputs.is_shifted:
         after, kind = Step(_finish_on_map, [*raw, scans.ORIGIN], Detections._fields), "double"
     elif task.box_width == 4:
-        least = np.array(LEAST_SIDE / settings.factor, np.float32)
-        after = Step(_finish_clipped, [*raw, image, least], Detections._fields)
+        after = Step(_finish_clipped, [*raw, image, _LEAST], Detections._fields)
     found = f"{kind}[objects, {task.box_width}] boxes, float[objects] scores, int64[objects] labels"
     return surround(network, before, after, f"({given}) => ({found})")
 
@@ -83,15 +89,19 @@ def check(task: Any, file: onnx.ModelProto) -> bool:
     """Returns whether there were detections to compare."""
     takes_images = isinstance(task, ImageDetection)
     trial = DetectorTrial(task, file, **({"tile": None} if takes_images else {}))
-    is_resized = takes_images and task.settings.factor != 1 and task.bands.is_rgb
+    is_resized = (
+        takes_images and task.bands.is_rgb and bool(task.settings.factor != 1 or task.settings.fixed_side)
+    )
     return sum(trial.compare(sample, what, is_resized) for sample, what in _samples(task)) > 0
 
 
 def _samples(task: Any) -> Iterator[tuple[np.ndarray, str]]:
     rng, settings = np.random.default_rng(0), task.settings
     if isinstance(task, ImageDetection):
-        for sides in _CHECKED_SIDES:
-            height, width = (round(side / max(settings.factor, 0.1)) for side in sides)
+        sizes = np.array(_CHECKED_SIDES) / max(settings.factor, 0.1)
+        if settings.fixed_side:  # One is enlarged, and one shrunk.
+            sizes = np.array([[0.3, 0.7], [1.3, 0.9]]) * settings.fixed_side
+        for height, width in sizes.round().astype(int).tolist():
             yield clouded_noise(height, width, rng, task), f"a {height} x {width} image"
     else:
         for count in _CHECKED_POINTS:
@@ -133,6 +143,9 @@ def _from_pixels(task: Any, image: str) -> Step:
         np.array([STRIDE]),
         np.array(task.bands.padding, np.float32),
     ]
+    if side := task.settings.fixed_side:
+        resize = pixels.to_long_side if task.bands.is_rgb else pixels.to_long_side_floats
+        return Step(resize, [image, *constants, np.array(side, np.float64)], [PREFIX + "input", _FACTOR])
     if factor == 1:
         return Step(pixels.padded, [image, *constants], [PREFIX + "input"])
     if task.bands.is_rgb:
@@ -140,6 +153,12 @@ def _from_pixels(task: Any, image: str) -> Step:
     else:
         resize = pixels.shrunk_floats if factor < 1 else pixels.enlarged_floats
     return Step(resize, [image, *constants, np.array(factor, np.float64)], [PREFIX + "input"])
+
+
+@script
+def _undoing(factor: Doubles, is_length: Flags, least_side: Doubles) -> tuple[Floats, Floats]:
+    """What to divide a box by to undo resizing, and `least_side` in the image's own pixels."""
+    return op.Where(is_length, op.Cast(factor, to=FLOAT), 1.0), op.Cast(least_side / factor, to=FLOAT)
 
 
 @script

@@ -195,3 +195,28 @@ def enlarged_floats(
 ) -> Floats:
     height, width, step = _new_size(image, factor)
     return padded(_blend_rows(_blend_rows(image, height, step), width, step), scale, offset, stride, colour)
+
+
+@script
+def to_long_side(
+    image: Bytes, scale: Floats, offset: Floats, stride: Integers, colour: Floats, side: Doubles
+) -> tuple[Floats, Doubles]:
+    """It gives the factor too."""
+    factor = side / op.Cast(op.ReduceMax(op.Shape(image, end=2), keepdims=0), to=DOUBLE)
+    if factor < 1.0:
+        result = shrunk(image, scale, offset, stride, colour, factor)
+    else:
+        result = enlarged(image, scale, offset, stride, colour, factor)
+    return result, factor
+
+
+@script
+def to_long_side_floats(
+    image: Floats, scale: Floats, offset: Floats, stride: Integers, colour: Floats, side: Doubles
+) -> tuple[Floats, Doubles]:
+    factor = side / op.Cast(op.ReduceMax(op.Shape(image, end=2), keepdims=0), to=DOUBLE)
+    if factor < 1.0:
+        result = shrunk_floats(image, scale, offset, stride, colour, factor)
+    else:
+        result = enlarged_floats(image, scale, offset, stride, colour, factor)
+    return result, factor

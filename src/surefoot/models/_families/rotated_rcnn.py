@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from os import PathLike
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from annotated_types import Ge
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
 from surefoot.models._segmenter import channels_option
-from surefoot.models._spec import Count, register_model
+from surefoot.models._spec import Count, DatasetStatistics, register_model
 from surefoot.models.layers import (
     FPN,
     AnchorGenerator,
@@ -28,6 +29,8 @@ from surefoot.structures import Detections
 
 # The counts of proposals and samples are for an image of up to this area, and grow with a larger one.
 _USUAL_AREA = 1024 * 1024
+_FITTED_ANCHORS = (12, 32)
+_COARSEST_ANCHOR = 16  # Times the finest, over five levels.
 
 
 class RotatedDetector(nn.Module):
@@ -56,6 +59,7 @@ class RotatedDetector(nn.Module):
         torch.Size([1, 10, 5])
     """
 
+    usual_object_side: ClassVar = 20  # Five cells of the finest level, for the seven bins of a region.
     _name: ClassVar[str]
     _anchor_angles: ClassVar[tuple[float, ...]]
     _rpn_design: ClassVar[dict[str, Any]]
@@ -191,11 +195,22 @@ class RotatedFasterRCNN(RotatedDetector):
     _head_design: ClassVar = {"box_per_class": True, "beta": 0.0}
 
 
+def _fit_anchors(options: dict[str, Any], statistics: DatasetStatistics) -> dict[str, Any]:
+    """An object that is much smaller than every anchor ties with all those that contain it."""
+    if "anchor_size" in options or not len(statistics.boxes):
+        return options
+    sizes = np.sqrt(statistics.boxes[:, 2] * statistics.boxes[:, 3]) * statistics.box_scales
+    small, large = np.percentile(sizes, [25, 99])
+    size = np.clip(max(small, large / _COARSEST_ANCHOR), *_FITTED_ANCHORS)
+    return options | {"anchor_size": 4 * round(size / 4)}
+
+
 for _model in (OrientedRCNN, RotatedFasterRCNN):
     register_model(
         _model._name,
         _model,
         task="rotated",
+        fit=_fit_anchors,
         class_layers=r"head\.(classify|regress)\.",
         architecture=("width", "head_width", "anchor_size"),
         inference_options=("proposals",),
