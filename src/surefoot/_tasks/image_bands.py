@@ -30,7 +30,7 @@ _TRANSFORMS_TRIED = 4
 class ImageSettings(Settings):
     """docs/images.md says what each means."""
 
-    UNRECORDED: ClassVar = {"bands": "rgb"}
+    UNRECORDED: ClassVar[Mapping[str, object]] = {"bands": "rgb"}
 
     bands: Literal["auto", "rgb"] | tuple[int, ...] = setting(
         "auto", min=1, max=MAX_BANDS, inference=True, fitted=True
