@@ -74,7 +74,8 @@ def test_an_imported_detector_is_the_same_function(name, tmp_path, monkeypatch):
     pictures = torch.randint(256, (2, 64, 96, 3), generator=torch.manual_seed(1), dtype=torch.uint8)
     peer, config, inputs = lively(name, pictures)
     stored = imported(name, save(tmp_path / "a.pth", peer, config, classes=tuple("abc")))
-    trained = load(stored.path, device=CPU)
+    assert stored.header["settings"]["long_side"] == (640 if name == "rtmdet" else None)
+    trained = load(stored.path, device=CPU, long_side=None)
     assert len(trained.predict(pictures[0].numpy()).scores) > 5
     model, images = trained.module, Normalizer(CPU, stored.header["mean"], stored.header["std"])(pictures)
     boxes = ops.convert_boxes(BOXES, "surefoot", "xyxy") if name == "rtmdet" else BOXES
@@ -108,6 +109,21 @@ def test_an_imported_detector_is_the_same_function(name, tmp_path, monkeypatch):
 
     other = "rtmdet" if name == "rtmdet_rotated" else "rtmdet_rotated"
     surefoot("import-weights", other, tmp_path / "a.pth", "--out", tmp_path / "b").failed("does not fit")
+
+
+def test_bare_coco_weights_get_the_published_settings_unless_their_levels_differ(tmp_path):
+    tensors = mmrotate.shipped(CONFIGS["rtmdet"], {})[0].state_dict()
+    torch.save(tensors, tmp_path / "a.pth")
+    names = ",".join(import_module("mmdet.datasets").CocoDataset.METAINFO["classes"])
+    header = imported("rtmdet", tmp_path / "a.pth", "--classes", names).header
+    ids = header["class_ids"]["coco"]
+    assert (len(ids), ids[header["classes"].index("stop sign")], ids[-1]) == (80, 13, 90)
+    assert (header["options"]["exp_on_reg"], list(header["mean"])) == (False, [123.675, 116.28, 103.53])
+
+    key = "bbox_head.cls_convs.1.0.conv.weight"
+    tensors[key] = tensors[key] + 1
+    torch.save(tensors, tmp_path / "b.pth")
+    surefoot("import-weights", "rtmdet", tmp_path / "b.pth", "--out", tmp_path / "b").failed("share_conv")
 
 
 @pytest.mark.parametrize("size", ["s", "m", "l", "x"])

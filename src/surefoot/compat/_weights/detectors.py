@@ -104,7 +104,7 @@ def _inference(config: Mapping[str, Any], is_rotated: bool) -> dict[str, Any]:
             case [int(one), int(other)]:
                 sides.append(max(one, other))
     is_tiled = str(look_up(config, "test_dataloader.dataset.type")).startswith("DOTA")
-    return chosen | ({"long_side": sides[-1]} if sides and not (is_tiled and sides[-1] == 1024) else {})
+    return chosen | {"long_side": sides[-1] if sides and not (is_tiled and sides[-1] == 1024) else None}
 
 
 def _rtmdet(model: str, checkpoint: Checkpoint) -> Any:
