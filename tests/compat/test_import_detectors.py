@@ -60,7 +60,7 @@ def lively(name, pictures):
         norm.weight.uniform_(0.2, 0.5), norm.bias.normal_(0, 0.3)
     if name == "oriented_rcnn":
         peer.extract_feat(inputs)
-        peer.roi_head.bbox_head.fc_cls.weight.mul_(20)
+        peer.roi_head.bbox_head.fc_cls.weight.mul_(4)  # At 20, float32's rounding alone moves scores by 1e-4.
         peer.rpn_head.rpn_reg.weight.mul_(0.2)  # Or boxes are thousands of pixels long.
     else:
         peer(inputs)
