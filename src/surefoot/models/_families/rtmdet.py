@@ -83,7 +83,9 @@ class RTMDet(nn.Module):
         in_channels: Bands of the images.
     """
 
-    usual_object_side: ClassVar[int] = 24  # Three of the finest cells. `resize=auto` enlarges smaller objects.
+    usual_object_side: ClassVar[int] = (
+        24  # Three of the finest cells. `resize=auto` enlarges smaller objects.
+    )
     _name: ClassVar[str] = "rtmdet"
     _box_width: ClassVar[int] = 4
     _nms_threshold: ClassVar[float] = 0.65
