@@ -390,7 +390,11 @@ def test_hooks_are_seen():
     for register in (layer.register_forward_hook, layer.register_forward_pre_hook):
         assert not internals.has_forward_hooks(layer)
         with register(print):
-            assert internals.has_forward_hooks(layer)
+            assert internals.has_forward_hooks(layer) and internals.has_hooks(layer)
+    for register in (layer.register_full_backward_hook, layer.register_full_backward_pre_hook):
+        assert not internals.has_hooks(layer)
+        with register(print):
+            assert internals.has_hooks(layer) and not internals.has_forward_hooks(layer)
 
 
 @pytest.mark.gpu

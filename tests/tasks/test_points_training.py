@@ -147,9 +147,8 @@ def test_ranks_weigh_voxels_equally():
     def loss(world):
         labels = torch.tensor([[0, 0, 0], [-1, -1, 2]][world.rank])
         batch = {"features": torch.eye(3), "coords": torch.eye(3, 4, dtype=torch.int32), "labels": labels}
-        return (
-            task_around(None, "points", 3, world).loss(lambda voxels: voxels.features, batch)["loss"].item()
-        )
+        task = task_around(None, "points", 3, world, voxel_size=0.1)
+        return task.loss(lambda voxels: voxels.features, batch)["loss"].item()
 
     joined = torch.nn.functional.cross_entropy(torch.eye(3)[[0, 1, 2, 2]], torch.tensor([0, 0, 0, 2]))
     assert np.mean(on_two_ranks(loss)) == pytest.approx(joined.item())
