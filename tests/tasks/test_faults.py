@@ -4,6 +4,7 @@ import re
 import resource
 import shutil
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,11 @@ pytestmark = pytest.mark.usefixtures("no_report")
 TASKS = {
     "segmentation": ("streets", training, "inference=sliding"),
     "rotated": ("harbours", rotated.small_training, "tile="),
+    "detection": (
+        "boxed_harbours",
+        partial(training, model="rtmdet", size="tiny", backbone="test_resnet", crop=64),
+        "tile=",
+    ),
     "lidar": ("scans", lidar.small_training, "candidates="),
     "points": ("yards", points.small_training, "radius="),
 }
