@@ -23,6 +23,12 @@ def empty_maps(like: torch.Tensor, height: int, width: int) -> torch.Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=memory_format(like))
 
 
+def empty_channels_last(like: torch.Tensor, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """Uninitialised channels-last maps of `(channels, height, width)`, with the batch of `like`."""
+    size = (like.shape[0], *shape)
+    return torch.empty(size, dtype=dtype or like.dtype, device=like.device, memory_format=torch.channels_last)
+
+
 def arithmetic_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float64 if tensor.dtype == torch.float64 else torch.float32
 

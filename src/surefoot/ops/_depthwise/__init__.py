@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
 from surefoot._runtime.declare import kernels, operator
+from surefoot._runtime.layout import empty_channels_last
 from surefoot.ops._resize import check_maps
 
 _OP = "depthwise_conv"
@@ -67,17 +68,12 @@ def _channels_last(maps: Tensor) -> Tensor:
     return maps.contiguous(memory_format=torch.channels_last)
 
 
-def _empty_like_channels_last(maps: Tensor, height: int, width: int) -> Tensor:
-    shape = (maps.shape[0], maps.shape[1], height, width)
-    return torch.empty(shape, dtype=maps.dtype, device=maps.device, memory_format=torch.channels_last)
-
-
 def _empty_output(
     features: Tensor, weight: Tensor, stride: int, padding: int, dilation: int, extra: int = 0
 ) -> Tensor:
     reach = dilation * (weight.shape[-1] - 1) + 1 - extra
     height, width = ((side + 2 * padding - reach) // stride + 1 for side in features.shape[2:])
-    return _empty_like_channels_last(features, height, width)
+    return empty_channels_last(features, features.shape[1], height, width)
 
 
 @operator(fake=_empty_output)
@@ -91,7 +87,7 @@ def _depthwise_conv(features: Tensor, weight: Tensor, stride: int, padding: int,
 
 
 def _empty_gradients(features: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return _empty_like_channels_last(features, *features.shape[2:]), weight.new_empty(weight.shape)
+    return empty_channels_last(features, *features.shape[1:]), weight.new_empty(weight.shape)
 
 
 @operator(fake=_empty_gradients)

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from surefoot._runtime.declare import kernels, operator
+from surefoot._runtime.layout import empty_channels_last
 from surefoot.ops._batch_norm.layer import as_rows
-from surefoot.ops._pointwise import empty_maps
 from surefoot.ops._resize import check_maps
 
 
@@ -20,7 +20,7 @@ def max_pool(features: Tensor, ceil_mode: bool = False) -> Tensor:
 
 def _empty_results(features: Tensor, ceil_mode: bool) -> tuple[Tensor, Tensor]:
     shape = (features.shape[1], *((side - 1 + ceil_mode) // 2 + 1 for side in features.shape[2:]))
-    return empty_maps(features, *shape), empty_maps(features, *shape, dtype=torch.uint8)
+    return empty_channels_last(features, *shape), empty_channels_last(features, *shape, dtype=torch.uint8)
 
 
 @operator(fake=_empty_results)
@@ -31,9 +31,13 @@ def _max_pool(features: Tensor, ceil_mode: bool) -> tuple[Tensor, Tensor]:
     return results
 
 
-@operator(fake=lambda gradient, places, height, width: empty_maps(gradient, gradient.shape[1], height, width))
+@operator(
+    fake=lambda gradient, places, height, width: empty_channels_last(
+        gradient, gradient.shape[1], height, width
+    )
+)
 def _max_pool_backward(gradient: Tensor, places: Tensor, height: int, width: int) -> Tensor:
-    result = empty_maps(gradient, gradient.shape[1], height, width)
+    result = empty_channels_last(gradient, gradient.shape[1], height, width)
     kernels(__name__, gradient).pool_backward(gradient, places, result)
     return result
 

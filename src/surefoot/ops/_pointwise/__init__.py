@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
 from surefoot._runtime.declare import kernels, operator
-from surefoot._runtime.layout import arithmetic_dtype
+from surefoot._runtime.layout import arithmetic_dtype, empty_channels_last
 from surefoot._runtime.own_step import is_in_own_step
 from surefoot.ops._batch_norm.layer import as_rows
 from surefoot.ops._pointwise import cpu
@@ -81,13 +81,8 @@ def passes_for(features: Tensor, family: str = __name__, plain: Any = cpu) -> An
     return plain if features.dtype == torch.float64 else kernels(family, features)
 
 
-def empty_maps(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    options: dict[str, Any] = {"dtype": dtype or like.dtype, "device": like.device}
-    return torch.empty((like.shape[0], *shape), memory_format=torch.channels_last, **options)
-
-
 def _empty_product(features: Tensor, matrix: Tensor, transposed: bool, *_: Any) -> Tensor:
-    return empty_maps(features, matrix.shape[-1 if transposed else -2], *features.shape[2:])
+    return empty_channels_last(features, matrix.shape[-1 if transposed else -2], *features.shape[2:])
 
 
 @operator(fake=_empty_product)

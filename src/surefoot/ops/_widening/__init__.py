@@ -14,10 +14,10 @@ from torch.autograd.function import once_differentiable
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
 from surefoot._runtime.declare import operator
-from surefoot._runtime.layout import arithmetic_dtype
+from surefoot._runtime.layout import arithmetic_dtype, empty_channels_last
 from surefoot.ops._batch_norm import check_activation
 from surefoot.ops._batch_norm.layer import Layer, as_rows, empty_rows
-from surefoot.ops._pointwise import empty_maps, passes_for
+from surefoot.ops._pointwise import passes_for
 from surefoot.ops._pointwise.cpu import rows
 from surefoot.ops._resize import check_maps
 from surefoot.ops._widening import cpu
@@ -72,7 +72,7 @@ def _empty_patches(
     images: Tensor, size: int, stride: int, before: int, after: int, dtype: torch.dtype
 ) -> Tensor:
     sides = ((side + before + after - size) // stride + 1 for side in images.shape[2:])
-    return empty_maps(images, -(-images.shape[1] * size * size // 8) * 8, *sides, dtype=dtype)
+    return empty_channels_last(images, -(-images.shape[1] * size * size // 8) * 8, *sides, dtype=dtype)
 
 
 @operator(fake=_empty_patches)
@@ -88,7 +88,7 @@ def _empty_results(features: Tensor, matrix: Tensor, *_: Any) -> tuple[Tensor, .
     matrix; and the features' sums."""
     real = arithmetic_dtype(features)
     return (
-        empty_maps(features, matrix.shape[0], *features.shape[2:]),
+        empty_channels_last(features, matrix.shape[0], *features.shape[2:]),
         features.new_empty((3, matrix.shape[0]), dtype=real),
         features.new_empty(matrix.shape),
         features.new_empty(matrix.shape, dtype=real),
