@@ -19,7 +19,7 @@ from surefoot.models.layers._assigners import check_together, checked_targets, p
 from surefoot.models.layers._backbones import check_channels
 from surefoot.models.layers._blocks import initialise_predictor
 from surefoot.models.layers._cspnext import PAFPN, CSPNeXt, conv_silu
-from surefoot.models.layers._postprocessing import check_limits, first, multiclass_nms, take
+from surefoot.models.layers._postprocessing import check_limits, highest, multiclass_nms, take
 from surefoot.models.layers._soft_labels import (
     STRIDES,
     Sizes,
@@ -194,9 +194,9 @@ class RTMDet(nn.Module):
         area = max(images.shape[2] * images.shape[3], _USUAL_AREA)
         count = self.options["candidates"] * area // _USUAL_AREA
         # The best pairs of a point and a class are all at the best points, so no sort takes every pair.
-        rows = _best(logits.amax(2), count)
+        rows = highest(logits.amax(2), count)
         logits = take(logits, rows).flatten(1)
-        pairs = _best(logits, count)
+        pairs = highest(logits, count)
         rows, scores = take(rows, pairs // self.num_classes), take(logits, pairs).sigmoid()
         boxes = self._decode(take(raw, rows), hoisted(grid_points, sizes, raw.device)[rows])
         valid = ~((scores <= score_threshold) | (boxes[..., 2:4] <= 0).any(2))  # NaN goes on, to be reported.
@@ -245,10 +245,6 @@ class RotatedRTMDet(RTMDet):
 
     def _overlap(self, predicted: Tensor, boxes: Tensor) -> Tensor:
         return aligned_iou(predicted, boxes)
-
-
-def _best(values: Tensor, count: int) -> Tensor:
-    return first(values.argsort(dim=1, descending=True, stable=True), count)
 
 
 def _area(sides: Tensor) -> Tensor:

@@ -43,6 +43,11 @@ def first(values: Tensor, most: int) -> Tensor:
     return values[:, :most]
 
 
+def highest(values: Tensor, most: int) -> Tensor:
+    """Where the `most` greatest of `(B, N)` values are, greatest first. Ties go to the lower index."""
+    return first(values.argsort(dim=1, descending=True, stable=True), most)
+
+
 def take(values: Tensor, rows: Tensor) -> Tensor:
     """The `(B, K)` rows of `(B, N, ...)` values."""
     rest = values.shape[2:]
@@ -76,7 +81,7 @@ def best_survivors(
 
     kept = nms_mask(boxes.flatten(0, 1), scores.flatten(), iou_threshold, groups=groups.flatten())
     kept = kept.view(batch, count) & valid
-    rows = first(scores.masked_fill(~kept, -math.inf).argsort(dim=1, descending=True, stable=True), most)
+    rows = highest(scores.masked_fill(~kept, -math.inf), most)
     return rows, take(kept, rows)
 
 
