@@ -29,14 +29,15 @@ def scores(run: Path, data: Path) -> None:
     eager.module.eval()  # Once the module has been read, it runs as it is.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         exact = eager.evaluate(data)
+    usual = eager.evaluate(data)  # torch's own default, which shows how far rounding alone moves a score.
     ours = surefoot.load(run).evaluate(data)
     first = next(iter(exact))
     print(f"{first} moves by {ours[first] - exact[first]:+.2f}", flush=True)
     rough = surefoot.load(run, precision="bf16").evaluate(data)
-    table = Table("Model", "Score", "Eager float32", "precision=bf16", "Default", "Difference")
+    table = Table("Model", "Score", "Eager float32", "With TF32", "precision=bf16", "Default", "Difference")
     for name in (name for name, value in exact.items() if isinstance(value, float)):
         difference = ours[name] - exact[name]
-        cells = (*(f"{one[name]:.2f}" for one in (exact, rough, ours)), f"{difference:+.2f}")
+        cells = (*(f"{one[name]:.2f}" for one in (exact, usual, rough, ours)), f"{difference:+.2f}")
         table.add(f"`{eager.name}`", name, *cells, met=abs(difference) <= _MOST_LOSS)
     table.finish()
 
