@@ -10,7 +10,7 @@ from PIL import Image
 from surefoot import InputError
 from surefoot._demo.segmentation import generate_streets
 from surefoot._engine import config_file
-from surefoot._tasks import segmentation
+from surefoot._tasks import segmentation, segmentation_logits
 from surefoot._tasks.drawing import write_picture
 from surefoot.data import _classes as classes
 from surefoot.data._io import clouds, images, records, text, yaml_text
@@ -113,7 +113,8 @@ def test_the_manual_states_the_limits():
 
 
 def test_a_segmenter_decodes_huge_images_once_and_reports_their_middle(tmp_path, monkeypatch):
-    monkeypatch.setattr(segmentation, "MOST_PIXELS_WHOLE", 1000)
+    for module in (segmentation, segmentation_logits):
+        monkeypatch.setattr(module, "MOST_PIXELS_WHOLE", 1000)
     monkeypatch.setattr(segmentation, "_SIDE_SHOWN", 64)
     monkeypatch.setenv("SUREFOOT_CACHE", str(tmp_path / "cache"))
     shown = []

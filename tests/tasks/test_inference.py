@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from surefoot._tasks import segmentation
+from surefoot._tasks import segmentation_logits
 from surefoot._tasks.inputs import IMAGENET_MEAN, IMAGENET_STD
 from surefoot._tasks.segmentation import SegmentationSettings
 from surefoot.data import Sample
@@ -84,7 +84,7 @@ def sliding(window, overlap=1 / 3, **more):
 )
 def test_labels_and_scores_match_a_full_canvas(size, settings, scaled_size, align_corners, monkeypatch):
     monkeypatch.setattr(
-        segmentation, "PIXELS_A_BATCH", 2 * 16 * 24
+        segmentation_logits, "PIXELS_A_BATCH", 2 * 16 * 24
     )  # A row of windows takes several batches.
     rng, model = np.random.default_rng(0), Coarse(align_corners).eval()
     images = rng.integers(0, 256, (2, *size, 3), np.uint8)
@@ -103,7 +103,7 @@ def test_labels_and_scores_match_a_full_canvas(size, settings, scaled_size, alig
 
 
 def test_an_image_too_large_to_take_whole_is_slid_over(monkeypatch):
-    monkeypatch.setattr(segmentation, "MOST_PIXELS_WHOLE", 1000)
+    monkeypatch.setattr(segmentation_logits, "MOST_PIXELS_WHOLE", 1000)
     model, image = Coarse(False).eval(), np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8)
     whole = SegmentationSettings(window=(16, 24), size_multiple=32)
     labels = task_around(model, "segmentation", CLASSES, **asdict(whole)).predict(Sample(image))

@@ -72,7 +72,7 @@ def test_eval_takes_settings(demo):
 def test_replayed_graphs_give_the_eager_boxes_and_the_cpus_score(demo, photo, tile, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (replays.append(1), replay(graph)))
-    monkeypatch.setattr("surefoot._tasks.rotated._PIXELS_A_BATCH", {"cuda": 2**15, "cpu": 2**20})
+    monkeypatch.setattr("surefoot._tasks.image_detection._PIXELS_A_BATCH", {"cuda": 2**15, "cpu": 2**20})
     image, settings = read_image(photo), {"tile": tile, "precision": "float32"}
     images = [image, image[::-1], image[3:, 5:]] * 3
     eager, trained = (load(demo / "run", device="cuda", cuda_graph=on, **settings) for on in (False, True))

@@ -11,7 +11,7 @@ import surefoot
 from surefoot import InputError
 from surefoot._engine.loader import Batches
 from surefoot._stored import load_tensors, save_tensors
-from surefoot._tasks import jobs, segmentation
+from surefoot._tasks import jobs, segmentation_logits
 from surefoot.data import Dataset, Sample
 from surefoot.metrics import MeanIoU
 from tests.tasks.parts import task_around, training_of
@@ -75,7 +75,7 @@ def test_scales_average_the_probabilities_at_each_short_side(how):
 
 
 def test_each_window_of_a_huge_image_is_augmented_on_its_own(monkeypatch):
-    monkeypatch.setattr(segmentation, "MOST_PROBABILITIES", 0)
+    monkeypatch.setattr(segmentation_logits, "MOST_PROBABILITIES", 0)
     tta = {"tta_flip": True, "tta_scales": (1, 1.5)}
     found = probabilities(IMAGE, inference="sliding", window=(32, 24), overlap=0, **tta)
     expected = np.concatenate([probabilities(half, **tta) for half in np.hsplit(IMAGE, 2)], 2)

@@ -1,9 +1,9 @@
 """Semantic segmentation."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +15,12 @@ from surefoot import ops
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.transfers import send_ahead, upload
-from surefoot._engine.user_code import LabelLoss, Source, unexpected
+from surefoot._engine.user_code import LabelLoss, Source
 from surefoot._runtime.own_step import fork
 from surefoot._tasks.drawing import comparison
 from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
-from surefoot._tasks.image_task import ImageTask
-from surefoot._tasks.inputs import corner_of, given_image, pixels_in, resized
+from surefoot._tasks.inputs import given_image, pixels_in
 from surefoot._tasks.large_rasters import is_scored_by_window, segment
 from surefoot._tasks.segmentation_batches import (
     STRIDE,
@@ -30,26 +29,19 @@ from surefoot._tasks.segmentation_batches import (
     label_tensor,
     usual_crop,
 )
-from surefoot._tasks.sliding import slide
-from surefoot._tasks.tta import MOST_PROBABILITIES, augmented_logits
+from surefoot._tasks.segmentation_logits import MOST_PIXELS_WHOLE, PIXELS_A_BATCH, SegmenterTask
 from surefoot.data import Sample
 from surefoot.data._bands import Windows
 from surefoot.data._segmentation.dataset import MaskSample
 from surefoot.data._segmentation.label_map import background_index
 from surefoot.errors import InputError
 from surefoot.metrics import MeanIoU, Metric
-from surefoot.models import SegmenterOutput
 from surefoot.models._spec import ModelSpec
 from surefoot.ops._segmentation.loss import loss_with_stats
-
-PIXELS_A_BATCH = 2**21
-MOST_PIXELS_WHOLE = 2**26  # The activations of a larger image would not fit in memory, so it is slid over.
 
 _AUXILIARY_WEIGHT = 0.4
 _SIDE_SHOWN = 2048
 _BYTES_SENT_AHEAD = range(2**20, 2**24)  # Less is soon copied, and more would crowd the GPU's memory.
-# With inference=auto, an image is slid over if it has more pixels than each of these.
-_WINDOWS_WHOLE, _PIXELS_ALWAYS_WHOLE = 2, 256 * 256
 _MOST_VALUES_IN_FLIGHT = 2**26  # Of an image that is still held while the next is predicted.
 _MOST_BYTES_CACHED_UNASKED = 2 * 2**30
 
@@ -62,7 +54,7 @@ class _Unread(NamedTuple):
     mask: Any
 
 
-class Segmentation(ImageTask):
+class Segmentation(SegmenterTask):
     name, noun, targets = "segmentation", "image", "masks"
     settings_type = SegmentationSettings
     contract = (
@@ -102,7 +94,6 @@ class Segmentation(ImageTask):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.align_corners = bool(getattr(self.model, "align_corners", False))
         self._palette = [tuple(colour) for colour in self.description["palette"]]
         self._ignore_index = self.description["ignore_index"]
         self._head_weights: dict[int, Tensor] = {}
@@ -149,21 +140,6 @@ class Segmentation(ImageTask):
         self.custom_loss = LabelLoss(
             loss, shape, "(N, C, H, W) and labels (N, H, W)", self._ignore_index, self.world
         )
-
-    def output(self, raw: Any, images: Tensor) -> SegmenterOutput:
-        """What the model returned, in any of the usual forms."""
-        logits, auxiliary = raw, tuple[Tensor, ...]()
-        if isinstance(raw, SegmenterOutput):
-            logits, auxiliary = raw
-        elif isinstance(raw, Mapping):
-            logits = raw.get("out", raw.get("logits", raw))
-            auxiliary = (raw["aux"],) if raw.get("aux") is not None else ()
-        for each in (logits, *auxiliary):
-            fits = isinstance(each, Tensor) and each.is_floating_point() and each.ndim == 4
-            if not (fits and each.shape[:2] == (images.shape[0], len(self.classes))):
-                here = f"Here N is {len(images)}, with {len(self.classes)} classes, background included."
-                raise unexpected(self.spec.name, each, f"{self.contract} {here}")
-        return SegmenterOutput(logits, tuple(auxiliary))
 
     def rehearsal(self, batch: Batch) -> Sequence[Tensor]:
         images = self.normalize(batch["images"])
@@ -287,85 +263,6 @@ class Segmentation(ImageTask):
 
     def result(self, loaded: Sample, prediction: Any) -> np.ndarray:
         return prediction.probabilities if isinstance(prediction, WithProbabilities) else prediction
-
-    def _plan(self, height: int, width: int) -> tuple[SegmentationSettings, tuple[int, int]]:
-        """The settings with `inference` decided for an image, and the size at which the network sees it."""
-        settings = self.settings
-        if (inference := self._inference(settings.input_size(height, width))) != settings.inference:
-            settings = replace(settings, inference=inference)
-        return settings, settings.input_size(height, width)
-
-    def _inference(self, size: Sequence[int]) -> str:
-        asked, pixels = self.settings.inference, math.prod(size)
-        most = MOST_PIXELS_WHOLE
-        if asked == "auto":
-            most = max(_WINDOWS_WHOLE * math.prod(self.settings.window), _PIXELS_ALWAYS_WHOLE)
-        return "sliding" if asked == "sliding" or pixels > min(most, MOST_PIXELS_WHOLE) else "whole"
-
-    def _logit_bands(self, images: list[Any]) -> Iterator[tuple[slice, Tensor]]:
-        """Rows of `(H, W, bands)` images, with logits that give their classes once resized to them."""
-        height, width = images[0].shape[:2]
-        settings, size = self._plan(height, width)
-        values = len(self.classes) * math.prod(size) * max(settings.tta_scales, default=1) ** 2
-        is_held = settings.has_tta and values <= MOST_PROBABILITIES
-
-        def read(rows: slice = slice(None), _: object = None) -> Tensor:
-            return self.normalize(upload([image[rows] for image in images], self.device))
-
-        if settings.inference == "sliding" and size == (height, width) and not is_held:
-            yield from self.slide(read, size)
-        elif settings.has_tta:
-            yield slice(None), self._augmented(read(), settings.inference, settings.resized(height, width))
-        elif settings.inference == "sliding":
-            yield slice(None), self._plain_logits(resized(read(), size), "sliding")
-        else:
-            yield slice(None), self.graphs(self._whole_logits, images, to_host=False, size=size)
-
-    def _whole_logits(self, images: Tensor, size: tuple[int, int]) -> Tensor:
-        return self._network_logits(resized(self.normalize(images), size))
-
-    def logits_of(self, inputs: Tensor, inference: str) -> Tensor:
-        inference = self._inference(inputs.shape[2:]) if inference == "auto" else inference
-        return (self._augmented if self.settings.has_tta else self._plain_logits)(inputs, inference)
-
-    def _augmented(self, inputs: Tensor, inference: str, size: tuple[int, int] | None = None) -> Tensor:
-        return augmented_logits(
-            partial(self._plain_logits, inference=inference),
-            inputs,
-            size or (inputs.shape[2], inputs.shape[3]),
-            self.settings,
-            multiple=replace(self.settings, inference=inference).size_unit,
-            align_corners=self.align_corners,
-        )
-
-    def _plain_logits(self, inputs: Tensor, inference: str) -> Tensor:
-        if inference == "whole":
-            return self._logits(inputs)
-        size = inputs.shape[2], inputs.shape[3]
-        bands = self.slide(lambda rows, _: inputs[:, :, rows], size, tta=False)
-        return torch.cat([band for _, band in bands], dim=2)
-
-    def _logits(self, inputs: Tensor) -> Tensor:
-        return self.graphs(self._network_logits, inputs, to_host=False)
-
-    def _network_logits(self, inputs: Tensor) -> Tensor:
-        inputs = inputs.contiguous(memory_format=torch.channels_last)
-        return self.output(self.network(inputs, trial=[corner_of(inputs)]), inputs).logits.detach()
-
-    def slide(
-        self, read: Callable[[slice, slice], Tensor], size: tuple[int, int], tta: bool = True, **options: Any
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """With `tta`, any test-time augmentation is applied to each window."""
-        return slide(
-            partial(self.logits_of, inference="whole") if tta else self._logits,
-            read,
-            size,
-            window=self.settings.window,
-            overlap=self.settings.overlap,
-            align_corners=self.align_corners,
-            pixels_a_batch=PIXELS_A_BATCH,
-            **options,
-        )
 
     # Scoring, drawing and files.
 
