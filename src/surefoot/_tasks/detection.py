@@ -22,7 +22,7 @@ class Detection(Task):
     """Its `preprocess` gives a tuple that starts with the sample."""
 
     targets = "objects"
-    box_width: ClassVar[int]
+    box_width: int
     least_side: ClassVar[float | None] = None  # Thinner rotated boxes are dropped.
 
     def losses(self, raw: object) -> dict[str, Tensor]:

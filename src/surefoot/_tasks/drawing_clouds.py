@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 
 from surefoot._tasks.drawing import class_colour, draw_lines, font, with_tags
 from surefoot.data._io.images import Colour
-from surefoot.data._lidar.geometry import Camera, footprints, within
+from surefoot.data._lidar.geometry import Camera, footprints, with_width, within
 from surefoot.data._points.labels import LabelTable
 from surefoot.data._points.voxels import Prepared
 from surefoot.structures import Detections
@@ -19,6 +19,7 @@ _BACKGROUND, _GRID, _GRID_TEXT = (14, 17, 23), (36, 42, 54), (130, 140, 156)
 _LOW, _HIGH = np.array([62, 88, 128]), np.array([215, 228, 240])
 _MOST_GRID_LINES = 10
 _FRONT_EDGES = 4
+_ARROWHEAD, _LEAST_SPEED = 7, 0.5  # pixels; metres a second
 _PIXELS_A_LINE_WIDTH = 1500
 
 
@@ -34,11 +35,16 @@ class BirdsEye:
     def draw(
         self, points: np.ndarray, found: Detections, classes: Sequence[str], truth: np.ndarray | None = None
     ) -> np.ndarray:
-        """Higher points are brighter. A line from a box's centre shows where it faces."""
+        """Higher points are brighter. A line from a box's centre shows where it faces.
+
+        An arrow shows where a box with a velocity will be in a second.
+        """
         canvas, (boxes, scores, labels) = self._grid(), map(np.asarray, found)
         self._plot(canvas, points)
         if truth is not None:
+            draw_lines(canvas, self._arrows(truth), [LABEL_COLOUR] * len(truth), 1)
             draw_lines(canvas, self._outlines(truth), [LABEL_COLOUR] * len(truth), 2)
+        draw_lines(canvas, self._arrows(boxes), list(map(class_colour, labels)), 1)
         draw_lines(canvas, self._outlines(boxes), list(map(class_colour, labels)), 2)
         return with_tags(canvas, self._pixels(footprints(boxes)), labels, classes, scores)
 
@@ -50,6 +56,15 @@ class BirdsEye:
         corners = footprints(boxes)
         centres, fronts = corners.mean(1, keepdims=True), corners[:, :2].mean(1, keepdims=True)
         return list(self._pixels(np.hstack([centres, fronts, corners[:, [1, 2, 3, 0]], fronts]))[:, None])
+
+    def _arrows(self, boxes: np.ndarray) -> list[np.ndarray]:
+        """For each box, one line or none."""
+        starts, steps = boxes[:, :2], with_width(boxes, 9)[:, 7:]
+        speeds = np.hypot(*steps.T)
+        back = steps * (_ARROWHEAD / self._zoom / np.fmax(speeds, _LEAST_SPEED))[:, None]
+        tips, aside = starts + steps, back[:, ::-1] * (0.5, -0.5)
+        lines = self._pixels(np.stack([starts, tips, tips - back + aside, tips, tips - back - aside], 1))
+        return [line[None][: int(speed >= _LEAST_SPEED)] for line, speed in zip(lines, speeds, strict=True)]
 
     def _plot(self, canvas: np.ndarray, points: np.ndarray) -> None:
         points = points[within(points, [*self._low, *self._high])]

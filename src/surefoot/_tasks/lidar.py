@@ -20,12 +20,21 @@ from surefoot._engine.user_code import Source
 from surefoot._stored import Header
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
+from surefoot._tasks.scan_flips import Flips, as_batch
 from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
 from surefoot._tasks.scan_results import ScanWriter
 from surefoot.data._cloud_checks import noted
 from surefoot.data._io.columns import column_names
-from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, columns_in, extent_of, outside_view
-from surefoot.data._lidar.geometry import within
+from surefoot.data._lidar.dataset import (
+    OTHER,
+    Frame,
+    all_boxes,
+    columns_in,
+    extent_of,
+    have_velocities,
+    outside_view,
+)
+from surefoot.data._lidar.geometry import with_width, within
 from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, Origin, is_far, shifted
 from surefoot.data._report import first_few
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
@@ -53,6 +62,7 @@ class LidarSettings(Settings):
     NO_AUGMENTATION: ClassVar = {
         "ground_truth_sampling": 0,
         "flip": False,
+        "vertical_flip": False,
         "max_rotation": 0,
         "scale": (1, 1),
     }
@@ -75,6 +85,7 @@ class LidarSettings(Settings):
 
     ground_truth_sampling: tuple[int, ...] = setting((15,), min=0, max=1000)
     flip: bool = True
+    vertical_flip: bool = False
     max_rotation: float = setting(round(math.pi / 4, 4), min=0, max=3.1416)
     scale: tuple[float, float] = setting((0.95, 1.05), above=0)
 
@@ -82,8 +93,13 @@ class LidarSettings(Settings):
     nms_threshold: float = setting(0.01, min=0, max=1, inference=True)
     candidates: int = setting(2000, min=1, inference=True)
     max_detections: int = setting(300, min=1, inference=True)
+    tta_flip: bool = setting(False, inference=True)
     metric: Literal["auto", "kitti", "iou"] = setting("auto", inference=True)
     draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
+
+    @property
+    def has_tta(self) -> bool:
+        return self.tta_flip
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,9 +114,14 @@ class LidarData(TrainingData):
     """Nearly every batch has the same shape: room for a large frame, and for all that may be sampled in."""
 
     def __init__(
-        self, source: Source, inputs: ScanInputs, how: Augmentation, database: ObjectDatabase | None
+        self,
+        source: Source,
+        inputs: ScanInputs,
+        how: Augmentation,
+        database: ObjectDatabase | None,
+        box_width: int,
     ) -> None:
-        self._inputs = inputs
+        self._inputs, self._box_width = inputs, box_width
         self._source, self._how, self._database, report = source, how, database, source.dataset.report
         points, boxes = float(min(report.most_points, 2 * report.median_points)), report.most_objects
         if database:
@@ -117,11 +138,11 @@ class LidarData(TrainingData):
         return self._source.name(index)
 
     def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Points are `(N, P, C)`, padded with NaN; boxes `(N, G, 7)`; labels `(N, G)`, padded with -1."""
+        """Points `(N, P, C)`, padded with NaN; boxes `(N, G, 7 or 9)`; labels `(N, G)`, padded with -1."""
         points, boxes, labels = zip(*(self._transform(*draw) for draw in draws), strict=True)
         return {
             "points": padded([*map(self._inputs.scaled, points)], self._point_rows, math.nan),
-            "boxes": padded(boxes, self._box_rows, 0),
+            "boxes": padded([with_width(own, self._box_width) for own in boxes], self._box_rows, 0),
             "labels": padded(labels, self._box_rows, -1),
         }
 
@@ -140,7 +161,7 @@ class LidarDetection(Detection):
         "In training, a detector takes points (N, P, 4) padded with NaN, boxes (N, G, 7) and labels "
         "(N, G) padded with -1, and returns a dict of losses. Otherwise it takes the points with the "
         "keywords score_threshold and nms_threshold, and returns Detections. With features=, a point has "
-        "x, y, z and those."
+        "x, y, z and those. With the option velocity, boxes end in vx and vy, which are NaN if unknown."
     )
     training_advice = "Lower --batch-size. A new run can also take a coarser grid or a smaller point_range=."
     inference_advice = "Lower batch_size= or candidates=, or use --device cpu."
@@ -185,6 +206,8 @@ class LidarDetection(Detection):
         features, earlier = feature_columns(settings.features), source.resumed or source.start
         if len(features) != 1:
             options["point_width"] = 3 + len(features)
+        if have_velocities(frames):
+            options["velocity"] = True
         if (
             settings.features != "auto"
             and INTENSITY in features
@@ -216,6 +239,7 @@ class LidarDetection(Detection):
         ):
             self.settings = replace(self.settings, point_range=tuple(map(float, bounds)))
         self.inputs = ScanInputs(self.settings, self.description)
+        self.box_width = 9 if self.description["options"].get("velocity") else 7
 
     def training_data(self, source: Source) -> TrainingData:
         settings, bounds, database = self.settings, self.settings.point_range, None
@@ -232,9 +256,15 @@ class LidarDetection(Detection):
                 )
             )
         how = Augmentation(
-            bounds, counts, settings.flip, settings.max_rotation, settings.scale, pivot_of(bounds)
+            bounds,
+            counts,
+            settings.flip,
+            settings.max_rotation,
+            settings.scale,
+            pivot_of(bounds),
+            settings.vertical_flip,
         )
-        return LidarData(source, self.inputs, how, database)
+        return LidarData(source, self.inputs, how, database, self.box_width)
 
     def _check_coverage(self, source: Source) -> None:
         origin, bounds, warn = self.settings.origin, self.settings.point_range, self.terminal.warn
@@ -300,6 +330,19 @@ class LidarDetection(Detection):
             self.inputs.restored(select(one, slice(most)) if len(one.scores) > most else one, scan)
             for one, scan in zip(finish(), batch, strict=True)
         ]
+
+    def _run_network(self, batch: Tensor, **limits: Any) -> Any:
+        if not (settings := self.settings).tta_flip:
+            return super()._run_network(batch, **limits)
+        flips = Flips(settings.vertical_flip, pivot_of(settings.point_range))
+        clouds = flips.clouds(batch)
+        # A mean can pass the threshold though some of its terms do not.
+        limits["score_threshold"] /= len(flips)
+        found = super()._run_network(clouds, **limits)
+        is_padded = isinstance(found, Detections) and found.boxes.shape[::2] == (len(clouds), self.box_width)
+        if not (is_padded and found.boxes.shape[1]):
+            found = as_batch([*map(self._best_first, self._per_sample(found, len(clouds)))])
+        return flips.fused(found, settings.score_threshold, settings.nms_threshold, settings.max_detections)
 
     def warn_of_intensity(self, most: float) -> None:
         trained = self.description["max_intensity"]

@@ -10,13 +10,14 @@ from surefoot._tasks.inputs import given_array
 from surefoot.data._cloud_checks import Note, pooled
 from surefoot.data._io.columns import AXES, Columns, column_names
 from surefoot.data._lidar.dataset import Frame
-from surefoot.data._lidar.scans import INTENSITY, Reading, centre_of, notes_on_scan, shifted
+from surefoot.data._lidar.scans import INTENSITY, TIME_LAG, Reading, centre_of, notes_on_scan, shifted
 from surefoot.data._points.features import columns_of, feature_names
 from surefoot.data._samples import checked_points, naming
 from surefoot.errors import InputError
 from surefoot.structures import Detections
 
 _MOST_UNSCALED_INTENSITY = 256
+_AS_GIVEN = (INTENSITY,), (INTENSITY, TIME_LAG)
 
 
 class Scan(NamedTuple):
@@ -60,16 +61,21 @@ class ScanInputs:
         return self._scan(frame, frame.points_in(cloud), notes)
 
     def of_array(self, sample: object) -> Scan:
-        """It has the run's `columns`, or else x, y, z and the features. A lone intensity is optional."""
+        """It has the run's `columns`, or else x, y, z and the features. A lone intensity is optional,
+        and so is a time lag that comes last.
+        """
         own = (*AXES, *self.reading.features)
         forms = [self.reading.columns, own, AXES if own[3:] == (INTENSITY,) else None]
+        if own[-1] == TIME_LAG:
+            forms.append(own[:-1])
         if not own[3:]:
             forms.append((*AXES, INTENSITY))
         by_width = {len(form): form for form in reversed(forms) if form}
         described = ", or ".join(" ".join(by_width[width]) for width in sorted(by_width))
         with naming("predict"):
             table = checked_points(given_array(sample, "points"), sorted(by_width), described)
-        if table.dtype == np.float32 and by_width[table.shape[1]] == own == (*AXES, INTENSITY):
+        is_own = table.dtype == np.float32 and by_width[table.shape[1]] == own
+        if is_own and own[3:] in _AS_GIVEN and np.isfinite(table[:, 4:]).all():
             return self._scan(None, table)  # Columns give the same, but take longer than the network.
         cloud = Columns.of_table(table, by_width[table.shape[1]], "predict")
         return self._scan(None, self.reading.points(cloud, "predict"))
@@ -85,7 +91,8 @@ class ScanInputs:
         """In the cloud's coordinates."""
         if not self.is_shifted:
             return found
-        return found._replace(boxes=found.boxes.double() + torch.from_numpy(np.pad(scan.origin, (0, 4))))
+        shift = np.pad(scan.origin, (0, found.boxes.shape[1] - 3))
+        return found._replace(boxes=found.boxes.double() + torch.from_numpy(shift))
 
     def most_intensity(self, points: np.ndarray) -> float:
         if INTENSITY not in self.reading.features:
@@ -101,9 +108,9 @@ def feature_columns(features: str | Sequence[str] | None) -> tuple[str, ...]:
 
 
 def feature_scales(frames: Sequence[Frame], features: Sequence[str]) -> dict[str, list[float]]:
-    """The mean and deviation of each. An intensity of up to 8 bits stays as it is, as is usual."""
+    """The mean and deviation of each. As is usual, a time lag and an 8-bit intensity stay as they are."""
     scans, scales = [frame.facts for frame in frames if frame.facts and frame.facts.used], {}
-    for name in features if scans else ():
+    for name in (name for name in features if scans and name != TIME_LAG):
         if name != INTENSITY or max(scan.max_intensity for scan in scans) > _MOST_UNSCALED_INTENSITY:
             parts = [scan.columns.get(name, (0, 0)) for scan in scans]
             mean, deviation = pooled(parts, [scan.finite for scan in scans])

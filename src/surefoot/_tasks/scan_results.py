@@ -56,7 +56,9 @@ class ScanWriter(ResultWriter, task_name="lidar"):
     def write(self, sample: Frame, loaded: Scan, prediction: Detections) -> _Written:
         frame, points, task = loaded.frame, loaded.points, self.task
         image = frame.image if frame.camera and task.settings.pictures else None
-        objects = task.objects(prediction, box=prediction.boxes.double().numpy().round(6))
+        boxes = prediction.boxes.double().numpy().round(6)
+        moving = {"velocity": boxes[:, 7:]} if boxes.shape[1] > 7 else {}
+        objects = task.objects(prediction, box=boxes[:, :7], **moving)
         self.save_detections(frame.name, {"cloud": str(frame.source), "objects": objects})
         if frame.camera:
             names = [each["class"] for each in objects]

@@ -45,7 +45,7 @@ class Sample:
             0 to 255 may follow either.
         boxes: `(N, 4)` axis-aligned boxes, `(x1, y1, x2, y2)`; `(N, 5)` rotated ones, `(cx, cy, w, h,
             theta)`; or `(N, 7)` 3D ones, `(x, y, z, dx, dy, dz, yaw)` with `z` at the centre. Angles are in
-            radians.
+            radians. `(N, 9)` adds a velocity `(vx, vy)` to 3D boxes, with NaN where it is not known.
         labels: The class of each box, `(N,)`, or else of each point, `(P,)`, with -1 for none.
         difficult: `(N,)` bool: boxes that are trained on but not scored.
         iscrowd: `(N,)` bool: axis-aligned boxes around many objects. They are neither trained on nor scored.

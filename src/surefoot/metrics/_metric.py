@@ -107,6 +107,7 @@ class Metric(ABC):
             raise _bad_argument(self._name, name, type(holder).__name__, kind)
         boxes, labels = as_array(holder.boxes), as_array(holder.labels)
         boxes = boxes if boxes.size else boxes.reshape(0, width)
+        boxes = boxes[:, :7] if width == 7 and boxes.shape[1:] == (9,) else boxes  # without velocities
         if boxes.shape[1:] != (width,) or labels.shape != boxes.shape[:1]:
             hint = "Give one sample a call. Detections.per_sample() takes a batch apart."
             found = f"boxes {boxes.shape} with labels {labels.shape}"

@@ -10,7 +10,7 @@ class Detections(NamedTuple):
 
     Attributes:
         boxes: `(B, K, 4)` axis-aligned boxes, `(B, K, 5)` rotated ones or `(B, K, 7)` 3D ones, in float32.
-            Map coordinates are float64.
+            A model that predicts velocities adds `(vx, vy)` to 3D ones. Map coordinates are float64.
         scores: `(B, K)`, from 0 to 1.
         labels: `(B, K)` int64 classes.
 

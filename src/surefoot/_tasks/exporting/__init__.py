@@ -71,7 +71,8 @@ def _refuse_what_cannot_export(task: Task, out: Path) -> None:
         hint = "Add inference=whole, and cut large images up before giving them to the file."
         raise InputError("the run uses sliding windows, which cannot be exported", hint=hint)
     if getattr(task.settings, "has_tta", False):
-        hint = "Add tta_flip=false tta_scales=1, and augment the images that you give the file."
+        scales = " tta_scales=1" * hasattr(task.settings, "tta_scales")
+        hint = f"Add tta_flip=false{scales}, and augment what you give the file."
         raise InputError("test-time augmentation is on, and cannot be exported", hint=hint)
     if out.suffix.lower() != ".onnx":
         raise InputError("is not the name of an ONNX file", source=out, hint="End --out with .onnx.")

@@ -187,7 +187,7 @@ def _frame_of(
         cloud, (boxes, labels) = cloud_of(sample, reading.columns), objects_of(sample, classes)
     digest = digest_of(*cloud.values(), boxes, labels)
     read = partial(_read_again, given, classes, reading, digest)
-    repeats = Repeats(labels.tolist(), boxes)
+    repeats = Repeats(labels.tolist(), boxes[:, :7])
     repeated += repeats.findings(given.name, "box {}".format)
     boxes, labels = boxes[repeats.kept], labels[repeats.kept]
     frame = Frame(given.name, Path(given.name), boxes=boxes, labels=labels, read=read, digest=digest)

@@ -14,7 +14,7 @@ from surefoot.data._dataset import CloudDataset, Sample
 from surefoot.data._io.clouds import read_columns
 from surefoot.data._io.columns import AXES, Columns
 from surefoot.data._io.images import read_image
-from surefoot.data._lidar.geometry import Camera, corners, count_points
+from surefoot.data._lidar.geometry import Camera, corners, count_points, with_width
 from surefoot.data._lidar.kitti_files import KittiObjects
 from surefoot.data._lidar.scans import (
     INTENSITY,
@@ -42,7 +42,10 @@ OTHER = -1
 GREATEST_YAW = 4 * np.pi
 
 _MOST_FRACTION_UNSEEN = 0.01
-_BOX = "A box is (x, y, z, dx, dy, dz, yaw): the centre and the sides in metres, and the yaw in radians."
+_BOX = (
+    "A box is (x, y, z, dx, dy, dz, yaw): the centre and the sides in metres, and the yaw in radians. "
+    "Its velocity (vx, vy) may follow, with NaN if that is not known."
+)
 
 
 class Facts(NamedTuple):
@@ -80,7 +83,7 @@ class Frame(Sample):
         source: What messages call it. Unless it has `read`, this is the file of its points.
         camera: In KITTI's layout, where often only what it sees is labelled.
         objects: In KITTI's layout, the label file as it is, for scoring.
-        boxes: `(N, 7)` float32, or float64 in map coordinates.
+        boxes: `(N, 7)`, or `(N, 9)` with velocities. float32, or float64 in map coordinates.
         labels: `(N,)` int64. `OTHER` marks an object of a class that is not being learnt.
         box_points: `(N,)`: how many points each box holds.
         label_file: If a format listed it. In KITTI's layout it also has a `calibration_file`.
@@ -234,21 +237,30 @@ def objects_of(sample: Sample, classes: Sequence[str]) -> tuple[np.ndarray, np.n
 
 
 def boxes_of(given: np.ndarray | None) -> np.ndarray:
-    boxes = narrowed(checked_boxes(given, 7, np.float64, _BOX))
+    width = 9 if given is not None and given.shape[1:] == (9,) else 7
+    boxes = narrowed(checked_boxes(given, width, np.float64, _BOX))
     rules = {
-        "it must be finite": np.isfinite(boxes),
+        "it must be finite": np.isfinite(boxes[:, :7]),
+        "its velocity must be finite, or NaN if unknown": ~np.isinf(boxes[:, 7:]),
         "every side must be above zero": boxes[:, 3:6] > 0,
         "its yaw must be in radians": np.abs(boxes[:, 6]) <= GREATEST_YAW,
     }
     require_rows(boxes, "box", rules, _BOX)
+    boxes[np.isnan(boxes).any(1), 7:] = np.nan
     return boxes
 
 
-def all_boxes(frames: Sequence[Frame]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def all_boxes(frames: Sequence[Frame], width: int = 7) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `boxes`, `labels` and `box_points` of the frames, end to end."""
-    parts = [(one.boxes, one.labels, one.box_points) for one in (Frame("", Path()), *frames)]
+    parts = [
+        (with_width(one.boxes, width), one.labels, one.box_points) for one in (Frame("", Path()), *frames)
+    ]
     boxes, labels, box_points = map(np.concatenate, zip(*parts, strict=True))
     return boxes, labels, box_points
+
+
+def have_velocities(frames: Iterable[Frame]) -> bool:
+    return any(np.isfinite(frame.boxes[:, 7:]).any() for frame in frames)
 
 
 def columns_in(frames: Iterable[Frame]) -> tuple[str, ...]:
@@ -279,7 +291,7 @@ def extent_of(frames: Sequence[Frame], origin: Origin = NO_SHIFT) -> tuple[float
     for frame in frames:
         if frame.facts and frame.facts.extent:
             extents.append(np.reshape(frame.facts.extent, (2, 3)) - frame.origin(origin))
-            places.append(frame.boxes[frame.box_points > 0] - np.pad(frame.origin(origin), (0, 4)))
+            places.append(frame.boxes[frame.box_points > 0, :7] - np.pad(frame.origin(origin), (0, 4)))
     typical = np.median(extents or [np.zeros((2, 3))], axis=0)
     every = np.concatenate([typical, corners(np.concatenate([np.empty((0, 7)), *places])).reshape(-1, 3)])
     return tuple(np.concatenate([every.min(0), every.max(0)]).round(2).tolist())

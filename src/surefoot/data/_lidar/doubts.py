@@ -139,7 +139,7 @@ def _causes(judged: _Judged) -> _Causes:
     rows = [slice(None, None, -(-len(frame.boxes) // each)) for frame in frames]
     boxes, written = (
         np.concatenate([of(frame)[own] for frame, own in zip(frames, rows, strict=True)]).astype(np.float64)
-        for of in (lambda frame: frame.boxes, _written)
+        for of in (lambda frame: frame.boxes[:, :7], _written)
     )
     scans = [_Scan(frame.points) for frame in frames]
     owners = [scan for scan, frame, own in zip(scans, frames, rows, strict=True) for _ in frame.boxes[own]]
@@ -171,7 +171,7 @@ def _causes(judged: _Judged) -> _Causes:
 def _written(frame: Frame) -> np.ndarray:
     """Each box's location, its sides from length to height, and its rotation, as its line has them."""
     if not (frame.objects and frame.lines):
-        return frame.boxes
+        return frame.boxes[:, :7]
     own = frame.objects.select(np.isin(frame.objects.lines, [line for line, _ in frame.lines]))
     return np.column_stack([own.locations, own.sizes[:, ::-1], own.rotations])
 

@@ -1,6 +1,7 @@
 """3D boxes, and KITTI's left colour camera: what it sees, and boxes in its frame and the LiDAR's.
 
-A box is `(x, y, z, dx, dy, dz, yaw)` in the LiDAR frame: z is up, and it faces along its `dx`.
+A box is `(x, y, z, dx, dy, dz, yaw)` in the LiDAR frame: z is up, and it faces along its `dx`. Its
+velocity `(vx, vy)` may follow, with NaN where that is not known.
 """
 
 from collections.abc import Sequence
@@ -31,10 +32,17 @@ _LEAST_UPRIGHT = 0.7  # the cosine between the camera's up and the LiDAR's
 _CENTRE_TOLERANCE = 0.1
 
 
+def with_width(boxes: np.ndarray, width: int) -> np.ndarray:
+    """`(N, 7)` without velocities, or `(N, 9)` with them, if only as unknown ones."""
+    if boxes.shape[1] >= width:
+        return boxes[:, :width]
+    return np.pad(boxes, ((0, 0), (0, width - boxes.shape[1])), constant_values=np.nan)
+
+
 def corners(boxes: np.ndarray) -> np.ndarray:
     """`(N, 8, 3)`."""
     along, across, up = np.moveaxis(boxes[:, None, 3:6] * _CORNERS, -1, 0)
-    cos, sin = np.cos(boxes[:, 6:]), np.sin(boxes[:, 6:])
+    cos, sin = np.cos(boxes[:, 6:7]), np.sin(boxes[:, 6:7])
     return boxes[:, None, :3] + np.stack([along * cos - across * sin, along * sin + across * cos, up], -1)
 
 
@@ -69,7 +77,7 @@ def points_of_boxes(points: np.ndarray, boxes: np.ndarray) -> list[np.ndarray]:
 
     rows: list[np.ndarray] = []
     kind = np.result_type(points, boxes)
-    points, boxes = points.astype(kind, copy=False), boxes.astype(kind, copy=False)
+    points, boxes = points.astype(kind, copy=False), np.ascontiguousarray(boxes[:, :7], kind)
     step = max(1, _PAIRS_AT_ONCE // max(1, len(points)))
     for start in range(0, len(boxes), step):
         inside = points_in_boxes(torch.from_numpy(points), torch.from_numpy(boxes[start : start + step]))

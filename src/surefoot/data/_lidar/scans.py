@@ -16,7 +16,7 @@ from surefoot.data._report import first_few
 from surefoot.data._samples import checked_points, resolved
 from surefoot.errors import InputError
 
-INTENSITY = "intensity"
+INTENSITY, TIME_LAG = "intensity", "time_lag"
 STRAY_FRACTION = 0.01
 NO_SHIFT = (0.0, 0.0, 0.0)
 
@@ -50,8 +50,8 @@ class Reading:
         return points
 
     def require_features(self, present: Sequence[str], source: Path | str | None) -> None:
-        """An intensity that is missing is 0."""
-        if missing := [name for name in self.features if name not in (*present, INTENSITY)]:
+        """An intensity that is missing is 0, and so is the time lag of a lone scan."""
+        if missing := [name for name in self.features if name not in (*present, INTENSITY, TIME_LAG)]:
             problem = f"has no {missing[0]!r}, which the model takes; it has {first_few(present, 20)}"
             hint = "columns= names the columns of files that do not, and features= chooses among them."
             raise InputError(problem, source=source, argument="features", hint=hint)
@@ -63,11 +63,10 @@ USUAL_READING = Reading()
 def feature_values(cloud: Columns, names: Sequence[str]) -> list[np.ndarray]:
     """Colours are from 0 to 255, however many bits they were stored in."""
     colours = unit_colours(cloud) if set(names) & set(COLOURS) else None
-    values = cloud | ({} if colours is None else dict(zip(COLOURS, 255 * colours.T, strict=True)))
+    values = dict.fromkeys((INTENSITY, TIME_LAG), np.zeros(len(cloud["x"]), np.float32)) | cloud
+    values |= {} if colours is None else dict(zip(COLOURS, 255 * colours.T, strict=True))
     return [
-        values.get(name, np.zeros(len(cloud["x"]), np.float32))
-        if name == INTENSITY
-        else np.nan_to_num(values[name], posinf=0, neginf=0)
+        values[name] if name == INTENSITY else np.nan_to_num(values[name], posinf=0, neginf=0)
         for name in names
     ]
 

@@ -17,7 +17,7 @@ from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.cache_room import Voice
 from surefoot.data._lidar import check
 from surefoot.data._lidar.dataset import OTHER, Frame, all_boxes, boxes_of, objects_of, points_of
-from surefoot.data._lidar.geometry import points_of_boxes, within, wrap
+from surefoot.data._lidar.geometry import points_of_boxes, with_width, within, wrap
 from surefoot.data._lidar.scans import Origin, shifted
 from surefoot.data._samples import checked_points, digest_of, naming
 from surefoot.data.transforms._basic import _bad_argument, check_scale, holds, read_sample
@@ -33,7 +33,8 @@ _VERSION = 2
 class RandomFlipRotateScale:
     """Mirrors, rotates and scales `(P, 3)` or wider points, with their `(N, 7)` boxes if they have any.
 
-    Columns after z stay as they are. Views are dropped, since their cameras no longer fit.
+    Velocities, in `(N, 9)` boxes, move too. A point's columns after z stay as they are. Views are dropped,
+    since their cameras no longer fit.
 
     Args:
         flip: Mirror y in half of the samples.
@@ -78,7 +79,8 @@ class GroundTruthSampling:
     """Pastes objects from a dataset's frames, with their points, into a sample that has 3D boxes.
 
     Each stands where it was scanned, in place of the points there, unless it would touch another box. The
-    result has `(P, 4)` points, `(N, 7)` boxes and `(N,)` labels. Training does this too.
+    result has `(P, 4)` points, `(N,)` labels, and boxes that have velocities if the sample's do. Training
+    does this too.
 
     Args:
         dataset: Its objects are cut out here, once, and kept in memory.
@@ -131,7 +133,7 @@ class GroundTruthSampling:
 
 
 class Scene(NamedTuple):
-    """`(P, 3 + features)` and `(G, 7)` floats, and `(G,)` int64. There may be no points, and no boxes."""
+    """`(P, 3 + features)` and `(G, 7 or 9)` floats, and `(G,)` int64. There may be no points or boxes."""
 
     points: np.ndarray
     boxes: np.ndarray
@@ -148,6 +150,7 @@ class Augmentation:
         max_rotation: The greatest rotation about the vertical, in radians.
         scale: The least and the greatest factor.
         pivot: The place that stays where it is: the sensor, if that is the origin.
+        vertical_flip: Whether to mirror half of the scenes from front to back.
     """
 
     point_range: tuple[float, ...]
@@ -156,6 +159,7 @@ class Augmentation:
     max_rotation: float = math.pi / 4
     scale: tuple[float, float] = (0.95, 1.05)
     pivot: tuple[float, ...] = (0, 0, 0)
+    vertical_flip: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -165,7 +169,7 @@ class ObjectDatabase:
     Attributes:
         points: `(M, 3 + features)`, object after object, each where it was scanned.
         starts: The first row of each object, then `M`.
-        boxes: `(N, 7)`.
+        boxes: `(N, 7)`, or `(N, 9)` if any frame has velocities.
         choices: For each label, the objects that have enough points.
     """
 
@@ -188,7 +192,8 @@ class ObjectDatabase:
         Args:
             origin: What each frame's objects are moved about, in float32. None leaves them as they are.
         """
-        boxes, labels, counts = all_boxes([frame.about(origin) for frame in frames] if origin else frames)
+        moved = [frame.about(origin) for frame in frames] if origin else frames
+        boxes, labels, counts = all_boxes(moved, max((frame.boxes.shape[1] for frame in frames), default=7))
         width = 3 + len(frames[0].reading.features) if frames else 4
 
         def cut_out() -> tuple[np.ndarray]:
@@ -219,7 +224,10 @@ def training_scene(
     scene = Scene(frame.points, frame.boxes, np.where(frame.box_points > 0, frame.labels, OTHER))
     if database is not None and any(how.paste):
         scene = sample_ground_truth(scene, database, how.paste, rng)
-    points, boxes, labels = transform(scene, *draw(rng, how.flip, how.max_rotation, how.scale), how.pivot)
+    mirror, angle, scale = draw(rng, how.flip, how.max_rotation, how.scale)
+    if how.vertical_flip and rng.random() < 0.5:  # Mirroring x is mirroring y, and half a turn.
+        mirror, angle = not mirror, angle + math.pi
+    points, boxes, labels = transform(scene, mirror, angle, scale, how.pivot)
     # A pillar keeps its first points, which without the shuffle would be those of the highest beams.
     rows = rng.permutation(np.flatnonzero(within(points, how.point_range)))
     kept = (labels != OTHER) & within(boxes, how.point_range, axes=2)
@@ -236,11 +244,11 @@ def sample_ground_truth(
         chosen = rng.choice(choices, min(max(wanted, 0), len(choices)), replace=False)
         drawn.append(np.column_stack([chosen, np.full_like(chosen, label)]))
     indices, labels = rng.permutation(np.concatenate(drawn)).T  # so that no class always gives way
-    free = _without_collisions(database.boxes[indices], scene.boxes)
-    boxes = database.boxes[indices[free]]
+    free = _without_collisions(database.boxes[indices, :7], scene.boxes[:, :7])
+    boxes = with_width(database.boxes[indices[free]], scene.boxes.shape[1])
     outside = (
         first_box_of_points(
-            torch.from_numpy(scene.points), torch.from_numpy(boxes.astype(scene.points.dtype))
+            torch.from_numpy(scene.points), torch.from_numpy(boxes[:, :7].astype(scene.points.dtype))
         ).numpy()
         < 0
     )
@@ -267,6 +275,9 @@ def transform(
         rows[:, 2] = scale * (rows[:, 2] - pivot[2]) + pivot[2]
     boxes[:, 3:6] *= scale
     boxes[:, 6] = wrap(side * boxes[:, 6] + angle)
+    if boxes.shape[1] > 7:
+        x, y = boxes[:, 7], side * boxes[:, 8]
+        boxes[:, 7], boxes[:, 8] = cos * x - sin * y, sin * x + cos * y
     return Scene(points, boxes, scene.labels)
 
 
