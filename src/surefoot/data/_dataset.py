@@ -69,6 +69,7 @@ class Sample:
     iscrowd: Any = None
     area: Any = None
     views: Sequence[tuple[Any, Any]] = ()
+    _heading = False  # Whether the angles of its rotated boxes point to the objects' fronts.
 
     def __init__(
         self,
@@ -121,7 +122,9 @@ class Sample:
         """
         if self._points is not None:  # A cloud's image is seldom wanted, and slow to decode.
             changes = {"image": self._image} | changes
-        return Sample(**{name: getattr(self, name) for name in FIELDS if name not in changes}, **changes)
+        sample = Sample(**{name: getattr(self, name) for name in FIELDS if name not in changes}, **changes)
+        sample._heading = self._heading
+        return sample
 
     def __repr__(self) -> str:
         return f"<Sample {self.name!r}>"

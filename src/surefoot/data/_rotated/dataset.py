@@ -14,6 +14,7 @@ from surefoot.data._classes import MAX_CLASSES
 from surefoot.data._dataset import Dataset, ImageSample, Sample, as_pixels
 from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.text import MAX_COORDINATE
+from surefoot.data._rotated.heading import front_first, fronts_of, turned_towards
 from surefoot.data._samples import (
     as_sample,
     checked_boxes,
@@ -82,12 +83,15 @@ class BoxSample(ImageSample):
 
     @cached_property
     def boxes(self) -> np.ndarray:
-        """`(N, 5)` float32: the smallest rectangle around each polygon, with `w >= h`."""
+        """`(N, 5)` float32: the smallest rectangle around each polygon, with `w >= h` or else a heading."""
         import torch  # `surefoot check` does without it
 
         from surefoot.ops import polygons_to_boxes
 
-        return polygons_to_boxes(torch.from_numpy(self.polygons)).float().numpy()
+        boxes = polygons_to_boxes(torch.from_numpy(self.polygons)).numpy()
+        return (turned_towards(boxes, fronts_of(self.polygons)) if self._heading else boxes).astype(
+            np.float32
+        )
 
     @property
     def image(self) -> np.ndarray:
@@ -135,6 +139,7 @@ def in_memory(
     classes: Sequence[object] = range(MAX_CLASSES),
     bands: Bands | None = None,
     kind: type[BoxSample] = BoxSample,
+    heading: bool = False,
 ) -> BoxSample:
     """Any form of sample, checked and read. Boxes with no area or outside the image are dropped."""
     with naming(source):
@@ -144,9 +149,11 @@ def in_memory(
             if np.shape(getattr(given, name)) != given.labels.shape:  # from before boxes were dropped
                 setattr(given, name, None)
         objects = given_objects(given, classes, kind._box_width)
-    size, polygons = image.shape[:2], corners_of(objects.shapes)
+    size, polygons = image.shape[:2], corners_of(objects.shapes, heading)
     kept = ~np.logical_or(*unusable(polygons, size))
-    return kind._of(given.name, image, size, objects._replace(shapes=polygons).select(kept))
+    sample = kind._of(given.name, image, size, objects._replace(shapes=polygons).select(kept))
+    sample._heading = heading
+    return sample
 
 
 class BoxDataset(Dataset):
@@ -159,6 +166,7 @@ class BoxDataset(Dataset):
     _sample_type: ClassVar[type[BoxSample]] = BoxSample
     _class_ids: Mapping[str, Sequence[int]] = {}
     _class_rule = "within"
+    _heading = False
     report: Any
     _bands = Bands()
     _layouts: Sequence[Any] = ()
@@ -180,7 +188,8 @@ class BoxDataset(Dataset):
             large[0]._cache.announce({(one._image,): depth * math.prod(one.size) for one in large}, voice)
 
     def _conform(self, sample: Any, source: str) -> BoxSample:
-        return in_memory(sample, source, self.classes, self._bands.after_reading(), self._sample_type)
+        bands = self._bands.after_reading()
+        return in_memory(sample, source, self.classes, bands, self._sample_type, self._heading)
 
 
 class RotatedDataset(BoxDataset):
@@ -209,8 +218,10 @@ def given_objects(sample: Sample, classes: Sequence[object], width: int) -> Obje
     return Objects(boxes, labels, *flags, column("the areas", area, -1.0))
 
 
-def corners_of(boxes: np.ndarray) -> np.ndarray:
+def corners_of(boxes: np.ndarray, heading: bool = False) -> np.ndarray:
     """As `ops.box_corners`, without torch. It also takes `(N, 4)` axis-aligned boxes."""
+    if heading:
+        return front_first(corners_of(boxes))
     if boxes.shape[1] == 4:
         return boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
     cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])

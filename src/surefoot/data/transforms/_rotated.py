@@ -39,6 +39,8 @@ class RandomRotatedCrop:
         flip: Mirror half of the crops.
         rotate90: Rotate each by a random multiple of 90 degrees.
         rotate_probability: That a crop is rotated by any angle.
+        heading: Each `theta` points to its object's front, and keeps doing so; `w` may be the shorter side.
+            It is implied in a run with `heading=true`.
 
     Example:
         >>> image = np.zeros((48, 64, 3), np.uint8)
@@ -54,6 +56,7 @@ class RandomRotatedCrop:
     flip: bool = True
     rotate90: bool = False
     rotate_probability: float = 0.0
+    heading: bool = False
 
     def __post_init__(self) -> None:
         check_size("RandomRotatedCrop", self.size)
@@ -62,10 +65,11 @@ class RandomRotatedCrop:
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, "RandomRotatedCrop", "image", "boxes", "labels")
-        whole = in_memory(sample, sample.name or "RandomRotatedCrop")
+        heading = self.heading or sample._heading
+        whole = in_memory(sample, sample.name or "RandomRotatedCrop", heading=heading)
         bands = Bands.of(image := whole.image)
         every, out = np.arange(len(whole.labels)), np.empty((*self.size, bands.count), bands.dtype)
-        options = {name: value for name, value in vars(self).items() if name != "size"}
+        options = {name: value for name, value in vars(self).items() if name not in ("size", "heading")}
         boxes, rows = random_crop(image, Site(whole._with(labels=every), every), rng, **options, out=out)
         return sample.replace(
             image=out, boxes=boxes, labels=whole.labels[rows], difficult=whole.difficult[rows]
@@ -141,7 +145,7 @@ def moved_boxes(
         boxes = whole.clip(0, np.tile(sides, 2))
         in_crop, in_image = ((each[:, 2:] - each[:, :2]).prod(1) for each in (boxes, whole))
         return boxes, (in_crop > 0) & (in_crop >= _LEAST_VISIBLE_IF_CLIPPED * in_image)
-    boxes = _move(sample.boxes, linear, shift)
+    boxes = _move(sample.boxes, linear, shift, math.tau if sample._heading else math.pi)
     frames = np.vstack([_frame(sides), _move(_frame(sample.size[::-1]), linear, shift)])
     in_crop, in_image = (
         box_iou_rotated(torch.from_numpy(boxes), torch.from_numpy(frames), mode="iof").numpy().T
@@ -186,11 +190,11 @@ def _warp(image: Windows, linear: np.ndarray, shift: np.ndarray, out: np.ndarray
     return image.bands.missing(region), start
 
 
-def _move(boxes: np.ndarray, linear: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """In float64, with angles in [-pi/2, pi/2)."""
+def _move(boxes: np.ndarray, linear: np.ndarray, shift: np.ndarray, period: float = math.pi) -> np.ndarray:
+    """In float64, with angles in a `period` around zero. A whole turn keeps a heading, in a mirror too."""
     boxes = boxes.astype(np.float64)
     x, y = linear @ np.stack([np.cos(boxes[:, 4]), np.sin(boxes[:, 4])])
-    angles = (np.arctan2(y, x) + math.pi / 2) % math.pi - math.pi / 2
+    angles = (np.arctan2(y, x) + period / 2) % period - period / 2
     return np.column_stack(
         [boxes[:, :2] @ linear.T + shift, boxes[:, 2:4] * math.hypot(*linear[:, 0]), angles]
     )

@@ -14,7 +14,7 @@ from surefoot._runtime.hoisting import constant, hoisted
 from surefoot.errors import _unknown_name
 from surefoot.models._segmenter import channels_option
 from surefoot.models._spec import Count, register_model
-from surefoot.models.layers import create_backbone
+from surefoot.models.layers import _heading, create_backbone
 from surefoot.models.layers._assigners import check_together, checked_targets, put_aside, with_total
 from surefoot.models.layers._backbones import check_channels
 from surefoot.models.layers._blocks import initialise_predictor
@@ -81,6 +81,7 @@ class RTMDet(nn.Module):
         exp_on_reg: The head predicts the logarithms of distances. The published tiny and s do not.
         candidates: How many of an image's best boxes go to NMS.
         in_channels: Bands of the images.
+        heading: For rotated boxes: `theta` points to the object's front, and `w` lies along it.
     """
 
     usual_object_side: ClassVar[int] = (
@@ -100,12 +101,16 @@ class RTMDet(nn.Module):
         exp_on_reg: bool = True,
         candidates: Count = 5000,
         in_channels: Count = 3,
+        heading: bool = False,
     ) -> None:
         super().__init__()
         if size not in SIZES:
             raise _unknown_name("size", size, SIZES, self._name)
         check_count(self._name, "candidates", candidates, 1)
         check_channels(self._name, in_channels)
+        if heading and self._box_width == 4:
+            hint = "Axis-aligned boxes have no front. Use rtmdet_rotated."
+            raise bad_argument(self._name, "heading", "True", "False", hint)
         self.num_classes, self.in_channels = num_classes, in_channels
         width, depths = SIZES[size]
         self.backbone: Any
@@ -122,6 +127,8 @@ class RTMDet(nn.Module):
                 nn.init.ones_(layer.get_parameter("bias")[:4])
         self.options: dict[str, Any] = {"size": size, "backbone": backbone, "exp_on_reg": exp_on_reg}
         self.options |= {"candidates": candidates, **channels_option(in_channels)}
+        self.heading = Tower(width, _heading.OUTPUTS, 0) if heading else None
+        self.options |= {"heading": True} if heading else {}
 
     def forward(
         self,
@@ -144,7 +151,7 @@ class RTMDet(nn.Module):
             max_detections: For an image. By default as many as it has candidates.
 
         Returns:
-            `Detections`, or the losses: "class", "box" and their sum, "loss".
+            `Detections`, or the losses: "class", "box", any "heading", and their sum, "loss".
         """
         check_tensor(self._name, "images", images, ("B", self.in_channels, "H", "W"), FLOATS)
         check_devices(self._name, model=next(self.neck.parameters()), images=images)
@@ -162,16 +169,17 @@ class RTMDet(nn.Module):
         check_devices(self._name, images=images, boxes=boxes)
         return self._losses(*self._outputs(images), self._as_rotated(boxes), labels)
 
-    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor, Sizes]:
-        """Each point's logits and regression, and the size of each level."""
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Sizes]:
+        """Each point's logits, regression and any heading, and the size of each level."""
         below, right = (-side % STRIDES[-1] for side in images.shape[2:])
         if below or right:
             images = F.pad(images, (0, right, 0, below))
         levels = self.neck(self.backbone(images.contiguous(memory_format=torch.channels_last))[1:])
-        return self.classify(levels), self.regress(levels), tuple(maps.shape[2:] for maps in levels)
+        fronts = self.heading(levels) if self.heading else None
+        return self.classify(levels), self.regress(levels), fronts, tuple(maps.shape[2:] for maps in levels)
 
     def _losses(
-        self, logits: Tensor, raw: Tensor, sizes: Sizes, boxes: Tensor, labels: Tensor
+        self, logits: Tensor, raw: Tensor, fronts: Tensor | None, sizes: Sizes, boxes: Tensor, labels: Tensor
     ) -> dict[str, Tensor]:
         # A divergence must show in the loss, where a loss scaler can skip the step, and not as a bad box.
         divergence = raw.detach().sum() * 0
@@ -184,13 +192,17 @@ class RTMDet(nn.Module):
         overlap = self._overlap(predicted, put_aside(take(boxes, owner), quality > 0))
         total = quality.sum().clamp(min=1)
         box = _BOX_WEIGHT * ((1 - overlap) * quality).sum() / total + divergence
-        return with_total({"class": quality_focal_loss(logits, wanted).sum() / total, "box": box})
+        losses = {"class": quality_focal_loss(logits, wanted).sum() / total, "box": box}
+        if fronts is not None:
+            angles = torch.where(quality > 0, take(boxes[..., 4], owner), 0)
+            losses["heading"] = _heading.heading_loss(fronts, angles, quality)
+        return with_total(losses)
 
     @torch.no_grad()
     def _detect(
         self, images: Tensor, score_threshold: float, nms_threshold: float, most: int | None
     ) -> Detections:
-        logits, raw, sizes = self._outputs(images)
+        logits, raw, fronts, sizes = self._outputs(images)
         area = max(images.shape[2] * images.shape[3], _USUAL_AREA)
         count = self.options["candidates"] * area // _USUAL_AREA
         # The best pairs of a point and a class are all at the best points, so no sort takes every pair.
@@ -201,7 +213,8 @@ class RTMDet(nn.Module):
         boxes = self._decode(take(raw, rows), hoisted(grid_points, sizes, raw.device)[rows])
         valid = ~((scores <= score_threshold) | (boxes[..., 2:4] <= 0).any(2))  # NaN goes on, to be reported.
         labels, most = pairs % self.num_classes, count if most is None else most
-        return multiclass_nms(self._from_rotated(boxes), scores, labels, nms_threshold, most, valid=valid)
+        boxes = self._from_rotated(boxes) if fronts is None else _heading.facing(boxes, take(fronts, rows))
+        return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=valid)
 
     def _decode(self, raw: Tensor, points: Tensor) -> Tensor:
         """`(cx, cy, w, h, theta)`, from distances to the left, top, right and bottom sides, and any angle."""
