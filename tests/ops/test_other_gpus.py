@@ -10,6 +10,7 @@ import torch
 import surefoot
 from tests.guard.test_deferred_kernel import SAMPLES, compare_with_the_cpu
 from tests.ops import test_fused_detection as fused
+from tests.ops import test_mosaic as mosaic
 from tests.ops import test_pointpillars_kernels as pointpillars
 from tests.ops.specs import SPECS
 from tests.ops.specs.sparse import convolution, voxels
@@ -46,6 +47,7 @@ def launch_every_kernel(target):
         for op, sample in RARER_KERNELS.items():
             runs.check_sample(op, sample)
         pointpillars.check_kernels("cpu")
+        mosaic.check_kernel("cpu", crops=1)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("surefoot.ops._boxes.gpu_iou._MOST_SMALL_TILES", 0)
             runs.check_sample("box_iou_rotated", "matrix iof")

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import cv2
 import numpy as np
@@ -10,10 +11,13 @@ import torch
 
 import surefoot
 from surefoot import ops
+from surefoot._engine.loader import Batches
 from surefoot._engine.user_code import Source
+from surefoot._engine.world import World
 from surefoot._tasks.box_batches import BoxData
 from surefoot._tasks.rotated import RotatedSettings
 from surefoot.data import Sample, open_dataset
+from surefoot.data._rotated.dataset import BoxSample
 from surefoot.structures import Detections
 from tests.cli.program import assert_same_weights
 from tests.tasks.test_axis_aligned import QUICK, Blobs
@@ -96,8 +100,36 @@ def test_the_last_steps_are_plain_and_resuming_is_exact(tmp_path):
 
 
 def test_holding_the_images_in_memory_changes_no_batch(harbours):
-    held = BoxData(Source(open_dataset(harbours), "train"), RotatedSettings(crop=(64, 64), mosaic=1))
+    data = BoxData(Source(open_dataset(harbours), "train"), RotatedSettings(crop=(64, 64), mosaic=1))
+    held, _ = data.split_for(torch.device("cpu"))
     sent = pickle.dumps(held)
     assert len(sent) < 128 * 128 * 3
     first, second = (data.batch([(0, np.random.default_rng(0))]) for data in (held, pickle.loads(sent)))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+def test_a_large_datasets_mosaics_share_their_images_alike_on_any_number_of_ranks(harbours, monkeypatch):
+    read, windows = [], BoxSample.windows
+    monkeypatch.setattr("surefoot._tasks.box_batches._MOST_BYTES_HELD", 0)
+    monkeypatch.setattr(BoxSample, "windows", lambda sample: read.append(sample.name) or windows(sample))
+    settings = RotatedSettings(crop=(64, 64), mosaic=1, mixup=1, batch_size=2, steps=9)
+    data, _ = BoxData(Source(open_dataset(harbours), "train"), settings).split_for(cpu := torch.device("cpu"))
+    read.clear()
+    whole = (batches := Batches(data, settings, World(cpu))).load(0)
+    assert sorted(read) == sorted(set(batches.names(0)))
+    halves = [Batches(data, settings, SimpleNamespace(size=2, rank=rank)).load(0) for rank in range(2)]
+    assert torch.equal(whole["images"], torch.cat([half["images"] for half in halves]))
+
+
+@pytest.mark.gpu
+def test_images_held_on_the_gpu_give_the_batches_of_those_that_are_sent(harbours):
+    def batch(**settings):
+        settings = RotatedSettings(crop=(256, 256), mosaic=1, mixup=0.5, **settings)
+        data, finish = BoxData(Source(open_dataset(harbours), "train"), settings).split_for(
+            torch.device("cuda")
+        )
+        half = data.batch([(index, np.random.default_rng(index)) for index in range(4)])
+        return len(half["pixels"]), finish(half)
+
+    (unsent, held), (count, sent) = batch(), batch(decoded_cache=None)
+    assert unsent == 0 < count and all(torch.equal(held[name], sent[name]) for name in held)

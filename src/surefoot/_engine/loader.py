@@ -6,7 +6,7 @@ import sys
 import time
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -47,6 +47,14 @@ class TrainingData(ABC):
         """As it is for this step of the optimizer, counted from 0, if augmentation changes during a run."""
         return self
 
+    def among(self, indices: Sequence[int]) -> "TrainingData":
+        """As it is for a batch that has these samples on all ranks together, if they may be mixed."""
+        return self
+
+    def split_for(self, device: torch.device) -> tuple["TrainingData", Callable[[Batch], Batch]]:
+        """For a run: the work of the loader, and what then finishes each of its batches on `device`."""
+        return self, lambda batch: batch
+
 
 def padded(parts: Sequence[np.ndarray], least_rows: int, fill: float) -> torch.Tensor:
     """`(len(parts), rows, ...)`. `least_rows` doubles until every part fits, as each shape costs a graph."""
@@ -72,18 +80,22 @@ class Batches(Dataset[Batch | InputError]):
             )
         self._data, self._seed, self._batch_size = data, settings.seed, settings.batch_size
         self._settings, share = settings, settings.batch_size // world.size
-        self._slots = range(world.rank * share, (world.rank + 1) * share)
+        self._slots = slice(world.rank * share, (world.rank + 1) * share)
 
     def names(self, step: int) -> list[str]:
-        return [self._data.name(index) for _, index in self._picks(step)]
+        return [self._data.name(index) for _, index in self._picks(step)[self._slots]]
 
     def load(self, step: int) -> Batch:
         return retrying(self._load, step)
 
     def _load(self, step: int) -> Batch:
         picks, settings = self._picks(step), self._settings
-        return self._data.at_step(step // settings.accumulate, settings).batch(
-            [(index, np.random.default_rng([self._seed, 1, epoch, index])) for epoch, index in picks]
+        data = self._data.at_step(step // settings.accumulate, settings).among([index for _, index in picks])
+        return data.batch(
+            [
+                (index, np.random.default_rng([self._seed, 1, epoch, index]))
+                for epoch, index in picks[self._slots]
+            ]
         )
 
     def __getitem__(self, step: int) -> Batch | InputError:
@@ -96,7 +108,7 @@ class Batches(Dataset[Batch | InputError]):
 
     def _picks(self, step: int) -> list[tuple[int, int]]:
         count = len(self._data)
-        places = (divmod(step * self._batch_size + slot, count) for slot in self._slots)
+        places = (divmod(step * self._batch_size + slot, count) for slot in range(self._batch_size))
         return [(epoch, int(_order(self._seed, epoch, count)[place])) for epoch, place in places]
 
 

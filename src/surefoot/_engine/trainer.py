@@ -61,7 +61,8 @@ class Trainer:
         if settings.patience and settings.eval_every == 0:
             hint = "Set eval_every to the steps between validations, or leave it out."
             raise InputError("patience counts validations, but eval_every=0 makes none", hint=hint)
-        self._batches = Batches(training.data, settings, self._world)
+        data, self._finish_batch = training.data.split_for(self._world.device)
+        self._batches = Batches(data, settings, self._world)
         self._optimizer = Optimizer(self._model, settings, backbone_parameters(self._model))
         self._average = MovingAverage(self._model, settings.ema) if settings.ema else None
         self._frozen = [(name, one) for name, one in self._model.named_parameters() if not one.requires_grad]
@@ -151,7 +152,7 @@ class Trainer:
             if number != numbers[0]:
                 self._log(inspector, everything=False)  # Or it would hold all of the step's batches.
             try:
-                batch = loader.next()
+                batch = self._finish_batch(loader.next())
             except Exception as error:
                 self._failure = self._failure or error
             self._stop_if_needed(stepper, inspector, heed_signals=number == numbers[0])

@@ -1,34 +1,32 @@
 """The settings of both kinds of box in images, and their training batches: crops, mosaics and mixup."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import cv2
 import numpy as np
 import torch
 
 from surefoot._engine.loader import Batch, Draw, TrainingData, padded
-from surefoot._engine.retry import retrying
 from surefoot._engine.settings import Settings, setting
 from surefoot._engine.user_code import Source
+from surefoot._tasks.box_pixels import Part, decoded, finished, hold, instructions, painted
 from surefoot._tasks.image_bands import ImageSettings
 from surefoot.data._bands import Windows
 from surefoot.data.transforms._basic import jitter_bands, jitter_colours
-from surefoot.data.transforms._rotated import Site, plan_sites, random_crop
+from surefoot.data.transforms._rotated import Site, View, moved_boxes, plan_sites, random_view, shifts_of
 
 STRIDE = 32
 _MOST_ROWS_UNNEEDED = 1024  # Padding costs next to nothing, while each new shape costs a CUDA graph.
 _MOSAIC_CENTRE = (0.25, 0.75)  # As fractions of the crop's sides.
-_MOST_BYTES_HELD = 2**30
-_THREADS = 8
-
-Objects = tuple[np.ndarray, np.ndarray]
+_MOST_BYTES_HELD, _SHARE_OF_GPU = 2**30, 1 / 16
+# In a larger dataset, so many samples of a batch lend each other their images. Each is then decoded once.
+_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -87,20 +85,11 @@ class BoxSettings(ImageSettings):
         return steps - round(self.close_mosaic * steps)
 
 
-class _Decoded(dict[Path, np.ndarray]):
+class _Decoded(dict[Any, np.ndarray]):
     """A small dataset's images, which forked workers share. Others get none, rather than a copy each."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
-
-    def fill(self, source: Source) -> None:
-        bands = source.dataset._bands
-        files = {one._image: one for one in source.samples if isinstance(one._image, Path)}
-        pixels = sum(math.prod(one.size) for one in files.values())
-        if pixels * bands.count * bands.dtype.itemsize <= _MOST_BYTES_HELD:
-            with ThreadPoolExecutor(_THREADS) as pool:
-                images = pool.map(lambda one: retrying(getattr, one, "image"), files.values())
-                self.update(zip(files, images, strict=True))
 
 
 class BoxData(TrainingData):
@@ -118,9 +107,13 @@ class BoxData(TrainingData):
         images = 1 + bool(settings.mosaic) + bool(settings.mixup)
         needed = min(images * max(len(sample.labels) for sample in source.samples), _MOST_ROWS_UNNEEDED)
         self._least_rows = 1 << max(needed - 1, 0).bit_length()
-        self._decoded = _Decoded()
-        if settings.mosaic and settings.decoded_cache and not source.transform:
-            self._decoded.fill(source)  # Decoding four files would take half of a mosaic's time.
+        self._most_parts = 1 + 3 * bool(settings.mosaic) + bool(settings.mixup)
+        self._files = {one._image: one for one in source.samples if isinstance(one._image, Path)}
+        depth = self._bands.count * self._bands.dtype.itemsize
+        self._bytes = depth * sum(math.prod(one.size) for one in self._files.values())
+        self._decoded, self._leaves_pixels = _Decoded(), False
+        self._starts: Mapping[Any, int] = {}
+        self._partners: Mapping[int, Sequence[int]] = {}
 
     def __len__(self) -> int:
         return len(self._sites)
@@ -136,63 +129,119 @@ class BoxData(TrainingData):
         plain._settings = replace(own, mosaic=0, mixup=0)
         return plain
 
+    def among(self, indices: Sequence[int]) -> TrainingData:
+        if self._bytes <= _MOST_BYTES_HELD:
+            return self
+        batch = copy(self)
+        groups = [indices[first : first + _GROUP] for first in range(0, len(indices), _GROUP)]
+        batch._partners = {index: group for group in groups for index in group}
+        return batch
+
+    def split_for(self, device: torch.device) -> tuple[TrainingData, Callable[[Batch], Batch]]:
+        """OpenCV keeps floats, whose nodata drops boxes, and whatever a transform gives."""
+        source, settings, own = self._source, self._settings, copy(self)
+        on_gpu = device.type == "cuda" and self._bands.is_rgb and not source.transform
+        files = self._files if settings.decoded_cache and not source.transform else {}
+        held = None
+        are_files = all(isinstance(one._image, Path) for one in source.samples)
+        if files and are_files and on_gpu and self._bytes <= _room(device):
+            held, own._starts = hold(files, device)
+        elif settings.mosaic and self._bytes <= _MOST_BYTES_HELD:  # Decoding takes half of a mosaic's time.
+            own._decoded = _Decoded(zip(files, decoded(files.values()), strict=True))
+        own._leaves_pixels = on_gpu
+        if not on_gpu:
+            return TrainingData.split_for(own, device)
+        return own, partial(finished, held=held, size=self._size, device=device)
+
     def batch(self, draws: Sequence[Draw]) -> Batch:
         """Images are `(N, H, W, bands)`, boxes `(N, G, 4 or 5)` and labels `(N, G)`, with -1 for padding."""
-        images = np.empty((len(draws), *self._size, self._bands.count), self._bands.dtype)
-        objects = [self._transform(*draw, out=image) for draw, image in zip(draws, images, strict=True)]
-        boxes, labels = zip(*objects, strict=True)
-        return {
-            "images": torch.from_numpy(images),
-            "boxes": padded(boxes, self._least_rows, 0).float(),
-            "labels": padded(labels, self._least_rows, -1),
+        opened: dict[int, Windows] = {}
+        parts = [part for crop, draw in enumerate(draws) for part in self._parts(crop, *draw, opened)]
+        shifts = shifts_of(views := [part.view for part in parts])
+        moved, rngs = moved_boxes(views, shifts), [rng for _, rng in draws]
+        if self._leaves_pixels:
+            batch = instructions(parts, shifts, rngs, self._settings.colour_jitter, self._most_parts)
+        else:
+            images, kept = painted(parts, shifts, moved, (len(draws), *self._size), self._bands)
+            batch, moved = {"images": torch.from_numpy(images)}, moved.select(kept)
+            for image, rng in zip(images, rngs, strict=True):
+                self._jitter(image, rng)
+        crops, lefts, tops = np.array([(part.crop, *part.corner) for part in parts])[moved.views].T
+        boxes, corners = moved.boxes, np.column_stack([lefts, tops])
+        boxes[:, :2] += corners
+        if boxes.shape[1] == 4:
+            boxes[:, 2:] += corners
+        ends = np.searchsorted(crops, np.arange(1, len(draws)))
+        return batch | {
+            "boxes": padded(np.split(boxes.astype(np.float32), ends), self._least_rows, 0),
+            "labels": padded(np.split(moved.labels, ends), self._least_rows, -1),
         }
 
-    def _transform(self, index: int, rng: np.random.Generator, out: np.ndarray) -> Objects:
-        """Nothing is drawn for what is turned off, so that runs from before it resume exactly."""
+    def _jitter(self, image: np.ndarray, rng: np.random.Generator) -> None:
         settings = self._settings
-        is_mosaic = settings.mosaic and rng.random() < settings.mosaic
-        parts = self._mosaic(index, rng, out) if is_mosaic else [self._crop(index, rng, out)]
-        if settings.mixup and rng.random() < settings.mixup:
-            parts.append(self._crop(int(rng.integers(len(self))), rng, other := np.empty_like(out)))
-            rows = out.reshape(len(out), -1)  # OpenCV limits the number of bands.
-            cv2.addWeighted(rows, 0.5, other.reshape(rows.shape), 0.5, 0, dst=rows)
         if self._bands.is_rgb:
-            jitter_colours(out, rng, settings.colour_jitter)
+            jitter_colours(image, rng, settings.colour_jitter)
         else:
-            jitter_bands(out, rng, settings.colour_jitter, settings.mean, settings.std)
-        boxes, labels = map(np.concatenate, zip(*parts, strict=True))
-        return boxes, labels
+            jitter_bands(image, rng, settings.colour_jitter, settings.mean, settings.std)
 
-    def _mosaic(self, index: int, rng: np.random.Generator, out: np.ndarray) -> list[Objects]:
-        """Four crops that meet at a random point. Each is warped straight into its part of `out`."""
-        cuts = (pairwise((0, round(side * rng.uniform(*_MOSAIC_CENTRE)), side)) for side in self._size)
-        indices, parts = rng.permutation([index, *rng.integers(len(self), size=3)]), []
-        for own, ((top, bottom), (left, right)) in zip(indices, product(*cuts), strict=True):
-            boxes, labels = self._crop(own, rng, out[top:bottom, left:right])
-            boxes += (left, top, left, top) if boxes.shape[1] == 4 else (left, top, 0, 0, 0)
-            parts.append((boxes, labels))
+    def _parts(
+        self, crop: int, index: int, rng: np.random.Generator, opened: dict[int, Windows]
+    ) -> list[Part]:
+        """Nothing is drawn for what is turned off, so that runs from before it resume exactly."""
+        settings, partners = self._settings, self._partners.get(index, range(len(self)))
+
+        def part(own: int, rows: tuple[int, int], columns: tuple[int, int], blends: bool = False) -> Part:
+            sides = columns[1] - columns[0], rows[1] - rows[0]
+            return Part(crop, (columns[0], rows[0]), blends, *self._view(own, rng, sides, opened))
+
+        def partner() -> int:
+            return partners[int(rng.random() * len(partners))]
+
+        whole = (0, self._size[0]), (0, self._size[1])
+        if settings.mosaic and rng.random() < settings.mosaic:  # Four crops that meet at a random point.
+            cuts = [pairwise((0, round(side * rng.uniform(*_MOSAIC_CENTRE)), side)) for side in self._size]
+            indices = [partner(), partner(), partner()]
+            indices.insert(int(rng.random() * 4), index)
+            parts = [part(own, *cut) for own, cut in zip(indices, product(*cuts), strict=True)]
+        else:
+            parts = [part(index, *whole)]
+        if settings.mixup and rng.random() < settings.mixup:
+            parts.append(part(partner(), *whole, blends=True))
         return parts
 
-    def _crop(self, index: int, rng: np.random.Generator, out: np.ndarray) -> Objects:
+    def _view(
+        self, index: int, rng: np.random.Generator, sides: tuple[int, int], opened: dict[int, Windows]
+    ) -> tuple[View, Windows | int]:
+        """And its image, or where that starts among those on the GPU."""
         settings, site = self._settings, self._sites[index]
+        file = site.sample._image if isinstance(site.sample._image, Path) else None
+        image: Windows | int
         if self._source.transform:
             sample = self._source.transformed(site.sample, rng, site.sample.name)._learnt()
             same_objects = len(sample.labels) == len(site.sample.labels)
             site = Site(sample, site.members if same_objects else np.arange(len(sample.labels)))
             image = Windows.of(sample.image, self._bands)
-        elif isinstance(file := site.sample._image, Path) and file in self._decoded:
+        elif file in self._starts:
+            image = self._starts[file]
+        elif file in self._decoded:
             image = Windows.of(self._decoded[file], self._bands)
+        elif file and id(site.sample) in opened:
+            image = opened[id(site.sample)]
         else:
             with self._source.seeded(rng):
-                image = site.sample.windows()
+                image = opened[id(site.sample)] = site.sample.windows()
         factor = settings.factor_for(site.sample.size)
-        return random_crop(
-            image,
+        view = random_view(
             site,
             rng,
+            sides,
             scale=(settings.scale[0] * factor, settings.scale[1] * factor),
             flip=settings.flip,
             rotate90=settings.rotate90,
             rotate_probability=getattr(settings, "rotate_probability", 0),
-            out=out,
         )
+        return view, image
+
+
+def _room(device: torch.device) -> float:
+    return _SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory

@@ -107,12 +107,16 @@ class ColorJitter:
 
 def jitter_colours(image: np.ndarray, rng: np.random.Generator, strength: float) -> None:
     """Vary brightness, contrast and saturation in place, as one affine map, so that they cost one pass."""
-    if not strength:
-        return
-    brightness, contrast, saturation = rng.uniform(1 - strength, 1 + strength, 3)
+    if strength:
+        cv2.transform(image, colour_maps(rng.uniform(1 - strength, 1 + strength, (1, 3)))[0], dst=image)
+
+
+def colour_maps(factors: np.ndarray) -> np.ndarray:
+    """`(N, 3, 4)`, from `(N, 3)` factors of brightness, contrast and saturation."""
+    brightness, contrast, saturation = factors.T[..., None, None]
     mixing = saturation * np.eye(3) + (1 - saturation) * _LUMA
-    offset = np.full((3, 1), (1 - contrast) * _MID_GREY)
-    cv2.transform(image, brightness * np.hstack([contrast * mixing, offset]), dst=image)
+    offset = np.ones((3, 1)) * (1 - contrast) * _MID_GREY
+    return brightness * np.concatenate([contrast * mixing, offset], 2)
 
 
 def jitter_bands(image: np.ndarray, rng: np.random.Generator, strength: float, mean: Any, std: Any) -> None:

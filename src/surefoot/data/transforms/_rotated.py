@@ -103,106 +103,143 @@ def plan_sites(samples: Sequence[BoxSample], window: tuple[float, float]) -> lis
     return sites
 
 
+class View(NamedTuple):
+    """All that is random about a crop of a sample. Pairs are (x, y).
+
+    Attributes:
+        sides: The crop's.
+        linear: From the image's pixels to the crop's, but for the shift.
+        focus: The row of the object that it shows, if any.
+        place: Where it lies among the crops that do so, from 0 to 1.
+    """
+
+    sample: BoxSample
+    sides: tuple[int, int]
+    linear: tuple[tuple[float, float], tuple[float, float]]
+    focus: int | None
+    place: tuple[float, float]
+
+
+class Moved(NamedTuple):
+    """The objects that some views keep, in parallel: the view of each, and its row in that view's sample."""
+
+    views: np.ndarray
+    rows: np.ndarray
+    boxes: np.ndarray
+    labels: np.ndarray
+
+    def select(self, chosen: np.ndarray) -> "Moved":
+        return Moved(*(field[chosen] for field in self))
+
+
 def random_crop(
     image: np.ndarray | Windows,
     site: Site,
     rng: np.random.Generator,
     *,
-    scale: tuple[float, float],
-    flip: bool,
-    rotate90: bool,
-    rotate_probability: float,
     out: np.ndarray,
+    **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Write a random view of `image` (HWC) into `out`, and return the boxes and labels in it.
-
-    The view shows one of the site's objects. `RandomRotatedCrop` describes the rest.
-    """
+    """Write a `random_view` of `image` (HWC) into `out`, and return the boxes and labels in it."""
     image = image if isinstance(image, Windows) else Windows.of(image, Bands.of(image))
-    _check(scale, out, image.bands)
-    sample, sides = site.sample, np.array(out.shape[1::-1])
-    linear = _random_linear(rng, scale, flip, rotate90, rotate_probability)
-    outline = UNIT_SQUARE * sample.size[::-1] @ linear.T
-    focus = sample.polygons[rng.choice(site.members)] @ linear.T if len(site.members) else None
-    shift = -_random_origin(rng, sides, outline, focus)
-    missing, corner = _warp(image, linear, shift, out)
-
-    boxes, kept = moved_boxes(sample, linear, shift, sides)
-    if missing is not None:
-        kept[kept] = ~on_nodata(sample.polygons[kept] - corner, missing)
-    return boxes[kept].astype(np.float32), sample.labels[kept]
+    _check(options["scale"], out, image.bands)
+    view = random_view(site, rng, (out.shape[1], out.shape[0]), **options)
+    shifts = shifts_of([view])
+    moved = moved_boxes([view], shifts)
+    moved = moved.select(warp_view(image, view, shifts[0], moved.rows, out))
+    return moved.boxes.astype(np.float32), moved.labels
 
 
-def moved_boxes(
-    sample: BoxSample, linear: np.ndarray, shift: np.ndarray, sides: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Its boxes under a similarity, and which a view of these (width, height) `sides` keeps.
-
-    A rotated box is kept whole. An axis-aligned one is clipped, and is exact only under quarter turns.
-    """
-    if sample._box_width == 4:
-        whole = extents_of(np.clip(sample.polygons, 0, sample.size[::-1]) @ linear.T + shift)
-        boxes = whole.clip(0, np.tile(sides, 2))
-        in_crop, in_image = ((each[:, 2:] - each[:, :2]).prod(1) for each in (boxes, whole))
-        return boxes, (in_crop > 0) & (in_crop >= _LEAST_VISIBLE_IF_CLIPPED * in_image)
-    boxes = _move(sample.boxes, linear, shift, math.tau if sample._heading else math.pi)
-    frames = np.vstack([_frame(sides), _move(_frame(sample.size[::-1]), linear, shift)])
-    in_crop, in_image = (
-        box_iou_rotated(torch.from_numpy(boxes), torch.from_numpy(frames), mode="iof").numpy().T
-    )
-    return boxes, (in_crop > 0) & (in_crop >= _LEAST_VISIBLE * in_image)
-
-
-def _random_linear(
+def random_view(
+    site: Site,
     rng: np.random.Generator,
+    sides: tuple[int, int],
+    *,
     scale: tuple[float, float],
     flip: bool,
     rotate90: bool,
     rotate_probability: float,
-) -> np.ndarray:
+) -> View:
+    """It shows one of the site's objects. `RandomRotatedCrop` describes the rest."""
     factor = rng.uniform(*scale)
     mirror = -1 if flip and rng.random() < 0.5 else 1
     cos, sin = ((1.0, 0.0), (0.0, 1.0), (-1.0, 0.0), (0.0, -1.0))[rng.integers(4) if rotate90 else 0]
     if rng.random() < rotate_probability:
         angle = rng.uniform(-math.pi, math.pi)
         cos, sin = math.cos(angle), math.sin(angle)
-    return factor * np.array([[cos * mirror, -sin], [sin * mirror, cos]])
+    cos, sin = factor * cos, factor * sin
+    focus = site.members[rng.integers(len(site.members))] if len(site.members) else None
+    linear = (cos * mirror, -sin), (sin * mirror, cos)
+    return View(site.sample, sides, linear, focus, (rng.random(), rng.random()))
 
 
-def _random_origin(
-    rng: np.random.Generator, sides: np.ndarray, outline: np.ndarray, focus: np.ndarray | None
-) -> np.ndarray:
-    """The crop's top left corner. It is in whole pixels, so that a crop at scale 1 is not blurred."""
-    low, high = np.sort([outline.min(0), outline.max(0) - sides], axis=0)
-    if focus is not None:
-        centre, reach = (focus.max(0) + focus.min(0)) / 2, np.minimum(np.ptp(focus, axis=0), sides) / 2
-        low, high = np.clip([centre + reach - sides, centre - reach], low, high)
-    return np.round(rng.uniform(low, np.maximum(low, high)))
+def shifts_of(views: Sequence[View]) -> np.ndarray:
+    """`(N, 2)`. They are in whole pixels, so that a crop at scale 1 is not blurred."""
+    samples, *fields = zip(*views, strict=True)
+    sides, turns, places = np.array(fields[0]), np.array(fields[1]).swapaxes(1, 2), np.array(fields[3])
+    outline = UNIT_SQUARE * np.array([one.size[::-1] for one in samples])[:, None] @ turns
+    low, high = np.sort([outline.min(1), outline.max(1) - sides], axis=0)
+    if aimed := [row for row, view in enumerate(views) if view.focus is not None]:
+        focus = np.array([samples[row].polygons[views[row].focus] for row in aimed]) @ turns[aimed]
+        centre, reach = (focus.max(1) + focus.min(1)) / 2, np.minimum(np.ptp(focus, axis=1), sides[aimed]) / 2
+        ends = [centre + reach - sides[aimed], centre - reach]
+        low[aimed], high[aimed] = np.clip(ends, low[aimed], high[aimed])
+    return -np.round(low + (np.maximum(low, high) - low) * places)
 
 
-def _warp(image: Windows, linear: np.ndarray, shift: np.ndarray, out: np.ndarray) -> tuple[Any, np.ndarray]:
-    """Returns which of the pixels that it read are missing, if any are, and the (x, y) of the first."""
+def moved_boxes(views: Sequence[View], shifts: np.ndarray) -> Moved:
+    """In float64. All views are taken at once, since NumPy's calls would cost more than their work.
+
+    A rotated box is kept whole. An axis-aligned one is clipped, and is exact only under quarter turns.
+    """
+    samples, sides, linears, *_ = zip(*views, strict=True)
+    counts = [len(one.labels) for one in samples]
+    own = np.repeat(np.arange(len(views)), counts)
+    sizes, crops = np.array([one.size[::-1] for one in samples]), np.array(sides)
+    linear = np.array(linears)
+    if samples[0]._box_width == 4:
+        polygons = np.concatenate([one.polygons for one in samples]).clip(0, sizes[own, None])
+        whole = extents_of(polygons @ linear[own].swapaxes(1, 2) + shifts[own, None])
+        boxes = whole.clip(0, np.tile(crops, 2)[own])
+        in_crop, in_image = ((each[:, 2:] - each[:, :2]).prod(1) for each in (boxes, whole))
+        least = _LEAST_VISIBLE_IF_CLIPPED
+    else:
+        period = math.tau if samples[0]._heading else math.pi
+        boxes = _move(np.concatenate([one.boxes for one in samples]), linear[own], shifts[own], period)
+        frames = np.vstack([_frames(crops)[own], _move(_frames(sizes), linear, shifts)[own]])
+        twice = torch.from_numpy(np.tile(boxes, (2, 1)))
+        shown = box_iou_rotated(twice, torch.from_numpy(frames), aligned=True, mode="iof")
+        (in_crop, in_image), least = shown.numpy().reshape(2, -1), _LEAST_VISIBLE
+    rows = np.arange(len(own)) - (np.cumsum(counts) - counts)[own]
+    moved = Moved(own, rows, boxes, np.concatenate([one.labels for one in samples]))
+    return moved.select((in_crop > 0) & (in_crop >= least * in_image))
+
+
+def warp_view(image: Windows, view: View, shift: np.ndarray, rows: np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Write its pixels into `out`, and return which of the objects in these `rows` are not on nodata."""
+    linear, missing = np.array(view.linear), None
     window, start = seen_window(image.shape, linear, shift, out.shape)
-    if not (region := image[window]).size:
+    if (region := image[window]).size:
+        warp_image(image.bands.filled(region), linear, shift + linear @ start, image.bands.padding, out)
+        missing = image.bands.missing(region)
+    else:
         out[...] = image.bands.padding
-        return None, start
-    warp_image(image.bands.filled(region), linear, shift + linear @ start, image.bands.padding, out)
-    return image.bands.missing(region), start
+    if missing is None:
+        return np.ones(len(rows), bool)
+    return ~on_nodata(view.sample.polygons[rows] - start, missing)
 
 
-def _move(boxes: np.ndarray, linear: np.ndarray, shift: np.ndarray, period: float = math.pi) -> np.ndarray:
-    """In float64, with angles in a `period` around zero. A whole turn keeps a heading, in a mirror too."""
+def _move(boxes: np.ndarray, linear: np.ndarray, shifts: np.ndarray, period: float = math.pi) -> np.ndarray:
+    """Each by its own map, with angles in a `period` around zero. A whole turn keeps a heading."""
     boxes = boxes.astype(np.float64)
-    x, y = linear @ np.stack([np.cos(boxes[:, 4]), np.sin(boxes[:, 4])])
+    x, y = np.einsum("nij,jn->in", linear, np.stack([np.cos(boxes[:, 4]), np.sin(boxes[:, 4])]))
     angles = (np.arctan2(y, x) + period / 2) % period - period / 2
-    return np.column_stack(
-        [boxes[:, :2] @ linear.T + shift, boxes[:, 2:4] * math.hypot(*linear[:, 0]), angles]
-    )
+    centres, factors = np.einsum("nij,nj->ni", linear, boxes[:, :2]), np.hypot(*linear[:, :, 0].T)
+    return np.column_stack([centres + shifts, boxes[:, 2:4] * factors[:, None], angles])
 
 
-def _frame(sides: np.ndarray | tuple[int, int]) -> np.ndarray:
-    width, height = sides
-    return np.array([[width / 2, height / 2, width, height, 0]])
+def _frames(sides: np.ndarray) -> np.ndarray:
+    return np.column_stack([sides / 2, sides, np.zeros(len(sides))])
 
 
 def _check(scale: tuple[float, float], out: np.ndarray, bands: Bands) -> None:
