@@ -156,6 +156,8 @@ class AnchorGenerator3D(nn.Module):
         origin: The `(x, y)` of the first cell's corner.
         cell_size: A cell's side.
         size: The map's `(height, width)`: the cells along y, then along x.
+        aligned: Anchors are at the cells' centres. Otherwise they run from edge to edge of the map, as in
+            mmdetection3d's SECOND.
 
     Example:
         >>> anchors = AnchorGenerator3D([(4, 2, 1.5, -1)], origin=(0, -8), cell_size=0.5, size=(32, 40))
@@ -169,16 +171,18 @@ class AnchorGenerator3D(nn.Module):
         origin: Sequence[float],
         cell_size: float,
         size: Sequence[int],
+        *,
+        aligned: bool = True,
     ) -> None:
         super().__init__()
-        source = "AnchorGenerator3D"
+        source, self.aligned = "AnchorGenerator3D", aligned
         if not 0 < cell_size < math.inf:
             raise bad_argument(source, "cell_size", cell_size, "a length above 0")
         self.origin = checked_numbers(source, "origin", origin, (2,), "(x, y)")
         self.classes, self.size = checked_anchors(source, anchors), check_sides(source, size)
         self.cell_size, self.per_cell = cell_size, len(self.classes) * len(YAWS)
-        self.xs = Exact(_centres(self.origin[0], cell_size, self.size[1]))
-        self.ys = Exact(_centres(self.origin[1], cell_size, self.size[0]))
+        self.xs = Exact(_centres(self.origin[0], cell_size, self.size[1], aligned))
+        self.ys = Exact(_centres(self.origin[1], cell_size, self.size[0], aligned))
         self.kinds = Exact([[anchor.z, *anchor[:3], yaw] for anchor in self.classes for yaw in YAWS])
         self.thresholds = Exact([[anchor.positive, anchor.negative] for anchor in self.classes])
 
@@ -192,8 +196,8 @@ class AnchorGenerator3D(nn.Module):
         return torch.cat([x[..., None], y[..., None], self.kinds()[index % self.per_cell]], -1)
 
 
-def _centres(low: float, step: float, count: int) -> Tensor:
+def _centres(low: float, step: float, count: int, aligned: bool) -> Tensor:
     """Rounded as mmdetection3d rounds them, since rounding picks among an object's equally good anchors."""
     ends = torch.tensor([low, low + step * count], dtype=torch.float32)
-    edges = torch.linspace(ends[0], ends[1], count + 1, dtype=torch.float32)
-    return edges[:-1] + (edges[1] - edges[0]) / 2
+    edges = torch.linspace(ends[0], ends[1], count + aligned, dtype=torch.float32)
+    return edges[:-1] + (edges[1] - edges[0]) / 2 if aligned else edges

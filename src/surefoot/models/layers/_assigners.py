@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from surefoot.errors import InputError
 from surefoot.models.layers._anchors import YAWS, AnchorGenerator3D
 from surefoot.ops import match_rotated
 from surefoot.ops._boxes.labels import PADDING, checked_labels
+from surefoot.ops._points_in_boxes.checked import checked_cuboids
 
 _FAR_OUTSIDE = -1e5
 _CLAIMED = 0x7F000000  # Above the bits of any IoU.
@@ -41,6 +43,23 @@ def checked_targets(
     if boxes.shape[1] == 0:
         boxes, labels = boxes.new_zeros(batch, 1, width), labels.new_full((batch, 1), PADDING)
     return put_aside(boxes, labels != PADDING), labels
+
+
+def checked_targets_3d(
+    source: str, boxes: Tensor, labels: Tensor, batch: int, num_classes: int, velocity: bool
+) -> tuple[Tensor, Tensor]:
+    """`checked_targets`, with the boxes' values checked too. A velocity that is not finite is unknown."""
+    boxes, labels = checked_targets(source, boxes, labels, batch, 7 + 2 * velocity, num_classes)
+    cuboids = checked_cuboids(boxes[..., :7].contiguous(), source)
+    return torch.cat([cuboids, boxes[..., 7:]], -1) if velocity else cuboids, labels
+
+
+def mean_over_ranks(count: Tensor, training: bool) -> Tensor:
+    """With this divisor, the ranks' mean loss is that of their joined batch."""
+    if training and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        dist.all_reduce(count)
+        return count / dist.get_world_size()
+    return count
 
 
 def with_total(losses: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -220,7 +239,7 @@ def _window(anchors: AnchorGenerator3D, boxes: Tensor, axis: int) -> Tensor:
         max(anchor.dx, anchor.dy) * max(1 - anchor.negative, (1 / anchor.negative - 1) / 2)
         for anchor in anchors.classes
     )
-    radius, count = math.ceil(reach / anchors.cell_size + 0.5), anchors.size[1 - axis]
+    radius, count = math.ceil(reach / anchors.cell_size + (0.5 if anchors.aligned else 1)), anchors.size[1 - axis]
     length = min(2 * radius + 1, count)
     first = ((boxes[..., axis, None] - anchors.origin[axis]) / anchors.cell_size - radius).clamp_(
         0, count - length

@@ -13,18 +13,17 @@ from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check
 from surefoot._runtime.hoisting import hoisted
 from surefoot._runtime.layout import as_autocast_wants
 from surefoot.models.layers._anchors import YAWS, AnchorGenerator3D
-from surefoot.models.layers._assigners import assign_3d, checked_targets, with_total
+from surefoot.models.layers._assigners import assign_3d, checked_targets_3d, mean_over_ranks, with_total
 from surefoot.models.layers._blocks import Chain, ConvNorm, initialise_predictor
 from surefoot.models.layers._coders import DeltaXYZWLHRCoder
 from surefoot.models.layers._conv_norm import convolve
 from surefoot.models.layers._postprocessing import check_limits, multiclass_nms, take
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import _pointpillars
-from surefoot.ops._points_in_boxes.checked import checked_cuboids
 from surefoot.structures import Detections
 
 _PRIOR = 0.01  # Every score starts here, so that the background does not swamp the first steps.
-_BOX_WEIGHT, _DIRECTION_WEIGHT = 2.0, 0.2
+_BOX_WEIGHT, _DIRECTION_WEIGHT, VELOCITY_WEIGHT = 2.0, 0.2, 0.2
 _BOX_BETA = 1 / 9
 _CODER = DeltaXYZWLHRCoder()
 
@@ -116,6 +115,9 @@ class Anchor3DHead(nn.Module):
     Call it on a `(B, in_channels, *anchors.size)` map, and give the result to `losses` or `detect`. Under
     `deferred_checks` none of them waits for the GPU.
 
+    Args:
+        velocity: Boxes and deltas end in `(vx, vy)`, which in the ground truth is NaN if it is unknown.
+
     Example:
         >>> anchors = AnchorGenerator3D([(4, 2, 1.5, -1)], origin=(0, -4), cell_size=0.5, size=(16, 20))
         >>> head = Anchor3DHead(8, anchors)
@@ -126,13 +128,13 @@ class Anchor3DHead(nn.Module):
         torch.Size([1, 10, 7])
     """
 
-    def __init__(self, in_channels: int, anchors: AnchorGenerator3D) -> None:
+    def __init__(self, in_channels: int, anchors: AnchorGenerator3D, *, velocity: bool = False) -> None:
         super().__init__()
-        self.anchors, self.num_classes = anchors, len(anchors.classes)
+        self.anchors, self.num_classes, self.velocity = anchors, len(anchors.classes), velocity
         self.classify = _predictor(
             in_channels, anchors.per_cell * self.num_classes, -math.log(1 / _PRIOR - 1)
         )
-        self.regress = _predictor(in_channels, anchors.per_cell * 7)
+        self.regress = _predictor(in_channels, anchors.per_cell * (7 + 2 * velocity))
         self.orient = _predictor(in_channels, anchors.per_cell * 2)
 
     def forward(self, maps: Tensor) -> Predictions:
@@ -153,9 +155,9 @@ class Anchor3DHead(nn.Module):
             boxes: `(B, G, 7)` ground truth, with `z` at the centre.
             labels: `(B, G)` classes, with -1 in the rows that are padding.
         """
-        return self._losses(
-            predictions, *self._checked("Anchor3DHead", len(predictions.classes), boxes, labels)
-        )
+        targets = self._checked("Anchor3DHead", len(predictions.classes), boxes, labels)
+        check_devices("Anchor3DHead", model=self.classify.weight, boxes=boxes)
+        return self._losses(predictions, *targets)
 
     @torch.no_grad()
     def detect(
@@ -177,8 +179,12 @@ class Anchor3DHead(nn.Module):
         check_limits("Anchor3DHead", score_threshold, nms_threshold, max_detections)
         check_count("Anchor3DHead", "candidates", candidates, 1)
         most = candidates * self.num_classes if max_detections is None else max_detections
-        best = _best(predictions.classes.amax(-1), min(candidates, len(self.anchors)))
-        boxes, scores, labels, valid = self._decoded(predictions, best, score_threshold)
+        best = best_rows(predictions.classes.amax(-1), min(candidates, len(self.anchors)))
+        cuboids = predictions._replace(deltas=predictions.deltas[..., :-2]) if self.velocity else predictions
+        boxes, scores, labels, valid = self._decoded(cuboids, best, score_threshold)
+        if self.velocity:
+            velocities = take(predictions.deltas[..., 7:], best).repeat_interleave(self.num_classes, 1)
+            boxes = torch.cat([boxes, velocities.float()], -1)
         return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=valid)
 
     def _decoded(self, predictions: Predictions, best: Tensor, threshold: float) -> tuple[Tensor, ...]:
@@ -200,13 +206,12 @@ class Anchor3DHead(nn.Module):
         return boxes, scores, labels, ~(scores <= threshold)
 
     def _checked(self, source: str, batch: int, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        boxes, labels = checked_targets(source, boxes, labels, batch, 7, self.num_classes)
-        check_devices(source, model=self.classify.weight, boxes=boxes)
-        return checked_cuboids(boxes, source), labels
+        return checked_targets_3d(source, boxes, labels, batch, self.num_classes, self.velocity)
 
     def _losses(self, predictions: Predictions, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
         from torchvision.ops import sigmoid_focal_loss
 
+        boxes, velocities = boxes[..., :7], boxes[:, :, None, 7:]
         nearby, learns, positive, counted = assign_3d(self.anchors, boxes, labels)
         count = self.num_classes
         own_class = torch.eye(count, device=boxes.device).repeat(1, len(YAWS)).view(-1, count)
@@ -217,14 +222,18 @@ class Anchor3DHead(nn.Module):
             take(values, nearby.flatten(1)).float().unflatten(1, nearby.shape[1:])
             for values in predictions[1:]
         )
-        errors = deltas - _CODER.encode(boxes[:, :, None], self.anchors.boxes(nearby))
+        errors = deltas[..., :7] - _CODER.encode(boxes[:, :, None], self.anchors.boxes(nearby))
         errors = errors.masked_fill(~learns[..., None], 0)
         errors = torch.cat([errors[..., :6], errors[..., 6:].sin()], -1)
         box = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=_BOX_BETA)
+        if self.velocity:
+            errors = (deltas[..., 7:] - velocities).masked_fill(~(learns[..., None] & velocities.isfinite()), 0)
+            speed = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=_BOX_BETA)
+            box = box + VELOCITY_WEIGHT * speed
         margins = directions[..., 1] - directions[..., 0]
         direction = F.softplus(torch.where(_CODER.direction_bins(boxes)[..., None], -margins, margins))
 
-        divisor = self._mean_over_ranks(learns.sum((1, 2)).clamp_(min=1).sum().float()).clamp_(min=1)
+        divisor = mean_over_ranks(learns.sum((1, 2)).clamp_(min=1).sum().float(), self.training).clamp_(min=1)
         losses = {
             "class": (focal * counted[..., None]).sum() / divisor,
             "box": _BOX_WEIGHT * box / divisor,
@@ -232,15 +241,8 @@ class Anchor3DHead(nn.Module):
         }
         return with_total(losses)
 
-    def _mean_over_ranks(self, count: Tensor) -> Tensor:
-        """With this divisor, the ranks' mean loss is that of their joined batch."""
-        if self.training and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            dist.all_reduce(count)
-            return count / dist.get_world_size()
-        return count
 
-
-def _best(logits: Tensor, count: int) -> Tensor:
+def best_rows(logits: Tensor, count: int) -> Tensor:
     return (
         _pointpillars.best_rows(logits, count) if _pointpillars.serves(logits) else logits.topk(count).indices
     )

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
 from typing import Any
 
 import torch
@@ -23,8 +25,8 @@ from surefoot.ops._voxels.clouds import checked_batch
 from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
 
 CANVAS_MULTIPLE = 8
-_MOST_CELLS = 8192 * 8192
-_NORM_EPSILON = 1e-3
+MOST_CELLS = 8192 * 8192
+NORM_EPSILON = 1e-3
 _SPARE_ROWS = 256  # Dropped points are pooled into these. In one row, their atomics would queue.
 
 
@@ -44,6 +46,7 @@ class PillarEncoder(nn.Module):
         max_pillars: A cloud keeps this many of its first pillars in training.
         max_eval_pillars: And this many in eval mode.
         momentum: Of the batch norm's running statistics.
+        absolute: A point's first three inputs are its `x, y, z`, and not its offset from the pillar's centre.
 
     Attributes:
         size: The map's `(height, width)`: the pillars along y, then along x, padded to multiples of 8.
@@ -65,8 +68,10 @@ class PillarEncoder(nn.Module):
         max_pillars: int = 16000,
         max_eval_pillars: int = 40000,
         momentum: float = 0.01,
+        absolute: bool = False,
     ) -> None:
         super().__init__()
+        self.absolute = absolute
         check_counts(
             "PillarEncoder",
             out_channels=out_channels,
@@ -80,7 +85,7 @@ class PillarEncoder(nn.Module):
         self.size, self.point_range, self.point_width = (rows, columns), (*grid.low, *grid.high), point_width
         self.max_points, self.max_pillars, self.max_eval_pillars = max_points, max_pillars, max_eval_pillars
         self.linear = nn.Linear(point_width + 6, out_channels, bias=False)
-        self.norm = SyncBatchNorm(out_channels, _NORM_EPSILON, momentum)
+        self.norm = SyncBatchNorm(out_channels, NORM_EPSILON, momentum)
         self.cell_size = Exact(grid.size)
         self.first_centre = Exact([low + side / 2 for low, side in zip(grid.low, grid.size, strict=True)])
 
@@ -113,7 +118,7 @@ class PillarEncoder(nn.Module):
     def _encoded(self, pillars: PaddedVoxels, canvas: Tensor) -> Tensor:
         norm, geometry = self.norm, (self.cell_size(), self.first_centre())
         layers: Any = self.linear.weight, norm.weight, norm.bias, norm.running_mean, norm.running_var
-        _pointpillars.encode_pillars(pillars[:3], layers, norm.eps, geometry, canvas)
+        _pointpillars.encode_pillars(pillars[:3], layers, norm.eps, geometry, canvas, self.absolute)
         return canvas.permute(0, 3, 1, 2)
 
     def _decorated(self, points: Tensor, pillars: PaddedVoxels) -> Tensor:
@@ -124,7 +129,7 @@ class PillarEncoder(nn.Module):
         origins = torch.stack([centres.to(means.dtype), means], 1)[rows.clamp(min=0)]
         from_centre, from_mean = (points[..., None, :3] - origins).unbind(2)
         # Where the paper has x, y and z, mmdetection3d's KITTI models repeat the offset from the centre.
-        inputs = torch.cat([from_centre, points[..., 3:], from_mean, from_centre], -1)
+        inputs = torch.cat([points[..., :3] if self.absolute else from_centre, points[..., 3:], from_mean, from_centre], -1)
         return inputs.masked_fill_(rows[..., None] < 0, 0)
 
     def _folded(self, inputs: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -174,9 +179,9 @@ def pillar_grid(source: str, point_range: Sequence[float], side: float) -> Grid:
     if not 0 < side < math.inf:
         raise bad_argument(source, "pillar_size", side, "a length above 0")
     columns, rows = ((bounds[axis + 3] - bounds[axis]) / side for axis in range(2))
-    if max(columns, 1) * max(rows, 1) > _MOST_CELLS:
+    if max(columns, 1) * max(rows, 1) > MOST_CELLS:
         hint = f"The canvas would be {columns:,.0f} x {rows:,.0f}. Is point_range in the same unit?"
-        raise bad_argument(source, "pillar_size", side, f"large enough for {_MOST_CELLS:,} pillars", hint)
+        raise bad_argument(source, "pillar_size", side, f"large enough for {MOST_CELLS:,} pillars", hint)
     return checked_grid(source, (side, side, bounds[5] - bounds[2]), bounds)
 
 
@@ -197,13 +202,16 @@ class _Blocks(nn.Sequential):
 class SECONDBackbone(nn.Module):
     """SECOND's 2D backbone and neck: stages that each halve the map, enlarged to the first's size and joined.
 
-    From `(B, in_channels, H, W)`, with sides that every stage can halve, to `(B, out_channels, H/2, W/2)`.
+    From `(B, in_channels, H, W)`, with sides that every stage can halve, to `(B, out_channels, H/2, W/2)`,
+    or more generally to sides that are `stride` times shorter.
 
     Args:
         widths: Each stage's channels.
         depths: How many convolutions follow the strided one in each stage.
         neck_width: The channels that each stage adds to `out_channels`.
         momentum: Of the batch norms' running statistics.
+        strides: Of each stage's first convolution. By default all are 2.
+        stride: The result's, which is that of one of the stages. By default it is the first's.
 
     Example:
         >>> backbone = SECONDBackbone(8, widths=(8, 16), depths=(1, 1), neck_width=12)
@@ -221,58 +229,78 @@ class SECONDBackbone(nn.Module):
         neck_width: int = 128,
         *,
         momentum: float = 0.01,
+        strides: Sequence[int] | None = None,
+        stride: int | None = None,
     ) -> None:
         super().__init__()
         if not widths or len(depths) != len(widths):
             raise bad_argument("SECONDBackbone", "depths", repr(depths), f"a count for each of {widths}")
+        strides = [2] * len(widths) if strides is None else strides
+        if len(strides) != len(widths) or not set(strides) <= {1, 2}:
+            raise bad_argument("SECONDBackbone", "strides", repr(strides), f"1 or 2 for each of {widths}")
+        reached = list(accumulate(strides, mul))
+        self.stride, self._multiple = reached[0] if stride is None else stride, reached[-1]
+        if self.stride not in reached:
+            raise bad_argument("SECONDBackbone", "stride", stride, f"one of {reached}")
 
         def block(conv: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
             nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-            return [conv, BatchNormAct(conv.out_channels, _NORM_EPSILON, momentum), nn.ReLU(inplace=True)]
+            return [conv, BatchNormAct(conv.out_channels, NORM_EPSILON, momentum), nn.ReLU(inplace=True)]
 
         self.stages = nn.ModuleList()
         self.enlargers = nn.ModuleList()  # The neck, under the name that checkpoints hold.
-        for stage, (channels, depth) in enumerate(zip(widths, depths, strict=True)):
-            layers = block(nn.Conv2d(in_channels, channels, 3, 2, 1, bias=False))
+        for channels, depth, step, own in zip(widths, depths, strides, reached, strict=True):
+            layers = block(nn.Conv2d(in_channels, channels, 3, step, 1, bias=False))
             for _ in range(depth):
                 layers += block(nn.Conv2d(channels, channels, 3, 1, 1, bias=False))
             self.stages.append(_Blocks(*layers))
-            upsample = nn.ConvTranspose2d(channels, neck_width, 1 << stage, 1 << stage, bias=False)
-            self.enlargers.append(_Blocks(*block(upsample)))
+            kind = nn.Conv2d if own < self.stride else nn.ConvTranspose2d
+            size = max(own // self.stride, self.stride // own)
+            self.enlargers.append(_Blocks(*block(kind(channels, neck_width, size, size, bias=False))))
             in_channels = channels
         self.out_channels = neck_width * len(widths)
 
     def forward(self, maps: Tensor) -> Tensor:
-        multiple, levels = 2 ** len(self.stages), []
+        multiple, levels = self._multiple, []
         if maps.shape[-2] % multiple or maps.shape[-1] % multiple:
             allowed = f"a map whose sides are multiples of {multiple}"
             raise bad_argument("SECONDBackbone", "maps", f"of shape {tuple(maps.shape)}", allowed)
         for stage in self.stages:
             levels.append(maps := stage(maps))
         pairs: list[Any] = list(zip(self.enlargers, levels, strict=True))
-        if _pointpillars.serves(maps) and all(_has_kernel(block, level, levels[0]) for block, level in pairs):
-            return _joined(pairs)
+        size = [side * multiple // self.stride for side in maps.shape[2:]]
+        fits = [_pointpillars.serves(maps) and _has_kernel(block, level, size) for block, level in pairs]
+        if any(fits):
+            return _joined(pairs, fits, size)
         return torch.cat([upsample(level) for upsample, level in pairs], 1)
 
 
-def _has_kernel(block: Any, level: Tensor, finest: Tensor) -> bool:
-    """Whether a block of the neck is still as it was built, and runs in half precision."""
+def _has_kernel(block: Any, level: Tensor, sides: list[int]) -> bool:
+    """Whether a block of the neck enlarges, is still as it was built, and runs in half precision."""
     if [*map(type, block)] != [nn.ConvTranspose2d, BatchNormAct, nn.ReLU] or has_forward_hooks(block):
         return False
     (conv, norm, _), size = block, block[0].stride[0]
     shape = level.shape[1], norm.num_features, size, size
-    is_tiled = conv.weight.shape == shape and [size * side for side in level.shape[2:]] == [*finest.shape[2:]]
-    is_dense = level.dtype == finest.dtype and level.dtype.itemsize == 2 and not (shape[0] | shape[1]) % 8
+    is_tiled = conv.weight.shape == shape and [size * side for side in level.shape[2:]] == sides
+    is_dense = level.dtype.itemsize == 2 and not (shape[0] | shape[1]) % 8
     return is_tiled and is_dense and fixed_norm(conv, norm) is not None
 
 
-def _joined(pairs: Sequence[Any]) -> Tensor:
-    """Each level is enlarged straight into its own channels."""
-    finest, widths = pairs[0][1], [block[0].out_channels for block, _ in pairs]
-    joined = finest.new_empty((len(finest), *finest.shape[2:], sum(widths)))
-    for ((conv, norm, _), level), part in zip(pairs, joined.split(widths, 3), strict=True):
-        weight, tensors = hoisted(_outputs_last, conv, level.dtype), fixed_norm(conv, norm) or ()
-        _pointpillars.enlarge_into(part, level.permute(0, 2, 3, 1), weight, tensors, norm.eps)
+def _joined(pairs: Sequence[Any], fits: Sequence[bool], size: Sequence[int]) -> Tensor:
+    """Each level that `fits` the kernel is enlarged straight into its own channels."""
+    made = [None if fit else block(level) for (block, level), fit in zip(pairs, fits, strict=True)]
+    widths = [block[0].out_channels if own is None else own.shape[1] for (block, _), own in zip(pairs, made, strict=True)]
+    like = pairs[fits.index(True)][1]
+    if any(width % 8 for width in widths):
+        return torch.cat([block(level) for block, level in pairs], 1)
+    joined = like.new_empty((len(like), *size, sum(widths)))
+    for (block, level), own, part in zip(pairs, made, joined.split(widths, 3), strict=True):
+        if own is not None:
+            part.copy_(own.permute(0, 2, 3, 1))
+            continue
+        conv, norm, _ = block
+        weight, tensors = hoisted(_outputs_last, conv, like.dtype), fixed_norm(conv, norm) or ()
+        _pointpillars.enlarge_into(part, level.to(like.dtype).permute(0, 2, 3, 1), weight, tensors, norm.eps)
     return joined.permute(0, 3, 1, 2)
 
 

@@ -98,6 +98,7 @@ def multiclass_nms(
 
     Args:
         boxes: `(B, N, 4)` axis-aligned, `(B, N, 5)` rotated, or `(B, N, 7)` 3D ones, seen from above.
+            Those may end in a velocity, as `(B, N, 9)`.
         scores: `(B, N)`.
         labels: `(B, N)` or `(N,)` classes, from 0.
         iou_threshold: Detections of one class have no more IoU than this.
@@ -114,9 +115,9 @@ def multiclass_nms(
         tensor([[ 0,  1, -1]])
     """
     source = "multiclass_nms"
-    check_tensor(source, "boxes", boxes, ("B", "N", "4, 5 or 7"), FLOATS)
-    if boxes.shape[2] not in (4, 5, 7):
-        raise bad_argument(source, "boxes", f"{boxes.shape[2]} wide", "4, 5 or 7 wide")
+    check_tensor(source, "boxes", boxes, ("B", "N", "4, 5, 7 or 9"), FLOATS)
+    if boxes.shape[2] not in (4, 5, 7, 9):
+        raise bad_argument(source, "boxes", f"{boxes.shape[2]} wide", "4, 5, 7 or 9 wide")
     check_tensor(source, "scores", scores, boxes.shape[:2], FLOATS)
     shared = isinstance(labels, Tensor) and labels.ndim == 1
     check_tensor(source, "labels", labels, scores.shape[1:] if shared else scores.shape, INTEGERS)
@@ -125,7 +126,12 @@ def multiclass_nms(
     check_devices(source, boxes=boxes, scores=scores, labels=labels, valid=valid)
     check_size(source, "max_detections", max_detections, 0)
     boxes, labels = boxes.to(arithmetic_dtype(boxes)), labels.long()
-    rows, real = best_survivors(boxes, scores, labels, valid, iou_threshold, max_detections)
+    survivors = best_survivors(boxes[..., :7], scores, labels, valid, iou_threshold, max_detections)
+    return kept_rows(boxes, scores, labels, *survivors)
+
+
+def kept_rows(boxes: Tensor, scores: Tensor, labels: Tensor, rows: Tensor, real: Tensor) -> Detections:
+    """Those that `best_survivors` gave."""
     padding = ~real
     return Detections(
         take(boxes, rows).masked_fill_(padding[..., None], 0),

@@ -25,6 +25,7 @@ def encode_pillars(
     eps: float,
     geometry: Sequence[Tensor],
     canvas: Tensor,
+    absolute: bool = False,
 ) -> None:
     """Write each pillar's features on a `(B, height, width, channels)` canvas.
 
@@ -32,9 +33,10 @@ def encode_pillars(
         pillars: The `voxels`, `cells` and `counts` of `voxelize_padded`, on a grid that the canvas covers.
         layers: The linear layer's weight, and its norm's weight, bias, mean and variance.
         geometry: A cell's size, and the first one's centre.
+        absolute: The first three inputs are the point's place, and not its offset from the centre.
     """
     tensors = (one.detach().contiguous() for one in (*pillars, *layers, *geometry))
-    kernels(__name__, canvas).encode(canvas, eps, *tensors)
+    kernels(__name__, canvas).encode(canvas, eps, absolute, *tensors)
 
 
 def enlarge_into(target: Tensor, maps: Tensor, weight: Tensor, norm: Sequence[Tensor], eps: float) -> None:

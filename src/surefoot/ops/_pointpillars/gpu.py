@@ -17,10 +17,10 @@ _PILLARS, _CHANNELS, _ROWS = 8, 64, 128
 _PI = tl.constexpr(math.pi)
 
 
-def encode(canvas: Tensor, eps: float, voxels: Tensor, *others: Tensor) -> None:
+def encode(canvas: Tensor, eps: float, absolute: bool, voxels: Tensor, *others: Tensor) -> None:
     _encode.launch(
         blocks(voxels.shape[0], _PILLARS) * blocks(canvas.shape[3], _CHANNELS),
-        *(voxels, *others, canvas, *voxels.shape, *canvas.shape[1:], eps),
+        *(voxels, *others, canvas, *voxels.shape, *canvas.shape[1:], eps, int(absolute)),
         PILLARS=_PILLARS,
         CHANNELS=_CHANNELS,
         warps=2,
@@ -55,7 +55,7 @@ def _encode(
     scale: tl.tensor, shift: tl.tensor, mean: tl.tensor, variance: tl.tensor,
     cell_size: tl.tensor, first_centre: tl.tensor, canvas: tl.tensor,
     pillars: tl.int64, slots: tl.int64, width: tl.int64,
-    rows: tl.int64, columns: tl.int64, channels: tl.int64, eps: tl.float32,
+    rows: tl.int64, columns: tl.int64, channels: tl.int64, eps: tl.float32, absolute: tl.int32,
     PILLARS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A point's offset from the mean is that from the centre, less a part that its whole pillar shares."""
@@ -92,6 +92,9 @@ def _encode(
         shared += tl.where(held, x * mean_x + y * mean_y + z * mean_z, 0)
         slot += 1
     best -= shared * factor / tl.maximum(count, 1)
+    if absolute:
+        at_centre = centre_x * _floats(weight, given) + centre_y * _floats(weight + 1, given)
+        best += (at_centre + centre_z * _floats(weight + 2, given)) * factor
     best = tl.where((count < slots) & (best < 0), 0, best)  # An empty slot holds zeros.
     best += _floats(shift + channel, given) - _floats(mean + channel, given) * factor
     place = (tl.load(cells + 4 * pillar, real, 0) * rows + row) * columns + column

@@ -1,0 +1,239 @@
+"""CenterPoint's head: a heatmap of the objects' centres, and a box at each cell that is asked for."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot._runtime.hoisting import hoisted
+from surefoot._runtime.layout import arithmetic_dtype, as_autocast_wants
+from surefoot.models.layers._assigners import checked_targets_3d, mean_over_ranks, with_total
+from surefoot.models.layers._blocks import ConvNorm, Exact, initialise_predictor
+from surefoot.models.layers._heads import VELOCITY_WEIGHT, best_rows
+from surefoot.models.layers._postprocessing import best_survivors, highest, kept_rows, take
+from surefoot.ops import box_iou_3d
+from surefoot.ops._heatmaps import draw_heatmaps
+from surefoot.structures import Detections
+
+_FIRST_LOGIT = -2.19  # A score of 0.1.
+_LEAST_RADIUS, _OVERLAP = 2, 0.1
+_LEAST_PROBABILITY = 1e-4
+_BOX_WEIGHT = 0.25
+_MOST_LOG_SIDE = 10.0
+_LEAST_QUALITY = 0.25  # Of an object's own cell, so that objects are found before their boxes fit.
+
+
+class CenterMaps(NamedTuple):
+    """`(B, H, W, classes)` logits, and the `(B, H, W, groups, C)` features that boxes are made from."""
+
+    logits: Tensor
+    features: Tensor
+
+
+class CenterHead(nn.Module):
+    """In the paper each group of classes has a branch of two convolutions for its heatmap, and one for each
+    part of a box. Here the first layers of all are joined, and a box's last ones run only where it is read.
+
+    A box's code is its centre from the cell's corner, its `z`, the logs of its sides, the sine and cosine of
+    its yaw, then if `iou_aware` those of twice the yaw, and then any velocity.
+
+    Args:
+        groups: How many classes each has, in the order of the labels.
+        origin: The `(x, y)` of the first cell's corner, and the `z` that boxes start at.
+        most_a_group: How many detections each group may have.
+    """
+
+    def __init__(
+        self, in_channels: int, width: int, groups: Sequence[int], origin: Sequence[float], cell_size: float,
+        *, velocity: bool, iou_aware: bool, most_a_group: int | None,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.groups, self.cell_size, self.most_a_group = tuple(groups), cell_size, most_a_group
+        self.num_classes, self.velocity, self.iou_aware = sum(groups), velocity, iou_aware
+        parts = torch.tensor([2, 1, 3, 2 + 2 * iou_aware, *[2] * velocity])
+        sizes, count, code = torch.tensor(groups), len(groups), int(parts.sum())
+        self.shared = ConvNorm(in_channels, width, 3)
+        self.for_classes, self.for_boxes = (ConvNorm(width, each * count * width, 3) for each in (1, len(parts)))
+        # These two only hold weights: each of their outputs reads its own `width` channels.
+        self.classify, self.regress = (nn.Conv2d(width, each, 3) for each in (self.num_classes, count * code))
+        for block in (self.shared, self.for_classes, self.for_boxes):
+            nn.init.kaiming_normal_(block.conv.weight)  # By its inputs, so that joining changes nothing.
+        initialise_predictor(self.classify, bias=_FIRST_LOGIT)
+        initialise_predictor(self.regress)
+        nn.init.constant_(self.regress.get_parameter("bias")[2::code], origin[2])
+
+        self.origin = Exact(origin[:2])
+        self.class_groups = Exact(torch.eye(count).repeat_interleave(sizes, 0))
+        self.code_parts = Exact(torch.eye(len(parts)).repeat_interleave(parts, 0).repeat(count, 1))
+        self.code_weights = Exact([1.0] * (code - 2 * velocity) + [VELOCITY_WEIGHT] * 2 * velocity)
+        places = torch.arange(max(groups))
+        members = torch.where(places < sizes[:, None], (sizes.cumsum(0) - sizes)[:, None] + places, sum(groups))
+        self.members = Exact(members)  # Each group's labels, then one that no class has.
+
+    def forward(self, maps: Tensor) -> CenterMaps:
+        shared = self.shared(maps)
+        weight, bias = hoisted(_spread, self.classify, self.class_groups)
+        logits = F.conv2d(self.for_classes(shared), weight, padding=1).permute(0, 2, 3, 1)
+        features = self.for_boxes(shared).permute(0, 2, 3, 1).unflatten(3, (len(self.groups), -1))
+        return CenterMaps(logits[..., : self.num_classes] + bias, features)
+
+    def _codes(self, features: Tensor, cells: Tensor, groups: Tensor, reach: int) -> Tensor:
+        """`(B, N, window, code)` at the cells within `reach` of `(B, N, 2)` `(x, y)`, for those groups."""
+        (batch, height, width, count, channels), side = features.shape, 2 * reach + 3
+        places, inside = _windows(cells, reach + 1, height, width)
+        samples = torch.arange(batch, device=cells.device)[:, None, None]
+        rows = (samples * (height * width) + places) * count + groups[..., None]
+        windows = features.reshape(-1, channels).index_select(0, rows.flatten()) * inside.view(-1, 1)
+        weight, bias = hoisted(_spread, self.regress, self.code_parts)
+        codes = F.conv2d(windows.view(-1, side, side, channels).permute(0, 3, 1, 2), weight)
+        codes = (codes.permute(0, 2, 3, 1)[..., : len(bias)] + bias).view(*groups.shape, (side - 2) ** 2, count, -1)
+        return codes.gather(3, groups[..., None, None, None].expand_as(codes[..., :1, :]))[..., 0, :]
+
+    def _decoded(self, codes: Tensor, cells: Tensor) -> Tensor:
+        centres = (cells + codes[..., :2]) * self.cell_size + self.origin()
+        sine, cosine = codes[..., 6:7], codes[..., 7:8]
+        if self.iou_aware:  # Few points show an object's axis, but not which way it heads.
+            axis = codes[..., 8:9].atan2(codes[..., 9:10]) / 2
+            behind = torch.where(axis < 0, axis + math.pi, axis - math.pi)
+            yaw = torch.where(sine * axis.sin() + cosine * axis.cos() < 0, behind, axis)
+        else:
+            yaw = sine.atan2(cosine)
+        sides = codes[..., 3:6].clamp(max=_MOST_LOG_SIDE).exp()
+        return torch.cat([centres, codes[..., 2:3], sides, yaw, *[codes[..., -2:]] * self.velocity], -1)
+
+    def detect(
+        self, maps: CenterMaps, *,
+        score_threshold: float, nms_threshold: float, max_detections: int | None, candidates: int,
+    ) -> Detections:  # fmt: skip
+        """NMS is within each group, among its best `candidates` pairs of a cell and a class."""
+        (batch, _, width, _), members = maps.logits.shape, hoisted(_labels, self.members)
+        (count, size), logits = members.shape, maps.logits.flatten(1, 2)
+        if count > 1:
+            logits = F.pad(logits, (0, 1), value=-math.inf)[..., members].transpose(1, 2)
+        logits = logits.reshape(batch * count, -1)
+        best = best_rows(logits, min(candidates, logits.shape[1]))
+        groups = (torch.arange(batch * count, device=best.device) % count)[:, None].expand_as(best)
+        scores, labels = logits.gather(1, best).float().sigmoid(), members[groups, best % size]
+        cells = torch.stack([best // size % width, best // (size * width)], -1)
+        codes = self._codes(maps.features, cells.view(batch, -1, 2), groups.reshape(batch, -1), 0)
+        boxes = self._decoded(codes.view(*best.shape, -1).float(), cells)
+
+        most = count * best.shape[1] if max_detections is None else max_detections
+        valid = ~(scores <= score_threshold)  # NaN stays valid, so that NMS names it.
+        limits = nms_threshold, min(most, self.most_a_group or most)
+        found = kept_rows(boxes, scores, labels, *best_survivors(boxes[..., :7], scores, groups, valid, *limits))
+        if count == 1:
+            return found
+        joined = Detections(*(field.unflatten(0, (batch, count)).flatten(1, 2) for field in found))
+        rows = highest(joined.scores, most)
+        return Detections(*(take(field, rows) for field in joined))
+
+    def _checked(self, source: str, batch: int, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return checked_targets_3d(source, boxes, labels, batch, self.num_classes, self.velocity)
+
+    def _losses(self, maps: CenterMaps, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        (batch, height, width, _), class_groups = maps.logits.shape, self.class_groups()
+        exact = (boxes[..., :2] - self.origin()) / self.cell_size
+        real = (labels >= 0) & (boxes[..., 3:5] > 0).all(-1)
+        real &= (exact > -1).all(-1) & (exact[..., 0] < width) & (exact[..., 1] < height)
+        # The others are spread out, since in one cell the atomics of their gradients would queue.
+        spare = torch.arange(labels.shape[1], device=labels.device)
+        spare = torch.stack([spare * 5 % width, spare * 5 // width * 5 % height], -1)
+        cells = torch.where(real[..., None], exact.long(), spare)
+        peaks = [cells[..., 1], cells[..., 0], labels.where(real, -1), _radii(boxes[..., 3:5] / self.cell_size)]
+        heatmaps = draw_heatmaps(torch.stack(peaks, -1).int(), maps.logits.shape[1:])
+
+        classes = labels.clamp(min=0)
+        membership = class_groups[classes] * real[..., None]
+        groups = membership.argmax(-1)
+        counts = torch.stack([((heatmaps == 1).sum((0, 1, 2))[:, None] * class_groups).sum(0), membership.sum((0, 1))])
+        per_peak, per_object = mean_over_ranks(counts, self.training).clamp(min=1).reciprocal()
+        per_class, shares = (class_groups * per_peak).sum(1), (per_object[groups] * real)[..., None]
+
+        reach = int(self.iou_aware)
+        codes = self._codes(maps.features, cells, groups, reach)
+        places, inside = _windows(cells, reach, height, width)
+        around = torch.stack([places % width, places // width], -1)
+        offsets = exact[:, :, None] - around
+        wanted = torch.cat([offsets, self._encoded(boxes)[:, :, None].expand(-1, -1, places.shape[2], -1)], -1)
+        # An unknown velocity is NaN.
+        errors = (codes - wanted).masked_fill(~(wanted.isfinite() & real[..., None, None]), 0)
+        errors = (errors.abs() * self.code_weights()).sum(-1)
+        logits = maps.logits.to(arithmetic_dtype(maps.logits))
+        if not self.iou_aware:
+            heat = _gaussian_focal_loss(logits, heatmaps)
+            return with_total({"heatmap": (heat * per_class).sum(), "box": _BOX_WEIGHT * (errors * shares).sum()})
+
+        # A cell learns the nearest object of its group, and an object always has its own.
+        distances = (offsets - 0.5).square().sum(-1).masked_fill(~(inside & real[..., None]), math.inf)
+        slots = (places * len(self.groups) + groups[..., None]).flatten(1)
+        nearest = distances.new_full((batch, height * width * len(self.groups)), math.inf)
+        nearest = nearest.scatter_reduce_(1, slots, distances.flatten(1), "amin").gather(1, slots)
+        is_own = (around == cells[:, :, None]).all(-1)
+        learns = inside & real[..., None] & (is_own | (distances == nearest.view_as(distances)))
+        closeness = (-distances.masked_fill(~learns, 0) / 2).exp() * learns
+        shares = shares * closeness / closeness.sum(-1, keepdim=True).clamp(min=1e-6)
+
+        # An overflow in float16 must reach the loss as NaN, for the step to be skipped.
+        found = self._decoded(codes.nan_to_num(0, 0, 0), around)[..., :7]
+        truth = boxes[:, :, None, :7].expand_as(found).to(found.dtype)
+        iou = box_iou_3d(found.flatten(0, 2), truth.flatten(0, 2), aligned=True).view_as(learns)
+        quality = torch.where(learns, iou.detach().maximum(_LEAST_QUALITY * is_own), -1)
+        slots = (places * self.num_classes + classes[..., None]).flatten(1)
+        targets = torch.full_like(logits, -1).reshape(batch, -1)
+        targets = targets.scatter_reduce_(1, slots, quality.flatten(1).to(targets.dtype), "amax").view(logits.shape)
+        heat = _quality_focal_loss(logits, targets, heatmaps)
+        return with_total(
+            {
+                "heatmap": (heat * per_class).sum(),
+                "box": _BOX_WEIGHT * (errors * shares).sum(),
+                "iou": ((1 - iou) * shares).sum(),
+            }
+        )
+
+    def _encoded(self, boxes: Tensor) -> Tensor:
+        """The code from `z` on."""
+        yaws = [boxes[..., 6:7], *[2 * boxes[..., 6:7]] * self.iou_aware]
+        angles = (part for yaw in yaws for part in (yaw.sin(), yaw.cos()))
+        return torch.cat([boxes[..., 2:3], boxes[..., 3:6].log(), *angles, boxes[..., 7:]], -1)
+
+
+def _spread(conv: nn.Conv2d, branches: Exact) -> tuple[Tensor, Tensor]:
+    """The weight over all branches' channels, padded for tensor cores; and the bias, which stays exact."""
+    weight = (branches()[:, :, None, None, None] * conv.weight[:, None]).flatten(1, 2).to(conv.weight.dtype)
+    weight = as_autocast_wants(F.pad(weight, (0, 0) * 3 + (0, -len(weight) % 8)))
+    bias = conv.get_parameter("bias")
+    return weight.contiguous(memory_format=torch.channels_last), bias.to(arithmetic_dtype(bias))
+
+
+def _labels(members: Exact) -> Tensor:
+    return members().long()
+
+
+def _windows(cells: Tensor, reach: int, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """The flat places of the squares around `(..., 2)` cells, kept on the map; and which were on it."""
+    steps = torch.arange(-reach, reach + 1, device=cells.device)
+    x, y = cells[..., 0, None, None] + steps, cells[..., 1, None, None] + steps[:, None]
+    column, row = x.clamp(0, width - 1), y.clamp(0, height - 1)
+    return (row * width + column).flatten(-2), ((column == x) & (row == y)).flatten(-2)
+
+
+def _radii(sides: Tensor) -> Tensor:
+    """CornerNet's rule as it was published, in which the third of its three roots is always the least."""
+    linear, constant = 2 * _OVERLAP * sides.sum(-1), 16 * _OVERLAP * (1 - _OVERLAP) * sides.prod(-1)
+    return (((linear.square() + constant).sqrt() - linear) / 2).nan_to_num(0).clamp(_LEAST_RADIUS, 2**30).long()
+
+
+def _gaussian_focal_loss(logits: Tensor, heatmaps: Tensor) -> Tensor:
+    scores = logits.sigmoid().clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
+    right = torch.where(heatmaps == 1, scores, 1 - scores)
+    return -right.log() * (1 - right).square() * torch.where(heatmaps == 1, 1, (1 - heatmaps) ** 4)
+
+
+def _quality_focal_loss(logits: Tensor, targets: Tensor, heatmaps: Tensor) -> Tensor:
+    """Li et al., 2020. A target of -1 is background, which counts for less near an object."""
+    weights, targets = torch.where(targets < 0, (1 - heatmaps) ** 4, 1), targets.clamp(min=0)
+    return (F.softplus(logits) - logits * targets) * (logits.sigmoid() - targets).square() * weights

@@ -1,0 +1,128 @@
+"""From point clouds to bird's-eye feature maps through sparse 3D convolutions, as in SECOND."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot._runtime.arguments import bad_argument
+from surefoot._runtime.layout import arithmetic_dtype, as_autocast_wants
+from surefoot.models.layers._blocks import Exact
+from surefoot.models.layers._conv_norm import fixed_norm
+from surefoot.models.layers._pillars import MOST_CELLS, NORM_EPSILON
+from surefoot.nn import BatchNormAct, SparseConv3d
+from surefoot.nn._batch_norm_act import norm_act
+from surefoot.ops import voxelize_padded
+from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
+from surefoot.structures import SparseTensor
+from surefoot.structures._sparse import birds_eye, padded_voxels
+
+STRIDE, LAYERS = 8, 40
+GRID_MULTIPLE = 2 * STRIDE
+_LEAST_LAYERS, _MOST_LAYERS = 24, 1000
+
+
+def voxel_grid(source: str, point_range: Sequence[float], size: Any) -> Grid:
+    """One number is the side along x and y, of voxels in `LAYERS` layers."""
+    bounds = checked_range(source, point_range)
+    sides = (size, size, (bounds[5] - bounds[2]) / LAYERS) if isinstance(size, Real) else size
+    grid = checked_grid(source, sides, bounds)
+    if grid.size[0] != grid.size[1]:
+        raise bad_argument(source, "voxel_size", size, "the same along x and y")
+    if grid.shape[0] * grid.shape[1] > MOST_CELLS * STRIDE or grid.shape[2] > _MOST_LAYERS:
+        hint = f"The grid would be {' x '.join(f'{side:,}' for side in grid.shape)}. Is point_range in the same unit?"
+        allowed = f"large enough for {MOST_CELLS * STRIDE:,} columns of {_MOST_LAYERS:,} voxels"
+        raise bad_argument(source, "voxel_size", size, allowed, hint)
+    return grid
+
+
+class SparseConvNorm(nn.Module):
+    """With a ReLU. `options` are the convolution's."""
+
+    def __init__(self, inputs: int, outputs: int, momentum: float, **options: Any) -> None:
+        super().__init__()
+        self.conv = SparseConv3d(inputs, outputs, **options)
+        self.norm = BatchNormAct(outputs, NORM_EPSILON, momentum)
+
+    def forward(self, voxels: SparseTensor, shortcut: Tensor | None = None) -> SparseTensor:
+        # A norm that has been folded into its convolution has a `forward` of its own.
+        may_fuse = type(self.conv) is SparseConv3d and "forward" not in vars(self.norm)
+        if may_fuse and (norm := fixed_norm(self.conv, self.norm)):
+            return self.conv(voxels, _epilogue=(norm, self.norm.eps, shortcut))
+        voxels = self.conv(voxels)
+        return voxels.with_features(norm_act(self.norm, voxels.features, "relu", shortcut, voxels._real))
+
+
+class _Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int, momentum: float) -> None:
+        super().__init__()
+        self.first, self.second = (SparseConvNorm(inputs, outputs, momentum) for _ in range(2))
+
+    def forward(self, voxels: SparseTensor) -> SparseTensor:
+        return self.second(self.first(voxels), voxels.features)
+
+
+class VoxelEncoder(nn.Module):
+    """Each voxel's mean point, then four stages of sparse convolutions, whose layers in z become channels.
+
+    Args:
+        width: Channels of the first stage.
+        residual: CenterPoint's stages, in place of SECOND's.
+        absolute: The first layer sees x, y and z as they are, and not from the voxel's corner and the floor.
+
+    Attributes:
+        size: The map's `(height, width)`, which are even.
+    """
+
+    def __init__(
+        self, grid: Grid, width: int, *, residual: bool, absolute: bool, momentum: float,
+        point_width: int, max_points: int, max_voxels: int, max_eval_voxels: int,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.grid, self.absolute, self.max_points = grid, absolute, max_points
+        self.max_voxels, self.max_eval_voxels = max_voxels, max_eval_voxels
+        columns, rows = (side + -side % GRID_MULTIPLE for side in grid.shape[:2])
+        layers = max(grid.shape[2], _LEAST_LAYERS)
+        layers += -(layers - STRIDE) % GRID_MULTIPLE  # With one more, the strided layers leave no voxel out.
+        self.spatial_shape, self.size = (layers + 1, rows, columns), (rows // STRIDE, columns // STRIDE)
+        self.out_channels = 8 * width * (layers // GRID_MULTIPLE)
+        self.low, self.cell_size = Exact(grid.low), Exact(grid.size)
+
+        block, widths = _Residual if residual else SparseConvNorm, [1, 2, 4, 8 if residual else 4]
+        self.stem, blocks = SparseConvNorm(point_width, width, momentum), []
+        for stage, channels in enumerate(width * each for each in widths):
+            if stage:
+                strided = {"stride": 2, "padding": (int(stage < 3), 1, 1), "regular": True}
+                blocks.append(SparseConvNorm(width * widths[stage - 1], channels, momentum, **strided))
+            blocks += [block(channels, channels, momentum) for _ in range(2 if stage or residual else 1)]
+        upright = {"kernel_size": (3, 1, 1), "stride": (2, 1, 1), "padding": 0, "regular": True}
+        self.blocks = nn.Sequential(*blocks, SparseConvNorm(channels, 8 * width, momentum, **upright))
+
+    def forward(self, points: Tensor) -> Tensor:
+        """From `(B, P, point_width)` padded with NaN, to a channels-last `(B, out_channels, *size)` map."""
+        weight = self.stem.conv.weight
+        # In half precision, a place 100 m away would be rounded by several voxels.
+        with torch.autocast(points.device.type, enabled=False):
+            voxels = self._voxels(points.to(arithmetic_dtype(weight)))
+            voxels = self.stem(voxels.with_features(voxels.features.to(weight.dtype)))
+        return birds_eye(self.blocks(voxels.with_features(as_autocast_wants(voxels.features))))
+
+    def _voxels(self, points: Tensor) -> SparseTensor:
+        grid, (batch, length, _) = self.grid, points.shape
+        most = max(min(length, self.max_voxels if self.training else self.max_eval_voxels), 1)
+        slots, cells, counts, _ = voxelize_padded(points, grid.size, (*grid.low, *grid.high), self.max_points, most)
+        features, is_real = slots.sum(1) / counts.clamp(min=1)[:, None], counts > 0
+        if not self.absolute:
+            xyz = (features[:, :3] - self.low()) / self.cell_size()
+            features[:, :2], features[:, 2] = xyz[:, :2] - cells[:, 1:3], xyz[:, 2] * (4 / grid.shape[2]) - 2
+        coords = cells.flip(1).roll(1, 1)  # (cloud, z, y, x)
+        if not points.is_cuda:  # Nothing is gained by padding.
+            return SparseTensor(features[is_real], coords[is_real], spatial_shape=self.spatial_shape, batch_size=batch)
+        if batch > 1:
+            order = torch.nonzero_static(is_real, size=len(is_real), fill_value=0)[:, 0]
+            features, coords = features[order], coords[order]
+        real = is_real.sum(0, keepdim=True, dtype=torch.int32)
+        rooms = [min(max(int(each * len(coords)), 32768), 8 * len(coords)) for each in (3.5, 3, 2, 2)]
+        return padded_voxels(features, coords, real, spatial_shape=self.spatial_shape, batch_size=batch, capacities=rooms)
