@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from benchmarks.peers import mmrotate
 from benchmarks.peers.mmcv import Mmcv
 from benchmarks.peers.mmcv_ext import extension
-from surefoot.compat._weights.pillars import PREFIXES
+from surefoot.compat._weights.mmdet3d_names import PREFIXES
 
 _CONFIGS = {1: "car", 3: "3class"}
 

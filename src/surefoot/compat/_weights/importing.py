@@ -6,7 +6,7 @@ from pathlib import Path
 from surefoot._engine.building import model_fact
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.terminal import Terminal
-from surefoot.compat._weights import detectors, pillars, segmenters
+from surefoot.compat._weights import detectors, lidar, segmenters
 from surefoot.compat._weights.checkpoint import read_checkpoint
 from surefoot.data._report import first_few
 from surefoot.errors import InputError, _unknown_name
@@ -14,7 +14,7 @@ from surefoot.errors import InputError, _unknown_name
 _CONVERTERS = {
     **dict.fromkeys(("bisenetv2", "fast_scnn", "icnet", "lraspp", "pspnet"), segmenters.convert),
     **dict.fromkeys(("oriented_rcnn", "rtmdet", "rtmdet_rotated"), detectors.convert),
-    "pointpillars": pillars.convert,
+    **dict.fromkeys(("centerpoint", "pointpillars", "second"), lidar.convert),
 }
 
 

@@ -29,7 +29,7 @@ _NAME, _ENCODER = "centerpoint", "voxels"
 # The usual side of a voxel, its points, the backbone's depths, and how many voxels lie along a heatmap's cell.
 _ENCODERS = {"voxels": (0.1, 10, (5, 5), 8), "pillars": (0.2, 20, (3, 5, 5), 4)}
 _USUAL_MAP_SIDE = 128
-_NUSCENES_GROUPS = (
+NUSCENES_GROUPS = (
     ("car",),
     ("truck", "construction_vehicle"),
     ("bus", "trailer"),
@@ -153,7 +153,7 @@ def fit(options: dict[str, Any], statistics: DatasetStatistics) -> dict[str, Any
     asked, classes = asked_options(options, statistics), tuple(statistics.classes)
     usual_side, *_, stride = _usual(asked.get("encoder", _ENCODER))
     geometry, _ = fitted_voxels(_NAME, asked, statistics, usual_side, stride, _USUAL_MAP_SIDE)
-    groups = [*map(len, _NUSCENES_GROUPS)] if classes == sum(_NUSCENES_GROUPS, ()) else [len(classes)]
+    groups = [*map(len, NUSCENES_GROUPS)] if classes == sum(NUSCENES_GROUPS, ()) else [len(classes)]
     kept = statistics.inherited if statistics.same_classes else {"groups": groups, "max_group_detections": None}
     return {name: kept[name] for name in ("groups", "max_group_detections")} | asked | geometry
 
