@@ -1,5 +1,7 @@
 import gc
+import math
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from surefoot import InputError, nn, ops
 from surefoot.ops._sparse_conv import maps
 from surefoot.structures import SparseTensor
+from surefoot.structures._sparse import birds_eye, padded_voxels
 
 SIDE = 12  # Every stride here divides half of it, so moving the origin to a corner moves no cell's edge.
 
@@ -60,6 +63,80 @@ def test_values_and_gradients_equal_dense_convolution(size, stride, device):
     up = nn.SparseConv3d(5, 2, size, stride, bias=True, transposed=True).to(device)
     fine = assert_equals_dense(up, coarse.with_features(coarse.features.detach().requires_grad_()), 1e-5)
     assert fine.coords is voxels.coords and fine.stride == (1, 1, 1)
+
+
+def on_grid(shape, channels, device="cpu", count=40):
+    torch.manual_seed(0)
+    cells = torch.unravel_index(torch.randperm(2 * math.prod(shape))[:count], (2, *shape))
+    features = torch.randn(count, channels, dtype=torch.float64).to(device).requires_grad_()
+    return SparseTensor(features, torch.stack(cells, 1).int().to(device), shape, 2)
+
+
+def assert_same_with_gradients(ours, theirs, inputs):
+    slopes = torch.randn_like(ours)
+    gradients = (torch.autograd.grad(each, inputs, slopes, retain_graph=True) for each in (ours, theirs))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "stride", "padding", "dilation"),
+    [
+        ((7, 8, 9), 3, 2, (0, 1, 1), 1),
+        ((7, 8, 9), 2, 2, 0, 1),
+        ((7, 8, 9), (3, 1, 1), (2, 1, 1), 0, 1),
+        ((7, 8, 9), (3, 2, 4), (1, 3, 2), (4, 0, 1), (2, 3, 2)),
+        ((11, 12), (3, 2), (2, 1), 1, (1, 2)),
+    ],
+)
+def test_regular_and_inverse_layers_equal_dense_ones(shape, size, stride, padding, dilation, device):
+    voxels, axes = on_grid(shape, 3, device), len(shape)
+    make, window = getattr(nn, f"SparseConv{axes}d"), {"padding": padding, "dilation": dilation}
+    down = make(3, 4, size, stride, regular=True, **window).to(device).double()
+    up = make(4, 2, size, stride, regular=True, transposed=True, **window).to(device).double()
+    convolve = partial(getattr(F, f"conv{axes}d"), stride=stride, **window)
+    weight = down.weight.permute(2, 1, 0).unflatten(2, down.kernel_size)
+
+    coarse = down(voxels)
+    assert_same_with_gradients(
+        coarse.dense(), convolve(voxels.dense(), weight), [voxels.features, down.weight]
+    )
+    touched = convolve(voxels.dense()[:, :1].abs(), torch.ones_like(weight[:1, :1]))
+    assert sorted(coarse.coords.tolist()) == touched[:, 0].nonzero().tolist()
+
+    fine, weight = up(coarse), up.weight.permute(1, 2, 0).unflatten(2, up.kernel_size)
+    grown = F.pad(coarse.dense(), (0, 1) * axes)
+    dense = getattr(F, f"conv_transpose{axes}d")(grown, weight, stride=stride, **window).movedim(1, -1)
+    assert_same_with_gradients(fine.features, dense[voxels.coords.unbind(1)], [coarse.features, up.weight])
+    assert torch.equal(fine.coords, voxels.coords) and fine.spatial_shape == shape
+
+
+def test_a_dilated_submanifold_layer_equals_a_dense_one(device):
+    pixels, layer = on_grid((6, 7), 2, device), nn.SparseConv2d(2, 3, dilation=(2, 3)).to(device).double()
+    dense = F.conv2d(
+        pixels.dense(), layer.weight.permute(2, 1, 0).unflatten(2, (3, 3)), None, 1, (2, 3), (2, 3)
+    )
+    expected = dense.movedim(1, -1)[pixels.coords.unbind(1)]
+    assert_same_with_gradients(layer(pixels).features, expected, [pixels.features, layer.weight])
+
+
+@pytest.mark.parametrize("shape", [(5, 6, 7), (9, 10)])
+def test_max_pooling_equals_dense_pooling_that_ignores_empty_cells(shape, device):
+    voxels = on_grid(shape, 3, device)
+    pooled = getattr(nn, f"SparseMaxPool{len(shape)}d")(3, 2, 1)(voxels)
+    dense = getattr(F, f"max_pool{len(shape)}d")(voxels.dense().where(voxels.dense() != 0, -99), 3, 2, 1)
+    assert_same_with_gradients(pooled.dense(), dense.where(dense > -99, 0), [voxels.features])
+
+
+def test_a_padded_chain_has_room_for_the_worst_voxels(device):
+    coords = torch.tensor([[0, 7, 7, 7], [1, 23, 23, 23], [9, 9, 9, -9]], dtype=torch.int32, device=device)
+    features, grid = torch.randn(3, 2, device=device), {"spatial_shape": (32, 32, 32), "batch_size": 2}
+    layers = torch.nn.Sequential(*(nn.SparseConv3d(2, 2, 3, 2, regular=True) for _ in range(3))).to(device)
+    exact = layers(SparseTensor(features[:2], coords[:2], **grid))
+    padded = layers(padded_voxels(features, coords, coords.new_tensor([2]), **grid))
+    assert len(exact.coords) == 2 * 8 and len(padded.coords) == 3 * 8
+    assert birds_eye(padded).is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(birds_eye(padded), exact.dense().flatten(1, 2))
 
 
 @pytest.mark.gpu
@@ -154,6 +231,14 @@ def test_maps_are_freed_without_the_cycle_collector():
         (lambda x: nn.SparseConv3d(2, 2)(x.features), "must be a SparseTensor"),
         (lambda x: nn.SparseConv3d(2, 2, 0), "kernel_size is 0"),
         (lambda x: hourglass()[3](x), "never downsampled"),
+        (lambda x: x.dense(), "has no spatial_shape"),
+        (lambda x: nn.SparseConv3d(2, 2, padding=1), "regular=True"),
+        (lambda x: nn.SparseConv2d(2, 2)(x), "is 3D, but must be 2D"),
+        (lambda x: SparseTensor(x.features, x.coords, (9, 9)), r"must have shape \(N, 3\)"),
+        (
+            lambda x: hourglass()[3](nn.SparseMaxPool3d(2)(on_grid((4, 4, 4), 2))),
+            "made by a layer with another",
+        ),
         (lambda x: hourglass()[3](nn.SparseConv3d(2, 2, 3, 3)(x)), r"last downsampled by \(3, 3, 3\)"),
     ],
 )

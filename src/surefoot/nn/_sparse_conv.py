@@ -1,7 +1,8 @@
-"""Submanifold, strided and transposed sparse convolution as one module."""
+"""Sparse convolution and pooling."""
 
 from collections.abc import Sequence
 from math import prod
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,54 +10,62 @@ from torch import Tensor, nn
 from surefoot._runtime.arguments import bad_argument, check_count
 from surefoot._runtime.layout import as_autocast_wants
 from surefoot.errors import InputError
-from surefoot.ops._coords import triple
-from surefoot.ops._sparse_conv import OP, sparse_conv
-from surefoot.ops._sparse_conv.maps import UNIT
-from surefoot.ops._sparse_conv.plan import Epilogue
+from surefoot.ops._sparse_conv import sparse_conv
+from surefoot.ops._sparse_conv.plan import UNIT, Epilogue, Window, by_axis
+from surefoot.ops._sparse_conv.pooling import sparse_max_pool
 from surefoot.structures._sparse import Levels, SparseTensor, on_levels
 
+Sizes = int | Sequence[int]
 
-class SparseConv3d(nn.Module):
-    """Dense `conv3d` with a padding of `(kernel_size - 1) // 2`, computed only at the output's voxels.
 
-    With a stride of 1 those are the input's own. With a larger one they are `ops.downsample_coords` of them.
-    A transposed convolution undoes the latest stride: it returns to the voxels that were there before, in
-    their order, with the values of `conv_transpose3d`. The module follows autocast.
+class _Windowed(nn.Module):
+    _axes: ClassVar[int]
 
-    It takes a `SparseTensor` with `(N, in_channels)` features, and returns one with `(M, out_channels)`.
+    def __init__(self, kernel_size: Sizes, stride: Sizes, padding: Sizes | None, dilation: Sizes) -> None:
+        super().__init__()
+        name, axes = type(self).__name__, self._axes
+        self.kernel_size = by_axis(name, "kernel_size", kernel_size, axes)
+        self.stride = by_axis(name, "stride", stride, axes)
+        self.dilation = by_axis(name, "dilation", dilation, axes)
+        self.padding = None if padding is None else by_axis(name, "padding", padding, axes, least=0)
 
-    Args:
-        kernel_size: One for all axes, or one each for x, y and z. So is `stride`.
+    def _window(self, voxels: SparseTensor) -> Window:
+        if not isinstance(voxels, SparseTensor):
+            hint = "Make one with surefoot.structures.SparseTensor(features, coords)."
+            raise bad_argument(
+                type(self).__name__, "the input", type(voxels).__name__, "a SparseTensor", hint
+            )
+        if (axes := voxels._sites.axes) != self._axes:
+            raise bad_argument(type(self).__name__, "the input", f"{axes}D", f"{self._axes}D")
+        return Window.of(self.kernel_size, self.stride, self.padding, self.dilation)
 
-    Attributes:
-        weight: `(volume, in_channels, out_channels)`, with x slowest and z fastest along the volume.
 
-    Example:
-        >>> coords = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 4, 4, 4]], dtype=torch.int32)
-        >>> voxels = surefoot.structures.SparseTensor(torch.rand(3, 4), coords)
-        >>> coarse = SparseConv3d(4, 16, kernel_size=2, stride=2)(voxels)
-        >>> fine = SparseConv3d(16, 8, kernel_size=2, stride=2, transposed=True)(coarse)
-        >>> coarse.features.shape, fine.features.shape
-        (torch.Size([2, 16]), torch.Size([3, 8]))
-    """
-
+class _SparseConv(_Windowed):
     bias: Tensor | None
+    regular, padding, dilation = False, None, UNIT  # For modules that were pickled without them.
 
     def __init__(
         self,
         in_channels: int,
         out_channels: int,
-        kernel_size: int | Sequence[int] = 3,
-        stride: int | Sequence[int] = 1,
+        kernel_size: Sizes = 3,
+        stride: Sizes = 1,
         *,
         bias: bool = False,
         transposed: bool = False,
+        regular: bool = False,
+        padding: Sizes | None = None,
+        dilation: Sizes = 1,
     ) -> None:
-        super().__init__()
-        check_count(OP, "in_channels", in_channels, 1)
-        check_count(OP, "out_channels", out_channels, 1)
-        self.in_channels, self.out_channels, self.transposed = in_channels, out_channels, transposed
-        self.kernel_size, self.stride = triple(OP, "kernel_size", kernel_size), triple(OP, "stride", stride)
+        super().__init__(kernel_size, stride, padding, dilation)
+        name = type(self).__name__
+        check_count(name, "in_channels", in_channels, 1)
+        check_count(name, "out_channels", out_channels, 1)
+        if padding is not None and not regular:
+            hint = "Pass regular=True, or leave padding out to centre the kernel."
+            raise bad_argument(name, "padding", repr(padding), "None unless the layer is regular", hint)
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.transposed, self.regular = transposed, regular
         self.weight = nn.Parameter(torch.empty(prod(self.kernel_size), in_channels, out_channels))
         self.register_parameter("bias", nn.Parameter(torch.empty(out_channels)) if bias else None)
         self.reset_parameters()
@@ -67,42 +76,137 @@ class SparseConv3d(nn.Module):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, voxels: SparseTensor, *, _epilogue: tuple | None = None) -> SparseTensor:
-        if not isinstance(voxels, SparseTensor):
-            hint = "Make one with surefoot.structures.SparseTensor(features, coords)."
-            raise bad_argument(OP, "the input", type(voxels).__name__, "a SparseTensor", hint)
+        window = self._window(voxels)
         features, levels = as_autocast_wants(voxels.features), voxels._levels
-        if self.transposed:
-            levels = self._finer(levels)
+        keeps_voxels = window.stride == UNIT and not self.regular
+        if self.transposed and not keeps_voxels:
+            levels = self._finer(levels, window)
         sites = levels[-1][0]
-        if self.kernel_size == self.stride == UNIT and self._fits(features) and not _epilogue:
+        if keeps_voxels and window.size == UNIT and self._fits(features) and not _epilogue:
             features = features @ self.weight[0].to(features.dtype)
         else:
-            kernel_map = sites.kernel_map(self.kernel_size, self.stride)
+            kernel_map = sites.kernel_map(window, self.regular)
             epilogue = Epilogue(*_epilogue) if _epilogue else None
             features = sparse_conv(features, self.weight, kernel_map, self.transposed, epilogue)
-        if self.stride != UNIT and not self.transposed:
-            levels = (*levels, (sites.coarser(self.stride), self.stride))
+        if not (keeps_voxels or self.transposed):
+            coarse = sites.reached(window) if self.regular else sites.coarser(window.stride)
+            levels = (*levels, (coarse, window.stride))
         return on_levels(features if self.bias is None else features + self.bias.to(features.dtype), levels)
 
     def extra_repr(self) -> str:
-        sizes = f"{self.in_channels}, {self.out_channels}, {self.kernel_size}, stride={self.stride}"
-        return f"{sizes}, bias={self.bias is not None}, transposed={self.transposed}"
+        text = f"{self.in_channels}, {self.out_channels}, {self.kernel_size}, stride={self.stride}"
+        text += f", bias={self.bias is not None}, transposed={self.transposed}"
+        text += f", regular=True, padding={self.padding}" if self.regular else ""
+        return text + (f", dilation={self.dilation}" if max(self.dilation) > 1 else "")
 
     def _fits(self, features: Tensor) -> bool:
         """If not, the general path names the mistake."""
         return features.shape[1] == self.in_channels and features.device == self.weight.device
 
-    def _finer(self, levels: Levels) -> Levels:
-        if self.stride == UNIT:
-            return levels
-        if (latest := levels[-1][1]) != self.stride:
-            made = "was never downsampled" if latest == UNIT else f"was last downsampled by {latest}"
-            raise InputError(
-                f"a transposed stride of {self.stride} has no voxels to return to: its input {made}",
-                source=OP,
-                argument="stride",
-                value=self.stride,
-                allowed=str(latest),
-                hint="Pair it with a strided convolution, and pass tensors on by with_features in between.",
-            )
-        return levels[:-1]
+    def _finer(self, levels: Levels, window: Window) -> Levels:
+        sites, latest = levels[-1]
+        if len(levels) > 1 and levels[-2][0].led_to(sites, window, self.regular):
+            return levels[:-1]
+        made = (
+            "was never downsampled" if len(levels) == 1 else f"was last downsampled by {latest[: self._axes]}"
+        )
+        if len(levels) > 1 and latest == window.stride:
+            made = "was made by a layer with another kernel_size, padding, dilation or `regular`"
+        raise InputError(
+            f"a transposed stride of {self.stride} has no voxels to return to: its input {made}",
+            source=type(self).__name__,
+            argument="stride",
+            value=self.stride,
+            allowed=str(latest[: self._axes]),
+            hint="Pair it with a strided convolution, and pass tensors on by with_features in between.",
+        )
+
+
+class SparseConv3d(_SparseConv):
+    """Dense `conv3d`, computed only at the output's voxels.
+
+    With a stride of 1 those are the input's own. With a larger one they are `ops.downsample_coords` of them.
+    A regular convolution outputs every cell whose kernel touches a voxel, as spconv's `SparseConv3d` does.
+    A transposed one undoes the latest layer that changed the voxels: it returns to those that were there
+    before, in their order, with the values of `conv_transpose3d`. The module follows autocast.
+
+    It takes a `SparseTensor` with `(N, in_channels)` features, and returns one with `(M, out_channels)`.
+
+    Args:
+        kernel_size: One for all axes, or one each for x, y and z. So are `stride`, `padding` and `dilation`.
+        regular: The input needs a `spatial_shape`. If also `transposed`, it is the inverse of a regular layer
+            with the same kernel size, stride, padding and dilation.
+        padding: Only for a regular layer. By default it is `(kernel_size - 1) // 2 * dilation`.
+
+    Attributes:
+        weight: `(volume, in_channels, out_channels)`, with x slowest and z fastest along the volume.
+
+    Example:
+        >>> coords = torch.tensor([[0, 0, 0, 0], [0, 1, 0, 0], [0, 4, 4, 4]], dtype=torch.int32)
+        >>> voxels = surefoot.structures.SparseTensor(torch.rand(3, 4), coords, (8, 8, 8))
+        >>> coarse = SparseConv3d(4, 16, kernel_size=2, stride=2)(voxels)
+        >>> fine = SparseConv3d(16, 8, kernel_size=2, stride=2, transposed=True)(coarse)
+        >>> coarse.features.shape, fine.features.shape
+        (torch.Size([2, 16]), torch.Size([3, 8]))
+        >>> SparseConv3d(4, 16, 3, 2, regular=True)(voxels).coords.tolist()
+        [[0, 0, 0, 0], [0, 1, 0, 0], [0, 2, 2, 2]]
+    """
+
+    _axes = 3
+
+
+class SparseConv2d(_SparseConv):
+    """`SparseConv3d` for a `SparseTensor` with two axes. Its weight is `(area, in_channels, out_channels)`.
+
+    Example:
+        >>> coords = torch.tensor([[0, 0, 0]], dtype=torch.int32)
+        >>> pixels = surefoot.structures.SparseTensor(torch.rand(1, 4), coords, (5, 5))
+        >>> SparseConv2d(4, 8, regular=True)(pixels).features.shape
+        torch.Size([4, 8])
+    """
+
+    _axes = 2
+
+
+class _SparseMaxPool(_Windowed):
+    def __init__(
+        self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
+    ) -> None:
+        super().__init__(kernel_size, kernel_size if stride is None else stride, padding, dilation)
+
+    def forward(self, voxels: SparseTensor) -> SparseTensor:
+        window = self._window(voxels)
+        features = sparse_max_pool(voxels.features, voxels._sites.kernel_map(window, True))
+        return on_levels(features, (*voxels._levels, (voxels._sites.reached(window), window.stride)))
+
+    def extra_repr(self) -> str:
+        return f"{self.kernel_size}, stride={self.stride}, padding={self.padding}, dilation={self.dilation}"
+
+
+class SparseMaxPool3d(_SparseMaxPool):
+    """`MaxPool3d` over the voxels of a `SparseTensor` that has a `spatial_shape`. Empty cells do not count.
+
+    `(N, C)` features give `(M, C)`, at the cells that a regular convolution would output. The first of equal
+    values takes the gradient.
+
+    Example:
+        >>> coords = torch.tensor([[0, 0, 0, 0], [0, 1, 1, 0], [0, 3, 0, 0]], dtype=torch.int32)
+        >>> voxels = surefoot.structures.SparseTensor(torch.tensor([[1.0], [2.0], [-3.0]]), coords, (4, 2, 2))
+        >>> SparseMaxPool3d(2)(voxels).features.tolist()
+        [[2.0], [-3.0]]
+    """
+
+    _axes = 3
+
+
+class SparseMaxPool2d(_SparseMaxPool):
+    """`SparseMaxPool3d` for a `SparseTensor` with two axes, from `(N, C)` features to `(M, C)`.
+
+    Example:
+        >>> coords = torch.tensor([[0, 0, 0], [0, 1, 1]], dtype=torch.int32)
+        >>> pixels = surefoot.structures.SparseTensor(torch.tensor([[1.0], [2.0]]), coords, (2, 2))
+        >>> SparseMaxPool2d(2)(pixels).dense()
+        tensor([[[[2.]]]])
+    """
+
+    _axes = 2

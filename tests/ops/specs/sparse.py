@@ -6,14 +6,15 @@ import torch.nn.functional as F
 from surefoot import ops
 from surefoot._runtime.arguments import check_devices
 from surefoot.ops._coords import reference as coords_reference
-from surefoot.ops._sparse_conv import reference
+from surefoot.ops._sparse_conv import grids, pooling, reference
 from surefoot.ops._sparse_conv import sparse_conv as along_map
 from surefoot.ops._sparse_conv.maps import Index, Sites
-from surefoot.ops._sparse_conv.plan import Epilogue
+from surefoot.ops._sparse_conv.plan import Epilogue, Window
 from tests.ops.tester.spec import Call, OpSpec
 
 LEAST, MOST = -(2**31), 2**31 - 1
 EPS = 0.01
+TWOS = (2, 2, 2)
 
 
 def voxels(count, side=4):
@@ -35,35 +36,86 @@ def repeated():
     return coords
 
 
-def sparse_conv(features, weight, fine, size, stride, transposed, padding=0, norm=None, residual=None):
+def sites(fine, features, grid, padding, capacities=()):
     """`padding` adds rows of NaN, at coordinates that real rows have too."""
     check_devices("sparse_conv", features=features, fine=fine)
-    epilogue = norm and Epilogue(norm, EPS, residual)
     if not padding:
-        kernel_map = Sites(Index(fine, "sparse_conv")).kernel_map(size, stride)
-        return along_map(features, weight, kernel_map, transposed, epilogue)
+        return Sites(Index(fine, "sparse_conv"), grid), features
     coords = torch.cat([fine, fine[:1].expand(padding, 4)])
-    kernel_map = Sites(Index(coords, real=fine.new_full((1,), len(fine)))).kernel_map(size, stride)
-    features = F.pad(features, (0, 0, 0, len(coords) - len(features)), value=math.nan)
-    output = along_map(features, weight, kernel_map, transposed, epilogue)
+    index = Index(coords, real=fine.new_full((1,), len(fine)))
+    return Sites(index, grid, capacities=capacities), F.pad(features, (0, 0, 0, padding), value=math.nan)
+
+
+def unpadded(output, real):
+    assert real is None or not output[real:].any()
+    return output if real is None else output[:real]
+
+
+def sparse_conv(
+    features, weight, fine, window, transposed, grid=None, padding=0, capacities=(), norm=None, residual=None
+):
+    finest, features = sites(fine, features, grid, padding, capacities)
+    kernel_map = finest.kernel_map(Window.of(*window), grid is not None)
+    output = along_map(features, weight, kernel_map, transposed, norm and Epilogue(norm, EPS, residual))
     real = (kernel_map.fine if transposed else kernel_map.coarse).real
-    assert epilogue or not output[real:].any()
-    return output[:real]
+    return output[:real] if norm else unpadded(output, real)
 
 
-def defined(*arguments, padding=0, norm=None, residual=None):
-    output = reference.sparse_conv(*arguments)
+def defined(features, weight, fine, window, transposed, grid=None, norm=None, residual=None, **_):
+    output = reference.sparse_conv(features, weight, fine, Window.of(*window), transposed, grid)
     if not norm:
         return output
     output = F.batch_norm(output, *norm[2:], *norm[:2], eps=EPS)
     return (output if residual is None else output + residual).relu()
 
 
-def convolution(fine, inputs, outputs, size=(3, 3, 3), stride=(1, 1, 1), transposed=False, **others):
-    rows = len(coords_reference.downsample_coords(fine, stride)[0] if transposed else fine)
+def convolution(fine, inputs, outputs, size=(3, 3, 3), stride=(1, 1, 1), transposed=False, more=(), **others):
+    window = size, stride, *more
+    rows = len(reference.coarse_cells(fine, Window.of(*window), others.get("grid")) if transposed else fine)
     features = torch.randn(rows, inputs, requires_grad=True)
     weight = torch.randn(size[0] * size[1] * size[2], inputs, outputs, requires_grad=True)
-    return Call(features, weight, fine, size, stride, transposed, **others)
+    return Call(features, weight, fine, window, transposed, **others)
+
+
+def in_grid(count, side=4):
+    return voxels(count, side) + torch.tensor([0, 1, 1, 1], dtype=torch.int32) * (side // 2)
+
+
+def regular(count, size, stride, *more, side=4, **others):
+    return convolution(
+        in_grid(count, side), 2, 3, size, stride, more=more, grid=(2, side, side, side), **others
+    )
+
+
+def sparse_max_pool(features, fine, window, grid, padding=0):
+    finest, features = sites(fine, features, grid, padding)
+    kernel_map = finest.kernel_map(Window.of(*window), True)
+    return unpadded(pooling.sparse_max_pool(features, kernel_map), kernel_map.coarse.real)
+
+
+def pooled(features, fine, window, grid, padding=0):
+    return reference.sparse_max_pool(features, fine, Window.of(*window), grid)
+
+
+def pool(count, channels, window=(TWOS, TWOS), grid=(2, 4, 4, 4), levels=None, **others):
+    """Values that float16 and bfloat16 keep apart, unless there are few `levels`."""
+    features = (torch.rand(count, channels).argsort(0) % (levels or 256) - count // 2) / 8
+    return Call(features.requires_grad_(), in_grid(count), window, grid, **others)
+
+
+def to_dense(features, fine, grid, from_above=False, padding=0):
+    finest, features = sites(fine, features, grid, padding)
+    return grids.to_dense(features, finest.index.coords, finest.index.real, grid, from_above)
+
+
+def dense(count, channels, grid=(2, 4, 5, 6), **others):
+    return Call(torch.randn(count, channels, requires_grad=True), in_grid(count), grid, **others)
+
+
+def outside():
+    coords = in_grid(40)
+    coords[[35, 3], [1, 2]] = torch.tensor([-1, 4], dtype=torch.int32)
+    return coords
 
 
 def with_norm(count, outputs, **others):
@@ -72,7 +124,7 @@ def with_norm(count, outputs, **others):
     return Call(call.args[0].detach(), call.args[1].detach(), *call.args[2:], **call.kwargs)
 
 
-TWOS = (2, 2, 2)
+OUTSIDE = r"coords\[3, 2\] is 4, but must be at least 0 and below 4 \(rows outside: 2\)"
 REPEATED = r"coords\[40\] is the same as coords\[7\].*in all: 3"
 
 SPECS = [
@@ -121,16 +173,47 @@ SPECS = [
             "no voxels": lambda: convolution(voxels(0), 2, 3),
             "padded": lambda: convolution(voxels(30), 2, 3, (3, 1, 3), padding=5),
             "padded, strided": lambda: convolution(voxels(30), 2, 3, TWOS, TWOS, padding=5),
+            "regular": lambda: regular(12, (3, 3, 1), TWOS, (1, 0, 1)),
+            "regular, dilated": lambda: regular(20, (2, 1, 3), (1, 3, 2), (2, 0, 1), (3, 1, 2)),
+            "regular, in two blocks": lambda: regular(130, (3, 3, 3), TWOS, side=5),
+            "inverse": lambda: regular(12, (3, 1, 2), TWOS, (0, 0, 0), transposed=True),
+            "regular, padded": lambda: regular(12, (3, 1, 3), TWOS, padding=5, capacities=[14]),
             "with a norm and a residual": lambda: with_norm(20, 5, residual=torch.randn(20, 5)),
             "with a norm, padded by a tile": lambda: with_norm(70, 72, padding=70),
         },
         errors={
             "repeats": (lambda: convolution(repeated(), 2, 2), REPEATED),
+            "outside": (lambda: convolution(outside(), 1, 1, TWOS, TWOS, grid=(2, 4, 4, 4)), OUTSIDE),
+            "overflow": (
+                lambda: regular(128, TWOS, TWOS, padding=1, capacities=[15]),
+                "reaches 16 cells, but its output has room for 15",
+            ),
             "channels": (
                 lambda: Call(torch.ones(9, 4), *convolution(voxels(9), 3, 2).args[1:]),
                 r"features has shape \(9, 4\), but must have shape \(9, 3\)",
             ),
         },
-        other_variants=("strided",),
+        other_variants=("strided", "regular", "regular, padded"),
+    ),
+    OpSpec(
+        sparse_max_pool,
+        pooled,
+        samples={
+            "typical": lambda: pool(9, 2),
+            "overlapping, with ties": lambda: pool(30, 35, ((3, 1, 3), TWOS), levels=3),
+            "padded": lambda: pool(9, 2, padding=3),
+            "no voxels": lambda: pool(0, 2),
+        },
+        errors={"small grid": (lambda: pool(0, 2, grid=(2, 4, 1, 4)), r"does not fit a grid of \(4, 1, 4\)")},
+    ),
+    OpSpec(
+        to_dense,
+        lambda features, fine, grid, **_: reference.to_dense(features, fine, grid),
+        samples={
+            "typical": lambda: dense(5, 1, (2, 4, 4, 4)),
+            "wide, padded, from above": lambda: dense(40, 70, from_above=True, padding=3),
+            "no voxels": lambda: dense(0, 2),
+        },
+        errors={"outside": (lambda: Call(torch.ones(40, 70), outside(), (2, 4, 4, 4)), OUTSIDE)},
     ),
 ]

@@ -17,7 +17,8 @@ from surefoot.compat._torchsparse.tensors import SparseTensor, derived, make_ntu
 from surefoot.errors import InputError
 from surefoot.ops._coords import Triple, check_coords, triple
 from surefoot.ops._sparse_conv import sparse_conv
-from surefoot.ops._sparse_conv.maps import UNIT, Index, KernelMap
+from surefoot.ops._sparse_conv.maps import Index, KernelMap
+from surefoot.ops._sparse_conv.plan import UNIT, Window
 
 _OP = "Conv3d"
 
@@ -85,7 +86,7 @@ def _link(input: SparseTensor, size: Triple, step: Triple) -> _Link:
         if step != UNIT:
             stride = _times(input.stride, step)
             coarse = input.kmaps[stride] = _coarser(fine.cells.coords, size, step, stride)
-        input.kmaps[key] = _Link(fine, coarse, KernelMap(fine.cells, coarse.cells, size, step))
+        input.kmaps[key] = _Link(fine, coarse, KernelMap(fine.cells, coarse.cells, Window.of(size, step)))
     return input.kmaps[key]
 
 

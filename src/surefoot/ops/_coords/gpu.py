@@ -34,7 +34,7 @@ def real_rows(real: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _first_slot(low: tl.tensor, high: tl.tensor, slots: tl.tensor) -> tl.tensor:
+def first_slot(low: tl.tensor, high: tl.tensor, slots: tl.tensor) -> tl.tensor:
     """Each shift brings high bits down, so that lattices of any stride scatter."""
     mixed = low * _ODD
     mixed = ((mixed ^ (mixed >> 32)) + high) * _ODD
@@ -61,7 +61,7 @@ def rows_of(
     table: tl.tensor, coords: tl.tensor, slots: tl.tensor, low: tl.tensor, high: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """The int32 row of each wanted key, or -1."""
-    slot = _first_slot(low, high, slots)
+    slot = first_slot(low, high, slots)
     row = tl.load(table + slot, wanted, -1)
     wrong = (row >= 0) & ~_holds(coords, row, low, high, row >= 0)
     while tl.max(wrong.to(tl.int32)) > 0:
@@ -80,7 +80,7 @@ def _insert(
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     waiting, row = place < real_rows(real, count), place.to(tl.int32)
     low, high = _words(coords, place, waiting)
-    slot, twin = _first_slot(low, high, slots), tl.full([BLOCK], -1, tl.int32)
+    slot, twin = first_slot(low, high, slots), tl.full([BLOCK], -1, tl.int32)
     while tl.max(waiting.to(tl.int32)) > 0:
         # The swap takes no mask, so finished lanes ask for a value that no slot holds.
         owner = tl.atomic_cas(table + slot, tl.where(waiting, -1, -2), row, sem="relaxed")

@@ -12,7 +12,10 @@ from torch import Tensor
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot._runtime.pool import cpu_kernel, parallel_for
 from surefoot.ops._coords.cpu import slot_of, words_of
+from surefoot.ops._sparse_conv.cpu_grids import claim_cells, copy_dense, write_cells
 from surefoot.ops._sparse_conv.plan import TILE, TO_FINE, Epilogue, Pairs, Plan
+
+__all__ = ["claim_cells", "copy_dense", "write_cells"]
 
 _NANOSECONDS_A_LOOKUP = 15
 _LEAST, _MOST = -(2**31), 2**31 - 1
@@ -28,8 +31,8 @@ def write_plan(
     plan: Plan,
 ) -> None:
     (volume, tiles), to_fine = plan.counts.shape, way == TO_FINE
-    size, stride = np.array(geometry[:3]), np.array(geometry[3:])
-    shifts = np.indices(geometry[:3]).reshape(3, -1).T - (size - 1) // 2
+    _, stride, padding, dilation = np.array(geometry).reshape(4, 3)
+    shifts = np.indices(geometry[:3]).reshape(3, -1).T * dilation - padding
     plan.offsets.numpy()[:] = [volume, *range(volume)]
     parallel_for(
         _write_rows,
@@ -55,13 +58,11 @@ def convolve(
     features: Tensor, weight: Tensor, rows: Tensor, _offsets: Tensor, count: int, mirrored: bool,
     epilogue: Epilogue | None = None, _real: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    real, volume = arithmetic_dtype(features), weight.shape[0]
-    pairs = Pairs(rows.new_empty((2, volume * count)), rows.new_empty(volume + 1, dtype=torch.int64))
-    _write_pairs(rows.numpy(), pairs.rows.numpy(), pairs.starts.numpy())
+    real = arithmetic_dtype(features)
     values, matrices = features.detach().to(real), weight.detach().to(real)
     output = values.new_zeros((count, weight.shape[2]))
     with torch.autocast("cpu", enabled=False):
-        for offset, read, written in _by_offset(pairs):
+        for offset, read, written in _by_offset(_pairs_of(rows)):
             products = values.index_select(0, read) @ matrices[-1 - offset if mirrored else offset]
             arrays = output.numpy(), written.numpy(), products.numpy()
             parallel_for(_add_rows, len(read), *arrays, nanoseconds_each=weight.shape[2] / 2)
@@ -82,6 +83,26 @@ def weight_gradient(
         for offset, fine, coarse in _by_offset(pairs):
             read, written = (coarse, fine) if transposed else (fine, coarse)
             result[offset] = values.index_select(0, read).T @ gradient.index_select(0, written)
+
+
+def max_pool(features: Tensor, rows: Tensor, _offsets: Tensor, output: Tensor, winners: Tensor) -> None:
+    output.zero_()
+    winners.fill_(-1)
+    for _, read, written in reversed(list(_by_offset(_pairs_of(rows)))):
+        value, best, winner = features.detach()[read], output[written], winners[written]
+        wins = (winner < 0) | (value >= best) | value.isnan()
+        output[written], winners[written] = value.where(wins, best), read[:, None].where(wins, winner)
+
+
+def unpool(gradient: Tensor, winners: Tensor, _rows: Tensor, _offsets: Tensor, result: Tensor) -> None:
+    sums = result.new_zeros((len(result) + 1, result.shape[1]), dtype=arithmetic_dtype(result))
+    result.copy_(sums.scatter_add_(0, winners.long() + 1, gradient.detach().to(sums.dtype))[1:])
+
+
+def _pairs_of(rows: Tensor) -> Pairs:
+    pairs = Pairs(rows.new_empty((2, rows.numel())), rows.new_empty(rows.shape[1], dtype=torch.int64))
+    _write_pairs(rows.numpy(), pairs.rows.numpy(), pairs.starts.numpy())
+    return pairs
 
 
 def _by_offset(pairs: Pairs) -> Iterator[tuple[int, Tensor, Tensor]]:

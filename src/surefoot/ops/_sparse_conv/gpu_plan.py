@@ -69,10 +69,9 @@ def write_pairs(plan: Plan, pairs: Pairs) -> None:
 
 @triton.jit
 def _neighbour(
-    value: tl.tensor, along: tl.tensor, size: tl.tensor, stride: tl.tensor, TO_FINE: tl.constexpr
+    value: tl.tensor, shift: tl.tensor, stride: tl.tensor, TO_FINE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Its coordinate on one axis, and whether there is such an int32."""
-    shift = along - (size - 1) // 2
     if TO_FINE:
         moved = value.to(tl.int64) - shift
         there = moved // stride  # Only exact quotients count, so the rounding does not matter.
@@ -98,6 +97,8 @@ def _find_neighbours(
     scratch: tl.tensor, slots: tl.int64, count: tl.int64, asked: tl.int32,
     size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
     stride_x: tl.int32, stride_y: tl.int32, stride_z: tl.int32,
+    padding_x: tl.int32, padding_y: tl.int32, padding_z: tl.int32,
+    dilation_x: tl.int32, dilation_y: tl.int32, dilation_z: tl.int32,
     TO_FINE: tl.constexpr, MUTUAL: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr,
 ) -> None:  # fmt: skip
     """Lookups lie along one axis, which keeps all their loads in one layout."""
@@ -109,9 +110,9 @@ def _find_neighbours(
     left = asked
     while left > 0:
         wanted, line = given & (offset < asked), offset // size_z
-        x, has_x = _neighbour(own_x, line // size_y, size_x, stride_x, TO_FINE)
-        y, has_y = _neighbour(own_y, line % size_y, size_y, stride_y, TO_FINE)
-        z, has_z = _neighbour(own_z, offset % size_z, size_z, stride_z, TO_FINE)
+        x, has_x = _neighbour(own_x, line // size_y * dilation_x - padding_x, stride_x, TO_FINE)
+        y, has_y = _neighbour(own_y, line % size_y * dilation_y - padding_y, stride_y, TO_FINE)
+        z, has_z = _neighbour(own_z, offset % size_z * dilation_z - padding_z, stride_z, TO_FINE)
         low, high = (x << 32) | (sample & 0xFFFFFFFF), (z << 32) | (y & 0xFFFFFFFF)
         found = rows_of(table, read, slots, low, high, wanted & has_x & has_y & has_z)
         _note(flips, scratch, count, volume, row, offset, found, found >= 0)

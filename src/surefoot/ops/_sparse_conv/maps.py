@@ -1,5 +1,6 @@
 """Kernel maps, and the sites that cache them."""
 
+from collections.abc import Sequence
 from math import prod
 
 import torch
@@ -7,10 +8,10 @@ from torch import Tensor
 
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._coords import Triple, aligned, coord_table, downsample_coords, downsample_padded
-from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_COARSE, TO_FINE, Pairs, Plan
+from surefoot.ops._sparse_conv.grids import grid_after, reached_cells, reached_padded, required_grid
+from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_COARSE, TO_FINE, UNIT, Grid, Pairs, Plan, Window
 
 _FAMILY = __name__.rpartition(".")[0]
-UNIT = (1, 1, 1)
 
 
 class Index:
@@ -37,15 +38,12 @@ class Index:
 
 
 class KernelMap:
-    """Coarse site `c` meets fine site `c * stride + offset - (size - 1) // 2`, for each offset in the kernel.
+    """Which fine sites each coarse one meets in a window. Each part is built when it is first needed."""
 
-    Offsets are numbered with x slowest and z fastest. Each part is built when it is first needed.
-    """
-
-    def __init__(self, fine: Index, coarse: Index, size: Triple, stride: Triple) -> None:
-        self.fine, self.coarse, self.volume = fine, coarse, prod(size)
-        self._geometry = [*size, *stride]
-        self._is_symmetric = fine is coarse and stride == UNIT and self.volume % 2 == 1
+    def __init__(self, fine: Index, coarse: Index, window: Window) -> None:
+        self.fine, self.coarse, self.window, self.volume = fine, coarse, window, prod(window.size)
+        self._geometry = window.flat()
+        self._is_symmetric = fine is coarse and self.volume % 2 == 1  # Such a window is always centred.
         self._plans: dict[bool, Plan] = {}
         self._pairs: Pairs | None = None
 
@@ -69,25 +67,59 @@ class KernelMap:
 
 
 class Sites:
-    """The voxels of one resolution. Nothing points back at finer ones, so no cycle holds GPU memory."""
+    """The voxels of one resolution. Nothing points back at finer ones, so no cycle holds GPU memory.
 
-    def __init__(self, index: Index) -> None:
-        self.index = index
-        self._coarser: dict[Triple, Sites] = {}
-        self._maps: dict[tuple[Triple, Triple], KernelMap] = {}
+    Args:
+        axes: With 2, z is always 0.
+        capacities: In the padded form, the rows for the output of each regular convolution from here on.
+    """
+
+    def __init__(
+        self, index: Index, grid: Grid | None = None, axes: int = 3, capacities: Sequence[int] = ()
+    ) -> None:
+        self.index, self.grid, self.axes, self._capacities = index, grid, axes, capacities
+        self._spread = index.coords.shape[0], UNIT  # The voxels lie in so many boxes of this size.
+        self._coarser: dict[Triple | Window, Sites] = {}
+        self._maps: dict[tuple[Window, bool], KernelMap] = {}
 
     def coarser(self, stride: Triple, known: Index | None = None) -> "Sites":
-        """They are found, unless they are `known`."""
+        """The voxels' parents. They are found, unless they are `known`."""
         if stride == UNIT:
             return self
         if stride not in self._coarser:
-            self._coarser[stride] = Sites(known or self.index.downsampled(stride))
+            grid = self.grid and grid_after(self.grid, Window(UNIT, stride, (0, 0, 0), UNIT))
+            index = known or self.index.downsampled(stride)
+            self._coarser[stride] = Sites(index, grid, self.axes, self._capacities)
         return self._coarser[stride]
 
-    def kernel_map(self, size: Triple, stride: Triple) -> KernelMap:
-        if (size, stride) not in self._maps:
-            self._maps[size, stride] = KernelMap(self.index, self.coarser(stride).index, size, stride)
-        return self._maps[size, stride]
+    def reached(self, window: Window) -> "Sites":
+        """Every cell whose window holds a voxel."""
+        if window not in self._coarser:
+            grid = required_grid(self.grid)
+            after, (boxes, sides) = grid_after(grid, window), self._spread
+            x, y, z = (
+                (side - 1 + (size - 1) * gap) // stride + 1
+                for side, size, stride, _, gap in zip(sides, *window, strict=True)
+            )
+            most, coords, real = min(boxes * x * y * z, prod(after)), self.index.coords, self.index.real
+            if real is None:
+                index = Index(reached_cells(coords, [*grid, *after], window.flat(), most))
+            else:
+                rows = min(self._capacities[0], most) if self._capacities else most
+                coords, real = reached_padded(coords, real, [*grid, *after], window.flat(), most, rows)
+                index = Index(coords, real=real)
+            sites = self._coarser[window] = Sites(index, after, self.axes, self._capacities[1:])
+            sites._spread = boxes, (x, y, z)
+        return self._coarser[window]
+
+    def led_to(self, sites: "Sites", window: Window, regular: bool) -> bool:
+        return self._coarser.get(window if regular else window.stride) is sites
+
+    def kernel_map(self, window: Window, regular: bool = False) -> KernelMap:
+        if (window, regular) not in self._maps:
+            coarse = self.reached(window) if regular else self.coarser(window.stride)
+            self._maps[window, regular] = KernelMap(self.index, coarse.index, window)
+        return self._maps[window, regular]
 
 
 def _empty_plan(

@@ -1,14 +1,64 @@
 """What the kernels of a sparse convolution are told about its sites."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from surefoot._runtime.arguments import bad_argument, check_count
+from surefoot.ops._coords import Triple
+
 TILE = 128
+UNIT = (1, 1, 1)
 
 # The way of a plan. Among the same sites, a row is its neighbour's neighbour, which halves the lookups.
 TO_COARSE, TO_FINE, MUTUAL = range(3)
+
+
+# The number of samples, then the cells along each axis.
+Grid = tuple[int, int, int, int]
+
+
+class Window(NamedTuple):
+    """Coarse site `c` meets fine site `c * stride + offset * dilation - padding`, for each offset.
+
+    Offsets are numbered with x slowest and z fastest. Operators take a window as its twelve numbers.
+    """
+
+    size: Triple
+    stride: Triple
+    padding: Triple
+    dilation: Triple
+
+    @classmethod
+    def of(cls, size: Any, stride: Any = UNIT, padding: Any = None, dilation: Any = UNIT) -> "Window":
+        """From tuples for two axes or three. Without a padding it is centred."""
+        if len(size) == 2:
+            size, stride, dilation = (*size, 1), (*stride[:2], 1), (*dilation[:2], 1)
+            padding = padding and (*padding, 0)
+        (x, y, z), (gap_x, gap_y, gap_z) = size, dilation
+        return cls(
+            size,
+            stride,
+            padding or ((x - 1) // 2 * gap_x, (y - 1) // 2 * gap_y, (z - 1) // 2 * gap_z),
+            dilation,
+        )
+
+    def flat(self) -> list[int]:
+        return [*self.size, *self.stride, *self.padding, *self.dilation]
+
+
+def by_axis(op: str, name: str, value: int | Sequence[int], axes: int, least: int = 1) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, Sequence) else (value,) * axes
+    if len(values) != axes:
+        allowed = "one number, or two" if axes == 2 else "one number, or three for x, y and z"
+        raise bad_argument(op, name, repr(value), allowed)
+    most = 31 if name == "stride" else 15  # Kernels multiply a size by a dilation in int32.
+    for each in values:
+        check_count(op, name, each, least)
+        if each >= 2**most:
+            raise bad_argument(op, name, each, f"below 2^{most}")
+    return tuple(map(int, values))
 
 
 class Plan(NamedTuple):
