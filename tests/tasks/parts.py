@@ -14,9 +14,9 @@ from surefoot.models._spec import model_spec
 CPU = torch.device("cpu")
 
 
-def training_of(model, data, device=CPU, **settings):
+def training_of(model, data, device=CPU, transform=None, **settings):
     spec = model_spec(model)
-    request = Request(jobs.TASKS[spec.task], spec, data, None, jobs.check_settings(spec, settings))
+    request = Request(jobs.TASKS[spec.task], spec, data, None, jobs.check_settings(spec, settings), transform)
     return set_up(request, None, World(device), Terminal())
 
 

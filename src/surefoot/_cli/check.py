@@ -40,6 +40,9 @@ def check(
     missing_masks: Annotated[
         str, typer.Option(help="error, or background if the images that have no mask show nothing else.")
     ] = "error",
+    heading: Annotated[
+        bool, typer.Option("--heading", help="Check that rotated boxes' first corners mark their fronts.")
+    ] = False,
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as one JSON object.")] = False,
 ) -> None:
     """Read every file of a dataset, and report its classes and its faults."""
@@ -48,7 +51,8 @@ def check(
     guesses: list[EncodingGuess] = []
     try:
         with Terminal().bar("Checking the dataset") as progress, catching_guesses(guesses.append):
-            dataset = checked_with_columns(read_dataset(data, task, format, missing_masks), columns, progress)
+            listed = read_dataset(data, task, format, missing_masks)
+            dataset = checked_with_columns(listed, columns, progress, heading)
     except InputError:
         for guess in guesses:  # It may be the cause, and no report will list it.
             warnings.warn(guess, stacklevel=1)

@@ -45,12 +45,17 @@ def dota(
             show_default=False,
         ),
     ] = None,
+    heading: Annotated[
+        bool, Option("--heading", help="Also score the fronts, which first edges mark.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Score Task1_CLASS.txt files against DOTA labels: AP50, AP50:95 and DOTA's 11-point mAP."""
     from surefoot._tasks.result_files import score_dota
 
-    scores = score_dota(labels, results, images, count_difficult=count_difficult, terminal=Terminal())
+    scores = score_dota(
+        labels, results, images, count_difficult=count_difficult, heading=heading, terminal=Terminal()
+    )
     print_scores(scores, json=json)
 
 

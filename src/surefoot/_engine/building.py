@@ -25,7 +25,7 @@ from surefoot.models._pretrained import is_checkpoint_folder, misfit_error, misf
 from surefoot.models._spec import ModelSpec, build_model, is_built_in
 from surefoot.nn import SyncBatchNorm
 
-_OPTIONAL_LAYERS = "auxiliary_heads."
+_OPTIONAL_LAYERS = ("auxiliary_heads.", "heading.")
 _NORMS = (SyncBatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 

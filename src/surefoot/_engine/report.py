@@ -68,6 +68,7 @@ def write_report(
         curves=_curves(history, [f"val/{metric}" for metric in (scores._aliases if scores else ())]),
         scores=scores,
         scores_title=scores_title,
+        degrees=scores._degrees if scores else (),
         pictures=[(caption, _jpeg_uri(rgb)) for caption, rgb in pictures],
         picture_note=picture_note,
         legend=[(name, "#{:02x}{:02x}{:02x}".format(*colour)) for name, colour in legend],

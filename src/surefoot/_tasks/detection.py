@@ -25,6 +25,11 @@ class Detection(Task):
     box_width: int
     least_side: ClassVar[float | None] = None  # Thinner rotated boxes are dropped.
 
+    @property
+    def heading(self) -> bool:
+        """Whether the angles of boxes in images point to the objects' fronts."""
+        return False
+
     def losses(self, raw: object) -> dict[str, Tensor]:
         """The model's terms, with their sum or the user's function of them as "loss"."""
         terms = {"loss": raw} if isinstance(raw, Tensor) else raw

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from surefoot._files import atomic_path
+from surefoot.data._rotated.heading import fronts_of
 from surefoot.errors import InputError
 
 _GUTTER = 4
@@ -55,6 +56,7 @@ _Rectangle = tuple[float, float, float, float]
 
 _HUE_STEP = 0.381966  # The golden angle keeps any run of classes apart.
 _FRACTION_BITS = 4
+_LEAST_ARROWHEAD = 5
 _MOST_TAGS = 40
 _LEAST_SIDE_FOR_TEXT = 200
 _MOST_LEGEND_ROWS = 20
@@ -230,6 +232,7 @@ def draw_boxes(
     scores: np.ndarray | None = None,
     *,
     long_side: int | None = None,
+    heading: bool = False,
 ) -> np.ndarray:
     """A copy of the image, scaled to `long_side`, with `(N, 4, 2)` outlines, the first on top, and tags."""
     height, width = image.shape[:2]
@@ -241,5 +244,10 @@ def draw_boxes(
     polygons = polygons * (size[0] / width, size[1] / height)
     narrowest = np.linalg.norm(np.diff(polygons[:, :3], axis=1), axis=2).min(axis=1)
     thickness = int(np.clip(np.median(narrowest) / 12, 1, max(2, max(size) / 1000)))
-    draw_lines(canvas, list(polygons[:, None, [0, 1, 2, 3, 0]]), list(map(class_colour, labels)), thickness)
+    path = [0, 1, 2, 3, 0]
+    if heading:  # An arrowhead on the first edge.
+        angles, reach = fronts_of(polygons), np.maximum(narrowest / 2, _LEAST_ARROWHEAD)
+        tips = polygons[:, :2].mean(1) + reach[:, None] * np.column_stack([np.cos(angles), np.sin(angles)])
+        polygons, path = np.concatenate([polygons, tips[:, None]], 1), [*path, 4, 1]
+    draw_lines(canvas, list(polygons[:, None, path]), list(map(class_colour, labels)), thickness)
     return with_tags(canvas, polygons, labels, classes, scores)

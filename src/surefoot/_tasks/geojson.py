@@ -25,7 +25,11 @@ def is_own(path: Path) -> bool:
 
 
 def write_geojson(
-    path: Path, place: Georeference, polygons: np.ndarray, properties: Iterable[Mapping[str, Any]]
+    path: Path,
+    place: Georeference,
+    polygons: np.ndarray,
+    properties: Iterable[Mapping[str, Any]],
+    heading: bool = False,
 ) -> str | None:
     """Write `(N, 4, 2)` polygons in pixels, a feature a line. Returns what the user should be warned of."""
     import rasterio
@@ -42,7 +46,11 @@ def write_geojson(
             warning = f"has {lack}, so its GeoJSON is in its own map coordinates"
         file.write(f'{start}"features": [')
         for number, (shape, own) in enumerate(zip(shapes, properties, strict=True)):
-            feature = {"type": "Feature", "properties": own, "geometry": shape and _normalised(shape)}
+            feature = {
+                "type": "Feature",
+                "properties": own,
+                "geometry": shape and _normalised(shape, heading),
+            }
             file.write(f"{',' * bool(number)}\n{json.dumps(feature)}")
             lost += not feature["geometry"]
         file.write("\n]}\n")
@@ -81,15 +89,18 @@ def _in_degrees(shape: dict[str, Any], crs: Any) -> dict[str, Any] | None:
     return shape
 
 
-def _normalised(shape: dict[str, Any]) -> dict[str, Any] | None:
+def _normalised(shape: dict[str, Any], heading: bool) -> dict[str, Any] | None:
     is_one = shape["type"] == "Polygon"
     rings = [np.array(part[0]) for part in ([shape["coordinates"]] if is_one else shape["coordinates"])]
     if not all(np.isfinite(ring).all() for ring in rings):
         return None
-    parts = [[_counterclockwise(ring).round(_DECIMALS).tolist()] for ring in rings]
+    parts = [[_counterclockwise(ring, heading).round(_DECIMALS).tolist()] for ring in rings]
     return {"type": shape["type"], "coordinates": parts[0] if is_one else parts}
 
 
-def _counterclockwise(ring: np.ndarray) -> np.ndarray:
+def _counterclockwise(ring: np.ndarray, heading: bool) -> np.ndarray:
+    """With a heading, its first edge stays the first."""
     x, y = (ring - ring[0]).T
-    return ring if x[:-1] @ y[1:] >= x[1:] @ y[:-1] else ring[::-1]
+    if x[:-1] @ y[1:] >= x[1:] @ y[:-1]:
+        return ring
+    return np.vstack([ring[1:2], ring[:0:-1]]) if heading else ring[::-1]

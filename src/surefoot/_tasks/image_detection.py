@@ -157,7 +157,7 @@ class ImageDetection(ImageTask, Detection):
         results = []
         for loaded in batch:
             own = list(islice(tiles, len(loaded.tiling.windows)))
-            found = merge_tiles(own, loaded.tiling, self.settings.nms_threshold)
+            found = merge_tiles(own, loaded.tiling, self.settings.nms_threshold, self.heading)
             results.append(with_data(self.in_image(found, loaded.image.shape[:2]), loaded.missing))
         return results
 
@@ -210,16 +210,27 @@ class ImageDetection(ImageTask, Detection):
         panel = int(np.clip(max(image.shape), *_PANEL_SIDES))
         picture = side_by_side(
             draw_boxes(
-                self.bands.picture(image), truth[shown], sample.labels[shown], self.classes, long_side=panel
+                self.bands.picture(image),
+                truth[shown],
+                sample.labels[shown],
+                self.classes,
+                long_side=panel,
+                heading=self.heading,
             ),
             self.picture(image, self.predict(self._tiled(None, image, self.bands.missing(image))), panel),
         )
         return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
 
     def picture(self, image: np.ndarray, found: Detections, long_side: int) -> np.ndarray:
-        polygons, scores, labels = outlines_of(above(found, self.settings.draw_threshold))
+        polygons, scores, labels = outlines_of(above(found, self.settings.draw_threshold), self.heading)
         return draw_boxes(
-            self.bands.picture(image), polygons, labels, self.classes, scores, long_side=long_side
+            self.bands.picture(image),
+            polygons,
+            labels,
+            self.classes,
+            scores,
+            long_side=long_side,
+            heading=self.heading,
         )
 
     def gallery_key(self, split: str) -> tuple[str, Legend]:

@@ -25,6 +25,7 @@ from surefoot.data._io.pictures import MAX_PIXELS
 from surefoot.data._io.rasters import is_tiff
 from surefoot.data._io.video import VideoWriter, read_video
 from surefoot.data._report import first_few
+from surefoot.data._rotated.heading import front_first
 from surefoot.errors import InputError
 from surefoot.structures import Detections
 
@@ -268,15 +269,18 @@ class BoxWriter(ImageWriter):
         task, overview = self.task, Overview(image.shape[:2], _LONGEST_PICTURE)
         for part in large_rasters.parts_of(image.shape[:2], image.shape[2]):
             overview.add(*part, task.bands.picture(image[part]))
-        polygons, scores, labels = outlines_of(above(found, task.settings.draw_threshold))
-        return draw_boxes(overview.pixels, polygons * overview.zoom, labels, task.classes, scores)
+        polygons, scores, labels = outlines_of(above(found, task.settings.draw_threshold), task.heading)
+        return draw_boxes(
+            overview.pixels, polygons * overview.zoom, labels, task.classes, scores, heading=task.heading
+        )
 
     def _save(self, sample: Any, size: tuple[int, int], prediction: Detections) -> Saved:
-        (height, width), outlines, place = size, outlines_of(prediction), self.place_of(sample)
+        heading = self.task.heading
+        (height, width), outlines, place = size, outlines_of(prediction, heading), self.place_of(sample)
         path = self.cleared(f"detections/{sample.name}.geojson", geojson.is_own, bool(place))
         if place:
             properties = (one | {"image": sample.name} for one in self.task.objects(prediction))
-            if warning := geojson.write_geojson(path, place, outlines[0], properties):
+            if warning := geojson.write_geojson(path, place, outlines[0], properties, heading):
                 self._warnings[warning].append(str(sample.source))
         objects = self.task.objects(
             prediction, **self.columns(prediction.boxes.double().numpy(), outlines[0])
@@ -301,10 +305,7 @@ class BoxWriter(ImageWriter):
         return self.counted(one.labels for one in written)
 
 
-def outlines_of(found: Detections) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def outlines_of(found: Detections, heading: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """`(N, 4, 2)` polygons, scores and labels."""
-    return (
-        ops.box_corners(as_rotated(found.boxes.double())).numpy(),
-        found.scores.numpy(),
-        found.labels.numpy(),
-    )
+    corners = ops.box_corners(as_rotated(found.boxes.double())).numpy()
+    return front_first(corners) if heading else corners, found.scores.numpy(), found.labels.numpy()

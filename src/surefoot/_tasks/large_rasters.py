@@ -164,7 +164,7 @@ def detect(task: Any, image: Windows, progress: Progress) -> Detections:
             # What was read begins at a whole pixel of the raster, a little before the tile does.
             shift(tiles[-1].boxes, torch.tensor([x * factor - run[0], y * factor - top]))
             progress(len(tiles), len(lefts) * len(tops))
-    return task.in_image(merge_tiles(tiles, tiling, settings.nms_threshold), image.shape[:2])
+    return task.in_image(merge_tiles(tiles, tiling, settings.nms_threshold, task.heading), image.shape[:2])
 
 
 def with_data(found: Detections, missing: np.ndarray | None, left: int = 0, factor: float = 1) -> Detections:

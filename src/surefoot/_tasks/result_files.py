@@ -38,7 +38,13 @@ _TILE = re.compile(r".+__[0-9.]+__[0-9]+___[0-9]+")
 
 
 def score_dota(
-    labels: Path, results: Path, images: Path | None, *, count_difficult: bool | None, terminal: Terminal
+    labels: Path,
+    results: Path,
+    images: Path | None,
+    *,
+    count_difficult: bool | None,
+    terminal: Terminal,
+    heading: bool = False,
 ) -> Scores:
     """Every image with a label file is scored, or only those that the file `images` lists.
 
@@ -63,7 +69,7 @@ def score_dota(
     )
     order = np.argsort(owners, kind="stable")
     bounds = np.searchsorted(owners[order], np.arange(len(ground_truth) + 1))
-    metric, repeated, marked = DotaAP(classes), list[Finding](), Counter[bool]()
+    metric, repeated, marked = DotaAP(classes, heading=heading), list[Finding](), Counter[bool]()
     for number, truth in truths.items():
         own = order[bounds[number] : bounds[number + 1]]
         true_labels = np.array([numbers[class_key(name)] for name in truth.names], np.int64)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from surefoot import ops
 from surefoot._tasks.detection import select
+from surefoot.data._rotated.heading import turned_towards
 from surefoot.structures import Detections
 
 _SIDE_STEP = 64  # Every new shape costs cuDNN a search, so tiles come in few.
@@ -73,7 +74,9 @@ _EDGE_FRACTION = 1 / 8  # A box this near to an edge, as a fraction of the overl
 _LEAST_AGREEMENT = 0.5
 
 
-def merge_tiles(tiles: Sequence[Detections], tiling: Tiling, nms_threshold: float) -> Detections:
+def merge_tiles(
+    tiles: Sequence[Detections], tiling: Tiling, nms_threshold: float, heading: bool = False
+) -> Detections:
     """`tiles` are in the order of `tiling.windows`, each in its own coordinates."""
     if len(tiles) == 1:
         return tiles[0]
@@ -91,9 +94,22 @@ def merge_tiles(tiles: Sequence[Detections], tiling: Tiling, nms_threshold: floa
         )
         views = _views(windows)[owners]
         wholes = [_whole(select(found, rows), cut[rows], views[rows]) for rows in map(torch.tensor, groups)]
+        if heading:
+            wholes = [
+                _facing(one, select(found, torch.tensor(rows)))
+                for one, rows in zip(wholes, groups, strict=True)
+            ]
         found = _joined([select(found, ~grouped), *wholes])
     nms = ops.nms_upright if found.boxes.shape[1] == 4 else ops.nms_rotated
     return select(found, nms(found.boxes, found.scores, nms_threshold, groups=found.labels))
+
+
+def _facing(whole: Detections, parts: Detections) -> Detections:
+    """The way that its parts face, by their scores. One that no edge cuts decides alone."""
+    if (parts.boxes == whole.boxes).all(1).any():
+        return whole
+    angle = torch.polar(parts.scores, parts.boxes[:, 4]).sum().angle()
+    return whole._replace(boxes=torch.from_numpy(turned_towards(whole.boxes.numpy(), angle.numpy())))
 
 
 def _joined(parts: Sequence[Detections]) -> Detections:

@@ -135,6 +135,7 @@ def open_dataset(
     task: str | None = None,
     columns: Sequence[str] | None = None,
     missing_masks: str = "error",
+    heading: bool = False,
 ) -> Dataset:
     """Open and check the dataset at, just above or just below `path`.
 
@@ -146,6 +147,7 @@ def open_dataset(
         task: Which to read it for, if it suits several.
         columns: What each column holds, in clouds whose files do not say.
         missing_masks: With "background", an image that has no mask is taken to show nothing else.
+        heading: Each rotated box's `theta` points to the edge from its label's first corner to the second.
 
     Example:
         >>> for folder, pixels in [("images", "9 200"), ("masks", "0 1")]:
@@ -156,7 +158,7 @@ def open_dataset(
         >>> dataset.task, sample.image.shape, sample.mask.tolist()
         ('segmentation', (1, 2, 3), [[0, 1]])
     """
-    dataset = checked_with_columns(read_dataset(path, task, format, missing_masks), columns)
+    dataset = checked_with_columns(read_dataset(path, task, format, missing_masks), columns, heading=heading)
     assert dataset.report
     dataset.report.raise_for_errors()
     return dataset
@@ -204,11 +206,15 @@ def checked(dataset: Dataset, progress: Progress | None = None, **options: Any) 
 
 
 def checked_with_columns(
-    dataset: Dataset, columns: Sequence[str] | None, progress: Progress | None = None
+    dataset: Dataset, columns: Sequence[str] | None, progress: Progress | None = None, heading: bool = False
 ) -> Dataset:
     """`columns` are as the user gave them, perhaps in one text with commas."""
+    if heading and dataset.task != "rotated":
+        problem = f"is read for the {dataset.task} task, but only rotated boxes have a heading"
+        hint = "Leave heading out, or give the task rotated."
+        raise InputError(problem, source=dataset.root, argument="heading", hint=hint)
     if columns is None:
-        return checked(dataset, progress)
+        return checked(dataset, progress, **({"heading": True} if heading else {}))
     if dataset.task not in ("lidar", "points"):
         problem = f"is for the {dataset.task} task, whose images have no columns"
         raise InputError(problem, source=dataset.root, argument="columns", hint="Leave columns out.")

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
 from surefoot import ops
 from surefoot.data._io.columns import map_shift
+from surefoot.data._rotated.heading import front_first, fronts_of, wrapped
 from surefoot.errors import InputError
 from surefoot.metrics._metric import Metric, Scores, as_array
 from surefoot.metrics._quadrilaterals import best_overlaps
@@ -17,6 +18,7 @@ _DOTA_THRESHOLDS = tuple(percent / 100 for percent in range(50, 100, 5))
 # As the development kit has them: the fourth is just over 0.3, so a recall of exactly 0.3 does not reach it.
 _ELEVEN_RECALLS = np.arange(11) * 0.1
 _IN_3D, _IN_BEV = {"ap": 0.5, "ap25": 0.25, "ap70": 0.7}, {"ap_bev": 0.5}
+_RIGHT_HEADING = 45  # Degrees. Within them, a box faces the same one of its four sides.
 _FOOTPRINT = [0, 1, 3, 4, 6]
 _FALSE, _TRUE, _IGNORED = 0, 1, -1
 
@@ -27,12 +29,14 @@ class Matches(NamedTuple):
     Attributes:
         outcomes: `(thresholds, detections)`.
         true_labels: Of the objects that count.
+        heading_errors: In degrees, of the detections that are true at the first threshold, if asked for.
     """
 
     labels: np.ndarray
     scores: np.ndarray
     outcomes: np.ndarray
     true_labels: np.ndarray
+    heading_errors: np.ndarray = np.empty(0)
 
 
 class Curve(NamedTuple):
@@ -76,7 +80,9 @@ def class_curves(matches: Sequence[Matches], class_count: int) -> list[list[Curv
     """For each class, a curve for each threshold, or None if the class has no object that counts."""
     if not matches:
         return [None] * class_count
-    labels, scores, outcomes, true_labels = (np.concatenate(part, -1) for part in zip(*matches, strict=True))
+    labels, scores, outcomes, true_labels, _ = (
+        np.concatenate(part, -1) for part in zip(*matches, strict=True)
+    )
     order = np.lexsort((-scores, labels))
     bounds = np.searchsorted(labels[order], np.arange(class_count + 1))
     return [
@@ -121,12 +127,19 @@ def _difficult(sample: Any, count: int) -> np.ndarray:
     return np.zeros(count, bool) if marks is None else as_array(marks).astype(bool)
 
 
-def _corners(boxes: np.ndarray) -> np.ndarray:
-    return ops.box_corners(torch.tensor(boxes, dtype=torch.float64)).numpy()
+def _corners(boxes: np.ndarray, heading: bool) -> np.ndarray:
+    corners = ops.box_corners(torch.tensor(boxes, dtype=torch.float64)).numpy()
+    return front_first(corners) if heading else corners
+
+
+def _heading_scores(errors: np.ndarray) -> dict[str, float]:
+    right, mean = (100 * (errors < _RIGHT_HEADING).mean(), errors.mean()) if len(errors) else (np.nan, np.nan)
+    return {"heading_accuracy": float(right), "heading_error": float(mean)}
 
 
 class DotaScores(Scores):
     _aliases = ("map_all_point", "ap_all_point")
+    _degrees = ("heading_error",)
 
 
 class DotaAP(_AveragePrecision):
@@ -137,6 +150,8 @@ class DotaAP(_AveragePrecision):
 
     Args:
         classes: Their names, or how many there are.
+        heading: Angles point to the objects' fronts. Of the detections that are true at IoU 0.5, it adds
+            "heading_accuracy", the percentage within 45 degrees, and the mean "heading_error" in degrees.
 
     Example:
         >>> boxes = torch.tensor([[20.0, 20, 30, 10, 0.5], [70, 40, 16, 40, -0.3]])
@@ -153,14 +168,37 @@ class DotaAP(_AveragePrecision):
     }
     _scores_type = DotaScores
 
+    def __init__(self, classes: Sequence[str] | int, *, heading: bool = False) -> None:
+        super().__init__(classes)
+        self._heading = heading
+
+    def merge(self, other: Self) -> Self:
+        """Add the samples of `other`, after this one's. Returns this metric."""
+        if getattr(other, "_heading", self._heading) != self._heading:
+            raise InputError("can merge only a metric with the same `heading`", source=self._name)
+        return super().merge(other)
+
+    def compute(self) -> Scores:
+        """A class with no object that counts has None for its scores, and is left out of the means."""
+        scores = super().compute()
+        if self._heading:
+            errors = np.concatenate([one.heading_errors for one in self._records])
+            labels = np.concatenate([one.labels[one.outcomes[0] == _TRUE] for one in self._records])
+            scores.summary.update(_heading_scores(errors))
+            for label, name in enumerate(self.classes):
+                scores.per_class[name].update(_heading_scores(errors[labels == label]))
+        return scores
+
     def update(self, prediction: Any, sample: Any) -> None:
         """Add one image's `Detections`, with boxes `(N, 5)`. The `Sample`'s difficult boxes do not count."""
         boxes, scores, labels = self._detections(prediction, 5)
         true_boxes, true_labels = self._boxes("sample", sample, 5)
         # The labels of a dataset's own samples are quadrilaterals, which its boxes only enclose.
-        polygons = sample.polygons if hasattr(sample, "polygons") else _corners(true_boxes)
+        polygons = sample.polygons if hasattr(sample, "polygons") else _corners(true_boxes, self._heading)
+        if self._heading and hasattr(sample, "_facing"):
+            polygons = sample._facing(True).polygons
         difficult = _difficult(sample, len(true_labels))
-        self._add_polygons(_corners(boxes), scores, labels, polygons, true_labels, difficult)
+        self._add_polygons(_corners(boxes, self._heading), scores, labels, polygons, true_labels, difficult)
 
     def _add_polygons(
         self,
@@ -172,7 +210,12 @@ class DotaAP(_AveragePrecision):
         difficult: np.ndarray,
     ) -> None:
         best = best_overlaps(polygons, labels, true_polygons, true_labels)
-        self._records.append(match_best(labels, scores, *best, true_labels, difficult, _DOTA_THRESHOLDS))
+        matches = match_best(labels, scores, *best, true_labels, difficult, _DOTA_THRESHOLDS)
+        if self._heading:
+            true = matches.outcomes[0] == _TRUE
+            turns = fronts_of(polygons[true]) - fronts_of(true_polygons[best[1][true]])
+            matches = matches._replace(heading_errors=np.degrees(np.abs(wrapped(turns))))
+        self._records.append(matches)
 
     def _class_scores(self, curves: list[Curve]) -> dict[str, float]:
         areas = [100 * curve.area() for curve in curves]

@@ -30,6 +30,7 @@ class Scores(Mapping[str, Any]):
     summary: dict[str, float]
     per_class: dict[str, dict[str, float | None]]
     _aliases: ClassVar[tuple[str, ...]] = ()  # Second names of metrics, which tables leave out.
+    _degrees: ClassVar[tuple[str, ...]] = ()  # Metrics that are angles, and not in percent.
 
     @property
     def headline(self) -> tuple[str, float]:

@@ -7,6 +7,7 @@ in its layers, and only detections that withstand the noise are held against the
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class _Noise(TorchFunctionMode):
 
 class DetectorTrial(Trial):
     def __init__(self, task: Any, file: onnx.ModelProto, **settings: Any) -> None:
-        self._rng = np.random.default_rng(0)
+        self._rng, self._found_in = np.random.default_rng(0), partial(_found_in, heading=task.heading)
         model, lowered = deepcopy(task.model), deepcopy(file)
         for constant in lowered.graph.initializer:
             if constant.name == PREFIX + THRESHOLD:
@@ -91,7 +92,7 @@ class DetectorTrial(Trial):
         """Returns how many detections were compared."""
         expected = self.predict(sample, what)
         found = Detections(*map(torch.from_numpy, self.run(sample, what)))
-        missing, extra = ~_found_in(expected, found), (~_found_in(found, expected)).sum()
+        missing, extra = ~self._found_in(expected, found), (~self._found_in(found, expected)).sum()
         settled, most_extra = np.ones_like(missing), 0
         for _ in range(_NOISY_RUNS):
             excused = _FRACTION_EXCUSED * settled.sum()
@@ -99,8 +100,8 @@ class DetectorTrial(Trial):
                 return int((settled & ~missing).sum())
             with _Noise(self._rng):
                 other = self.predict(self._dithered(sample) if is_resized else sample, what)
-            settled &= _found_in(expected, other)
-            most_extra = max(most_extra, (~_found_in(other, expected)).sum(), (~settled).sum())
+            settled &= self._found_in(expected, other)
+            most_extra = max(most_extra, (~self._found_in(other, expected)).sum(), (~settled).sum())
         lacks = f"lacks {missing.sum()} of the model's {len(missing)} boxes"
         raise self.disagreement(f"it {lacks} in {what}, and has {extra} others")
 
@@ -113,9 +114,9 @@ class DetectorTrial(Trial):
         )
 
 
-def _found_in(ours: Detections, theirs: Detections) -> np.ndarray:
+def _found_in(ours: Detections, theirs: Detections, heading: bool = False) -> np.ndarray:
     """Which of `ours` has a like in `theirs`."""
-    (places, sides), (others, _) = _places(ours.boxes), _places(theirs.boxes)
+    (places, sides), (others, _) = _places(ours.boxes, heading), _places(theirs.boxes, heading)
     nearby = KDTree(others).query_ball_point(places, _TOLERANCE * sides + 1e-4, p=np.inf)
     labels, scores = theirs.labels.numpy(), theirs.scores.numpy()
     alike = (
@@ -125,7 +126,7 @@ def _found_in(ours: Detections, theirs: Detections) -> np.ndarray:
     return np.fromiter(alike, bool)
 
 
-def _places(boxes: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _places(boxes: Tensor, heading: bool) -> tuple[np.ndarray, np.ndarray]:
     """Lengths that change little when a box does, however its angle wraps; and each box's longest side."""
     values = np.nan_to_num(boxes.numpy()).astype(np.float64)
     if values.shape[1] == 4:
@@ -133,7 +134,7 @@ def _places(boxes: Tensor) -> tuple[np.ndarray, np.ndarray]:
     axes = values.shape[1] // 2
     centre, sides, angle = np.split(values, [axes, 2 * axes], axis=1)
     longest = np.abs(sides).max(1, keepdims=True)
-    if axes == 2:  # A rectangle has no heading, and a square no angle.
+    if axes == 2 and not heading:  # A plain rectangle has no front, and a square no angle.
         sides, reach, angle = sides.sum(1, keepdims=True), sides[:, :1] - sides[:, 1:], 2 * angle
     else:
         reach = longest

@@ -42,6 +42,7 @@ _FACTOR, _DIVISORS, _LEAST = (PREFIX + name for name in ("factor", "divisors", "
 def facts(task: Any) -> dict[str, Any]:
     names = ("score_threshold", "nms_threshold", "long_side", "resize", "tile", "point_range")
     own = {name: getattr(task.settings, name) for name in names if hasattr(task.settings, name)}
+    own |= {"heading": True} if task.heading else {}
     return own | (pixels.band_facts(task) if isinstance(task, ImageDetection) else scans.facts(task))
 
 

@@ -39,6 +39,7 @@ from surefoot.data._rotated.dataset import (
     unusable,
 )
 from surefoot.data._rotated.doubts import lost_angles
+from surefoot.data._rotated.fronts import with_heading
 from surefoot.data._rotated.label_files import DOTA_CLASSES, Annotations, LabelFiles, difficult_rule
 from surefoot.data._samples import Given, image_facts, is_fixed, resolved
 from surefoot.data._shapes.listing import Entry
@@ -94,9 +95,11 @@ class BoxReport(DatasetReport):
         return count_columns(self.class_objects)
 
 
-def check(dataset: Dataset, progress: Progress | None = None, *, only: str | None = None) -> BoxDataset:
+def check(
+    dataset: Dataset, progress: Progress | None = None, *, only: str | None = None, heading: bool = False
+) -> BoxDataset:
     doubts = lost_angles if isinstance(dataset, LabelFiles) else lambda _: ()
-    return check_boxes(dataset, progress, only, RotatedDataset, BoxReport, doubts)
+    return with_heading(check_boxes(dataset, progress, only, RotatedDataset, BoxReport, doubts), heading)
 
 
 def check_boxes(
@@ -190,6 +193,7 @@ def _entry_of(run: Check, contents: dict[str, list[Content]], width: int, given:
     found = Annotations(sample.name)
     for row, corners in enumerate(corners_of(boxes).reshape(-1, 8).tolist()):
         found.add(f"box {row}", classes[labels[row]], corners, *(column[row] for column in columns))
+    found.fronts = dict(enumerate(corners_of(boxes, heading=True))) if width == 5 else {}
     image = resolved(sample._image, as_pixels)
     contents.setdefault(given.split, []).append(image_content(sample.name, image))
     if is_fixed(given.items) and isinstance(image, Path):
@@ -259,15 +263,33 @@ class _Assembler:
         objects = Objects(polygons, labels, difficult, iscrowd, np.array(found.area, np.float64))
         sample = self._kind._of(entry.name, entry.image, facts.size, objects.select(kept))
         self.marked[sample] = int((marked | iscrowd)[kept].sum())
+        if found.fronts and self._kind._box_width == 5:
+            _note_fronts(sample, found, polygons, kept)
         return sample
 
     def _note(
         self, severity: Severity, found: Annotations, which: np.ndarray, fault: str, hint: str | None = None
     ) -> None:
-        problems = object_problems(
-            which, lambda row: f"{found.places[row]}: the {found.names[row]!r} box {fault}"
-        )
-        self.findings += [Finding(severity, found.path, problem, hint) for problem in problems]
+        self.findings += [Finding(severity, found.path, one, hint) for one in _problems(found, which, fault)]
+
+
+def _problems(found: Annotations, which: np.ndarray, fault: str) -> list[str]:
+    return object_problems(which, lambda row: f"{found.places[row]}: the {found.names[row]!r} box {fault}")
+
+
+def _note_fronts(sample: BoxSample, found: Annotations, polygons: np.ndarray, kept: np.ndarray) -> None:
+    """For a heading, which may be asked of the dataset after its check."""
+    polygons, lacking = polygons.copy(), np.zeros_like(kept)
+    for row, corners in found.fronts.items():
+        if corners is None:
+            lacking[row] = True
+        else:
+            polygons[row] = corners
+    problems = _problems(
+        found, lacking & kept, "is not labelled by four corners or an angle, so it has no front"
+    )
+    sample._front_first = untangle(polygons[kept])[0]
+    sample._frontless = [Finding("error", found.path, problem) for problem in problems]
 
 
 def _misfits(entry: Entry, facts: ImageFacts) -> Iterator[Finding]:

@@ -12,7 +12,14 @@ import numpy as np
 from surefoot.data._check import object_problems
 from surefoot.data._report import Finding
 from surefoot.data._rotated.doubts import mirrored_angles
-from surefoot.data._shapes import Drawing, Shape, box_corners, is_axis_aligned, is_quadrilateral
+from surefoot.data._shapes import (
+    Drawing,
+    Shape,
+    as_four_corners,
+    box_corners,
+    is_axis_aligned,
+    is_quadrilateral,
+)
 from surefoot.data._shapes.coco import BOX_FORM, has_five_numbers, stated_box
 from surefoot.data._shapes.listing import LabelledImages
 from surefoot.errors import InputError
@@ -100,11 +107,16 @@ def _settled(shapes: list[Shape], path: Path | str) -> tuple[list[Shape], list[F
         return f"{shapes[row].place}: its bbox and its segmentation disagree, and the {used} is used"
 
     findings += [Finding("warning", path, problem, BOX_FORM) for problem in object_problems(apart, describe)]
+
+    def as_box(shape: Shape) -> Shape:
+        """Beside real outlines, an angle has often been brought into half a turn, and has lost the front."""
+        has_outline = outlined and shape.kind == "polygon" and len(shape.parts) == 1
+        outline = as_four_corners(shape.parts[0]) if has_outline and _misfit(shape, best) <= 1 else None
+        corners = box_corners(*best.box(shape.record["bbox"]))
+        return shape._replace(kind="rotated", parts=(corners,), outline=outline)
+
     return [
-        shape
-        if exact
-        else shape._replace(kind="rotated", parts=(box_corners(*best.box(shape.record["bbox"])),))
-        for shape, exact in zip(shapes, is_exact, strict=True)
+        shape if exact else as_box(shape) for shape, exact in zip(shapes, is_exact, strict=True)
     ], findings
 
 

@@ -14,6 +14,7 @@ from surefoot.data._classes import MAX_CLASSES
 from surefoot.data._dataset import Dataset, ImageSample, Sample, as_pixels
 from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.text import MAX_COORDINATE
+from surefoot.data._report import Finding
 from surefoot.data._rotated.heading import front_first, fronts_of, turned_towards
 from surefoot.data._samples import (
     as_sample,
@@ -25,6 +26,7 @@ from surefoot.data._samples import (
     resolved,
     unexpected,
 )
+from surefoot.data._shapes import as_four_corners
 from surefoot.errors import InputError
 
 NEEDS = ("image", "boxes", "labels")
@@ -66,6 +68,8 @@ class BoxSample(ImageSample):
 
     _box_width: ClassVar[int] = 5
     _cache: ArrayCache | None = None
+    _front_first: np.ndarray | None = None  # Polygons that mark the fronts, if `polygons` do not.
+    _frontless: Sequence[Finding] = ()  # Errors, if fronts are needed.
 
     def __init__(
         self, name: str, image: Any, size: tuple[int, int], polygons: np.ndarray, labels: Any, difficult: Any
@@ -80,6 +84,13 @@ class BoxSample(ImageSample):
     def _learnt(self) -> "BoxSample":
         """With only the objects that are trained on."""
         return self
+
+    def _facing(self, heading: bool) -> Self:
+        """A copy whose boxes have a heading, or have none."""
+        polygons = self._front_first if heading and self._front_first is not None else self.polygons
+        sample = self._with(_heading=heading, polygons=polygons)
+        vars(sample).pop("boxes", None)
+        return sample
 
     @cached_property
     def boxes(self) -> np.ndarray:
@@ -236,8 +247,8 @@ def extents_of(polygons: np.ndarray) -> np.ndarray:
 
 def four_corners(points: np.ndarray) -> np.ndarray:
     """A quadrilateral as it is, closed or not. Of other `(K, 2)` points, the least rectangle around them."""
-    if len(points) == 4 or (len(points) == 5 and (points[0] == points[4]).all()):
-        return points[:4].astype(np.float64)
+    if (corners := as_four_corners(points)) is not None:
+        return corners.astype(np.float64)
     offsets = points - points[0]  # OpenCV has only float32, so it gives only the angle.
     angle = math.radians(cv2.minAreaRect(offsets.astype(np.float32))[2])
     axes = np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]]).round(15)

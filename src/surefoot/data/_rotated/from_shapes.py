@@ -8,13 +8,14 @@ import numpy as np
 from surefoot.data._classes import class_key
 from surefoot.data._report import first_few
 from surefoot.data._rotated.label_files import Annotations, LabelFiles
-from surefoot.data._shapes import Drawing, Kind, Shape, box_corners
+from surefoot.data._shapes import Drawing, Kind, Shape, as_four_corners, box_corners
 from surefoot.data._shapes.listing import LabelledImages, has_masks
 from surefoot.data._shapes.pixels import outline_of_mask
 from surefoot.errors import InputError
 
 _NOT_CLASSES = ("__ignore__", "_background_")  # which head LabelMe's lists
 _WITH_AREA = ("polygon", "rotated", "rectangle", "rle", "mask", "circle")
+_WITHOUT_CORNERS = ("rle", "mask", "circle")
 _DRAW_ROTATED = "Choose a model of the detection task, or label the objects as rotated boxes or polygons."
 
 
@@ -76,6 +77,8 @@ def _boxes_of(drawing: Drawing) -> Annotations:
             area = first.record.get("area", -1)
             area = area if isinstance(area, int | float) and 0 < area < 1e15 else -1
             found.add(first.place, first.name, points.ravel().tolist(), first.difficult, is_crowd, area)
+            if first.kind in _WITHOUT_CORNERS or as_four_corners(points) is None or first.outline is not None:
+                found.fronts[len(found.names) - 1] = first.outline
         except InputError as error:
             found.fail(error, first.place)
     return found

@@ -44,6 +44,7 @@ class Annotations(LabelFile):
         corners: The x and y of any number of vertices, in turn.
         counts_difficult: Whether objects that are marked difficult are scored all the same.
         area: In pixels, or negative if the file gives none.
+        fronts: By row, where `corners` do not start at the front: four that do, or None if none is marked.
     """
 
     counts_difficult: bool = False
@@ -53,6 +54,7 @@ class Annotations(LabelFile):
     difficult: list[bool] = field(default_factory=list)
     iscrowd: list[bool] = field(default_factory=list)
     area: list[float] = field(default_factory=list)
+    fronts: dict[int, np.ndarray | None] = field(default_factory=dict)
 
     def add(
         self,

@@ -27,6 +27,7 @@ class Shape(NamedTuple):
         kind: "polygon", "rotated", "rectangle" (axis-aligned), "rle", or another of LabelMe's shape types.
         parts: `(K, 2)` float64 vertices. A box has its four corners, and "rle" has no part.
         record: Its JSON object, or what else its reader has noted.
+        outline: The four corners that the file also gives, if `parts` come from an angle.
     """
 
     place: str
@@ -35,6 +36,7 @@ class Shape(NamedTuple):
     parts: tuple[np.ndarray, ...]
     difficult: bool = False
     record: Mapping[str, Any] = {}
+    outline: np.ndarray | None = None
 
 
 @dataclass
@@ -86,6 +88,11 @@ def is_quadrilateral(points: np.ndarray) -> bool:
     """Vertices that repeat, or lie on an edge, do not count."""
     curve = (points - points[0]).astype(np.float32)
     return len(points) == 4 or len(cv2.approxPolyDP(curve, _STRAIGHT * cv2.arcLength(curve, True), True)) == 4
+
+
+def as_four_corners(points: np.ndarray) -> np.ndarray | None:
+    """If there are four, or a fifth that closes them."""
+    return points[:4] if len(points) == 4 or (len(points) == 5 and (points[0] == points[4]).all()) else None
 
 
 def is_axis_aligned(points: np.ndarray) -> bool:

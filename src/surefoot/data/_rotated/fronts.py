@@ -1,0 +1,93 @@
+"""Taking a checked dataset's first corners as the objects' fronts, and the signs that they are not."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import cv2
+import numpy as np
+
+from surefoot.data._report import Finding, first_few
+from surefoot.data._rotated.dataset import BoxDataset, BoxSample
+from surefoot.data._rotated.heading import fronts_of
+from surefoot.errors import InputError
+
+RULE = "The front is the edge from the first corner to the second: with an angle, the side on top at 0."
+_RELABEL = f"{RULE} Label them so, or leave heading out."
+_FEWEST_JUDGED, _FEWEST_PATCHES = 30, 50  # Of a class.
+_HALF_TURN, _NEARLY_ALL = math.radians(190), 0.95
+_ELONGATED, _MOSTLY = 1.5, 0.8
+_IMAGES_JUDGED, _BOXES_AN_IMAGE, _MOST_PIXELS = 100, 100, 2**26
+_PATCH, _BEYOND_CHANCE = 16, 3
+
+_SORTED = "nearly all fronts lie within half a turn, as if the corners always start at the top left"
+_MIXED = "the first corners look arbitrary: some fronts are a short side and some a long one"
+_UNLIKE = "the first corners look arbitrary: the fronts look no more alike than a front and a back"
+_LONG = "the front is a long side, which a mirror may turn into the back, so flip is off by default"
+_IF_LONG = f"{RULE} If that edge is really the front, as of a wide aircraft, set flip=true."
+
+
+def with_heading(dataset: BoxDataset, heading: bool) -> BoxDataset:
+    if dataset._heading == heading:
+        return dataset
+    turned = dataset._mapped(lambda sample: sample._facing(heading))
+    turned._heading = heading
+    if heading:
+        findings = [replace(one, hint=_RELABEL) for sample in turned._samples() for one in sample._frontless]
+        doubts = {} if findings else _doubts(turned)
+        for doubt, names in doubts.items():
+            hint = _IF_LONG if doubt == _LONG else _RELABEL
+            findings.append(Finding("warning", dataset._source, f"for {first_few(names)}, {doubt}", hint))
+        turned.report = replace(dataset.report, findings=(*dataset.report.findings, *findings))
+        turned.defaults = {**dataset.defaults, **({"flip": False} if _LONG in doubts else {})}
+    return turned
+
+
+def _doubts(dataset: BoxDataset) -> dict[str, list[str]]:
+    """With the classes that each is about: DOTA itself marks the front of only some."""
+    samples = [sample for sample in dataset._samples() if len(sample.labels)]
+    polygons = np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in samples)])
+    labels = np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in samples)])
+    looks, doubts = _looks(samples), defaultdict(list)
+    for label in np.flatnonzero(np.bincount(labels) >= _FEWEST_JUDGED):
+        for doubt in _doubts_of(polygons[labels == label], looks[label]):
+            doubts[doubt].append(dataset.classes[label])
+    return doubts
+
+
+def _doubts_of(polygons: np.ndarray, looks: list[np.ndarray]) -> Iterator[str]:
+    angles = np.sort(fronts_of(polygons))
+    within = np.searchsorted(np.r_[angles, angles + math.tau], angles + _HALF_TURN) - np.arange(len(angles))
+    front, side = np.linalg.norm(np.diff(polygons[:, :3], axis=1), axis=2).T
+    wide, narrow = (front > _ELONGATED * side).sum(), (side > _ELONGATED * front).sum()
+    is_elongated = wide + narrow >= max(_FEWEST_JUDGED, len(polygons) / 2)
+    if within.max() >= _NEARLY_ALL * len(angles):
+        yield _SORTED
+    elif is_elongated and max(wide, narrow) < _MOSTLY * (wide + narrow):
+        yield _MIXED
+    # Unit vectors of random signs sum to a squared length of about their number.
+    elif len(looks) >= _FEWEST_PATCHES and np.square(sum(looks)).sum() < _BEYOND_CHANCE * len(looks):
+        yield _UNLIKE
+    if is_elongated and wide >= _MOSTLY * (wide + narrow):
+        yield _LONG
+
+
+def _looks(samples: list[BoxSample]) -> dict[int, list[np.ndarray]]:
+    """By class, how some objects differ from themselves turned about, as unit vectors."""
+    looks, pixels = defaultdict(list), 0
+    square = np.array([[0, 0], [_PATCH, 0], [0, _PATCH]], np.float32) - 0.5
+    for sample in samples[:: len(samples) // _IMAGES_JUDGED + 1]:
+        if pixels + math.prod(sample.size) > _MOST_PIXELS:
+            continue
+        pixels += math.prod(sample.size)
+        with suppress(InputError):  # which the check reports
+            grey = np.nan_to_num(np.atleast_3d(sample.image)[..., :3].mean(2, dtype=np.float32), posinf=0)
+            for polygon, label in zip(sample.polygons[:_BOXES_AN_IMAGE], sample.labels, strict=False):
+                move = cv2.getAffineTransform(polygon[[0, 1, 3]].astype(np.float32) - 0.5, square)
+                patch = cv2.warpAffine(grey, move, (_PATCH, _PATCH), borderMode=cv2.BORDER_REPLICATE)
+                change = (patch - patch[::-1, ::-1]).astype(np.float64)
+                if length := np.linalg.norm(change):
+                    looks[label].append(change / length)
+    return looks
