@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from surefoot.metrics import Scores
 
 _SPELLINGS = {"miou": "mIoU", "iou": "IoU", "map": "mAP", "ap": "AP", "dice": "Dice", "lr": "Learning rate"}
-_SPELLINGS |= {word: word.upper() for word in ("2d", "3d", "bev")}
+_SPELLINGS |= {word: word.upper() for word in ("2d", "3d", "bev", "nds")}
 _MOST_WIDE_TITLES = 4  # More are stacked, to fit 80 columns.
 _TITLES = {"ap50_95": "AP50:95", "heading_error": "Heading error (deg)"}
 

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from surefoot._engine.graphs import bucket
-from surefoot._engine.loader import Batch, Draw, TrainingData, padded
+from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.transfers import staging
@@ -20,9 +20,11 @@ from surefoot._engine.user_code import Source
 from surefoot._stored import Header
 from surefoot._tasks.detection import Detection, above, select
 from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
+from surefoot._tasks.scan_batches import LidarData
 from surefoot._tasks.scan_flips import Flips, as_batch
 from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
 from surefoot._tasks.scan_results import ScanWriter
+from surefoot._tasks.scan_scores import scan_metric
 from surefoot.data._cloud_checks import noted
 from surefoot.data._io.columns import column_names
 from surefoot.data._lidar.dataset import (
@@ -34,18 +36,15 @@ from surefoot.data._lidar.dataset import (
     have_velocities,
     outside_view,
 )
-from surefoot.data._lidar.geometry import with_width, within
-from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, Origin, is_far, shifted
+from surefoot.data._lidar.geometry import within
+from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, SWEEPS, Origin, is_far, shifted
 from surefoot.data._report import first_few
-from surefoot.data.transforms._points import Augmentation, ObjectDatabase, training_scene
+from surefoot.data.transforms._points import Augmentation, ObjectDatabase
 from surefoot.errors import InputError
-from surefoot.metrics import Box3DAP, KittiAP, Metric
-from surefoot.metrics._kitti import objects_counted, warn_of_few_objects, why_unseen
+from surefoot.metrics import Metric
 from surefoot.models._spec import ModelSpec
 from surefoot.structures import Detections
 
-_POINT_ROWS, _BOX_ROWS = 1024, 16  # Padded lengths are multiples of these.
-_MOST_BOX_ROWS_UNNEEDED = 256
 _MARGIN = 0.05
 _NEAR_THE_MIDDLE = (0.75, 0.25, 1)  # In sides of the range. A sensor may face along x, from high above.
 _LEAST_FRACTION_IN_RANGE = 0.9
@@ -78,11 +77,13 @@ class LidarSettings(Settings):
     point_range: tuple[float, float, float, float, float, float] | None = setting(None, fitted=True)
     columns: tuple[str, ...] | None = setting(None, inference=True, fitted=True)
     features: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
+    sweeps: int = setting(SWEEPS, min=1, max=1000, inference=True)
     fov_only: Switch = setting("auto", inference=True, fitted=True)
     origin: Literal["auto", "centre"] | tuple[float, float, float] = setting(
         "auto", inference=True, fitted=True
     )
 
+    class_balanced_sampling: bool = False
     ground_truth_sampling: tuple[int, ...] = setting((15,), min=0, max=1000)
     flip: bool = True
     vertical_flip: bool = False
@@ -94,7 +95,7 @@ class LidarSettings(Settings):
     candidates: int = setting(2000, min=1, inference=True)
     max_detections: int = setting(300, min=1, inference=True)
     tta_flip: bool = setting(False, inference=True)
-    metric: Literal["auto", "kitti", "iou"] = setting("auto", inference=True)
+    metric: Literal["auto", "kitti", "nuscenes", "iou"] = setting("auto", inference=True)
     draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
 
     @property
@@ -108,49 +109,6 @@ class LidarSettings(Settings):
         if (bounds := self.point_range) and not all(bounds[axis] < bounds[axis + 3] for axis in range(3)):
             hint = "Give the least x, y and z, then the greatest: [0,-39.68,-3,69.12,39.68,1]."
             raise InputError(f"point_range is {bounds}, which is empty", argument="point_range", hint=hint)
-
-
-class LidarData(TrainingData):
-    """Nearly every batch has the same shape: room for a large frame, and for all that may be sampled in."""
-
-    def __init__(
-        self,
-        source: Source,
-        inputs: ScanInputs,
-        how: Augmentation,
-        database: ObjectDatabase | None,
-        box_width: int,
-    ) -> None:
-        self._inputs, self._box_width = inputs, box_width
-        self._source, self._how, self._database, report = source, how, database, source.dataset.report
-        points, boxes = float(min(report.most_points, 2 * report.median_points)), report.most_objects
-        if database:
-            for label, choices in database.choices.items():
-                count = min(how.paste[label], len(choices))
-                points, boxes = points + count * np.diff(database.starts)[choices].mean(), boxes + count
-        self._point_rows = max(math.ceil(points / _POINT_ROWS), 1) * _POINT_ROWS
-        self._box_rows = max(math.ceil(min(boxes, _MOST_BOX_ROWS_UNNEEDED) / _BOX_ROWS), 1) * _BOX_ROWS
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-    def name(self, index: int) -> str:
-        return self._source.name(index)
-
-    def batch(self, draws: Sequence[Draw]) -> Batch:
-        """Points `(N, P, C)`, padded with NaN; boxes `(N, G, 7 or 9)`; labels `(N, G)`, padded with -1."""
-        points, boxes, labels = zip(*(self._transform(*draw) for draw in draws), strict=True)
-        return {
-            "points": padded([*map(self._inputs.scaled, points)], self._point_rows, math.nan),
-            "boxes": padded([with_width(own, self._box_width) for own in boxes], self._box_rows, 0),
-            "labels": padded(labels, self._box_rows, -1),
-        }
-
-    def _transform(self, index: int, rng: np.random.Generator) -> Any:
-        frame = self._source.samples[index].about(self._inputs.origin)
-        if self._source.transform:
-            frame = self._source.transformed(frame, rng, frame.name)
-        return training_scene(frame, rng, self._how, self._database)
 
 
 class LidarDetection(Detection):
@@ -169,7 +127,7 @@ class LidarDetection(Detection):
 
     @classmethod
     def check_options(cls, spec: ModelSpec, settings: Any) -> dict[str, Any]:
-        return {"columns": settings.columns, "fov_only": settings.fov_only}
+        return {"columns": settings.columns, "fov_only": settings.fov_only, "sweeps": settings.sweeps}
 
     @classmethod
     def inherited(cls, settings: Any, start: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
@@ -193,6 +151,8 @@ class LidarDetection(Detection):
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
         settings, dataset, frames = _with_origin(settings), source.dataset, source.samples
         boxes, labels = _learnable(frames, settings.origin)
+        if (by_class := dataset._sampling_counts) and settings.ground_truth_sampling == (*by_class.values(),):
+            settings = replace(settings, ground_truth_sampling=tuple(map(by_class.get, dataset.classes)))
         if (counts := len(settings.ground_truth_sampling)) not in (1, len(dataset.classes)):
             hint = f"Give one for all classes, or one for each of {first_few(dataset.classes)}."
             name = "ground_truth_sampling"
@@ -264,7 +224,7 @@ class LidarDetection(Detection):
             pivot_of(bounds),
             settings.vertical_flip,
         )
-        return LidarData(source, self.inputs, how, database, self.box_width)
+        return LidarData(source, self.inputs, how, database, self.box_width, settings.class_balanced_sampling)
 
     def _check_coverage(self, source: Source) -> None:
         origin, bounds, warn = self.settings.origin, self.settings.point_range, self.terminal.warn
@@ -290,6 +250,8 @@ class LidarDetection(Detection):
         bounds = self.settings.point_range
         spans = ", ".join(f"{'xyz'[axis]} {bounds[axis]:g} to {bounds[axis + 3]:g}" for axis in range(3))
         facts, features = {"Range": f"{spans} m{self._about()}"}, self.inputs.reading.features
+        if self.settings.class_balanced_sampling:
+            facts["Epoch"] = f"{len(data):,} frames, repeated to balance the classes"
         if self._unused or features != (INTENSITY,):
             unused = f"; not used, unless features= names them: {first_few(self._unused, 20)}"
             facts["Inputs"] = ", ".join(["x", "y", "z", *features]) + unused * bool(self._unused)
@@ -360,28 +322,12 @@ class LidarDetection(Detection):
         return None
 
     def metric(self, dataset: Any, split: str) -> Metric:
-        """By KITTI's rules where they apply, and else by 3D IoU."""
-        frames, asked, warn = dataset.split(split), self.settings.metric, self.terminal.warn
+        frames = dataset.split(split)
         self.warn_of_intensity(dataset.report.max_intensity)
-        outside, is_cropped = outside_view(frames), any(frame.is_cropped for frame in frames)
         if isinstance(self.description, Header):  # Training has shown the check's warnings.
-            self._warn_of_misreading(frames, outside if is_cropped else None)
-        labels = [frame.scored_objects for frame in frames if frame.objects is not None]
-        if asked == "kitti" and not labels:
-            hint = "Its difficulties need KITTI's labels and calibration. Use metric=iou."
-            raise InputError("cannot be scored with metric=kitti", source=dataset.root, hint=hint)
-        if asked == "iou" or not labels:
-            return Box3DAP(self.classes, device=self.device)
-        if asked == "auto" and outside and not is_cropped:
-            warn("KITTI's AP is for what the camera sees, so scoring is by 3D IoU alone")
-        elif asked == "auto" and not any(objects_counted(labels, self.classes, by_image=True).values()):
-            warn("no label's 2D box is tall and visible enough for KITTI's AP, so scoring is by 3D IoU alone")
-        else:
-            if unseen := why_unseen(labels):
-                warn(unseen)
-            warn_of_few_objects(objects_counted(labels, self.classes), warn)
-            return KittiAP(self.classes, device=self.device)
-        return Box3DAP(self.classes, device=self.device)
+            is_cropped = any(frame.is_cropped for frame in frames)
+            self._warn_of_misreading(frames, outside_view(frames) if is_cropped else None)
+        return scan_metric(self, frames, dataset.root)
 
     def _warn_of_misreading(self, frames: Sequence[Frame], cropped_away: str | None) -> None:
         warn, bounds = self.terminal.warn, self.settings.point_range

@@ -48,7 +48,8 @@ class ScanInputs:
 
     def __init__(self, settings: Any, description: Mapping[str, Any]) -> None:
         columns = column_names(settings.columns) if settings.columns else None
-        self.reading = Reading(columns, feature_columns(settings.features), settings.fov_only is not False)
+        features = feature_columns(settings.features)
+        self.reading = Reading(columns, features, settings.fov_only is not False, settings.sweeps)
         self.origin = (0, 0, 0) if settings.origin == "auto" else settings.origin
         self.is_shifted = self.origin == "centre" or any(self.origin)
         scales = description.get("feature_scales", {})

@@ -16,6 +16,7 @@ from surefoot.data._inputs import find_frames
 from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.geometry import within
 from surefoot.data._lidar.kitti_files import read_objects, write_objects
+from surefoot.data._lidar.nuscenes import RESULTS, Found, KeyFrame, official_names, write_results
 from surefoot.data._report import first_few
 from surefoot.errors import InputError
 from surefoot.structures import Detections
@@ -30,10 +31,11 @@ class _Written(NamedTuple):
     in_range: bool
     has_camera: bool
     notes: Sequence[Note]
+    to_submit: Found | None
 
 
 class ScanWriter(ResultWriter, task_name="lidar"):
-    """`detections/NAME.json`, pictures, and for a scan with a camera KITTI's `NAME.txt`."""
+    """`detections/NAME.json`, pictures, and KITTI's or nuScenes' result files for their scans."""
 
     def __init__(self, task: Any, inputs: Sequence[Path], out: Path) -> None:
         super().__init__(task, out)
@@ -48,6 +50,7 @@ class ScanWriter(ResultWriter, task_name="lidar"):
 
     @classmethod
     def results_in(cls, out: Path, is_recorded: bool) -> Iterable[Path]:
+        yield from [out / RESULTS] * is_recorded
         for name in names_detected(out):
             yield from (out / f"detections/{name}.json", out / f"birds_eye/{name}.png")
             if _holds_results(out / f"{name}.txt"):
@@ -77,7 +80,8 @@ class ScanWriter(ResultWriter, task_name="lidar"):
                 write_picture(self.path("camera", f"{frame.name}.jpg"), picture)
         in_range = bool(within(points, task.settings.point_range).any())
         labels, intensity = prediction.labels.numpy(), task.inputs.most_intensity(points)
-        return _Written(frame.source, labels, intensity, in_range, bool(frame.camera), loaded.notes)
+        found = Found.of(frame, prediction) if isinstance(frame, KeyFrame) else None
+        return _Written(frame.source, labels, intensity, in_range, bool(frame.camera), loaded.notes, found)
 
     def summary(self, written: Sequence[_Written]) -> str:
         terminal = self.task.terminal
@@ -91,12 +95,23 @@ class ScanWriter(ResultWriter, task_name="lidar"):
             terminal.warn(str(finding))
         if self.task.settings.fov_only == "auto" and any(one.has_camera for one in written):
             terminal.say("Scans were cropped to their camera's view. fov_only=false predicts all around.")
-        if bare := [one.file.name for one in written if not one.has_camera]:
+        if samples := [one.to_submit for one in written if one.to_submit]:
+            self._submit(samples)
+        if bare := [one.file.name for one in written if not (one.has_camera or one.to_submit)]:
             terminal.say(
                 f"The boxes of {first_few(bare, 3)} are in {self.out / 'detections'}. "
                 "KITTI's result files need a calib folder beside a velodyne folder."
             )
         return self.counted(one.labels for one in written)
+
+    def _submit(self, samples: Sequence[Found]) -> None:
+        path, classes, terminal = self.out / RESULTS, self.task.classes, self.task.terminal
+        if path.exists() and not self.before:
+            self.set_aside(path)  # Other toolboxes give theirs the same name.
+        write_results(path, samples, classes)
+        terminal.say(f"nuScenes' results for {len(samples):,} key frames are in {path}.")
+        if others := [own for own, name in zip(classes, official_names(classes), strict=True) if not name]:
+            terminal.warn(f"{RESULTS} leaves out the classes that nuScenes lacks: {first_few(others)}")
 
 
 def _holds_results(path: Path) -> bool:

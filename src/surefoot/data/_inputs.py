@@ -18,7 +18,7 @@ from surefoot._files import user_path
 from surefoot.data._classes import file_safe
 from surefoot.data._dataset import Dataset, Sample
 from surefoot.data._formats import clouds as plain
-from surefoot.data._formats import kitti
+from surefoot.data._formats import kitti, nuscenes
 from surefoot.data._io.clouds import CLOUD_FOLDERS, CLOUD_SUFFIXES, TEXT_SUFFIXES, suffixes_in
 from surefoot.data._io.folders import comparable, first_folder, name_under, subfolders, walk
 from surefoot.data._io.images import IMAGE_SUFFIXES, verify_image
@@ -98,14 +98,23 @@ def find_images(
 
 
 def find_frames(paths: Iterable[Path], reading: Reading = USUAL_READING) -> list[Frame]:
-    """Frames without boxes, from clouds, folders and plugins' datasets. Those of KITTI get cameras."""
+    """Frames without boxes, from clouds, folders and plugins' datasets. Those of KITTI get cameras,
+    and those of nuScenes their sweeps.
+    """
     clouds: dict[Path, None] = {}
     listed: list[Frame] = []
     beside, read = cache(_files_beside), cache(partial(_plugin_frames, reading))
-    # These two are searched without their `read`, which needs labels.
-    known = {name: one for name, one in formats("lidar").items() if one.read not in (kitti.read, plain.read)}
+    built_in = (
+        kitti.read,
+        nuscenes.read,
+        plain.read,
+    )  # They need labels, so folders are searched without them.
+    known = {name: one for name, one in formats("lidar").items() if one.read not in built_in}
+    downloads = nuscenes.Downloads()
     for given in map(_absolute, paths):
-        if (around := _dataset_around(given, known)) and (frames := read(*around).get(given)):
+        if key_frames := downloads.frames_at(given):
+            listed += (replace(frame, reading=reading) for frame in key_frames)
+        elif (around := _dataset_around(given, known)) and (frames := read(*around).get(given)):
             listed += frames
         else:
             clouds |= dict.fromkeys(_scans(given, reading.fov_only))

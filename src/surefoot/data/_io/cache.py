@@ -164,7 +164,8 @@ class ArrayCache(Cache):
 
     def _stored(self, path: Path) -> Arrays:
         # Copy-on-write, so that callers may change the arrays as they may fresh ones.
-        return tuple(array for _, array in sorted((self.read(path, mmap.ACCESS_COPY) or {}).items()))
+        arrays = self.read(path, mmap.ACCESS_COPY) or {}
+        return tuple(arrays[name] for name in sorted(arrays, key=int))
 
 
 def _digest(parts: Iterable[object]) -> str:

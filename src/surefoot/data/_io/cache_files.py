@@ -93,7 +93,7 @@ def _folders(root: Path) -> Iterator[tuple[Path, str]]:
     """Where entries may be, each with the kind that 0.1 kept there."""
     yield root / "checks", "checks"
     scales = [Path(one) for one in _listing(root / "images") if one.name.startswith("scale-")]
-    parents = {root: "decoded", **{root / kind: kind for kind in ("voxels", "decoded", "objects")}}
+    parents = {root: "decoded", **{root / kind: kind for kind in ("voxels", "decoded", "objects", "checks")}}
     for parent, kind in (parents | dict.fromkeys(scales, "photos")).items():
         yield from ((Path(one), kind) for one in _listing(parent) if _SHARD.fullmatch(one.name))
 

@@ -36,7 +36,6 @@ from surefoot.data._lidar.dataset import (
     finite,
     objects_of,
     outside_view,
-    place_in,
     reading_digest,
 )
 from surefoot.data._lidar.doubts import KeptFrames, doubts
@@ -44,6 +43,7 @@ from surefoot.data._lidar.geometry import count_points
 from surefoot.data._lidar.scans import (
     INTENSITY,
     STRAY_FRACTION,
+    SWEEPS,
     Reading,
     centre_of,
     cloud_of,
@@ -121,11 +121,12 @@ def check(
     only: str | None = None,
     columns: Sequence[str] | None = None,
     fov_only: Literal["auto"] | bool = "auto",
+    sweeps: int = SWEEPS,
 ) -> LidarDataset:
     """With a `report`, which may hold errors. Every split is read, whichever is the `only` one needed."""
     run, classes, noticed, kept = Check(dataset, progress), dataset.classes, Findings(), KeptFrames()
     columns = columns or dataset.defaults.get("columns")
-    reading = Reading(column_names(columns) if columns else None)
+    reading = Reading(column_names(columns) if columns else None, sweeps=sweeps)
     run.take(
         ("points",), partial(_frame_of, classes, reading, noticed, kept), is_own=partial(_is_own, classes)
     )
@@ -335,13 +336,13 @@ def _misplaced_boxes(dataset: LidarDataset) -> Iterator[Finding]:
 
 def _odd_frame(frame: Frame, classes: Sequence[str]) -> Iterator[Finding]:
     def describe(row: int) -> str:
-        place, name = frame.lines[row] if frame.lines else (row, [*classes, "other"][frame.labels[row]])
-        box = f"{place_in(frame.label_file, place) if frame.lines else f'box {place}'}: the {name!r} box"
+        name = frame.lines[row][1] if frame.lines else [*classes, "other"][frame.labels[row]]
+        box = f"{frame.place_of(row)}: the {name!r} box"
         distance = "" if is_far(frame.boxes[row, :2]) else f", {np.hypot(*frame.boxes[row, :2]):.0f} m away,"
         return f"{box}{distance} holds no points"
 
     hint = "Such a box is scored, but not trained on. A few are usual, far away or hidden."
-    for problem in object_problems(frame.box_points == 0, describe):
+    for problem in object_problems(frame.oddly_empty, describe):
         yield Finding("warning", frame.label_file or frame.source, problem, hint)
     if frame.full_scan and frame.facts and (damage := frame.facts.full_scan_problem):
         yield Finding(

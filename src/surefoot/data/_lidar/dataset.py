@@ -1,7 +1,7 @@
 """Frames, which are scans with 3D boxes, and datasets of them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -90,6 +90,7 @@ class Frame(Sample):
         full_scan: In KITTI's layout, the one that is passed over for a reduced scan.
         lines: The number of each box's line or object in `label_file`, and its class as written there.
         read: For a user's sample, gives its columns, or its `points`. `digest` is of those and its boxes.
+        context: A digest of whatever, besides its `files`, decides its points and boxes.
     """
 
     name: str
@@ -108,6 +109,7 @@ class Frame(Sample):
     reading: Reading = USUAL_READING
     digest: str = ""
     facts: Facts | None = None
+    context: str = ""
 
     @property
     def points(self) -> np.ndarray:
@@ -128,6 +130,15 @@ class Frame(Sample):
         if not kept.all():
             kept |= self.camera.image_boxes(self.camera.to_boxes(self.objects)).any(1)
         return self.objects.select(kept)
+
+    @property
+    def oddly_empty(self) -> np.ndarray:
+        """Whether each box holds no points, though its label gives no reason."""
+        return self.box_points == 0
+
+    def place_of(self, box: int) -> str:
+        """Where a box was written, for messages."""
+        return place_in(self.label_file, self.lines[box][0]) if self.lines else f"box {box}"
 
     def cloud(self) -> Any:
         return self.read() if self.read else read_columns(self.source, self.reading.columns)
@@ -177,6 +188,7 @@ class LidarDataset(CloudDataset):
     _class_rule = "shared"
     _misplaced_hint = "Boxes must be in the frame and the unit of the cloud, with z at the centre."
     _features: tuple[str, ...] = (INTENSITY,)
+    _sampling_counts: Mapping[str, int] = {}  # The `ground_truth_sampling` in its defaults, by class.
 
     def choose_classes(self, names: Sequence[str] | None = None) -> tuple[str, ...]:
         """`names` as the dataset spells them. By default those of its `defaults`, or else all."""
@@ -282,7 +294,7 @@ def outside_view(frames: Iterable[Frame]) -> str | None:
 
 def reading_digest(frames: Sequence[Frame]) -> str:
     """For the names of caches, which go by the files alone."""
-    return digest_of(sorted({repr(frame.reading) for frame in frames}))[:8]
+    return digest_of(sorted(map(repr, {(frame.reading, frame.context) for frame in frames})))[:8]
 
 
 def extent_of(frames: Sequence[Frame], origin: Origin = NO_SHIFT) -> tuple[float, ...]:

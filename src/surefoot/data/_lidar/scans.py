@@ -18,6 +18,7 @@ from surefoot.errors import InputError
 
 INTENSITY, TIME_LAG = "intensity", "time_lag"
 STRAY_FRACTION = 0.01
+SWEEPS = 10
 NO_SHIFT = (0.0, 0.0, 0.0)
 
 Origin = Literal["centre"] | tuple[float, float, float]
@@ -34,6 +35,7 @@ class Reading:
     columns: tuple[str, ...] | None = None
     features: tuple[str, ...] = (INTENSITY,)
     fov_only: bool = True
+    sweeps: int = SWEEPS
 
     def points(self, cloud: Columns, source: Path | str | None) -> np.ndarray:
         """`(P, 3 + features)`: float32, or float64 where that would round map coordinates.

@@ -296,7 +296,7 @@ def _digest(frames: Sequence[Frame]) -> str:
     parts = []
     for frame in frames:
         view = (frame.camera.projection, frame.camera.from_lidar, frame.camera.size) if frame.camera else ()
-        parts += [frame.digest, repr(frame.reading), frame.boxes, frame.box_points, *view]
+        parts += [frame.digest + frame.context, repr(frame.reading), frame.boxes, frame.box_points, *view]
     return digest_of(*parts)
 
 
