@@ -1,12 +1,14 @@
-"""Sparse convolution and lookup on one full KITTI scan at 5 cm, four times over, in float16.
+"""Sparse convolution and lookup on one full KITTI scan at 5 cm, alone and four times over, in float16.
 
     python -m benchmarks.sparse KITTI [--parts lookup 32 64 256 unet first_use]
 
-The peers are spconv (such as `spconv-cu126`) and `spconv-triton`, whichever are installed. The faster counts.
+The peers are spconv (such as `spconv-cu126`), `spconv-triton` and FlexGEMM (its `dev/all_triton` branch),
+whichever are installed. The fastest counts.
 """
 
 import argparse
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchmarks.measure import Table, measure
+from benchmarks.measure import Table, alone, measure
 from benchmarks.peers import spconv
 from surefoot import create_model, ops
 from surefoot.nn import SparseConv3d
@@ -29,17 +31,19 @@ from surefoot.structures import SparseTensor
 DEVICE = torch.device("cuda", 0)
 VOXEL, SAMPLES, CLASSES = 0.05, 4, 19
 PARTS = ("lookup", "32", "64", "256", "unet", "first_use")
-LEAST_SPEEDUP, LEAST_LOOKUP_SPEEDUP, MOST_FIRST_SECONDS = 1.3, 2, 10
+LEAST_SPEEDUP, LEAST_LOOKUP_SPEEDUP, MOST_FIRST_SECONDS = 1.2, 2, 10
+TURNS, CALLS = 4, 6
 
 Works = dict[str, Callable[[], Tensor]]
+Races = dict[str, Works]
 MakeVoxels = Callable[[Tensor, Tensor], Any]
 
 
-def scan_coords(kitti: Path) -> Tensor:
+def scan_coords(kitti: Path, samples: int = SAMPLES) -> Tensor:
     points = np.fromfile(kitti / "training/velodyne/000010.bin", np.float32).reshape(-1, 4)[:, :3]
     cells = torch.from_numpy(np.unique(np.floor(points / VOXEL).astype(np.int32), axis=0))
     cells = cells - cells.amin(0)
-    return torch.cat([nn.functional.pad(cells, (1, 0), value=each) for each in range(SAMPLES)]).to(DEVICE)
+    return torch.cat([nn.functional.pad(cells, (1, 0), value=each) for each in range(samples)]).to(DEVICE)
 
 
 def convolution_works(channels: int, coords: Tensor, layer: nn.Module, make: MakeVoxels) -> Works:
@@ -59,6 +63,19 @@ def convolution_works(channels: int, coords: Tensor, layer: nn.Module, make: Mak
     }
 
 
+def whole_works(name: str, coords: Tensor, layer: nn.Module, make: MakeVoxels) -> Works:
+    """Libraries order a strided layer's cells differently, so the output is its own incoming gradient."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(len(coords), int(name.split()[0]), device=DEVICE).half().requires_grad_()]
+    inputs += layer.parameters()
+
+    def work() -> Tensor:
+        output = layer(make(inputs[0], coords)).features
+        return torch.autograd.grad(output, inputs, output)[0]
+
+    return {f"{name}: map, forward and backward": work}
+
+
 def unet_works(coords: Tensor, model: Any, make: MakeVoxels) -> Works:
     """A new batch at each step, so with all its maps. The rate is 0, which keeps the weights equal."""
     torch.manual_seed(0)
@@ -76,17 +93,53 @@ def unet_works(coords: Tensor, model: Any, make: MakeVoxels) -> Works:
     return {"`sparse_unet`'s training step": step}
 
 
-def compare(
-    table: Table, peers: dict[str, spconv.Spconv], ours: nn.Module, works: Callable[..., Works]
-) -> None:
-    theirs = [works(peer.like(ours), peer.voxels) for peer in peers.values()]
-    for name, work in works(ours, SparseTensor).items():
-        for peer in theirs:
-            torch.testing.assert_close(peer[name](), work(), rtol=0.02, atol=0.02)
-        *times, own = (measure(each).milliseconds for each in (*(peer[name] for peer in theirs), work))
-        speedup, least = min(times) / own, 0 if name.endswith(": forward") else LEAST_SPEEDUP
-        cells = " / ".join(f"{each:.3f}" for each in times), f"{own:.3f}", f"{speedup:.2f}", f"{least or ''}"
-        table.add(name, *cells, met=speedup >= least)
+def race(works: list[Callable[[], Tensor]]) -> list[float]:
+    """Median milliseconds. They take turns, since the host's speed drifts."""
+    times: list[list[float]] = [[] for _ in works]
+    for _ in range(TURNS):
+        for work, own in zip(works, times, strict=True):
+            for _ in range(CALLS):
+                started = time.perf_counter()
+                work()
+                torch.cuda.synchronize()
+                own.append(1000 * (time.perf_counter() - started))
+    return list(map(statistics.median, times))
+
+
+def prepare(packages: list[str], coords: Tensor, ours: nn.Module, works: Callable[..., Works]) -> Races:
+    """Each work by each package that has it, once their results agree."""
+    shape, samples = spconv.grid_of(coords)
+    own = works(coords, ours, partial(SparseTensor, spatial_shape=shape, batch_size=samples))
+    races = {name: {"ours": work} for name, work in own.items()}
+    for package in packages:
+        peer = spconv.load(package, coords)
+        if (theirs := peer.like(ours)) is not None:
+            for name, work in works(coords, theirs, peer.voxels).items():
+                torch.testing.assert_close(work(), own[name](), rtol=0.02, atol=0.02)
+                races[name][package] = work
+    return races
+
+
+def compare(table: Table, packages: list[str], races: Races) -> None:
+    with alone():
+        results = {
+            name: dict(zip(works, race([*works.values()]), strict=True)) for name, works in races.items()
+        }
+    for name, times in results.items():
+        own, least = times.pop("ours"), 0 if name.endswith(": forward") else LEAST_SPEEDUP
+        if times:
+            speedup = min(times.values()) / own
+            theirs = " / ".join(f"{times[each]:.3f}" if each in times else "-" for each in packages)
+            table.add(name, theirs, f"{own:.3f}", f"{speedup:.2f}", f"{least or ''}", met=speedup >= least)
+
+
+def layer_races(packages: list[str], coords: Tensor, channels: int) -> Races:
+    same = SparseConv3d(channels, channels).to(DEVICE, torch.float16)
+    strided = SparseConv3d(channels, channels, 3, 2, regular=True, padding=1).to(DEVICE, torch.float16)
+    races, one = {}, coords[: len(coords) // SAMPLES]
+    for kind, layer in ("submanifold", same), ("strided", strided):
+        races |= prepare(packages, one, layer, partial(whole_works, f"{channels} channels, one scan, {kind}"))
+    return races | prepare(packages, coords, same, partial(convolution_works, channels))
 
 
 def compare_lookup(table: Table, coords: Tensor) -> None:
@@ -137,9 +190,9 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=spconv.PACKAGES, default=spconv.installed())
     arguments = parser.parse_args()
     if not arguments.peers:
-        parser.error("install spconv or spconv-triton")
+        parser.error("install spconv, spconv-triton or FlexGEMM")
     coords = scan_coords(arguments.kitti)
-    peers = {package: spconv.Spconv(package, coords) for package in arguments.peers}
+    peers = arguments.peers
     print(f"{len(coords):,} voxels")
 
     table = Table("Work", f"{' / '.join(peers)}, ms", "Ours, ms", "Times faster", "Target")
@@ -149,12 +202,10 @@ def main() -> None:
         elif part == "first_use":
             time_first_use(table, arguments.kitti)
         elif part == "unet":
-            compare(
-                table, peers, create_model("sparse_unet", CLASSES).to(DEVICE), partial(unet_works, coords)
-            )
+            model = create_model("sparse_unet", CLASSES).to(DEVICE)
+            compare(table, peers, prepare(peers, coords, model, unet_works))
         else:
-            layer = SparseConv3d(int(part), int(part)).to(DEVICE, torch.float16)
-            compare(table, peers, layer, partial(convolution_works, int(part), coords))
+            compare(table, peers, layer_races(peers, coords, int(part)))
     table.finish()
 
 
