@@ -87,13 +87,14 @@ def test_the_device_refuses_too_wide_a_cloud(device):
         made.counted(SIZE, SOURCE)
 
 
-def step_with_and_without_padding(rank, device, ranks):
+def step_with_and_without_padding(rank, device, ranks, loss="ce"):
     """Ranks have different numbers of voxels, and the third none."""
     world, results = World(device, rank, ranks), []
     for pads in (False, True):
         torch.manual_seed(0)
         model = create_model("sparse_unet", 3, in_channels=2, **SHAPE).to(device, torch.float64)
-        task = task_around(model, "points", 3, world, voxel_size=1, radius=None, max_range=20)
+        task = task_around(model, "points", 3, world, voxel_size=1, radius=None, max_range=20, loss=loss)
+        task._class_weights = None if loss == "ce" else torch.tensor([1.0, 5, 2], device=device)
         task._strides, count = model._padded_strides, [300, 90, 0][rank]
         batch = {
             "coords": voxels(count, 10),
@@ -110,12 +111,19 @@ def step_with_and_without_padding(rank, device, ranks):
     assert_close(*results, rtol=1e-6, atol=1e-7)
 
 
-def test_padding_changes_no_loss_statistic_or_gradient(device):
-    step_with_and_without_padding(0, device, 1)
+@pytest.mark.parametrize("loss", ["ce", "ce+lovasz"])
+def test_padding_changes_no_loss_statistic_or_gradient(device, loss):
+    with surefoot.deferred_checks():
+        step_with_and_without_padding(0, device, 1, loss)
+
+
+def steps_with_each_loss(rank, device):
+    for loss in ("ce", "ce+lovasz"):
+        step_with_and_without_padding(rank, device, 3, loss)
 
 
 def test_nor_does_it_on_ranks_that_differ():
-    run_on_ranks(step_with_and_without_padding, 3, 3)
+    run_on_ranks(steps_with_each_loss, 3)
 
 
 def test_batches_of_any_lengths_get_few_shapes_and_lose_no_row():

@@ -1,5 +1,6 @@
 """From a cloud to the label of each point: whole on the device, or by the votes of pieces cut on the host."""
 
+import math
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,7 @@ from surefoot.structures._sparse import padded_voxels
 
 _MOST_THREADS_CUTTING = 8
 _MOST_VOXELS_PADDED = 2**19  # With more, launching takes no time beside the kernels.
+_FURTHEST_RETURN = 500  # In metres.
 
 
 class Loaded(NamedTuple):
@@ -85,15 +87,19 @@ class Labeller:
                 voxels = made.on_host(self._size, points.length, count)
                 prepared = Prepared(scene, voxels, task.preparation.views(scene, voxels, device))
             inputs = made.means[: bucket(count)], made.real, made.of_points[: points.length]
+            origin = made.facts[2:]
         else:
-            count = len(voxels)
+            count, origin = len(voxels), np.array(voxels.origin)
             prepared = Prepared(scene, voxels, loaded.views or task.preparation.views(scene, voxels, device))
             if self._goes_whole(count):
                 means = padded_rows(np.hstack([voxels.points, voxels.attributes]), device)
                 inputs = means, np.array([count], np.int32), upload(voxels.of_points, device)
         if self._goes_whole(count):
-            means, real, of_points = inputs
-            found = task.graphs(self._of_means, means, real, to_host=False, probabilities=probabilities)
+            *given, of_points = inputs
+            if task.features.coordinates:
+                self._warn_if_far(scene, origin.tolist())
+                given.append(origin)
+            found = task.graphs(self._of_means, *given, to_host=False, probabilities=probabilities)
             pending = task.graphs.submit(_for_points, of_points, *found, capture=False)
             return lambda: self._finish(scene, prepared, *pending.result())
         return lambda: self._by_votes(prepared, probabilities)
@@ -108,9 +114,9 @@ class Labeller:
         self._warn_if_unusual(scene, usual.numpy())
         return Labelled(labels.numpy(), soft[0].numpy() if soft else None, prepared)
 
-    def _of_means(self, means: Tensor, real: Tensor, *, probabilities: bool) -> list[Tensor]:
+    def _of_means(self, *given: Tensor, probabilities: bool) -> list[Tensor]:
         """The attributes' means, labels and perhaps probabilities. A last row is for points in no voxel."""
-        voxels, merged, usual = self._voxelizer.piece(means, real)
+        voxels, merged, usual = self._voxelizer.piece(*given)
         votes = self._task.network(voxels).float().softmax(1)
         labels = F.pad(votes.argmax(1).short()[merged], (0, 1), value=UNLABELLED)
         soft = [F.pad(F.normalize(votes, p=1)[merged], (0, 0, 0, 1))] if probabilities else []
@@ -135,6 +141,8 @@ class Labeller:
         """
         task, voxels, device = self._task, prepared.voxels, self._device
         self._warn_if_unusual(prepared.scene, task.features.scaled(voxels.attributes).mean(0))
+        if task.features.coordinates:
+            self._warn_if_far(prepared.scene, voxels.origin.tolist())
 
         def cut(number: int) -> tuple[np.ndarray, Piece]:
             vote, place = divmod(number, len(centres))
@@ -162,6 +170,12 @@ class Labeller:
 
     def _of_padded(self, features: Tensor, coords: Tensor, real: Tensor) -> Tensor:
         return self._task.network(padded_voxels(features, coords, real)).float().softmax(1)
+
+    def _warn_if_far(self, scene: Scene, corner: list[float]) -> None:
+        if (distance := math.hypot(*corner)) > _FURTHEST_RETURN:
+            problem = f"{scene.name} reaches {distance:,.0f} m from its origin"
+            hint = "The model takes coordinates: give scans in their sensor's frame, or expect poor labels."
+            self._task.warn_once("coordinates", f"{problem}. {hint}")
 
     def _warn_if_unusual(self, scene: Scene, means: np.ndarray) -> None:
         for name in self._task.features.unlike_training(means):

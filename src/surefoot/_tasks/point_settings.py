@@ -1,26 +1,45 @@
 """The settings of point segmentation, and fitting those left open to the training clouds."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median_low, mode
 from typing import Any, ClassVar, Literal
 
+import numpy as np
+
 from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import Fit
 from surefoot._engine.user_code import Source
+from surefoot._tasks.class_weights import class_weights
 from surefoot._tasks.point_blocks import usual_radius
+from surefoot.data._classes import class_key
 from surefoot.data._io.columns import column_names
 from surefoot.data._points.dataset import is_las, moments_of
 from surefoot.data._points.features import SWITCHED, Features, columns_of, feature_names, features_of
+from surefoot.data._points.mixing import is_single_scan, pitch_range
 from surefoot.data._points.photos import PhotoChoice
-from surefoot.data._points.survey import usual_voxel_size
+from surefoot.data._points.survey import some_rows, usual_voxel_size
 from surefoot.data._report import first_few
-from surefoot.errors import InputError
+from surefoot.errors import InputError, _unknown_name
 from surefoot.models._spec import ModelSpec, list_models, model_spec
+from surefoot.ops._segmentation.terms import Terms, parse_terms
 
 _MOST_POINTS_WHOLE = 150_000
 _RANGE = 20.0
 _LARGEST_CROP, _CROP_MULTIPLE = 384, 32
+_SCANS_MEASURED = 9
+_MIXES = ("laser_mix", "polar_mix")
+_ROAD_USERS = (
+    "car",
+    "bicycle",
+    "motorcycle",
+    "truck",
+    "other-vehicle",
+    "person",
+    "bicyclist",
+    "motorcyclist",
+)
 
 
 @dataclass(frozen=True)
@@ -29,19 +48,27 @@ class PointSettings(Settings):
 
     ALIASES: ClassVar = {**Settings.ALIASES, "rotate": "max_rotation"}
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "view_widths": None}
-    NO_AUGMENTATION: ClassVar = {"max_rotation": 0, "scale": (1, 1), "flip": False, "colour_jitter": 0}
+    NO_AUGMENTATION: ClassVar = {
+        "max_rotation": 0,
+        "scale": (1, 1),
+        "flip": False,
+        "colour_jitter": 0,
+        **dict.fromkeys(_MIXES, 0),
+    }
 
     batch_size: int = setting(4, min=1, inference=True)
     lr: float = setting(2e-3, above=0)
     weight_decay: float = setting(0.01, min=0)
     clip_norm: float | None = setting(10, above=0)
-    loss: Literal["ce"] = "ce"
+    loss: str = "ce"
+    class_weights: Literal["balanced"] | tuple[float, ...] | None = setting(None, min=0)
 
     voxel_size: Literal["auto"] | float = setting("auto", above=0, fitted=True)
     columns: tuple[str, ...] | None = setting(None, inference=True)
     features: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
     intensity: Switch = setting("auto", fitted=True)
     colour: Switch = setting("auto", fitted=True)
+    coordinates: bool = False
     crop: tuple[int, int] | None = setting(None, min=32, max=8192, fitted=True)
     image_scale: float = setting(1.0, above=0, max=1)
 
@@ -49,6 +76,10 @@ class PointSettings(Settings):
     scale: tuple[float, float] = setting((0.8, 1.2), min=0.5, max=1.5)
     flip: bool = True
     colour_jitter: float = setting(0.2, min=0, max=1)
+    laser_mix: float = setting(0.0, min=0, max=1)
+    laser_mix_pitch: Literal["auto"] | tuple[float, float] = setting("auto", min=-90, max=90, fitted=True)
+    polar_mix: float = setting(0.0, min=0, max=1)
+    polar_mix_classes: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
 
     decoded_cache: str | None = setting("auto", inference=True)
     radius: Literal["auto", "cylinder"] | float | None = setting("auto", above=0, inference=True, fitted=True)
@@ -65,14 +96,30 @@ class PointSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "columns", column_names(self.columns) if self.columns else None)
+        self.loss_terms()
+        if self.laser_mix + self.polar_mix > 1:
+            problem = f"laser_mix is {self.laser_mix:g} and polar_mix is {self.polar_mix:g}"
+            hint = "A sample gets one or the other, so together they may be 1 at most."
+            raise InputError(problem, argument="laser_mix", hint=hint)
+        if (pitch := self.laser_mix_pitch) != "auto" and pitch[0] >= pitch[1]:
+            problem = f"laser_mix_pitch is {pitch}, but the lowest beam's angle must come first"
+            raise InputError(problem, argument="laser_mix_pitch")
+
+    def loss_terms(self) -> Terms:
+        return parse_terms("", self.loss, 0.0, 2.0, 0.3, 0.7)
+
+    @property
+    def mixes(self) -> list[str]:
+        """The names of those that are on."""
+        return [name for name in _MIXES if getattr(self, name)]
 
 
 def fit(spec: ModelSpec, settings: Any, source: Source) -> Fit:
     dataset, report, features = source.dataset, source.dataset.report, _fit_features(settings, source)
-    is_auto = settings.radius == "auto"
+    is_auto, settings = settings.radius == "auto", _fit_to_scans(spec, settings, source)
     usual = {
         "voxel_size": usual_voxel_size([scene.facts.survey for scene in source.samples]),
-        "radius": None if report.median_points <= _MOST_POINTS_WHOLE else "cylinder",
+        "radius": None if report.median_points <= _MOST_POINTS_WHOLE or settings.mixes else "cylinder",
         "max_range": _RANGE,
     }
     settings = replace(
@@ -88,11 +135,75 @@ def fit(spec: ModelSpec, settings: Any, source: Source) -> Fit:
         settings = replace(settings, crop=tuple(min(side, _LARGEST_CROP) for side in sides))
     description = {"labels": dataset.table.to_json(), "data_format": dataset.format, "image_size": size}
     description["feature_scales"] = features.scales
+    if settings.class_weights is not None:
+        description["class_weights"] = class_weights(settings, _class_points(source))
     description["unit"] = mode(scene.facts.unit or "metre" for scene in source.samples)
     if (source.resumed or {}).get("cloud_radius") or (is_auto and not settings.radius and not source.resumed):
         description["cloud_radius"] = usual_radius(source.samples, settings.voxel_size)
-    channels = 2 + len(columns_of(features.names))  # A 1 and the voxel's height come first.
+    channels = 2 + len(columns_of(features.names)) + 3 * settings.coordinates  # A 1 and the height are first.
     return Fit(settings, description, {"in_channels": channels}, {"image_size": size})
+
+
+def _class_points(source: Source) -> np.ndarray:
+    meanings, counts = source.dataset.table.meanings, np.zeros(len(source.dataset.classes) + 1)
+    for scene in source.samples:
+        np.add.at(counts, [meanings[value] for value in scene.facts.values], scene.facts.counts)
+    return counts[:-1]  # Those with no label are last.
+
+
+def _fit_to_scans(spec: ModelSpec, settings: Any, source: Source) -> Any:
+    """The settings that need to know where the sensor is."""
+    if source.resumed and source.resumed["settings"].get("coordinates", False) != settings.coordinates:
+        problem = f"the run takes {'no ' * settings.coordinates}coordinates, and cannot go on otherwise"
+        raise InputError(problem, argument="coordinates", hint="Start a new run with another --out.")
+    if not (names := [*settings.mixes, *["coordinates"] * settings.coordinates]):
+        return settings
+    name, without = names[0], " ".join(f"{one}=0" for one in settings.mixes)
+    if settings.mixes and spec.uses_images:
+        problem = f"{name} joins two scans, which no image shows, but {spec.name} takes images"
+        raise InputError(problem, argument=name, hint=f"Set {without}, or train a model that takes none.")
+    scenes = [scene for scene in source.samples if scene.facts.finite]
+    scenes = scenes[:: math.ceil(len(scenes) / _SCANS_MEASURED)]
+    clouds = [_some_points(scene) for scene in scenes]
+    # A format that numbers its frames knows them to be scans.
+    others = [
+        one.name
+        for one, own in zip(scenes, clouds, strict=True)
+        if one.frame is None and not is_single_scan(own)
+    ]
+    if 2 * len(others) > len(scenes):
+        problem = (
+            f"{name} needs single scans with their sensor at the origin, "
+            f"but the points of {first_few(others, 3)} do not thin out away from there"
+        )
+        without = f"{without} {'coordinates=false' * settings.coordinates}".strip()
+        hint = f"Store scans in their sensor's frame. For rooms, tiles and joined scans, set {without}."
+        raise InputError(problem, source=source.dataset.root, argument=name, hint=hint)
+    if settings.mixes and settings.radius not in ("auto", None):
+        problem = f"{name} joins whole scans, but radius is {settings.radius}"
+        raise InputError(problem, argument=name, hint=f"Set radius=none, or {without}.")
+    if settings.laser_mix and settings.laser_mix_pitch == "auto":
+        settings = replace(settings, laser_mix_pitch=pitch_range(np.concatenate(clouds)))
+    if settings.polar_mix:
+        settings = replace(
+            settings, polar_mix_classes=_pasted(settings.polar_mix_classes, source.dataset.classes)
+        )
+    return settings
+
+
+def _some_points(scene: Any) -> np.ndarray:
+    points = scene.cloud().points
+    points = points[np.isfinite(points).all(1)]
+    returns = points[points.any(1)]  # Some sensors store a beam that did not return as zeros.
+    return (returns[some_rows(len(returns))] if len(returns) else points).astype(np.float64)
+
+
+def _pasted(asked: Any, classes: Sequence[str]) -> tuple[str, ...] | None:
+    known = {class_key(name): name for name in classes}
+    names = [one for one in _ROAD_USERS if class_key(one) in known] if asked == "auto" else asked or ()
+    for name in (name for name in names if class_key(name) not in known):
+        raise _unknown_name("class", name, classes, "polar_mix_classes")
+    return tuple(known[class_key(name)] for name in names) or None
 
 
 def asked_features(settings: Any) -> tuple[str, ...]:

@@ -31,6 +31,7 @@ from surefoot.data._io.las import crs_unit
 from surefoot.data._points.dataset import Scene, is_las, scene_in_memory
 from surefoot.data._points.features import SWITCHED, Features
 from surefoot.data._points.labels import UNLABELLED, LabelTable
+from surefoot.data._points.mixing import Mixing
 from surefoot.data._points.photos import Cropping, PhotoChoice, crops_in
 from surefoot.data._points.store import Entry
 from surefoot.data._points.voxels import Preparation, Views
@@ -40,6 +41,7 @@ from surefoot.metrics import Metric
 from surefoot.metrics._iou import PointIoU
 from surefoot.models._spec import ModelSpec
 from surefoot.ops import downsample_coords
+from surefoot.ops._segmentation.loss import loss_with_stats
 from surefoot.structures import SparseTensor, ViewMapping
 from surefoot.structures._sparse import padded_voxels
 
@@ -80,7 +82,13 @@ class PointSegmentation(Task):
         if settings.features != "auto" and asked_features(settings) != taken:
             problem = f"the run that is fine-tuned takes {first_few(taken) or 'no features'}"
             raise InputError(problem, argument="features", hint="Leave features out: that run decides them.")
-        return own
+        has_coordinates = start["settings"].get("coordinates", False)
+        if settings.coordinates and not has_coordinates:
+            hint = "Set coordinates=false: that run decides it."
+            raise InputError(
+                "the run that is fine-tuned takes no coordinates", argument="coordinates", hint=hint
+            )
+        return own | {"coordinates": has_coordinates}
 
     @classmethod
     def fit(cls, spec: ModelSpec, settings: Any, source: Source) -> Fit:
@@ -93,7 +101,9 @@ class PointSegmentation(Task):
         settings, image_size = self.settings, self.description["image_size"]
         self.table = LabelTable.from_json(self.classes, self.description["labels"])
         self.choice = self.check_options(self.spec, settings)["choice"]
-        self.features = Features(asked_features(settings), self.description.get("feature_scales", {}))
+        scales, weights = self.description.get("feature_scales", {}), self.description.get("class_weights")
+        self.features = Features(asked_features(settings), scales, settings.coordinates)
+        self._class_weights = None if weights is None else torch.tensor(weights, device=self.device)
         self._told: set[str] = set()
         self._unused: list[str] = []
         self.preparation = Preparation(
@@ -139,8 +149,16 @@ class PointSegmentation(Task):
         self._unused = [
             name for name in report.features if name not in (*self.features.names, *report.constant)
         ]
+        settings, mixing = self.settings, None
+        if settings.mixes:
+            names = settings.polar_mix and settings.polar_mix_classes
+            pasted, normals = (
+                [self.classes.index(name) for name in names or ()],
+                self.features.place("normals"),
+            )
+            mixing = Mixing(settings.laser_mix, settings.polar_mix, settings.laser_mix_pitch, pasted, normals)
         return PointData(
-            source, entries, self.settings.radius, self.cropping, self.augmentation, self.features
+            source, entries, settings.radius, self.cropping, self.augmentation, self.features, mixing
         )
 
     def usual_length(self) -> tuple[int, int]:
@@ -185,10 +203,23 @@ class PointSegmentation(Task):
         labelled = self.world.sum((labels != UNLABELLED).sum()).clamp(min=1) / self.world.size
         if self.custom_loss:
             loss = self.custom_loss(logits, labels)
+        elif self._class_weights is not None or not self.settings.loss_terms().is_plain:
+            loss = self._named_loss(logits, labels)
         else:  # On a GPU, its own reduction would run in one block of threads.
             each = nn.functional.cross_entropy(logits, labels, ignore_index=UNLABELLED, reduction="none")
             loss = each.sum() / labelled
         return {"loss": loss, "voxel_accuracy": 100 * torch.eq(logits.argmax(1), labels).sum() / labelled}
+
+    def _named_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """As in published recipes, class weights leave Lovász alone: its classes already count equally."""
+        terms, weights = self.settings.loss_terms(), self._class_weights
+        parts = [(terms, weights)]
+        if terms.lovasz and weights is not None:
+            lovasz = terms._replace(ce=0.0, focal=0.0, dice=0.0, tversky=0.0)
+            parts = [(terms._replace(lovasz=0.0), weights), (lovasz, None)]
+        of_terms = partial(loss_with_stats, "segmentation_loss", logits, labels)
+        options = False, None, 0, self.world.size > 1
+        return torch.stack([of_terms(own, UNLABELLED, weight, *options).loss for own, weight in parts]).sum()
 
     def facts(self, data: TrainingData) -> dict[str, str]:
         settings, cropping = self.settings, self.cropping
@@ -199,9 +230,17 @@ class PointSegmentation(Task):
             else ""
         )
         unused = f"; features= could add {', '.join(self._unused)}" * bool(self._unused)
+        taken, mixes = ["height", *self.features.names, *["coordinates"] * settings.coordinates], []
+        if settings.laser_mix:
+            low, high = settings.laser_mix_pitch
+            mixes.append(f"{settings.laser_mix:.0%} by LaserMix, from {low:g} to {high:g} degrees")
+        if settings.polar_mix:
+            pasted = first_few(settings.polar_mix_classes or (), 8) or "nothing (see polar_mix_classes)"
+            mixes.append(f"{settings.polar_mix:.0%} by PolarMix, which pastes {pasted}")
         return {
             "Samples": f"{shape} in voxels of {settings.voxel_size:g} m{images}",
-            "Features": ", ".join(["height", *self.features.names]) + unused,
+            "Features": ", ".join(taken) + unused,
+            **({"Mixed": "; ".join(mixes)} if mixes else {}),
         }
 
     # Predicting.

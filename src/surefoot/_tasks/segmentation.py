@@ -17,6 +17,7 @@ from surefoot._engine.task import Fit, Legend, Writer
 from surefoot._engine.transfers import send_ahead, upload
 from surefoot._engine.user_code import LabelLoss, Source
 from surefoot._runtime.own_step import fork
+from surefoot._tasks.class_weights import class_weights
 from surefoot._tasks.drawing import comparison
 from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
@@ -87,7 +88,7 @@ class Segmentation(SegmenterTask):
             "mask_values": dataset.mask_values,
             "ignore_index": dataset.ignore_index,
             **bands,
-            "class_weights": _class_weights(settings, pixels),
+            "class_weights": class_weights(settings, pixels),
         }
         settings = replace(settings, crop=crop, window=settings.window or crop, size_multiple=multiple)
         return Fit(settings, description, options, {"image_size": size}, warnings)
@@ -180,7 +181,7 @@ class Segmentation(SegmenterTask):
     def _class_weights(self) -> Tensor | None:
         """Version 1 did not store them, so its balanced ones come out equal in a replay."""
         equal = np.ones(len(self.classes))
-        weights = self.description.get("class_weights") or _class_weights(self.settings, equal)
+        weights = self.description.get("class_weights") or class_weights(self.settings, equal)
         return None if weights is None else torch.tensor(weights, device=self.device)
 
     def _scales(self, auxiliary: int) -> Tensor:
@@ -294,22 +295,6 @@ class Segmentation(SegmenterTask):
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return MaskWriter(self, inputs, out)
-
-
-def _class_weights(settings: SegmentationSettings, pixels: np.ndarray) -> list[float] | None:
-    """`pixels` counts each class in the training masks."""
-    if settings.class_weights == "balanced":
-        # ENet's weighting: rare classes count more, but within a bound.
-        return (1 / np.log(1.1 + pixels / pixels.sum())).tolist()
-    if settings.class_weights is None:
-        return None
-    if len(settings.class_weights) != len(pixels):
-        raise InputError(
-            f"class_weights has {len(settings.class_weights)} values for {len(pixels)} classes",
-            argument="class_weights",
-            hint="Give one for each class in the order of `surefoot check`, or class_weights=balanced.",
-        )
-    return [float(weight) for weight in settings.class_weights]
 
 
 def _threshold_offsets(threshold: float | None, classes: Sequence[str], device: Any) -> Tensor | None:

@@ -24,6 +24,7 @@ from surefoot.data import Sample
 from surefoot.data._io.cache import Cache
 from surefoot.data._points.dataset import Scene
 from surefoot.data._points.features import Features, unit_vectors
+from surefoot.data._points.mixing import Mixing, Rows
 from surefoot.data._points.photos import Cropping
 from surefoot.data._points.store import Entry, Store, files_of
 from surefoot.data._points.voxels import Preparation, Prepared, Voxels, distinct_cells
@@ -143,20 +144,23 @@ def make_piece(
     rng: np.random.Generator,
     features: Features = _NO_FEATURES,
     transform: Callable[[Sample], Sample] | None = None,
+    mix: Callable[[Rows], Rows] | None = None,
 ) -> Piece:
     voxels, size = prepared.voxels, prepared.voxels.size.item()
-    points, attributes, labels = (
-        voxels.points[rows].astype(np.float64),
-        voxels.attributes[rows],
-        voxels.labels[rows],
-    )
+    # What is not augmented keeps the grid of its voxels.
+    from_sensor = bool(mix or (how and features.coordinates))
+    own = _rows_of(voxels, rows, from_sensor=from_sensor)
+    points, attributes, labels = mix(own) if mix else own
     if transform:
         points, attributes, labels = _transformed(
             transform, points, attributes, labels, features, keep_rows=bool(cropping)
         )
     ground = np.percentile(points[:, 2], GROUND_PERCENTILE) if len(points) else 0.0
     attributes, normals, matrix = features.scaled(attributes), features.place("normals"), np.eye(3)
-    if how and len(points):
+    if how and features.coordinates:
+        points, matrix = _moved(points, size, how, rng)
+        ground *= matrix[2, 2]
+    elif how and len(points):
         points, matrix = _moved(points - [*points[:, :2].mean(0), ground], size, how, rng)
         ground = 0.0
     if "normals" in features.names:  # To stay square to a stretched surface, they take the inverse transpose.
@@ -164,9 +168,21 @@ def make_piece(
     shift = rng.uniform(0, _MOST_SHIFT, 3) if how else 0
     cells = np.floor(points / size + shift).astype(np.int64)
     kept, merged = distinct_cells(cells)
-    inputs = np.column_stack([np.ones(len(kept)), points[kept, 2] - ground, attributes[kept]])
+    places = points.T.take(kept, axis=1)
+    columns = [np.ones(len(kept)), places[2] - ground, *attributes.take(kept, axis=0).T]
+    if features.coordinates:
+        columns.extend(places if from_sensor else places + voxels.origin[:, None])
     seen = _seen(prepared, rows[kept], cropping, how, rng) if cropping else {}
-    return Piece(cells[kept], inputs.astype(np.float32), labels[kept], merged, seen)
+    return Piece(
+        cells.T.take(kept, axis=1).T, np.stack(columns, 1, dtype=np.float32), labels[kept], merged, seen
+    )
+
+
+def _rows_of(voxels: Voxels, rows: np.ndarray, *, from_sensor: bool) -> Rows:
+    points = voxels.points.take(rows, axis=0).astype(np.float64)
+    if from_sensor:
+        points += voxels.origin
+    return Rows(points, voxels.attributes.take(rows, axis=0), voxels.labels[rows])
 
 
 def _transformed(
@@ -192,9 +208,12 @@ def _transformed(
 
 def collate(samples: Sequence[Piece]) -> Batch:
     """`coords` and `features` make a `SparseTensor`, and those that start with `view_` a `ViewMapping`."""
-    coords = [np.insert(sample.cells, 0, index, axis=1) for index, sample in enumerate(samples)]
+    coords = [
+        np.stack([np.full(len(sample.cells), index), *sample.cells.T], 1, dtype=np.int32)
+        for index, sample in enumerate(samples)
+    ]
     arrays = {
-        "coords": np.concatenate(coords).astype(np.int32),
+        "coords": np.concatenate(coords),
         "features": np.concatenate([sample.features for sample in samples]),
         "labels": np.concatenate([sample.labels for sample in samples]).astype(np.int64),
     }
@@ -233,7 +252,8 @@ def _moved(
     x, y, z = (points + rng.normal(0, _NOISE_VOXELS * size, points.shape)).T
     cos, sin = np.cos(yaw), np.sin(yaw)
     matrix = stretch[:, None] * np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, 1]])
-    return np.column_stack([cos * x - sin * y, sin * x + cos * y, z]) * stretch, matrix
+    # Stored column by column, since NumPy is slow along rows of three.
+    return np.stack([cos * x - sin * y, sin * x + cos * y, z]).T * stretch, matrix
 
 
 def _seen(
@@ -280,9 +300,10 @@ class PointData(TrainingData):
         cropping: Cropping | None,
         how: Augmentation,
         features: Features = _NO_FEATURES,
+        mixing: Mixing | None = None,
     ) -> None:
         self._entries, self._radius, self._cropping, self._how = entries, radius, cropping, how
-        self._source, self._features = source, features
+        self._source, self._features, self._mixing = source, features, mixing
         self._scenes, self._classes = np.arange(len(entries)), np.empty(0, int)
         if radius:
             opened = (entry.open().voxels for entry in entries)
@@ -310,7 +331,14 @@ class PointData(TrainingData):
             rows = np.arange(len(voxels))
         source, name = self._source, prepared.scene.name
         transform = partial(source.transformed, rng=rng, name=name) if source.transform else None
-        return make_piece(prepared, rows, self._cropping, self._how, rng, self._features, transform)
+        mix = (
+            partial(self._mixing, draw_other=partial(self._any_scan, rng), rng=rng) if self._mixing else None
+        )
+        return make_piece(prepared, rows, self._cropping, self._how, rng, self._features, transform, mix)
+
+    def _any_scan(self, rng: np.random.Generator) -> Rows:
+        voxels = self._entries[int(rng.integers(len(self._entries)))].open().voxels
+        return _rows_of(voxels, np.arange(len(voxels)), from_sensor=True)
 
 
 def _balanced(centres: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -112,8 +112,13 @@ class Voxelizer:
         facts = torch.cat([real, places.amax().view(1), origin])
         return Sorted(means, of_points, keys[starts[:-1].clamp(max=len(keys) - 1)], real, facts)
 
-    def piece(self, means: Tensor, real: Tensor) -> tuple[SparseTensor, Tensor, Tensor]:
-        """The model's input, the row in it of each voxel, and the mean of each scaled attribute."""
+    def piece(
+        self, means: Tensor, real: Tensor, origin: Tensor | None = None
+    ) -> tuple[SparseTensor, Tensor, Tensor]:
+        """The model's input, the row in it of each voxel, and the mean of each scaled attribute.
+
+        Given the voxels' `origin`, the input ends with their coordinates.
+        """
         is_padding = torch.arange(len(means), device=means.device) >= real
         points = means[:, :3].double()
         heights = means[:, 2].masked_fill(is_padding, math.inf).sort().values
@@ -128,6 +133,8 @@ class Voxelizer:
         cells = F.pad((points / self._size).floor_().int(), (1, 0))
         # A mean may round into the next cell.
         coords, real, merged, firsts = downsample_padded(cells, real, 1, 1, 1)
-        inputs = F.pad(torch.cat([(points[:, 2:] - ground).float(), attributes], 1), (1, 0), value=1)
+        coordinates = [] if origin is None else [(points + origin).float()]
+        inputs = torch.cat([(points[:, 2:] - ground).float(), attributes, *coordinates], 1)
+        inputs = F.pad(inputs, (1, 0), value=1)
         inputs = torch.zeros_like(inputs).index_put_((merged,), inputs[firsts])
         return padded_voxels(inputs, coords, real), merged, usual

@@ -65,10 +65,12 @@ class Features:
 
     Attributes:
         scales: The mean and the deviation in training of those that are one column. Release 0.1 had none.
+        coordinates: Whether x, y and z, from the sensor, follow them into the network.
     """
 
     names: tuple[str, ...] = ()
     scales: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    coordinates: bool = False
 
     @property
     def offsets(self) -> dict[str, float]:

@@ -177,6 +177,30 @@ def checked_counts(source: str, name: str, counts: Sequence[int], length: int | 
     return [int(count) for count in counts]
 
 
+# Pointcept's SpUNet, with the mixes of mmdetection3d's MinkUNet. docs/recipes.md gives each one's source.
+_SEMANTICKITTI = {
+    "epochs": 50,
+    "batch_size": 12,
+    "lr": 2e-3,
+    "weight_decay": 5e-3,
+    "warmup": 0.04,
+    "min_lr": 2e-6,
+    "clip_norm": None,
+    "loss": "ce+lovasz",
+    "class_weights": (
+        3.1557, 8.7029, 7.8281, 6.1354, 6.3161, 7.9937, 8.9704, 10.1922, 1.6155, 4.2187,
+        1.9385, 5.5455, 2.0198, 2.6261, 1.3212, 5.1102, 2.5492, 5.8585, 7.3929,
+    ),
+    "voxel_size": 0.05,
+    "coordinates": True,
+    "scale": (0.9, 1.1),
+    "laser_mix": 0.5,
+    "laser_mix_pitch": (-25, 3),
+    "polar_mix": 0.5,
+    "model.stem_width": 32,
+    "model.decoder_widths": (256, 128, 96, 96, 96),
+}  # fmt: skip
+
 register_model(
     "sparse_unet",
     SparseUNet,
@@ -184,4 +208,5 @@ register_model(
     class_layers=r"head\.",
     architecture=ARCHITECTURE,
     cuda_graph=True,
+    paper_recipes={"semantickitti": _SEMANTICKITTI},
 )
