@@ -65,10 +65,10 @@ def peer_batch(points, boxes, labels):
     return mmdetection3d.batch([cloud[cloud.isfinite().all(1)] for cloud in points], boxes, labels)
 
 
-def assert_same_detections(ours, peer, batch):
+def assert_same_detections(ours, peer, batch, **limits):
     with torch.no_grad():
         expected = peer.eval().test_step(peer_batch(*batch))
-    for found, sample in zip(ours.eval()(batch[0]).per_sample(), expected, strict=True):
+    for found, sample in zip(ours.eval()(batch[0], **limits).per_sample(), expected, strict=True):
         theirs = sample.pred_instances_3d
         theirs = theirs[theirs.scores_3d.argsort(descending=True)]
         assert len(theirs) > 2 and found.labels.tolist() == theirs.labels_3d.tolist()
@@ -76,6 +76,7 @@ def assert_same_detections(ours, peer, batch):
         boxes = theirs.bboxes_3d
         assert_close(found.boxes[:, :6], torch.cat([boxes.gravity_center, boxes.dims], 1), rtol=0, atol=1e-4)
         assert ((found.boxes[:, 6] - boxes.yaw) / 2).sin().abs().max() < 5e-5
+        assert_close(found.boxes[:, 7:], boxes.tensor[:, 7:], rtol=0, atol=1e-4)
 
 
 def raise_scores(ours, peer, points):

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from surefoot.models.layers import Anchor3DHead, AnchorGenerator3D, PillarEncoder, SECONDBackbone
-from surefoot.models.layers._heads import Predictions, _best
+from surefoot.models.layers._heads import Predictions, best_rows
 from surefoot.ops import _pointpillars
 
 
@@ -23,9 +23,9 @@ def both_ways(work):
 def check_kernels(device, point_width=5, channels=6):
     """Some pillars are full, some norms have a negative weight, and one box is NaN."""
     torch.manual_seed(0)
-    options = {"point_width": point_width, "max_points": 3, "max_eval_pillars": 20}
+    options = {"point_width": point_width, "max_points": 3, "max_eval_pillars": 20, "absolute": point_width != 4}
     encoder = PillarEncoder((0, -1, -3, 2, 1, 1), 0.5, channels, **options).eval()
-    backbone = SECONDBackbone(8, (8, 40), (0, 0), channels + -channels % 8).eval()
+    backbone = SECONDBackbone(8, (8, 40), (0, 0), channels + -channels % 8, stride=4 if point_width == 5 else 2).eval()
     for norm in encoder.norm, *(block[1] for block in backbone.enlargers):
         for values in norm.weight, norm.bias, norm.running_mean:
             values.data.normal_()
@@ -60,5 +60,5 @@ def test_kernels_match_the_layers(point_width, channels):
 @pytest.mark.gpu
 def test_the_best_anchors_are_those_of_topk():
     logits = torch.randperm(6000, device="cuda").view(2, -1) - 3000.0
-    rows, expected = both_ways(lambda: _best(logits, 90))
+    rows, expected = both_ways(lambda: best_rows(logits, 90))
     assert_close(rows, expected.sort().values)

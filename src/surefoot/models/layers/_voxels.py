@@ -17,7 +17,7 @@ from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import voxelize_padded
 from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
 from surefoot.structures import SparseTensor
-from surefoot.structures import _sparse
+from surefoot.structures._sparse import birds_eye, padded_voxels
 
 STRIDE, LAYERS = 8, 40
 GRID_MULTIPLE = 2 * STRIDE
@@ -107,7 +107,7 @@ class VoxelEncoder(nn.Module):
         with torch.autocast(points.device.type, enabled=False):
             voxels = self._voxels(points.to(arithmetic_dtype(weight)))
             voxels = self.stem(voxels.with_features(voxels.features.to(weight.dtype)))
-        return _sparse.birds_eye(self.blocks(voxels.with_features(as_autocast_wants(voxels.features))))
+        return birds_eye(self.blocks(voxels.with_features(as_autocast_wants(voxels.features))))
 
     def _voxels(self, points: Tensor) -> SparseTensor:
         grid, (batch, length, _) = self.grid, points.shape
@@ -125,4 +125,4 @@ class VoxelEncoder(nn.Module):
             features, coords = features[order], coords[order]
         real = is_real.sum(0, keepdim=True, dtype=torch.int32)
         rooms = [min(max(int(each * len(coords)), 32768), 8 * len(coords)) for each in (3.5, 3, 2, 2)]
-        return _sparse.padded_voxels(features, coords, real, spatial_shape=self.spatial_shape, batch_size=batch, capacities=rooms)
+        return padded_voxels(features, coords, real, spatial_shape=self.spatial_shape, batch_size=batch, capacities=rooms)
