@@ -2,11 +2,11 @@
 
     python -m benchmarks.centerpoint_step KITTI --sparse spconv
 
-The network is that of its nuScenes config with voxels of 0.1 m: ten classes in six groups, and velocities. The
-scan gets a fifth column of zeros. Since the time of NMS depends on what is found, ours first learns the batch
-for a few seconds. mmdetection3d then saves those weights, and the frame is timed on what `import-weights`
-makes of them, from an array to boxes on the host. The peer voxelizes and suppresses with Surefoot's operators,
-which are faster than mmcv's.
+The network is that of its nuScenes config with voxels of 0.1 m: ten classes in six groups, and velocities.
+The scan gets a fifth column of zeros. Since the time of NMS depends on what is found, ours first learns the
+batch for a few seconds. mmdetection3d then saves those weights, and the frame is timed on what
+`import-weights` makes of them, from an array to boxes on the host. The peer voxelizes and suppresses with
+Surefoot's operators, so mmcv need not be built.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """The LiDAR detectors on Astyx's cars, with their default recipes. Times are of whole commands.
 
-    tar -xf astyx.tar.xz
-    python -m benchmarks.lidar_scores astyx
+tar -xf astyx.tar.xz
+python -m benchmarks.lidar_scores astyx
 """
 
 import argparse

@@ -38,7 +38,9 @@ def shipped(name: str) -> Any:
 
 def config(num_classes: int, bounds: Sequence[float] | None = None, side: float = 0.16) -> Any:
     """Its KITTI model for cars, or for three classes, on KITTI's range or within `bounds`."""
-    model = shipped(f"pointpillars/pointpillars_hv_secfpn_8xb6-160e_kitti-3d-{_CONFIGS[num_classes]}.py").model
+    model = shipped(
+        f"pointpillars/pointpillars_hv_secfpn_8xb6-160e_kitti-3d-{_CONFIGS[num_classes]}.py"
+    ).model
     if bounds:
         for part in (model.voxel_encoder, model.data_preprocessor.voxel_layer):
             part.update(point_cloud_range=bounds, voxel_size=(side, side, 4))

@@ -1,4 +1,4 @@
-"""SECOND and CenterPoint against mmdetection3d 1.4 on spconv's CPU build, through checkpoints that it saves."""
+"""SECOND and CenterPoint against mmdetection3d 1.4 on spconv's CPU build, through its own checkpoints."""
 
 from importlib.util import find_spec
 
@@ -56,7 +56,11 @@ def batch_for(name):
         return points[:, ::4], boxes, labels
     boxes[:, :2, 3:5] *= torch.tensor([14, 9])  # Wider peaks.
     labels = torch.where(labels < 0, -1, labels * 4 + torch.arange(8) % 2)
-    return torch.cat([points, points[..., 3:] / 2], -1)[:, ::4], torch.cat([boxes, boxes[..., 1:3]], -1), labels
+    return (
+        torch.cat([points, points[..., 3:] / 2], -1)[:, ::4],
+        torch.cat([boxes, boxes[..., 1:3]], -1),
+        labels,
+    )
 
 
 def randomised(config, batch):
@@ -70,6 +74,8 @@ def randomised(config, batch):
                 module.weight.uniform_(0.3, 0.8), module.bias.uniform_(-0.3, 0.3)
         given = peer.data_preprocessor(peer_batch(*batch), True)["inputs"]
         if hasattr(peer, "pts_bbox_head"):
+            for task in peer.pts_bbox_head.task_heads:
+                task.rot[1].bias += 1  # The angle of a vector near zero is all rounding.
             peer.pts_bbox_head(peer.extract_pts_feat(given["voxels"]))
         else:
             peer.extract_feat(given)

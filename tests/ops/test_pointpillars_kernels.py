@@ -23,9 +23,16 @@ def both_ways(work):
 def check_kernels(device, point_width=5, channels=6):
     """Some pillars are full, some norms have a negative weight, and one box is NaN."""
     torch.manual_seed(0)
-    options = {"point_width": point_width, "max_points": 3, "max_eval_pillars": 20, "absolute": point_width != 4}
+    options = {
+        "point_width": point_width,
+        "max_points": 3,
+        "max_eval_pillars": 20,
+        "absolute": point_width != 4,
+    }
     encoder = PillarEncoder((0, -1, -3, 2, 1, 1), 0.5, channels, **options).eval()
-    backbone = SECONDBackbone(8, (8, 40), (0, 0), channels + -channels % 8, stride=4 if point_width == 5 else 2).eval()
+    backbone = SECONDBackbone(
+        8, (8, 40), (0, 0), channels + -channels % 8, stride=4 if point_width == 5 else 2
+    ).eval()
     for norm in encoder.norm, *(block[1] for block in backbone.enlargers):
         for values in norm.weight, norm.bias, norm.running_mean:
             values.data.normal_()

@@ -1,4 +1,4 @@
-"""What the LiDAR detectors share: how they are called, their options' checks, and fitting them to a dataset."""
+"""What the LiDAR detectors share: how they are called, their options' checks, and fitting to a dataset."""
 
 import math
 import warnings
@@ -16,8 +16,8 @@ from surefoot.models._spec import DatasetStatistics
 from surefoot.models.layers._anchors import KITTI_ANCHORS, Anchor, checked_anchors
 from surefoot.models.layers._assigners import check_together
 from surefoot.models.layers._postprocessing import check_limits
-from surefoot.ops._voxels.clouds import checked_batch
 from surefoot.models.layers._voxels import voxel_grid
+from surefoot.ops._voxels.clouds import checked_batch
 from surefoot.ops._voxels.grid import checked_range
 from surefoot.structures import Detections
 
@@ -142,14 +142,19 @@ def narrowest_side(statistics: DatasetStatistics) -> float:
 
 
 def fitted_anchors(
-    statistics: DatasetStatistics, fit_anchors: Literal["auto"] | bool, spacing: float, option: str, side: float
+    statistics: DatasetStatistics,
+    fit_anchors: Literal["auto"] | bool,
+    spacing: float,
+    option: str,
+    side: float,
 ) -> list[list[float]]:
     """For anchors `spacing` apart, as follows from the `side` that `option` gives."""
     means, inherited = mean_boxes(statistics), statistics.inherited
     if small := [name for name, mean in means.items() if min(mean[:2]) < spacing]:
         warnings.warn(
-            f"{option.removesuffix('_size')}s of {side:g} m put anchors further apart than {', '.join(small)} is wide, "
-            f"so many will be missed. Lower {option}, and narrow point_range if memory runs short.",
+            f"{option.removesuffix('_size')}s of {side:g} m put anchors further apart than "
+            f"{', '.join(small)} is wide, so many will be missed. Lower {option}, and narrow point_range if "
+            "memory runs short.",
             stacklevel=3,
         )
     if fit_anchors == "auto" and statistics.same_classes and "anchors" in inherited:
@@ -183,7 +188,12 @@ def objects_heights(statistics: DatasetStatistics) -> tuple[float, ...]:
 
 
 def fitted_voxels(
-    name: str, asked: dict[str, Any], statistics: DatasetStatistics, usual_side: float, stride: int, cells: int
+    name: str,
+    asked: dict[str, Any],
+    statistics: DatasetStatistics,
+    usual_side: float,
+    stride: int,
+    cells: int,
 ) -> tuple[dict[str, Any], float]:
     """The options `point_range` and `voxel_size`, and the voxels' side along x and y.
 
@@ -191,8 +201,8 @@ def fitted_voxels(
         stride: Voxels along a cell of the head's map, which usually has `cells` a side.
     """
     bounds = checked_range(name, asked.get("point_range", objects_heights(statistics)))
-    size = asked.get("voxel_size")
-    if size is None and (before := statistics.inherited.get("voxel_size")):
+    size = asked.get("voxel_size", before := statistics.inherited.get("voxel_size"))
+    if size is before and isinstance(before, Sequence):
         # The 2D network's weights are for as many layers of voxels as there were.
         low, high = statistics.inherited["point_range"][2::3]
         size = [*before[:2], before[2] * ((bounds[5] - bounds[2]) / (high - low))]

@@ -206,4 +206,8 @@ def _finish_on_map(
     origin: Doubles,
 ) -> tuple[Doubles, Floats, Integers]:
     local, score, label = _finish(boxes, scores, labels, least_side, most, divisors)
-    return op.Cast(local, to=DOUBLE) + op.Pad(origin, op.Concat([0], op.Shape(divisors) - 3, axis=0)), score, label
+    return (
+        op.Cast(local, to=DOUBLE) + op.Pad(origin, op.Concat([0], op.Shape(divisors) - 3, axis=0)),
+        score,
+        label,
+    )

@@ -42,7 +42,11 @@ _FIXED = {
     | {"pts_middle_encoder.encoder_paddings": [[0, 0, 1], [0, 0, 1], [0, 0, [0, 1, 1]], [0, 0]]}
     | {"pts_bbox_head.bbox_coder.out_size_factor": 8},
 }
-_USUAL_CLASSES = {1: ["Car"], 3: list(KITTI_ANCHORS), 10: [name for group in NUSCENES_GROUPS for name in group]}
+_USUAL_CLASSES = {
+    1: ["Car"],
+    3: list(KITTI_ANCHORS),
+    10: [name for group in NUSCENES_GROUPS for name in group],
+}
 # Our settings, with their names in its config and its usual values.
 _ANCHOR_INFERENCE = {
     "score_threshold": ("test_cfg.score_thr", 0.1),
@@ -68,8 +72,12 @@ def convert(
         raise InputError(problem, source=checkpoint.path, hint="Take the model's 1.0 or later checkpoint.")
     config, has_anchors = checkpoint.config, model != "centerpoint"
     prefix = "" if has_anchors else "pts_"
-    on_pillars = model == "pointpillars" or (not has_anchors and "pts_voxel_encoder.pfn_layers.0.linear.weight" in checkpoint.tensors)
-    count, options = _anchor_head(checkpoint, model) if has_anchors else _center_head(checkpoint, on_pillars, warn)
+    on_pillars = model == "pointpillars" or (
+        not has_anchors and "pts_voxel_encoder.pfn_layers.0.linear.weight" in checkpoint.tensors
+    )
+    count, options = (
+        _anchor_head(checkpoint, model) if has_anchors else _center_head(checkpoint, on_pillars, warn)
+    )
     options |= _encoder(checkpoint, model, prefix, on_pillars)
     require(checkpoint.path, model, config, _FIXED[model, "pillars" if on_pillars else "voxels"])
     try:
@@ -93,7 +101,9 @@ def convert(
     inference = _ANCHOR_INFERENCE if has_anchors else _CENTER_INFERENCE
     chosen = {ours: look_up(config, f"model.{name}", usual) for ours, (name, usual) in inference.items()}
     shared = ("point_range", "pillar_size", "voxel_size", "max_points", "max_pillars", "width", "depths")
-    chosen |= {name: network.options[name] for name in shared if name in network.options} | {"classes": classes}
+    chosen |= {name: network.options[name] for name in shared if name in network.options} | {
+        "classes": classes
+    }
     features = _features(checkpoint, options["point_width"])
     chosen |= {} if features == _FEATURES[4] else {"features": features}
     return {
@@ -112,20 +122,26 @@ def convert(
 def _anchor_head(checkpoint: Checkpoint, model: str) -> tuple[int, dict[str, Any]]:
     outputs = len(tensor_named(checkpoint, "bbox_head.conv_cls.weight", 4, model))
     count = max(math.isqrt(outputs // len(YAWS)), 1)  # Each class's anchors score every class.
-    options = {"velocity": len(checkpoint.tensors.get("bbox_head.conv_reg.bias", ())) == 9 * count * len(YAWS)}
+    options = {
+        "velocity": len(checkpoint.tensors.get("bbox_head.conv_reg.bias", ())) == 9 * count * len(YAWS)
+    }
     if model == "second":
-        options["aligned_anchors"] = look_up(checkpoint.config, "model.bbox_head.anchor_generator.type") == _ALIGNED
+        options["aligned_anchors"] = (
+            look_up(checkpoint.config, "model.bbox_head.anchor_generator.type") == _ALIGNED
+        )
         options["absolute_coordinates"] = True
     return count, options
 
 
-def _center_head(checkpoint: Checkpoint, on_pillars: bool, warn: Callable[[str], None]) -> tuple[int, dict[str, Any]]:
+def _center_head(
+    checkpoint: Checkpoint, on_pillars: bool, warn: Callable[[str], None]
+) -> tuple[int, dict[str, Any]]:
     config, branch, groups = checkpoint.config, "pts_bbox_head.task_heads.{}.{}.1.weight".format, list[int]()
     require(checkpoint.path, "centerpoint", config, _CENTER_HEAD)
     while not groups or branch(len(groups), "heatmap") in checkpoint.tensors:
         groups.append(len(tensor_named(checkpoint, branch(len(groups), "heatmap"), 4, "centerpoint")))
     if look_up(config, "model.test_cfg.pts.nms_type") == "circle":
-        warn("its config suppresses duplicates by their distance. Here that is by IoU, as in its plain variant.")
+        warn("its config suppresses duplicates by distance. Here that is by IoU, as in its plain variant.")
     is_legacy = on_pillars and look_up(config, "model.pts_voxel_encoder.legacy", bool(config))
     return sum(groups), {
         "encoder": "pillars" if on_pillars else "voxels",
@@ -141,7 +157,9 @@ def _encoder(checkpoint: Checkpoint, model: str, prefix: str, on_pillars: bool) 
     """And the backbone."""
     depths = [_depth(checkpoint, prefix, stage) for stage in range(2 + on_pillars)]
     if on_pillars:
-        width, inputs = tensor_named(checkpoint, f"{prefix}voxel_encoder.pfn_layers.0.linear.weight", 2, model).shape
+        width, inputs = tensor_named(
+            checkpoint, f"{prefix}voxel_encoder.pfn_layers.0.linear.weight", 2, model
+        ).shape
         return {"width": width, "depths": depths, "point_width": inputs - 6}
     stem = tensor_named(checkpoint, key := f"{prefix}middle_encoder.conv_input.0.weight", 5, model)
     _, inputs, width = converted({key: stem}, {}).popitem()[1].shape
@@ -173,15 +191,25 @@ def _geometry(checkpoint: Checkpoint, name: str, prefix: str, on_pillars: bool) 
     if model is None:
         return {}
     layer = look_up(model, "data_preprocessor.voxel_layer") or model[f"{prefix}voxel_layer"]
-    bounds, (side, other_side, height), most = layer["point_cloud_range"], layer["voxel_size"], layer["max_voxels"]
+    bounds, (side, other_side, height), most = (
+        layer["point_cloud_range"],
+        layer["voxel_size"],
+        layer["max_voxels"],
+    )
     training, scoring = most if isinstance(most, list) else (most, most)
     if side != other_side:
-        raise InputError(f"its {'pillars' if on_pillars else 'voxels'} are {side} x {other_side}, and ours are square")
+        raise InputError(
+            f"its {'pillars' if on_pillars else 'voxels'} are {side} x {other_side}, and ours are square"
+        )
     options = {"point_range": bounds, "max_points": layer["max_num_points"]}
     if name == "pointpillars":
         options |= {"pillar_size": side, "max_pillars": training, "max_eval_pillars": scoring}
     else:
-        options |= {"voxel_size": [side, side, height], "max_voxels": training, "max_eval_voxels": scoring}
+        options |= {
+            "voxel_size": side if on_pillars else [side, side, height],
+            "max_voxels": training,
+            "max_eval_voxels": scoring,
+        }
     if name == "centerpoint":
         return options
     generator = model["bbox_head"]["anchor_generator"]
@@ -202,7 +230,10 @@ def _check_grid(config: Any, network: Any, prefix: str, on_pillars: bool) -> Non
     grid, head = network.encoder.grid, f"{prefix}bbox_head.bbox_coder"
     expected = {f"{head}.pc_range": grid.low[:2], f"{head}.voxel_size": grid.size[:2]}
     if on_pillars:
-        expected |= {"pts_voxel_encoder.point_cloud_range": grid.low, "pts_voxel_encoder.voxel_size": grid.size}
+        expected |= {
+            "pts_voxel_encoder.point_cloud_range": grid.low,
+            "pts_voxel_encoder.voxel_size": grid.size,
+        }
     else:
         expected[f"{prefix}middle_encoder.sparse_shape"] = network.encoder.spatial_shape
     for path, own in expected.items():

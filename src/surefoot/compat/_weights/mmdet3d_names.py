@@ -25,13 +25,17 @@ _STARTS = re.compile("^(?:pts_)?(" + "|".join(map(re.escape, PREFIXES)) + ")")
 _SPARSE = re.compile(r"^(?:pts_)?middle_encoder\.(encoder_layers\.encoder_layer\d\.\d|conv_out)\.(\w+)\.")
 _IN_A_BLOCK = {"0": "conv", "1": "norm", "conv1": "first.conv", "bn1": "first.norm"}
 _IN_A_BLOCK |= {"conv2": "second.conv", "bn2": "second.norm"}
-_BRANCH = re.compile(r"pts_bbox_head\.task_heads\.(\d+)\.(\w+)\.(0\.conv\.weight|0\.bn\.\w+|1\.weight|1\.bias)$")
+_BRANCH = re.compile(
+    r"pts_bbox_head\.task_heads\.(\d+)\.(\w+)\.(0\.conv\.weight|0\.bn\.\w+|1\.weight|1\.bias)$"
+)
 _PARTS = ("heatmap", "reg", "height", "dim", "rot", "vel")
 
 
 def rename(tensors: Mapping[str, Value]) -> dict[str, Value]:
     """All but CenterPoint's branches, which `converted` joins."""
-    blocks = sorted({found[1] for key in tensors if (found := _SPARSE.match(key))}, key=lambda one: ("out" in one, one))
+    blocks = sorted(
+        {found[1] for key in tensors if (found := _SPARSE.match(key))}, key=lambda one: ("out" in one, one)
+    )
 
     def sparse(found: re.Match[str]) -> str:
         return f"encoder.blocks.{blocks.index(found[1])}.{_IN_A_BLOCK.get(found[2], found[2])}."
@@ -42,7 +46,9 @@ def rename(tensors: Mapping[str, Value]) -> dict[str, Value]:
     }
 
 
-def converted(tensors: Mapping[str, Tensor], own: Mapping[str, Tensor], transposed: Iterable[str] = ()) -> dict[str, Tensor]:
+def converted(
+    tensors: Mapping[str, Tensor], own: Mapping[str, Tensor], transposed: Iterable[str] = ()
+) -> dict[str, Tensor]:
     """For the network with the state `own`. What cannot fit is left as it is, for the error to name.
 
     Args:

@@ -26,7 +26,7 @@ from surefoot.models.layers._voxels import VoxelEncoder, voxel_grid
 from surefoot.structures import Detections
 
 _NAME, _ENCODER = "centerpoint", "voxels"
-# The usual side of a voxel, its points, the backbone's depths, and how many voxels lie along a heatmap's cell.
+# The usual side of a voxel, its points, the backbone's depths, and the voxels along a heatmap's cell.
 _ENCODERS = {"voxels": (0.1, 10, (5, 5), 8), "pillars": (0.2, 20, (3, 5, 5), 4)}
 _USUAL_MAP_SIDE = 128
 NUSCENES_GROUPS = (
@@ -70,13 +70,19 @@ class CenterPoint(Detector3D):
         super().__init__()
         usual_side, usual_points, usual_depths, stride = _usual(encoder)
         depths, groups = usual_depths if depths is None else depths, _checked_groups(groups, num_classes)
-        counts = {"point_width": point_width, "max_points": usual_points if max_points is None else max_points}
+        counts = {
+            "point_width": point_width,
+            "max_points": usual_points if max_points is None else max_points,
+        }
         limits = {"max_voxels": max_voxels, "max_eval_voxels": max_eval_voxels}
         check_counts(_NAME, **counts, **limits, width=width)
         check_options(_NAME, depths, usual_depths, momentum)
         if max_group_detections is not None:
             check_count(_NAME, "max_group_detections", max_group_detections, 1)
-        grid = voxel_grid(_NAME, point_range, usual_side if voxel_size is None else voxel_size)
+        voxel_size = usual_side if voxel_size is None else voxel_size
+        grid = voxel_grid(_NAME, point_range, voxel_size)
+        if encoder == "pillars" and not isinstance(voxel_size, int | float) and grid.shape[2] > 1:
+            raise bad_argument(_NAME, "voxel_size", voxel_size, "one number for pillars, which span all of z")
         self.num_classes, self.point_range, side = num_classes, (*grid.low, *grid.high), grid.size[0]
         shared: dict[str, Any] = {**counts, "absolute": absolute_coordinates, "momentum": momentum}
         if encoder == "voxels":
@@ -98,7 +104,7 @@ class CenterPoint(Detector3D):
         self.options = {
             "encoder": encoder,
             "point_range": list(self.point_range),
-            "voxel_size": list(self.encoder.grid.size),
+            "voxel_size": voxel_size if isinstance(voxel_size, int | float) else list(grid.size),
             "absolute_coordinates": absolute_coordinates,
             "velocity": velocity,
             "iou_aware": iou_aware,
@@ -154,7 +160,9 @@ def fit(options: dict[str, Any], statistics: DatasetStatistics) -> dict[str, Any
     usual_side, *_, stride = _usual(asked.get("encoder", _ENCODER))
     geometry, _ = fitted_voxels(_NAME, asked, statistics, usual_side, stride, _USUAL_MAP_SIDE)
     groups = [*map(len, NUSCENES_GROUPS)] if classes == sum(NUSCENES_GROUPS, ()) else [len(classes)]
-    kept = statistics.inherited if statistics.same_classes else {"groups": groups, "max_group_detections": None}
+    kept = (
+        statistics.inherited if statistics.same_classes else {"groups": groups, "max_group_detections": None}
+    )
     return {name: kept[name] for name in ("groups", "max_group_detections")} | asked | geometry
 
 

@@ -89,7 +89,10 @@ class PointPillars(Detector3D):
         }
         check_counts(_NAME, **counts, width=width)
         check_options(_NAME, depths, _DEPTHS, momentum)
-        classes, grid = class_anchors(_NAME, anchors, num_classes), pillar_grid(_NAME, point_range, pillar_size)
+        classes, grid = (
+            class_anchors(_NAME, anchors, num_classes),
+            pillar_grid(_NAME, point_range, pillar_size),
+        )
         self.num_classes, self.point_range = num_classes, (*grid.low, *grid.high)
         self.encoder = PillarEncoder(point_range, pillar_size, width, **counts, momentum=momentum)
         widths = [width << stage for stage in range(len(depths))]

@@ -77,7 +77,7 @@ class SECOND(Detector3D):
             "anchors": [list(anchor) for anchor in classes],
             "aligned_anchors": aligned_anchors,
             "point_range": list(self.point_range),
-            "voxel_size": list(grid.size),
+            "voxel_size": voxel_size if isinstance(voxel_size, int | float) else list(grid.size),
             "absolute_coordinates": absolute_coordinates,
             "velocity": velocity,
             **counts,

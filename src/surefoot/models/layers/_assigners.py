@@ -239,7 +239,10 @@ def _window(anchors: AnchorGenerator3D, boxes: Tensor, axis: int) -> Tensor:
         max(anchor.dx, anchor.dy) * max(1 - anchor.negative, (1 / anchor.negative - 1) / 2)
         for anchor in anchors.classes
     )
-    radius, count = math.ceil(reach / anchors.cell_size + (0.5 if anchors.aligned else 1)), anchors.size[1 - axis]
+    radius, count = (
+        math.ceil(reach / anchors.cell_size + (0.5 if anchors.aligned else 1)),
+        anchors.size[1 - axis],
+    )
     length = min(2 * radius + 1, count)
     first = ((boxes[..., axis, None] - anchors.origin[axis]) / anchors.cell_size - radius).clamp_(
         0, count - length

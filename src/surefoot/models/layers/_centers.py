@@ -56,7 +56,9 @@ class CenterHead(nn.Module):
         parts = torch.tensor([2, 1, 3, 2 + 2 * iou_aware, *[2] * velocity])
         sizes, count, code = torch.tensor(groups), len(groups), int(parts.sum())
         self.shared = ConvNorm(in_channels, width, 3)
-        self.for_classes, self.for_boxes = (ConvNorm(width, each * count * width, 3) for each in (1, len(parts)))
+        self.for_classes, self.for_boxes = (
+            ConvNorm(width, each * count * width, 3) for each in (1, len(parts))
+        )
         # These two only hold weights: each of their outputs reads its own `width` channels.
         self.classify, self.regress = (nn.Conv2d(width, each, 3) for each in (self.num_classes, count * code))
         for block in (self.shared, self.for_classes, self.for_boxes):
@@ -70,7 +72,9 @@ class CenterHead(nn.Module):
         self.code_parts = Exact(torch.eye(len(parts)).repeat_interleave(parts, 0).repeat(count, 1))
         self.code_weights = Exact([1.0] * (code - 2 * velocity) + [VELOCITY_WEIGHT] * 2 * velocity)
         places = torch.arange(max(groups))
-        members = torch.where(places < sizes[:, None], (sizes.cumsum(0) - sizes)[:, None] + places, sum(groups))
+        members = torch.where(
+            places < sizes[:, None], (sizes.cumsum(0) - sizes)[:, None] + places, sum(groups)
+        )
         self.members = Exact(members)  # Each group's labels, then one that no class has.
 
     def forward(self, maps: Tensor) -> CenterMaps:
@@ -89,7 +93,9 @@ class CenterHead(nn.Module):
         windows = features.reshape(-1, channels).index_select(0, rows.flatten()) * inside.view(-1, 1)
         weight, bias = hoisted(_spread, self.regress, self.code_parts)
         codes = F.conv2d(windows.view(-1, side, side, channels).permute(0, 3, 1, 2), weight)
-        codes = (codes.permute(0, 2, 3, 1)[..., : len(bias)] + bias).view(*groups.shape, (side - 2) ** 2, count, -1)
+        codes = (codes.permute(0, 2, 3, 1)[..., : len(bias)] + bias).view(
+            *groups.shape, (side - 2) ** 2, count, -1
+        )
         return codes.gather(3, groups[..., None, None, None].expand_as(codes[..., :1, :]))[..., 0, :]
 
     def _decoded(self, codes: Tensor, cells: Tensor) -> Tensor:
@@ -124,7 +130,9 @@ class CenterHead(nn.Module):
         most = count * best.shape[1] if max_detections is None else max_detections
         valid = ~(scores <= score_threshold)  # NaN stays valid, so that NMS names it.
         limits = nms_threshold, min(most, self.most_a_group or most)
-        found = kept_rows(boxes, scores, labels, *best_survivors(boxes[..., :7], scores, groups, valid, *limits))
+        found = kept_rows(
+            boxes, scores, labels, *best_survivors(boxes[..., :7], scores, groups, valid, *limits)
+        )
         if count == 1:
             return found
         joined = Detections(*(field.unflatten(0, (batch, count)).flatten(1, 2) for field in found))
@@ -143,13 +151,20 @@ class CenterHead(nn.Module):
         spare = torch.arange(labels.shape[1], device=labels.device)
         spare = torch.stack([spare * 5 % width, spare * 5 // width * 5 % height], -1)
         cells = torch.where(real[..., None], exact.long(), spare)
-        peaks = [cells[..., 1], cells[..., 0], labels.where(real, -1), _radii(boxes[..., 3:5] / self.cell_size)]
+        peaks = [
+            cells[..., 1],
+            cells[..., 0],
+            labels.where(real, -1),
+            _radii(boxes[..., 3:5] / self.cell_size),
+        ]
         heatmaps = draw_heatmaps(torch.stack(peaks, -1).int(), maps.logits.shape[1:])
 
         classes = labels.clamp(min=0)
         membership = class_groups[classes] * real[..., None]
         groups = membership.argmax(-1)
-        counts = torch.stack([((heatmaps == 1).sum((0, 1, 2))[:, None] * class_groups).sum(0), membership.sum((0, 1))])
+        counts = torch.stack(
+            [((heatmaps == 1).sum((0, 1, 2))[:, None] * class_groups).sum(0), membership.sum((0, 1))]
+        )
         per_peak, per_object = mean_over_ranks(counts, self.training).clamp(min=1).reciprocal()
         per_class, shares = (class_groups * per_peak).sum(1), (per_object[groups] * real)[..., None]
 
@@ -158,14 +173,18 @@ class CenterHead(nn.Module):
         places, inside = _windows(cells, reach, height, width)
         around = torch.stack([places % width, places // width], -1)
         offsets = exact[:, :, None] - around
-        wanted = torch.cat([offsets, self._encoded(boxes)[:, :, None].expand(-1, -1, places.shape[2], -1)], -1)
+        wanted = torch.cat(
+            [offsets, self._encoded(boxes)[:, :, None].expand(-1, -1, places.shape[2], -1)], -1
+        )
         # An unknown velocity is NaN.
         errors = (codes - wanted).masked_fill(~(wanted.isfinite() & real[..., None, None]), 0)
         errors = (errors.abs() * self.code_weights()).sum(-1)
         logits = maps.logits.to(arithmetic_dtype(maps.logits))
         if not self.iou_aware:
             heat = _gaussian_focal_loss(logits, heatmaps)
-            return with_total({"heatmap": (heat * per_class).sum(), "box": _BOX_WEIGHT * (errors * shares).sum()})
+            return with_total(
+                {"heatmap": (heat * per_class).sum(), "box": _BOX_WEIGHT * (errors * shares).sum()}
+            )
 
         # A cell learns the nearest object of its group, and an object always has its own.
         distances = (offsets - 0.5).square().sum(-1).masked_fill(~(inside & real[..., None]), math.inf)
@@ -184,7 +203,9 @@ class CenterHead(nn.Module):
         quality = torch.where(learns, iou.detach().maximum(_LEAST_QUALITY * is_own), -1)
         slots = (places * self.num_classes + classes[..., None]).flatten(1)
         targets = torch.full_like(logits, -1).reshape(batch, -1)
-        targets = targets.scatter_reduce_(1, slots, quality.flatten(1).to(targets.dtype), "amax").view(logits.shape)
+        targets = targets.scatter_reduce_(1, slots, quality.flatten(1).to(targets.dtype), "amax").view(
+            logits.shape
+        )
         heat = _quality_focal_loss(logits, targets, heatmaps)
         return with_total(
             {
@@ -224,7 +245,9 @@ def _windows(cells: Tensor, reach: int, height: int, width: int) -> tuple[Tensor
 def _radii(sides: Tensor) -> Tensor:
     """CornerNet's rule as it was published, in which the third of its three roots is always the least."""
     linear, constant = 2 * _OVERLAP * sides.sum(-1), 16 * _OVERLAP * (1 - _OVERLAP) * sides.prod(-1)
-    return (((linear.square() + constant).sqrt() - linear) / 2).nan_to_num(0).clamp(_LEAST_RADIUS, 2**30).long()
+    return (
+        (((linear.square() + constant).sqrt() - linear) / 2).nan_to_num(0).clamp(_LEAST_RADIUS, 2**30).long()
+    )
 
 
 def _gaussian_focal_loss(logits: Tensor, heatmaps: Tensor) -> Tensor:

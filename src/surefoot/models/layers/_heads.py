@@ -227,7 +227,9 @@ class Anchor3DHead(nn.Module):
         errors = torch.cat([errors[..., :6], errors[..., 6:].sin()], -1)
         box = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=_BOX_BETA)
         if self.velocity:
-            errors = (deltas[..., 7:] - velocities).masked_fill(~(learns[..., None] & velocities.isfinite()), 0)
+            errors = (deltas[..., 7:] - velocities).masked_fill(
+                ~(learns[..., None] & velocities.isfinite()), 0
+            )
             speed = F.smooth_l1_loss(errors, torch.zeros_like(errors), reduction="sum", beta=_BOX_BETA)
             box = box + VELOCITY_WEIGHT * speed
         margins = directions[..., 1] - directions[..., 0]

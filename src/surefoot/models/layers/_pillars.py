@@ -129,7 +129,9 @@ class PillarEncoder(nn.Module):
         origins = torch.stack([centres.to(means.dtype), means], 1)[rows.clamp(min=0)]
         from_centre, from_mean = (points[..., None, :3] - origins).unbind(2)
         # Where the paper has x, y and z, mmdetection3d's KITTI models repeat the offset from the centre.
-        inputs = torch.cat([points[..., :3] if self.absolute else from_centre, points[..., 3:], from_mean, from_centre], -1)
+        inputs = torch.cat(
+            [points[..., :3] if self.absolute else from_centre, points[..., 3:], from_mean, from_centre], -1
+        )
         return inputs.masked_fill_(rows[..., None] < 0, 0)
 
     def _folded(self, inputs: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
@@ -289,7 +291,10 @@ def _has_kernel(block: Any, level: Tensor, sides: list[int]) -> bool:
 def _joined(pairs: Sequence[Any], fits: Sequence[bool], size: Sequence[int]) -> Tensor:
     """Each level that `fits` the kernel is enlarged straight into its own channels."""
     made = [None if fit else block(level) for (block, level), fit in zip(pairs, fits, strict=True)]
-    widths = [block[0].out_channels if own is None else own.shape[1] for (block, _), own in zip(pairs, made, strict=True)]
+    widths = [
+        block[0].out_channels if own is None else own.shape[1]
+        for (block, _), own in zip(pairs, made, strict=True)
+    ]
     like = pairs[fits.index(True)][1]
     if any(width % 8 for width in widths):
         return torch.cat([block(level) for block, level in pairs], 1)

@@ -32,7 +32,8 @@ def voxel_grid(source: str, point_range: Sequence[float], size: Any) -> Grid:
     if grid.size[0] != grid.size[1]:
         raise bad_argument(source, "voxel_size", size, "the same along x and y")
     if grid.shape[0] * grid.shape[1] > MOST_CELLS * STRIDE or grid.shape[2] > _MOST_LAYERS:
-        hint = f"The grid would be {' x '.join(f'{side:,}' for side in grid.shape)}. Is point_range in the same unit?"
+        cells = " x ".join(f"{side:,}" for side in grid.shape)
+        hint = f"The grid would be {cells}. Is point_range in the same unit?"
         allowed = f"large enough for {MOST_CELLS * STRIDE:,} columns of {_MOST_LAYERS:,} voxels"
         raise bad_argument(source, "voxel_size", size, allowed, hint)
     return grid
@@ -112,17 +113,23 @@ class VoxelEncoder(nn.Module):
     def _voxels(self, points: Tensor) -> SparseTensor:
         grid, (batch, length, _) = self.grid, points.shape
         most = max(min(length, self.max_voxels if self.training else self.max_eval_voxels), 1)
-        slots, cells, counts, _ = voxelize_padded(points, grid.size, (*grid.low, *grid.high), self.max_points, most)
+        slots, cells, counts, _ = voxelize_padded(
+            points, grid.size, (*grid.low, *grid.high), self.max_points, most
+        )
         features, is_real = slots.sum(1) / counts.clamp(min=1)[:, None], counts > 0
         if not self.absolute:
             xyz = (features[:, :3] - self.low()) / self.cell_size()
             features[:, :2], features[:, 2] = xyz[:, :2] - cells[:, 1:3], xyz[:, 2] * (4 / grid.shape[2]) - 2
         coords = cells.flip(1).roll(1, 1)  # (cloud, z, y, x)
         if not points.is_cuda:  # Nothing is gained by padding.
-            return SparseTensor(features[is_real], coords[is_real], spatial_shape=self.spatial_shape, batch_size=batch)
+            return SparseTensor(
+                features[is_real], coords[is_real], spatial_shape=self.spatial_shape, batch_size=batch
+            )
         if batch > 1:
             order = torch.nonzero_static(is_real, size=len(is_real), fill_value=0)[:, 0]
             features, coords = features[order], coords[order]
         real = is_real.sum(0, keepdim=True, dtype=torch.int32)
         rooms = [min(max(int(each * len(coords)), 32768), 8 * len(coords)) for each in (3.5, 3, 2, 2)]
-        return padded_voxels(features, coords, real, spatial_shape=self.spatial_shape, batch_size=batch, capacities=rooms)
+        return padded_voxels(
+            features, coords, real, spatial_shape=self.spatial_shape, batch_size=batch, capacities=rooms
+        )

@@ -12,7 +12,10 @@ def draw(peaks: Tensor, maps: Tensor) -> None:
     sides = (centre + radius + 1).minimum(shape[:2]) - low
     areas = sides.prod(1)
     peak = torch.repeat_interleave(areas)
-    place, columns = torch.arange(len(peak), device=peak.device) - (areas.cumsum(0) - areas)[peak], sides[peak, 1]
+    place, columns = (
+        torch.arange(len(peak), device=peak.device) - (areas.cumsum(0) - areas)[peak],
+        sides[peak, 1],
+    )
     cell = low[peak] + torch.stack([place // columns, place % columns], 1)
     values = (-18 * (cell - centre[peak]).square().sum(1) / (2.0 * radius[peak, 0] + 1) ** 2).exp()
     index = ((sample[peak] * shape[0] + cell[:, 0]) * shape[1] + cell[:, 1]) * shape[2] + label[peak, 0]
