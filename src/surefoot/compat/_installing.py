@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from surefoot._guard.imports import when_imported, while_importing
-from surefoot.compat import _torchsparse
+from surefoot.compat import _spconv, _torchsparse
 from surefoot.compat._openmmlab import versions
 from surefoot.compat._stand_ins import StandIns
 from surefoot.errors import InputError
@@ -18,6 +18,7 @@ _STAND_INS = StandIns(
         "mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_openmmlab.kitti",
         "detectron2._C": "_detectron2.extension",
         "detectron2.evaluation.fast_eval_api": "_detectron2.coco",
+        **_spconv.HOMES,
         **_torchsparse.HOMES,
     }
 )

@@ -53,9 +53,9 @@ class SparseTensor:
         grid, axes = None, 3
         if spatial_shape is not None:
             grid, axes = checked_grid(spatial_shape, batch_size), len(spatial_shape)
-        if axes == 2:
-            check_tensor(_NAME, "coords", coords, ("N", 3), (getattr(coords, "dtype", torch.int32),))
-            coords = torch.nn.functional.pad(coords, (0, 1))
+        if axes < 3:
+            check_tensor(_NAME, "coords", coords, ("N", 1 + axes), (getattr(coords, "dtype", torch.int32),))
+            coords = torch.nn.functional.pad(coords, (0, 3 - axes))
         check_coords(_NAME, "coords", coords)
         _check_features(features, coords)
         _fill(self, features, ((Sites(Index(coords, _NAME), grid, axes), UNIT),))
@@ -104,8 +104,7 @@ class SparseTensor:
             tensor([[[[0., 0., 5.],
                       [7., 0., 0.]]]])
         """
-        dense = _dense(self, False)
-        return dense if self._sites.axes == 3 else dense.squeeze(4)
+        return _dense(self, False).flatten(1 + self._sites.axes)
 
 
 def birds_eye(voxels: SparseTensor) -> Tensor:
@@ -146,7 +145,9 @@ def on_levels(features: Tensor, levels: Levels) -> SparseTensor:
 def _fill(tensor: SparseTensor, features: Tensor, levels: Levels) -> None:
     sites = levels[-1][0]
     object.__setattr__(tensor, "features", features)
-    object.__setattr__(tensor, "coords", sites.index.coords if sites.axes == 3 else sites.index.coords[:, :3])
+    object.__setattr__(
+        tensor, "coords", sites.index.coords if sites.axes == 3 else sites.index.coords[:, : 1 + sites.axes]
+    )
     object.__setattr__(tensor, "_levels", levels)
 
 

@@ -27,6 +27,15 @@ from surefoot.compat._mmcv.roi_align import (
 )
 from surefoot.compat._mmcv.scatter import dynamic_point_to_voxel_backward, dynamic_point_to_voxel_forward
 from surefoot.compat._mmcv.soft_nms import nms_match, softnms
+from surefoot.compat._mmcv.sparse import (
+    fused_indice_conv_forward,
+    get_indice_pairs_2d_forward,
+    get_indice_pairs_3d_forward,
+    indice_conv_backward,
+    indice_conv_forward,
+    indice_maxpool_backward,
+    indice_maxpool_forward,
+)
 from surefoot.compat._mmcv.sync_bn import (
     sync_bn_backward_data,
     sync_bn_backward_param,
@@ -59,9 +68,16 @@ __all__ = [
     "dynamic_point_to_voxel_backward",
     "dynamic_point_to_voxel_forward",
     "dynamic_voxelize_forward",
+    "fused_indice_conv_forward",
     "get_compiler_version",
     "get_compiling_cuda_version",
+    "get_indice_pairs_2d_forward",
+    "get_indice_pairs_3d_forward",
     "hard_voxelize_forward",
+    "indice_conv_backward",
+    "indice_conv_forward",
+    "indice_maxpool_backward",
+    "indice_maxpool_forward",
     "iou3d_boxes_overlap_bev_forward",
     "iou3d_nms3d_forward",
     "iou3d_nms3d_normal_forward",

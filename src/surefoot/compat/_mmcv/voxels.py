@@ -45,11 +45,11 @@ def _grid(points: Tensor, size: Tensor, bounds: Tensor) -> tuple[_Numbers, _Numb
     check_tensor("voxelize", "points", points, ("P", "C"), FLOATS)
     if points.shape[1] < 3:
         raise bad_argument("voxelize", "points", f"{points.shape[1]} wide", "3 or more wide")
-    return _fitted(tuple(size.tolist()), tuple(bounds.tolist()), points.dtype == torch.float64)
+    return fitted_grid(tuple(size.tolist()), tuple(bounds.tolist()), points.dtype == torch.float64)
 
 
 @lru_cache
-def _fitted(size: _Numbers, bounds: _Numbers, in_float64: bool) -> tuple[_Numbers, _Numbers, _Numbers]:
+def fitted_grid(size: _Numbers, bounds: _Numbers, in_float64: bool) -> tuple[_Numbers, _Numbers, _Numbers]:
     """The cells' size, and the lower and upper bounds that keep just the points that mmcv keeps.
 
     It rounds the number of cells to the nearest, and then tests a point's cell rather than its position.

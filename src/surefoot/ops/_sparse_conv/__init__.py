@@ -120,12 +120,24 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (features, weight), gradient = ctx.saved_tensors, gradient.contiguous()
-        of_features = of_weight = None
-        start = mark(gradient)
-        if ctx.needs_input_grad[0]:
-            of_features = _along(ctx.kernel_map, not ctx.to_fine, gradient, weight.mT)
-        if ctx.needs_input_grad[1]:
-            arguments = features, gradient, *ctx.kernel_map.pairs(), ctx.to_fine, weight.dtype
-            of_weight = branch(partial(_sparse_weight_gradient, *arguments), start)
-        return of_features, of_weight, None, None
+        features, weight = ctx.saved_tensors
+        return (
+            *gradients(features, weight, ctx.kernel_map, ctx.to_fine, gradient, ctx.needs_input_grad),
+            None,
+            None,
+        )
+
+
+def gradients(
+    features: Tensor, weight: Tensor, kernel_map: KernelMap, to_fine: bool, gradient: Tensor,
+    wanted: Sequence[bool] = (True, True),
+) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
+    """Those of `sparse_conv` for its features and its weight."""
+    gradient, of_features, of_weight = gradient.contiguous(), None, None
+    start = mark(gradient)
+    if wanted[0]:
+        of_features = _along(kernel_map, not to_fine, gradient, weight.mT)
+    if wanted[1]:
+        arguments = features, gradient, *kernel_map.pairs(), to_fine, weight.dtype
+        of_weight = branch(partial(_sparse_weight_gradient, *arguments), start)
+    return of_features, of_weight

@@ -70,7 +70,7 @@ class Sites:
     """The voxels of one resolution. Nothing points back at finer ones, so no cycle holds GPU memory.
 
     Args:
-        axes: With 2, z is always 0.
+        axes: How many count. Coordinates along the others are 0.
         capacities: In the padded form, the rows for the output of each regular convolution from here on.
     """
 
@@ -111,6 +111,16 @@ class Sites:
             sites = self._coarser[window] = Sites(index, after, self.axes, self._capacities[1:])
             sites._spread = boxes, (x, y, z)
         return self._coarser[window]
+
+    def spread(self, window: Window, grid: Grid) -> tuple["Sites", KernelMap]:
+        """Every cell of a finer grid that lies in a voxel's window, and the map that has those as fine."""
+        offsets = torch.cartesian_prod(*map(torch.arange, (1, *window.size)))
+        shifts = offsets * torch.tensor((1, *window.dilation)) - torch.tensor((0, *window.padding))
+        coords = self.index.coords
+        cells = (coords[:, None] * coords.new_tensor((1, *window.stride)) + shifts.to(coords)).flatten(0, 1)
+        cells = cells[((cells >= 0) & (cells < coords.new_tensor(grid))).all(1)]
+        fine = Index(downsample_coords(cells, 1).coords)
+        return Sites(fine, grid, self.axes), KernelMap(fine, self.index, window)
 
     def led_to(self, sites: "Sites", window: Window, regular: bool) -> bool:
         return self._coarser.get(window if regular else window.stride) is sites

@@ -32,10 +32,10 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, size: Any, stride: Any = UNIT, padding: Any = None, dilation: Any = UNIT) -> "Window":
-        """From tuples for two axes or three. Without a padding it is centred."""
-        if len(size) == 2:
-            size, stride, dilation = (*size, 1), (*stride[:2], 1), (*dilation[:2], 1)
-            padding = padding and (*padding, 0)
+        """From tuples for up to three axes. Without a padding it is centred."""
+        if len(size) < 3:
+            size, stride, dilation = ((*each, 1, 1)[:3] for each in (size, stride, dilation))
+            padding = padding and (*padding, 0, 0)[:3]
         (x, y, z), (gap_x, gap_y, gap_z) = size, dilation
         return cls(
             size,
@@ -51,7 +51,7 @@ class Window(NamedTuple):
 def by_axis(op: str, name: str, value: int | Sequence[int], axes: int, least: int = 1) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, Sequence) else (value,) * axes
     if len(values) != axes:
-        allowed = "one number, or two" if axes == 2 else "one number, or three for x, y and z"
+        allowed = f"one number, or {axes}" if axes != 3 else "one number, or three for x, y and z"
         raise bad_argument(op, name, repr(value), allowed)
     most = 31 if name == "stride" else 15  # Kernels multiply a size by a dilation in int32.
     for each in values:

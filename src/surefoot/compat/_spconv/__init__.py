@@ -1,0 +1,11 @@
+"""spconv 2.3.8, and the little of cumm that its callers use."""
+
+_MODULES = {
+    "release": ("spconv", "spconv.constants", "spconv.core", "cumm"),
+    "package": ("spconv.pytorch",),
+    "tensors": ("spconv.pytorch.core",),
+    "containers": ("spconv.pytorch.modules", "spconv.pytorch.identity", "spconv.pytorch.tables"),
+    "layers": ("spconv.pytorch.conv", "spconv.pytorch.pool"),
+    "voxels": ("spconv.utils", "spconv.pytorch.utils", "cumm.tensorview"),
+}
+HOMES = {name: f"_spconv.{home}" for home, names in _MODULES.items() for name in names}
