@@ -56,6 +56,11 @@ def test_the_sparse_example_runs():
     assert run_examples("sparse.md")["per_point"].shape == (1000, 32)
 
 
+def test_the_point_examples_run():
+    names = run_examples("point-operators.md")
+    assert (names["restored"].shape, names["nearest"][:, 0].tolist()) == ((1000, 16), names["rows"].tolist())
+
+
 def test_the_views_example_runs():
     assert run_examples("views.md")["mapping"].counts.tolist() == [2] * 441 + [0] * 441
 

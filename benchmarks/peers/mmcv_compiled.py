@@ -6,6 +6,7 @@ Its dispatchers, argument names and kernels are its own. Only the lists of what 
 import re
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 from benchmarks.peers.mmcv import CUDA_FAMILIES, DEFAULT_BUILD, including, load_library
 
@@ -14,6 +15,11 @@ _FAMILIES = (
     *("bbox_overlaps", "deform_conv", "diff_iou_rotated", "iou3d", "modulated_deform_conv"),
     *("ms_deform_attn", "roi_align", "scatter_points", "sync_bn"),
 )
+_POINT_FAMILIES = (
+    *("furthest_point_sample", "knn", "ball_query", "three_nn", "three_interpolate"),
+    *("gather_points", "group_points", "assign_score_withk"),
+)
+_STACKED_FAMILIES = ("stack_ball_query", "stack_group_points")
 _CPU_FILES = ("cpu/nms.cpp", "cpu/nms_rotated.cpp", "cpu/points_in_boxes.cpp")
 
 
@@ -22,8 +28,23 @@ def compiled_operators(source: Path | None, build: Path = DEFAULT_BUILD) -> dict
     return {name: function for name, function in vars(module).items() if not name.startswith("_")}
 
 
+def compiled_point_operators(source: Path | None, build: Path = DEFAULT_BUILD) -> ModuleType:
+    """Those of PointNet++. Their kernels are one file, so that torch's headers are compiled once."""
+
+    def write_binding(native: Path) -> dict[str, str]:
+        kernels = [f"cuda/{family}_cuda.cu" for family in _POINT_FAMILIES[1:] + _STACKED_FAMILIES]
+        return _bind(native, [f"{family}.cpp" for family in _POINT_FAMILIES]) | {
+            "kernels.cu": including(native, kernels)
+        }
+
+    return load_library("mmcv_points", source, build / "points", write_binding, _POINT_FAMILIES[:1])
+
+
 def _write_binding(native: Path) -> dict[str, str]:
-    files = [*(f"{family}.cpp" for family in _FAMILIES), *_CPU_FILES]
+    return _bind(native, [*(f"{family}.cpp" for family in _FAMILIES), *_CPU_FILES])
+
+
+def _bind(native: Path, files: list[str]) -> dict[str, str]:
     names = set(re.findall(r"(\w+)\(", "".join((native / "pytorch" / file).read_text() for file in files)))
 
     exports = re.finditer(

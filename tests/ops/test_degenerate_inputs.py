@@ -4,15 +4,13 @@ from contextlib import contextmanager
 from importlib import import_module
 from unittest import mock
 
-import numpy as np
 import pytest
 import torch
-from scipy.spatial import KDTree
 
 from surefoot import InputError, ops
 from surefoot._runtime import declare
 from surefoot.ops._boxes import cpu_matching, cpu_nms, reference
-from surefoot.ops._neighbourhoods import cpu as cpu_neighbourhoods
+from surefoot.ops._points import cpu_tree
 from tests.ops.specs.boxes import scattered
 
 COUNT = 40
@@ -109,14 +107,14 @@ def test_a_cap_only_cuts_the_result_short(anywhere):
     anywhere(check_a_cap_only_cuts_the_result_short)
 
 
-def test_copies_of_a_point_are_searched_for_once_and_keep_their_neighbours():
-    torch.manual_seed(0)
-    points = torch.randn(3000, 3, dtype=torch.float64)
-    points[::2], points[1::6] = 0, points[1].clone()
-    expected = KDTree(points.numpy(), leafsize=32, balanced_tree=False).query(points.numpy(), 9)[1]
-    with mock.patch.object(
-        cpu_neighbourhoods.KDTree, "query", autospec=True, side_effect=KDTree.query
-    ) as query:
-        members = ops.neighbourhood_features(points, 8).members
-    np.testing.assert_array_equal(members, expected)
-    assert sum(len(call.args[1]) for call in query.call_args_list) == len(points.unique(dim=0))
+def test_copies_of_a_point_are_not_all_read():
+    """The search runs as Python here, so that its distances can be counted."""
+    points = torch.zeros(3000, 3)
+    with (
+        mock.patch("surefoot.ops._points.cpu.search", cpu_tree.search.py_func),
+        mock.patch.object(cpu_tree, "_gap", return_value=0.0),
+        mock.patch.object(cpu_tree, "_squared", return_value=0.0) as distance,
+    ):
+        assert ops.knn(points[:1], points, 4)[0].tolist() == [[0, 1, 2, 3]]
+        assert ops.ball_query(points[:1], points, 1, 4).tolist() == [[0, 1, 2, 3]]
+    assert 0 < distance.call_count < 100

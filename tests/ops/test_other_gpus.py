@@ -11,6 +11,7 @@ import surefoot
 from tests.guard.test_deferred_kernel import SAMPLES, compare_with_the_cpu
 from tests.ops import test_fused_detection as fused
 from tests.ops import test_mosaic as mosaic
+from tests.ops import test_point_operators as points
 from tests.ops import test_pointpillars_kernels as pointpillars
 from tests.ops.specs import SPECS
 from tests.ops.specs.sparse import convolution, voxels
@@ -47,6 +48,7 @@ def launch_every_kernel(target):
         for op, sample in RARER_KERNELS.items():
             runs.check_sample(op, sample)
         pointpillars.check_kernels("cpu")
+        points.check_large_clouds_kernels("cpu", size=9)
         mosaic.check_kernel("cpu", crops=1)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("surefoot.ops._boxes.gpu_iou._MOST_SMALL_TILES", 0)

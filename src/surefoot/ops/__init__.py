@@ -10,6 +10,7 @@ from surefoot.ops._coords import Downsampled, coord_lookup, downsample_coords
 from surefoot.ops._depthwise import depthwise_conv
 from surefoot.ops._neighbourhoods import Neighbourhoods, neighbourhood_features
 from surefoot.ops._pillar_scatter import scatter_pillars
+from surefoot.ops._points import ball_query, farthest_point_sample, group_points, knn, knn_interpolate
 from surefoot.ops._points_in_boxes import first_box_of_points, points_in_boxes
 from surefoot.ops._resize import resize_bilinear
 from surefoot.ops._roi_align import roi_align_rotated
@@ -32,6 +33,7 @@ __all__ = [
     "Neighbourhoods",
     "PaddedVoxels",
     "Voxels",
+    "ball_query",
     "box_corners",
     "box_iou_3d",
     "box_iou_rotated",
@@ -39,7 +41,11 @@ __all__ = [
     "coord_lookup",
     "depthwise_conv",
     "downsample_coords",
+    "farthest_point_sample",
     "first_box_of_points",
+    "group_points",
+    "knn",
+    "knn_interpolate",
     "match_rotated",
     "neighbourhood_features",
     "nms_bev",

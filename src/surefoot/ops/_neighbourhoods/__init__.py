@@ -8,11 +8,12 @@ from torch import Tensor
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops import _points
 from surefoot.ops._finite import check_finite
+from surefoot.ops._points.conventions import MOST_POINTS, Style
 
 _OP = "neighbourhood_features"
 MOST_NEIGHBOURS = 255
-_MOST_POINTS = 2**31 - 1
 _LARGEST_COORDINATE = 1e30  # Products of covariances stay finite in float64.
 
 
@@ -42,8 +43,7 @@ class Neighbourhoods(NamedTuple):
 def neighbourhood_features(points: Tensor, neighbours: int = 50) -> Neighbourhoods:
     """Describe each point together with its nearest `neighbours`, or with all others if there are fewer.
 
-    The search is exact. Which of two equally distant points it takes is the same on every run, but may differ
-    between devices. Results are float64 for float64 points, and otherwise float32.
+    The search is that of `knn`, in float64. Results are float64 for float64 points, and otherwise float32.
 
     Args:
         points: `(N, 3)`.
@@ -60,8 +60,8 @@ def neighbourhood_features(points: Tensor, neighbours: int = 50) -> Neighbourhoo
     check_tensor(_OP, "points", points, ("N", 3), FLOATS)
     check_devices(_OP, points=points)
     check_neighbours(_OP, neighbours)
-    if points.shape[0] > _MOST_POINTS:
-        raise bad_argument(_OP, "points", f"{points.shape[0]:,} rows", f"at most {_MOST_POINTS:,}")
+    if points.shape[0] > MOST_POINTS:
+        raise bad_argument(_OP, "points", f"{points.shape[0]:,} rows", f"at most {MOST_POINTS:,}")
     members, described = _neighbourhoods(points.detach(), min(int(neighbours) + 1, points.shape[0]))
     return Neighbourhoods(members, described[:, 0], described[:, 1:4], described[:, 4:])
 
@@ -89,7 +89,7 @@ def _neighbourhoods(points: Tensor, size: int) -> tuple[Tensor, Tensor]:
         return members, described
     points, family = points.double().contiguous(), kernels(__name__, points)
     check_points(_OP, points)
-    family.find_nearest(points, members)
+    kernels(_points.__name__, points).find_nearest(points, points, None, None, members, None, Style())
     variances, axes = points.new_empty((len(points), 3)), points.new_empty((len(points), 3, 3))
     family.find_axes(points, members, variances, axes)
 

@@ -1,29 +1,14 @@
-"""Neighbourhoods on the CPU: SciPy's KD-tree, and principal axes in Numba."""
+"""Principal axes in Numba."""
 
 import math
 
 import numpy as np
-import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
 from surefoot._runtime.pool import cpu_kernel, parallel_for
 from surefoot.ops._neighbourhoods.jacobi import STEPS
 
-_QUERIES_AT_ONCE = 2**16
 _NANOSECONDS_A_POINT = 1000
-
-
-def find_nearest(points: Tensor, members: Tensor) -> None:
-    cloud, found, size = points.numpy(), members.numpy(), members.shape[1]
-    tree = KDTree(cloud, leafsize=32, balanced_tree=False)
-    for start in range(0, len(cloud), _QUERIES_AT_ONCE):
-        rows = tree.indices[start : start + _QUERIES_AT_ONCE]  # In the tree's order, which stays in cache.
-        # Copies of a point share one leaf, however many they are, and a query reads it all. One asks for all.
-        queries, differs = cloud[rows], np.ones(len(rows), np.bool_)
-        differs[1:] = (queries[1:] != queries[:-1]).any(1)
-        nearest = tree.query(queries[differs], size, workers=torch.get_num_threads())[1].reshape(-1, size)
-        found[rows] = nearest if differs.all() else nearest[differs.cumsum() - 1]
 
 
 def find_axes(points: Tensor, members: Tensor, variances: Tensor, axes: Tensor) -> None:

@@ -1,0 +1,47 @@
+"""What the kernels of both devices agree on.
+
+Clouds are dense: `(N, 3)`, `(B, N, 3)`, or `(N, 3)` with `(B,)` lengths. A squared distance is
+`fma(z, z, fma(x, x, y * y))` everywhere. It never falls as a difference grows, so a box's distance bounds its
+points' exactly.
+"""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+MOST_POINTS = 2**31 - 2**21  # Rows are int32, with room to round up.
+
+
+class Style(NamedTuple):
+    """How results are written. Stand-ins for other packages choose theirs, and so copy nothing.
+
+    Attributes, of which the switches are 0 or 1:
+        local: Indices count from the start of their cloud.
+        missing: The index where there is no point.
+        far: The distance there.
+        squared: Distances are.
+        repeats: A ball is padded with its first point, or if empty with zeros after one `missing`. A sample
+            takes `missing` in place of a point that coincides with an earlier one.
+    """
+
+    local: int = 0
+    missing: int = -1
+    far: float = math.inf
+    squared: int = 0
+    repeats: int = 0
+
+
+class Layout(IntEnum):
+    """Of features, indices and what is gathered. With weights, the last axis of indices is summed over."""
+
+    ROWS = 0  # (B, N, C) and (B, ...) give (B, ..., C). B may be left out.
+    COLUMNS = 1  # (B, C, N) and (B, ...) give (B, C, ...).
+    STACKED = 2  # (N, C) and (M, K), which count from the start of their cloud, give (M, C, K).
+
+
+def batch_shape(points: Tensor, lengths: Tensor | None) -> tuple[int, int]:
+    """The numbers of clouds and of points in all."""
+    total = points.numel() // 3
+    return (lengths.shape[0] if lengths is not None else points.shape[0] if points.ndim == 3 else 1), total

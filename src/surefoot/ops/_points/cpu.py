@@ -1,0 +1,150 @@
+"""The point operators on the CPU, a cloud at a time."""
+
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefoot._runtime.faults import record_fault
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot._runtime.pool import parallel_for
+from surefoot.ops._points.conventions import Layout, Style, batch_shape
+from surefoot.ops._points.cpu_tree import LAST, build_tree, search, take_farthest
+
+_NANOSECONDS_A_QUERY, _NANOSECONDS_A_POINT = 2000, 300
+
+
+def check(
+    points: Tensor, queries: Tensor | None, lengths: Tensor | None, query_lengths: Tensor | None,
+    limit: float, record: Tensor,
+) -> None:  # fmt: skip
+    clouds = [_rows(cloud) for cloud in (points, queries) if cloud is not None]
+    bad = [~(np.abs(cloud.ravel()) < limit) for cloud in clouds]
+    counts = [each.numpy().astype(np.int64) for each in (lengths, query_lengths) if each is not None]
+    bad += [
+        np.append((n < 0) | (n > len(cloud)), n.sum() != len(cloud))
+        for n, cloud in zip(counts, clouds, strict=False)
+    ]
+    if any(part.any() for part in bad):
+        values = [cloud.ravel().astype(np.float64).view(np.int64) for cloud in clouds]
+        record_fault(
+            record, np.concatenate(bad), np.concatenate(values + [np.append(n, n.sum()) for n in counts])
+        )
+
+
+def sample(
+    points: Tensor, spans: Tensor | None, clouds: int, largest: int, indices: Tensor, style: Style
+) -> None:
+    if not indices.numel():
+        return
+    rows, found, each = _rows(points), indices.numpy().reshape(-1), indices.numel() // clouds
+    table = (
+        [(b * largest, largest, b * each, each) for b in range(clouds)] if spans is None else spans.tolist()
+    )
+
+    def sample_clouds(first_cloud: int, stop_cloud: int) -> None:
+        for start, size, first, count in table[first_cloud:stop_cloud]:
+            own = found[first : first + count]
+            done = take_farthest(*build_tree(rows[start : start + size]), style.repeats, own) if size else 0
+            own[:done] += 0 if style.local else start
+            own[done:] = style.missing
+
+    parallel_for(sample_clouds, clouds, nanoseconds_each=largest * _NANOSECONDS_A_POINT)
+
+
+def find_nearest(
+    queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
+    indices: Tensor, distances: Tensor | None, style: Style,
+) -> None:  # fmt: skip
+    found, keys = _search(queries, points, query_lengths, lengths, indices.shape[-1], (), style)
+    absent = found == LAST
+    found[absent] = style.missing
+    indices.copy_(torch.from_numpy(found).view(indices.shape))
+    if distances is not None:
+        keys = keys if style.squared else np.sqrt(keys, out=keys, where=~absent)
+        keys[absent] = style.far
+        distances.copy_(torch.from_numpy(keys).view(indices.shape))
+
+
+def find_in_ball(
+    queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
+    indices: Tensor, inner: float, outer: float, style: Style,
+) -> None:  # fmt: skip
+    found = _search(queries, points, query_lengths, lengths, indices.shape[-1], (inner, outer), style)[0]
+    empty = found[:, :1] == LAST
+    found = np.where(
+        found == LAST, np.where(empty, 0, found[:, :1]) if style.repeats else style.missing, found
+    )
+    found[:, :1][empty] = style.missing
+    indices.copy_(torch.from_numpy(found).view(indices.shape))
+
+
+def _search(
+    queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None, k: int,
+    radii: tuple[float, ...], style: Style,
+) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
+    asking, rows = _rows(queries), _rows(points)
+    found, keys = np.full((len(asking), k), LAST, np.int32), np.empty((len(asking), k), rows.dtype)
+    with np.errstate(over="ignore"):
+        ring = np.square(np.array(radii, rows.dtype))
+    spans = zip(pairwise(_ends(queries, query_lengths)), pairwise(_ends(points, lengths)), strict=True)
+    for (first, last), (start, stop) in spans:
+        if first == last or start == stop or not k:
+            continue
+        tree, own = build_tree(rows[start:stop]), found[first:last]
+        # A cloud that asks about itself does so in the tree's order, which stays in cache.
+        itself = queries.data_ptr() == points.data_ptr() and (first, last) == (start, stop)
+        order = tree.rows if itself else np.arange(last - first, dtype=np.int32)
+        arguments = (asking[first:last], order, *tree, ring, own, keys[first:last])
+        parallel_for(search, last - first, *arguments, nanoseconds_each=_NANOSECONDS_A_QUERY)
+        if start and not style.local:
+            np.add(own, start, out=own, where=own != LAST)
+    return found, keys
+
+
+def gather(
+    features: Tensor, indices: Tensor, weights: Tensor | None, gathered: Tensor, layout: Layout,
+    query_lengths: Tensor | None = None, lengths: Tensor | None = None, backward: bool = False,
+    record: Tensor | None = None,
+) -> None:  # fmt: skip
+    if not gathered.numel():
+        return
+    features = features.mT if layout is Layout.COLUMNS else features if features.ndim == 3 else features[None]
+    (batch, count, channels), terms = features.shape, 1 if weights is None else weights.shape[-1]
+    index = indices.reshape(len(indices) if layout is Layout.STACKED else batch, -1, terms).long()
+    if record is not None:
+        record_fault(record, ((index < -1) | (index >= count)).numpy(), index.numpy())
+    found = index >= 0
+    if lengths is not None and query_lengths is not None:
+        owner = np.searchsorted(
+            _ends(indices, query_lengths, len(indices))[1:-1], np.arange(len(indices)), "right"
+        )
+        ends, shape = torch.from_numpy(_ends(features, lengths, count)), index.shape
+        index = index.view(len(indices), -1) + ends[owner, None]
+        index, found = index.view(shape), found & (index < ends[owner + 1, None]).view(shape)
+    found &= index < count
+    places = (torch.arange(batch)[:, None, None].expand_as(index)[found], index[found])
+    outer = len(index)
+    items = (
+        gathered.view(outer, -1, channels) if layout is Layout.ROWS else gathered.view(outer, channels, -1).mT
+    )
+    scale = 1 if weights is None else weights.view(*index.shape, 1)
+    if backward:
+        parts = (items[:, :, None].expand(*index.shape, channels) * scale)[found]
+        features.index_put_(places, parts.to(features.dtype), accumulate=True)
+    else:
+        parts = features.new_zeros(*index.shape, channels)
+        parts[found] = features[places]
+        items.copy_(parts[:, :, 0] if weights is None else (parts.to(arithmetic_dtype(parts)) * scale).sum(2))
+
+
+def _rows(points: Tensor) -> np.ndarray:
+    return points.detach().numpy().reshape(-1, 3)
+
+
+def _ends(points: Tensor, lengths: Tensor | None, total: int | None = None) -> np.ndarray:
+    """Where each cloud starts, and the last stops. Even bad lengths never make them fall or pass `total`."""
+    clouds, total = batch_shape(points, lengths) if total is None else (0, total)
+    sizes = np.full(clouds, total // max(clouds, 1)) if lengths is None else lengths.numpy().clip(0, total)
+    return np.append(0, sizes.cumsum(dtype=np.int64)).clip(max=total)

@@ -1,0 +1,254 @@
+"""Nearest points and points in a ball, in Triton, with a warp for each query.
+
+Both want the `k` least keys. A key is a squared distance and a row, or for a ball the row alone. The warp
+holds the 32 least so far in order, and opens boxes, best first, for as long as one could hold a lesser key.
+Past 32 it searches again, for the keys after the last.
+"""
+
+import struct
+from functools import lru_cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.launch import UnfusedKernel
+from surefoot.ops._points.conventions import Style, batch_shape
+from surefoot.ops._points.gpu_clouds import LAST, as_bits, cloud_of, from_bits, load_point, squared
+from surefoot.ops._points.gpu_tree import BOX_WORDS, POINT_WORDS, Tree, build_tree
+
+_NO_TREE = Tree(None, 0, 0, 0)
+_FEW_OFFERS = 4
+
+
+def find_nearest(
+    queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
+    indices: Tensor, distances: Tensor | None, style: Style,
+) -> None:  # fmt: skip
+    (clouds, total), rows = batch_shape(points, lengths), queries.numel() // 3
+    if not rows:
+        return
+    words, *offsets = _NO_TREE if _is_small(rows, total // clouds, 1) else build_tree(points, lengths)
+    _search.launch(
+        rows, queries, points, query_lengths, lengths, words, indices, distances, *offsets, rows, total,
+        clouds, indices.shape[-1], 0, 0, *style, BALL=False, FEW=_FEW_OFFERS, warps=1,
+    )  # fmt: skip
+
+
+def find_in_ball(
+    queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
+    indices: Tensor, inner: float, outer: float, style: Style,
+) -> None:  # fmt: skip
+    """A point counts if it is at the centre, or from `inner` up to but not at `outer`."""
+    (clouds, total), rows = batch_shape(points, lengths), queries.numel() // 3
+    if not rows:
+        return
+    size, clouds_of = total // clouds, (queries, points, query_lengths, lengths)
+    sizes = (rows, total, clouds, indices.shape[-1], *_squared_bits(inner, outer, points.dtype))
+    if _is_small(rows, size, 4):
+        _scan.launch(rows, *clouds_of, indices, *sizes, style.local, style.missing, style.repeats, warps=1)
+        return
+    words, *offsets = build_tree(points, lengths)
+    _search.launch(
+        rows, *clouds_of, words, indices, None, *offsets, *sizes, *style, BALL=True, FEW=_FEW_OFFERS, warps=1
+    )
+
+
+def _is_small(queries: int, size: int, pace: int) -> bool:
+    """Whether trying every pair takes less time than launching the kernels that build a tree."""
+    return size <= 128 * pace or (size <= 2**12 * pace and queries * size <= 2**25 * pace)
+
+
+@lru_cache(maxsize=256)
+def _squared_bits(inner: float, outer: float, dtype: torch.dtype) -> tuple[int, ...]:
+    squares = torch.tensor([inner, outer], dtype=dtype, device="cpu").square().tolist()
+    real, whole = ("2d", "2q") if dtype == torch.float64 else ("2f", "2i")
+    return struct.unpack(whole, struct.pack(real, *squares))
+
+
+@UnfusedKernel
+def _search(
+    queries: tl.tensor, points: tl.tensor, query_lengths: tl.tensor, lengths: tl.tensor, words: tl.tensor,
+    indices: tl.tensor, distances: tl.tensor, leaves: tl.int64, branches: tl.int64, trunks: tl.int64,
+    rows: tl.int32, total: tl.int32, clouds: tl.int32, k: tl.int32, inner: tl.int64, outer: tl.int64,
+    local: tl.int32, missing: tl.int32, far: tl.float32, squares: tl.int32, repeats: tl.int32,
+    BALL: tl.constexpr, FEW: tl.constexpr,
+) -> None:  # fmt: skip
+    query, lane = tl.program_id(0), tl.arange(0, 32)
+    start, stop = cloud_of(query, query_lengths, lengths, clouds, rows, total)
+    x, y, z = load_point(queries, query)
+    zero = as_bits(x) * 0
+    none = zero if BALL else as_bits(tl.full([], float("inf"), x.dtype))
+    origin, padding = tl.where(local != 0, start, 0), missing + 0
+    floor, floor_row, done = zero - 1, -1, 0
+    while done < k:
+        last = tl.minimum(k - done, 32) - 1
+        wanted = (x, y, z, start, stop, floor, floor_row, last, inner.to(zero.dtype), outer.to(zero.dtype))
+        held = (none + lane * 0, lane * 0 + LAST, none, query * 0 + LAST)
+        first = tl.where(floor_row == LAST, stop, start)
+        if words is None:
+            while first < stop:
+                row = first + tl.minimum(lane, stop - 1 - first)
+                u, v, w = load_point(points, row)
+                held = _offer(u, v, w, row, lane < stop - first, wanted, held, BALL, FEW)
+                first += tl.minimum(stop - first, 32)
+        else:
+            group = first >> 20
+            while (first < stop) & (group <= (stop - 1) >> 20):
+                held = _open(words, (leaves, branches, trunks), group, wanted, held, 2, BALL, FEW)
+                group += 1
+        keys, found, floor, floor_row = held
+        if BALL:  # noqa: SIM102 (the compiler settles this one)
+            if (repeats != 0) & (done == 0):
+                padding = tl.where(tl.min(found) == LAST, 0, tl.min(found) - origin)
+        slot = query.to(tl.int64) * k + done + lane
+        index = tl.where(found != LAST, found - origin, tl.where(done + lane == 0, missing, padding))
+        tl.store(indices + slot, index, lane <= last)
+        if distances is not None:
+            square = from_bits(keys)
+            root = tl.sqrt(square) if x.dtype == tl.float64 else tl.sqrt_rn(square)
+            distance = tl.where(found != LAST, tl.where(squares != 0, square, root), far)
+            tl.store(distances + slot, distance, lane <= last)
+        done += 32
+
+
+@triton.jit
+def _open(
+    words: tl.tensor, levels: tl.tuple, parent: tl.tensor, wanted: tl.tuple, held: tl.tuple,
+    LEVEL: tl.constexpr, BALL: tl.constexpr, FEW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Search the 32 children of a box."""
+    x, y, z, start, stop, _, _, _, _, outer = wanted
+    lane = tl.arange(0, 32)
+    boxes, child = words + levels[LEVEL] + parent.to(tl.int64) * BOX_WORDS + lane, parent * 32 + lane
+    unseen = (child >= start >> (5 * LEVEL + 5)) & (child <= (stop - 1) >> (5 * LEVEL + 5))
+    gap = as_bits(squared(_gap(boxes, x), _gap(boxes + 32, y), _gap(boxes + 64, z)))
+    lowest = tl.load(boxes + 6 * 32).to(tl.int32)
+    if BALL:
+        unseen &= (gap < outer) | (gap == 0)
+        promise = lowest
+    else:
+        promise = (gap >> 32).to(tl.int32) if gap.dtype == tl.int64 else gap
+    promise = tl.where(unseen, tl.minimum(promise, LAST - 32) & -32 | lane, LAST)
+    best = tl.min(tl.where(_before(gap, lowest, held[2], held[3], BALL), promise, LAST))
+    while best != LAST:
+        chosen = parent * 32 + (best & 31)
+        if LEVEL == 0:
+            leaf, place = words + chosen.to(tl.int64) * POINT_WORDS + lane, chosen * 32 + lane
+            u, v, w = from_bits(tl.load(leaf)), from_bits(tl.load(leaf + 32)), from_bits(tl.load(leaf + 64))
+            row = tl.load(leaf + 96).to(tl.int32)
+            held = _offer(u, v, w, row, (place >= start) & (place < stop), wanted, held, BALL, FEW)
+        else:
+            held = _open(words, levels, chosen, wanted, held, LEVEL - 1, BALL, FEW)
+        left = (promise > best) & _before(gap, lowest, held[2], held[3], BALL)
+        best = tl.min(tl.where(left, promise, LAST))
+    return held
+
+
+@triton.jit
+def _gap(boxes: tl.tensor, place: tl.tensor) -> tl.tensor:
+    low, high = from_bits(tl.load(boxes)), from_bits(tl.load(boxes + 3 * 32))
+    return tl.maximum(tl.maximum(low - place, place - high), 0.0)
+
+
+@triton.jit
+def _offer(
+    u: tl.tensor, v: tl.tensor, w: tl.tensor, row: tl.tensor, real: tl.tensor, wanted: tl.tuple,
+    held: tl.tuple, BALL: tl.constexpr, FEW: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Merge 32 points into those held: a few one by one, and more through a sorting network."""
+    x, y, z, _, _, floor, floor_row, last, inner, outer = wanted
+    keys, found, worst, worst_row = held
+    key, lane = as_bits(squared(u - x, v - y, w - z)), tl.arange(0, 32)
+    if BALL:
+        real &= _in_ball(key, inner, outer)
+    real &= _before(key, row, worst, worst_row, BALL) & _before(floor, floor_row, key, row, BALL)
+    count = tl.sum(real.to(tl.int32))
+    if count > 0:
+        row = tl.where(real, row, LAST)
+        if count <= FEW:
+            while count > 0:
+                new_row = tl.min(row)
+                new = worst if BALL else tl.sum(tl.where(row == new_row, key, 0))
+                row = tl.where(row == new_row, LAST, row)
+                moves = _before(new, new_row, keys, found, BALL)
+                below = tl.maximum(lane - 1, 0)
+                lower, lower_row = keys if BALL else tl.gather(keys, below, 0), tl.gather(found, below, 0)
+                shifts = (lane > 0) & _before(new, new_row, lower, lower_row, BALL)
+                found = tl.where(shifts, lower_row, tl.where(moves, new_row, found))
+                if not BALL:
+                    keys = tl.where(shifts, lower, tl.where(moves, new, keys))
+                count -= 1
+        else:
+            key = tl.where(real, key, as_bits(tl.full([], float("inf"), x.dtype)))
+            for stage in tl.static_range(1, 6):
+                key, row = _merge(key, row, (lane >> stage) & 1 == 0, stage, BALL)
+            lesser = _before(key, row, keys, found, BALL)
+            key, found = _merge(tl.where(lesser, key, keys), tl.where(lesser, row, found), lane < 0, 5, BALL)
+            if not BALL:
+                keys = key
+        worst_row = tl.sum(tl.where(lane == last, found, 0))
+        if not BALL:
+            worst = tl.sum(tl.where(lane == last, keys, 0))
+    return keys, found, worst, worst_row
+
+
+@triton.jit
+def _merge(
+    key: tl.tensor, row: tl.tensor, falling: tl.tensor, STAGE: tl.constexpr, BALL: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Sort bitonic runs of `2**STAGE`."""
+    lane = tl.arange(0, 32)
+    for bit in tl.static_range(STAGE - 1, -1, -1):
+        partner, greater = lane ^ (1 << bit), ((lane >> bit) & 1 == 1) != falling
+        other_row = tl.gather(row, partner, 0)
+        if BALL:
+            row = tl.where(greater, tl.maximum(row, other_row), tl.minimum(row, other_row))
+        else:
+            other = tl.gather(key, partner, 0)
+            swaps = _before(other, other_row, key, row, BALL) != greater
+            key, row = tl.where(swaps, other, key), tl.where(swaps, other_row, row)
+    return key, row
+
+
+@triton.jit
+def _before(
+    key: tl.tensor, row: tl.tensor, other: tl.tensor, other_row: tl.tensor, BALL: tl.constexpr
+) -> tl.tensor:
+    return row < other_row if BALL else (key < other) | ((key == other) & (row < other_row))
+
+
+@triton.jit
+def _in_ball(square: tl.tensor, inner: tl.tensor, outer: tl.tensor) -> tl.tensor:
+    return ((square >= inner) & (square < outer)) | ((square == 0) & (outer > 0))
+
+
+@UnfusedKernel
+def _scan(
+    queries: tl.tensor, points: tl.tensor, query_lengths: tl.tensor, lengths: tl.tensor, indices: tl.tensor,
+    rows: tl.int32, total: tl.int32, clouds: tl.int32, k: tl.int32, inner: tl.int64, outer: tl.int64,
+    local: tl.int32, missing: tl.int32, repeats: tl.int32,
+) -> None:  # fmt: skip
+    """A ball's points in a small cloud, which is read in order until there are enough."""
+    query, lane = tl.program_id(0), tl.arange(0, 128)
+    first, stop = cloud_of(query, query_lengths, lengths, clouds, rows, total)
+    x, y, z = load_point(queries, query)
+    indices += query.to(tl.int64) * k
+    origin, count, lowest = tl.where(local != 0, first, 0), 0, query * 0 + LAST
+    while (first < stop) & (count < k):
+        row = first + tl.minimum(lane, stop - 1 - first)
+        u, v, w = load_point(points, row)
+        key = as_bits(squared(u - x, v - y, w - z))
+        inside = (lane < stop - first) & _in_ball(key, inner.to(key.dtype), outer.to(key.dtype))
+        more = tl.sum(inside.to(tl.int32))
+        if more > 0:
+            slot = count + tl.cumsum(inside.to(tl.int32)) - 1
+            tl.store(indices + slot, row - origin, inside & (slot < k))
+            lowest = tl.minimum(lowest, tl.min(tl.where(inside, row, LAST)))
+            count += more
+        first += tl.minimum(stop - first, 128)
+    padding = tl.where(repeats != 0, tl.where(count > 0, lowest - origin, 0), missing)
+    while count < k:
+        tl.store(indices + count + lane, tl.where(count + lane == 0, missing, padding), lane < k - count)
+        count += 128
