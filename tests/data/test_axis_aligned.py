@@ -76,6 +76,18 @@ def test_vocs_difficult_parts_stray_clicks_and_main_lists(tmp_path):
     assert "a.xml: object 2: the 'ship' box is degenerate" in str(dataset.report.warnings[0])
 
 
+def test_vocs_empty_and_reversed_ranges_are_named(tmp_path):
+    sample, warnings = opened(tmp_path, "Annotations/a.xml", voc(bndbox(9, 5, 8, 20), bndbox(40, 6, 11, 25)))
+    assert sample.boxes.tolist() == [BOX]
+    assert "object 1: the 'ship' box is degenerate" in warnings and "object 2: its <xmax>" in warnings
+
+
+def test_a_crowds_mask_does_not_make_boxes_a_segmentation_dataset(tmp_path):
+    crowd = {"bbox": [0, 0, 9, 9], "segmentation": {"size": [50, 100], "counts": [60, 5, 4935]}, "iscrowd": 1}
+    sample, _ = opened(tmp_path, "all.json", coco([10, 5, 30, 20], crowd))
+    assert sample.iscrowd.tolist() == [False, True]
+
+
 def test_cocos_bbox_outranks_its_outline_and_crowds_are_marked(tmp_path):
     text = coco(
         {"bbox": [10, 5, 30, 20], "segmentation": [[11, 6, 20, 6, 15, 9]], "area": 13.5, "category_id": 90},

@@ -55,10 +55,17 @@ def read_voc(root: Path) -> LabelFiles:
     boxes = [shape.parts[0] for shape in listing.shapes() if shape.kind == "rectangle"]
     corners = np.reshape(boxes, (-1, 4, 2))
     are_edges = (corners[:, 0] < 1).sum() > (corners[:, 0] == 1).sum()
-    if not (are_edges or 2 * (corners % 1).any((1, 2)).sum() > len(corners)):
-        for box in boxes:
-            if (box[2] > box[0]).all():  # A stray click stays degenerate, for the check to name.
+    is_from_one = not (are_edges or 2 * (corners % 1).any((1, 2)).sum() > len(corners))
+    for _, _, drawing in listing.entries():
+        for shape in (one for one in drawing.shapes if one.kind == "rectangle"):
+            (box,), side = shape.parts, shape.record["least_side"]
+            if is_from_one and -1 <= side <= 0:  # A stray click or an empty range, for the check to name.
+                box[:] = box[0]
+            elif is_from_one:
                 box[0] -= box[0] >= 1
+            if side < -is_from_one:
+                problem = f"{shape.place}: its <xmax> or <ymax> is below the minimum, so the two are swapped"
+                listing.findings.warn(drawing.path, problem, "They are the far corner, and not the sides.")
     return as_axis_aligned(listing)
 
 

@@ -14,19 +14,20 @@ from surefoot.data._rotated.dataset import BoxDataset, BoxSample
 from surefoot.data._rotated.heading import fronts_of
 from surefoot.errors import InputError
 
-RULE = "The front is the edge from the first corner to the second: with an angle, the side on top at 0."
-_RELABEL = f"{RULE} Label them so, or leave heading out."
+_RULE = "The front is the edge from the first corner to the second: with an angle, the side on top at 0."
+_RELABEL = f"{_RULE} Label them so, or leave heading out."
 _FEWEST_JUDGED, _FEWEST_PATCHES = 30, 50  # Of a class.
 _HALF_TURN, _NEARLY_ALL = math.radians(190), 0.95
 _ELONGATED, _MOSTLY = 1.5, 0.8
 _IMAGES_JUDGED, _BOXES_AN_IMAGE, _MOST_PIXELS = 100, 100, 2**26
-_PATCH, _BEYOND_CHANCE = 16, 3
+_PATCH, _CELLS, _BEYOND_CHANCE = 40, 10, 4
 
 _SORTED = "nearly all fronts lie within half a turn, as if the corners always start at the top left"
 _MIXED = "the first corners look arbitrary: some fronts are a short side and some a long one"
 _UNLIKE = "the first corners look arbitrary: the fronts look no more alike than a front and a back"
 _LONG = "the front is a long side, which a mirror may turn into the back, so flip is off by default"
-_IF_LONG = f"{RULE} If that edge is really the front, as of a wide aircraft, set flip=true."
+_IF_WRONG = f"{_RULE} If the labels do not follow that, their headings cannot be learnt."
+_IF_LONG = f"{_RULE} If that edge is really the front, as of a wide aircraft, set flip=true."
 
 
 def with_heading(dataset: BoxDataset, heading: bool) -> BoxDataset:
@@ -38,8 +39,8 @@ def with_heading(dataset: BoxDataset, heading: bool) -> BoxDataset:
         findings = [replace(one, hint=_RELABEL) for sample in turned._samples() for one in sample._frontless]
         doubts = {} if findings else _doubts(turned)
         for doubt, names in doubts.items():
-            hint = _IF_LONG if doubt == _LONG else _RELABEL
-            findings.append(Finding("warning", dataset._source, f"for {first_few(names)}, {doubt}", hint))
+            problem, hint = f"for {first_few(names)}, {doubt}", _IF_LONG if doubt == _LONG else _IF_WRONG
+            findings.append(Finding("warning", dataset._source, problem, hint))
         turned.report = replace(dataset.report, findings=(*dataset.report.findings, *findings))
         turned.defaults = {**dataset.defaults, **({"flip": False} if _LONG in doubts else {})}
     return turned
@@ -75,7 +76,7 @@ def _doubts_of(polygons: np.ndarray, looks: list[np.ndarray]) -> Iterator[str]:
 
 
 def _looks(samples: list[BoxSample]) -> dict[int, list[np.ndarray]]:
-    """By class, how some objects differ from themselves turned about, as unit vectors."""
+    """By class, how some objects' front halves differ from their back halves, as unit vectors."""
     looks, pixels = defaultdict(list), 0
     square = np.array([[0, 0], [_PATCH, 0], [0, _PATCH]], np.float32) - 0.5
     for sample in samples[:: len(samples) // _IMAGES_JUDGED + 1]:
@@ -87,7 +88,8 @@ def _looks(samples: list[BoxSample]) -> dict[int, list[np.ndarray]]:
             for polygon, label in zip(sample.polygons[:_BOXES_AN_IMAGE], sample.labels, strict=False):
                 move = cv2.getAffineTransform(polygon[[0, 1, 3]].astype(np.float32) - 0.5, square)
                 patch = cv2.warpAffine(grey, move, (_PATCH, _PATCH), borderMode=cv2.BORDER_REPLICATE)
-                change = (patch - patch[::-1, ::-1]).astype(np.float64)
+                patch = cv2.resize(patch + patch[:, ::-1], (_CELLS, _CELLS), interpolation=cv2.INTER_AREA)
+                change = (patch - patch[::-1]).astype(np.float64)
                 if length := np.linalg.norm(change):
                     looks[label].append(change / length)
     return looks

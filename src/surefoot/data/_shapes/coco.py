@@ -62,7 +62,10 @@ def kind(root: Path) -> Kind | None:
     if any(map(_FIVE_NUMBERS.search, judged := _judged(root))):
         return "rotated"
     files = [ends for ends in judged if _OWN_KEYS.search(ends)]
-    shapes = (shape for ends in files for shape in islice(_shapes_in(ends), _OBJECTS_JUDGED))
+    shapes = [shape for ends in files for shape in islice(_shapes_in(ends), _OBJECTS_JUDGED)]
+    # A crowd has a mask even among plain boxes.
+    if kind_of(one for one in shapes if not (one.kind == "rle" and one.difficult)) == "axis-aligned":
+        return "axis-aligned"
     return kind_of(shapes) if files else None
 
 
@@ -115,7 +118,7 @@ def _shapes_in(ends: bytes) -> Iterator[Shape]:
     for match in islice(_LISTED_OBJECT.finditer(text), _STARTS_TRIED):
         with suppress(ValueError, RecursionError, InputError):
             if "category_id" in (record := decoder.raw_decode(text, match.end())[0]):
-                yield Shape("", "", *_geometry(record))
+                yield Shape("", "", *_geometry(record), _is_difficult(record))
 
 
 def _coco_files(root: Path, parts: Iterable[Path] = ()) -> dict[Path, bytes]:

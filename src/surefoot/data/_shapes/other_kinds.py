@@ -19,7 +19,9 @@ def wrong_count(values: Sequence[float]) -> str:
     """What a line with these after its class may be, which is neither a box nor a polygon."""
     if len(values) == 5:
         last = "an angle or a confidence" if 0 <= values[4] <= 1 else "an angle"
-        return f", like 'class cx cy w h' and {last}; a rotated box is given by its corners"
+        return (
+            f", like 'class cx cy w h' and {last}; a label has no confidence, and a rotated box has corners"
+        )
     if len(values) > 4 and _has_visibilities(np.array([values])).all():
         return ", like YOLO pose: an axis-aligned box, then keypoints with their visibility"
     if len(values) > 6 and max(map(abs, values[:-1])) <= 2:

@@ -30,6 +30,7 @@ _HOLDERS = ("robndbox", "rotated_bndbox", "polygon", "bndbox")
 _DIOR_CORNERS = [
     f"{axis}_{corner}" for corner in ("left_top", "right_top", "right_bottom", "left_bottom") for axis in "xy"
 ]
+_ENDS = ["xmin", "ymin", "xmax", "ymax"]
 _FULL_TURN = 6.2832  # as it is rounded
 
 
@@ -46,7 +47,10 @@ def parse(path: Path) -> Parsed:
                 raise InputError("has no <name>", hint=_FORM)
             kind, points = _geometry(element)
             difficult = element.findtext("difficult", "").strip().lower() in ("1", "2", "true")
-            record = {"is_doubtful": _is_of_another_tool(element)}
+            record: dict[str, float] = {"is_doubtful": _is_of_another_tool(element)}
+            if kind == "rectangle":
+                left, top, right, bottom = _numbers(element.findall("bndbox")[0], _ENDS)
+                record["least_side"] = min(right - left, bottom - top)
             drawing.shapes.append(Shape(f"object {number}", name, kind, (points,), difficult, record))
         except InputError as error:
             drawing.fail(error, f"object {number}")
@@ -89,7 +93,7 @@ def _geometry(element: Element) -> tuple[str, np.ndarray]:
             raise InputError(f"its angle, {angle:g}, is more than a full turn, as if in degrees", hint=_FORM)
         kind = "rotated"
     elif holders.keys() == {"bndbox"}:
-        left, top, right, bottom = _numbers(holders["bndbox"], ["xmin", "ymin", "xmax", "ymax"])
+        left, top, right, bottom = _numbers(holders["bndbox"], _ENDS)
         x, y, width, height = (left + right) / 2, (top + bottom) / 2, abs(right - left), abs(bottom - top)
         if element.find("angle") is not None or element.find("bndbox/angle") is not None:
             raise InputError("has an <angle> with its <bndbox>, in no known unit and direction", hint=_FORM)
