@@ -45,16 +45,21 @@ def _write_keys(
     start: int, stop: int, points: np.ndarray, bounds: np.ndarray, shape: np.ndarray, keys: np.ndarray
 ) -> None:
     """Clouds have a table each, so these keys leave the cloud out."""
-    for point in range(start, stop):
-        key, inside = 0, True
-        for column in range(3, points.shape[1]):
-            inside &= np.isfinite(points[point, column])
-        for axis in range(2, -1, -1):
-            value, size, low = points[point, axis], bounds[0, axis], bounds[1, axis]
-            inside &= low <= value < bounds[2, axis]
-            if inside:
-                key = key * shape[axis] + min(int((value - low) / size), shape[axis] - 1)
-        keys[point] = key if inside else -1
+    (size_x, size_y, size_z), (low_x, low_y, low_z), (high_x, high_y, high_z) = (
+        bounds[0],
+        bounds[1],
+        bounds[2],
+    )
+    across, down, up = shape
+    points, keys = points[start:stop], keys[start:stop]  # Numba then knows that no index is negative.
+    for point in range(len(keys)):
+        x, y, z, key = points[point, 0], points[point, 1], points[point, 2], -1
+        if low_x <= x < high_x and low_y <= y < high_y and low_z <= z < high_z:
+            key = min(int((z - low_z) / size_z), up - 1) * down + min(int((y - low_y) / size_y), down - 1)
+            key = key * across + min(int((x - low_x) / size_x), across - 1)
+            for column in range(3, points.shape[1]):
+                key = key if np.isfinite(points[point, column]) else -1
+        keys[point] = key
 
 
 @cpu_kernel
