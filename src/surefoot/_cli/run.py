@@ -23,19 +23,25 @@ def run(
         bool, Option("--eager", help="Turn torch.compile off, to check what it would fuse.")
     ] = False,
     drop_in: Annotated[
-        bool, Option("--drop-in", help="Supply the compiled parts of mmcv, detectron2 and torchsparse.")
+        bool, Option("--drop-in", help="Stand in for mmcv, spconv and other compiled packages.")
     ] = False,
+    replace: Annotated[
+        str | None,
+        Option(metavar="A,B,...", help="As --drop-in, and pass over these packages even if they work."),
+    ] = None,
     report: Annotated[Path | None, Option(metavar="FILE.json", help="Write the fault here as JSON.")] = None,
 ) -> None:
     """Run a script as python does, and name a bad index, label or probability before a kernel reads it."""
-    from dataclasses import replace
+    import dataclasses
 
     from surefoot._guard import report_files
     from surefoot._guard.launcher.command import become_python, python_arguments
     from surefoot._guard.settings import Settings
+    from surefoot.compat._installing import replaceable
 
     settings = Settings(deferred=deferred, trace=trace, eager=eager, always_replay=True)
     command = python_arguments(script, arguments or [], is_module=module)
     if report is not None:
-        settings = replace(settings, report=report_files.prepare(report))
-    become_python(command, settings, drop_in=drop_in)
+        settings = dataclasses.replace(settings, report=report_files.prepare(report))
+    replaced = replaceable(replace.split(",") if replace else (), "--replace")
+    become_python(command, settings, drop_in=drop_in, replaced=replaced)

@@ -1,4 +1,4 @@
-"""Run code written for mmcv, detectron2 and torchsparse on Surefoot's operators."""
+"""Run code written for mmcv, detectron2, spconv and other compiled packages on Surefoot's operators."""
 
 from surefoot.compat._installing import install
 

@@ -1,44 +1,41 @@
 """What `install` changes. It runs as every guarded interpreter starts, so it only sets import hooks."""
 
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 from surefoot._guard.imports import when_imported, while_importing
-from surefoot.compat import _spconv, _torchsparse
-from surefoot.compat._openmmlab import versions
-from surefoot.compat._stand_ins import StandIns
-from surefoot.errors import InputError
+from surefoot.compat._stand_ins import Package, StandIns
+from surefoot.errors import InputError, _unknown_name
 
-_COMPILED = ("mmcv._ext", "detectron2._C", "torchsparse")
-_STAND_INS = StandIns(
-    {
-        "mmcv._ext": "_mmcv.extension",
-        "mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_openmmlab.kitti",
-        "detectron2._C": "_detectron2.extension",
-        "detectron2.evaluation.fast_eval_api": "_detectron2.coco",
-        **_spconv.HOMES,
-        **_torchsparse.HOMES,
-    }
+_FOLDERS = sorted(
+    entry.name
+    for entry in os.scandir(sys.modules[__package__].__path__[0])
+    if entry.is_dir() and not entry.name.startswith(("__", "."))
 )
-# A module, and the function of ours to call once it has loaded.
-_MENDS = {
-    "torch": "_detectron2.declarations.declare",
-    "mmengine.utils.package_utils": "_openmmlab.packages.find_without_setuptools",
-    "mmengine": "_openmmlab.checkpoints.allow_in_checkpoints",
-    "multiprocessing.process": "_installing.pass_to_children",
+PACKAGES: dict[str, Package] = {
+    package.name: package
+    for folder in _FOLDERS
+    for package in getattr(import_module(f"{__package__}.{folder}"), "PACKAGES", ())
 }
+_STAND_INS = StandIns(PACKAGES.values())
 
 
-def install() -> None:
-    """Stand in for the compiled parts of mmcv, detectron2 and torchsparse, in this process and its workers.
+def install(replace: str | Iterable[str] = ()) -> None:
+    """Stand in for compiled packages, such as mmcv's and spconv, in this process and its workers.
 
-    Call it before importing them. It imports nothing itself, and a second call does nothing. An installed
-    torchsparse 2.x is left in place.
+    Call it before importing them. It imports nothing itself, and a second call only adds to `replace`. An
+    installed package that imports is left in place, except the compiled parts of mmcv and detectron2, and
+    torchsparse 1.
+
+    Args:
+        replace: Packages to stand in for even if they are installed and work, such as `["spconv"]`.
 
     Raises:
-        InputError: One of the compiled originals is already loaded.
+        InputError: A name is unknown, or an original that would be replaced is already loaded.
 
     Example:
         >>> surefoot.compat.install()
@@ -46,18 +43,37 @@ def install() -> None:
         >>> torchsparse.nn.Conv3d(4, 16, kernel_size=3).kernel.shape
         torch.Size([27, 4, 16])
     """
-    if _STAND_INS in sys.meta_path:
-        return
-    for name in _COMPILED:
-        if name in sys.modules and not _STAND_INS.gives_way(name):
-            hint = "Call install() above the script's other imports, or use: surefoot run --drop-in SCRIPT"
-            problem = f"{name} is already imported, so it is too late to replace it"
-            raise InputError(problem, source="surefoot.compat.install", value=name, hint=hint)
-    sys.meta_path.insert(0, _STAND_INS)
-    for name, surroundings in versions.ALLOWANCES.items():
+    names = replaceable([replace] if isinstance(replace, str) else replace, "surefoot.compat.install")
+    is_first = _STAND_INS not in sys.meta_path
+    if (is_first or names) and (name := _STAND_INS.too_late_for(names)):
+        hint = "Call install() above the script's other imports, or use: surefoot run --drop-in SCRIPT"
+        problem = f"{name} is already imported, so it is too late to replace it"
+        raise InputError(problem, source="surefoot.compat.install", value=name, hint=hint)
+    _STAND_INS.replaced.update(names)
+    if is_first:
+        sys.meta_path.insert(0, _STAND_INS)
+        for package in PACKAGES.values():
+            watch(package, _STAND_INS)
+        when_imported("multiprocessing.process", _pass_to_children)
+
+
+def replaceable(names: Iterable[str], source: str) -> list[str]:
+    """`names`, once each is known to have a stand-in."""
+    names, known = list(names), [name for name, package in PACKAGES.items() if package.homes]
+    for name in names:
+        if name not in known:
+            raise _unknown_name("package", name, known, source)
+    return names
+
+
+def watch(package: Package, stand_ins: StandIns) -> None:
+    for name, surroundings in package.allowances.items():
         while_importing(name, surroundings)
-    for name, mend in _MENDS.items():
+    for name, mend in package.mends.items():
         when_imported(name, _calling(mend))
+    for name in package.hidden_from:
+        while_importing(name, partial(stand_ins.hiding, package))
+        when_imported(name, partial(stand_ins.hide_from_find_spec, package, name))
 
 
 def _calling(path: str) -> Callable[[], None]:
@@ -65,16 +81,16 @@ def _calling(path: str) -> Callable[[], None]:
     return lambda: getattr(import_module(f"{__package__}.{module}"), function)()
 
 
-def pass_to_children() -> None:
+def _pass_to_children() -> None:
     """A spawned process unpickles its parent's `_config` before its target, which may import mmcv."""
     sys.modules["multiprocessing.process"].current_process()._config["surefoot"] = _InstallsWhenUnpickled()
 
 
 class _InstallsWhenUnpickled:
     def __reduce__(self) -> tuple[Any, ...]:
-        return _install_in_child, ()
+        return _install_in_child, (sorted(_STAND_INS.replaced),)
 
 
-def _install_in_child() -> _InstallsWhenUnpickled:
-    install()
+def _install_in_child(replace: list[str]) -> _InstallsWhenUnpickled:
+    install(replace)
     return _InstallsWhenUnpickled()

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
@@ -25,14 +26,16 @@ def python_arguments(target: str, arguments: list[str], *, is_module: bool) -> l
     return [*(["--"] if target.startswith("-") else []), target, *arguments]
 
 
-def become_python(arguments: list[str], settings: Settings, *, drop_in: bool = False) -> NoReturn:
+def become_python(
+    arguments: list[str], settings: Settings, *, drop_in: bool = False, replaced: Sequence[str] = ()
+) -> NoReturn:
     folders = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([_STARTUP, *(folder for folder in folders if folder != _STARTUP)]),
         VARIABLE: json.dumps(asdict(settings)),
     }
-    if drop_in:
-        environment[DROP_IN_VARIABLE] = "1"
+    if drop_in or replaced:
+        environment[DROP_IN_VARIABLE] = ",".join(["1", *replaced])
     sys.stdout.flush()
     sys.stderr.flush()
     os.execve(sys.executable, [sys.executable, *_interpreter_flags(), *arguments], environment)

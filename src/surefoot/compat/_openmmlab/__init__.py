@@ -1,1 +1,15 @@
 """What else stops the OpenMMLab toolboxes on a current Python and torch."""
+
+from surefoot.compat._openmmlab.versions import ALLOWANCES
+from surefoot.compat._stand_ins import Package, never
+
+_MENDS = {
+    "mmengine.utils.package_utils": "_openmmlab.packages.find_without_setuptools",
+    "mmengine": "_openmmlab.checkpoints.allow_in_checkpoints",
+}
+PACKAGES = [
+    Package("mmengine", mends=_MENDS, allowances=ALLOWANCES),
+    Package(
+        "mmdet3d", {"mmdet3d.evaluation.functional.kitti_utils.rotate_iou": "_openmmlab.kitti"}, keeps=never
+    ),
+]

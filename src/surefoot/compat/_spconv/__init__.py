@@ -1,5 +1,7 @@
 """spconv 2.3.8, and the little of cumm that its callers use."""
 
+from surefoot.compat._stand_ins import Package
+
 _MODULES = {
     "release": ("spconv", "spconv.constants", "spconv.core", "cumm"),
     "package": ("spconv.pytorch",),
@@ -9,3 +11,4 @@ _MODULES = {
     "voxels": ("spconv.utils", "spconv.pytorch.utils", "cumm.tensorview"),
 }
 HOMES = {name: f"_spconv.{home}" for home, names in _MODULES.items() for name in names}
+PACKAGES = [Package("spconv", HOMES)]

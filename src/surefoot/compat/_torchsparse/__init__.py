@@ -1,5 +1,8 @@
 """torchsparse 1.1 and 1.4 as one package. Coordinates are `(x, y, z, batch)`, in the finest voxels."""
 
+from surefoot.compat._stand_ins import Package
+from surefoot.compat._torchsparse.release import is_left_in_place
+
 _MODULES = {
     "tensors": ("", ".tensor", ".operators", ".version", ".sparse_tensor", ".point_tensor"),
     "layers": (".nn", ".nn.modules", *(f".nn.modules.{name}" for name in ("activation", "conv", "norm"))),
@@ -12,3 +15,4 @@ _MODULES = {
     "old_batches": (".utils", ".utils.helpers"),
 }
 HOMES = {f"torchsparse{name}": f"_torchsparse.{home}" for home, names in _MODULES.items() for name in names}
+PACKAGES = [Package("torchsparse", HOMES, keeps=is_left_in_place)]

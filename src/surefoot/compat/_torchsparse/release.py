@@ -24,9 +24,9 @@ def is_1_1() -> bool:
     return bool(old_keywords_seen) or any(f"torchsparse{name}" in sys.modules for name in _ONLY_IN_1_1)
 
 
-def is_left_in_place(original: ModuleSpec | None) -> bool:
+def is_left_in_place(original: ModuleSpec) -> bool:
     """Whether this torchsparse is 2.0 or later, and no other release was asked for. It is not imported."""
-    if original is None or original.origin is None or os.environ.get(VARIABLE):
+    if original.origin is None or os.environ.get(VARIABLE):
         return False
     from importlib.metadata import distributions
 

@@ -21,7 +21,7 @@ def _start():  # type: () -> None
         if os.environ.get(DROP_IN_VARIABLE):
             from surefoot.compat import install
 
-            install()
+            install(os.environ[DROP_IN_VARIABLE].split(",")[1:])
     # Hand over to the sitecustomize that this one hides. If there is none, `site` expects the ImportError.
     del sys.modules["sitecustomize"]  # Python 2 now clears this module's globals, even `__name__`.
     __import__("sitecustomize")
