@@ -7,12 +7,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import surefoot
 from surefoot import create_model, deferred_checks, ops
 from surefoot.errors import InputError
 from surefoot.models import DatasetStatistics
 from surefoot.models._families.centerpoint import NUSCENES_GROUPS
 from surefoot.models._spec import model_spec
 from tests.models.pillars import RANGE, gradients, scene
+from tests.tasks.lidar import scans  # noqa: F401
 
 KINDS = {
     "pointpillars": ("pointpillars", {"pillar_size": 0.4, "depths": (0, 0, 0)}),
@@ -129,3 +131,15 @@ def test_a_gpu_agrees_with_the_cpu_and_is_never_waited_for(kind):
     for name, one in wanted.items():
         assert (found[name].cpu() - one).norm() <= 0.05 * one.norm() + 1e-5, name
     assert_close(detections.scores, detected.scores, rtol=0, atol=1e-3, check_device=False)
+
+
+@pytest.mark.gpu
+def test_scattered_points_outgrow_a_graph_and_are_still_predicted_on(scans, tmp_path):  # noqa: F811
+    settings = {"point_range": (0, -40, -3, 80, 40, 1), "voxel_size": 0.05, "width": 8, "depths": (0, 0)}
+    surefoot.train("centerpoint", scans, tmp_path, steps=4, eval_every=0, workers=0, **settings)
+    points = (np.random.default_rng(0).random((30_000, 4)) * (80, 80, 4, 1) + (0, -40, -3, 0)).astype("f4")
+    tight, roomy = (surefoot.load(tmp_path, headroom=each, score_threshold=0) for each in (1, 8))
+    for _ in range(3):  # Eagerly, capturing and replaying.
+        assert_close(tight.predict(points).scores[:5], roomy.predict(points).scores[:5], rtol=0.05, atol=0)
+    with pytest.raises(InputError, match=r"model\.headroom"), deferred_checks():
+        tight.module([torch.from_numpy(points).cuda()])

@@ -16,7 +16,7 @@ CAR = (3.9, 1.6, 1.56, -1)
 
 
 def test_it_has_the_published_size():
-    assert list_models("lidar") == ["pointpillars"]
+    assert list_models("lidar") == ["centerpoint", "pointpillars", "second"]
     sizes = [sum(map(torch.numel, create_model("pointpillars", count).parameters())) for count in (1, 3)]
     assert sizes == [4_814_868, 4_834_888]
 

@@ -57,7 +57,7 @@ def maps(*sizes):
         (lambda: layers.AnchorGenerator(ratios=()), "at least one ratio"),
         (lambda: layers.MaxIoUAssigner(0.3, 0.7), "no less than negative_iou"),
         (lambda: layers.FCNHead(2, 2, 2, dropout=1), "dropout is 1"),
-        (lambda: layers.multiclass_nms(torch.ones(1, 2, 6), None, None, 0.5, 9), "4, 5 or 7 wide"),
+        (lambda: layers.multiclass_nms(torch.ones(1, 2, 6), None, None, 0.5, 9), "4, 5, 7 or 9 wide"),
         (lambda: layers.create_backbone("test_vit", dilated=True), "test_vit cannot be dilated"),
         (lambda: layers.create_backbone("resnet18", choices=["resnet34"]), "Choose from: resnet34"),
         (lambda: layers.create_backbone(dilated=True, freeze=True), "False for a dilated backbone"),

@@ -194,6 +194,21 @@ def own_records() -> Iterator[list[_Page]]:
         _thread.own_pages = outer
 
 
+@contextmanager
+def immediate_checks() -> Iterator[None]:
+    """Undoes both of the blocks above, for work that may wait for the GPU."""
+    outer = _thread.deferred, _thread.own_pages
+    _thread.deferred = _thread.own_pages = None
+    try:
+        yield
+    finally:
+        _thread.deferred, _thread.own_pages = outer
+
+
+def are_checks_deferred() -> bool:
+    return _thread.deferred is not None or _thread.own_pages is not None
+
+
 def run_checked(
     kernel: Callable[..., Result], device: torch.device, explain: Explain, *arguments: Any
 ) -> Result:

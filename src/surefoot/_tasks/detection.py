@@ -12,6 +12,7 @@ from torch import Tensor
 from surefoot._engine.task import Legend, Task
 from surefoot._engine.transfers import Input
 from surefoot._engine.user_code import call_loss, unexpected
+from surefoot._runtime.checks import immediate_checks
 from surefoot._tasks.drawing import class_colour
 from surefoot.errors import InputError
 from surefoot.metrics import Metric
@@ -54,7 +55,18 @@ class Detection(Task):
         limits = {key: value for key, value in limits.items() if key in self._keywords}
         limits |= {"score_threshold": settings.score_threshold, "nms_threshold": settings.nms_threshold}
         pending = self.graphs.submit(self._run_network, batch, **limits)
-        return lambda: [self._best_first(one) for one in self._per_sample(pending.result(), count)]
+
+        def result() -> Any:
+            try:
+                return pending.result()
+            except InputError as error:
+                if error.argument != "capacities":
+                    raise
+            # The sample outgrew the room that a graph had left for its voxels.
+            with immediate_checks(), torch.no_grad():
+                return self._run_network(torch.as_tensor(batch, device=self.device), **limits)
+
+        return lambda: [self._best_first(one) for one in self._per_sample(result(), count)]
 
     def _run_network(self, batch: Tensor, **limits: Any) -> Any:
         inputs, trial = self.network_inputs(batch)

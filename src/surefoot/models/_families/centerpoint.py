@@ -63,6 +63,7 @@ class CenterPoint(Detector3D):
         max_points: Count | None = None,
         max_voxels: Count = 90_000,
         max_eval_voxels: Count = 120_000,
+        headroom: Count = 1,
         width: Count = 64,
         depths: Sequence[Depth] | None = None,
         momentum: Momentum = MOMENTUM,
@@ -74,7 +75,7 @@ class CenterPoint(Detector3D):
             "point_width": point_width,
             "max_points": usual_points if max_points is None else max_points,
         }
-        limits = {"max_voxels": max_voxels, "max_eval_voxels": max_eval_voxels}
+        limits = {"max_voxels": max_voxels, "max_eval_voxels": max_eval_voxels, "headroom": headroom}
         check_counts(_NAME, **counts, **limits, width=width)
         check_options(_NAME, depths, usual_depths, momentum)
         if max_group_detections is not None:
@@ -174,6 +175,6 @@ register_model(
     fit=fit,
     class_layers=r"head\.(?!shared)",
     architecture=("encoder", "absolute_coordinates", "velocity", "iou_aware", "width", "depths"),
-    inference_options=("max_group_detections", "max_eval_voxels"),
+    inference_options=("max_group_detections", "max_eval_voxels", "headroom"),
     cuda_graph=True,
 )

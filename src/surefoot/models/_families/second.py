@@ -48,6 +48,7 @@ class SECOND(Detector3D):
         max_points: Count = 5,
         max_voxels: Count = 90_000,
         max_eval_voxels: Count = 120_000,
+        headroom: Count = 1,
         width: Count = 64,
         depths: tuple[Depth, Depth] = _DEPTHS,
         momentum: Momentum = MOMENTUM,
@@ -58,6 +59,7 @@ class SECOND(Detector3D):
             "max_points": max_points,
             "max_voxels": max_voxels,
             "max_eval_voxels": max_eval_voxels,
+            "headroom": headroom,
         }
         check_counts(_NAME, **counts, width=width)
         check_options(_NAME, depths, _DEPTHS, momentum)
@@ -104,5 +106,6 @@ register_model(
     fit=fit,
     class_layers=r"head\.",
     architecture=("absolute_coordinates", "velocity", "width", "depths"),
+    inference_options=("max_eval_voxels", "headroom"),
     cuda_graph=True,
 )

@@ -1,5 +1,6 @@
 """From point clouds to bird's-eye feature maps through sparse 3D convolutions, as in SECOND."""
 
+import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument
+from surefoot._runtime.checks import are_checks_deferred
 from surefoot._runtime.layout import arithmetic_dtype, as_autocast_wants
 from surefoot.models.layers._blocks import Exact
 from surefoot.models.layers._conv_norm import fixed_norm
@@ -22,6 +24,8 @@ from surefoot.structures._sparse import birds_eye, padded_voxels
 STRIDE, LAYERS = 8, 40
 GRID_MULTIPLE = 2 * STRIDE
 _LEAST_LAYERS, _MOST_LAYERS = 24, 1000
+# Room after each strided layer, for each row before the first. Scans need 0.6 of it at most, and any cloud 8.
+_GROWTH, _LEAST_ROOM = (2.5, 2, 1.25, 1), 2**16
 
 
 def voxel_grid(source: str, point_range: Sequence[float], size: Any) -> Grid:
@@ -71,19 +75,20 @@ class VoxelEncoder(nn.Module):
     Args:
         width: Channels of the first stage.
         residual: CenterPoint's stages, in place of SECOND's.
-        absolute: The first layer sees x, y and z as they are, and not from the voxel's corner and the floor.
+        absolute: The first layer sees x, y and z as they are, and not within the voxel and the range.
+        headroom: Scales the room for the coarser voxels, where their number may not be waited for.
 
     Attributes:
         size: The map's `(height, width)`, which are even.
     """
 
     def __init__(
-        self, grid: Grid, width: int, *, residual: bool, absolute: bool, momentum: float,
+        self, grid: Grid, width: int, *, residual: bool, absolute: bool, momentum: float, headroom: int,
         point_width: int, max_points: int, max_voxels: int, max_eval_voxels: int,
     ) -> None:  # fmt: skip
         super().__init__()
         self.grid, self.absolute, self.max_points = grid, absolute, max_points
-        self.max_voxels, self.max_eval_voxels = max_voxels, max_eval_voxels
+        self.max_voxels, self.max_eval_voxels, self.headroom = max_voxels, max_eval_voxels, headroom
         columns, rows = (side + -side % GRID_MULTIPLE for side in grid.shape[:2])
         layers = max(grid.shape[2], _LEAST_LAYERS)
         layers += -(layers - STRIDE) % GRID_MULTIPLE  # With one more, the strided layers leave no voxel out.
@@ -121,7 +126,7 @@ class VoxelEncoder(nn.Module):
             xyz = (features[:, :3] - self.low()) / self.cell_size()
             features[:, :2], features[:, 2] = xyz[:, :2] - cells[:, 1:3], xyz[:, 2] * (4 / grid.shape[2]) - 2
         coords = cells.flip(1).roll(1, 1)  # (cloud, z, y, x)
-        if not points.is_cuda:  # Nothing is gained by padding.
+        if not (points.is_cuda and are_checks_deferred()):  # It may wait to learn the sizes.
             return SparseTensor(
                 features[is_real], coords[is_real], spatial_shape=self.spatial_shape, batch_size=batch
             )
@@ -129,7 +134,7 @@ class VoxelEncoder(nn.Module):
             order = torch.nonzero_static(is_real, size=len(is_real), fill_value=0)[:, 0]
             features, coords = features[order], coords[order]
         real = is_real.sum(0, keepdim=True, dtype=torch.int32)
-        rooms = [min(max(int(each * len(coords)), 32768), 8 * len(coords)) for each in (3.5, 3, 2, 2)]
+        rooms = [max(math.ceil(self.headroom * each * len(coords)), _LEAST_ROOM) for each in _GROWTH]
         return padded_voxels(
             features, coords, real, spatial_shape=self.spatial_shape, batch_size=batch, capacities=rooms
         )

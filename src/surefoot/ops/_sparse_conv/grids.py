@@ -75,7 +75,8 @@ def _outside(grid: Sequence[int], fault: Fault) -> InputError:
 
 def _overflow(rows: int, fault: Fault) -> InputError:
     problem = f"a regular convolution reaches {fault.value:,} cells, but its output has room for {rows:,}"
-    return InputError(problem, source=_NAME, argument="capacities", value=fault.value, hint="Give it more.")
+    hint = "These points are unusually far apart. Raise model.headroom: 8 is enough for any."
+    return InputError(problem, source=_NAME, argument="capacities", value=fault.value, hint=hint)
 
 
 def _claimed(coords: Tensor, real: Tensor | None, grids: list[int], window: list[int], most: int) -> Any:
