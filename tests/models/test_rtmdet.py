@@ -11,10 +11,9 @@ from surefoot import create_model, deferred_checks
 from surefoot._engine.network import Network
 from surefoot._engine.settings import Settings
 from surefoot.errors import InputError
-from surefoot.models.layers._soft_labels import assign, grid_points
+from surefoot.ops._soft_labels import assign_soft_labels
+from surefoot.ops._soft_labels.points import grid_points
 from tests.models.syncs import NoSyncs
-
-SIZES = ((8, 12), (4, 6), (2, 3))
 
 
 @pytest.fixture(scope="module", params=["rtmdet", "rtmdet_rotated"])
@@ -49,7 +48,7 @@ def test_any_ground_truth_trains_with_no_waiting(model, case):
 
 
 def test_a_bad_box_is_named_and_a_divergence_shows_in_the_loss(model):
-    with pytest.raises(InputError, match=r"\[1\b"):
+    with pytest.raises(InputError, match=r"boxes\[0, 1, 2\]"):
         model(*scene(model, [[20, 20, 9, 9, 0], [20, 20, -9, 9, 0]]))
     diverged = deepcopy(model)
     diverged.regress.predict[0].bias.data.fill_(math.inf)
@@ -57,10 +56,10 @@ def test_a_bad_box_is_named_and_a_divergence_shows_in_the_loss(model):
 
 
 def test_an_object_between_the_points_gets_the_nearest():
-    points = grid_points(SIZES, torch.device("cpu"))
-    predicted = torch.cat([points[:, :2], points[:, 2:].expand(-1, 2) * 2, points[:, :1] * 0], 1)[None]
+    points = grid_points(2, 3, torch.device("cpu"))
+    logits, raw = torch.zeros(1, len(points), 1), torch.zeros(1, len(points), 5)
     boxes, labels = torch.tensor([[[0.0] * 5, [19, 27, 3, 2, 0]]]), torch.tensor([[-1, 0]])
-    owner, quality = assign(torch.zeros(1, len(points), 1), predicted, SIZES, boxes, labels)
+    owner, quality = assign_soft_labels(logits, raw, boxes, labels, (2, 3), True)
     assert points[quality[0] > 0].tolist() == [[16, 24, 8]]
     assert (owner[quality > 0].item(), quality.sum().item()) == (1, pytest.approx(6 / 256))
 

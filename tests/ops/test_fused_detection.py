@@ -12,9 +12,12 @@ from surefoot.models.layers import (
     MidpointOffsetCoder,
     RegionProposalNetwork,
 )
-from surefoot.models.layers._postprocessing import best_survivors
+from surefoot.models.layers._postprocessing import best_survivors, take
+from surefoot.models.layers._soft_labels import Candidates, best_candidates, loss_sums
 from surefoot.ops._boxes.batched import fused_survivors
 from surefoot.ops._proposals import corrected_boxes
+from surefoot.ops._soft_labels import assign_soft_labels, fused_candidates, fused_sums
+from tests.ops.specs import soft_labels
 from tests.ops.test_nms_and_matching import clusters
 
 
@@ -76,6 +79,44 @@ def check_corrected_boxes(device):
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-5, atol=1e-4)
 
 
+def check_soft_label_losses(device, width=5, exponential=True, dtype=torch.float32, **sizes):
+    torch.manual_seed(0)
+    call = soft_labels.scene(width, exponential, **sizes)
+    (logits, raw, boxes, labels), grid = call.args[:4], call.args[4:]
+    logits, raw = (each.to(dtype).requires_grad_() for each in (logits, raw))
+    given = [logits, raw, boxes, labels, *assign_soft_labels(logits, raw, boxes, labels, *grid)]
+    found = []
+    for function, place in ((fused_sums, device), (loss_sums, "cpu")):
+        sums = function(*(each.to(place) for each in given), *grid).cpu()
+        found.append([sums, *torch.autograd.grad(sums[0] + 3 * sums[1], (logits, raw))])
+    assert found[1][2].count_nonzero() > 10
+    torch.testing.assert_close(*found, rtol=max(1e-4, torch.finfo(dtype).eps), atol=2e-5)
+    raw.data[0, 0, 1] = math.inf
+    assert fused_sums(*(each.to(device) for each in given), *grid)[1].isnan()
+
+
+def check_generalised_iou_loss(device):
+    check_soft_label_losses(device, 4, False)
+
+
+def check_best_pairs(device, width=5, dtype=torch.float16, most=9, **sizes):
+    torch.manual_seed(0)
+    logits, raw, _, _, size, exponential = soft_labels.scene(width, width == 5, **sizes).args
+    logits, raw, most = (logits - 2).to(dtype), raw.to(dtype), min(most, logits[0].numel())
+    every = best_candidates(logits, raw, logits[0].numel(), size, exponential, 0.6)
+    with pytest.MonkeyPatch.context() as patch:
+        if device == "cpu":  # The interpreter is slow.
+            patch.setattr("surefoot.ops._proposals.gpu_select._CHUNKS", 2)
+        found = fused_candidates(logits.to(device), raw.to(device), most, *size, exponential, 0.6)
+    found = Candidates(*(each.cpu() for each in found))
+    torch.testing.assert_close(found.scores.sort(descending=True).values, every.scores[:, :most])
+    pairs = [each.points * logits.shape[2] + each.labels for each in (every, found)]
+    rows = pairs[0].argsort().gather(1, pairs[1])
+    for ours, right in zip(found, every, strict=True):
+        both = [each.flatten(0, 1) for each in (ours, take(right, rows))]
+        torch.testing.assert_close(*(map(any_spelling, both) if width == 5 else both), rtol=1e-4, atol=5e-3)
+
+
 def check_sorting(device, count=70, fan=2):
     from surefoot.ops._boxes import gpu_sort
 
@@ -92,11 +133,22 @@ def check_every_kernel(device):
     check_survivors(device, 6)
     check_candidates(device, sizes=((3, 2),), count=7)
     check_corrected_boxes(device)
+    check_soft_label_losses(device)
+    check_best_pairs(device)
 
 
 @pytest.mark.parametrize(
     "check",
-    [check_survivors, check_a_valid_nan_is_named, check_candidates, check_corrected_boxes, check_sorting],
+    [
+        *(
+            check_survivors,
+            check_a_valid_nan_is_named,
+            check_candidates,
+            check_corrected_boxes,
+            check_sorting,
+        ),
+        *(check_soft_label_losses, check_generalised_iou_loss, check_best_pairs),
+    ],
 )
 def test_interpreted(check, interpreter):
     interpreter.run(check, "cpu")
@@ -119,6 +171,16 @@ def test_sorting_on_a_gpu(count):
 @pytest.mark.parametrize("coder", [None, DeltaXYWHACoder(2, 3, 4)], ids=["midpoints", "deltas"])
 def test_candidates_on_a_gpu(coder, dtype):
     check_candidates("cuda", coder, dtype, ((201, 150), (101, 75), (51, 38), (26, 19)), 2000, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [4, 5])
+def test_rtmdets_losses_and_candidates_on_a_gpu(width, dtype):
+    sizes = {"size": (9, 13), "classes": 19, "count": 60}
+    for exponential in (False, True):
+        check_soft_label_losses("cuda", width, exponential, dtype, **sizes)
+    check_best_pairs("cuda", width, dtype, 5000, **sizes)
 
 
 @pytest.mark.gpu

@@ -55,7 +55,7 @@ def _captured_step() -> _Step | None:
 
 
 @cache
-def _stream(device: torch.device, name: str, urgent: bool) -> torch.cuda.Stream:
+def _stream(device: torch.device, name: str, urgent: bool, _predicts: bool = False) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-2 if urgent else 0)  # Other threads' streams have -1.
 
 
@@ -86,6 +86,27 @@ def fork(name: str, *, urgent: bool = True) -> Callable[..., Any]:
 
 def _call(work: Callable[..., Any], *inputs: Any) -> Any:
     return work(*inputs)
+
+
+def started(name: str, work: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[], Tensor]:
+    """Returns what gives `work(x)`. While a step or a prediction is captured, the stream `name` does that
+    work beside all that is queued until then. It may share no weight with another stream."""
+    predicts = not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and x.is_cuda
+    if not (_captured_step() or (predicts and torch.cuda.is_current_stream_capturing())):
+        result = work(x)
+        return lambda: result
+    main, side = torch.cuda.current_stream(), _stream(x.device, name, False, predicts)
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        result, done = work(x), side.record_event()
+    x.record_stream(side)
+    result.record_stream(main)
+
+    def join() -> Tensor:
+        main.wait_event(done)
+        return result
+
+    return join
 
 
 def weights_aside(

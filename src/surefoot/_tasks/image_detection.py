@@ -84,6 +84,10 @@ class ImageDetection(ImageTask, Detection):
     def usual_length(self) -> tuple[int, int]:
         return (24, 6000) if self.settings.pretrained else (72, 18000)
 
+    def rehearsal(self, batch: Batch) -> Sequence[Tensor]:
+        run = getattr(self.model, "_rehearsal", None)
+        return run(self.normalize(batch["images"]), batch["boxes"], batch["labels"]) if run else ()
+
     def loss(self, network: nn.Module, batch: Batch) -> dict[str, Tensor]:
         return self.losses(network(self.normalize(batch["images"]), batch["boxes"], batch["labels"]))
 

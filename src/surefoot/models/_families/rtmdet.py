@@ -1,34 +1,30 @@
 """RTMDet (Lyu et al., 2022): one stage and no anchors, for axis-aligned and for rotated boxes."""
 
 import math
-from collections.abc import Sequence
+from functools import partial
 from os import PathLike
 from typing import Any, ClassVar, Literal
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
-from surefoot._runtime.hoisting import constant, hoisted
+from surefoot._runtime.own_step import started
 from surefoot.errors import _unknown_name
 from surefoot.models._segmenter import channels_option
 from surefoot.models._spec import Count, register_model
 from surefoot.models.layers import _heading, create_backbone
-from surefoot.models.layers._assigners import check_together, checked_targets, put_aside, with_total
+from surefoot.models.layers._assigners import check_together, checked_targets, with_total
 from surefoot.models.layers._backbones import check_channels
 from surefoot.models.layers._blocks import initialise_predictor
+from surefoot.models.layers._conv_norm import convolve
 from surefoot.models.layers._cspnext import PAFPN, CSPNeXt, conv_silu
-from surefoot.models.layers._postprocessing import check_limits, highest, multiclass_nms, take
-from surefoot.models.layers._soft_labels import (
-    STRIDES,
-    Sizes,
-    aligned_iou,
-    assign,
-    grid_points,
-    quality_focal_loss,
-)
-from surefoot.ops import convert_boxes
+from surefoot.models.layers._postprocessing import check_limits, multiclass_nms, take
+from surefoot.models.layers._soft_labels import best_candidates, loss_sums
+from surefoot.ops._soft_labels import assign_soft_labels
+from surefoot.ops._soft_labels.points import STRIDES
 from surefoot.structures import Detections
 
 # The width at stride 8, and the blocks in each stage. The neck's layers have as many as the first stage.
@@ -39,7 +35,7 @@ SIZES = {
     "l": (256, (3, 6, 6, 3)),
     "x": (320, (4, 8, 8, 4)),
 }
-_PRIOR_SCORE, _BOX_WEIGHT, _MOST_LOG_DISTANCE = 0.01, 2, 10
+_PRIOR_SCORE, _BOX_WEIGHT = 0.01, 2
 _USUAL_AREA = 1024 * 1024  # A larger image gets more candidates.
 
 
@@ -59,15 +55,12 @@ class Tower(nn.Module):
             initialise_predictor(predictor, bias=bias)
         self.predict = nn.ModuleList(predictors)
 
-    def forward(self, levels: Sequence[Tensor]) -> Tensor:
-        """Float32 `(B, points, outputs)`."""
-        results = []
-        layers: Any
-        for x, layers, predict in zip(levels, self.convs, self.predict, strict=True):
-            for layer in layers:  # The layer itself may put off its weight's gradient, as if it had one use.
-                x = layer.bn(layer.conv(x))
-            results.append(predict(x).permute(0, 2, 3, 1).flatten(1, 2))
-        return torch.cat(results, 1).float()
+    def forward(self, level: int, x: Tensor) -> Tensor:
+        """`(B, points, outputs)`."""
+        layers: Any = self.convs[level]
+        for layer in layers:  # The layer itself may put off its weight's gradient, as if it had one use.
+            x = layer.bn(layer.conv(x))
+        return convolve(self.predict[level], x).permute(0, 2, 3, 1).flatten(1, 2)
 
 
 class RTMDet(nn.Module):
@@ -167,32 +160,43 @@ class RTMDet(nn.Module):
             self._name, boxes, labels, len(images), self._box_width, self.num_classes
         )
         check_devices(self._name, images=images, boxes=boxes)
-        return self._losses(*self._outputs(images), self._as_rotated(boxes), labels)
+        return self._losses(images, boxes, labels)
 
-    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor | None, Sizes]:
-        """Each point's logits, regression and any heading, and the size of each level."""
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor | None, tuple[int, int]]:
+        """Each point's logits, regression and any heading, and the size of the coarsest level."""
         below, right = (-side % STRIDES[-1] for side in images.shape[2:])
         if below or right:
             images = F.pad(images, (0, right, 0, below))
-        levels = self.neck(self.backbone(images.contiguous(memory_format=torch.channels_last))[1:])
-        fronts = self.heading(levels) if self.heading else None
-        return self.classify(levels), self.regress(levels), fronts, tuple(maps.shape[2:] for maps in levels)
+        stages = self.backbone(images.contiguous(memory_format=torch.channels_last))[1:]
+        towers = [self.classify, self.regress, *([self.heading] if self.heading else [])]
+        # In a CUDA graph each tower has a branch, and takes a level while the neck makes the next.
+        levels = [
+            [started(f"head {i}", partial(tower, level), maps) for i, tower in enumerate(towers)]
+            for level, maps in enumerate(self.neck(stages))
+        ]
+        logits, raw, *fronts = (torch.cat([join() for join in own], 1) for own in zip(*levels, strict=True))
+        return logits, raw, fronts[0].float() if fronts else None, stages[-1].shape[2:]
 
-    def _losses(
-        self, logits: Tensor, raw: Tensor, fronts: Tensor | None, sizes: Sizes, boxes: Tensor, labels: Tensor
-    ) -> dict[str, Tensor]:
-        # A divergence must show in the loss, where a loss scaler can skip the step, and not as a bad box.
-        divergence = raw.detach().sum() * 0
-        predicted = self._decode(raw.nan_to_num(0, 0, 0), constant(grid_points, sizes, raw.device))
-        predicted = torch.cat([predicted[..., :2], predicted[..., 2:4].abs(), predicted[..., 4:]], -1)
-        owner, quality = assign(logits, predicted, sizes, boxes, labels)
+    def _sums(self, images: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:
+        logits, raw, fronts, size = self._outputs(images)
+        grid = (size, self.options["exp_on_reg"])
+        owner, quality = assign_soft_labels(logits, raw, boxes, labels, *grid)
+        return loss_sums(logits, raw, boxes, labels, owner, quality, *grid), owner, quality, fronts
 
-        classes = take(labels, owner).clamp(min=0)
-        wanted = torch.zeros_like(logits).scatter_(2, classes[..., None], quality[..., None])
-        overlap = self._overlap(predicted, put_aside(take(boxes, owner), quality > 0))
-        total = quality.sum().clamp(min=1)
-        box = _BOX_WEIGHT * ((1 - overlap) * quality).sum() / total + divergence
-        losses = {"class": quality_focal_loss(logits, wanted).sum() / total, "box": box}
+    def _rehearsal(self, images: Tensor, boxes: Tensor, labels: Tensor) -> list[Tensor]:
+        """The part of a training step that can run on garbage."""
+        sums, *_, fronts = self._sums(images, boxes, labels)
+        return [sums] if fronts is None else [sums, fronts]
+
+    def _losses(self, images: Tensor, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        sums, owner, quality, fronts = self._sums(images, boxes, labels)
+        total, ranks = sums[2].detach(), 1
+        if self.training and dist.is_available() and dist.is_initialized():
+            dist.all_reduce(total := total.clone())
+            ranks = dist.get_world_size()
+        total = total.clamp(min=1) if ranks == 1 else total.clamp(min=1) / ranks
+        classes, box, _ = sums / total
+        losses = {"class": classes, "box": _BOX_WEIGHT * box}
         if fronts is not None:
             angles = torch.where(quality > 0, take(boxes[..., 4], owner), 0)
             losses["heading"] = _heading.heading_loss(fronts, angles, quality)
@@ -202,66 +206,19 @@ class RTMDet(nn.Module):
     def _detect(
         self, images: Tensor, score_threshold: float, nms_threshold: float, most: int | None
     ) -> Detections:
-        logits, raw, fronts, sizes = self._outputs(images)
+        logits, raw, fronts, size = self._outputs(images)
         area = max(images.shape[2] * images.shape[3], _USUAL_AREA)
         count = self.options["candidates"] * area // _USUAL_AREA
-        # The best pairs of a point and a class are all at the best points, so no sort takes every pair.
-        rows = highest(logits.amax(2), count)
-        logits = take(logits, rows).flatten(1)
-        pairs = highest(logits, count)
-        rows, scores = take(rows, pairs // self.num_classes), take(logits, pairs).sigmoid()
-        boxes = self._decode(take(raw, rows), hoisted(grid_points, sizes, raw.device)[rows])
-        valid = ~((scores <= score_threshold) | (boxes[..., 2:4] <= 0).any(2))  # NaN goes on, to be reported.
-        labels, most = pairs % self.num_classes, count if most is None else most
-        boxes = self._from_rotated(boxes) if fronts is None else _heading.facing(boxes, take(fronts, rows))
-        return multiclass_nms(boxes, scores, labels, nms_threshold, most, valid=valid)
-
-    def _decode(self, raw: Tensor, points: Tensor) -> Tensor:
-        """`(cx, cy, w, h, theta)`, from distances to the left, top, right and bottom sides, and any angle."""
-        distances = raw[..., :4]
-        if self.options["exp_on_reg"]:
-            distances = distances.clamp(max=_MOST_LOG_DISTANCE).exp()
-        before, after = (distances * points[..., 2:]).split(2, -1)
-        shift, angle = (after - before) / 2, raw[..., 4:]
-        if self._box_width == 4:
-            angle = torch.zeros_like(raw[..., :1])
-        else:
-            shift = shift * angle.cos() + torch.cat([-shift[..., 1:], shift[..., :1]], -1) * angle.sin()
-        return torch.cat([points[..., :2] + shift, before + after, angle], -1)
-
-    def _as_rotated(self, boxes: Tensor) -> Tensor:
-        low, high = boxes.split(2, -1)
-        return F.pad(torch.cat([(low + high) / 2, high - low], -1), (0, 1))
-
-    def _from_rotated(self, boxes: Tensor) -> Tensor:
-        centre, reach = boxes[..., :2], boxes[..., 2:4] / 2
-        return torch.cat([centre - reach, centre + reach], -1)
-
-    def _overlap(self, predicted: Tensor, boxes: Tensor) -> Tensor:
-        """Generalised IoU."""
-        (low, high), (start, end) = (self._from_rotated(each).split(2, -1) for each in (predicted, boxes))
-        shared = _area((high.minimum(end) - low.maximum(start)).clamp(min=0))
-        union = (_area(predicted[..., 2:4]) + _area(boxes[..., 2:4]) - shared).clamp(min=1e-7)
-        return shared / union + union / _area(high.maximum(end) - low.minimum(start)).clamp(min=1e-7) - 1
+        best = best_candidates(logits, raw, count, size, self.options["exp_on_reg"], score_threshold)
+        boxes = best.boxes if fronts is None else _heading.facing(best.boxes, take(fronts, best.points))
+        most = count if most is None else most
+        return multiclass_nms(boxes, best.scores, best.labels, nms_threshold, most, valid=best.valid)
 
 
 class RotatedRTMDet(RTMDet):
     """The same for `(cx, cy, w, h, theta)` boxes, whose distances are along their own axes."""
 
     _name, _box_width, _nms_threshold = "rtmdet_rotated", 5, 0.1
-
-    def _as_rotated(self, boxes: Tensor) -> Tensor:
-        return boxes
-
-    def _from_rotated(self, boxes: Tensor) -> Tensor:
-        return convert_boxes(boxes, "surefoot", "le90")
-
-    def _overlap(self, predicted: Tensor, boxes: Tensor) -> Tensor:
-        return aligned_iou(predicted, boxes)
-
-
-def _area(sides: Tensor) -> Tensor:
-    return sides[..., 0] * sides[..., 1]  # The gradient of `prod` waits for the GPU.
 
 
 for _model, _task in ((RTMDet, "detection"), (RotatedRTMDet, "rotated")):

@@ -1,12 +1,16 @@
 """CSPNeXt and its path-aggregation neck, from RTMDet. Tensors are named as in mmdetection."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from surefoot._runtime.own_step import started
 from surefoot.models.layers._blocks import ConvNorm, spatial_mean
+from surefoot.models.layers._conv_norm import kernel_dtype
+from surefoot.nn._batch_norm_act import is_observed
+from surefoot.ops._pointwise import excited_pointwise
 
 
 def conv_silu(
@@ -36,7 +40,10 @@ class ChannelAttention(nn.Module):
         self.fc = nn.Conv2d(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * F.hardsigmoid(self.fc(spatial_mean(x)))
+        return x * self.gate(spatial_mean(x))
+
+    def gate(self, mean: Tensor) -> Tensor:
+        return F.hardsigmoid(self.fc(mean))
 
 
 class CSPLayer(nn.Module):
@@ -53,8 +60,13 @@ class CSPLayer(nn.Module):
         self.final_conv = conv_silu(channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        halves = [self.blocks(self.main_conv(x)), self.short_conv(x)]
-        return self.final_conv(self.attention(torch.cat(halves, 1)))
+        short = started("side", self.short_conv, x)
+        x = torch.cat([self.blocks(self.main_conv(x)), short()], 1)
+        attention, final = self.attention, self.final_conv
+        fuses = type(attention) is ChannelAttention and type(final.conv) is nn.Conv2d
+        if fuses and kernel_dtype(final.conv, x) == x.dtype and not is_observed(attention, final):
+            return final.bn(excited_pointwise(x, final.conv.weight.flatten(1), attention.gate))
+        return final(attention(x))
 
 
 class SpatialPyramidPooling(nn.Module):
@@ -111,15 +123,16 @@ class PAFPN(nn.Module):
         self.bottom_up_blocks = nn.ModuleList(CSPLayer(own, own, depth) for own in (2 * width, 4 * width))
         self.out_convs = nn.ModuleList(conv_silu(width << level, width, 3) for level in range(3))
 
-    def forward(self, stages: Sequence[Tensor]) -> list[Tensor]:
+    def forward(self, stages: Sequence[Tensor]) -> Iterator[Tensor]:
+        """From fine to coarse. Each is made when it is asked for."""
         x, reduced = stages[-1], []
         for reduce, block, finer in zip(self.reduce_layers, self.top_down_blocks, stages[1::-1], strict=True):
             reduced.append(reduce(x))
             x = block(torch.cat([_doubled(reduced[-1]), finer], 1))
-        levels = [x]
-        for halve, block, coarser in zip(self.downsamples, self.bottom_up_blocks, reduced[::-1], strict=True):
-            levels.append(block(torch.cat([halve(levels[-1]), coarser], 1)))
-        return [conv(maps) for conv, maps in zip(self.out_convs, levels, strict=True)]
+        yield self.out_convs[0](x)
+        for level, coarser in enumerate(reduced[::-1]):
+            x = self.bottom_up_blocks[level](torch.cat([self.downsamples[level](x), coarser], 1))
+            yield self.out_convs[level + 1](x)
 
 
 def _doubled(x: Tensor) -> Tensor:

@@ -1,129 +1,76 @@
-"""RTMDet's dynamic soft-label assignment, for a whole batch at once and in fixed shapes.
+"""RTMDet's losses and best boxes in plain torch, for the CPU and exported files. A GPU has fused forms."""
 
-A point's cost grows tenfold with each stride between it and an object's centre, and passes every other cost
-by the fifth. So an object weighs only the cells within five strides, and no matrix of all pairs is built.
-"""
-
-import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from surefoot._runtime.hoisting import constant
+from surefoot._runtime.hoisting import hoisted
 from surefoot.models.layers._assigners import put_aside
-from surefoot.models.layers._postprocessing import take
-from surefoot.ops import box_iou_rotated
-
-STRIDES = (8, 16, 32)
-_REACH, _SOFT_RADIUS = 5, 3  # In strides.
-_MOST_POINTS, _IOU_WEIGHT = 13, 3
-_NO_PAIR = 2**63 - 1
-
-Sizes = tuple[tuple[int, int], ...]
+from surefoot.models.layers._postprocessing import highest, take
+from surefoot.ops import box_iou_rotated, convert_boxes
+from surefoot.ops._soft_labels import fused_candidates, fused_sums
+from surefoot.ops._soft_labels.points import decode, grid_points, predicted_boxes, quality_focal_loss
 
 
-class Assignment(NamedTuple):
-    """For `(B, N)` points: the row of each one's object, and its box's IoU with that. Both are 0 for none."""
+class Candidates(NamedTuple):
+    """`(B, K)` pairs of a point and a class. Boxes are `(x1, y1, x2, y2)`, or rotated ones in "le90"."""
 
-    owner: Tensor
-    quality: Tensor
-
-
-def grid_points(sizes: Sizes, device: torch.device) -> Tensor:
-    """`(N, 3)`: the x and y of each cell's top left corner, and its stride. `sizes` are (rows, columns)."""
-    levels = []
-    for (rows, columns), stride in zip(sizes, STRIDES, strict=True):
-        down, across = (torch.arange(count, device=device).float() for count in (rows, columns))
-        y, x = torch.meshgrid(down, across, indexing="ij")
-        levels.append(torch.stack([x, y, torch.ones_like(x)], -1).flatten(0, 1) * stride)
-    return torch.cat(levels)
+    boxes: Tensor
+    scores: Tensor
+    labels: Tensor
+    valid: Tensor
+    points: Tensor
 
 
-def aligned_iou(a: Tensor, b: Tensor) -> Tensor:
-    """Of `(..., 5)` boxes of one shape."""
-    return box_iou_rotated(a.flatten(0, -2), b.flatten(0, -2), aligned=True).view(a.shape[:-1])
+def loss_sums(
+    logits: Tensor, raw: Tensor, boxes: Tensor, labels: Tensor, owner: Tensor, quality: Tensor,
+    size: tuple[int, int], exponential: bool,
+) -> Tensor:  # fmt: skip
+    """Over all points: the quality focal loss, the quality times 1 - IoU or 1 - GIoU, and the quality."""
+    if logits.is_cuda:
+        return fused_sums(logits, raw, boxes, labels, owner, quality, size, exponential)
+    logits, raw, classes = logits.float(), raw.float(), take(labels, owner).clamp(min=0)
+    wanted = torch.zeros_like(logits).scatter_(2, classes[..., None], quality[..., None])
+    predicted = predicted_boxes(raw, *size, exponential).flatten(0, 1)
+    targets = put_aside(take(boxes, owner), quality > 0).flatten(0, 1)
+    if boxes.shape[2] == 5:
+        overlap = box_iou_rotated(predicted, targets, aligned=True)
+    else:
+        overlap = _generalised_iou(_corners(predicted), targets.where(quality.view(-1, 1) > 0, 0))
+    # A divergence must show in the loss, where a loss scaler can skip the step, and not as a bad box.
+    box = ((1 - overlap) * quality.flatten()).sum() + raw.detach().sum() * 0
+    return torch.stack([quality_focal_loss(logits, wanted).sum(), box, quality.sum()])
 
 
-def quality_focal_loss(logits: Tensor, wanted: Tensor) -> Tensor:
-    entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
-    return entropy * (logits.sigmoid() - wanted).square()
+def best_candidates(
+    logits: Tensor, raw: Tensor, most: int, size: tuple[int, int], exponential: bool, threshold: float
+) -> Candidates:
+    """Those that are `valid` have an area and score over the threshold. NaN is valid, so NMS reports it."""
+    if logits.is_cuda:
+        return Candidates(*fused_candidates(logits, raw, most, *size, exponential, float(threshold)))
+    # The best pairs of a point and a class are all at the best points, so no sort takes every pair.
+    rows, classes = highest(logits.amax(2), most), logits.shape[2]
+    logits = take(logits, rows).flatten(1)
+    pairs = highest(logits, most)
+    rows, scores = take(rows, pairs // classes), take(logits, pairs).float().sigmoid()
+    boxes = decode(take(raw, rows).float(), hoisted(grid_points, *size, raw.device)[rows], exponential)
+    valid = ~((scores <= threshold) | (boxes[..., 2:4] <= 0).any(2))
+    boxes = _corners(boxes) if raw.shape[2] == 4 else convert_boxes(boxes, "surefoot", "le90")
+    return Candidates(boxes, scores, pairs % classes, valid, rows)
 
 
-@torch.no_grad()
-def assign(logits: Tensor, predicted: Tensor, sizes: Sizes, boxes: Tensor, labels: Tensor) -> Assignment:
-    """Each object takes its cheapest points: as many as its 13 best IoUs add up to, and at least one.
-
-    Args:
-        logits: `(B, N, classes)`, at the `grid_points` of `sizes`.
-        predicted: `(B, N, 5)` finite boxes.
-        boxes: `(B, G, 5)` ground truth. A box of no area gets no points.
-        labels: `(B, G)`, with -1 for padding.
-    """
-    batch, count, classes = logits.shape
-    boxes = put_aside(boxes, labels >= 0)
-    is_real = aligned_iou(boxes, boxes) > 0  # This also reports a bad box by its own row.
-    points, distance, is_near, is_inside = _candidates(boxes, is_real, sizes, count)
-    flat, pairs = points.flatten(1), points.shape
-
-    def votes(marked: Tensor) -> Tensor:
-        """For each pair, how many of the pairs with its point are marked."""
-        totals = flat.new_zeros(batch, count, dtype=torch.int32)
-        return totals.scatter_add_(1, flat, marked.flatten(1).int()).gather(1, flat).view(pairs)
-
-    is_open = is_near & (votes(is_inside) > 0)
-    iou = aligned_iou(take(predicted, flat).view(*pairs, 5), boxes[:, :, None].expand(*pairs, 5)) * is_open
-
-    as_background = quality_focal_loss(logits, torch.zeros_like(logits))
-    own_class = (points * classes + labels.clamp(min=0)[..., None]).flatten(1)
-    others = as_background.sum(2).gather(1, flat) - as_background.flatten(1).gather(1, own_class)
-    cost = others.view(pairs) + quality_focal_loss(logits.flatten(1).gather(1, own_class).view(pairs), iou)
-    cost += 10 ** (distance - _SOFT_RADIUS) - _IOU_WEIGHT * (iou + 1e-7).log()
-    cost = cost.nan_to_num_(0).clamp_(min=0).masked_fill_(~is_open, math.inf)
-    # The bits of a positive float are in its order. With the pair's number below them, no two tie.
-    keys = cost.view(torch.int32).long() << 32 | torch.arange(flat.shape[1], device=flat.device).view(
-        pairs[1:]
-    )
-
-    wanted = iou.topk(_MOST_POINTS).values.sum(2, keepdim=True).long().clamp_(1, _MOST_POINTS)
-    is_chosen = is_open & (keys <= keys.topk(_MOST_POINTS, largest=False).values.gather(2, wanted - 1))
-    # A point that several chose goes to the object for which it is cheapest, even one that did not choose it.
-    keys.masked_fill_(~(is_chosen | (is_open & (votes(is_chosen) > 1))), _NO_PAIR)
-    best = flat.new_full((batch, count), _NO_PAIR).scatter_reduce_(1, flat, keys.flatten(1), "amin")
-    is_positive = best != _NO_PAIR
-    pair = (best & 0xFFFFFFFF) * is_positive
-    return Assignment(pair // pairs[2], iou.flatten(1).gather(1, pair) * is_positive)
+def _corners(boxes: Tensor) -> Tensor:
+    centre, reach = boxes[..., :2], boxes[..., 2:4] / 2
+    return torch.cat([centre - reach, centre + reach], -1)
 
 
-def _candidates(boxes: Tensor, is_real: Tensor, sizes: Sizes, count: int) -> tuple[Tensor, ...]:
-    """`(B, G, K)` points around each box: their indices, their distances from its centre in strides, which
-    are on the grid, and which are in the box."""
-    right, down, stride, rows, columns, start = constant(_windows, sizes, boxes.device)
-    x, y, width, height, angle = boxes[..., None].unbind(2)
-    column, row = (x / stride).floor() + right, (y / stride).floor() + down
-    is_near = is_real[..., None] & (column >= 0) & (column < columns) & (row >= 0) & (row < rows)
-    # The other pairs are spread over the points, so that their atomic writes do not queue at one.
-    spare = torch.arange(is_near[0].numel(), device=boxes.device).view(is_near.shape[1:]) % count
-    points = torch.where(is_near, start + row.long() * columns.long() + column.long(), spare)
-
-    across, along, cos, sin = column * stride - x, row * stride - y, angle.cos(), angle.sin()
-    is_inside = is_near & ((across * cos + along * sin).abs() < width / 2)
-    is_inside &= (along * cos - across * sin).abs() < height / 2
-    distance = torch.hypot(across, along) / stride
-    # An object that falls between the points would never be learnt. It counts the nearest fine one as inside.
-    finest = distance.masked_fill(~is_near | (stride > STRIDES[0]), math.inf)
-    is_nearest = is_near & (finest <= finest.amin(2, keepdim=True).clamp(max=1))
-    return points, distance, is_near, is_inside | (is_nearest & ~is_inside.any(2, keepdim=True))
+def _generalised_iou(a: Tensor, b: Tensor) -> Tensor:
+    (low, high), (start, end) = a.split(2, -1), b.split(2, -1)
+    shared = _area((high.minimum(end) - low.maximum(start)).clamp(min=0))
+    union = (_area(high - low) + _area(end - start) - shared).clamp(min=1e-7)
+    return shared / union + union / _area(high.maximum(end) - low.minimum(start)).clamp(min=1e-7) - 1
 
 
-def _windows(sizes: Sizes, device: torch.device) -> tuple[Tensor, ...]:
-    """For each of K candidates: its step right and down, and its level's stride, size and first point."""
-    steps = torch.arange(1 - _REACH, _REACH + 1, device=device, dtype=torch.float32)
-    down, right = (each.flatten() for each in torch.meshgrid(steps, steps, indexing="ij"))
-    levels, start = [], 0
-    for stride, (rows, columns) in zip(STRIDES, sizes, strict=True):
-        facts = (torch.full_like(down, value) for value in (stride, rows, columns))
-        levels.append((right, down, *facts, torch.full_like(down, start, dtype=torch.int64)))
-        start += rows * columns
-    return tuple(map(torch.cat, zip(*levels, strict=True)))
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]  # The gradient of `prod` looks for zeros first.

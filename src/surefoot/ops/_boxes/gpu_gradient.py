@@ -59,7 +59,7 @@ def _side_within(
 
 
 @triton.jit
-def _area_gradient(own: tl.tuple, other: tl.tuple, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+def area_gradient(own: tl.tuple, other: tl.tuple, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
     """Of the shared area, by the five numbers of `own`, which is turned from `other` by the given angle."""
     dx, dy = own[0] - other[0], own[1] - other[1]
     x, y = dx * other[5] + dy * other[6], dy * other[5] - dx * other[6]
@@ -98,7 +98,7 @@ def _store_gradient(
     top, bottom = own[7] - other[7] + own[8] / 2, own[7] - other[7] - own[8] / 2
     roof = other[8] / 2
     height = tl.minimum(top, roof) - tl.maximum(bottom, -roof)
-    by_x, by_y, by_w, by_h, by_angle = _area_gradient(own, other, cos, sin)
+    by_x, by_y, by_w, by_h, by_angle = area_gradient(own, other, cos, sin)
     by_area = by_shared * height
     by_w = by_area * by_w + by_size * own[3] * own[8]
     by_h = by_area * by_h + by_size * own[2] * own[8]

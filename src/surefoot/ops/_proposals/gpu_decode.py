@@ -74,7 +74,7 @@ def _angle_of(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_le90(x: tl.tensor, y: tl.tensor, w: tl.tensor, h: tl.tensor, angle: tl.tensor) -> tl.tuple:
+def in_le90(x: tl.tensor, y: tl.tensor, w: tl.tensor, h: tl.tensor, angle: tl.tensor) -> tl.tuple:
     angle = tl.where(w < h, angle + _QUARTER, angle)
     angle -= tl.floor((angle + _QUARTER) / (2 * _QUARTER)) * (2 * _QUARTER)
     return x, y, tl.where(w < h, h, w), tl.where(w < h, w, h), _clamp(angle, -_QUARTER, _LAST_ANGLE)
@@ -87,7 +87,7 @@ def _moved(box: tl.tuple, deltas: tl.tuple, weights: tl.tuple) -> tl.tuple:
     cos, sin = tl.cos(angle), tl.sin(angle)
     w, h = _scaled(w, deltas[2] / weights[1]), _scaled(h, deltas[3] / weights[1])
     x, y = x + (along * cos - across * sin), y + (across * cos + along * sin)
-    return _in_le90(x, y, w, h, angle + deltas[4] / weights[2])
+    return in_le90(x, y, w, h, angle + deltas[4] / weights[2])
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def _from_midpoints(box: tl.tuple, deltas: tl.tuple) -> tl.tuple:
     top = _angle_of(reach_y, top_x) - _QUARTER
     half_gap, diagonal = (_angle_of(reach_x, right_y) - top) / 2, 2 * tl.sqrt(longer)
     w, h = diagonal * tl.abs(tl.sin(half_gap)), diagonal * tl.abs(tl.cos(half_gap))
-    return _in_le90(box[0] + deltas[0] * box[2], box[1] + deltas[1] * box[3], w, h, top + half_gap + _QUARTER)
+    return in_le90(box[0] + deltas[0] * box[2], box[1] + deltas[1] * box[3], w, h, top + half_gap + _QUARTER)
 
 
 @Kernel
