@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from itertools import count
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from surefoot import deferred_checks
 from surefoot._engine.loader import Batch
-from surefoot._engine.optimizer import Optimizer
+from surefoot._engine.optimizer import MovingAverage, Optimizer
 from surefoot._engine.stepper import Stepper
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
@@ -32,8 +33,16 @@ def training(task: str, model: Any, batch: Batch, **settings: Any) -> Iterator[C
     }
     spec = ModelSpec(type(model).__name__, nn.Identity, task, cuda_graph=True)
     built = kind(spec, model.train(), kind.settings_type(**settings), description, world, Terminal())
+    average, steps = MovingAverage(model, built.settings.ema) if built.settings.ema else None, count(1)
+
+    def step(rate: float) -> Tensor:
+        values = stepper(batch, rate)
+        if average:
+            average.update(next(steps))
+        return values.numbers
+
     with deferred_checks(), closing(Stepper(built, Optimizer(model, built.settings))) as stepper:
-        yield lambda rate: stepper(batch, rate).numbers
+        yield step
 
 
 def autocast(precision: str) -> torch.autocast:
