@@ -1,6 +1,7 @@
 """RTMDet (Lyu et al., 2022): one stage and no anchors, for axis-aligned and for rotated boxes."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from os import PathLike
 from typing import Any, ClassVar, Literal
@@ -169,12 +170,15 @@ class RTMDet(nn.Module):
             images = F.pad(images, (0, right, 0, below))
         stages = self.backbone(images.contiguous(memory_format=torch.channels_last))[1:]
         towers = [self.classify, self.regress, *([self.heading] if self.heading else [])]
-        # In a CUDA graph each tower has a branch, and takes a level while the neck makes the next.
-        levels = [
-            [started(f"head {i}", partial(tower, level), maps) for i, tower in enumerate(towers)]
-            for level, maps in enumerate(self.neck(stages))
-        ]
-        logits, raw, *fronts = (torch.cat([join() for join in own], 1) for own in zip(*levels, strict=True))
+        joins: list[list[Callable[[], Tensor]]] = [[] for _ in towers]
+
+        def start_towers(level: int, maps: Tensor) -> None:
+            """In a CUDA graph each has a branch, and takes a level while the neck makes the next."""
+            for number, tower in enumerate(towers):
+                joins[number].append(started(f"head {number}", partial(tower, level), maps))
+
+        self.neck(stages, start_towers)
+        logits, raw, *fronts = (torch.cat([join() for join in own], 1) for own in joins)
         return logits, raw, fronts[0].float() if fronts else None, stages[-1].shape[2:]
 
     def _sums(self, images: Tensor, boxes: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor, Any]:

@@ -1,6 +1,6 @@
 """CSPNeXt and its path-aggregation neck, from RTMDet. Tensors are named as in mmdetection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -123,16 +123,20 @@ class PAFPN(nn.Module):
         self.bottom_up_blocks = nn.ModuleList(CSPLayer(own, own, depth) for own in (2 * width, 4 * width))
         self.out_convs = nn.ModuleList(conv_silu(width << level, width, 3) for level in range(3))
 
-    def forward(self, stages: Sequence[Tensor]) -> Iterator[Tensor]:
-        """From fine to coarse. Each is made when it is asked for."""
+    def forward(self, stages: Sequence[Tensor], use: Callable[[int, Tensor], object]) -> list[Tensor]:
+        """From fine to coarse. `use` gets each level's number and maps as soon as they are made."""
         x, reduced = stages[-1], []
         for reduce, block, finer in zip(self.reduce_layers, self.top_down_blocks, stages[1::-1], strict=True):
             reduced.append(reduce(x))
             x = block(torch.cat([_doubled(reduced[-1]), finer], 1))
-        yield self.out_convs[0](x)
-        for level, coarser in enumerate(reduced[::-1]):
-            x = self.bottom_up_blocks[level](torch.cat([self.downsamples[level](x), coarser], 1))
-            yield self.out_convs[level + 1](x)
+        levels = []
+        for level, conv in enumerate(self.out_convs):
+            if level:
+                halved = self.downsamples[level - 1](x)
+                x = self.bottom_up_blocks[level - 1](torch.cat([halved, reduced[-level]], 1))
+            levels.append(conv(x))
+            use(level, levels[-1])
+        return levels
 
 
 def _doubled(x: Tensor) -> Tensor:
