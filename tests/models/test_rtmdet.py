@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from benchmarks.trainer import training
 from surefoot import create_model, deferred_checks
 from surefoot._engine.network import Network
 from surefoot._engine.settings import Settings
+from surefoot._engine.stepper import training_stream
 from surefoot.errors import InputError
 from surefoot.ops._soft_labels import assign_soft_labels
 from surefoot.ops._soft_labels.points import grid_points
@@ -90,3 +92,26 @@ def test_a_gpu_gives_the_cpus_losses_without_waiting(model):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), deferred_checks(), NoSyncs():
         losses = on_gpu(*moved)
     assert_close(losses, model(*given), rtol=1e-2, atol=0, check_device=False)
+
+
+@pytest.mark.gpu
+def test_a_captured_step_has_the_gradients_of_an_eager_one(model, monkeypatch):
+    images, boxes, labels = (one.cuda() for one in scene(model, [[30, 22, 50, 19, 0.3], [90, 70, 20, 30, 1]]))
+    batch = {"images": images.new_empty(2, 192, 256, 3).random_(256).byte(), "boxes": boxes, "labels": labels}
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    with training_stream(images.device):
+        on_gpu = deepcopy(model).to(images.device, memory_format=torch.channels_last)
+        with training("rotated", on_gpu, batch, ema=0.9) as step:
+            values = [step(0.0).clone() for _ in range(5)]
+    assert len(replays) == 3 and values[0].min() > 0
+    assert_close(values[1:], values[:1] * 4, rtol=2e-2, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_captured_prediction_is_the_eager_one(model):
+    on_gpu, images = deepcopy(model).cuda().eval(), torch.randn(2, 3, 192, 256, device="cuda")
+    network = Network(on_gpu, Settings(), images.device)
+    found = [network.graphs(network, images, score_threshold=0) for _ in range(4)]
+    assert network.graphs._graphs and found[0].scores.any()
+    assert_close(found[3], found[0], rtol=0, atol=0)

@@ -11,7 +11,7 @@ from surefoot.ops._proposals.gpu_decode import in_le90
 from surefoot.ops._proposals.gpu_select import select_best
 from surefoot.ops._soft_labels import points
 
-BLOCK, CLASSES = tl.constexpr(128), tl.constexpr(16)  # A program's points, and their logits in one step.
+BLOCK, CLASSES = tl.constexpr(128), tl.constexpr(8)  # A program's points, and their logits in one step.
 MOST_LOG_DISTANCE = tl.constexpr(float(points.MOST_LOG_DISTANCE))
 
 
