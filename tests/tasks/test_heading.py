@@ -30,6 +30,7 @@ from tests.tasks.parts import training_of
 pytestmark = pytest.mark.usefixtures("no_report")
 
 SMALL = {"backbone": "test_resnet", "size": "tiny", "crop": 64, "batch_size": 2, "workers": 0}
+ONE_STEP = {"steps": 1, "batch_size": 1, "device": "cpu", "workers": 0}
 BOX = [50, 25, 30, 10, 2.5]
 POLYGON = placed(CORNERS, BOX)
 FLAT, UPRIGHT = POLYGON.ravel().tolist(), BOX[4] + math.pi / 2  # At that angle, its front is on top.
@@ -193,9 +194,7 @@ def test_a_picture_marks_the_front():
 
 @pytest.mark.filterwarnings("ignore:Use `@`")
 def test_every_result_starts_at_the_front(data, tmp_path):
-    surefoot.train(
-        Reader(), data, tmp_path / "run", task="rotated", heading=True, steps=1, batch_size=1, device="cpu"
-    )
+    surefoot.train(Reader(), data, tmp_path / "run", task="rotated", heading=True, **ONE_STEP)
     model = surefoot.load(tmp_path / "run", Reader(), device="cpu", tile=112, overlap=0.5)
     model.predict_files(data / "val/images", out=tmp_path / "out")
     words = "score", "dota", "--labels", data / "val", "--results", tmp_path / "out", "--heading", "--json"
@@ -215,6 +214,29 @@ def test_every_result_starts_at_the_front(data, tmp_path):
         ring = np.divide(feature["geometry"]["coordinates"][0], (1e-5, step * 1e-5))
         order = [1, 0, 3, 2, 1] if step < 0 else [0, 1, 2, 3, 0]
         assert ring == pytest.approx(np.reshape(found["polygon"], (4, 2))[order], abs=0.01)
+
+
+class Fixed(Reader):
+    """Two boxes, whose headings come from the image."""
+
+    def forward(self, images, boxes=None, labels=None, **_):
+        if self.training:
+            return super().forward(images)
+        raw = images[:, 0, :2, :4]
+        boxes = facing(torch.tensor([[BOX, [9, 9, 8, 4, -1]]]), raw)
+        return Detections(boxes, raw[..., 0].sigmoid(), torch.zeros(1, 2).long())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_exported_file_keeps_the_heading(data, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    surefoot.train(Fixed(), data, tmp_path / "run", task="rotated", heading=True, **ONE_STEP)
+    model = surefoot.load(tmp_path / "run", Fixed(), device="cpu", batch_size=1)
+    model.export(tmp_path / "a.onnx")
+    session = runtime.InferenceSession(tmp_path / "a.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["surefoot"])["heading"]
+    for image in np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8):
+        assert session.run(None, {"image": image})[0] == pytest.approx(model.predict(image).boxes.numpy(), abs=1e-5)
 
 
 def test_fine_tuning_adds_keeps_and_drops_a_heading(data, tmp_path):

@@ -64,15 +64,17 @@ def _doubts_of(polygons: np.ndarray, looks: list[np.ndarray]) -> Iterator[str]:
     front, side = np.linalg.norm(np.diff(polygons[:, :3], axis=1), axis=2).T
     wide, narrow = (front > _ELONGATED * side).sum(), (side > _ELONGATED * front).sum()
     is_elongated = wide + narrow >= max(_FEWEST_JUDGED, len(polygons) / 2)
-    if within.max() >= _NEARLY_ALL * len(angles):
+    if is_sorted := within.max() >= _NEARLY_ALL * len(angles):
         yield _SORTED
-    elif is_elongated and max(wide, narrow) < _MOSTLY * (wide + narrow):
+    if is_elongated and wide >= _MOSTLY * (wide + narrow):
+        yield _LONG
+    elif is_sorted:
+        return
+    elif is_elongated and narrow < _MOSTLY * (wide + narrow):
         yield _MIXED
     # Unit vectors of random signs sum to a squared length of about their number.
     elif len(looks) >= _FEWEST_PATCHES and np.square(sum(looks)).sum() < _BEYOND_CHANCE * len(looks):
         yield _UNLIKE
-    if is_elongated and wide >= _MOSTLY * (wide + narrow):
-        yield _LONG
 
 
 def _looks(samples: list[BoxSample]) -> dict[int, list[np.ndarray]]:
