@@ -236,7 +236,9 @@ def test_an_exported_file_keeps_the_heading(data, tmp_path):
     session = runtime.InferenceSession(tmp_path / "a.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["surefoot"])["heading"]
     for image in np.random.default_rng(0).integers(256, size=(6, 32, 32, 3), dtype=np.uint8):
-        assert session.run(None, {"image": image})[0] == pytest.approx(model.predict(image).boxes.numpy(), abs=1e-5)
+        assert session.run(None, {"image": image})[0] == pytest.approx(
+            model.predict(image).boxes.numpy(), abs=1e-5
+        )
 
 
 def test_fine_tuning_adds_keeps_and_drops_a_heading(data, tmp_path):
