@@ -88,8 +88,9 @@ def test_public_transforms_keep_velocities_where_a_sample_has_them(cars):
 
 
 def test_only_a_model_with_the_option_gets_velocities(cars):
-    for model, options in (("pointpillars", SMALL), ("tracker", {"model.velocity": False})):
-        data = training_of(model, cars, **options | {"point_range": RANGE}).data
+    register_model("plain", lambda num_classes: Tracker(), task="lidar")
+    for model, options in (("plain", {}), ("tracker", {"model.velocity": False})):
+        data = training_of(model, cars, point_range=RANGE, **options).data
         assert data.batch([(0, np.random.default_rng(0))])["boxes"].shape[2] == 7
 
 

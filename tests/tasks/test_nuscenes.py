@@ -17,10 +17,13 @@ from surefoot._tasks.scan_batches import class_balanced
 from surefoot.data import open_dataset
 from surefoot.data._formats.nuscenes import val_scenes
 from surefoot.data._lidar.dataset import Frame
+from surefoot.data._lidar.nuscenes_json import parse
+from surefoot.data.transforms import GroundTruthSampling, RandomFlipRotateScale
 from surefoot.models import register_model
 from surefoot.structures import Detections
 from tests.cli.program import assert_same_weights, read_json
 from tests.cli.program import surefoot as command
+from tests.damage import check_parser
 from tests.data.lidar.trees import problems
 from tests.tasks.parts import training_of
 
@@ -106,7 +109,7 @@ def test_points_and_boxes_are_the_devkits(root, devkit):
     assert dataset.report.frames == {"train": 3, "val": 6}
     for frame, sample in zip(dataset.split("trainval"), devkit.sample, strict=True):
         cloud, lags = LidarPointCloud.from_file_multisweep(devkit, sample, "LIDAR_TOP", "LIDAR_TOP", 10)
-        ours = np.column_stack([frame.points, frame.cloud()["time_lag"]])
+        ours = frame.points
         # As in mmdetection3d, the key frame keeps the points on the vehicle itself.
         ours = ours[(ours[:, 4] > 0) | (np.abs(ours[:, :2]) >= 1).any(1)]
         np.testing.assert_allclose(ours, np.vstack([cloud.points, lags]).T, atol=1e-4)
@@ -178,6 +181,17 @@ def test_batches_have_the_sweeps_with_their_time_lag(root):
         points = data.batch([(2, np.random.default_rng(0))])["points"][0].nan_to_num()
         assert points[:, 4].unique().tolist() == pytest.approx(np.arange(sweeps) / 10)
         assert points[:, 3].max() == 255
+
+
+def test_samples_go_to_transforms_and_to_predict(root, tmp_path):
+    dataset, rng = open_dataset(root), np.random.default_rng(0)
+    sample = dataset.split("val")[2]
+    pasted = GroundTruthSampling(dataset)(sample, rng)
+    assert (pasted.points.shape[1], pasted.boxes.shape[1]) == (5, 9)
+    assert len(pasted.boxes) > len(sample.boxes)
+    oracle(root, tmp_path, metric="iou", features="ring", sweeps=2, transform=RandomFlipRotateScale())
+    found = surefoot.load(tmp_path, device="cpu").predict(sample)
+    assert len(found.boxes) == (sample.labels >= 0).sum()
 
 
 def test_each_class_chooses_as_many_frames():
@@ -273,3 +287,16 @@ def test_a_bad_table_is_named(table, change, message, copy):
     edit(copy, table, lambda records: records[0].update(change))
     with pytest.raises(InputError, match=message):
         open_dataset(copy)
+
+
+@pytest.mark.parametrize("table", ["sample_data", "sample_annotation", "calibrated_sensor"])
+def test_a_damaged_table_is_read_or_named(table, tmp_path):
+    path = generate(tmp_path, MINI, ["scene-0061"], samples=2, rate=1, ground=1) / MINI / f"{table}.json"
+
+    def read(content):
+        path.write_bytes(content)
+        assert np.isfinite(parse(path.parent).poses).all()
+
+    assert all(
+        error.source.startswith(str(path.parent)) for error in check_parser(read, path.read_bytes(), 40)
+    )

@@ -37,6 +37,7 @@ from surefoot.data._lidar.dataset import (
     outside_view,
 )
 from surefoot.data._lidar.geometry import within
+from surefoot.data._lidar.nuscenes import KeyFrame
 from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, SWEEPS, Origin, is_far, shifted
 from surefoot.data._report import first_few
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase
@@ -269,6 +270,8 @@ class LidarDetection(Detection):
         return self.inputs.of_frame(sample)
 
     def from_arrays(self, sample: object, views: Sequence[Any]) -> Scan:
+        if isinstance(sample, KeyFrame):  # Its own `points` may have other sweeps and columns than the run.
+            return self.inputs.of_frame(replace(sample, reading=self.inputs.reading))
         return self.inputs.of_array(sample)
 
     def batch_share(self, loaded: Scan) -> tuple[Hashable, float]:

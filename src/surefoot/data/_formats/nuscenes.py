@@ -13,8 +13,7 @@ from surefoot.data._io.cache import ArrayCache
 from surefoot.data._io.folders import stamp
 from surefoot.data._io.text import reading
 from surefoot.data._lidar.dataset import OTHER, LidarDataset
-from surefoot.data._lidar.nuscenes import CATEGORIES, CLASSES, Download, KeyFrame, Tables, strings
-from surefoot.data._lidar.scans import INTENSITY, TIME_LAG
+from surefoot.data._lidar.nuscenes import CATEGORIES, CLASSES, READING, Download, KeyFrame, Tables, strings
 from surefoot.data._registry import register_format
 from surefoot.data._report import Findings, first_few
 from surefoot.data._samples import digest_of
@@ -37,7 +36,7 @@ _COUNTS = dict(zip(CLASSES, (2, 3, 7, 4, 6, 2, 6, 6, 2, 2), strict=True))
 # Those that the published detectors share.
 _DEFAULTS = {
     "point_range": (-51.2, -51.2, -5, 51.2, 51.2, 3),
-    "features": (INTENSITY, TIME_LAG),
+    "features": READING.features,
     "epochs": 20,
     "class_balanced_sampling": True,
     "ground_truth_sampling": tuple(_COUNTS.values()),

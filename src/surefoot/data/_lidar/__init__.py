@@ -165,7 +165,8 @@ def _read_as(reading: Reading, frame: Frame) -> Frame:
     """A frame of another dataset keeps the names of its columns, unless there are new ones."""
     if frame.read:
         return frame
-    frame = replace(frame, reading=replace(reading, columns=reading.columns or frame.reading.columns))
+    own = replace(reading, columns=reading.columns or frame.reading.columns, features=frame.reading.features)
+    frame = frame if own == frame.reading and not frame.full_scan else replace(frame, reading=own)
     if frame.full_scan and not reading.fov_only:
         frame.source, frame.full_scan = frame.full_scan, None
     return frame

@@ -16,7 +16,7 @@ from surefoot.data._io.columns import AXES, Columns
 from surefoot.data._io.text import read_bytes
 from surefoot.data._lidar.dataset import Frame
 from surefoot.data._lidar.geometry import with_width
-from surefoot.data._lidar.scans import INTENSITY, TIME_LAG
+from surefoot.data._lidar.scans import INTENSITY, TIME_LAG, Reading
 from surefoot.errors import InputError
 
 _VEHICLE, _CYCLE = ("vehicle.parked", "vehicle.moving"), ("cycle.without_rider", "cycle.with_rider")
@@ -47,6 +47,7 @@ CATEGORIES = {
     "movable_object.trafficcone": "traffic_cone",
     BICYCLE_RACK: "",
 }
+READING = Reading(features=(INTENSITY, TIME_LAG))
 RESULTS = "results_nusc.json"
 
 _WIDTH = 5  # x, y, z, intensity and ring
@@ -114,6 +115,7 @@ class KeyFrame(Frame):
 
     download: Download
     row: int
+    reading: Reading = READING
 
     @property
     def token(self) -> str:

@@ -86,7 +86,7 @@ class _Table:
             content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b"")
         start = len(codecs.BOM_UTF8) * (content[:3] == codecs.BOM_UTF8)
         try:
-            self.records: list[Any] = msgspec.json.decode(content[start:], type=list[kind])
+            self.records: list[Any] = msgspec.json.decode(content[start:], type=list[kind], strict=False)
         except (ValueError, RecursionError) as error:
             problem = f"is not nuScenes' table, in UTF-8: {error}"
             raise InputError(problem, source=path, hint=_UNPACK) from None

@@ -79,8 +79,8 @@ class GroundTruthSampling:
     """Pastes objects from a dataset's frames, with their points, into a sample that has 3D boxes.
 
     Each stands where it was scanned, in place of the points there, unless it would touch another box. The
-    result has `(P, 4)` points, `(N,)` labels, and boxes that have velocities if the sample's do. Training
-    does this too.
+    result has `(P, 4)` points, or five columns on nuScenes, `(N,)` labels, and boxes that have velocities
+    if the sample's do. Training does this too.
 
     Args:
         dataset: Its objects are cut out here, once, and kept in memory.
@@ -119,12 +119,15 @@ class GroundTruthSampling:
             raise _bad_argument(name, "counts", counts, f"a count, or one for each of {self.classes}")
         self.counts, self._known = tuple(each), own.classes
         frames = own._with_classes(self.classes).split(split)
-        self._database = ObjectDatabase.build(frames, None, min_points)
+        self._database, self._features = (
+            ObjectDatabase.build(frames, None, min_points),
+            frames[0].reading.features,
+        )
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> Sample:
         sample = read_sample(sample, type(self).__name__, "points", "boxes", "labels")
         with naming(sample.name or type(self).__name__):
-            scene = Scene(points_of(sample), *objects_of(sample, self._known))
+            scene = Scene(points_of(sample, self._features), *objects_of(sample, self._known))
         pasted = sample_ground_truth(scene, self._database, self.counts, rng)
         return sample.replace(**pasted._asdict(), difficult=None)
 
