@@ -151,7 +151,7 @@ def _tables(folder: Path) -> Tables:
     """From the cache, unless a table has changed."""
 
     def parsed() -> Tables:
-        from surefoot.data._lidar.nuscenes_json import parse  # SciPy is slow to import.
+        from surefoot.data._lidar.nuscenes_json import parse  # Only a cache miss needs its imports.
 
         return parse(folder)
 
