@@ -5,6 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from benchmarks.trainer import training
@@ -13,9 +14,11 @@ from surefoot._engine.network import Network
 from surefoot._engine.settings import Settings
 from surefoot._engine.stepper import training_stream
 from surefoot.errors import InputError
+from surefoot.models.layers import ConvNorm
 from surefoot.ops._soft_labels import assign_soft_labels
 from surefoot.ops._soft_labels.points import grid_points
 from tests.models.syncs import NoSyncs
+from tests.ranks import run_on_ranks
 
 
 @pytest.fixture(scope="module", params=["rtmdet", "rtmdet_rotated"])
@@ -57,6 +60,23 @@ def test_a_bad_box_is_named_and_a_divergence_shows_in_the_loss(model):
     assert diverged(*scene(model, [20, 20, 9, 9, 0]))["loss"].isnan()
 
 
+def _step(rank, device):
+    """Without a rank, on the whole batch. The second image has no objects."""
+    torch.manual_seed(0)
+    model = create_model("rtmdet_rotated", 3, size="tiny").to(device)
+    given = scene(model, [[30, 22, 50, 19, 0.3], [37, 27, 20, 30, -0.7]])
+    network = model if rank is None else DistributedDataParallel(model)
+    loss = network(*(one[slice(None) if rank is None else [rank]].to(device) for one in given))["loss"]
+    loss.backward()
+    return loss.detach(), model.regress.predict[0].bias.grad
+
+
+def test_two_ranks_train_as_one():
+    (loss, gradient), shares = _step(None, "cpu"), run_on_ranks(_step, 2)
+    assert_close((shares[0][0] + shares[1][0]) / 2, loss, rtol=1e-3, atol=0)
+    assert_close(shares[1][1], gradient, rtol=0, atol=1e-2 * gradient.abs().max().item())
+
+
 def test_an_object_between_the_points_gets_the_nearest():
     points = grid_points(2, 3, torch.device("cpu"))
     logits, raw = torch.zeros(1, len(points), 1), torch.zeros(1, len(points), 5)
@@ -83,6 +103,9 @@ def test_prediction_folds_every_norm(model):
     with NoSyncs() as seen:
         network(images)
     assert not [name for name, _ in seen.calls if "batch_norm" in name]
+    # Each convolution waits for its norm, so that on a GPU one kernel does the activation too.
+    layers = [one for one in network._twin[0].modules() if isinstance(one, ConvNorm)]
+    assert layers and all(one.conv(images) is images for one in layers)
 
 
 @pytest.mark.gpu

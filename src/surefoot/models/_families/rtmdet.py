@@ -203,7 +203,7 @@ class RTMDet(nn.Module):
         losses = {"class": classes, "box": _BOX_WEIGHT * box}
         if fronts is not None:
             angles = torch.where(quality > 0, take(boxes[..., 4], owner), 0)
-            losses["heading"] = _heading.heading_loss(fronts, angles, quality)
+            losses["heading"] = _heading.heading_loss(fronts, angles, quality) / total
         return with_total(losses)
 
     @torch.no_grad()

@@ -59,8 +59,9 @@ def with_shortcut(
 
     wide, shortcut, table = _before_norm(conv, norm, x) if x.dtype == dtype else (conv(x), x, None)
     finish = partial(norm_act, norm) if table is None else partial(norm._fused, table=table)
-    again = partial(_convolve_again, x, conv, wide.dtype)
-    with not_keeping(wide, again) if lean and norm.training else nullcontext():
+    # Only then may `wide` be looked at, or prediction could not leave the convolution to the norm.
+    is_lean = lean and norm.training
+    with not_keeping(wide, partial(_convolve_again, x, conv, wide.dtype)) if is_lean else nullcontext():
         return finish(wide, residual=residual, activation=activation, **ending), shortcut
 
 

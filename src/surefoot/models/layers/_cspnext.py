@@ -77,10 +77,13 @@ class SpatialPyramidPooling(nn.Module):
         self.conv1, self.conv2 = conv_silu(channels, channels // 2, 1), conv_silu(2 * channels, channels, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        pooled = [self.conv1(x)]
+        x = self.conv1(x)
+        pooled = [
+            x.contiguous() if x.is_cuda else x
+        ]  # Channels last, torch's kernel uses few multiprocessors.
         for _ in range(3):
             pooled.append(F.max_pool2d(pooled[-1], 5, 1, 2))
-        return self.conv2(torch.cat(pooled, 1))
+        return self.conv2(torch.cat(pooled, 1).contiguous(memory_format=torch.channels_last))
 
 
 class CSPNeXt(nn.Module):

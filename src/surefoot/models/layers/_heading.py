@@ -14,9 +14,9 @@ _WEIGHT = 0.5
 
 
 def heading_loss(raw: Tensor, angles: Tensor, weights: Tensor) -> Tensor:
-    """The cross-entropy over the four sides of boxes that face `angles`, as a weighted mean."""
+    """The cross-entropy over the four sides of boxes that face `angles`, as a weighted sum."""
     entropy = -_side_logits(raw, angles).log_softmax(-1)[..., 0]
-    return _WEIGHT * (entropy * weights).sum() / weights.sum().clamp(min=1)
+    return _WEIGHT * (entropy * weights).sum()
 
 
 def facing(boxes: Tensor, raw: Tensor) -> Tensor:
