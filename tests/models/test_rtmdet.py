@@ -36,6 +36,7 @@ def scene(model, boxes):
     return torch.randn(2, 3, 50, 70), boxes, labels
 
 
+USUAL = [[30, 22, 50, 19, 0.3], [37, 27, 20, 30, -0.7]]
 HARD = {
     "none": [],
     "degenerate": [[20, 20, 0, 0, 0], [30, 30, 9, 0, 1], [-900, 5, 9, 9, 0], [30, 20, 1e5, 1e5, 0]],
@@ -64,7 +65,7 @@ def _step(rank, device):
     """Without a rank, on the whole batch. The second image has no objects."""
     torch.manual_seed(0)
     model = create_model("rtmdet_rotated", 3, size="tiny").to(device)
-    given = scene(model, [[30, 22, 50, 19, 0.3], [37, 27, 20, 30, -0.7]])
+    given = scene(model, USUAL)
     network = model if rank is None else DistributedDataParallel(model)
     loss = network(*(one[slice(None) if rank is None else [rank]].to(device) for one in given))["loss"]
     loss.backward()
@@ -109,12 +110,14 @@ def test_prediction_folds_every_norm(model):
 
 
 @pytest.mark.gpu
-def test_a_gpu_gives_the_cpus_losses_without_waiting(model):
-    given = scene(model, [[30, 22, 50, 19, 0.3], [37, 27, 20, 30, -0.7]])
+@pytest.mark.parametrize("case", ["usual", *HARD])
+def test_a_gpu_gives_the_cpus_losses_without_waiting(model, case):
+    given = scene(model, HARD.get(case, USUAL))
     on_gpu, moved = deepcopy(model.train()).cuda(), [one.cuda() for one in given]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), deferred_checks(), NoSyncs():
         losses = on_gpu(*moved)
-    assert_close(losses, model(*given), rtol=1e-2, atol=0, check_device=False)
+    assert_close(losses, model(*given), rtol=1e-2, atol=1e-6, check_device=False)
+    assert all(one.isfinite().all() for one in torch.autograd.grad(losses["loss"], [*on_gpu.parameters()]))
 
 
 @pytest.mark.gpu
