@@ -52,7 +52,7 @@ def _doubts(dataset: BoxDataset) -> dict[str, list[str]]:
     polygons = np.concatenate([np.empty((0, 4, 2)), *(sample.polygons for sample in samples)])
     labels = np.concatenate([np.empty(0, np.int64), *(sample.labels for sample in samples)])
     looks, doubts = _looks(samples), defaultdict(list)
-    for label in np.flatnonzero(np.bincount(labels) >= _FEWEST_JUDGED):
+    for label in np.flatnonzero(np.bincount(labels) >= _FEWEST_JUDGED).tolist():
         for doubt in _doubts_of(polygons[labels == label], looks[label]):
             doubts[doubt].append(dataset.classes[label])
     return doubts
