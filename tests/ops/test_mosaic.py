@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from surefoot._demo.rotated import generate_harbours
 from surefoot._engine.user_code import Source
 from surefoot._tasks.box_batches import BoxData
 from surefoot._tasks.box_pixels import finished
 from surefoot._tasks.rotated import RotatedSettings
-from surefoot.data import Dataset, Sample
+from surefoot.data import Dataset, Sample, open_dataset
 from surefoot.data._registry import checked
 
 CROP = (34, 40)
@@ -49,3 +50,19 @@ def test_interpreted_kernel_matches_opencv(interpreter):
 def test_kernel_matches_opencv():
     check_kernel("cuda", crops=32)
     check_kernel("cuda", crops=32, scale=(0.3, 0.45), most_error=12)  # OpenCV shrinks, and then warps.
+
+
+@pytest.mark.gpu
+def test_images_held_on_the_gpu_give_the_batches_of_those_that_are_sent(tmp_path):
+    generate_harbours(tmp_path, train=4, val=1)
+
+    def batch(**settings):
+        settings = RotatedSettings(crop=(256, 256), mosaic=1, mixup=0.5, **settings)
+        data, finish = BoxData(Source(open_dataset(tmp_path), "train"), settings).split_for(
+            torch.device("cuda")
+        )
+        half = data.batch([(index, np.random.default_rng(index)) for index in range(4)])
+        return len(half["pixels"]), finish(half)
+
+    (unsent, held), (count, sent) = batch(), batch(decoded_cache=None)
+    assert unsent == 0 < count and all(torch.equal(held[name], sent[name]) for name in held)

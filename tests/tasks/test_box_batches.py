@@ -121,15 +121,6 @@ def test_a_large_datasets_mosaics_share_their_images_alike_on_any_number_of_rank
     assert torch.equal(whole["images"], torch.cat([half["images"] for half in halves]))
 
 
-@pytest.mark.gpu
-def test_images_held_on_the_gpu_give_the_batches_of_those_that_are_sent(harbours):
-    def batch(**settings):
-        settings = RotatedSettings(crop=(256, 256), mosaic=1, mixup=0.5, **settings)
-        data, finish = BoxData(Source(open_dataset(harbours), "train"), settings).split_for(
-            torch.device("cuda")
-        )
-        half = data.batch([(index, np.random.default_rng(index)) for index in range(4)])
-        return len(half["pixels"]), finish(half)
-
-    (unsent, held), (count, sent) = batch(), batch(decoded_cache=None)
-    assert unsent == 0 < count and all(torch.equal(held[name], sent[name]) for name in held)
+def test_the_last_steps_may_be_neither_rotated_nor_mirrored(tmp_path):
+    crops = seen(tmp_path, "rotated", steps=4, close_rotation=0.5, rotate_probability=1, scale=(1, 1))
+    assert [bool(boxes[0, 4] == 0) for _, boxes, _ in crops] == [False] * 4 + [True] * 4

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise, product
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -34,7 +34,7 @@ class BoxSettings(ImageSettings):
     """docs/rotated.md and docs/detection.md say what each means."""
 
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None}
-    UNRECORDED: ClassVar = {**ImageSettings.UNRECORDED, "long_side": None}
+    UNRECORDED: ClassVar = {**ImageSettings.UNRECORDED, "long_side": None, "mosaic": 0, "close_rotation": 0}
     NO_AUGMENTATION: ClassVar = {
         "scale": (1, 1),
         "flip": False,
@@ -57,6 +57,7 @@ class BoxSettings(ImageSettings):
     mosaic: float = setting(0.0, min=0, max=1)
     mixup: float = setting(0.0, min=0, max=1)
     close_mosaic: float = setting(0.1, min=0, max=1)
+    close_rotation: float = setting(0.0, min=0, max=1)
 
     long_side: Literal["auto"] | int | None = setting("auto", min=STRIDE, inference=True, fitted=True)
     resize: Literal["auto"] | float = setting("auto", min=0.01, max=8, inference=True, fitted=True)
@@ -83,6 +84,16 @@ class BoxSettings(ImageSettings):
     def mixed_steps(self, steps: int) -> int:
         """How many of a run's `steps` come before mosaic and mixup are turned off."""
         return steps - round(self.close_mosaic * steps)
+
+    def at_step(self, step: int, steps: int) -> Self:
+        """Without the augmentation that has been closed by then."""
+        closed: list[str] = []
+        if step >= self.mixed_steps(steps):
+            closed += "mosaic", "mixup"
+        if step >= steps - round(self.close_rotation * steps):
+            closed += "flip", "rotate90", "rotate_probability"
+        off: dict[str, Any] = {name: value for name, value in self.NO_AUGMENTATION.items() if name in closed}
+        return replace(self, **off) if off else self
 
 
 class _Decoded(dict[Any, np.ndarray]):
@@ -122,12 +133,9 @@ class BoxData(TrainingData):
         return self._sites[index].sample.name
 
     def at_step(self, step: int, settings: Settings) -> TrainingData:
-        own = self._settings
-        if not (own.mosaic or own.mixup) or step < own.mixed_steps(settings.total_steps(len(self))):
-            return self
-        plain = copy(self)
-        plain._settings = replace(own, mosaic=0, mixup=0)
-        return plain
+        now = copy(self)
+        now._settings = self._settings.at_step(step, settings.total_steps(len(self)))
+        return now
 
     def among(self, indices: Sequence[int]) -> TrainingData:
         if self._bytes <= _MOST_BYTES_HELD:
