@@ -3,10 +3,10 @@
     python -m benchmarks.centerpoint_step KITTI --sparse spconv
 
 The network is that of its nuScenes config with voxels of 0.1 m: ten classes in six groups, and velocities.
-The scan gets a fifth column of zeros. Since the time of NMS depends on what is found, ours first learns the
-batch for a few seconds. mmdetection3d then saves those weights, and the frame is timed on what
-`import-weights` makes of them, from an array to boxes on the host. The peer voxelizes and suppresses with
-Surefoot's operators, so mmcv need not be built.
+The scan gets a fifth column of zeros, and intensities up to 255. Since the time of NMS depends on what is
+found, ours first learns the batch for a few seconds. mmdetection3d then saves those weights, and the frame is
+timed on what `import-weights` makes of them, from an array to boxes on the host. The peer voxelizes and
+suppresses with Surefoot's operators, so mmcv need not be built.
 """
 
 import argparse
@@ -43,7 +43,7 @@ LEAST_SPEEDUP = 4
 def scan_and_batch(kitti: Path, device: torch.device) -> tuple[np.ndarray, Batch]:
     """The batch has the frame's own few objects. With more, the peer's loop over them takes longer."""
     scan = np.fromfile(kitti / f"training/velodyne/{FRAME}.bin", np.float32).reshape(-1, 4)
-    scan, dataset = np.pad(scan, ((0, 0), (0, 1))), open_dataset(kitti)
+    scan, dataset = np.pad(scan * np.float32([1, 1, 1, 255]), ((0, 0), (0, 1))), open_dataset(kitti)
     frame = next(one for split in dataset.splits.values() for one in split if one.name == FRAME)
     labels = np.array([LABELS.get(dataset.classes[label], -1) for label in frame.labels])
     sample, rng = Sample(points=scan, boxes=frame.boxes, labels=labels), np.random.default_rng(0)
@@ -104,10 +104,11 @@ def main() -> None:
     torch.manual_seed(0)
     config, (scan, batch) = mmdetection3d.shipped(CONFIG), scan_and_batch(arguments.kitti, device)
     peer = mmdetection3d.build(config.model)
-    peer.init_weights()
     with tempfile.TemporaryDirectory() as folder:
         with training_stream(device):
-            model = imported(peer, config, Path(folder), device).module
+            options = imported(peer, config, Path(folder), device).module.options
+            model = surefoot.create_model("centerpoint", len(config.class_names), **options)
+            model.to(device, memory_format=torch.channels_last)
             ours = [time_step(model, batch)]
         mmdetection3d.take_weights(peer, model)
         trained = imported(peer, config, Path(folder), device)

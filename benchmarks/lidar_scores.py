@@ -15,7 +15,7 @@ RUNS = {
     "pointpillars": ("pointpillars",),
     "second": ("second",),
     "centerpoint": ("centerpoint",),
-    "centerpoint-pillars": ("centerpoint", "encoder=pillars"),
+    "centerpoint-voxels": ("centerpoint", "encoder=voxels"),
 }
 
 

@@ -13,13 +13,14 @@ from surefoot.errors import InputError
 from surefoot.models import DatasetStatistics
 from surefoot.models._families.centerpoint import NUSCENES_GROUPS
 from surefoot.models._spec import model_spec
+from tests.cli.program import history
 from tests.models.pillars import RANGE, gradients, scene
 from tests.tasks.lidar import scans  # noqa: F401
 
 KINDS = {
     "pointpillars": ("pointpillars", {"pillar_size": 0.4, "depths": (0, 0, 0)}),
     "second": ("second", {"voxel_size": 0.1, "depths": (0, 0)}),
-    "voxels": ("centerpoint", {"depths": (0, 0), "groups": (2, 1)}),
+    "voxels": ("centerpoint", {"encoder": "voxels", "depths": (0, 0), "groups": (2, 1)}),
     "pillars": ("centerpoint", {"encoder": "pillars", "depths": (0, 0, 0), "iou_aware": False}),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS)
@@ -136,10 +137,28 @@ def test_a_gpu_agrees_with_the_cpu_and_is_never_waited_for(kind):
 @pytest.mark.gpu
 def test_scattered_points_outgrow_a_graph_and_are_still_predicted_on(scans, tmp_path):  # noqa: F811
     settings = {"point_range": (0, -40, -3, 80, 40, 1), "voxel_size": 0.05, "width": 8, "depths": (0, 0)}
-    surefoot.train("centerpoint", scans, tmp_path, steps=4, eval_every=0, workers=0, **settings)
+    surefoot.train("second", scans, tmp_path, steps=4, eval_every=0, workers=0, **settings)
     points = (np.random.default_rng(0).random((30_000, 4)) * (80, 80, 4, 1) + (0, -40, -3, 0)).astype("f4")
     tight, roomy = (surefoot.load(tmp_path, headroom=each, score_threshold=0) for each in (1, 8))
     for _ in range(3):  # Eagerly, capturing and replaying.
         assert_close(tight.predict(points).scores[:5], roomy.predict(points).scores[:5], rtol=0.05, atol=0)
     with pytest.raises(InputError, match=r"model\.headroom"), deferred_checks():
         tight.module([torch.from_numpy(points).cuda()])
+
+
+@pytest.mark.gpu
+@every_kind
+def test_graphs_train_and_predict_as_eager_calls_do(kind, scans, tmp_path):  # noqa: F811
+    name, options = KINDS[kind]
+    settings = options | {"point_range": RANGE, "width": 16, "steps": 6, "lr": 1e-5, "batch_size": 2}
+    settings |= {"log_every": 1, "eval_every": 0, "workers": 0, "pictures": False, "score_threshold": 0}
+    for graph in (True, False):
+        surefoot.train(name, scans, tmp_path / str(graph), cuda_graph=graph, **settings)
+    for key in ("train/loss", "train/gradient_norm"):
+        graphed, eager = (
+            [row[key] for row in history(tmp_path / str(one)) if key in row] for one in (True, False)
+        )
+        assert len(graphed) == 6 and graphed == pytest.approx(eager, rel=0.05)
+    graphed, eager = (surefoot.load(tmp_path / "True", cuda_graph=one) for one in (True, False))
+    for points in (*scene(4)[0].numpy(), np.zeros((0, 4), "f4")):
+        assert_close(graphed.predict(points).scores[:5], eager.predict(points).scores[:5], rtol=0.01, atol=0)

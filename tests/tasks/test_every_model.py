@@ -38,7 +38,7 @@ SMALL = {
     "rtmdet_rotated": {"size": "tiny", "candidates": 50},
     "pointpillars": lidar.SMALL,
     "second": {"voxel_size": 0.2, "width": 8, "depths": (1, 0)},
-    "centerpoint": {"voxel_size": 0.2, "width": 8, "depths": (1, 0)},
+    "centerpoint": {"voxel_size": 0.4, "width": 8, "depths": (1, 0, 0)},
     "sparse_unet": points.SMALL,
     "deepviewagg": points.SMALL | points.ENCODER,
 }
@@ -88,7 +88,7 @@ def test_a_model_gives_the_same_results_in_onnx_runtime(name, request, tmp_path)
         surefoot.load(tmp_path / "run", device="cpu", **whole),
         open_dataset(data).split("val")[0],
     )
-    if task == "points" or name in ("second", "centerpoint"):
+    if task == "points" or name == "second":
         with pytest.raises(InputError, match=r"(?s)sparse voxels.*surefoot\.load"):
             trained.export(file)
         assert not file.exists()

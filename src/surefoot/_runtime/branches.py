@@ -1,6 +1,8 @@
 """A branch of a CUDA graph, whose kernels fill the gaps that those of the main line leave."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import TypeVar
 
@@ -31,3 +33,17 @@ def branch(work: Callable[[], Result], start: torch.cuda.Event | None) -> Result
 @cache
 def _stream_beside(main: torch.cuda.Stream) -> torch.cuda.Stream:
     return torch.cuda.Stream(main.device, main.priority)  # Not one that another thread may be using.
+
+
+@contextmanager
+def lane(number: int) -> Iterator[torch.cuda.Stream]:
+    """In a capture: an urgent stream that starts from this point. The caller must wait for it."""
+    main = torch.cuda.current_stream()
+    (side := _lane(main.device, number, threading.get_ident())).wait_stream(main)
+    with torch.cuda.stream(side):
+        yield side
+
+
+@cache
+def _lane(device: torch.device, _number: int, _thread: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-3)  # Nothing else takes streams of this priority.

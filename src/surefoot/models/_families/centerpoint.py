@@ -25,7 +25,7 @@ from surefoot.models.layers._pillars import check_counts
 from surefoot.models.layers._voxels import VoxelEncoder, voxel_grid
 from surefoot.structures import Detections
 
-_NAME, _ENCODER = "centerpoint", "voxels"
+_NAME, _ENCODER = "centerpoint", "pillars"
 # The usual side of a voxel, its points, the backbone's depths, and the voxels along a heatmap's cell.
 _ENCODERS = {"voxels": (0.1, 10, (5, 5), 8), "pillars": (0.2, 20, (3, 5, 5), 4)}
 _USUAL_MAP_SIDE = 128

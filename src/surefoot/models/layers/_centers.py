@@ -120,7 +120,7 @@ class CenterHead(nn.Module):
         if count > 1:
             logits = F.pad(logits, (0, 1), value=-math.inf)[..., members].transpose(1, 2)
         logits = logits.reshape(batch * count, -1)
-        best = best_rows(logits, min(candidates, logits.shape[1]))
+        best = best_rows(logits.to(maps.features.dtype), min(candidates, logits.shape[1]))
         groups = (torch.arange(batch * count, device=best.device) % count)[:, None].expand_as(best)
         scores, labels = logits.gather(1, best).float().sigmoid(), members[groups, best % size]
         cells = torch.stack([best // size % width, best // (size * width)], -1)

@@ -16,7 +16,7 @@ from surefoot._runtime.hoisting import hoisted
 from surefoot._runtime.internals import has_forward_hooks
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.models.layers._blocks import Exact
-from surefoot.models.layers._conv_norm import fixed_norm
+from surefoot.models.layers._conv_norm import conv_norm_act, fixed_norm
 from surefoot.nn import BatchNormAct, SyncBatchNorm
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.nn._joined_batch import Statistics
@@ -194,7 +194,9 @@ class _Blocks(nn.Sequential):
         layers = list(self)
         while layers:
             layer = layers.pop(0)
-            if getattr(layer, "fuses", False) and layers and type(layers[0]) is nn.ReLU:
+            if type(layer) is nn.Conv2d and [*map(type, layers[:2])] == [BatchNormAct, nn.ReLU]:
+                maps, layers = conv_norm_act(layer, layers[0], maps, "relu"), layers[2:]
+            elif getattr(layer, "fuses", False) and layers and type(layers[0]) is nn.ReLU:
                 maps, layers = norm_act(layer, maps, "relu"), layers[1:]
             else:
                 maps = layer(maps)

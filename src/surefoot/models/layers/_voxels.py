@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument
+from surefoot._runtime.branches import lane, mark
 from surefoot._runtime.checks import are_checks_deferred
 from surefoot._runtime.layout import arithmetic_dtype, as_autocast_wants
 from surefoot.models.layers._blocks import Exact
 from surefoot.models.layers._conv_norm import fixed_norm
 from surefoot.models.layers._pillars import MOST_CELLS, NORM_EPSILON
+from surefoot.models.layers._postprocessing import take
 from surefoot.nn import BatchNormAct, SparseConv3d
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import voxelize_padded
@@ -24,6 +26,7 @@ from surefoot.structures._sparse import birds_eye, padded_voxels
 STRIDE, LAYERS = 8, 40
 GRID_MULTIPLE = 2 * STRIDE
 _LEAST_LAYERS, _MOST_LAYERS = 24, 1000
+_LANES = 3
 # Room after each strided layer, for each row before the first. Scans need 0.6 of it at most, and any cloud 8.
 _GROWTH, _LEAST_ROOM = (2.5, 2, 1.25, 1), 2**16
 
@@ -112,8 +115,33 @@ class VoxelEncoder(nn.Module):
         # In half precision, a place 100 m away would be rounded by several voxels.
         with torch.autocast(points.device.type, enabled=False):
             voxels = self._voxels(points.to(arithmetic_dtype(weight)))
+            ready = self._planned(voxels) if mark(points) else {}
+            _wait(ready.pop(self.stem, None))
             voxels = self.stem(voxels.with_features(voxels.features.to(weight.dtype)))
-        return birds_eye(self.blocks(voxels.with_features(as_autocast_wants(voxels.features))))
+        voxels = voxels.with_features(as_autocast_wants(voxels.features))
+        for block in self.blocks:
+            _wait(ready.pop(block, None))
+            voxels = block(voxels)
+        return birds_eye(voxels)
+
+    def _planned(self, voxels: SparseTensor) -> dict[nn.Module, torch.cuda.Event]:
+        """In a CUDA graph, kernel maps are made beside each other and the layers. They need no features."""
+        sites, ready, seen = voxels._sites, {}, []
+        with lane(0):
+            for block in (self.stem, *self.blocks):
+                conv = next(one for one in block.modules() if isinstance(one, SparseConv3d))
+                kernel_map = sites.kernel_map(window := conv._window(voxels), conv.regular)
+                sites = sites.reached(window) if conv.regular else sites
+                if kernel_map in seen:
+                    continue
+                seen.append(kernel_map)
+                _ = kernel_map.fine.table, kernel_map.coarse.table  # Made here, since lanes share them.
+                with lane(1 + len(seen) % _LANES) as stream:
+                    kernel_map.plan(False)
+                    if torch.is_grad_enabled():
+                        kernel_map.plan(True), kernel_map.pairs()
+                    ready[block] = stream.record_event()
+        return ready
 
     def _voxels(self, points: Tensor) -> SparseTensor:
         grid, (batch, length, _) = self.grid, points.shape
@@ -132,9 +160,14 @@ class VoxelEncoder(nn.Module):
             )
         if batch > 1:
             order = torch.nonzero_static(is_real, size=len(is_real), fill_value=0)[:, 0]
-            features, coords = features[order], coords[order]
+            features, coords = (take(one[None], order[None])[0] for one in (features, coords))
         real = is_real.sum(0, keepdim=True, dtype=torch.int32)
         rooms = [max(math.ceil(self.headroom * each * len(coords)), _LEAST_ROOM) for each in _GROWTH]
         return padded_voxels(
             features, coords, real, spatial_shape=self.spatial_shape, batch_size=batch, capacities=rooms
         )
+
+
+def _wait(event: torch.cuda.Event | None) -> None:
+    if event is not None:
+        torch.cuda.current_stream().wait_event(event)
