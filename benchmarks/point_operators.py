@@ -4,6 +4,7 @@ python -m benchmarks.point_operators KITTI --mmcv mmcv-2.2.0.tar.gz
 """
 
 import argparse
+import gc
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -110,6 +111,7 @@ def main() -> None:
     compared = cases(import_module("mmcv.ops"), scan)
     same = [case.agreement(case.ours(), [peer() for peer in case.peers.values()][0]) for case in compared]  # noqa: RUF015
     table = Table("Work", "mmcv, ms", "torch-fps, ms", "Ours, ms", "As mmcv's", "Times faster", "Target; aim")
+    gc.freeze()  # Or each measurement would first walk all of mmcv.
     with alone():
         for case, agreeing in zip(compared, same, strict=True):
             ours = measure(case.ours, warm_up=1, seconds=0.02).milliseconds

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from surefoot._runtime.compiling import release_launches
-from surefoot._runtime.faults import WORDS, Fault, decode
+from surefoot._runtime.faults import PIECES, WORDS, Fault, decode
 from surefoot._runtime.internals import is_stream_capturing, raw_stream, unseen_by_modes
 from surefoot._runtime.pinned import view_of_pinned, wait_for_stream
 from surefoot.errors import InputError
@@ -133,6 +133,9 @@ class _Record:
         else:
             self.words = torch.zeros(WORDS, dtype=torch.int64, device=device)
 
+    def may_hold_fault(self) -> bool:
+        return self._on_host is None or self._on_host[PIECES] != 0
+
     def read(self) -> Fault | None:
         if self._on_host is None:
             return decode(self.words.tolist())
@@ -152,6 +155,7 @@ _thread = _ThreadState()
 # A graph may be replayed for as long as the process lives, so its records are never freed. They are zeroed
 # before capture, or each replay would wipe the fault of the one before.
 _capture_pages: dict[torch.device, list[_Page]] = {}
+_standing_records: dict[tuple[str, torch.device], _Record] = {}
 
 
 @contextmanager
@@ -236,6 +240,20 @@ def run_checked(
     if fault:
         raise explain(fault)
     thread.clean_records[device] = record
+    return result
+
+
+def run_checked_later(
+    kernel: Callable[..., Result], device: torch.device, op: str, explain: Explain, *arguments: Any
+) -> Result:
+    """As `run_checked`, but an NVIDIA GPU is not awaited: a later call of `op` raises what has arrived."""
+    if (record := _standing_records.get((op, device))) is None:
+        with torch.inference_mode(False):
+            record = _standing_records[op, device] = _Record(device)
+    result = kernel(*arguments, record.words)
+    if record.may_hold_fault() and (fault := record.read()):
+        del _standing_records[op, device]
+        raise explain(fault)
     return result
 
 

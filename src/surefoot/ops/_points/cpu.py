@@ -53,6 +53,15 @@ def sample(
     parallel_for(sample_clouds, clouds, nanoseconds_each=largest * _NANOSECONDS_A_POINT)
 
 
+def sample_by_distances(distances: Tensor, indices: Tensor) -> None:
+    clouds = torch.arange(len(indices))
+    nearest, chosen = torch.full(distances.shape[:2], 1e10), 0 * clouds
+    for column in indices.unbind(1):
+        column.copy_(chosen)
+        nearest = nearest.fmin(distances[clouds, chosen])
+        chosen = nearest.argmax(1)
+
+
 def find_nearest(
     queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
     indices: Tensor, distances: Tensor | None, style: Style,
@@ -78,6 +87,24 @@ def find_in_ball(
     )
     found[:, :1][empty] = style.missing
     indices.copy_(torch.from_numpy(found).view(indices.shape))
+
+
+def find_in_window(
+    queries: Tensor, points: Tensor, cells: Tensor, grid: Tensor, indices: Tensor,
+    reach: tuple[int, int, int], radius: float,
+) -> None:  # fmt: skip
+    counts, k = torch.zeros(len(queries), dtype=torch.int64), indices.shape[1]
+    indices.zero_()
+    for step in torch.cartesian_prod(*(torch.arange(-side, side + 1) for side in (0, *reach))):
+        at = cells + step
+        query = (((at >= 0) & (at < torch.tensor(grid.shape))).all(1) & (counts < k)).nonzero()[:, 0]
+        row = grid[at[query].unbind(1)]
+        query, row = query[real := (row >= 0) & (row < len(points))], row[real]
+        query, row = query[near := (points[row] - queries[query]).square().sum(1) <= radius**2], row[near]
+        indices[query, counts[query]] = row.to(indices.dtype)
+        counts[query] += 1
+    indices.copy_(indices.where(torch.arange(k) < counts[:, None], indices[:, :1]))
+    indices[counts == 0, :1] = -1
 
 
 def _search(

@@ -2,7 +2,16 @@
 
 from surefoot.ops._points.gpu_clouds import check
 from surefoot.ops._points.gpu_gather import gather
-from surefoot.ops._points.gpu_sample import sample
+from surefoot.ops._points.gpu_sample import sample, sample_by_distances
 from surefoot.ops._points.gpu_search import find_in_ball, find_nearest
+from surefoot.ops._points.gpu_window import find_in_window
 
-__all__ = ["check", "find_in_ball", "find_nearest", "gather", "sample"]
+__all__ = [
+    "check",
+    "find_in_ball",
+    "find_in_window",
+    "find_nearest",
+    "gather",
+    "sample",
+    "sample_by_distances",
+]

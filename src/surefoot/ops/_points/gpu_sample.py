@@ -24,7 +24,7 @@ from surefoot.ops._points.gpu_clouds import LAST, as_bits, bits_dtype, from_bits
 
 _MOST_IN_REGISTERS = 4096
 _POINTS_A_WARP = 256
-_BUCKET, _NAMED, _AT_ONCE = None, 8, 16
+_TILES = None
 _TICKET, _DONE, _TAKEN, _ENDED, _COUNTERS = (tl.constexpr(word) for word in (0, 32, 64, 65, 96))
 
 
@@ -42,14 +42,14 @@ def sample(
             clouds, *given, *sizes, *written, BLOCK=block, warps=max(block // _POINTS_A_WARP, 1)
         )
         return
-    bucket = _BUCKET or (128 if points.numel() <= 3 * 2**15 else 512)
+    bucket, named, at_once, width, warps, registers = _TILES or (128, 8, 16, 256, 2, None)
     buckets = blocks(largest, bucket)
-    room, slots = buckets * bucket, blocks(buckets * _NAMED, 256) * 256
+    room, slots = buckets * bucket, blocks(buckets * named, width) * width
     words = points.new_empty((clouds, 9 * room + 8 * slots), dtype=bits_dtype(points))
     counters = points.new_zeros((clouds, _COUNTERS.value), dtype=torch.int32)
     _sample_in_rounds.launch(
         clouds * buckets, points, spans, words, counters, *sizes, buckets,
-        BUCKET=bucket, NAMED=_NAMED, AT_ONCE=_AT_ONCE, warps=1,
+        BUCKET=bucket, NAMED=named, AT_ONCE=at_once, WIDTH=width, warps=warps, registers=registers,
     )  # fmt: skip
     parts = min(blocks(max(sizes[1], 1024), 16), 4096)
     _put_in_order.launch(
@@ -96,13 +96,14 @@ def _sample_in_turn(
 def _sample_in_rounds(
     points: tl.tensor, spans: tl.tensor, words: tl.tensor, counters: tl.tensor, size: tl.int32,
     count: tl.int32, team: tl.int32, BUCKET: tl.constexpr, NAMED: tl.constexpr, AT_ONCE: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A cloud's words are bits: `x, y, z, key, row` of what was taken; `x, y, z, key` of the buckets;
     `x, y, z, key, row` of the named, with the key and row of their bucket's best unnamed; and notes.
     """
     cloud = tl.program_id(0) // team
     start, size, _, count = _span(spans, cloud, size, count)
-    room, slots = team.to(tl.int64) * BUCKET, tl.cdiv(team * NAMED, 256) * 256
+    room, slots = team.to(tl.int64) * BUCKET, tl.cdiv(team * NAMED, WIDTH) * WIDTH
     points, counters = points + start * 3, counters + cloud.to(tl.int64) * _COUNTERS
     taken = words + cloud * (9 * room + 8 * slots)
     dealt, named = taken + 5 * room, taken + 9 * room
@@ -124,7 +125,7 @@ def _sample_in_rounds(
                 )  # fmt: skip
             else:
                 working = _take_sure(
-                    taken, dealt, named, counters, room, slots, bucket, buckets, BUCKET, NAMED
+                    taken, dealt, named, counters, room, slots, bucket, buckets, BUCKET, NAMED, WIDTH
                 )
             tl.debug_barrier()
             if working:
@@ -149,7 +150,7 @@ def _lower_and_name(
     place, notes = tl.arange(0, BUCKET), named + 7 * slots + bucket * 2
     own = dealt + bucket.to(tl.int64) * BUCKET + place
     # Each hand starts at another bucket, or a scanner's beams could get one each.
-    row = place * buckets + (bucket + (place * place * 40503 >> 7)) % buckets
+    row = place * buckets + (bucket + (place * place * 1021 >> 3)) % buckets
     if step == 0:
         x, y, z = load_point(points, tl.minimum(row, size - 1))
         tl.store(own, as_bits(x))
@@ -160,17 +161,21 @@ def _lower_and_name(
     else:
         x, y, z = from_bits(_read(own)), from_bits(_read(own + room)), from_bits(_read(own + 2 * room))
         keys, first, least = _read(own + 3 * room), _read(notes).to(tl.int32), _read(notes + 1)
-        first = first // AT_ONCE * AT_ONCE
+        seen = first + 0
+        while seen < total:  # This also draws them into the cache.
+            reach = tl.load(taken + tl.minimum(seen + tl.arange(0, 256), total - 1).to(tl.int64) * 4 + 3)
+            least = tl.minimum(least, tl.where(first < count, tl.min(reach), least))
+            seen += 256
+        nearest = tl.full([1, BUCKET], float("inf"), x.dtype)
         while first < total:
-            new = tl.multiple_of(first, AT_ONCE) + tl.arange(0, AT_ONCE)[:, None]
-            u, v = from_bits(_read(taken + new)), from_bits(_read(taken + room + new))
-            w, reach = from_bits(_read(taken + 2 * room + new)), _read(taken + 3 * room + new)
-            if first < count:
-                least = tl.minimum(least, tl.min(tl.where(new < total, reach, least)))
+            turn = tl.arange(0, AT_ONCE)[:, None]  # Past the last lie other words of the cloud's.
+            new = taken + first.to(tl.int64) * 4 + turn * 4
+            u, v, w = from_bits(tl.load(new)), from_bits(tl.load(new + 1)), from_bits(tl.load(new + 2))
             square = squared(x[None, :] - u, y[None, :] - v, z[None, :] - w)
-            inside = square < tl.where(new < total, from_bits(reach), 0.0)
-            keys = tl.minimum(keys, tl.min(as_bits(tl.where(inside, square, float("inf"))), 0))
+            inside = square < tl.where(turn < total - first, from_bits(tl.load(new + 3)), 0.0)
+            nearest = tl.minimum(nearest, tl.min(tl.where(inside, square, float("inf")), 0)[None, :])
             first += AT_ONCE
+        keys = tl.minimum(keys, as_bits(tl.min(nearest, 0)))
     tl.store(own + 3 * room, keys)
     tl.store(notes, total)
     tl.store(notes + 1, least)
@@ -203,16 +208,18 @@ def _lower_and_name(
 def _take_sure(
     taken: tl.tensor, dealt: tl.tensor, named: tl.tensor, counters: tl.tensor, room: tl.tensor,
     slots: tl.tensor, bucket: tl.tensor, buckets: tl.tensor, BUCKET: tl.constexpr, NAMED: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Returns whether any bucket named a point."""
-    own = named + bucket * NAMED + tl.arange(0, NAMED)[:, None]
+    rank = tl.arange(0, NAMED)[:, None]
+    own = named + bucket * NAMED + rank
     x, y, z = _read(own), _read(own + slots), _read(own + 2 * slots)
     key, row = _read(own + 3 * slots), _read(own + 4 * slots).to(tl.int32)
-    closest, first = tl.full([NAMED, 256], float("inf"), from_bits(key).dtype), 0
-    top, floor = tl.full([1, 256], -1, key.dtype), tl.full([1, 256], -2, key.dtype)
-    floor_row = tl.zeros([1, 256], tl.int32)
+    closest, first = tl.full([NAMED, WIDTH], float("inf"), from_bits(key).dtype), 0
+    top, floor = tl.full([1, WIDTH], -1, key.dtype), tl.full([1, WIDTH], -2, key.dtype)
+    floor_row = tl.zeros([1, WIDTH], tl.int32)
     while first < buckets * NAMED:
-        slot = tl.multiple_of(first, 256) + tl.arange(0, 256)[None, :]
+        slot = tl.multiple_of(first, WIDTH) + tl.arange(0, WIDTH)[None, :]
         u, v, w = _read(named + slot), _read(named + slots + slot), _read(named + 2 * slots + slot)
         other = tl.where(slot < buckets * NAMED, _read(named + 3 * slots + slot), -1)
         other_row = _read(named + 4 * slots + slot).to(tl.int32)
@@ -225,23 +232,22 @@ def _take_sure(
         higher = _ahead(unnamed, unnamed_row, floor, floor_row)
         floor, floor_row = tl.where(higher, unnamed, floor), tl.where(higher, unnamed_row, floor_row)
         top = tl.maximum(top, other)
-        first += 256
+        first += WIDTH
     bound = tl.max(floor)
     known = _ahead(key, row, bound, tl.min(tl.where(floor == bound, floor_row, LAST)))
     sure = known & (key >= 0) & ~(from_bits(tl.min(as_bits(closest), 1))[:, None] < from_bits(key))
-    more = tl.sum(sure.to(tl.int32))
-    if more > 0:
-        place = (
-            taken
-            + tl.atomic_add(counters + _TAKEN, more, sem="relaxed")
-            + tl.cumsum(sure.to(tl.int32), 0)
-            - 1
-        )
-        tl.store(place, x, sure)
-        tl.store(place + room, y, sure)
-        tl.store(place + 2 * room, z, sure)
-        tl.store(place + 3 * room, key, sure)
-        tl.store(place + 4 * room, row, sure)
+    flags = tl.sum(sure.to(tl.int32) << rank)  # Triton 3.6 cannot compile a running sum of so few.
+    if flags != 0:
+        place, more = rank.to(tl.int64) * 0, 0
+        for earlier in tl.static_range(NAMED):
+            place += (flags >> earlier & 1) * (rank > earlier)
+            more += flags >> earlier & 1
+        place += tl.atomic_add(counters + _TAKEN, more, sem="relaxed")
+        tl.store(taken + place * 4, x, sure)
+        tl.store(taken + place * 4 + 1, y, sure)
+        tl.store(taken + place * 4 + 2, z, sure)
+        tl.store(taken + place * 4 + 3, key, sure)
+        tl.store(taken + 4 * room + place, row, sure)
         tl.store(dealt + 3 * room + bucket.to(tl.int64) * BUCKET + row // buckets, -1, sure)
     return tl.max(top) >= 0
 
@@ -260,18 +266,16 @@ def _put_in_order(
     """A point's place is the number ahead of it."""
     cloud, own = tl.program_id(0) // parts, tl.program_id(0) % parts * 16 + tl.arange(0, 16)
     start, _, first, count = _span(spans, cloud, size, count)
-    keys, total = (
-        words + cloud * stride + 3 * room,
-        tl.load(counters + cloud.to(tl.int64) * _COUNTERS + _TAKEN),
-    )
+    keys, rows = words + cloud * stride + 3, words + cloud * stride + 4 * room
+    total, own = tl.load(counters + cloud.to(tl.int64) * _COUNTERS + _TAKEN), own.to(tl.int64)
     while tl.min(own) < tl.maximum(total, count):
-        key, row = tl.load(keys + own, own < total, -1), tl.load(keys + room + own, own < total, 0)
+        key, row = tl.load(keys + own * 4, own < total, -1), tl.load(rows + own, own < total, 0)
         ahead, seen = tl.zeros([16, 512], tl.int32), 0
         while seen < total:
-            slot = seen + tl.arange(0, 512)[None, :]
+            slot = (seen + tl.arange(0, 512)[None, :]).to(tl.int64)
             other, other_row = (
-                tl.load(keys + slot, slot < total, -1),
-                tl.load(keys + room + slot, slot < total, 0),
+                tl.load(keys + slot * 4, slot < total, -1),
+                tl.load(rows + slot, slot < total, 0),
             )
             ahead += _ahead(other, other_row, key[:, None], row[:, None]).to(tl.int32)
             seen += 512
@@ -279,3 +283,27 @@ def _put_in_order(
         index = tl.where(key >= repeats, tl.where(local != 0, 0, start) + row, missing)
         tl.store(indices + first + place, index, place < count)
         own += parts * 16
+
+
+def sample_by_distances(distances: Tensor, indices: Tensor) -> None:
+    block = power_of_two(max(distances.shape[1], 128), most=2**20)
+    _sample_by_distances.launch(
+        len(indices), distances, indices, distances.shape[1], indices.shape[1], BLOCK=block,
+        warps=min(max(block // 512, 1), 32),
+    )  # fmt: skip
+
+
+@UnfusedKernel
+def _sample_by_distances(
+    distances: tl.tensor, indices: tl.tensor, size: tl.int64, count: tl.int32, BLOCK: tl.constexpr
+) -> None:
+    cloud, row = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    nearest, chosen, done = tl.where(row < size, 1e10, -float("inf")), 0, 0
+    if distances.dtype.element_ty == tl.float64:
+        nearest = nearest.to(tl.float64)
+    while done < count:
+        tl.store(indices + cloud * count + done, chosen)
+        apart = tl.load(distances + (cloud * size + chosen) * size + row, row < size, 0.0).to(nearest.dtype)
+        nearest = tl.where(apart < nearest, apart, nearest)
+        chosen = tl.min(tl.where(nearest == tl.max(nearest), row, BLOCK))
+        done += 1

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefoot._runtime.launch import UnfusedKernel
+from surefoot._runtime.launch import UnfusedKernel, blocks
 from surefoot.ops._points.conventions import Style, batch_shape
 from surefoot.ops._points.gpu_clouds import LAST, as_bits, cloud_of, from_bits, load_point, squared
 from surefoot.ops._points.gpu_tree import BOX_WORDS, POINT_WORDS, Tree, build_tree
@@ -46,7 +46,7 @@ def find_in_ball(
         return
     size, clouds_of = total // clouds, (queries, points, query_lengths, lengths)
     sizes = (rows, total, clouds, indices.shape[-1], *_squared_bits(inner, outer, points.dtype))
-    if _is_small(rows, size, 4):
+    if _is_small(rows, size, 4 * blocks(indices.shape[-1], 32)):
         _scan.launch(rows, *clouds_of, indices, *sizes, style.local, style.missing, style.repeats, warps=1)
         return
     words, *offsets = build_tree(points, lengths)

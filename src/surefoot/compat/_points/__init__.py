@@ -1,0 +1,29 @@
+"""Stand-ins for the packages that sample, search and group point clouds."""
+
+from surefoot.compat._stand_ins import Package
+
+_PCDET = "pcdet.ops.pointnet2"
+
+PACKAGES = [
+    Package(
+        _PCDET,
+        {
+            f"{_PCDET}.pointnet2_batch.pointnet2_batch_cuda": "_points.pcdet_batch",
+            f"{_PCDET}.pointnet2_stack.pointnet2_stack_cuda": "_points.pcdet_stack",
+        },
+        remedy="build OpenPCDet",
+    ),
+    Package("pointnet2", {"pointnet2": "_points", "pointnet2._ext": "_points.votenet"}),
+    Package("pointops", {"pointops": "_points.pointops"}, remedy="build Pointcept's libs/pointops"),
+    Package("torch_cluster", {"torch_cluster": "_points.cluster"}, remedy="install torch-cluster"),
+    Package(
+        "torch_points_kernels",
+        {
+            "torch_points_kernels": "_points.points_kernels",
+            "torch_points_kernels.points_cpu": "_points.points_cpu",
+        },
+        remedy="install torch-points-kernels",
+    ),
+]
+
+__all__: list[str] = []  # What `pointnet2` holds beside its `_ext`.

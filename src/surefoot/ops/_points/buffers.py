@@ -1,0 +1,155 @@
+"""The point kernels for stand-ins, which write into their caller's tensors in its `Style`, and never wait.
+
+Shapes are checked, since the kernels trust them. A point that is not finite is merely never found.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked_later
+from surefoot._runtime.declare import kernels
+from surefoot._runtime.faults import Fault
+from surefoot.errors import InputError
+from surefoot.ops._points import raw
+from surefoot.ops._points.conventions import Layout, Style
+
+_INDICES = (torch.int32, torch.int64)
+_WIDE = (torch.float32, torch.float64)
+
+
+def sample(
+    op: str, points: Tensor, indices: Tensor, style: Style,
+    lengths: list[int] | None = None, counts: list[int] | None = None,
+) -> Tensor:  # fmt: skip
+    points = _cloud(op, "points", points, ("B", "N", 3) if lengths is None else ("N", 3))
+    if lengths is None or counts is None:
+        spans, clouds, largest, shape = None, *points.shape[:2], (points.shape[0], "M")
+    elif min(lengths + counts, default=0) < 0 or sum(lengths) > len(points) or len(lengths) != len(counts):
+        allowed = f"as many of each, none negative, and at most {len(points)} points in all"
+        raise bad_argument(op, "the sizes of clouds and samples", f"{lengths} and {counts}", allowed)
+    else:
+        spans, clouds = raw.sample_spans(lengths, counts, points.device), len(lengths)
+        largest, shape = max(lengths, default=0), (sum(counts),)  # type: ignore[assignment]
+    _check_output(op, "indices", indices, shape, _INDICES, points)
+    kernels(__package__, points).sample(points, spans, clouds, largest, indices, style)
+    return indices
+
+
+def sample_by_distances(op: str, distances: Tensor, indices: Tensor) -> None:
+    """From `(B, N, N)` distances. A point may come twice."""
+    check_tensor(op, "distances", distances, ("B", *distances.shape[-1:] * 2), FLOATS)
+    _check_output(op, "indices", indices, (distances.shape[0], "M"), _INDICES, distances)
+    if distances.numel() and indices.numel():
+        kernels(__package__, distances).sample_by_distances(distances.detach().contiguous(), indices)
+
+
+def find_nearest(
+    op: str, queries: Tensor, points: Tensor, indices: Tensor, distances: Tensor, style: Style,
+    query_lengths: Tensor | None = None, lengths: Tensor | None = None,
+) -> None:  # fmt: skip
+    clouds = _clouds(op, queries, points, query_lengths, lengths, indices)
+    _check_output(op, "distances", distances, indices.shape, FLOATS, points)
+    kernels(__package__, points).find_nearest(*clouds, indices, distances, style)
+
+
+def find_in_ball(
+    op: str, queries: Tensor, points: Tensor, indices: Tensor, inner: float, outer: float, style: Style,
+    query_lengths: Tensor | None = None, lengths: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    clouds = _clouds(op, queries, points, query_lengths, lengths, indices)
+    kernels(__package__, points).find_in_ball(*clouds, indices, inner, outer, style)
+    return indices
+
+
+def find_in_window(
+    op: str, queries: Tensor, points: Tensor, cells: Tensor, grid: Tensor, indices: Tensor,
+    reach: tuple[int, int, int], radius: float,
+) -> None:  # fmt: skip
+    """The first rows within `radius` that a `(B, Z, Y, X)` grid lists within `reach` of a query's cell.
+
+    They are padded with the first, or else are -1 and zeros.
+    """
+    queries, points, _, _ = _clouds(op, queries, points, None, None, indices)
+    check_tensor(op, "cells", cells, (queries.shape[0], 4), _INDICES)
+    check_tensor(op, "grid", grid, ("B", "Z", "Y", "X"), _INDICES)
+    check_devices(op, points=points, cells=cells, grid=grid)
+    find = kernels(__package__, points).find_in_window
+    find(queries, points, cells.contiguous(), grid.contiguous(), indices, reach, radius)
+
+
+def gather(
+    op: str, features: Tensor, indices: Tensor, weights: Tensor | None, gathered: Tensor, layout: Layout,
+    query_lengths: Tensor | None = None, lengths: Tensor | None = None, backward: bool = False,
+    checked: bool = True,
+) -> Tensor:  # fmt: skip
+    """Fills `gathered`, or if `backward` adds it to `features`, and returns that one."""
+    shape, items = features.shape, indices.shape if weights is None else indices.shape[:-1]
+    if layout is Layout.COLUMNS:
+        fits = len(shape) == 3 and gathered.shape == (*shape[:2], *items[1:]) and items[0] == shape[0]
+    elif layout is Layout.STACKED:
+        fits = len(shape) == len(items) == 2 and gathered.shape == (items[0], shape[1], items[1])
+    else:
+        fits = gathered.shape == (*items, shape[-1]) and shape[:-2] in ((), items[:1])
+    if not fits or (weights is not None and weights.shape != indices.shape) or indices.dtype not in _INDICES:
+        given = [features, indices, gathered, *([] if weights is None else [weights])]
+        shapes = ", ".join(f"{str(tensor.dtype)[6:]} {tuple(tensor.shape)}" for tensor in given)
+        hint = "Indices are integers, and the batch and channels must be the same in all."
+        raise InputError(f"features, indices and output do not fit together: {shapes}", source=op, hint=hint)
+    result = features if backward else gathered
+    if not result.is_contiguous() or not indices.device == features.device == gathered.device:
+        check_devices(op, features=features, indices=indices, output=gathered)
+        raise bad_argument(op, "the output", "not contiguous", "contiguous")
+    wide = features.float() if backward and features.dtype not in _WIDE else features.contiguous()
+    weights = None if weights is None else weights.contiguous()
+    arguments = (wide, indices.contiguous(), weights, gathered.contiguous(), layout)
+    arguments += (*_lengths(op, query_lengths, lengths, features), backward)  # type: ignore[assignment]
+    kernel = kernels(__package__, features).gather
+    if checked and not backward and features.numel():
+        run_checked_later(kernel, features.device, op, partial(_bad_index, op), *arguments)
+    else:
+        kernel(*arguments)
+    return features.copy_(wide) if backward and wide is not features else result
+
+
+def _bad_index(op: str, fault: Fault) -> InputError:
+    problem = f"an index was {fault.value}, which is not one of the points"
+    hint = "On a GPU that was in this call or an earlier one. Check that the indices go with these features."
+    return InputError(problem, source=op, argument="indices", value=fault.value, hint=hint)
+
+
+def _clouds(
+    op: str, queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
+    indices: Tensor,
+) -> tuple[Any, ...]:  # fmt: skip
+    points = _cloud(op, "points", points, ("B", "N", 3) if lengths is None and points.ndim == 3 else ("N", 3))
+    queries = _cloud(op, "queries", queries, (*points.shape[:-2], "M", 3))
+    _check_output(op, "indices", indices, (*queries.shape[:-1], "K"), _INDICES, points)
+    if queries.dtype != points.dtype or queries.device != points.device:
+        check_devices(op, points=points, queries=queries)
+        queries, points = queries.double(), points.double()
+    return queries, points, *_lengths(op, query_lengths, lengths, points)
+
+
+def _cloud(op: str, name: str, cloud: Tensor, shape: tuple[int | str, ...]) -> Tensor:
+    check_tensor(op, name, cloud, shape, FLOATS)
+    return (cloud if cloud.dtype in _WIDE else cloud.float()).contiguous()
+
+
+def _lengths(op: str, query_lengths: Any, lengths: Any, points: Tensor) -> tuple[Any, Any]:
+    if lengths is None:
+        return None, None
+    if lengths.ndim != 1 or lengths.shape != query_lengths.shape or not lengths.numel():
+        shapes = f"of shapes {tuple(query_lengths.shape)} and {tuple(lengths.shape)}"
+        raise bad_argument(op, "the counts", shapes, "one for each cloud, of queries and of points")
+    return query_lengths.to(points.device).contiguous(), lengths.to(points.device).contiguous()
+
+
+def _check_output(op: str, name: str, output: Tensor, shape: Any, dtypes: Any, like: Tensor) -> None:
+    check_tensor(op, name, output, shape, dtypes)
+    if not output.is_contiguous() or output.device != like.device:
+        check_devices(op, points=like, **{name: output})
+        raise bad_argument(op, name, "not contiguous", "contiguous")
