@@ -161,5 +161,5 @@ def test_deformable_attention(mmcv, device):
     attend = module.MultiScaleDeformableAttnFunction.apply
     expected = module.multi_scale_deformable_attn_pytorch(value, shapes, places, weights)
     assert_same_function(attend(value, shapes, starts, places, weights, 64), expected, inputs)
-    with pytest.raises(InputError, match="level 1 is 3 x 2 from row 21, but must be within the 26 rows"):
+    with pytest.raises(InputError, match="level 1 is misplaced, ending at row 27"):
         attend(value, shapes, starts + 1, places, weights, 64)

@@ -259,6 +259,13 @@ def test_a_backward_pass_shows_its_node_number_and_roots():
     assert internals.autograd_node() is None
 
 
+def test_changes_in_place_are_counted():
+    tensor = torch.ones(2)
+    assert internals.times_changed(tensor) < internals.times_changed(tensor.add_(1))
+    with torch.inference_mode():
+        assert internals.times_changed(torch.ones(2)) == 0
+
+
 def test_tensors_show_their_storage_and_base():
     whole = torch.ones(2, 3)
     assert internals.has_storage(whole) and not internals.has_storage(whole.to_sparse())

@@ -267,3 +267,8 @@ def stop_workers(batches: Any) -> None:
 def embed_positions(transformer: Any, patches: Tensor) -> Any:
     """The tokens that one of timm's ViTs gives its first block. An `Eva` pairs them with its rotary table."""
     return transformer._pos_embed(patches)
+
+
+def times_changed(tensor: torch.Tensor) -> int:
+    """It rises whenever torch changes the tensor in place. Those made in inference mode keep no count."""
+    return 0 if tensor.is_inference() else tensor._version

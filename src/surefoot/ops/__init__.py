@@ -7,6 +7,7 @@ from surefoot.ops._boxes.iou import box_iou_3d, box_iou_rotated
 from surefoot.ops._boxes.matching import Matches, match_rotated
 from surefoot.ops._boxes.nms import nms_bev, nms_mask, nms_rotated, nms_upright
 from surefoot.ops._coords import Downsampled, coord_lookup, downsample_coords
+from surefoot.ops._deform_attn import ms_deform_attn
 from surefoot.ops._depthwise import depthwise_conv
 from surefoot.ops._neighbourhoods import Neighbourhoods, neighbourhood_features
 from surefoot.ops._pillar_scatter import scatter_pillars
@@ -47,6 +48,7 @@ __all__ = [
     "knn",
     "knn_interpolate",
     "match_rotated",
+    "ms_deform_attn",
     "neighbourhood_features",
     "nms_bev",
     "nms_mask",
