@@ -5,7 +5,7 @@ Call a point's distance to the sample, with its row to break ties, its key. The 
 falling key. So a point is sure to be taken at its present key if no point with a greater key lies within that
 distance of it, and taking it early changes nothing but the points in that ball.
 
-The cloud is dealt into buckets, a warp each. In a round's first step each bucket lowers its keys and names
+The cloud is dealt into buckets, a program each. In a round's first step each bucket lowers its keys and names
 its best few. Every key above the best that went unnamed is then known, so in the second step the buckets take
 those of theirs that are sure. Sorting what was taken by key gives exactly the plain method's order.
 
@@ -25,7 +25,8 @@ from surefoot.ops._points.gpu_clouds import LAST, as_bits, bits_dtype, from_bits
 _MOST_IN_REGISTERS = 4096
 _POINTS_A_WARP = 256
 _TILES = None
-_TICKET, _DONE, _TAKEN, _ENDED, _COUNTERS = (tl.constexpr(word) for word in (0, 32, 64, 65, 96))
+_LARGEST_TEAM = 2048
+_TICKET, _DONE, _TAKEN, _COUNTERS = (tl.constexpr(32 * line) for line in range(4))  # A cache line each.
 
 
 def sample(
@@ -43,18 +44,26 @@ def sample(
         )
         return
     bucket, named, at_once, width, warps, registers = _TILES or (128, 8, 16, 256, 2, None)
-    buckets = blocks(largest, bucket)
-    room, slots = buckets * bucket, blocks(buckets * named, width) * width
-    words = points.new_empty((clouds, 9 * room + 8 * slots), dtype=bits_dtype(points))
+    spare, team = 20 * bucket + 8 * width, min(blocks(largest, bucket), _LARGEST_TEAM)
+    words = points.new_empty(10 * (points.numel() // 3) + clouds * spare, dtype=bits_dtype(points))
     counters = points.new_zeros((clouds, _COUNTERS.value), dtype=torch.int32)
     _sample_in_rounds.launch(
-        clouds * buckets, points, spans, words, counters, *sizes, buckets,
+        clouds * team, points, spans, words, counters, *sizes, team,
         BUCKET=bucket, NAMED=named, AT_ONCE=at_once, WIDTH=width, warps=warps, registers=registers,
     )  # fmt: skip
-    parts = min(blocks(max(sizes[1], 1024), 16), 4096)
+    team = min(blocks(max(sizes[1], 1024), 16), _LARGEST_TEAM)
     _put_in_order.launch(
-        clouds * parts, words, spans, indices, counters, *sizes, room, words.shape[1], parts, *written
+        clouds * team, words, spans, indices, counters, *sizes, bucket, width, team, *written
     )
+
+
+@triton.jit
+def _own_words(
+    words: tl.tensor, cloud: tl.tensor, start: tl.tensor, size: tl.tensor, bucket: tl.tensor, width: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where a cloud's begin, and its size in whole buckets. It has ten for each point, and eight widths."""
+    first = start // bucket * bucket * 10 + cloud.to(tl.int64) * (20 * bucket + 8 * width)
+    return words + first, tl.cdiv(size, bucket).to(tl.int64) * bucket
 
 
 @triton.jit
@@ -98,16 +107,17 @@ def _sample_in_rounds(
     count: tl.int32, team: tl.int32, BUCKET: tl.constexpr, NAMED: tl.constexpr, AT_ONCE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A cloud's words are bits: `x, y, z, key, row` of what was taken; `x, y, z, key` of the buckets;
-    `x, y, z, key, row` of the named, with the key and row of their bucket's best unnamed; and notes.
+    """A cloud's words hold the bits of three tables.
+
+    What was taken has `x, y, z, key` side by side, and then rows. The dealt have a field for each of
+    `x, y, z, key`. The named also have their row, their bucket's best unnamed key and row, and its notes.
     """
     cloud = tl.program_id(0) // team
     start, size, _, count = _span(spans, cloud, size, count)
-    room, slots = team.to(tl.int64) * BUCKET, tl.cdiv(team * NAMED, WIDTH) * WIDTH
+    taken, room = _own_words(words, cloud, start, size, BUCKET, WIDTH)
+    dealt, named, buckets = taken + 5 * room, taken + 9 * room, tl.cdiv(size, BUCKET)
     points, counters = points + start * 3, counters + cloud.to(tl.int64) * _COUNTERS
-    taken = words + cloud * (9 * room + 8 * slots)
-    dealt, named = taken + 5 * room, taken + 9 * room
-    buckets = tl.cdiv(size, BUCKET)
+    slots = tl.cdiv(buckets * NAMED, WIDTH) * WIDTH
     working = (tl.program_id(0) % team < buckets) & (count > 0)
     while working:
         ticket = tl.atomic_add(counters + _TICKET, 1, sem="relaxed")
@@ -260,29 +270,28 @@ def _ahead(key: tl.tensor, row: tl.tensor, other: tl.tensor, other_row: tl.tenso
 @UnfusedKernel
 def _put_in_order(
     words: tl.tensor, spans: tl.tensor, indices: tl.tensor, counters: tl.tensor, size: tl.int32,
-    count: tl.int32, room: tl.int64, stride: tl.int64, parts: tl.int32, local: tl.int32, missing: tl.int32,
+    count: tl.int32, bucket: tl.int32, width: tl.int32, team: tl.int32, local: tl.int32, missing: tl.int32,
     repeats: tl.int32,
 ) -> None:  # fmt: skip
     """A point's place is the number ahead of it."""
-    cloud, own = tl.program_id(0) // parts, tl.program_id(0) % parts * 16 + tl.arange(0, 16)
-    start, _, first, count = _span(spans, cloud, size, count)
-    keys, rows = words + cloud * stride + 3, words + cloud * stride + 4 * room
+    cloud, own = tl.program_id(0) // team, tl.program_id(0) % team * 16 + tl.arange(0, 16)
+    start, size, first, count = _span(spans, cloud, size, count)
+    taken, room = _own_words(words, cloud, start, size, bucket, width)
+    keys, rows = taken + 3, taken + 4 * room
     total, own = tl.load(counters + cloud.to(tl.int64) * _COUNTERS + _TAKEN), own.to(tl.int64)
     while tl.min(own) < tl.maximum(total, count):
         key, row = tl.load(keys + own * 4, own < total, -1), tl.load(rows + own, own < total, 0)
         ahead, seen = tl.zeros([16, 512], tl.int32), 0
         while seen < total:
             slot = (seen + tl.arange(0, 512)[None, :]).to(tl.int64)
-            other, other_row = (
-                tl.load(keys + slot * 4, slot < total, -1),
-                tl.load(rows + slot, slot < total, 0),
-            )
+            other = tl.load(keys + slot * 4, slot < total, -1)
+            other_row = tl.load(rows + slot, slot < total, 0)
             ahead += _ahead(other, other_row, key[:, None], row[:, None]).to(tl.int32)
             seen += 512
         place = tl.where(own < total, tl.sum(ahead, 1), own)
         index = tl.where(key >= repeats, tl.where(local != 0, 0, start) + row, missing)
         tl.store(indices + first + place, index, place < count)
-        own += parts * 16
+        own += team * 16
 
 
 def sample_by_distances(distances: Tensor, indices: Tensor) -> None:

@@ -47,16 +47,17 @@ def three_nearest(centres: Tensor, points: Tensor, listed: Tensor, spans: Tensor
     rows, squares = listed.new_full(centres.shape, -1), torch.full_like(centres, math.inf)
     if not listed.numel():
         return rows, squares
-    counts, order = spans[:, 1].sort(descending=True)
-    counts, done = counts.tolist(), 0
+    sizes, order = spans[:, 1].sort(descending=True)
+    counts, done = sizes.tolist(), 0
     while done < len(counts) and counts[done]:
         slots = torch.arange(max(counts[done], 3), device=points.device)
         part = order[done : done + max(_PAIRS_AT_ONCE // (len(slots) * centres.shape[1]), 1)]
         real = slots < spans[part, 1:]
         near = listed[(spans[part, :1] + slots).where(real, 0)].where(real, -1)
-        places, apart = points[near], 0
-        for axis in range(3):
-            apart = apart + (centres[part, :, axis, None] - places[:, None, :, axis]).square_()
+        x, y, z = (
+            (centres[part, :, axis, None] - points[near, axis][:, None]).square_() for axis in range(3)
+        )
+        apart = x.add_(y).add_(z)
         best, slot = torch.where(real[:, None], apart, math.inf).topk(3, largest=False)
         found = near[:, None].expand(-1, centres.shape[1], -1).gather(2, slot)
         rows[part], squares[part] = (
