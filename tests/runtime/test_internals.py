@@ -259,6 +259,13 @@ def test_a_backward_pass_shows_its_node_number_and_roots():
     assert internals.autograd_node() is None
 
 
+def test_flash_attention_takes_packed_sequences():
+    schema = str(internals.flash_attention.default._schema)
+    assert re.search(
+        "value, .*cum_seq_q, .*max_k, .*dropout_p, .*is_causal, .*scale=.*window_size_left", schema
+    )
+
+
 def test_changes_in_place_are_counted():
     tensor = torch.ones(2)
     assert internals.times_changed(tensor) < internals.times_changed(tensor.add_(1))

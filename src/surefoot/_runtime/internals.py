@@ -48,6 +48,7 @@ restore_device = _bind("cuda._maybe_exchange_device")  # Makes no context on a d
 stop_allocating_to_pool = _bind("_C._cuda_endAllocateToPool")  # Takes a device and a graph's pool.
 spin_gpu = _bind("cuda._sleep")  # Launches a kernel that lasts so many cycles.
 storage_at = _bind("_C._construct_storage_from_data_pointer")  # From an address, a device and a size.
+flash_attention = _bind("ops.aten._flash_attention_forward")  # FlashAttention 2, with its gradient.
 
 
 # Triton

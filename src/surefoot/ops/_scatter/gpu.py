@@ -1,0 +1,192 @@
+"""torch_scatter's reductions in Triton. Runs take one launch, since most are too short to hide a second."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from surefoot._runtime.faults_gpu import record_fault
+from surefoot._runtime.launch import Kernel, blocks, power_of_two
+from surefoot.ops._segments.gpu_terms import place
+
+_TILE_VALUES, _MOST_CHANNELS = 512, 64
+_LONG = 16  # Runs this long on average are shared among lanes,
+_VERY_LONG = 512  # and these among a whole program's.
+
+
+def reduce_runs(kind: str, values: Tensor, indptr: Tensor, result: Tensor, winners: Tensor | None) -> None:
+    rows, (runs, channels) = values.shape[0], result.shape
+    strips, vectors, tile = _tiling(channels, (rows > _LONG * runs) + (rows > _VERY_LONG * runs))
+    programs = blocks(runs, tile["RUNS"]) * strips
+    _reduce_runs.launch(
+        programs, values, indptr, result, winners, rows, runs, vectors, strips, KIND=kind, **tile
+    )
+
+
+def spread_runs(sums: Tensor, indptr: Tensor, result: Tensor, mean: bool) -> None:
+    rows, (runs, channels) = result.shape[0], sums.shape
+    strips, vectors, tile = _tiling(channels, (rows > _LONG * runs) + (rows > _VERY_LONG * runs))
+    programs = blocks(runs, tile["RUNS"]) * strips
+    _spread_runs.launch(programs, sums, indptr, result, rows, runs, vectors, strips, MEAN=mean, **tile)
+
+
+def extremes_of_groups(
+    largest: bool, values: Tensor, index: Tensor, result: Tensor, winners: Tensor, record: Tensor
+) -> None:
+    (rows, channels), groups = values.shape, result.shape[0]
+    dtype = torch.int64 if values.element_size() == 8 else torch.int32
+    best = torch.full_like(result, torch.iinfo(dtype).min, dtype=dtype)
+    given = values, index, best, result, winners
+    programs, sizes = blocks(max(rows, groups) * channels, _TILE_VALUES), (rows, groups, channels)
+    _compete.launch(programs, *given, record, *sizes, LARGEST=largest, BLOCK=_TILE_VALUES)
+    _compete.launch(programs, *given, None, *sizes, LARGEST=largest, BLOCK=_TILE_VALUES)
+
+
+@lru_cache(256)
+def _tiling(channels: int, length: int) -> tuple[int, int, dict[str, Any]]:
+    width, vector = power_of_two(channels, most=_MOST_CHANNELS), 1 if channels % 4 else 4
+    height = _TILE_VALUES * vector // 4 // width
+    lanes = (1, min(8, height), 8 * height)[length]
+    tile = {"RUNS": max(height // lanes, 1), "LANES": lanes, "CHANNELS": width, "VECTOR": vector}
+    return blocks(channels, width), channels // vector, tile
+
+
+@Kernel
+def _reduce_runs(
+    values: tl.tensor, indptr: tl.tensor, result: tl.tensor, winners: tl.tensor,
+    rows: tl.int64, runs: tl.int64, vectors: tl.int64, strips: tl.int64,
+    KIND: tl.constexpr, RUNS: tl.constexpr, LANES: tl.constexpr, CHANNELS: tl.constexpr, VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    given = values.dtype.element_ty
+    wide = given if given == tl.float64 else tl.float32 if given.is_floating() else tl.int64
+    channels = vectors * VECTOR
+    block, channel = place(strips, CHANNELS)
+    lane = tl.arange(0, RUNS * LANES)[:, None]
+    start, stop, _ = _bounds(indptr, block * RUNS + lane // LANES, runs, rows)
+    total, winner = tl.zeros([RUNS * LANES, CHANNELS], wide), tl.full([RUNS * LANES, CHANNELS], -1, tl.int64)
+    step, steps = 0, tl.max(stop - start)
+    while step < steps:
+        row = start + lane % LANES + step
+        term = tl.load(values + row * channels + channel, (row < stop) & (channel < channels), 0).to(wide)
+        if winners is None:
+            total += term
+        elif KIND == "max":
+            total, winner = _larger(total, winner, term, tl.where(row < stop, row, -1))
+        else:
+            total, winner = _smaller(total, winner, term, tl.where(row < stop, row, -1))
+        step += LANES
+    if LANES > 1:
+        by_run, winner_by_run = total.reshape(RUNS, LANES, CHANNELS), winner.reshape(RUNS, LANES, CHANNELS)
+        if winners is None:
+            total = tl.sum(by_run, 1)
+        elif KIND == "max":
+            total, winner = tl.reduce((by_run, winner_by_run), 1, _larger)
+        else:
+            total, winner = tl.reduce((by_run, winner_by_run), 1, _smaller)
+
+    run = block * RUNS + tl.arange(0, RUNS)[:, None]
+    start, stop, leaves = _bounds(indptr, run, runs, rows)
+    if KIND == "mean":
+        length = tl.maximum(stop - start, 1).to(wide)
+        total = total / length if given.is_floating() else total // length
+    if given.is_floating():
+        total = tl.where(leaves, float("nan"), total)
+    targets, own = run * channels + channel, (run < runs) & (channel < channels)
+    tl.store(result + targets, total, own)
+    if winners is not None:
+        tl.store(winners + targets, tl.where(winner < 0, rows, winner), own)
+
+
+@Kernel
+def _spread_runs(
+    sums: tl.tensor, indptr: tl.tensor, result: tl.tensor,
+    rows: tl.int64, runs: tl.int64, vectors: tl.int64, strips: tl.int64,
+    MEAN: tl.constexpr, RUNS: tl.constexpr, LANES: tl.constexpr, CHANNELS: tl.constexpr, VECTOR: tl.constexpr,
+) -> None:  # fmt: skip
+    real = tl.float64 if sums.dtype.element_ty == tl.float64 else tl.float32
+    channels = vectors * VECTOR
+    block, channel = place(strips, CHANNELS)
+    lane = tl.arange(0, RUNS * LANES)[:, None]
+    run = block * RUNS + lane // LANES
+    start, stop, _ = _bounds(indptr, run, runs, rows)
+    share = tl.load(sums + run * channels + channel, (run < runs) & (channel < channels), 0).to(real)
+    if MEAN:
+        share /= tl.maximum(stop - start, 1).to(real)
+    # The outermost runs also clear the rows beyond them.
+    first, last = tl.where(run == 0, 0, start), tl.where(run == runs - 1, rows, stop)
+    step, steps = 0, tl.max(last - first)
+    while step < steps:
+        row = first + lane % LANES + step
+        term = tl.where((row >= start) & (row < stop), share, 0)
+        tl.store(result + row * channels + channel, term, (row < last) & (channel < channels))
+        step += LANES
+
+
+@Kernel
+def _compete(
+    values: tl.tensor, index: tl.tensor, best: tl.tensor, result: tl.tensor, winners: tl.tensor,
+    record: tl.tensor, rows: tl.int64, groups: tl.int64, channels: tl.int64,
+    LARGEST: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """With a record, find each group's best rank. Without, let the rows that have it report."""
+    item = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row = item // channels
+    group = tl.load(index + row, row < rows, 0).to(tl.int64)
+    own, target = (row < rows) & (group >= 0) & (group < groups), item + (group - row) * channels
+    term = tl.load(values + item, own, 0)
+    rank = _rank(term, best.dtype.element_ty, LARGEST)
+    if record is not None:
+        record_fault(record, (row < rows) & ~own & (item == row * channels), row, group)
+        tl.atomic_max(best + target, rank, own, "relaxed")
+        tl.store(result + item, 0, row < groups)
+        tl.store(winners + item, rows, row < groups)
+    else:
+        wins = own & (rank == tl.load(best + target, own, 0))
+        tl.store(result + target, term, wins)
+        tl.atomic_min(winners + target, row, wins, "relaxed")
+
+
+@triton.jit
+def _rank(term: tl.tensor, integer: tl.constexpr, LARGEST: tl.constexpr) -> tl.tensor:
+    """An integer that is higher for a better term, and highest for NaN."""
+    top: tl.constexpr = (1 << (integer.primitive_bitwidth - 1)) - 1
+    if term.dtype.is_floating():
+        real = term.to(tl.float64 if integer == tl.int64 else tl.float32)
+        size = real.to(integer, bitcast=True) & top
+        rank = tl.where(real != real, top, tl.where((real > 0) == LARGEST, size, -size))
+    else:
+        rank = term.to(integer) if LARGEST else ~term.to(integer)
+    return rank
+
+
+@triton.jit
+def _bounds(indptr: tl.tensor, run: tl.tensor, runs: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Its start and stop, which lie inside the rows, and whether they had to be moved there."""
+    start = tl.load(indptr + run, run < runs, 0).to(tl.int64)
+    stop = tl.load(indptr + run + 1, run < runs, 0).to(tl.int64)
+    leaves = (start < 0) | (stop < start) | (stop > rows)
+    return tl.where(leaves, 0, start), tl.where(leaves, 0, stop), leaves
+
+
+@triton.jit
+def _larger(held: tl.tensor, holder: tl.tensor, term: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    return _better(held, holder, term, row, term > held, term < held)
+
+
+@triton.jit
+def _smaller(held: tl.tensor, holder: tl.tensor, term: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, ...]:
+    return _better(held, holder, term, row, term < held, term > held)
+
+
+@triton.jit
+def _better(
+    held: tl.tensor, holder: tl.tensor, term: tl.tensor, row: tl.tensor, beats: tl.tensor, loses: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """A row of -1 is none. NaN beats any number, and the earlier row wins a tie."""
+    beats |= (term != term) & (held == held)
+    loses |= (held != held) & (term == term)
+    wins = (row >= 0) & ((holder < 0) | beats | (~loses & (row < holder)))
+    return tl.where(wins, term, held), tl.where(wins, row, holder)
