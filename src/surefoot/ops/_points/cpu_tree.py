@@ -98,8 +98,13 @@ def search(
     """The nearest rows, or the lowest in a `ring` of squared radii, padded with `LAST`."""
     k, ball = found.shape[1], len(ring) > 0
     stack, gaps = np.empty(64, np.int64), np.empty(64, points.dtype)
-    for query in order[start:stop]:
+    for turn in range(start, stop):
+        query, last = order[turn], order[turn - 1]
         x, y, z = queries[query, 0], queries[query, 1], queries[query, 2]
+        if turn > start and x == queries[last, 0] and y == queries[last, 1] and z == queries[last, 2]:
+            for slot in range(k):
+                keys[query, slot], found[query, slot] = keys[last, slot], found[last, slot]
+            continue
         held, depth, worst, worst_row = 0, int(np.isfinite(x + y + z)), np.inf, LAST
         stack[0], gaps[0] = 1, 0
         while depth:
@@ -113,7 +118,7 @@ def search(
             if 2 * node < len(nodes):
                 a, b = 2 * node, 2 * node + 1
                 to_a, to_b = _gap(boxes, a, x, y, z), _gap(boxes, b, x, y, z)
-                if nodes[b, 2] < nodes[a, 2] if ball or to_a == to_b else to_b < to_a:
+                if nodes[b, 2] < nodes[a, 2] if ball else to_b < to_a:
                     a, b, to_a, to_b = b, a, to_b, to_a
                 stack[depth], gaps[depth], stack[depth + 1], gaps[depth + 1] = b, to_b, a, to_a
                 depth += 2
