@@ -47,6 +47,10 @@ def test_the_rotated_detector_example_runs():
     assert run_examples("rotated-models.md")["model"].head.classify.weight.grad.any()
 
 
+def test_the_centerpoint_example_runs():
+    assert run_examples("lidar-models.md")["found"].boxes.shape[1] == 9
+
+
 def test_the_voxel_example_runs():
     names = run_examples("voxels.md")
     assert (names["point_voxels"].tolist(), names["canvas"].shape) == ([0, 1, 0], (2, 4, 496, 432))

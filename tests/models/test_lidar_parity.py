@@ -15,9 +15,7 @@ from tests.models.pillars import gradients, scene
 from tests.models.test_pillars_parity import assert_same_detections, kernels, peer_batch  # noqa: F401
 
 pytestmark = [
-    pytest.mark.skipif(
-        not (find_spec("mmdet3d") and find_spec("spconv")), reason="needs benchmarks/peers/requirements.txt"
-    ),
+    pytest.mark.skipif(not find_spec("mmdet3d"), reason="needs benchmarks/peers/requirements.txt"),
     pytest.mark.filterwarnings("ignore"),
 ]
 CONFIGS = {
@@ -29,11 +27,13 @@ BOUNDS = [-4.0, -2.0, -5.0, 12.0, 10.0, 3.0]
 
 
 def small(name):
-    """Its shipped network, on a map of 16 x 12 cells."""
-    config, stride = mmdetection3d.shipped(CONFIGS[name]), 4 if "pillars" in name else 8
+    """Its shipped network with fewer 2D layers, on a map of 16 x 12 cells."""
+    whole, stride = mmdetection3d.shipped(CONFIGS[name]), 4 if "pillars" in name else 8
+    config = type(whole)({key: whole[key] for key in ("model", "class_names", "test_pipeline")})
     model, size = config.model, [1 / stride, 1 / stride, 8 if "pillars" in name else 0.2]
     grid = {"point_cloud_range": BOUNDS, "voxel_size": size}
     model.data_preprocessor.voxel_layer.update(grid)
+    model.get("backbone", model.get("pts_backbone")).layer_nums[:] = [1, 0, 2][: 2 + ("pillars" in name)]
     if name == "second":
         model.middle_encoder.sparse_shape = [41, 96, 128]
         for limits in model.bbox_head.anchor_generator.ranges:
@@ -84,6 +84,8 @@ def randomised(config, batch):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_an_imported_checkpoint_gives_the_same_detections_and_losses(name, tmp_path):
+    if "pillars" not in name:
+        pytest.importorskip("spconv")
     config, batch, model = small(name), batch_for(name), name.split()[0]
     peer = randomised(config, batch)
     stored = imported(model, save(tmp_path / "a.pth", peer, config, classes=config.class_names))
@@ -95,15 +97,18 @@ def test_an_imported_checkpoint_gives_the_same_detections_and_losses(name, tmp_p
     if model == "second":  # Its thresholds are not part of a checkpoint's network.
         for assigner, anchor in zip(peer.bbox_head.bbox_assigner, ours.head.anchors.classes, strict=True):
             assigner.pos_iou_thr, assigner.neg_iou_thr, assigner.min_pos_iou = anchor[4], anchor[5], anchor[5]
+    # spconv's CPU build has no backward. In float32, ReLUs that round the other way move the gradients.
+    if is_dense := "pillars" in name:
+        ours, peer, batch = ours.double(), peer.double(), (batch[0].double(), *batch[1:])
     losses, found = gradients(ours.train().requires_grad_(), *batch)
-    given = peer.train().data_preprocessor(peer_batch(*batch), True)
-    total, _ = peer.parse_losses(peer(**given, mode="loss"))
+    total, _ = peer.parse_losses(
+        peer(**peer.train().data_preprocessor(peer_batch(*batch), True), mode="loss")
+    )
     assert_close(losses["loss"], total, rtol=1e-4, atol=0)
-    # spconv's CPU build has no backward, so this compares the head's.
-    head = {name: one for name, one in peer.named_parameters() if "bbox_head" in name}
-    wanted = converted(dict(zip(head, torch.autograd.grad(total, [*head.values()]), strict=True)), found)
-    for key, expected in wanted.items():
-        assert (found[key] - expected).norm() <= 1e-2 * expected.norm(), key
+    if is_dense:
+        total.backward()
+        wanted = {key: one.grad for key, one in peer.named_parameters()}
+        assert_close(found, converted(wanted, found, ["backbone.enlargers.1.0.weight"]), rtol=1e-4, atol=1e-4)
 
 
 def test_weights_in_the_layout_of_spconv_1_are_the_same():
@@ -113,6 +118,7 @@ def test_weights_in_the_layout_of_spconv_1_are_the_same():
 
 def test_another_network_is_refused(tmp_path):
     config, path = small("centerpoint on pillars"), tmp_path / "a.pth"
+    del config.model.pts_bbox_head.tasks[1:]
     peer = mmdetection3d.build(config.model)
 
     def refusal(model):

@@ -38,7 +38,7 @@ SMALL = {
     "rtmdet_rotated": {"size": "tiny", "candidates": 50},
     "pointpillars": lidar.SMALL,
     "second": {"voxel_size": 0.2, "width": 8, "depths": (1, 0)},
-    "centerpoint": {"voxel_size": 0.4, "width": 8, "depths": (1, 0, 0)},
+    "centerpoint": {"voxel_size": 0.4, "width": 8, "depths": (1, 0, 0), "groups": (1, 2), "velocity": True},
     "sparse_unet": points.SMALL,
     "deepviewagg": points.SMALL | points.ENCODER,
 }

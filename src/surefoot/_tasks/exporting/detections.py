@@ -131,11 +131,11 @@ def _places(boxes: Tensor, heading: bool) -> tuple[np.ndarray, np.ndarray]:
     values = np.nan_to_num(boxes.numpy()).astype(np.float64)
     if values.shape[1] == 4:
         return values, (values[:, 2:] - values[:, :2]).max(1)
-    axes = values.shape[1] // 2
-    centre, sides, angle = np.split(values, [axes, 2 * axes], axis=1)
+    axes = min(values.shape[1] // 2, 3)
+    centre, sides, angle, velocity = np.split(values, [axes, 2 * axes, 2 * axes + 1], axis=1)
     longest = np.abs(sides).max(1, keepdims=True)
     if axes == 2 and not heading:  # A plain rectangle has no front, and a square no angle.
         sides, reach, angle = sides.sum(1, keepdims=True), sides[:, :1] - sides[:, 1:], 2 * angle
     else:
         reach = longest
-    return np.hstack([centre, sides, reach * np.cos(angle), reach * np.sin(angle)]), longest[:, 0]
+    return np.hstack([centre, sides, reach * np.cos(angle), reach * np.sin(angle), velocity]), longest[:, 0]

@@ -225,8 +225,9 @@ class CenterHead(nn.Module):
 def _spread(conv: nn.Conv2d, branches: Exact) -> tuple[Tensor, Tensor]:
     """The weight over all branches' channels, padded for tensor cores; and the bias, which stays exact."""
     weight = (branches()[:, :, None, None, None] * conv.weight[:, None]).flatten(1, 2).to(conv.weight.dtype)
-    weight = as_autocast_wants(F.pad(weight, (0, 0) * 3 + (0, -len(weight) % 8)))
-    bias = conv.get_parameter("bias")
+    if weight.is_cuda:
+        weight = F.pad(weight, (0, 0) * 3 + (0, -len(weight) % 8))
+    weight, bias = as_autocast_wants(weight), conv.get_parameter("bias")
     return weight.contiguous(memory_format=torch.channels_last), bias.to(arithmetic_dtype(bias))
 
 
