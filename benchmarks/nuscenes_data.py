@@ -40,9 +40,7 @@ def time_frame(root: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--devkit", action="store_true", help="Time its loading too, which takes 8 GB.")
-    arguments = parser.parse_args()
-    root = arguments.folder.resolve()
+    root = parser.parse_args().folder.resolve()
     torch.set_num_threads(1)
     if not (root / VERSION).exists():
         val = val_scenes(VERSION)
@@ -55,10 +53,6 @@ def main() -> None:
         report("Parsing the tables and listing the frames", seconds(read, root))
         report("The first check", seconds(open_dataset, root))
         report("Opening it again, with the check", seconds(open_dataset, root))
-    if arguments.devkit:
-        from nuscenes import NuScenes
-
-        report("The devkit's NuScenes()", seconds(NuScenes, VERSION, str(root), False))
 
 
 if __name__ == "__main__":

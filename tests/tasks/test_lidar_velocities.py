@@ -155,3 +155,11 @@ def test_flips_are_captured_with_the_model(scans, tmp_path):
     assert len(found.scores)
     assert graphed._task.graphs._graphs
     torch.testing.assert_close(found.scores[:10], eager.predict(points).scores[:10], atol=1e-3, rtol=0)
+
+
+def test_an_odd_intensity_is_warned_of_once(capsys):
+    task = task_around(Tracker().eval(), "lidar", 1, point_range=RANGE)
+    task.description["max_intensity"] = 255
+    for _ in range(2):
+        task.predict(task.from_arrays(CARS[0].points, ()))
+    assert capsys.readouterr().err.count("intensities reach 1 here") == 1

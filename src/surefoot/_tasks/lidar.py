@@ -125,6 +125,7 @@ class LidarDetection(Detection):
     training_advice = "Lower --batch-size. A new run can also take a coarser grid or a smaller point_range=."
     inference_advice = "Lower batch_size= or candidates=, or use --device cpu."
     _unused: Sequence[str] = ()
+    _has_warned = False
 
     @classmethod
     def check_options(cls, spec: ModelSpec, settings: Any) -> dict[str, Any]:
@@ -310,10 +311,11 @@ class LidarDetection(Detection):
         return flips.fused(found, settings.score_threshold, settings.nms_threshold, settings.max_detections)
 
     def warn_of_intensity(self, most: float) -> None:
+        """Once, since `predict` may be called in a loop."""
         trained = self.description["max_intensity"]
-        if INTENSITY in self.inputs.reading.features and max(most, trained) > _ODD_INTENSITY * min(
-            most, trained
-        ):
+        is_odd = max(most, trained) > _ODD_INTENSITY * min(most, trained)
+        if is_odd and INTENSITY in self.inputs.reading.features and not self._has_warned:
+            self._has_warned = True
             self.terminal.warn(
                 f"intensities reach {most:g} here, but {trained:g} in training. "
                 "They are used as stored, so give them the same scale."

@@ -211,6 +211,7 @@ class Dataset:
     report: DatasetReport | None = None
     # From the check: by split, each sample's name and a digest of its labels, whatever their files' paths.
     _label_digests: Mapping[str, Sequence[tuple[str, str]]] = {}
+    _has_manifest: ClassVar[bool] = False  # Its files are listed, so no folder is searched for others.
     _findings: Sequence[Finding] = ()  # What was noticed before the check.
     _unlabelled: Sequence[Any] = ()  # What is in no split, such as the clouds of a benchmark's test set.
 

@@ -43,7 +43,11 @@ _KINDS = {
 def left_out_folders(dataset: Dataset) -> list[Finding]:
     """A warning, if there are any. Copies of samples that are used do not count. Samples have `files`."""
     root, kind = dataset.root, _KINDS[dataset.task or ""]
-    if root is None or any(finding.severity == "error" for finding in dataset._findings):
+    if (
+        root is None
+        or dataset._has_manifest
+        or any(finding.severity == "error" for finding in dataset._findings)
+    ):
         return []
     if any(getattr(sample, "drawn", None) for sample in chain(*dataset.splits.values())):
         kind = _KINDS["rotated"]  # Its masks are shapes in such files.

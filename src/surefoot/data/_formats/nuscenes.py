@@ -48,7 +48,7 @@ _DEFAULTS = {
 
 class _NuScenes(LidarDataset):
     _misplaced_hint = "Check that the tables belong to these scans."
-    _sampling_counts = _COUNTS
+    _sampling_counts, _has_manifest = _COUNTS, True
 
 
 def versions_in(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ from surefoot.data._dataset import CloudDataset, Sample
 from surefoot.data._io.clouds import read_columns
 from surefoot.data._io.columns import AXES, Columns
 from surefoot.data._io.images import read_image
-from surefoot.data._lidar.geometry import Camera, corners, count_points, with_width
+from surefoot.data._lidar.geometry import Camera, count_points, with_width
 from surefoot.data._lidar.kitti_files import KittiObjects
 from surefoot.data._lidar.scans import (
     INTENSITY,
@@ -299,13 +299,16 @@ def reading_digest(frames: Sequence[Frame]) -> str:
 
 def extent_of(frames: Sequence[Frame], origin: Origin = NO_SHIFT) -> tuple[float, ...]:
     """The least x, y and z about `origin`, then the greatest, of the boxes and a typical frame's points."""
-    extents, places = [], []
-    for frame in frames:
-        if frame.facts and frame.facts.extent:
-            extents.append(np.reshape(frame.facts.extent, (2, 3)) - frame.origin(origin))
-            places.append(frame.boxes[frame.box_points > 0, :7] - np.pad(frame.origin(origin), (0, 4)))
-    typical = np.median(extents or [np.zeros((2, 3))], axis=0)
-    every = np.concatenate([typical, corners(np.concatenate([np.empty((0, 7)), *places])).reshape(-1, 3)])
+    measured = [(frame, frame.facts.extent) for frame in frames if frame.facts and frame.facts.extent]
+    origins = np.reshape([frame.origin(origin) for frame, _ in measured], (-1, 3))
+    extents = np.reshape([extent for _, extent in measured], (-1, 2, 3)) - origins[:, None]
+    boxes, _, box_points = all_boxes([frame for frame, _ in measured])
+    centres = boxes[:, :3] - origins.repeat([len(frame.boxes) for frame, _ in measured], axis=0)
+    (length, width, height, yaw), kept = boxes[:, 3:].T.astype(np.float64), box_points > 0
+    cos, sin = np.abs(np.cos(yaw)), np.abs(np.sin(yaw))
+    reach = np.column_stack([length * cos + width * sin, length * sin + width * cos, height]) / 2
+    typical = np.median(extents, axis=0) if measured else np.zeros((2, 3))
+    every = np.concatenate([typical, (centres - reach)[kept], (centres + reach)[kept]])
     return tuple(np.concatenate([every.min(0), every.max(0)]).round(2).tolist())
 
 
