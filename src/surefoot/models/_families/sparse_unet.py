@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_count, check_devices, check_tensor
 from surefoot.models._spec import Count, register_model
-from surefoot.models.layers._conv_norm import fixed_norm
+from surefoot.models.layers._voxels import SparseConvNorm
 from surefoot.nn import BatchNormAct, SparseConv3d
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.structures import SparseTensor
@@ -17,21 +17,12 @@ STEM_WIDTH, WIDTHS, DEPTHS, DECODER_WIDTHS = 128, (32, 64, 128, 256), (2, 3, 4, 
 ARCHITECTURE = ("stem_width", "widths", "depths", "decoder_widths")
 
 
-class ConvNormReLU(nn.Module):
+class ConvNormReLU(SparseConvNorm):
     def __init__(
         self, inputs: int, outputs: int, kernel_size: int = 3, stride: int = 1, transposed: bool = False
     ) -> None:
-        super().__init__()
-        self.conv = SparseConv3d(inputs, outputs, kernel_size, stride, transposed=transposed)
-        self.norm = BatchNormAct(outputs)
-
-    def forward(self, voxels: SparseTensor, shortcut: Tensor | None = None) -> SparseTensor:
-        # A norm that has been folded into its convolution has a `forward` of its own.
-        may_fuse = type(self.conv) is SparseConv3d and "forward" not in vars(self.norm)
-        if may_fuse and (norm := fixed_norm(self.conv, self.norm)):
-            return self.conv(voxels, _epilogue=(norm, self.norm.eps, shortcut))
-        voxels = self.conv(voxels)
-        return voxels.with_features(norm_act(self.norm, voxels.features, "relu", shortcut, voxels._real))
+        conv = SparseConv3d(inputs, outputs, kernel_size, stride, transposed=transposed)
+        super().__init__(conv, BatchNormAct(outputs))
 
 
 class Residual(nn.Module):

@@ -12,18 +12,21 @@ from surefoot._runtime.hoisting import hoisted
 from surefoot._runtime.layout import arithmetic_dtype, as_autocast_wants
 from surefoot.models.layers._assigners import checked_targets_3d, mean_over_ranks, with_total
 from surefoot.models.layers._blocks import ConvNorm, Exact, initialise_predictor
+from surefoot.models.layers._center_targets import (
+    draw_peaks,
+    gaussian_focal_loss,
+    nearness,
+    quality_focal_loss,
+    windows,
+)
 from surefoot.models.layers._heads import VELOCITY_WEIGHT, best_rows
 from surefoot.models.layers._postprocessing import best_survivors, highest, kept_rows, take
 from surefoot.ops import box_iou_3d
-from surefoot.ops._heatmaps import draw_heatmaps
 from surefoot.structures import Detections
 
 _FIRST_LOGIT = -2.19  # A score of 0.1.
-_LEAST_RADIUS, _OVERLAP = 2, 0.1
-_LEAST_PROBABILITY = 1e-4
 _BOX_WEIGHT = 0.25
 _MOST_LOG_SIDE = 10.0
-_LEAST_QUALITY = 0.25  # Of an object's own cell, so that objects are found before their boxes fit.
 
 
 class CenterMaps(NamedTuple):
@@ -65,7 +68,8 @@ class CenterHead(nn.Module):
             nn.init.kaiming_normal_(block.conv.weight)  # By its inputs, so that joining changes nothing.
         initialise_predictor(self.classify, bias=_FIRST_LOGIT)
         initialise_predictor(self.regress)
-        nn.init.constant_(self.regress.get_parameter("bias")[2::code], origin[2])
+        first = self.regress.get_parameter("bias").detach().view(count, code)
+        first[:, 2], first[:, 9 : 9 + iou_aware] = origin[2], 0.1  # A zero vector's angle has no gradient.
 
         self.origin = Exact(origin[:2])
         self.class_groups = Exact(torch.eye(count).repeat_interleave(sizes, 0))
@@ -87,12 +91,12 @@ class CenterHead(nn.Module):
     def _codes(self, features: Tensor, cells: Tensor, groups: Tensor, reach: int) -> Tensor:
         """`(B, N, window, code)` at the cells within `reach` of `(B, N, 2)` `(x, y)`, for those groups."""
         (batch, height, width, count, channels), side = features.shape, 2 * reach + 3
-        places, inside = _windows(cells, reach + 1, height, width)
+        places, inside = windows(cells, reach + 1, height, width)
         samples = torch.arange(batch, device=cells.device)[:, None, None]
         rows = (samples * (height * width) + places) * count + groups[..., None]
-        windows = features.reshape(-1, channels).index_select(0, rows.flatten()) * inside.view(-1, 1)
+        patches = features.reshape(-1, channels).index_select(0, rows.flatten()) * inside.view(-1, 1)
         weight, bias = hoisted(_spread, self.regress, self.code_parts)
-        codes = F.conv2d(windows.view(-1, side, side, channels).permute(0, 3, 1, 2), weight)
+        codes = F.conv2d(patches.view(-1, side, side, channels).permute(0, 3, 1, 2), weight)
         codes = (codes.permute(0, 2, 3, 1)[..., : len(bias)] + bias).view(
             *groups.shape, (side - 2) ** 2, count, -1
         )
@@ -143,77 +147,42 @@ class CenterHead(nn.Module):
         return checked_targets_3d(source, boxes, labels, batch, self.num_classes, self.velocity)
 
     def _losses(self, maps: CenterMaps, boxes: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        (batch, height, width, _), class_groups = maps.logits.shape, self.class_groups()
-        exact = (boxes[..., :2] - self.origin()) / self.cell_size
-        real = (labels >= 0) & (boxes[..., 3:5] > 0).all(-1)
-        real &= (exact > -1).all(-1) & (exact[..., 0] < width) & (exact[..., 1] < height)
-        # The others are spread out, since in one cell the atomics of their gradients would queue.
-        spare = torch.arange(labels.shape[1], device=labels.device)
-        spare = torch.stack([spare * 5 % width, spare * 5 // width * 5 % height], -1)
-        cells = torch.where(real[..., None], exact.long(), spare)
-        peaks = [
-            cells[..., 1],
-            cells[..., 0],
-            labels.where(real, -1),
-            _radii(boxes[..., 3:5] / self.cell_size),
-        ]
-        heatmaps = draw_heatmaps(torch.stack(peaks, -1).int(), maps.logits.shape[1:])
-
+        (height, width), count, reach = maps.logits.shape[1:3], len(self.groups), int(self.iou_aware)
+        centres, sides = (boxes[..., :2] - self.origin()) / self.cell_size, boxes[..., 3:5] / self.cell_size
+        real, cells, heatmaps = draw_peaks(centres, sides, labels, maps.logits.shape[1:])
         classes = labels.clamp(min=0)
-        membership = class_groups[classes] * real[..., None]
-        groups = membership.argmax(-1)
-        counts = torch.stack(
-            [((heatmaps == 1).sum((0, 1, 2))[:, None] * class_groups).sum(0), membership.sum((0, 1))]
-        )
-        per_peak, per_object = mean_over_ranks(counts, self.training).clamp(min=1).reciprocal()
-        per_class, shares = (class_groups * per_peak).sum(1), (per_object[groups] * real)[..., None]
+        groups, per_class, shares = self._weights(classes, real, heatmaps)
 
-        reach = int(self.iou_aware)
         codes = self._codes(maps.features, cells, groups, reach)
-        places, inside = _windows(cells, reach, height, width)
-        around = torch.stack([places % width, places // width], -1)
-        offsets = exact[:, :, None] - around
-        wanted = torch.cat(
-            [offsets, self._encoded(boxes)[:, :, None].expand(-1, -1, places.shape[2], -1)], -1
-        )
-        # An unknown velocity is NaN.
-        errors = (codes - wanted).masked_fill(~(wanted.isfinite() & real[..., None, None]), 0)
-        errors = (errors.abs() * self.code_weights()).sum(-1)
-        logits = maps.logits.to(arithmetic_dtype(maps.logits))
+        places, inside = windows(cells, reach, height, width)
+        around, usable = torch.stack([places % width, places // width], -1), inside & real[..., None]
+        offsets, others = centres[:, :, None] - around, self._encoded(boxes)[:, :, None]
+        wanted = torch.cat([offsets, others.expand(*places.shape, -1)], -1)
+        errors = (codes - wanted).where(wanted.isfinite() & usable[..., None], 0)  # A velocity may be NaN.
+        errors = _BOX_WEIGHT * (errors.abs() * self.code_weights()).sum(-1)
         if not self.iou_aware:
-            heat = _gaussian_focal_loss(logits, heatmaps)
-            return with_total(
-                {"heatmap": (heat * per_class).sum(), "box": _BOX_WEIGHT * (errors * shares).sum()}
-            )
+            heat = gaussian_focal_loss(maps.logits, heatmaps)
+            return with_total({"heatmap": (heat * per_class).sum(), "box": (errors * shares).sum()})
 
-        # A cell learns the nearest object of its group, and an object always has its own.
-        distances = (offsets - 0.5).square().sum(-1).masked_fill(~(inside & real[..., None]), math.inf)
-        slots = (places * len(self.groups) + groups[..., None]).flatten(1)
-        nearest = distances.new_full((batch, height * width * len(self.groups)), math.inf)
-        nearest = nearest.scatter_reduce_(1, slots, distances.flatten(1), "amin").gather(1, slots)
-        is_own = (around == cells[:, :, None]).all(-1)
-        learns = inside & real[..., None] & (is_own | (distances == nearest.view_as(distances)))
-        closeness = (-distances.masked_fill(~learns, 0) / 2).exp() * learns
-        shares = shares * closeness / closeness.sum(-1, keepdim=True).clamp(min=1e-6)
-
-        # An overflow in float16 must reach the loss as NaN, for the step to be skipped.
+        is_own, slots = (around == cells[:, :, None]).all(-1), places * count + groups[..., None]
+        shares = shares * nearness(offsets, slots, usable, is_own, height * width * count)
+        # An overflow in float16 is no bad box: it must reach the other losses, for the step to be skipped.
         found = self._decoded(codes.nan_to_num(0, 0, 0), around)[..., :7]
-        truth = boxes[:, :, None, :7].expand_as(found).to(found.dtype)
-        iou = box_iou_3d(found.flatten(0, 2), truth.flatten(0, 2), aligned=True).view_as(learns)
-        quality = torch.where(learns, iou.detach().maximum(_LEAST_QUALITY * is_own), -1)
-        slots = (places * self.num_classes + classes[..., None]).flatten(1)
-        targets = torch.full_like(logits, -1).reshape(batch, -1)
-        targets = targets.scatter_reduce_(1, slots, quality.flatten(1).to(targets.dtype), "amax").view(
-            logits.shape
-        )
-        heat = _quality_focal_loss(logits, targets, heatmaps)
-        return with_total(
-            {
-                "heatmap": (heat * per_class).sum(),
-                "box": _BOX_WEIGHT * (errors * shares).sum(),
-                "iou": ((1 - iou) * shares).sum(),
-            }
-        )
+        truth = boxes[:, :, None, :7].expand_as(found)
+        iou = box_iou_3d(found.flatten(0, 2), truth.flatten(0, 2), aligned=True).view_as(shares)
+        slots = places * self.num_classes + classes[..., None]
+        heat = quality_focal_loss(maps.logits, heatmaps, slots, iou, shares > 0, is_own)
+        terms = {"heatmap": heat * per_class, "box": errors * shares, "iou": (1 - iou) * shares}
+        return with_total({name: term.sum() for name, term in terms.items()})
+
+    def _weights(self, classes: Tensor, real: Tensor, heatmaps: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each object's group, and the factors of each class's heatmap and each object's box."""
+        table = self.class_groups()
+        membership = table[classes] * real[..., None]
+        peaks, groups = ((heatmaps == 1).sum((0, 1, 2))[:, None] * table).sum(0), membership.argmax(-1)
+        counts = mean_over_ranks(torch.stack([peaks, membership.sum((0, 1))]), self.training)
+        per_peak, per_object = counts.clamp(min=1).reciprocal()
+        return groups, (table * per_peak).sum(1), (per_object[groups] * real)[..., None]
 
     def _encoded(self, boxes: Tensor) -> Tensor:
         """The code from `z` on."""
@@ -233,31 +202,3 @@ def _spread(conv: nn.Conv2d, branches: Exact) -> tuple[Tensor, Tensor]:
 
 def _labels(members: Exact) -> Tensor:
     return members().long()
-
-
-def _windows(cells: Tensor, reach: int, height: int, width: int) -> tuple[Tensor, Tensor]:
-    """The flat places of the squares around `(..., 2)` cells, kept on the map; and which were on it."""
-    steps = torch.arange(-reach, reach + 1, device=cells.device)
-    x, y = cells[..., 0, None, None] + steps, cells[..., 1, None, None] + steps[:, None]
-    column, row = x.clamp(0, width - 1), y.clamp(0, height - 1)
-    return (row * width + column).flatten(-2), ((column == x) & (row == y)).flatten(-2)
-
-
-def _radii(sides: Tensor) -> Tensor:
-    """CornerNet's rule as it was published, in which the third of its three roots is always the least."""
-    linear, constant = 2 * _OVERLAP * sides.sum(-1), 16 * _OVERLAP * (1 - _OVERLAP) * sides.prod(-1)
-    return (
-        (((linear.square() + constant).sqrt() - linear) / 2).nan_to_num(0).clamp(_LEAST_RADIUS, 2**30).long()
-    )
-
-
-def _gaussian_focal_loss(logits: Tensor, heatmaps: Tensor) -> Tensor:
-    scores = logits.sigmoid().clamp(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
-    right = torch.where(heatmaps == 1, scores, 1 - scores)
-    return -right.log() * (1 - right).square() * torch.where(heatmaps == 1, 1, (1 - heatmaps) ** 4)
-
-
-def _quality_focal_loss(logits: Tensor, targets: Tensor, heatmaps: Tensor) -> Tensor:
-    """Li et al., 2020. A target of -1 is background, which counts for less near an object."""
-    weights, targets = torch.where(targets < 0, (1 - heatmaps) ** 4, 1), targets.clamp(min=0)
-    return (F.softplus(logits) - logits * targets) * (logits.sigmoid() - targets).square() * weights

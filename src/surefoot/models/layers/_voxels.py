@@ -47,12 +47,11 @@ def voxel_grid(source: str, point_range: Sequence[float], size: Any) -> Grid:
 
 
 class SparseConvNorm(nn.Module):
-    """With a ReLU. `options` are the convolution's."""
+    """With a ReLU."""
 
-    def __init__(self, inputs: int, outputs: int, momentum: float, **options: Any) -> None:
+    def __init__(self, conv: SparseConv3d, norm: BatchNormAct) -> None:
         super().__init__()
-        self.conv = SparseConv3d(inputs, outputs, **options)
-        self.norm = BatchNormAct(outputs, NORM_EPSILON, momentum)
+        self.conv, self.norm = conv, norm
 
     def forward(self, voxels: SparseTensor, shortcut: Tensor | None = None) -> SparseTensor:
         # A norm that has been folded into its convolution has a `forward` of its own.
@@ -63,10 +62,16 @@ class SparseConvNorm(nn.Module):
         return voxels.with_features(norm_act(self.norm, voxels.features, "relu", shortcut, voxels._real))
 
 
+def _layer(inputs: int, outputs: int, momentum: float, **options: Any) -> SparseConvNorm:
+    return SparseConvNorm(
+        SparseConv3d(inputs, outputs, **options), BatchNormAct(outputs, NORM_EPSILON, momentum)
+    )
+
+
 class _Residual(nn.Module):
     def __init__(self, inputs: int, outputs: int, momentum: float) -> None:
         super().__init__()
-        self.first, self.second = (SparseConvNorm(inputs, outputs, momentum) for _ in range(2))
+        self.first, self.second = (_layer(inputs, outputs, momentum) for _ in range(2))
 
     def forward(self, voxels: SparseTensor) -> SparseTensor:
         return self.second(self.first(voxels), voxels.features)
@@ -99,15 +104,15 @@ class VoxelEncoder(nn.Module):
         self.out_channels = 8 * width * (layers // GRID_MULTIPLE)
         self.low, self.cell_size = Exact(grid.low), Exact(grid.size)
 
-        block, widths = _Residual if residual else SparseConvNorm, [1, 2, 4, 8 if residual else 4]
-        self.stem, blocks = SparseConvNorm(point_width, width, momentum), []
+        block, widths = _Residual if residual else _layer, [1, 2, 4, 8 if residual else 4]
+        self.stem, blocks = _layer(point_width, width, momentum), []
         for stage, channels in enumerate(width * each for each in widths):
             if stage:
                 strided = {"stride": 2, "padding": (int(stage < 3), 1, 1), "regular": True}
-                blocks.append(SparseConvNorm(width * widths[stage - 1], channels, momentum, **strided))
+                blocks.append(_layer(width * widths[stage - 1], channels, momentum, **strided))
             blocks += [block(channels, channels, momentum) for _ in range(2 if stage or residual else 1)]
         upright = {"kernel_size": (3, 1, 1), "stride": (2, 1, 1), "padding": 0, "regular": True}
-        self.blocks = nn.Sequential(*blocks, SparseConvNorm(channels, 8 * width, momentum, **upright))
+        self.blocks = nn.Sequential(*blocks, _layer(channels, 8 * width, momentum, **upright))
 
     def forward(self, points: Tensor) -> Tensor:
         """From `(B, P, point_width)` padded with NaN, to a channels-last `(B, out_channels, *size)` map."""
