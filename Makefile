@@ -13,6 +13,8 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(MAKE) --no-print-directory --jobs=2 lint pytest
 
+# By default glibc hands large blocks back at once, and faulting them in again takes a tenth of the time.
+pytest: export GLIBC_TUNABLES := glibc.malloc.mmap_threshold=268435456:glibc.malloc.trim_threshold=1073741824:glibc.malloc.hugetlb=1
 pytest: .venv/.installed-dev
 	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=4 --dist=loadgroup
 
