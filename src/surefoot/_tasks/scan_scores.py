@@ -41,7 +41,7 @@ def _suits_nuscenes(task: Any, frames: Sequence[Frame], root: Path | None) -> bo
 
 def _suits_kitti(task: Any, frames: Sequence[Frame], root: Path | None) -> bool:
     is_asked, warn = task.settings.metric == "kitti", task.terminal.warn
-    if not (labels := [frame.scored_objects for frame in frames if frame.objects is not None]):
+    if not (labels := [own for frame in frames if (own := frame.scored_objects) is not None]):
         if is_asked:
             hint = "Its difficulties need KITTI's labels and calibration. Use metric=iou."
             raise InputError("cannot be scored with metric=kitti", source=root, hint=hint)

@@ -132,17 +132,15 @@ def _splits(folder: Path, findings: Findings) -> dict[str, list[KeyFrame]]:
     # The benchmark does not score an object that no sensor saw.
     labels = np.where(tables.points.any(1), numbers[tables.categories], OTHER)
     context = digest_of(tables.times, tables.poses, tables.previous, tables.boxes, download.has_sweeps)
-    shared = {"label_file": folder / "sample_annotation.json", "context": context}
+    label_file = folder / "sample_annotation.json"
     rest = "test" if folder.name == _TEST else "train"
     splits: dict[str, list[KeyFrame]] = {rest: [], "val": []}
     for row, (scene, scan) in enumerate(zip(scenes, scans, strict=True)):
         if scene in downloaded:
             own, source = slice(starts[row], starts[row + 1]), root / files[scan]
-            name, objects = (
-                source.name.removesuffix(".pcd.bin"),
-                {"boxes": tables.boxes[own], "labels": labels[own]},
-            )
-            frame = KeyFrame(name, source, **objects, **shared, download=download, row=row)
+            frame = KeyFrame(source.name.removesuffix(".pcd.bin"), source, download=download, row=row)
+            frame.boxes, frame.labels = tables.boxes[own], labels[own]
+            frame.label_file, frame.context = label_file, context
             splits["val" if scene in val else rest].append(frame)
     return splits
 

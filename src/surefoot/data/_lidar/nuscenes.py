@@ -159,8 +159,8 @@ class KeyFrame(Frame):
                 values[:3] = [a * x + b * y + c * z + d for a, b, c, d in matrix]
             parts.append(values)
         lags = ((tables.times[own] - tables.times[[own, *sweeps]]) / 1e6).astype(np.float32)
-        values = [*np.concatenate(parts, axis=1), lags.repeat([part.shape[1] for part in parts])]
-        cloud = Columns.of_fields(zip((*AXES, INTENSITY, "ring", TIME_LAG), values, strict=True), self.source)
+        fields = [*np.concatenate(parts, axis=1), lags.repeat([part.shape[1] for part in parts])]
+        cloud = Columns.of_fields(zip((*AXES, INTENSITY, "ring", TIME_LAG), fields, strict=True), self.source)
         if self.reading.sweeps > 1 and not self.download.has_sweeps:
             cloud.assumed = "is used alone, since there is no sweeps/LIDAR_TOP folder"
             cloud.hint = "Published detectors take ten scans. Download the sweeps, or set sweeps=1."
