@@ -40,6 +40,13 @@ def compiled_point_operators(source: Path | None, build: Path = DEFAULT_BUILD) -
     return load_library("mmcv_points", source, build / "points", write_binding, _POINT_FAMILIES[:1])
 
 
+def compiled_attention(source: Path | None, build: Path = DEFAULT_BUILD) -> ModuleType:
+    def write_binding(native: Path) -> dict[str, str]:
+        return _bind(native, ["ms_deform_attn.cpp"])
+
+    return load_library("mmcv_attention", source, build / "attention", write_binding, ["ms_deform_attn"])
+
+
 def _write_binding(native: Path) -> dict[str, str]:
     return _bind(native, [*(f"{family}.cpp" for family in _FAMILIES), *_CPU_FILES])
 
