@@ -1,14 +1,19 @@
 """The rules that hold for every stand-in, on a package made up for the purpose."""
 
+import copy
 import sys
+from argparse import Namespace
 from importlib import import_module
 
 import pytest
+import torch
+import torchvision
 
-from surefoot import InputError, compat
+from surefoot import InputError, compat, ops
 from surefoot.compat._installing import PACKAGES
 from surefoot.compat._stand_ins import Package
 from tests.guard.scripts import write
+from tests.ops.specs.deform_attn import attention
 
 HOME = "_spconv.release"
 TOY = Package("toy", {"toy": HOME, "toy.part": HOME}, remedy="build toy", hidden_from=("toy_prober",))
@@ -97,3 +102,21 @@ def test_each_home_has_what_it_offers(name):
     for home in set(PACKAGES[name].homes.values()) - {"_detectron2.coco"}:  # That one imports detectron2.
         module = import_module(f"surefoot.compat.{home}")
         assert all(hasattr(module, each) for each in module.__all__)
+
+
+def test_detrs_reading_of_torchvisions_version(site, lend, monkeypatch):
+    monkeypatch.setattr(torchvision, "__version__", "0.29.1")
+    monkeypatch.setattr(torch.serialization, "add_safe_globals", (allowed := []).extend)
+    write(site / "toy_util.py", "import torchvision\nis_old = float(torchvision.__version__[:3]) < 0.7")
+    lend(Package("toy", allowances={"toy_util": PACKAGES["DETR"].allowances["util.misc"]}))
+    assert not import_module("toy_util").is_old and allowed == [Namespace]
+    assert torchvision.__version__ == "0.29.1" and type(copy.copy(torchvision.__version__)) is str
+
+
+def test_the_deformable_extension_returns_its_gradients(lend, device):
+    lend("MultiScaleDeformableAttention")
+    extension, call = import_module("MultiScaleDeformableAttention"), attention().to(device)
+    expected, given = ops.ms_deform_attn(*call.args), [each.detach() for each in call.args]
+    output = extension.ms_deform_attn_forward(*given, 64)
+    found = [output, *extension.ms_deform_attn_backward(*given, output, 64)]
+    torch.testing.assert_close(found, [expected, *torch.autograd.grad(expected, call.differentiable, output)])
