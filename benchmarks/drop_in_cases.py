@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.voxels import GRID
+from surefoot.ops import box_corners
 
 
 class Case(NamedTuple):
@@ -32,7 +33,7 @@ def with_gradients(function: Callable[..., Any], *inputs: Tensor) -> Callable[[]
 
 def cases(ops: ModuleType) -> Iterator[Case]:
     """Tensors are made on the default device."""
-    for family in (_boxes, _points, _layers):
+    for family in (_polygons, _rare_layers, _boxes, _points, _layers):
         torch.manual_seed(0)
         yield from family(ops)
 
@@ -141,3 +142,56 @@ def _layers(ops: ModuleType) -> Iterator[Case]:
 
     inputs = torch.randn(2, keys, 8, 32), torch.rand(2, keys, 8, 4, 4, 2), torch.rand(2, keys, 8, 4, 4) / 8
     yield Case("deformable attention", with_gradients(attend, *inputs), 1e-4, kink)
+
+
+def _polygons(ops: ModuleType) -> Iterator[Case]:
+    """RepPoints on a 1024 x 1024 image with 100 objects."""
+    boxes = _uniform(2000, (0, 0, 16, 16, -3), (1024, 1024, 128, 128, 3))
+    quads = (box_corners(boxes) + torch.rand(2000, 4, 2)).flatten(1)
+    places = torch.rand(21824, 2) * 1024
+    sets = (places[:, None] + torch.randn(21824, 9, 2) * 16).flatten(1)
+    near = (boxes[:, None, :2] + torch.randn(2000, 9, 2) * 24).flatten(1)
+    scores = torch.randperm(2000) / 2000 + 0.01
+    misjudged = "mmcv misjudges sides that nearly coincide"
+    yield Case("box_iou_quadri", partial(ops.box_iou_quadri, quads[:500], quads[500:]), 1e-5, misjudged)
+    yield Case("nms_quadri", partial(_kept, ops.nms_quadri, quads, scores, 0.3), 1e-3, "rounding")
+    yield Case("convex_iou", partial(ops.convex_iou, sets, quads[:100]))
+    yield Case("convex_giou", partial(ops.convex_giou, near, quads))
+    yield Case("min_area_polygons", partial(ops.min_area_polygons, sets), 0.03, "rectangles of equal area")
+    yield Case("points_in_polygons", partial(ops.points_in_polygons, places, quads[:90]))
+
+    def chamfer(*outlines: Tensor) -> Tensor:
+        return torch.cat(ops.chamfer_distance(*outlines)[:2])
+
+    yield Case("chamfer_distance", with_gradients(chamfer, *torch.rand(2, 2000, 40, 2)))
+
+
+def _rare_layers(ops: ModuleType) -> Iterator[Case]:
+    """At the sizes of their configs' largest level."""
+    for kind in ("collect", "distribute"):
+        masked = with_gradients(ops.PSAMask(kind, 97), torch.randn(2, 97**2, 32, 64))
+        yield Case(f"PSA mask, {kind}", masked)
+    maps, weight = torch.randn(2, 256, 100, 168), torch.randn(80, 256, 3, 3) / 48
+    mask, bias = (torch.rand(1, 100, 168) > 0.9).float(), torch.randn(80)
+    yield Case("masked_conv2d", partial(ops.masked_conv2d, maps[:1], mask, weight, bias, 1))
+    taps = torch.rand(2, 25, 200, 336) / 12
+    yield Case("carafe", with_gradients(lambda *given: ops.carafe(*given, 5, 1, 2), maps, taps))
+
+    rois = _uniform(512, (0, 0, 0, 16, 16, -3), (2, 672, 400, 112, 112, 3))
+    rois[:, 0].floor_().clamp_(max=1)
+    upright = torch.cat([rois[:, :3], rois[:, 1:3] + rois[:, 3:5]], 1)
+    pool = with_gradients(
+        lambda x, offset: ops.deform_roi_pool(x, upright, offset, 7, 0.25), maps, torch.randn(512, 2, 7, 7)
+    )
+    edge = "a sample on a cell's very edge"
+    yield Case("deform_roi_pool", pool, 1e-3, edge)
+    for clockwise in (True, False):
+        turned = partial(lambda way, x: ops.riroi_align_rotated(x, rois, 7, 0.25, 2, 8, way), clockwise)
+        yield Case(f"riroi_align_rotated, {clockwise=}", with_gradients(turned, maps), 1e-3, edge)
+    best = _uniform(2 * 100 * 168, (0, 0, 16, 16, -3), (800, 1344, 128, 128, 3)).view(2, 100, 168, 5)
+    for points in (1, 5):
+        aligned = partial(lambda count, x: ops.rotated_feature_align(x, best, 1 / 8, count), points)
+        yield Case(f"rotated_feature_align, {points=}", with_gradients(aligned, maps), 1e-4, edge)
+    indices = torch.rand(8, 9).argsort().T.reshape(1, 3, 3, 8).int().contiguous() + 1
+    filters = with_gradients(lambda x: ops.active_rotated_filter(x, indices), torch.randn(32, 256, 1, 3, 3))
+    yield Case("active_rotated_filter", filters)

@@ -4,7 +4,7 @@ Its dispatchers, argument names and kernels are its own. Only the lists of what 
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -13,8 +13,13 @@ from benchmarks.peers.mmcv import CUDA_FAMILIES, DEFAULT_BUILD, including, load_
 _FAMILIES = (
     *CUDA_FAMILIES,
     *("bbox_overlaps", "deform_conv", "diff_iou_rotated", "iou3d", "modulated_deform_conv"),
-    *("ms_deform_attn", "roi_align", "scatter_points", "sync_bn"),
+    *("ms_deform_attn", "roi_align", "sync_bn", "scatter_points", "psamask", "masked_conv2d"),
+    *("deform_roi_pool", "rotated_feature_align", "active_rotated_filter", "riroi_align_rotated"),
+    *("chamfer_distance", "box_iou_quadri", "nms_quadri", "convex_iou", "min_area_polygons"),
+    *("points_in_polygons", "carafe_naive", "carafe"),
 )
+# Names that several kernel files define.
+_CLASHING = "divideUP threadsPerBlock BLOCK_DIM_X BLOCK_DIM_Y Loc2Index EPS cross dis swap1 Jarvis".split()
 _POINT_FAMILIES = (
     *("furthest_point_sample", "knn", "ball_query", "three_nn", "three_interpolate"),
     *("gather_points", "group_points", "assign_score_withk"),
@@ -24,7 +29,7 @@ _CPU_FILES = ("cpu/nms.cpp", "cpu/nms_rotated.cpp", "cpu/points_in_boxes.cpp")
 
 
 def compiled_operators(source: Path | None, build: Path = DEFAULT_BUILD) -> dict[str, Callable]:
-    module = load_library("mmcv_operators", source, build / "operators", _write_binding, _FAMILIES)
+    module = load_library("mmcv_operators", source, build / "operators", _write_binding, _FAMILIES[:1])
     return {name: function for name, function in vars(module).items() if not name.startswith("_")}
 
 
@@ -48,7 +53,22 @@ def compiled_attention(source: Path | None, build: Path = DEFAULT_BUILD) -> Modu
 
 
 def _write_binding(native: Path) -> dict[str, str]:
-    return _bind(native, [*(f"{family}.cpp" for family in _FAMILIES), *_CPU_FILES])
+    """Kernels share a few files, since compiling torch's headers takes most of the time."""
+    parts = _FAMILIES[1:12], _FAMILIES[12:]
+    return _bind(native, [*(f"{family}.cpp" for family in _FAMILIES), *_CPU_FILES]) | {
+        f"kernels{index}.cu": _joined(native, part) for index, part in enumerate(parts)
+    }
+
+
+def _joined(native: Path, families: Sequence[str]) -> str:
+    text = '#include <torch/types.h>\n#include "pytorch_cuda_helper.hpp"\n#include "box_iou_rotated_utils.hpp"\n'
+    text += '#include <torch/serialize/tensor.h>\n#include <ATen/cuda/DeviceUtils.cuh>\n'
+    for family in families:
+        file = next(native.glob(f"pytorch/cuda/{family}_cuda.cu"), native / f"pytorch/cuda/{family}.cu")
+        names = [*_CLASHING, "Point"]
+        text += "".join(f"#define {name} {name}_{family}\n" for name in names) + f'#include "{file}"\n'
+        text += "".join(f"#undef {name}\n" for name in [*names, "MAXN"])
+    return text
 
 
 def _bind(native: Path, files: list[str]) -> dict[str, str]:

@@ -43,6 +43,11 @@ from surefoot.compat._mmcv.roi_align import (
     roi_align_rotated_backward,
     roi_align_rotated_forward,
 )
+from surefoot.compat._mmcv.carafe import carafe_backward, carafe_forward, carafe_naive_backward, carafe_naive_forward
+from surefoot.compat._mmcv.polygons import box_iou_quadri, chamfer_distance_backward, chamfer_distance_forward, convex_giou, convex_iou, min_area_polygons, nms_quadri, points_in_polygons_forward
+from surefoot.compat._mmcv.rearranging import active_rotated_filter_backward, active_rotated_filter_forward, masked_col2im_forward, masked_im2col_forward, psamask_backward, psamask_forward
+from surefoot.compat._mmcv.roi_align import riroi_align_rotated_backward, riroi_align_rotated_forward
+from surefoot.compat._mmcv.sampling import deform_roi_pool_backward, deform_roi_pool_forward, rotated_feature_align_backward, rotated_feature_align_forward
 from surefoot.compat._mmcv.scatter import dynamic_point_to_voxel_backward, dynamic_point_to_voxel_forward
 from surefoot.compat._mmcv.soft_nms import nms_match, softnms
 from surefoot.compat._mmcv.sparse import (
@@ -77,14 +82,27 @@ __getattr__ = absent_operators("mmcv._ext")
 
 __all__ = [
     "__getattr__",
+    "active_rotated_filter_backward",
+    "active_rotated_filter_forward",
     "assign_score_withk_backward",
     "assign_score_withk_forward",
     "ball_query_forward",
     "bbox_overlaps",
+    "box_iou_quadri",
     "box_iou_rotated",
+    "carafe_backward",
+    "carafe_forward",
+    "carafe_naive_backward",
+    "carafe_naive_forward",
+    "chamfer_distance_backward",
+    "chamfer_distance_forward",
+    "convex_giou",
+    "convex_iou",
     "deform_conv_backward_input",
     "deform_conv_backward_parameters",
     "deform_conv_forward",
+    "deform_roi_pool_backward",
+    "deform_roi_pool_forward",
     "diff_iou_rotated_sort_vertices_forward",
     "dynamic_point_to_voxel_backward",
     "dynamic_point_to_voxel_forward",
@@ -109,20 +127,31 @@ __all__ = [
     "iou3d_nms3d_forward",
     "iou3d_nms3d_normal_forward",
     "knn_forward",
+    "masked_col2im_forward",
+    "masked_im2col_forward",
+    "min_area_polygons",
     "modulated_deform_conv_backward",
     "modulated_deform_conv_forward",
     "ms_deform_attn_backward",
     "ms_deform_attn_forward",
     "nms",
     "nms_match",
+    "nms_quadri",
     "nms_rotated",
     "points_in_boxes_all_forward",
     "points_in_boxes_cpu_forward",
     "points_in_boxes_part_forward",
+    "points_in_polygons_forward",
+    "psamask_backward",
+    "psamask_forward",
+    "riroi_align_rotated_backward",
+    "riroi_align_rotated_forward",
     "roi_align_backward",
     "roi_align_forward",
     "roi_align_rotated_backward",
     "roi_align_rotated_forward",
+    "rotated_feature_align_backward",
+    "rotated_feature_align_forward",
     "sigmoid_focal_loss_backward",
     "sigmoid_focal_loss_forward",
     "softmax_focal_loss_backward",

@@ -1,10 +1,12 @@
 """RoIAlign of upright boxes, on torchvision's kernels, and of rotated ones."""
 
+import math
+
 import torch
 import torchvision  # noqa: F401 (It declares torch.ops.torchvision.)
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
 from surefoot._runtime.internals import torchvision_backward
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.compat._mmcv import roi_maximum
@@ -20,7 +22,7 @@ def roi_align_forward(
     input: Tensor, rois: Tensor, output: Tensor, argmax_y: Tensor, argmax_x: Tensor, aligned_height: int,
     aligned_width: int, spatial_scale: float, sampling_ratio: int, pool_mode: int, aligned: bool,
 ) -> None:  # fmt: skip
-    _check(input, rois)
+    check_rois("roi_align", input, rois)
     if output.numel() == 0:
         return
     maps, rois = (tensor.detach().to(arithmetic_dtype(input)) for tensor in (input, rois))
@@ -70,11 +72,40 @@ def roi_align_rotated_backward(
     )
 
 
-def _check(maps: Tensor, rois: Tensor) -> None:
+def riroi_align_rotated_forward(
+    features: Tensor, rois: Tensor, output: Tensor, pooled_height: int, pooled_width: int,
+    spatial_scale: float, num_samples: int, num_orientations: int, clockwise: bool,
+) -> None:  # fmt: skip
+    """Rotated RoIAlign, after which each group of orientation channels turns with its RoI."""
+    if features.shape[1] % num_orientations:
+        found, allowed = f"{features.shape[1]} channels deep", f"a multiple of {num_orientations} deep"
+        raise bad_argument("riroi_align_rotated", "features", found, allowed)
+    roi_align_rotated.pool(features, rois, output, spatial_scale, num_samples, False, 1 if clockwise else -1)
+    output.copy_(_turned(output, rois, num_orientations, 1))
+
+
+def riroi_align_rotated_backward(
+    top_grad: Tensor, rois: Tensor, bottom_grad: Tensor, pooled_height: int, pooled_width: int,
+    spatial_scale: float, num_samples: int, num_orientations: int, clockwise: bool,
+) -> None:  # fmt: skip
+    incoming, turn = _turned(top_grad.detach(), rois, num_orientations, -1), 1 if clockwise else -1
+    roi_align_rotated.pool_backward(incoming, rois, bottom_grad, spatial_scale, num_samples, False, turn)
+
+
+def _turned(pooled: Tensor, rois: Tensor, orientations: int, sign: int) -> Tensor:
+    """A `sign` of -1 gives the transpose."""
+    groups = pooled.unflatten(1, (-1, orientations)).to(arithmetic_dtype(pooled))
+    steps = (rois.detach()[:, 5].double() * (orientations / math.tau)).view(-1, 1, 1, 1, 1)
+    first = torch.arange(orientations, device=rois.device)[:, None, None] - sign * steps.floor().long()
+    near, far = (groups.gather(2, (each % orientations).expand_as(groups)) for each in (first, first + sign))
+    return near.lerp_(far, (steps - steps.floor()).to(groups.dtype)).flatten(1, 2)
+
+
+def check_rois(op: str, maps: Tensor, rois: Tensor) -> None:
     """torchvision trusts the batch index, and would take for ever over an infinite box."""
-    check_tensor("roi_align", "input", maps, ("N", "C", "H", "W"), FLOATS)
-    check_tensor("roi_align", "rois", rois, ("K", 5), FLOATS)
-    check_devices("roi_align", input=maps, rois=rois)
+    check_tensor(op, "input", maps, ("N", "C", "H", "W"), FLOATS)
+    check_tensor(op, "rois", rois, ("K", 5), FLOATS)
+    check_devices(op, input=maps, rois=rois)
     good = rois.isfinite()
     good[:, 0] &= (rois[:, 0] >= 0) & (rois[:, 0] < len(maps))
     if good.all():
@@ -82,10 +113,10 @@ def _check(maps: Tensor, rois: Tensor) -> None:
     row, column = (~good).nonzero()[0].tolist()
     value, allowed = rois[row, column].item(), f"in 0..{len(maps) - 1}"
     if column:
-        raise bad_box_error("roi_align", "rois", row, column, _COLUMNS, value)
+        raise bad_box_error(op, "rois", row, column, _COLUMNS, value)
     raise InputError(
         f"rois[{row}, 0] is {value:g}, but the batch index of row {row} must be {allowed}",
-        source="roi_align",
+        source=op,
         argument="rois",
         value=value,
         position=(row, 0),
