@@ -21,7 +21,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.drop_in_cases import Case, cases
-from benchmarks.measure import Table, measure
+from benchmarks.measure import Table, alone, measure
 from benchmarks.peers import mmdetection3d
 from benchmarks.peers.mmcv import DEFAULT_BUILD
 from benchmarks.peers.mmcv_compiled import compiled_operators
@@ -53,15 +53,21 @@ def share_that_differs(found: Any, expected: Any) -> float:
     return max(shares)
 
 
-def compare(case: Case, compiled: Kernels, table: Table) -> None:
-    results, times = [], []
+def disagreement(case: Case, compiled: Kernels) -> float:
+    results = []
     for kernels in (OURS, compiled):
         use(kernels)
         results.append(case.work())
-        times.append(measure(case.work, warm_up=1, seconds=0.05).milliseconds)
-    share = share_that_differs(*results)
+    return share_that_differs(*results)
+
+
+def compare(case: Case, share: float, compiled: Kernels, table: Table) -> None:
+    times = []
+    for kernels in (OURS, compiled):
+        use(kernels)
+        times.append(measure(case.work, warm_up=2, seconds=0.03).milliseconds)
     allowed = f"{case.stray:g}: {case.why}" if case.stray else "0"
-    cells = (f"{value:.2f}" for value in (times[1], times[0], times[1] / times[0]))
+    cells = (f"{value:.3g}" for value in (times[1], times[0], times[1] / times[0]))
     table.add(case.name, *cells, f"{share:.2g}", allowed, met=share <= case.stray)
 
 
@@ -104,19 +110,22 @@ def main() -> None:
 
     table = Table("Work", "mmcv, ms", "Ours, ms", "Times faster", "Share of values that differ", "Target")
 
-    def attempt(name: str, comparison: Callable[..., None], subject: Any) -> None:
+    def attempt(name: str, work: Callable[..., Any], *given: Any) -> Any:
         try:
-            comparison(subject, compiled, table)
+            return work(*given)
         except Exception:
             traceback.print_exc()
             table.add(name, *[""] * 4, "Failed", met=False)
 
+    shares = [attempt(case.name, disagreement, case, compiled) for case in every_case]
+    with alone():
+        for case, share in zip(every_case, shares, strict=True):
+            if share is not None:
+                compare(case, share, compiled, table)
     with tempfile.TemporaryDirectory() as folder:
         if arguments.kitti is None:
             generate_streets(Path(folder), train=6, val=1)
-        attempt("PointPillars", compare_pillars, arguments.kitti or Path(folder))
-    for case in every_case:
-        attempt(case.name, compare, case)
+        attempt("PointPillars", compare_pillars, arguments.kitti or Path(folder), compiled, table)
     table.finish()
 
 

@@ -109,6 +109,15 @@ def _layers(ops: ModuleType) -> Iterator[Case]:
         edge,
     )
 
+    large, many = torch.randn(2, 256, 200, 336), rois.repeat(4, 1) * rois.new_tensor([1, 4, 3, 1, 1, 1])
+    many[:, 1:3] += torch.randn(1024, 2) * 20
+    corners = torch.cat([many[:, :3], many[:, 1:3] + many[:, 3:5]], 1)
+    for name, boxes, ratio in (("roi_align", corners, 0), ("roi_align_rotated", many, 2)):
+        pool = partial(
+            lambda align, *given: align(given[-1], *given[:-1]), getattr(ops, name), boxes, 7, 0.25, ratio
+        )
+        yield Case(f"{name}, at a detector's size", with_gradients(pool, large), 1e-3, edge)
+
     logits, labels = torch.randn(100_000, 80) * 2, torch.randint(80, (100_000,))
     for name in ("sigmoid_focal_loss", "softmax_focal_loss"):
         loss = getattr(ops, name)

@@ -19,7 +19,7 @@ _FAMILIES = (
     *("points_in_polygons", "carafe_naive", "carafe"),
 )
 # Names that several kernel files define.
-_CLASHING = "divideUP threadsPerBlock BLOCK_DIM_X BLOCK_DIM_Y Loc2Index EPS cross dis swap1 Jarvis".split()
+_CLASHING = "divideUP threadsPerBlock BLOCK_DIM_X BLOCK_DIM_Y Loc2Index EPS cross dis swap1 Jarvis Point"
 _POINT_FAMILIES = (
     *("furthest_point_sample", "knn", "ball_query", "three_nn", "three_interpolate"),
     *("gather_points", "group_points", "assign_score_withk"),
@@ -61,11 +61,13 @@ def _write_binding(native: Path) -> dict[str, str]:
 
 
 def _joined(native: Path, families: Sequence[str]) -> str:
-    text = '#include <torch/types.h>\n#include "pytorch_cuda_helper.hpp"\n#include "box_iou_rotated_utils.hpp"\n'
-    text += '#include <torch/serialize/tensor.h>\n#include <ATen/cuda/DeviceUtils.cuh>\n'
+    text = (
+        '#include <torch/types.h>\n#include "pytorch_cuda_helper.hpp"\n#include "box_iou_rotated_utils.hpp"\n'
+    )
+    text += "#include <torch/serialize/tensor.h>\n#include <ATen/cuda/DeviceUtils.cuh>\n"
     for family in families:
         file = next(native.glob(f"pytorch/cuda/{family}_cuda.cu"), native / f"pytorch/cuda/{family}.cu")
-        names = [*_CLASHING, "Point"]
+        names = _CLASHING.split()
         text += "".join(f"#define {name} {name}_{family}\n" for name in names) + f'#include "{file}"\n'
         text += "".join(f"#undef {name}\n" for name in [*names, "MAXN"])
     return text

@@ -11,6 +11,7 @@ import surefoot
 from tests.compat.test_point_packages import check_kernels_of_stand_ins
 from tests.guard.test_deferred_kernel import SAMPLES, compare_with_the_cpu
 from tests.ops import test_deform_attn as attention
+from tests.ops import test_direct as direct
 from tests.ops import test_fused_detection as fused
 from tests.ops import test_mosaic as mosaic
 from tests.ops import test_point_operators as points
@@ -53,6 +54,7 @@ def launch_every_kernel(target):
         points.check_large_clouds_kernels("cpu", size=9)
         check_kernels_of_stand_ins("cpu")
         attention.check_sorted_backward("cpu")
+        direct.check_kernels("cpu")
         mosaic.check_kernel("cpu", crops=1)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("surefoot.ops._boxes.gpu_iou._MOST_SMALL_TILES", 0)

@@ -27,7 +27,7 @@ def neighbours(places: Tensor, size: int) -> Axis:
 
 
 class Sums:
-    """Sum `i` adds the samples from `starts[i]` up to the next start. No sample's channels are ever stored."""
+    """Sum `i` adds the samples from `starts[i]` up to the next start. The samples are never stored."""
 
     def __init__(self, shape: Sequence[int], images: Tensor, y: Axis, x: Axis, starts: Tensor) -> None:
         self._shape, (_, _, height, width) = shape, shape

@@ -20,7 +20,9 @@ def reassemble(features: Tensor, weights: Tensor, size: int) -> Tensor:
     return result.view(images, channels, *weights.shape[2:])
 
 
-def reassemble_backward(incoming: Tensor, features: Tensor, weights: Tensor, size: int) -> tuple[Tensor, Tensor]:
+def reassemble_backward(
+    incoming: Tensor, features: Tensor, weights: Tensor, size: int
+) -> tuple[Tensor, Tensor]:
     (height, width), reach = features.shape[2:], size // 2
     padded, taps = _laid_out(features, weights, size)
     incoming = incoming.reshape(*padded.shape[:3], *taps.shape[5:])

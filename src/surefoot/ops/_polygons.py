@@ -112,7 +112,9 @@ def least_rectangles(points: Tensor) -> Tensor:
     best = ((high - low).prod(-1) * (1 + 1e-9 * bearings)).argmin(1)
     rows = torch.arange(len(points), device=points.device)
     (left, top), (right, bottom) = low[rows, best].T, high[rows, best].T
-    return torch.stack([right, top, left, top, left, bottom, right, bottom], 1).view(-1, 4, 2) @ axes[rows, best]
+    return (
+        torch.stack([right, top, left, top, left, bottom, right, bottom], 1).view(-1, 4, 2) @ axes[rows, best]
+    )
 
 
 def _packed(points: Tensor, wanted: Tensor, most: int) -> Tensor:
@@ -195,8 +197,12 @@ def _left_of(polygons: Tensor, start: Tensor, end: Tensor) -> Tensor:
     signs = _signs(aside)
     crosses = signs != signs.roll(-1, -1)
     fraction = aside / (aside - aside.roll(-1, -1)).masked_fill(~crosses, 1)
-    points = torch.stack([polygons, polygons.lerp(polygons.roll(-1, -2), fraction[..., None])], -2).flatten(-3, -2)
+    points = torch.stack([polygons, polygons.lerp(polygons.roll(-1, -2), fraction[..., None])], -2).flatten(
+        -3, -2
+    )
     wanted = torch.stack([signs > 0, crosses], -1).flatten(-2)
-    x, y = ((each[..., None] - each[..., None, :]).abs_() <= _ON_THE_LINE for each in points.detach().unbind(-1))
+    x, y = (
+        (each[..., None] - each[..., None, :]).abs_() <= _ON_THE_LINE for each in points.detach().unbind(-1)
+    )
     wanted &= ~(x & y & wanted[..., None, :]).tril_(-1).any(-1)
     return _packed(points, wanted, polygons.shape[-2] + 1)

@@ -41,6 +41,6 @@ def roi_align_rotated_backward(
     grad: Tensor, rois: Tensor, spatial_scale: float, pooled_height: int, pooled_width: int,
     batch_size: int, channels: int, height: int, width: int, sampling_ratio: int,
 ) -> Tensor:  # fmt: skip
-    gradient = grad.new_empty(batch_size, channels, height, width)
+    gradient = grad.new_zeros(batch_size, channels, height, width)
     roi_align_rotated.pool_backward(grad, rois, gradient, spatial_scale, sampling_ratio, True, _DEGREE)
     return gradient

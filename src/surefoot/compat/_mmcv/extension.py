@@ -1,6 +1,12 @@
 """The names in `mmcv._ext`."""
 
 from surefoot.compat._mmcv.attention import ms_deform_attn_backward, ms_deform_attn_forward
+from surefoot.compat._mmcv.carafe import (
+    carafe_backward,
+    carafe_forward,
+    carafe_naive_backward,
+    carafe_naive_forward,
+)
 from surefoot.compat._mmcv.focal_loss import (
     sigmoid_focal_loss_backward,
     sigmoid_focal_loss_forward,
@@ -37,17 +43,38 @@ from surefoot.compat._mmcv.points import (
     points_in_boxes_cpu_forward,
     points_in_boxes_part_forward,
 )
+from surefoot.compat._mmcv.polygons import (
+    box_iou_quadri,
+    chamfer_distance_backward,
+    chamfer_distance_forward,
+    convex_giou,
+    convex_iou,
+    min_area_polygons,
+    nms_quadri,
+    points_in_polygons_forward,
+)
+from surefoot.compat._mmcv.rearranging import (
+    active_rotated_filter_backward,
+    active_rotated_filter_forward,
+    masked_col2im_forward,
+    masked_im2col_forward,
+    psamask_backward,
+    psamask_forward,
+)
 from surefoot.compat._mmcv.roi_align import (
+    riroi_align_rotated_backward,
+    riroi_align_rotated_forward,
     roi_align_backward,
     roi_align_forward,
     roi_align_rotated_backward,
     roi_align_rotated_forward,
 )
-from surefoot.compat._mmcv.carafe import carafe_backward, carafe_forward, carafe_naive_backward, carafe_naive_forward
-from surefoot.compat._mmcv.polygons import box_iou_quadri, chamfer_distance_backward, chamfer_distance_forward, convex_giou, convex_iou, min_area_polygons, nms_quadri, points_in_polygons_forward
-from surefoot.compat._mmcv.rearranging import active_rotated_filter_backward, active_rotated_filter_forward, masked_col2im_forward, masked_im2col_forward, psamask_backward, psamask_forward
-from surefoot.compat._mmcv.roi_align import riroi_align_rotated_backward, riroi_align_rotated_forward
-from surefoot.compat._mmcv.sampling import deform_roi_pool_backward, deform_roi_pool_forward, rotated_feature_align_backward, rotated_feature_align_forward
+from surefoot.compat._mmcv.sampling import (
+    deform_roi_pool_backward,
+    deform_roi_pool_forward,
+    rotated_feature_align_backward,
+    rotated_feature_align_forward,
+)
 from surefoot.compat._mmcv.scatter import dynamic_point_to_voxel_backward, dynamic_point_to_voxel_forward
 from surefoot.compat._mmcv.soft_nms import nms_match, softnms
 from surefoot.compat._mmcv.sparse import (

@@ -8,9 +8,8 @@ from torch import Tensor
 from surefoot import ops
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
 from surefoot._runtime.declare import kernels
-from surefoot._runtime.layout import arithmetic_dtype
-from surefoot.compat._shared.boxes import rotated
-from surefoot.ops import _boxes
+from surefoot.compat._shared.boxes import overlap_from_above, rotated
+from surefoot.ops import _boxes, _direct
 from surefoot.ops._boxes.checks import result_dtype, run_on_boxes
 
 _MOST_CORNERS = 8  # Of the region that two rectangles share. The boxes' own corners also number 8.
@@ -22,18 +21,7 @@ def bbox_overlaps(
     check_tensor("bbox_overlaps", "bboxes1", bboxes1, ("M", 4), FLOATS)
     check_tensor("bbox_overlaps", "bboxes2", bboxes2, (len(bboxes1) if aligned else "N", 4), FLOATS)
     check_devices("bbox_overlaps", bboxes1=bboxes1, bboxes2=bboxes2)
-    a, b = (boxes.detach().to(arithmetic_dtype(boxes), copy=True) for boxes in (bboxes1, bboxes2))
-    for boxes in (a, b) if offset else ():
-        boxes[:, 2:].add_(offset)
-    a = a if aligned else a[:, None]
-    wide, tall = (
-        torch.minimum(a[..., axis + 2], b[:, axis + 2]).sub_(torch.maximum(a[..., axis], b[:, axis]))
-        for axis in range(2)
-    )
-    shared = wide.clamp_(min=0).mul_(tall.clamp_(min=0))
-    size_a, size_b = ((boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]) for boxes in (a, b))
-    whole = size_a if mode else (size_a + size_b).sub_(shared)
-    torch.div(shared, whole.clamp_(min=offset or torch.finfo(whole.dtype).tiny), out=ious)
+    kernels(_direct.__name__, ious).upright_overlaps(bboxes1, bboxes2, ious, bool(mode), aligned, offset)
 
 
 def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int, aligned: bool) -> None:
@@ -53,13 +41,7 @@ def box_iou_rotated(boxes1: Tensor, boxes2: Tensor, ious: Tensor, mode_flag: int
 
 def iou3d_boxes_overlap_bev_forward(boxes_a: Tensor, boxes_b: Tensor, ans_iou: Tensor) -> None:
     """The shared area, seen from above."""
-    a = _footprints(rotated("boxes_overlap_bev", "boxes_a", boxes_a, 7))
-    b = _footprints(rotated("boxes_overlap_bev", "boxes_b", boxes_b, 7))
-    torch.mul(ops.box_iou_rotated(a, b, mode="iof"), a[:, 2:3] * a[:, 3:4], out=ans_iou)
-
-
-def _footprints(cuboids: Tensor) -> Tensor:
-    return torch.cat([cuboids[:, :2], cuboids[:, 3:5], cuboids[:, 6:]], 1)
+    overlap_from_above("boxes_overlap_bev", boxes_a, boxes_b, ans_iou)
 
 
 def diff_iou_rotated_sort_vertices_forward(vertices: Tensor, mask: Tensor, num_valid: Tensor) -> Tensor:

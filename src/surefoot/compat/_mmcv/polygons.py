@@ -55,7 +55,7 @@ def min_area_polygons(pointsets: Tensor, polygons: Tensor) -> None:
 
 
 def points_in_polygons_forward(points: Tensor, polygons: Tensor, output: Tensor) -> None:
-    """A ray to the right crosses an odd number of sides. mmcv stops counting at a side that holds the point."""
+    """Whether a ray to the right crosses an odd number of sides. mmcv stops at one that holds the point."""
     check_tensor("points_in_polygons", "points", points, ("P", 2), FLOATS)
     ends = _points("points_in_polygons", "polygons", polygons, points).to(arithmetic_dtype(polygons))
     step = max(_PAIRS // max(len(ends), 1), 1)
@@ -102,7 +102,9 @@ def chamfer_distance_backward(
         of_other.scatter_add_(1, nearest, -slope.to(of_other.dtype))
 
 
-def _points(op: str, name: str, flat: Tensor, beside: Tensor, rows: int | str = "N", width: int = 8) -> Tensor:
+def _points(
+    op: str, name: str, flat: Tensor, beside: Tensor, rows: int | str = "N", width: int = 8
+) -> Tensor:
     check_tensor(op, name, flat, (rows, width), FLOATS)
     check_devices(op, **{"the first argument": beside, name: flat})
     return flat.detach().double().unflatten(1, (-1, 2))

@@ -58,7 +58,9 @@ def masked_col2im_forward(
 ) -> None:
     if ((mask_h_idx >= height) | (mask_w_idx >= width)).any():
         hint = "Pad by half the kernel, so that the output has the mask's size."
-        raise bad_argument("masked_conv2d", "mask", "set outside the output", f"within {height} x {width}", hint)
+        raise bad_argument(
+            "masked_conv2d", "mask", "set outside the output", f"within {height} x {width}", hint
+        )
     im[0, :, mask_h_idx, mask_w_idx] = col.detach().to(im.dtype)
 
 

@@ -1,20 +1,27 @@
-"""RoIAlign of upright boxes, on torchvision's kernels, and of rotated ones."""
+"""RoIAlign of upright boxes, which on the CPU is torchvision's, and of rotated ones."""
 
 import math
+from functools import partial
 
 import torch
 import torchvision  # noqa: F401 (It declares torch.ops.torchvision.)
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked
+from surefoot._runtime.declare import kernels
+from surefoot._runtime.faults import Fault
 from surefoot._runtime.internals import torchvision_backward
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.compat._mmcv import roi_maximum
 from surefoot.compat._shared import roi_align_rotated
 from surefoot.errors import InputError
+from surefoot.ops import _roi_align
 from surefoot.ops._boxes.errors import UPRIGHT, bad_box_error
+from surefoot.ops._roi_align.plan import FAULT_COLUMNS
 
 _MAXIMUM = 0
+_SPARE_CELLS = 32768  # Keeps the count of a bin's samples within int32.
 _COLUMNS = ("batch index", *UPRIGHT)
 
 
@@ -22,6 +29,13 @@ def roi_align_forward(
     input: Tensor, rois: Tensor, output: Tensor, argmax_y: Tensor, argmax_x: Tensor, aligned_height: int,
     aligned_width: int, spatial_scale: float, sampling_ratio: int, pool_mode: int, aligned: bool,
 ) -> None:  # fmt: skip
+    if input.is_cuda:
+        _check_tensors("roi_align", input, rois)
+        places = (argmax_y, argmax_x) if pool_mode == _MAXIMUM else (None, None)
+        given = input, rois, output, places, spatial_scale, sampling_ratio, aligned, 1, _SPARE_CELLS
+        pool, explain = kernels(_roi_align.__name__, input).pool_directly, partial(_explain, input.shape[0])
+        run_checked(pool, input.device, explain, *given)
+        return
     check_rois("roi_align", input, rois)
     if output.numel() == 0:
         return
@@ -42,6 +56,11 @@ def roi_align_backward(
     aligned: bool,
 ) -> None:  # fmt: skip
     if grad_output.numel() == 0:
+        return
+    if grad_output.is_cuda:
+        places = (argmax_y, argmax_x) if pool_mode == _MAXIMUM else (None, None)
+        given = grad_output, rois, grad_input, places, spatial_scale, sampling_ratio, aligned, 1, _SPARE_CELLS
+        roi_align_rotated.add_directly(*given)
         return
     real, shape = arithmetic_dtype(grad_output), grad_input.shape
     incoming, rois = grad_output.detach().to(real), rois.detach().to(real)
@@ -103,23 +122,34 @@ def _turned(pooled: Tensor, rois: Tensor, orientations: int, sign: int) -> Tenso
 
 def check_rois(op: str, maps: Tensor, rois: Tensor) -> None:
     """torchvision trusts the batch index, and would take for ever over an infinite box."""
+    _check_tensors(op, maps, rois)
+    good = rois.isfinite()
+    good[:, 0] &= (rois[:, 0] >= 0) & (rois[:, 0] < len(maps))
+    if not good.all():
+        row, column = (~good).nonzero()[0].tolist()
+        raise _bad_roi(op, len(maps), row, column, rois[row, column].item())
+
+
+def _check_tensors(op: str, maps: Tensor, rois: Tensor) -> None:
     check_tensor(op, "input", maps, ("N", "C", "H", "W"), FLOATS)
     check_tensor(op, "rois", rois, ("K", 5), FLOATS)
     check_devices(op, input=maps, rois=rois)
-    good = rois.isfinite()
-    good[:, 0] &= (rois[:, 0] >= 0) & (rois[:, 0] < len(maps))
-    if good.all():
-        return
-    row, column = (~good).nonzero()[0].tolist()
-    value, allowed = rois[row, column].item(), f"in 0..{len(maps) - 1}"
-    if column:
-        raise bad_box_error(op, "rois", row, column, _COLUMNS, value)
-    raise InputError(
-        f"rois[{row}, 0] is {value:g}, but the batch index of row {row} must be {allowed}",
+
+
+def _explain(images: int, fault: Fault) -> InputError:
+    return _bad_roi("roi_align", images, *divmod(fault.position, FAULT_COLUMNS), fault.as_float())
+
+
+def _bad_roi(op: str, images: int, row: int, column: int, value: float) -> InputError:
+    if column and not math.isfinite(value):
+        return bad_box_error(op, "rois", row, column, _COLUMNS, value)
+    allowed = f"within {_SPARE_CELLS} cells of the other corner" if column else f"in 0..{images - 1}"
+    return InputError(
+        f"rois[{row}, {column}] is {value:g}, but the {_COLUMNS[column]} of row {row} must be {allowed}",
         source=op,
         argument="rois",
         value=value,
-        position=(row, 0),
+        position=(row, column),
         allowed=allowed,
         hint=f"RoIs are ({', '.join(_COLUMNS)}), and images count from 0.",
     )

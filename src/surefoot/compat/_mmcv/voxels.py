@@ -8,8 +8,10 @@ from torch import Tensor
 
 from surefoot import ops
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_tensor
+from surefoot._runtime.declare import kernels
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot.compat._shared.boxes import constant
+from surefoot.ops import _direct
 from surefoot.ops._voxels.grid import checked_grid
 
 _Numbers = tuple[float, ...]
@@ -34,11 +36,9 @@ def hard_voxelize_forward(
 def dynamic_voxelize_forward(
     points: Tensor, voxel_size: Tensor, coors_range: Tensor, coors: Tensor, NDim: int = 3
 ) -> None:
-    real = arithmetic_dtype(points)
-    size, low, high = (constant(each, real, points.device) for each in _grid(points, voxel_size, coors_range))
-    xyz = points.detach()[:, :3]
-    inside = ((low <= xyz) & (xyz < high)).all(1, keepdim=True)
-    coors.copy_(torch.where(inside, (xyz - low).div_(size).floor_().flip(1), -1))
+    size, low, high = _grid(points, voxel_size, coors_range)
+    grid = constant(size + low + high, arithmetic_dtype(points), points.device)
+    kernels(_direct.__name__, points).point_cells(points, grid, coors)
 
 
 def _grid(points: Tensor, size: Tensor, bounds: Tensor) -> tuple[_Numbers, _Numbers, _Numbers]:

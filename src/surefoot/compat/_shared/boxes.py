@@ -4,13 +4,19 @@ Their kernels take a box with a negative side to be empty, and half-trained netw
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, check_tensor
+from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked
+from surefoot._runtime.declare import kernels
+from surefoot._runtime.faults import Fault
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.errors import InputError
+from surefoot.ops import _direct
+from surefoot.ops._boxes.errors import CUBOID, bad_box_error
 
 
 @lru_cache(maxsize=256)
@@ -29,3 +35,23 @@ def rotated(op: str, name: str, boxes: Tensor, width: int = 5, radians_a_unit: f
     if radians_a_unit != 1:
         ours[:, -1].mul_(radians_a_unit)
     return ours
+
+
+def overlap_from_above(
+    op: str, a: Tensor, b: Tensor, result: Tensor, *, iou: bool = False, aligned: bool = False
+) -> None:
+    """Fill `result` with the area that `(N, 7)` boxes share when seen from above, or with that IoU."""
+    check_tensor(op, "boxes_a", a, ("N", 7), FLOATS)
+    check_tensor(op, "boxes_b", b, (a.shape[0] if aligned else "M", 7), FLOATS)
+    check_devices(op, boxes_a=a, boxes_b=b, output=result)
+    count = a.shape[0] * (1 if aligned else b.shape[0])
+    if result.numel() != count or not result.is_contiguous():
+        raise bad_argument(op, "output", f"of shape {tuple(result.shape)}", f"{count} contiguous values")
+    kernel, explain = kernels(_direct.__name__, a).footprint_overlaps, partial(_explain, op, a.shape[0])
+    run_checked(kernel, a.device, explain, a, b, result, iou, aligned)
+
+
+def _explain(op: str, count_a: int, fault: Fault) -> InputError:
+    row, column = divmod(fault.position, 5)
+    name, row = ("boxes_a", row) if row < count_a else ("boxes_b", row - count_a)
+    return bad_box_error(op, name, row, (0, 1, 3, 4, 6)[column], CUBOID, fault.as_float())

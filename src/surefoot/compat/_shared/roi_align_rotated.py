@@ -1,6 +1,7 @@
 """Rotated RoIAlign for callers that bring their own autograd function and their own result tensors."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,16 +17,22 @@ from surefoot.ops._roi_align.plan import FIELDS, OP, SPARE_CELLS, Sampling, roi_
 
 # detectron2 does not clip rotated proposals, and an untrained network's reach thousands of cells.
 _SPARE_CELLS = 8192
+# Up to so many pooled values, a plan and channels-last copies cost the host more than they save.
+_MOST_DIRECT = 2**21
 
 
 def pool(
     maps: Tensor, rois: Tensor, pooled: Tensor, scale: float, ratio: int, aligned: bool, radians_a_unit: float
 ) -> None:
     """Fill `pooled`. A RoI's angle times `radians_a_unit` is ours."""
-    rois, sampling, plan = _prepare(maps, rois, pooled, scale, ratio, aligned, radians_a_unit)
-    if pooled.numel():
-        backend, result = kernels(_roi_align.__name__, rois), dense(pooled)
-        explain = partial(roi_error, len(maps), 1, spare_cells=_SPARE_CELLS)
+    sampling = _checked(maps, rois, pooled, scale, ratio, aligned)
+    backend = kernels(_roi_align.__name__, rois)
+    explain = partial(roi_error, maps.shape[0], 1, spare_cells=_SPARE_CELLS)
+    if _is_direct(pooled):
+        settings = (None, None), scale, ratio, aligned, radians_a_unit, _SPARE_CELLS
+        run_checked(backend.pool_directly, rois.device, explain, maps, rois, pooled, *settings)
+    elif pooled.numel():
+        (rois, plan), result = _prepare(maps, rois, radians_a_unit), dense(pooled)
         run_checked(backend.make_plan, rois.device, explain, _outline(maps), rois, None, sampling, plan)
         backend.pool([maps.detach()], plan, result, sampling.ratio)
         pooled.copy_(result)  # Nothing, unless it has gaps.
@@ -35,17 +42,34 @@ def pool_backward(
     incoming: Tensor, rois: Tensor, gradient: Tensor,
     scale: float, ratio: int, aligned: bool, radians_a_unit: float,
 ) -> None:  # fmt: skip
-    """Fill `gradient`, which has the shape of the maps."""
-    incoming = incoming.detach().to(gradient.dtype)
-    rois, sampling, plan = _prepare(gradient, rois, incoming, scale, ratio, aligned, radians_a_unit)
+    """Fill `gradient`, which has the shape of the maps and holds zeros."""
+    incoming = incoming.to(gradient.dtype)
+    sampling = _checked(gradient, rois, incoming, scale, ratio, aligned)
     if incoming.numel() == 0 or gradient.numel() == 0:
-        gradient.zero_()
         return
+    if _is_direct(incoming) and not torch.are_deterministic_algorithms_enabled():
+        add_directly(
+            incoming, rois, gradient, (None, None), scale, ratio, aligned, radians_a_unit, _SPARE_CELLS
+        )
+        return
+    rois, plan = _prepare(gradient, rois, radians_a_unit)
     backend, result = kernels(_roi_align.__name__, rois), dense(gradient)
     unread = rois.new_zeros(WORDS, dtype=torch.int64)  # The forward pass has reported any bad RoI.
     backend.make_plan(_outline(gradient), rois, None, sampling, plan, unread)
-    backend.pool_backward(incoming, plan, [result])
+    backend.pool_backward(incoming.detach(), plan, [result])
     gradient.copy_(result)
+
+
+def add_directly(incoming: Tensor, rois: Tensor, gradient: Tensor, *settings: Any) -> None:
+    """`settings` are those of `pool_directly`. Sums of half precision would lose their small terms."""
+    total = gradient.to(arithmetic_dtype(gradient))
+    kernels(_roi_align.__name__, rois).pool_directly(total, rois, incoming.contiguous(), *settings, None)
+    if total is not gradient:
+        gradient.copy_(total)
+
+
+def _is_direct(pooled: Tensor) -> bool:
+    return pooled.is_cuda and pooled.numel() <= _MOST_DIRECT and pooled.is_contiguous()
 
 
 def _outline(maps: Tensor) -> list[Tensor]:
@@ -54,15 +78,16 @@ def _outline(maps: Tensor) -> list[Tensor]:
     return [torch.empty(images, channels, height + _SPARE_CELLS - SPARE_CELLS, width, device="meta")]
 
 
-def _prepare(
-    maps: Tensor, rois: Tensor, pooled: Tensor, scale: float, ratio: int, aligned: bool, radians_a_unit: float
-) -> tuple[Tensor, Sampling, Tensor]:
+def _checked(maps: Tensor, rois: Tensor, pooled: Tensor, scale: float, ratio: int, aligned: bool) -> Sampling:
     check_tensors(maps, rois, None)
     check_tensor(OP, "output", pooled, (len(rois), maps.shape[1], "height", "width"), (maps.dtype,))
     check_devices(OP, features=maps, output=pooled)
-    sampling = check_sampling(tuple(pooled.shape[2:]), scale, max(ratio, 0), aligned, 1, 0)
+    return check_sampling(tuple(pooled.shape[2:]), scale, max(ratio, 0), aligned, 1, 0)
+
+
+def _prepare(maps: Tensor, rois: Tensor, radians_a_unit: float) -> tuple[Tensor, Tensor]:
     ours = rois.detach().to(arithmetic_dtype(rois), copy=True)
     ours[:, 3:5].clamp_(min=0)
     if radians_a_unit != 1:
         ours[:, 5].mul_(radians_a_unit)
-    return ours, sampling, maps.new_empty((FIELDS, len(rois)), dtype=arithmetic_dtype(maps))
+    return ours, maps.new_empty((FIELDS, len(rois)), dtype=arithmetic_dtype(maps))

@@ -22,6 +22,22 @@ def find_first(points: Tensor, boxes: Tensor, first: Tensor, real: torch.dtype, 
     parallel_for(_find_first, len(points), *arguments, nanoseconds_each=_NANOSECONDS_A_PAIR * len(boxes))
 
 
+def fill_batch(
+    points: Tensor, boxes: Tensor, result: Tensor, real: torch.dtype, from_bottom: bool, margin: float,
+    record: Tensor,
+) -> None:  # fmt: skip
+    given = boxes.detach().to(real).flatten(0, 1)
+    ours = torch.cat([given[:, :3], given[:, 3:6].clamp(min=0), given[:, 6:]], 1)
+    frames = _frames(ours, real, record)
+    frames[2] += from_bottom * frames[5]
+    frames[3:5] = np.nextafter(frames[3:5] + margin, -1)
+    frames[0, (given[:, 3:6] < 0).any(1).numpy()] = np.nan
+    kernel, count = _mark_inside if result.ndim == 3 else _find_first, boxes.shape[1]
+    for sample, (cloud, found) in enumerate(zip(points, result.numpy(), strict=True)):
+        arguments = _coordinates(cloud, real), frames[:, sample * count : (sample + 1) * count].copy(), found
+        parallel_for(kernel, len(cloud), *arguments, nanoseconds_each=_NANOSECONDS_A_PAIR * count)
+
+
 def _coordinates(points: Tensor, real: torch.dtype) -> np.ndarray:
     """Rows of x, y and z. 2D points and boxes lie in the plane z = 0."""
     coordinates = points.new_zeros((3, len(points)), dtype=real)

@@ -14,7 +14,7 @@ from torch import Tensor
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, blocks
 
-_POINTS = 128
+_POINTS, _BATCH_POINTS = 128, 64
 _STORE_BYTES, _MOST_STORES = 16, 32  # A thread's. Their addresses must fit its registers.
 
 
@@ -45,10 +45,25 @@ def find_first(points: Tensor, boxes: Tensor, first: Tensor, real: torch.dtype, 
     )
 
 
+def fill_batch(
+    points: Tensor, boxes: Tensor, result: Tensor, real: torch.dtype, from_bottom: bool, margin: float,
+    record: Tensor,
+) -> None:  # fmt: skip
+    (samples, rows, _), count, every = points.shape, boxes.shape[1], result.ndim == 3
+    _fill_batch.launch(
+        samples * blocks(rows or 1, _BATCH_POINTS) * (blocks(count, 32) if every else 1),
+        *(points.contiguous(), boxes.contiguous(), result, record, rows, count, 0.5 * from_bottom, margin),
+        EVERY=every,
+        DOUBLE=real == torch.float64,
+        POINTS=_BATCH_POINTS,
+        warps=1,
+    )
+
+
 @triton.jit
 def _load_frames(
     boxes: tl.tensor, box: tl.tensor, count: tl.tensor, strides: tl.tuple, record: tl.tensor,
-    reports: tl.tensor, real: tl.constexpr, AXES: tl.constexpr,
+    reports: tl.tensor, real: tl.constexpr, AXES: tl.constexpr, NEGATIVE_IS_BAD: tl.constexpr = True,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """A box that is bad, or past the last, gets an x of NaN. In 2D, z and its half side are not used."""
     given: tl.tuple = ()
@@ -57,7 +72,7 @@ def _load_frames(
     bad_field, bad_value = tl.full(box.shape, -1, tl.int32), tl.zeros(box.shape, real)
     for field in tl.static_range(2 * AXES, -1, -1):
         bad = ~(tl.abs(given[field]) < float("inf"))
-        if field >= AXES and field < 2 * AXES:
+        if NEGATIVE_IS_BAD and (field >= AXES and field < 2 * AXES):
             bad |= given[field] < 0
         bad_field, bad_value = tl.where(bad, field, bad_field), tl.where(bad, given[field], bad_value)
     if reports:
@@ -102,6 +117,11 @@ def _holders(frames: tl.tuple, count: tl.tensor, point: tl.tuple, AXES: tl.const
     return bits
 
 
+@triton.jit
+def _lowest(bits: tl.tensor) -> tl.tensor:
+    return ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
+
+
 @Kernel
 def _mark_inside(
     points: tl.tensor, boxes: tl.tensor, inside: tl.tensor, record: tl.tensor,
@@ -141,7 +161,44 @@ def _find_first(
         box = left + tl.arange(0, 32)
         frames = _load_frames(boxes, box, count, (box_stride, field_stride), record, start == 0, real, AXES)
         bits = _holders(frames, tl.minimum(count - left, 32).to(tl.int32), point, AXES)
-        lowest = ((bits & -bits).to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255) - 127
-        found = tl.where((found < 0) & (bits != 0), left + lowest, found)
+        found = tl.where((found < 0) & (bits != 0), left + _lowest(bits), found)
         left += 32
     tl.store(first + row, found, row < rows)
+
+
+@Kernel
+def _fill_batch(
+    points: tl.tensor, boxes: tl.tensor, result: tl.tensor, record: tl.tensor, rows: tl.int64,
+    count: tl.int64, rise: tl.float32, margin: tl.float32, EVERY: tl.constexpr, DOUBLE: tl.constexpr,
+    POINTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """With `EVERY`, a program marks 32 boxes. Without it, a program goes through all of its sample's."""
+    real: tl.constexpr = tl.float64 if DOUBLE else tl.float32
+    whole: tl.constexpr = tl.int64 if DOUBLE else tl.int32
+    strips, tiles = tl.cdiv(count, 32) if EVERY else 1, tl.cdiv(tl.maximum(rows, 1), POINTS)
+    tile, lane = tl.program_id(0) // strips, tl.arange(0, 32)
+    sample, start = tile // tiles, tile % tiles * POINTS
+    wanted = start + tl.arange(0, POINTS) < rows
+    row = sample * rows + start + tl.arange(0, POINTS)
+    point = _load_point(points + row * 3, 1, wanted, real, 3)
+    found, left = tl.full([POINTS], -1, tl.int64), (tl.program_id(0) % strips).to(tl.int64) * 32
+    stop = tl.minimum(left + 32, count) if EVERY else count
+    while left < stop:
+        box, last = sample * count + left + lane, (sample + 1) * count
+        x, y, z, half_x, half_y, half_z, cos, sin = _load_frames(
+            boxes, box, last, (7, 1), record, start == 0, real, 3, False
+        )
+        x = tl.where(tl.minimum(half_x, half_y) < 0, float("nan"), x)
+        # The float just below a half side leaves the walls out. Below 0 that gives NaN, which holds nothing.
+        half_x = ((half_x + margin).to(whole, bitcast=True) - 1).to(real, bitcast=True)
+        half_y = ((half_y + margin).to(whole, bitcast=True) - 1).to(real, bitcast=True)
+        frames = x, y, z + 2 * rise * half_z, half_x, half_y, half_z, cos, sin
+        bits = _holders(frames, tl.minimum(count - left, 32).to(tl.int32), point, 3)
+        if EVERY:
+            cells = result + (row * count + left)[:, None] + lane
+            tl.store(cells, bits[:, None] >> lane & 1, wanted[:, None] & (left + lane < count))
+        else:
+            found = tl.where((found < 0) & (bits != 0), left + _lowest(bits), found)
+        left += 32
+    if not EVERY:
+        tl.store(result + row, found, wanted)

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from surefoot._runtime.layout import dense, is_channels_last, memory_format
 from surefoot.ops._roi_align import gpu_bins, gpu_cells
+from surefoot.ops._roi_align.gpu_direct import pool_directly
 from surefoot.ops._roi_align.gpu_plan import make_plan
 from surefoot.ops._roi_align.gpu_transpose import to_channels_last
 
-__all__ = ["make_plan", "pool", "pool_backward"]
+__all__ = ["make_plan", "pool", "pool_backward", "pool_directly"]
 
 # Tiles, by whether the result is channels-last.
 _POOL_TILES = {True: gpu_bins.Tile(1, 256, 1), False: gpu_bins.Tile(8, 128, 4)}

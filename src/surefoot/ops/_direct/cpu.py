@@ -1,0 +1,83 @@
+"""The direct operators in plain torch. Results are contiguous."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from surefoot._runtime.faults import record_fault
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.ops._boxes import cpu as boxes_cpu
+
+_LEAST = torch.finfo(torch.float32).tiny
+
+
+@torch.no_grad()
+def upright_overlaps(
+    a: Tensor, b: Tensor, result: Tensor, over_first: bool, aligned: bool, offset: int
+) -> None:
+    """`offset` is added to the far corners."""
+    a, b = (boxes.to(arithmetic_dtype(result), copy=True) for boxes in (a, b))
+    for boxes in (a, b) if offset else ():
+        boxes[:, 2:].add_(offset)
+    a = a if aligned else a[:, None]
+    wide, tall = (
+        torch.minimum(a[..., axis + 2], b[:, axis + 2]).sub_(torch.maximum(a[..., axis], b[:, axis]))
+        for axis in range(2)
+    )
+    shared = wide.clamp_(min=0).mul_(tall.clamp_(min=0))
+    size_a, size_b = ((boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]) for boxes in (a, b))
+    whole = size_a if over_first else (size_a + size_b).sub_(shared)
+    torch.div(shared, whole.clamp_(min=offset or _LEAST), out=result)
+
+
+@torch.no_grad()
+def footprint_overlaps(
+    a: Tensor, b: Tensor, result: Tensor, iou: bool, aligned: bool, record: Tensor
+) -> None:
+    """Of `(N, 7)` boxes from above: the IoU, or else the shared area. Faults are placed in `(N, 5)` boxes."""
+    a, b = (boxes[:, [0, 1, 3, 4, 6]].to(arithmetic_dtype(result)) for boxes in (a, b))
+    for boxes in (a, b):
+        boxes[:, 2:4].clamp_(min=0)
+    found = a.new_empty(len(a) if aligned else (len(a), len(b)))
+    (boxes_cpu.aligned_overlap if aligned else boxes_cpu.pairwise_overlap)(a, b, not iou, found, record)
+    if not iou:
+        found *= a[:, 2] * a[:, 3] if aligned else a[:, 2:3] * a[:, 3:4]
+    result.copy_(found.view_as(result))
+
+
+@torch.no_grad()
+def point_cells(points: Tensor, grid: Tensor, cells: Tensor) -> None:
+    """Each point's `(z, y, x)` cell, or -1. `grid` holds the cells' size, and the lower and upper bounds."""
+    (size, low, high), xyz = grid.view(3, 3), points[:, :3]
+    inside = ((low <= xyz) & (xyz < high)).all(1, keepdim=True)
+    cells.copy_(torch.where(inside, (xyz - low).div_(size).floor_().flip(1), -1))
+
+
+@torch.no_grad()
+def focal_terms(
+    scores: Tensor, target: Tensor, weight: Tensor | None, result: Tensor, gamma: float, alpha: float,
+    softmax: bool, slopes: bool, record: Tensor | None,
+) -> None:  # fmt: skip
+    """The focal losses, or their slopes for the logits. `scores` are logits, or softmax's probabilities."""
+    scores, classes = scores.to(arithmetic_dtype(scores)), scores.shape[1]
+    if record is not None:
+        record_fault(record, ((target < -1) | (target > classes - softmax)).numpy(), target.numpy())
+    is_target, known = target[:, None] == torch.arange(classes), target.clamp(0, classes - 1)[:, None]
+    # The background has no weight of its own.
+    factor = 1 if weight is None else torch.where(known == target[:, None], weight[known], 1)
+    if softmax:
+        right = scores.gather(1, known)
+        miss, log = 1 - right, right.clamp(min=_LEAST).log()
+        balance = miss**gamma * alpha * factor * (known == target[:, None])
+        if slopes:
+            slope = balance * (gamma * right * log / miss.clamp(min=_LEAST) - 1)
+            torch.mul(is_target.to(slope.dtype).sub_(scores), slope, out=result)
+        else:
+            result.copy_((-balance * log)[:, 0])
+        return
+    wrong = torch.where(is_target, -scores, scores)  # The logits of the wrong answers.
+    balance = torch.full_like(scores, 1 - alpha).masked_fill_(is_target, -alpha if slopes else alpha)
+    term, miss = softplus(wrong), wrong.sigmoid()
+    if slopes:
+        torch.addcmul(miss, term, wrong.neg_().sigmoid_(), value=gamma, out=term)
+    torch.mul(term.mul_(balance.mul_(factor)), miss.pow_(gamma), out=result)

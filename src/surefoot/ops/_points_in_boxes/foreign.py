@@ -1,0 +1,39 @@
+"""Batches of points in boxes, by other packages' rules, into the caller's tensor."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from surefoot._runtime.arguments import FLOATS, INTEGERS, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked
+from surefoot._runtime.declare import kernels
+from surefoot._runtime.faults import Fault
+from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.errors import InputError
+from surefoot.ops._boxes.errors import CUBOID, bad_box_error
+
+
+def fill(
+    op: str, points: Tensor, boxes: Tensor, result: Tensor, from_bottom: bool, margin: float = 0
+) -> None:
+    """A `(B, P)` result gets each point's first box or -1, and a `(B, P, T)` one gets flags.
+
+    The floor and the roof belong to a box. Its walls, moved out by `margin`, do not. With a negative side it
+    is empty. `from_bottom` says that `z` is its floor, and not its centre.
+    """
+    check_tensor(op, "boxes", boxes, ("B", "T", 7), FLOATS)
+    samples, count, _ = boxes.shape
+    check_tensor(op, "points", points, (samples, "P", 3), FLOATS)
+    check_tensor(op, "output", result, (samples, points.shape[1], count)[: max(result.ndim, 2)], INTEGERS)
+    check_devices(op, points=points, boxes=boxes, output=result)
+    dense, real = result.contiguous(), arithmetic_dtype(boxes if boxes.dtype == torch.float64 else points)
+    kernel, explain = kernels(__package__, points).fill_batch, partial(_explain, op, boxes.shape)
+    run_checked(kernel, points.device, explain, points, boxes, dense, real, from_bottom, margin)
+    if dense is not result:
+        result.copy_(dense)
+
+
+def _explain(op: str, shape: torch.Size, fault: Fault) -> InputError:
+    sample, row, column = fault.index_in(shape)
+    return bad_box_error(op, "boxes", row, column, CUBOID, fault.as_float(), *[sample] * (shape[0] > 1))

@@ -1,0 +1,110 @@
+"""The one-launch kernels of the stand-ins, against their CPU forms, which `tests/compat` checks."""
+
+import math
+from importlib import import_module
+from itertools import product
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from surefoot._runtime.faults import WORDS, decode
+from surefoot.compat._mmcv import roi_maximum
+from surefoot.ops._roi_align.reference import roi_align_rotated
+
+
+def assert_alike(device, family, name, *arguments, result, records=False):
+    """`arguments[result]` is filled."""
+    outcomes = []
+    for kind, place in (("gpu", device), ("cpu", "cpu")):
+        given = [each.to(place, copy=True) if torch.is_tensor(each) else each for each in arguments]
+        record = [torch.zeros(WORDS, dtype=torch.int64, device=place)] * records
+        getattr(import_module(f"surefoot.ops.{family}.{kind}"), name)(*given, *record)
+        faults = [fault[:2] for each in record if (fault := decode(each.tolist()))]
+        outcomes.append((given[result].cpu(), faults))
+    assert outcomes[0][1] == outcomes[1][1]
+    assert_close(outcomes[0][0], outcomes[1][0], atol=2e-5, rtol=1e-4)
+
+
+def check_geometry(device, dtype):
+    boxes = torch.rand(2, 35, 7, dtype=dtype) * 4
+    boxes[0, 1, 3], boxes[1, 2, 5], boxes[1, 34, 6] = -1, -1, math.inf
+    for aligned, flag in product((False, True), repeat=2):
+        a, b = boxes[0, : 35 if aligned else 9], boxes[1]
+        result = a.new_ones(35 if aligned else (9, 35))
+        assert_alike(
+            device, "_direct", "footprint_overlaps", a, b, result, flag, aligned, result=2, records=True
+        )
+        a, b = (torch.cat([each[:, :2], each[:, :2] + each[:, 3:5]], 1) for each in (a, b))
+        assert_alike(device, "_direct", "upright_overlaps", a, b, result, flag, aligned, int(flag), result=2)
+
+    points = torch.rand(2, 70, 3, dtype=dtype) * 4
+    points[0, :3], boxes[0, 0] = points.new_tensor([[2, 0, 1], [0, 0, 2], [math.nan] * 3]), 0
+    boxes[0, 0, 3:6] = points.new_tensor([4, 2, 2])
+    for shape, rule in product([(2, 70), (2, 70, 35)], [(True, 0), (False, 0.1)]):
+        given = points, boxes, torch.full(shape, 7, dtype=torch.int32), dtype, *rule
+        assert_alike(device, "_points_in_boxes", "fill_batch", *given, result=2, records=True)
+    grid, cells = points.new_tensor([0.3, 0.5, 1, 0, 0, 1, 3, 3.5, 4]), torch.zeros(70, 3, dtype=torch.int32)
+    assert_alike(device, "_direct", "point_cells", points[0], grid, cells, result=2)
+
+
+def check_focal_terms(device, dtype):
+    logits, target = torch.randn(6, 19, dtype=dtype) * 9, torch.tensor([0, 18, -1, 19, 3, 25])
+    for softmax, slopes in product((False, True), repeat=2):
+        weight, gamma = (None, 0.0) if softmax == slopes else (logits[0].abs(), 1.5)
+        result = logits.new_ones(6 if softmax and not slopes else (6, 19))
+        given = (
+            logits.div(9).softmax(1) if softmax else logits,
+            target,
+            weight,
+            result,
+            gamma,
+            0.3,
+            softmax,
+            slopes,
+        )
+        assert_alike(device, "_direct", "focal_terms", *given, *[None] * slopes, result=3, records=not slopes)
+
+
+def check_pooling(device, dtype):
+    from torchvision.ops import roi_align
+
+    from surefoot.ops._roi_align.gpu_direct import pool_directly
+
+    maps = torch.randn(2, 9, 6, 7, dtype=dtype, requires_grad=True)
+    rois = maps.new_tensor([[1, 2.2, 1.1, 11.3, 9.9, 0.7], [0, -5, 6, 9.7, 13, -2], [0, 4, 4, 4.6, 4.2, 0]])
+    for kind, (ratio, aligned) in product(("mean", "max", "rotated"), [(0, True), (2, False)]):
+        boxes = rois if kind == "rotated" else rois[:, :5]
+        if kind == "max":
+            expected = roi_maximum.pool(maps, boxes, 0.5, 3, 2, ratio, aligned)[0]
+        else:
+            define = roi_align_rotated if kind == "rotated" else roi_align
+            expected = define(maps, boxes, (3, 2), 0.5, ratio, aligned=aligned).to(dtype)
+        pooled, *places = torch.ones(3, *expected.shape, dtype=dtype, device=device)
+        settings = places if kind == "max" else (None, None), 0.5, ratio, aligned, 1.0, 99
+        record, gradient = (
+            torch.zeros(WORDS, dtype=torch.int64, device=device),
+            torch.zeros_like(maps, device=device),
+        )
+        pool_directly(maps.to(device), boxes.to(device), pooled, *settings, record)
+        pool_directly(gradient, boxes.to(device), pooled, *settings, None)
+        slope = torch.autograd.grad(expected, maps, expected)[0]
+        assert_close((pooled.cpu(), gradient.cpu()), (expected, slope), atol=1e-4, rtol=0)
+        assert not record.any()
+    rois[1, 0], rois[2, 3] = 2, 1e30
+    pool_directly(maps.to(device), rois.to(device), pooled, (None, None), 0.5, 0, True, 1.0, 99, record)
+    assert (decode(record.tolist()).position, decode(record.tolist()).total) == (7, 2) and not pooled[
+        1:
+    ].any()
+
+
+def check_kernels(device, dtype=torch.float32):
+    torch.manual_seed(0)
+    for check in (check_geometry, check_focal_terms, check_pooling):
+        check(device, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_kernels_agree_with_the_cpu(dtype):
+    check_kernels("cuda", dtype)
