@@ -130,7 +130,8 @@ def step_and_predict(base, make_batch, changes, device):
     losses = model.train().train_step(make_batch(), build_optim_wrapper(model, config.optim_wrapper))
     with torch.no_grad():
         result = model.eval().test_step(make_batch())[0]
-    found = result.get("pred_sem_seg") or result.get("pred_instances_3d") or result.pred_instances
+    kinds = ("pred_sem_seg", "pred_pts_seg", "pred_instances_3d", "pred_instances")
+    found = next(result.get(kind) for kind in kinds if kind in result)
     return {
         "loss": losses["loss"].item(),
         "moved": (last - before).abs().max().item(),

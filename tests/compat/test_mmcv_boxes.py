@@ -122,5 +122,7 @@ def test_differentiable_iou_of_boxes_that_coincide(mmcv, device, turn):
 
 
 def test_any_other_operator_imports_and_says_that_it_is_absent(mmcv):
-    with pytest.raises(NotImplementedError, match=r"mmcv\._ext\.box_iou_quadri is not provided by Surefoot"):
-        mmcv.box_iou_quadri(torch.rand(1, 8), torch.rand(1, 8))
+    with pytest.raises(
+        NotImplementedError, match=r"mmcv\._ext\.tin_shift_forward is not provided by Surefoot"
+    ):
+        mmcv.tin_shift(torch.rand(1, 2, 2, 1), torch.zeros(1, 2).int())

@@ -399,6 +399,17 @@ def test_the_device_is_exchanged_and_restored():
     assert torch.cuda.current_device() == first
 
 
+def test_buffers_are_broadcast():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        wrapper = nn.parallel.DistributedDataParallel(nn.BatchNorm1d(2))
+        with Recorder() as recorder:
+            internals.sync_buffers(wrapper)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert any("broadcast" in str(operator) for operator in recorder.seen)
+
+
 def test_hooks_are_seen():
     layer = nn.Linear(1, 1)
     for register in (layer.register_forward_hook, layer.register_forward_pre_hook):

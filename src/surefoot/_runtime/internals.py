@@ -253,6 +253,12 @@ def allow_uncaptured_steps(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_warned_capturable_if_run_uncaptured"] = True
 
 
+def sync_buffers(wrapper: Any) -> None:
+    """Give every rank of a `DistributedDataParallel` the first one's buffers, as its forward pass would."""
+    if wrapper.will_sync_module_buffers():
+        wrapper._sync_buffers()
+
+
 def stop_workers(batches: Any) -> None:
     """End the worker processes of a DataLoader's iterator, if it has any."""
     if not hasattr(batches, "_shutdown_workers"):

@@ -93,6 +93,12 @@ from surefoot.compat._mmcv.sync_bn import (
     sync_bn_forward_output,
     sync_bn_forward_var,
 )
+from surefoot.compat._mmcv.version1 import (
+    iou3d_boxes_iou3d_forward,
+    iou3d_boxes_iou_bev_forward,
+    iou3d_nms_forward,
+    iou3d_nms_normal_forward,
+)
 from surefoot.compat._mmcv.voxels import dynamic_voxelize_forward, hard_voxelize_forward
 from surefoot.compat._shared.build_facts import get_compiler_version
 from surefoot.compat._shared.build_facts import get_cuda_version as get_compiling_cuda_version
@@ -150,9 +156,13 @@ __all__ = [
     "indice_conv_forward",
     "indice_maxpool_backward",
     "indice_maxpool_forward",
+    "iou3d_boxes_iou3d_forward",
+    "iou3d_boxes_iou_bev_forward",
     "iou3d_boxes_overlap_bev_forward",
     "iou3d_nms3d_forward",
     "iou3d_nms3d_normal_forward",
+    "iou3d_nms_forward",
+    "iou3d_nms_normal_forward",
     "knn_forward",
     "masked_col2im_forward",
     "masked_im2col_forward",

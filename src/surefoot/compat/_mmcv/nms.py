@@ -1,5 +1,7 @@
 """Greedy NMS of upright, rotated and 3D boxes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -16,11 +18,9 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     return ops.nms_upright(corners, scores, min(iou_threshold, 1))
 
 
-def nms_rotated(
-    dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, labels: Tensor,
-    iou_threshold: float, multi_label: bool,
-) -> Tensor:  # fmt: skip
-    """mmcv's kernels take labels and never compare them, and its own tests expect that."""
+def nms_rotated(dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor, *rest: Any) -> Tensor:
+    """From 1.7.2, `rest` starts with labels. mmcv's kernels never compare them, and its tests expect that."""
+    iou_threshold, multi_label = rest[-2:]
     boxes = rotated("nms_rotated", "dets", dets[:, :5] if multi_label else dets)
     return ops.nms_rotated(boxes, scores, min(iou_threshold, 1))
 

@@ -94,6 +94,8 @@ def chamfer_distance_backward(
 ) -> None:  # fmt: skip
     if xyz1.numel() == 0 or xyz2.numel() == 0:
         return
+    if idx1.is_floating_point():  # The order up to mmcv 1.6.1.
+        idx1, idx2, gradxyz1, gradxyz2 = gradxyz1, gradxyz2, idx1, idx2
     both = (xyz1.detach(), idx1, graddist1, gradxyz1), (xyz2.detach(), idx2, graddist2, gradxyz2)
     for (own, indices, incoming, of_own), (other, _, _, of_other) in (both, both[::-1]):
         nearest = indices.long()[..., None].expand_as(own)

@@ -75,20 +75,21 @@ def roi_align_backward(
 
 def roi_align_rotated_forward(
     input: Tensor, rois: Tensor, output: Tensor, pooled_height: int, pooled_width: int,
-    spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
+    spatial_scale: float, sampling_ratio: int = 0, aligned: bool = True, clockwise: bool = False,
+    sample_num: int = 0,
 ) -> None:  # fmt: skip
-    turn = 1 if clockwise else -1
-    roi_align_rotated.pool(input, rois, output, spatial_scale, sampling_ratio, aligned, turn)
+    """`sample_num` is the name of `sampling_ratio` up to mmcv 1.4.5."""
+    turn, ratio = 1 if clockwise else -1, sampling_ratio or sample_num
+    roi_align_rotated.pool(input, rois, output, spatial_scale, ratio, aligned, turn)
 
 
 def roi_align_rotated_backward(
     grad_output: Tensor, rois: Tensor, grad_input: Tensor, pooled_height: int, pooled_width: int,
-    spatial_scale: float, sampling_ratio: int, aligned: bool, clockwise: bool,
+    spatial_scale: float, sampling_ratio: int = 0, aligned: bool = True, clockwise: bool = False,
+    sample_num: int = 0,
 ) -> None:  # fmt: skip
-    turn = 1 if clockwise else -1
-    roi_align_rotated.pool_backward(
-        grad_output, rois, grad_input, spatial_scale, sampling_ratio, aligned, turn
-    )
+    turn, ratio = 1 if clockwise else -1, sampling_ratio or sample_num
+    roi_align_rotated.pool_backward(grad_output, rois, grad_input, spatial_scale, ratio, aligned, turn)
 
 
 def riroi_align_rotated_forward(

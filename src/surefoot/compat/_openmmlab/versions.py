@@ -34,9 +34,16 @@ with_old_sequence = partial(_with_attribute, collections, "Sequence", collection
 
 @contextmanager
 def as_mmrotate_expects() -> Iterator[None]:
-    """It stops at mmdet 3.1, which refuses this mmcv. What it uses is the same in 3.3."""
+    """It and mmocr stop at mmdet 3.1, which refuses this mmcv. What they use is the same in 3.3."""
     with _passing_for("mmdet", "3.1.0", ("3.2.0", "3.3.0")), _with_accepted_mmcv():
         yield
+
+
+def _with_scalar_types() -> AbstractContextManager[None]:
+    """imgaug, which mmocr imports, reads a table that NumPy 2 removed."""
+    np, codes = import_module("numpy"), {"int": "bhilq", "uint": "BHILQ", "float": "efdg"}
+    table = {kind: [np.dtype(code).type for code in each] for kind, each in codes.items()}
+    return _with_attribute(np, "sctypes", table)
 
 
 # A module, and the surroundings that it needs while it loads.
@@ -44,6 +51,9 @@ ALLOWANCES: dict[str, Surroundings] = {
     "mmseg": _with_accepted_mmcv,
     "mmdet": _with_accepted_mmcv,
     "mmdet3d": _with_accepted_mmcv,
+    "mmyolo": partial(_passing_for, "mmcv", "2.0.1", ("2.1.0", "2.2.0")),
+    "imgaug": _with_scalar_types,
+    "mmocr": as_mmrotate_expects,
     "mmrotate": as_mmrotate_expects,
     "mmrotate.models.detectors.refine_single_stage": with_old_sequence,
 }
