@@ -19,6 +19,8 @@ from tests.ops.tester import runs
 from tests.ops.tester.compiler import REPEAT_OTHERS, compile_launch, in_bfloat16
 from tests.ops.tester.spec import assert_matches_reference, results
 
+_SANITIZER_PARTS = 6  # Each takes minutes, so they are spread over the workers.
+
 
 def case(op, *rest):
     """Operators spread over the workers. The tests of each stay together, so its kernels compile once."""
@@ -170,9 +172,11 @@ def test_runs_on_a_gpu_that_is_not_current(op):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_compute_sanitizer_finds_nothing():
+@pytest.mark.parametrize("part", range(_SANITIZER_PARTS))
+def test_compute_sanitizer_finds_nothing(part):
+    ops = list(SPECS)[part::_SANITIZER_PARTS]
     finished = subprocess.run(
-        ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", runs.__name__],
+        ["compute-sanitizer", "--error-exitcode=1", sys.executable, "-m", runs.__name__, *ops],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # Or overruns land in torch's own pool.
         cwd=Path(__file__).parents[2],
         capture_output=True,

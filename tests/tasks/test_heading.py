@@ -6,7 +6,6 @@ from copy import deepcopy
 
 import numpy as np
 import pytest
-import rasterio
 import torch
 from torch.testing import assert_close
 
@@ -202,6 +201,7 @@ def test_every_result_starts_at_the_front(data, tmp_path):
         assert (scores["ap50"], scores["heading_accuracy"]) == (100, 100) and scores["heading_error"] < 3
 
     image, (box,) = arrows(np.random.default_rng(0), cells=1)
+    rasterio = pytest.importorskip("rasterio")
     for step in (-1, 1):  # North is up, and then down.
         place = rasterio.Affine(1e-5, 0, 0, 0, step * 1e-5, 0)
         with rasterio.open(tmp_path / "a.tif", "w", "GTiff", 48, 48, 3, "EPSG:4326", place, "uint8") as file:

@@ -183,7 +183,9 @@ class Stepper:
         with self._around(update):
             with settings.autocast(self._device, training=True), keeping_constants(self._constants):
                 values = self._task.loss(self._network, batch)
-            self._optimizer.backward(values["loss"], 1 / settings.accumulate)
+            # An eager step waits for the host, and loses a quarter of its speed to autograd's own thread.
+            with torch.autograd.set_multithreading_enabled(self.uses_graph):
+                self._optimizer.backward(values["loss"], 1 / settings.accumulate)
         if update:
             self._buffers.forget()
             values |= self._optimizer.step(values["loss"], keep_gradients=self._keeps_gradients)

@@ -1,6 +1,7 @@
 """Checks that run in other processes: in the interpreter, or as `python -m` under compute-sanitizer."""
 
 import re
+import sys
 
 import torch
 
@@ -27,8 +28,9 @@ def check_errors(op, device="cpu"):
             raise AssertionError(f"{name} was accepted")
 
 
-def run_everything_on_the_gpu():
-    for spec in SPECS.values():
+def run_on_the_gpu(ops):
+    for spec in map(SPECS.get, ops):
+        print(spec.name, flush=True)
         for sample in spec.samples:
             results(spec.function, spec.sample(sample).to("cuda"))
         check_errors(spec.name, "cuda")
@@ -36,4 +38,4 @@ def run_everything_on_the_gpu():
 
 
 if __name__ == "__main__":
-    run_everything_on_the_gpu()
+    run_on_the_gpu(sys.argv[1:])
