@@ -94,6 +94,13 @@ def layers(attend: Callable[..., Tensor], given: list[list[Tensor]], slopes: Ten
     )
 
 
+def kernel_milliseconds(work: Callable[[], object]) -> float:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        torch.cuda.synchronize()
+    return sum(event.device_time for event in profile.events()) / 1000
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--mmcv", type=Path, help="mmcv-2.2.0.tar.gz, unless it is already built")
@@ -122,6 +129,11 @@ def main() -> None:
             met = share < 1e-3 and (incoming is None or theirs >= TARGET * max(ours))
             cells = (f"{each:.3f} ({theirs / each:.2f})" for each in ours)
             table.add(name, label, f"{theirs:.3f}", *cells, f"{share:.1g}", met=met)
+        kernel_milliseconds(works[0])  # The profiler starts slowly.
+        with alone():
+            theirs, *ours = (kernel_milliseconds(work) / LAYERS for work in works)
+        cells = (f"{each:.3f} ({theirs / each:.2f})" for each in ours)
+        table.add(name, "Both, kernels only", f"{theirs:.3f}", *cells, "")
     table.finish()
 
 

@@ -49,7 +49,7 @@ def original(source: Path, build: Path) -> ModuleType:
         headers = [f"-Xcompiler=-idirafter{folder}" for folder in _wheel_headers()]
         flags = ["-O3", "-DWITH_CUDA"]
         load(
-            "scatter", [str(native / unit) for unit in files], flags, flags + headers, ["-s"], [str(native)],
+            "scatter", [str(native / unit) for unit in files], flags, flags + headers,
             build_directory=str(library.parent), is_python_module=False,
         )  # fmt: skip
     torch.ops.load_library(library)

@@ -1,5 +1,6 @@
 """Multi-scale deformable attention."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, che
 from surefoot.ops._deform_attn.raw import OP, deform_attn, deform_attn_backward
 
 _INDICES = (torch.int64, torch.int32)
+_form = attrgetter("shape", "dtype", "device")
+_last_forms: list[object] = []
 
 
 def ms_deform_attn(
@@ -40,12 +43,19 @@ def ms_deform_attn(
     """
     given = value, spatial_shapes, level_start_index, sampling_locations, attention_weights
     check_arguments(*given)
-    return _Attend.apply(*given)
+    return _Attend.apply(*given) if torch.is_grad_enabled() else deform_attn(*given)
 
 
-def check_arguments(
-    value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
-) -> None:
+def check_arguments(*given: Tensor) -> None:
+    """A decoder's call lasts little longer than its checks, so forms that passed last time pass at once."""
+    if torch.compiler.is_compiling() or set(map(type, given)) != {Tensor}:
+        _check(*given)
+    elif (forms := list(map(_form, given))) != _last_forms:
+        _check(*given)
+        _last_forms[:] = forms
+
+
+def _check(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor) -> None:
     check_tensor(OP, "value", value, ("B", "K", "heads", "C"), FLOATS)
     check_tensor(OP, "spatial_shapes", shapes, ("L", 2), _INDICES)
     (batch, keys, heads, _), levels = value.shape, shapes.shape[0]

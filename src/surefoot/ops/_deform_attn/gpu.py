@@ -5,6 +5,8 @@ times over, as in an encoder, atomics would bound the backward pass. There the s
 by cell, and each run is summed in registers.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +14,7 @@ from torch import Tensor
 
 from surefoot._runtime.compiling import compiled_together, release_launches
 from surefoot._runtime.faults_gpu import record_fault
-from surefoot._runtime.launch import Kernel, blocks, power_of_two
+from surefoot._runtime.launch import Kernel, blocks
 
 _TILE_VALUES, _WARPS = 1024, 4
 _BACKWARD_TILE_VALUES, _BACKWARD_WARPS = 512, 4
@@ -50,7 +52,7 @@ def attend_backward(
     _attend_backward.launch(
         batch * heads * blocks(queries, rows), value, *given, None if sorts else to_value, to_locations,
         to_weights, keys, queries, HEADS=heads, LEVELS=levels, POINTS=points, CHANNELS=channels, ROWS=rows,
-        WIDTH=width, SLOTS=power_of_two(points, most=points * 2), warps=_BACKWARD_WARPS,
+        WIDTH=width, SLOTS=1 << (points - 1).bit_length(), warps=_BACKWARD_WARPS,
     )  # fmt: skip
     if sorts:
         _add_in_order_of_cells(*given, to_value)
@@ -78,6 +80,7 @@ def _add_in_order_of_cells(
     )  # fmt: skip
 
 
+@cache
 def _tile(channels: int, values: int) -> tuple[int, int]:
     width = 1 << (channels - 1).bit_length()
     return min(max(values // width, 1), _MOST_ROWS), width

@@ -40,9 +40,11 @@ def extremes_of_groups(
     dtype = torch.int64 if values.element_size() == 8 else torch.int32
     best = torch.full_like(result, torch.iinfo(dtype).min, dtype=dtype)
     given = values, index, best, result, winners
-    programs, sizes = blocks(max(rows, groups) * channels, _TILE_VALUES), (rows, groups, channels)
-    _compete.launch(programs, *given, record, *sizes, LARGEST=largest, BLOCK=_TILE_VALUES)
-    _compete.launch(programs, *given, None, *sizes, LARGEST=largest, BLOCK=_TILE_VALUES)
+    width = power_of_two(channels, most=_MOST_CHANNELS)
+    strips, tile = blocks(channels, width), {"ROWS": min(_TILE_VALUES // width, 64), "CHANNELS": width}
+    programs, sizes = blocks(max(rows, groups), tile["ROWS"]) * strips, (rows, groups, channels, strips)
+    _compete.launch(programs, *given, record, *sizes, LARGEST=largest, **tile)
+    _compete.launch(programs, *given, None, *sizes, LARGEST=largest, **tile)
 
 
 @lru_cache(256)
@@ -128,25 +130,27 @@ def _spread_runs(
 @Kernel
 def _compete(
     values: tl.tensor, index: tl.tensor, best: tl.tensor, result: tl.tensor, winners: tl.tensor,
-    record: tl.tensor, rows: tl.int64, groups: tl.int64, channels: tl.int64,
-    LARGEST: tl.constexpr, BLOCK: tl.constexpr,
+    record: tl.tensor, rows: tl.int64, groups: tl.int64, channels: tl.int64, strips: tl.int64,
+    LARGEST: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """With a record, find each group's best rank. Without, let the rows that have it report."""
-    item = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row = item // channels
+    block, channel = place(strips, CHANNELS)
+    row = block * ROWS + tl.arange(0, ROWS)[:, None]
     group = tl.load(index + row, row < rows, 0).to(tl.int64)
-    own, target = (row < rows) & (group >= 0) & (group < groups), item + (group - row) * channels
+    is_bad = (group < 0) | (group >= groups)
+    own = (row < rows) & ~is_bad & (channel < channels)
+    item, target = row * channels + channel, group * channels + channel
     term = tl.load(values + item, own, 0)
     rank = _rank(term, best.dtype.element_ty, LARGEST)
     if record is not None:
-        record_fault(record, (row < rows) & ~own & (item == row * channels), row, group)
+        record_fault(record, (row < rows) & is_bad & (tl.min(channel) == 0), row, group)
         tl.atomic_max(best + target, rank, own, "relaxed")
-        tl.store(result + item, 0, row < groups)
-        tl.store(winners + item, rows, row < groups)
+        tl.store(result + item, 0, (row < groups) & (channel < channels))
+        tl.store(winners + item, rows, (row < groups) & (channel < channels))
     else:
         wins = own & (rank == tl.load(best + target, own, 0))
         tl.store(result + target, term, wins)
-        tl.atomic_min(winners + target, row, wins, "relaxed")
+        tl.atomic_min(winners + target, row.broadcast_to(ROWS, CHANNELS), wins, "relaxed")
 
 
 @triton.jit
