@@ -79,7 +79,7 @@ def time_peer(peer: nn.Module, scan: np.ndarray, batch: Batch, amp: bool) -> tup
     frames = mmdetection3d.batch(unpadded(batch), batch["boxes"], batch["labels"])
     frame = mmdetection3d.batch([torch.from_numpy(scan)], batch["boxes"][:1], batch["labels"][:1])
     adamw = torch.optim.AdamW(peer.parameters(), 0.0, weight_decay=WEIGHT_DECAY)
-    optimizer = (AmpOptimWrapper if amp else OptimWrapper)(adamw, clip_grad={"max_norm": CLIP_NORM})
+    optimizer = (AmpOptimWrapper if amp else OptimWrapper)(optimizer=adamw, clip_grad={"max_norm": CLIP_NORM})
 
     @torch.no_grad()
     def detect() -> int:

@@ -27,6 +27,7 @@ from surefoot.structures import Detections
 _FIRST_LOGIT = -2.19  # A score of 0.1.
 _BOX_WEIGHT = 0.25
 _MOST_LOG_SIDE = 10.0
+_VOTING_REACH = 0.25  # Of a box's shorter side.
 
 
 class CenterMaps(NamedTuple):
@@ -104,13 +105,10 @@ class CenterHead(nn.Module):
 
     def _decoded(self, codes: Tensor, cells: Tensor) -> Tensor:
         centres = (cells + codes[..., :2]) * self.cell_size + self.origin()
-        sine, cosine = codes[..., 6:7], codes[..., 7:8]
         if self.iou_aware:  # Few points show an object's axis, but not which way it heads.
-            axis = codes[..., 8:9].atan2(codes[..., 9:10]) / 2
-            behind = torch.where(axis < 0, axis + math.pi, axis - math.pi)
-            yaw = torch.where(sine * axis.sin() + cosine * axis.cos() < 0, behind, axis)
+            yaw = _yaw(*codes[..., 6:10].split(1, -1))
         else:
-            yaw = sine.atan2(cosine)
+            yaw = codes[..., 6:7].atan2(codes[..., 7:8])
         sides = codes[..., 3:6].clamp(max=_MOST_LOG_SIDE).exp()
         return torch.cat([centres, codes[..., 2:3], sides, yaw, *[codes[..., -2:]] * self.velocity], -1)
 
@@ -137,6 +135,8 @@ class CenterHead(nn.Module):
         found = kept_rows(
             boxes, scores, labels, *best_survivors(boxes[..., :7], scores, groups, valid, *limits)
         )
+        if self.iou_aware:
+            found = _voted(found, boxes, scores)
         if count == 1:
             return found
         joined = Detections(*(field.unflatten(0, (batch, count)).flatten(1, 2) for field in found))
@@ -202,3 +202,25 @@ def _spread(conv: nn.Conv2d, branches: Exact) -> tuple[Tensor, Tensor]:
 
 def _labels(members: Exact) -> Tensor:
     return members().long()
+
+
+def _yaw(sine: Tensor, cosine: Tensor, double_sine: Tensor, double_cosine: Tensor) -> Tensor:
+    """The end of the axis that the doubled angle gives which is nearer to the plain one."""
+    axis = double_sine.atan2(double_cosine) / 2
+    behind = torch.where(axis < 0, axis + math.pi, axis - math.pi)
+    return torch.where(sine * axis.sin() + cosine * axis.cos() < 0, behind, axis)
+
+
+def _voted(found: Detections, boxes: Tensor, scores: Tensor) -> Detections:
+    """Each box becomes the mean of the candidates at its centre, weighted by their squared scores."""
+    kept, boxes = found.boxes, boxes.nan_to_num(0, 0, 0)
+    reach = _VOTING_REACH * kept[..., 3:4].minimum(kept[..., 4:5])
+    across, along = (kept[..., axis, None] - boxes[:, None, :, axis] for axis in range(2))
+    weights = (across.square() + along.square() <= reach.square()) * scores.square()[:, None]
+    doubled = 2 * boxes[..., 6:7]
+    votes = torch.cat([torch.ones_like(doubled), doubled.sin(), doubled.cos(), boxes], -1)
+    sums = (weights.double() @ votes.double()).float()  # Which neither autocast nor TF32 rounds.
+    means = sums[..., 3:] / sums[..., :1]
+    yaw = _yaw(kept[..., 6:7].sin(), kept[..., 6:7].cos(), sums[..., 1:2], sums[..., 2:3])
+    means = torch.cat([means[..., :6], yaw, means[..., 7:]], -1)
+    return found._replace(boxes=means.where((found.labels[..., None] >= 0) & (sums[..., :1] > 0), kept))

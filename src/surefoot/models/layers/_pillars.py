@@ -27,6 +27,7 @@ from surefoot.ops._voxels.grid import Grid, checked_grid, checked_range
 CANVAS_MULTIPLE = 8
 MOST_CELLS = 8192 * 8192
 NORM_EPSILON = 1e-3
+_PIECE = 512
 _SPARE_ROWS = 256  # Dropped points are pooled into these. In one row, their atomics would queue.
 
 
@@ -148,6 +149,8 @@ class PillarEncoder(nn.Module):
         """Over every slot of all ranks' real pillars. Inputs have no gradient, so ranks meet only here."""
         inputs, weight = inputs.double(), self.linear.weight.double()
         slots = (counts > 0).sum(0, keepdim=True, dtype=torch.float64) * self.max_points
+        # In pieces, since a product this narrow and long would run on a few of the GPU's processors.
+        inputs = F.pad(inputs, (0, 0, 0, -inputs.shape[1] % _PIECE)).view(-1, _PIECE, inputs.shape[2])
         sums = torch.cat([slots, inputs.sum((0, 1)), (inputs.mT @ inputs).sum(0).flatten()])
         # Unbound, since torch's convert_sync_batchnorm may have put its own class here.
         if (group := SyncBatchNorm._group_to_join(self.norm)) is not None:

@@ -15,7 +15,6 @@ from surefoot._runtime.layout import arithmetic_dtype, as_autocast_wants
 from surefoot.models.layers._blocks import Exact
 from surefoot.models.layers._conv_norm import fixed_norm
 from surefoot.models.layers._pillars import MOST_CELLS, NORM_EPSILON
-from surefoot.models.layers._postprocessing import take
 from surefoot.nn import BatchNormAct, SparseConv3d
 from surefoot.nn._batch_norm_act import norm_act
 from surefoot.ops import voxelize_padded
@@ -164,8 +163,8 @@ class VoxelEncoder(nn.Module):
                 features[is_real], coords[is_real], spatial_shape=self.spatial_shape, batch_size=batch
             )
         if batch > 1:
-            order = torch.nonzero_static(is_real, size=len(is_real), fill_value=0)[:, 0]
-            features, coords = (take(one[None], order[None])[0] for one in (features, coords))
+            order = torch.nonzero_static(is_real, size=len(is_real), fill_value=0)
+            features, coords = _rows(features, order), _rows(coords, order)
         real = is_real.sum(0, keepdim=True, dtype=torch.int32)
         rooms = [max(math.ceil(self.headroom * each * len(coords)), _LEAST_ROOM) for each in _GROWTH]
         return padded_voxels(
@@ -176,3 +175,8 @@ class VoxelEncoder(nn.Module):
 def _wait(event: torch.cuda.Event | None) -> None:
     if event is not None:
         torch.cuda.current_stream().wait_event(event)
+
+
+def _rows(values: Tensor, order: Tensor) -> Tensor:
+    """torch's indexing gives each row a block of threads, which is slow for rows this short."""
+    return values.take(order * values.shape[1] + torch.arange(values.shape[1], device=values.device))
