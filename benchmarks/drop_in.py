@@ -1,6 +1,6 @@
 """mmcv's Python functions, and mmdetection3d's PointPillars, on our adapters and on mmcv's compiled kernels.
 
-    python -m benchmarks.drop_in --mmcv mmcv-2.2.0.tar.gz [--kitti KITTI]
+    python -m benchmarks.drop_in --mmcv mmcv-2.2.0.tar.gz [--kitti KITTI] [--pooling]
 
 A value differs if it is off by more than 0.0001 of its tensor's largest. Times include any backward pass.
 Without KITTI the frames are simulated.
@@ -8,6 +8,7 @@ Without KITTI the frames are simulated.
 
 import argparse
 import gc
+import re
 import tempfile
 import traceback
 from collections.abc import Callable, Mapping
@@ -20,11 +21,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.drop_in_cases import Case, cases
+from benchmarks.drop_in_cases import Case, cases, pooling_cases
 from benchmarks.measure import Table, alone, measure
 from benchmarks.peers import mmdetection3d
 from benchmarks.peers.mmcv import DEFAULT_BUILD
-from benchmarks.peers.mmcv_compiled import compiled_operators
+from benchmarks.peers.mmcv_compiled import compiled_operators, compiled_pooling_operators
 from benchmarks.peers.mmcv_ext import extension
 from benchmarks.pillars_step import sampled_batch, time_peer
 from benchmarks.voxels import DEVICE
@@ -39,6 +40,9 @@ TOLERANCE = 1e-4
 
 
 def use(kernels: Kernels) -> None:
+    """None of the other side's is left behind."""
+    for name in OURS.keys() - {"__getattr__"}:
+        vars(extension()).pop(name, None)
     vars(extension()).update(kernels)
 
 
@@ -94,13 +98,19 @@ def main() -> None:
     parser.add_argument("--mmcv", type=Path, help="mmcv-2.2.0.tar.gz, unless it is already built")
     parser.add_argument("--kitti", type=Path, help="the folder that holds training/")
     parser.add_argument("--build", type=Path, default=DEFAULT_BUILD, help="where mmcv is built")
+    parser.add_argument("--pooling", action="store_true", help="compare 3D RoI pooling instead")
+    parser.add_argument("--only", default="", help="a regular expression for the rows to run")
     arguments = parser.parse_args()
+    make, build = (
+        (pooling_cases, compiled_pooling_operators) if arguments.pooling else (cases, compiled_operators)
+    )
+    is_wanted = re.compile(arguments.only).search
 
     mmdetection3d.load()
     with torch.device(DEVICE):
-        every_case = list(cases(import_module("mmcv.ops")))
+        every_case = [case for case in make(import_module("mmcv.ops")) if is_wanted(case.name)]
     with ThreadPoolExecutor() as builder:
-        building = builder.submit(compiled_operators, arguments.mmcv, arguments.build)
+        building = builder.submit(build, arguments.mmcv, arguments.build)
         use(OURS)
         for case in every_case:  # Triton compiles meanwhile. A failure is reported below.
             with suppress(Exception):
@@ -122,10 +132,11 @@ def main() -> None:
         for case, share in zip(every_case, shares, strict=True):
             if share is not None:
                 compare(case, share, compiled, table)
-    with tempfile.TemporaryDirectory() as folder:
-        if arguments.kitti is None:
-            generate_streets(Path(folder), train=6, val=1)
-        attempt("PointPillars", compare_pillars, arguments.kitti or Path(folder), compiled, table)
+    if is_wanted("PointPillars") and not arguments.pooling:
+        with tempfile.TemporaryDirectory() as folder:
+            if arguments.kitti is None:
+                generate_streets(Path(folder), train=6, val=1)
+            attempt("PointPillars", compare_pillars, arguments.kitti or Path(folder), compiled, table)
     table.finish()
 
 

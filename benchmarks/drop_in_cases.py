@@ -38,6 +38,22 @@ def cases(ops: ModuleType) -> Iterator[Case]:
         yield from family(ops)
 
 
+def pooling_cases(ops: ModuleType) -> Iterator[Case]:
+    """At the sizes of Part-A2 and PointRCNN."""
+    torch.manual_seed(0)
+    points = _uniform(2 * 16384, (-1, -10, -2.2), (20, 10, 1.2)).view(2, -1, 3)
+    boxes = _uniform(2 * 128, (0, -10, -2, 3, 1.4, 1.4, -3), (20, 10, 0, 5, 2, 2, 3)).view(2, -1, 7)
+    for mode in ("max", "avg"):
+        pool = partial(ops.RoIAwarePool3d(14, 128, mode), boxes[0], points[0])
+        yield Case(
+            f"RoIAwarePool3d, {mode}",
+            with_gradients(pool, torch.randn(16384, 16)),
+            1e-4,
+            "a cell's very edge",
+        )
+    yield Case("RoIPointPool3d", partial(ops.RoIPointPool3d(512), points, torch.randn(2, 16384, 130), boxes))
+
+
 def _uniform(count: int, low: Sequence[float], high: Sequence[float]) -> Tensor:
     return torch.lerp(*torch.tensor([low, high], dtype=torch.float32), torch.rand(count, len(low)))
 

@@ -25,12 +25,12 @@ _POINT_FAMILIES = (
     *("gather_points", "group_points", "assign_score_withk"),
 )
 _STACKED_FAMILIES = ("stack_ball_query", "stack_group_points")
-_CPU_FILES = ("cpu/nms.cpp", "cpu/nms_rotated.cpp", "cpu/points_in_boxes.cpp")
+_CPU_FILES = ("cpu/nms.cpp", "cpu/nms_rotated.cpp", "cpu/nms_quadri.cpp", "cpu/points_in_boxes.cpp")
 
 
 def compiled_operators(source: Path | None, build: Path = DEFAULT_BUILD) -> dict[str, Callable]:
     module = load_library("mmcv_operators", source, build / "operators", _write_binding, _FAMILIES[:1])
-    return {name: function for name, function in vars(module).items() if not name.startswith("_")}
+    return _functions(module)
 
 
 def compiled_point_operators(source: Path | None, build: Path = DEFAULT_BUILD) -> ModuleType:
@@ -50,6 +50,20 @@ def compiled_attention(source: Path | None, build: Path = DEFAULT_BUILD) -> Modu
         return _bind(native, ["ms_deform_attn.cpp"])
 
     return load_library("mmcv_attention", source, build / "attention", write_binding, ["ms_deform_attn"])
+
+
+def compiled_pooling_operators(source: Path | None, build: Path = DEFAULT_BUILD) -> dict[str, Callable]:
+    """Those that pool the points in 3D RoIs."""
+    families = ("roiaware_pool3d", "roipoint_pool3d")
+
+    def write_binding(native: Path) -> dict[str, str]:
+        return _bind(native, [f"{family}.cpp" for family in families])
+
+    return _functions(load_library("mmcv_pooling", source, build / "pooling", write_binding, families))
+
+
+def _functions(module: ModuleType) -> dict[str, Callable]:
+    return {name: function for name, function in vars(module).items() if not name.startswith("_")}
 
 
 def _write_binding(native: Path) -> dict[str, str]:

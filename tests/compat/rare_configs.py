@@ -37,7 +37,10 @@ def quadrilaterals():
 
 def scans():
     """Two, dense enough to sample from, with points on the car."""
+    from mmdet3d.structures import PointData
+
     batch = scan()
+    batch["data_samples"][0].gt_pts_seg = PointData()
     car = (torch.rand(2000, 4) - 0.5) * torch.tensor([3.5, 1.2, 1.4, 1]) + torch.tensor([12, 2, -0.95, 0.5])
     clouds = [torch.cat([car, *(scan()["inputs"]["points"][0] for _ in range(5))]) for _ in range(2)]
     return {"inputs": {"points": clouds}, "data_samples": [batch["data_samples"][0].clone() for _ in clouds]}

@@ -21,9 +21,9 @@ def assert_alike(device, family, name, *arguments, result, records=False):
         record = [torch.zeros(WORDS, dtype=torch.int64, device=place)] * records
         getattr(import_module(f"surefoot.ops.{family}.{kind}"), name)(*given, *record)
         faults = [fault[:2] for each in record if (fault := decode(each.tolist()))]
-        outcomes.append((given[result].cpu(), faults))
+        outcomes.append((given[result], faults))
     assert outcomes[0][1] == outcomes[1][1]
-    assert_close(outcomes[0][0], outcomes[1][0], atol=2e-5, rtol=1e-4)
+    assert_close(outcomes[0][0], outcomes[1][0], atol=2e-5, rtol=1e-4, check_device=False)
 
 
 def check_geometry(device, dtype):
@@ -66,6 +66,18 @@ def check_focal_terms(device, dtype):
         assert_alike(device, "_direct", "focal_terms", *given, *[None] * slopes, result=3, records=not slopes)
 
 
+def check_normalization(device, _dtype):
+    values, other = torch.randn(2, 3, 4, 1500)
+    mean, var, weight, bias, first, second = torch.rand(6, 4)
+    for given in ((None, None, first, None), (mean, None, first, None), (None, other, first, second)):
+        assert_alike(device, "_direct", "channel_sums", values / 9, *given, result=slice(3, 5))
+    given = values, mean, var, weight, bias, first, second, torch.tensor(0.1), other, var, other, 1e-3, 1.2
+    assert_alike(device, "_direct", "normalize", *given, result=slice(5, 11))
+    assert_alike(
+        device, "_direct", "normalize_backward", values, weight, first, second, other, var, other, result=6
+    )
+
+
 def check_pooling(device, dtype):
     from torchvision.ops import roi_align
 
@@ -100,7 +112,7 @@ def check_pooling(device, dtype):
 
 def check_kernels(device, dtype=torch.float32):
     torch.manual_seed(0)
-    for check in (check_geometry, check_focal_terms, check_pooling):
+    for check in (check_geometry, check_focal_terms, check_normalization, check_pooling):
         check(device, dtype)
 
 

@@ -79,13 +79,13 @@ def chamfer_distance_forward(
     check_devices("chamfer_distance", xyz1=xyz1, xyz2=xyz2)
     if xyz1.numel() == 0 or xyz2.numel() == 0:
         return
-    a, b = (points.detach().to(arithmetic_dtype(points)) for points in (xyz1, xyz2))
+    a, b = xyz1.detach(), xyz2.detach()  # Rounding in their own type picks the points that mmcv picks.
     for own, other, distances, indices in ((a, b, dist1, idx1), (b, a, dist2, idx2)):
         step = max(2 * _PAIRS // other.numel(), 1)
         for start in range(0, own.shape[1], step):
             rows = slice(start, start + step)
             x, y = (own[:, rows, None, axis] - other[:, None, :, axis] for axis in range(2))
-            distances[:, rows], indices[:, rows] = x.square_().addcmul_(y, y).min(2)
+            distances[:, rows], indices[:, rows] = x.square_().add_(y.square_()).min(2)
 
 
 def chamfer_distance_backward(

@@ -4,9 +4,11 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
 from surefoot._runtime.layout import arithmetic_dtype
+from surefoot.compat._shared.boxes import constant
 
 _OP = "dynamic_scatter"
 
@@ -18,9 +20,8 @@ def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: st
     check_devices(_OP, feats=feats, coors=coors)
     if reduce_type not in ("max", "mean", "sum"):
         raise bad_argument(_OP, "reduce_type", repr(reduce_type), "'max', 'mean' or 'sum'")
-    voxel, cells, counts = _voxels(coors)
+    rows, cells, counts = _voxels(coors)
     values = feats.detach().to(arithmetic_dtype(feats))
-    rows = voxel + 1  # Row 0 takes the points that are in no voxel.
     reduced = values.new_full((len(cells) + 1, values.shape[1]), -math.inf if reduce_type == "max" else 0)
     if reduce_type == "max":
         reduced.scatter_reduce_(0, rows[:, None].expand_as(values), values, "amax")
@@ -28,7 +29,7 @@ def dynamic_point_to_voxel_forward(feats: Tensor, coors: Tensor, reduce_type: st
         reduced.index_add_(0, rows, values)
     # A copy, because autograd forbids changing a function's result in place if it is a view.
     reduced = reduced[1:] / counts[:, None] if reduce_type == "mean" else reduced[1:].clone()
-    return [reduced.to(feats.dtype), cells, voxel.int(), counts.int()]
+    return [reduced.to(feats.dtype), cells, rows.int().sub_(1), counts.int()]
 
 
 def dynamic_point_to_voxel_backward(
@@ -51,13 +52,15 @@ def dynamic_point_to_voxel_backward(
 
 
 def _voxels(coors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`unique` over whole rows is slow, so rows are ranked by one more column at a time."""
+    """Each point's voxel, counting from 1, or else 0. `unique` over rows is slow, so they become numbers."""
     # The added row makes sure that rank 0 is that of the points in no voxel.
-    rows = torch.cat([coors.new_full((1, coors.shape[1]), -1), coors])
-    rows.masked_fill_((rows < 0).any(1, keepdim=True), -1)
-    rank = rows[:, 0].long()
-    for column in range(min(1, rows.shape[1] - 1), rows.shape[1]):
-        keys = rank * 2**31 + rows[:, column]
-        _, rank, counts = keys.unique(return_inverse=True, return_counts=True)
-    cells = rows.new_empty(len(counts), rows.shape[1]).index_copy_(0, rank, rows)
-    return rank[1:] - 1, cells[1:].clone(), counts[1:]
+    rows, columns = pad(coors, (0, 0, 0, 1), value=-1), coors.shape[1]
+    outside, bits = rows.amin(1) < 0, 63 // columns
+    if int(rows.max()) >> bits > 0:
+        keys = rows.masked_fill(outside[:, None], -1).unique(dim=0, return_inverse=True)[1]
+    else:
+        shifts = constant(tuple(range(0, bits * columns, bits))[::-1], torch.int64, coors.device)
+        keys = (rows << shifts).sum(1).masked_fill_(outside, -1)
+    _, rank, counts = keys.unique(return_inverse=True, return_counts=True)
+    cells = rows.new_empty(len(counts), columns).index_copy_(0, rank, rows)
+    return rank[:-1], cells[1:].clone(), counts[1:]

@@ -1,49 +1,59 @@
 """One rank's share of mmcv's SyncBN, over `(N, C, S)` inputs. mmcv's Python joins the ranks."""
 
-import torch
 from torch import Tensor
 
-_OVER = (0, 2)
+from surefoot._runtime.arguments import FLOATS, check_tensor
+from surefoot._runtime.declare import kernels
+from surefoot.ops import _direct
 
 
 def sync_bn_forward_mean(input: Tensor, mean: Tensor) -> None:
-    torch.mean(input.detach(), _OVER, dtype=mean.dtype, out=mean)
+    kernels(_direct.__name__, input).channel_sums(input, None, None, mean, None)
 
 
 def sync_bn_forward_var(input: Tensor, mean: Tensor, var: Tensor) -> None:
-    torch.mean((input.detach() - mean[:, None]).square_(), _OVER, out=var)
+    kernels(_direct.__name__, input).channel_sums(input, mean, None, var, None)
 
 
-@torch.no_grad()
 def sync_bn_forward_output(
     input: Tensor, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None,
     running_mean: Tensor | None, running_var: Tensor | None, norm: Tensor, std: Tensor, output: Tensor,
     eps: float, momentum: float | Tensor, group_size: int,
 ) -> None:  # fmt: skip
-    torch.sqrt(var + eps, out=std)
-    torch.sub(input, mean[:, None], out=norm).div_(std[:, None])
-    if weight is None or bias is None:
-        output.copy_(norm)
-    else:
-        torch.addcmul(bias[:, None], norm, weight[:, None], out=output)
-    if running_mean is not None and running_var is not None:
-        count = input.shape[0] * input.shape[2] * group_size
-        unbiased = var * (count / (count - 1)) if count > 1 else var
-        running_mean += momentum * (mean - running_mean)
-        running_var += momentum * (unbiased - running_var)
+    for name, each in (
+        ("weight", weight),
+        ("bias", bias),
+        ("running_mean", running_mean),
+        ("running_var", running_var),
+    ):
+        if each is not None:
+            check_tensor("SyncBatchNorm", name, each, mean.shape, FLOATS)
+    rate = momentum if isinstance(momentum, Tensor) else mean.new_full((), momentum)
+    count, results = (
+        input.shape[0] * input.shape[2] * group_size,
+        (norm.contiguous(), std, output.contiguous()),
+    )
+    given = input, mean, var, weight, bias, running_mean, running_var, rate, *results
+    kernels(_direct.__name__, input).normalize(*given, eps, count / (count - 1) if count > 1 else 1.0)
+    _copy_back(norm, results[0])
+    _copy_back(output, results[2])
 
 
-@torch.no_grad()
 def sync_bn_backward_param(grad_output: Tensor, norm: Tensor, grad_weight: Tensor, grad_bias: Tensor) -> None:
-    grad_weight.copy_((grad_output * norm).sum(_OVER))
-    grad_bias.copy_(grad_output.sum(_OVER, dtype=norm.dtype))
+    kernels(_direct.__name__, norm).channel_sums(grad_output, None, norm.contiguous(), grad_bias, grad_weight)
 
 
-@torch.no_grad()
 def sync_bn_backward_data(
     grad_output: Tensor, weight: Tensor, grad_weight: Tensor, grad_bias: Tensor, norm: Tensor, std: Tensor,
     grad_input: Tensor,
 ) -> None:  # fmt: skip
-    count = norm.shape[0] * norm.shape[2]
-    shared = torch.addcmul(grad_bias[:, None] / count, norm, grad_weight[:, None] / count)
-    torch.mul(shared.sub_(grad_output), -(weight / std)[:, None], out=grad_input)
+    result = grad_input.contiguous()
+    given = grad_output, weight, grad_weight, grad_bias, norm.contiguous(), std, result
+    kernels(_direct.__name__, norm).normalize_backward(*given)
+    _copy_back(grad_input, result)
+
+
+def _copy_back(wanted: Tensor, filled: Tensor) -> None:
+    """mmcv makes its results like the input, which may be channels-last."""
+    if filled is not wanted:
+        wanted.copy_(filled)

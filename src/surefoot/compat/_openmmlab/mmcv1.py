@@ -1,4 +1,4 @@
-"""What the Python of mmcv 1.x needs from a current torch, NumPy and yapf. mmcv 2 has none of these modules."""
+"""What mmcv 1.x needs from a current torch, NumPy and yapf. mmcv 2 has none of these modules."""
 
 import sys
 from typing import Any

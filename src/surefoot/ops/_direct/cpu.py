@@ -81,3 +81,44 @@ def focal_terms(
     if slopes:
         torch.addcmul(miss, term, wrong.neg_().sigmoid_(), value=gamma, out=term)
     torch.mul(term.mul_(balance.mul_(factor)), miss.pow_(gamma), out=result)
+
+
+@torch.no_grad()
+def channel_sums(
+    values: Tensor, mean: Tensor | None, other: Tensor | None, first: Tensor, second: Tensor | None
+) -> None:
+    """For each channel of `(N, C, S)` values: their mean, or with `mean` their variance about it.
+
+    With `other`, their sum instead, and in `second` that of their products with it.
+    """
+    values = values.float() if mean is None else (values - mean[:, None]).square_()
+    first.copy_(values.mean((0, 2)) if other is None else values.sum((0, 2)))
+    if other is not None and second is not None:
+        second.copy_((values * other).sum((0, 2)))
+
+
+@torch.no_grad()
+def normalize(
+    values: Tensor, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None,
+    running_mean: Tensor | None, running_var: Tensor | None, momentum: Tensor, norm: Tensor, std: Tensor,
+    result: Tensor, eps: float, unbiasing: float,
+) -> None:  # fmt: skip
+    """It also fills `norm` and `std` for the backward pass, and moves the running statistics."""
+    torch.sqrt(var + eps, out=std)
+    torch.sub(values, mean[:, None], out=norm).div_(std[:, None])
+    result.copy_(
+        norm if weight is None or bias is None else torch.addcmul(bias[:, None], norm, weight[:, None])
+    )
+    if running_mean is not None and running_var is not None:
+        running_mean += momentum * (mean - running_mean)
+        running_var += momentum * (var * unbiasing - running_var)
+
+
+@torch.no_grad()
+def normalize_backward(
+    incoming: Tensor, weight: Tensor, of_weight: Tensor, of_bias: Tensor, norm: Tensor, std: Tensor,
+    result: Tensor,
+) -> None:  # fmt: skip
+    count = norm.shape[0] * norm.shape[2]
+    shared = torch.addcmul(of_bias[:, None] / count, norm, of_weight[:, None] / count)
+    torch.mul(shared.sub_(incoming), -(weight / std)[:, None], out=result)

@@ -2,5 +2,14 @@
 
 from surefoot.ops._direct.gpu_focal import focal_terms
 from surefoot.ops._direct.gpu_geometry import footprint_overlaps, point_cells, upright_overlaps
+from surefoot.ops._direct.gpu_norm import channel_sums, normalize, normalize_backward
 
-__all__ = ["focal_terms", "footprint_overlaps", "point_cells", "upright_overlaps"]
+__all__ = [
+    "channel_sums",
+    "focal_terms",
+    "footprint_overlaps",
+    "normalize",
+    "normalize_backward",
+    "point_cells",
+    "upright_overlaps",
+]

@@ -12,7 +12,7 @@ from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, blocks
 from surefoot.ops._roi_align import plan
 
-_BINS, _CHANNELS = 64, 8
+_BINS, _CHANNELS, _WARPS = 64, 8, 2
 _FAULT_COLUMNS = tl.constexpr(plan.FAULT_COLUMNS)
 _OFF_THE_MAP = tl.constexpr(-2.0)
 
@@ -30,7 +30,7 @@ def pool_directly(
         WIDTH=rois.shape[1],
         BINS=_BINS,
         CHANNELS=_CHANNELS,
-        warps=2,
+        warps=_WARPS,
     )
 
 
