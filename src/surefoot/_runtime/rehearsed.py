@@ -8,11 +8,15 @@ from surefoot._runtime.compiling import held, rehearsing_streams
 from surefoot._runtime.launch import Kernel
 
 
+def is_rehearsing(tensor: torch.Tensor) -> bool:
+    return bool(rehearsing_streams) and torch.cuda.current_stream(tensor.device) in rehearsing_streams
+
+
 class RehearsedKernel(Kernel):
     """No address may depend on what it writes, since a rehearsal leaves that unwritten."""
 
     def launch(self, programs: int, *arguments: Any, **constants: Any) -> None:
-        if not (rehearsing_streams and torch.cuda.current_stream(arguments[0].device) in rehearsing_streams):
+        if not is_rehearsing(arguments[0]):
             super().launch(programs, *arguments, **constants)
             return
         # Behind a launch that never comes, it only compiles. That holds on to its tensors, so they are tiny.

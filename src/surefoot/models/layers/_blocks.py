@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from surefoot._runtime.hoisting import constant
 from surefoot.models.layers._conv_norm import conv_norm_act, is_for_kernels, kernel_dtype, mix_channels
 from surefoot.nn import BatchNormAct
 from surefoot.nn._batch_norm_act import is_observed, norm_act
 from surefoot.ops import depthwise_conv
+from surefoot.ops._fused_conv import fused_conv
 from surefoot.ops._max_pool import max_pool
 
 
@@ -151,6 +153,10 @@ class DepthwiseConv(nn.Conv2d):
         if not x.is_cuda:
             return super().forward(x)
         geometry = (self.stride[0], int(self.padding[0]), self.dilation[0])
+        if not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and has_torch_function((x,)):
+            # The trial that plans prediction. The training kernel would take seconds to compile for it.
+            bias = self.weight.new_zeros(self.out_channels)
+            return fused_conv(self.repeated(x), self.weight, bias, None, geometry)
         return depthwise_conv(self.repeated(x), self.weight, *geometry)
 
     def repeated(self, x: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.launch import blocks
-from surefoot._runtime.rehearsed import RehearsedKernel
+from surefoot._runtime.rehearsed import RehearsedKernel, is_rehearsing
 from surefoot.ops._batch_norm.tables_gpu import add_parts
 
 # By kernel size, stride and whether it is backward: a block's rows and columns, a thread's channels, the most
@@ -75,6 +75,8 @@ def convolve(
     )
     tensors = (features, weight.contiguous(), output, table, batches)
     _forward.launch(programs, *tensors, *sizes, *features.shape[2:], padding, **constants)
+    if is_rehearsing(features):  # No kernel takes longer to compile, so it starts now. Nothing is written.
+        convolve_backward(features, weight, output, stride, padding, dilation, features)
     return table
 
 
