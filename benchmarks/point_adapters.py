@@ -94,11 +94,12 @@ def main() -> None:
     ]
     table = Table("Operator", "Points", "mmcv, ms", "Ours, ms", "As mmcv's", "Times faster")
     gc.freeze()  # Or each measurement would first walk all of mmcv.
-    with alone():
+    # Waking autograd's thread takes longer than these kernels, and varies more.
+    with alone(), torch.autograd.set_multithreading_enabled(False):
         for name, size, work, same in cases:
             theirs, ours = (
                 cost.milliseconds
-                for cost in on_each(partial(measure, work, seconds=0.005, warm_up=1, least=3))
+                for cost in on_each(partial(measure, work, seconds=0.01, warm_up=1, least=3))
             )
             cells = (f"{theirs:.3g}", f"{ours:.3g}", f"{same:.3%}", f"{theirs / ours:.2f}")
             table.add(name, f"8 x {size:,}", *cells, met=theirs / ours >= LEAST)

@@ -116,7 +116,7 @@ def main() -> None:
         for case, agreeing in zip(compared, same, strict=True):
             ours = measure(case.ours, warm_up=1, seconds=0.02).milliseconds
             peers = [
-                measure(peer, warm_up=0, seconds=0.01, least=2).milliseconds for peer in case.peers.values()
+                measure(peer, warm_up=0, seconds=0.03, least=1).milliseconds for peer in case.peers.values()
             ]
             times = [*(f"{time:.3g}" for time in peers), ""][:2]
             ratio, target = min(peers) / ours, f"{case.least}; {case.aim}" if case.aim else ""

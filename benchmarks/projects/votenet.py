@@ -1,6 +1,5 @@
 """facebookresearch/votenet: `train.py` and `eval.py`, on rooms laid out as its SUN RGB-D."""
 
-import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.projects import Project, last_number, main
-
-# The project's own logger needs TensorFlow 1.
-LOGGER = "class Logger:\n    def __init__(self, folder): ...\n    def scalar_summary(self, *values): ...\n"
 
 
 def generate_rooms(folder: Path, count: int, points: int = 20_000, each: int = 3000) -> None:
@@ -40,9 +36,7 @@ def train_and_evaluate(project: Project) -> str:
     project = replace(project, clone=shutil.copytree(project.clone, project.work / "clone"))
     for split, count in (("train", 80), ("val", 4)):
         generate_rooms(project.clone / f"sunrgbd/sunrgbd_pc_bbox_votes_50k_v1_{split}", count)
-    (project.work / "tf_logger.py").write_text(LOGGER)
-    paths = os.pathsep.join(filter(None, [str(project.work), os.environ.get("PYTHONPATH")]))
-    log = project.run("train.py", "--log_dir", "log", "--max_epoch", 1, "--batch_size", 4, PYTHONPATH=paths)
+    log = project.run("train.py", "--log_dir", "log", "--max_epoch", 1, "--batch_size", 4)
     scores = project.run(
         "eval.py", "--checkpoint_path", "log/checkpoint.tar", "--dump_dir", "dump", "--faster_eval"
     )

@@ -111,6 +111,14 @@ def test_mmcv_weighs_by_scores(mmcv, device):
     )
 
 
+def test_a_repeated_gather_reads_its_own_tensors(served, device):
+    votenet, rows = served("pointnet2._ext"), ints([2, 0], device=device)
+    for offset in (0, 0, 0, 4, 1, 1):
+        features = torch.randn(16, device=device)[offset : offset + 6]
+        for view in (features.view(1, 2, 3), features.view(1, 3, 2).mT):
+            assert torch.equal(votenet.gather_points(view, rows), view[..., [2, 0]])
+
+
 def test_bad_buffers_and_indices_are_named(served, device):
     votenet, features = served("pointnet2._ext"), torch.ones(1, 2, 3, device=device)
     with pytest.raises(InputError, match="an index was 3"):

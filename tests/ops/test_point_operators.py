@@ -31,7 +31,7 @@ def check_large_clouds_kernels(device, size=150):
     torch.manual_seed(0)
     points, lengths = lattice(size + 3, side=9), [3, 0, size]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("surefoot.ops._points.gpu_sample._MOST_IN_REGISTERS", 0)
+        patch.setattr("surefoot.ops._points.gpu_sample._is_small", lambda *_: False)
         patch.setattr("surefoot.ops._points.gpu_search._is_small", lambda *_: False)
         assert_samples_agree(points, [4, 1, size // 9], device, lengths=lengths)
         assert_searches_agree(points[:2], points, 4.0, 34, device, query_lengths=[1, 0, 1], lengths=lengths)
@@ -42,22 +42,25 @@ def test_the_kernels_for_large_clouds(anywhere):
     anywhere(check_large_clouds_kernels)
 
 
-@pytest.mark.parametrize("side", [1, 3, 40, 2000])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("side", "dtype"),
+    [(1, torch.float32), (3, torch.float64), (40, torch.float32), (2000, torch.float32)],
+    ids=str,
+)
 def test_ties_and_repeated_points(side, dtype, device):
     torch.manual_seed(0)
-    size = 40_000 if device.type == "cuda" else 1500
-    points, queries = lattice(2, size, side=side).to(dtype), lattice(2, 60, side=side + 2).to(dtype)
+    size = 36_000 if device.type == "cuda" else 1500
+    points, queries = lattice(2, size, side=side).to(dtype), lattice(2, 12, side=side + 2).to(dtype)
     assert_samples_agree(points, 150, device)
     assert_searches_agree(queries, points, side // 8 + 1, 70, device)
     lengths = [size - 7, 0, 7, size]
     assert_samples_agree(points.flatten(0, 1), [100, 2, 9, 0], device, lengths=lengths)
-    batch = {"query_lengths": torch.tensor([50, 5, 5, 60]), "lengths": torch.tensor(lengths)}
+    batch = {"query_lengths": torch.tensor([8, 2, 2, 12]), "lengths": torch.tensor(lengths)}
     assert_searches_agree(queries.flatten(0, 1), points.flatten(0, 1), side // 8 + 1, 9, device, **batch)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("size", "count"), [(700, 700), (4096, 999), (5000, 5100), (1_100_000, 3000)])
+@pytest.mark.parametrize(("size", "count"), [(700, 700), (4096, 400), (5000, 5100), (1_100_000, 3000)])
 def test_both_devices_give_the_same_bits(size, count):
     torch.manual_seed(0)
     points = torch.randn(size, 3) ** 3

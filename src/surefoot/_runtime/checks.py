@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -133,8 +134,12 @@ class _Record:
         else:
             self.words = torch.zeros(WORDS, dtype=torch.int64, device=device)
 
-    def may_hold_fault(self) -> bool:
-        return self._on_host is None or self._on_host[PIECES] != 0
+    def raise_arrived(self, explain: Callable[[str, Fault], InputError], op: str) -> None:
+        """An NVIDIA GPU is awaited only once it has written a fault."""
+        if (self._on_host is None or self._on_host[PIECES]) and (fault := self.read()):
+            self.words.zero_()
+            self.read()
+            raise explain(op, fault)
 
     def read(self) -> Fault | None:
         if self._on_host is None:
@@ -155,7 +160,6 @@ _thread = _ThreadState()
 # A graph may be replayed for as long as the process lives, so its records are never freed. They are zeroed
 # before capture, or each replay would wipe the fault of the one before.
 _capture_pages: dict[torch.device, list[_Page]] = {}
-_standing_records: dict[tuple[str, torch.device], _Record] = {}
 
 
 @contextmanager
@@ -243,18 +247,11 @@ def run_checked(
     return result
 
 
-def run_checked_later(
-    kernel: Callable[..., Result], device: torch.device, op: str, explain: Explain, *arguments: Any
-) -> Result:
-    """As `run_checked`, but an NVIDIA GPU is not awaited: a later call of `op` raises what has arrived."""
-    if (record := _standing_records.get((op, device))) is None:
-        with torch.inference_mode(False):
-            record = _standing_records[op, device] = _Record(device)
-    result = kernel(*arguments, record.words)
-    if record.may_hold_fault() and (fault := record.read()):
-        del _standing_records[op, device]
-        raise explain(fault)
-    return result
+@cache
+def standing_record(_op: str, device: torch.device) -> _Record:
+    """One for all calls of an operator that must not wait. Each calls `raise_arrived` after its kernel."""
+    with torch.inference_mode(False):
+        return _Record(device)
 
 
 def _is_gpu(device: torch.device) -> bool:

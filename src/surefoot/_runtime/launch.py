@@ -23,6 +23,8 @@ from surefoot._runtime.internals import (
 MAX_PROGRAMS = 2**31 - 1
 _MOST_WAVES = 16  # AMD's warps may have 64 threads, and a program at most 1,024.
 
+Launched = tuple[DirectLaunch, int, int, list[Any]]  # What a launch gives if it took the short cut.
+
 
 def on_rocm() -> bool:
     """Whether the devices that torch calls "cuda" are AMD's."""
@@ -57,16 +59,18 @@ class Kernel:
 
     def launch(
         self, programs: int, *arguments: Any, warps: int = 4, registers: int | None = None, **constants: Any
-    ) -> None:
+    ) -> Launched | None:
         """Run `programs` programs. The grid has one axis, since the other two stop at 65,535.
 
         `registers` caps an NVIDIA thread's, for kernels whose cold code would otherwise limit occupancy.
         """
         if programs == 0:
-            return
+            return None
         if programs > MAX_PROGRAMS:
             raise OverflowError(f"{self.function.__name__} needs {programs:,} programs; split the input")
-        self._run(programs, arguments, [constants[name] for name in self.constants], (warps, registers))
+        return self._run(
+            programs, arguments, [constants[name] for name in self.constants], (warps, registers)
+        )
 
     def options(self, warps: int, registers: int | None) -> dict[str, Any]:
         """For Triton's compiler, which refuses one that its backend does not know."""
@@ -76,7 +80,7 @@ class Kernel:
 
     def _run(
         self, programs: int, arguments: tuple[Any, ...], constants: list[Any], limits: tuple[int, int | None]
-    ) -> None:
+    ) -> Launched | None:
         device, values = arguments[0].get_device(), [*arguments, *constants]
         key = [device, limits, *constants]
         for index in self._pointer_places:
@@ -96,7 +100,7 @@ class Kernel:
             finally:
                 if previous != device:
                     restore_device(previous)
-            return
+            return launch, programs, device, values
 
         given, options = (*arguments, *constants), self.options(*limits)
         if variant not in self._steps:
@@ -106,6 +110,7 @@ class Kernel:
             held.launches.append(start)
         else:
             start()
+        return None
 
     def _prepare(self, device: int, given: tuple[Any, ...], options: dict[str, Any]) -> list[Thread]:
         """Start compiling a variant, and building its launcher."""
@@ -130,6 +135,17 @@ class Kernel:
         binary = _on_device(variant[0], self.jit[(programs,)], given, options)
         if self.launches_directly and binary is not None:  # Triton's interpreter makes none.
             self._direct[variant] = direct_launcher(binary)
+
+
+def launch_again(launched: Launched, addresses: list[int]) -> None:
+    """With other leading pointers, to tensors that are alike in everything, down to their alignment."""
+    launch, programs, device, values = launched
+    previous = exchange_device(device)
+    try:
+        launch(programs, device, addresses + values[len(addresses) :])
+    finally:
+        if previous != device:
+            restore_device(previous)
 
 
 def _on_device(device: int, call: Callable[..., Any], given: tuple[Any, ...], options: dict[str, Any]) -> Any:

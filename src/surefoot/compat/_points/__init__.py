@@ -14,6 +14,11 @@ PACKAGES = [
         remedy="build OpenPCDet",
     ),
     Package("pointnet2", {"pointnet2": "_points", "pointnet2._ext": "_points.votenet"}),
+    Package(
+        "tf_logger",
+        {"tf_logger": "_points.votenet_extras"},
+        mends={"pc_util": "_points.votenet_extras.restore_trimesh_io"},
+    ),
     Package("pointops", {"pointops": "_points.pointops"}, remedy="build Pointcept's libs/pointops"),
     Package("torch_cluster", {"torch_cluster": "_points.cluster"}, remedy="install torch-cluster"),
     Package(

@@ -3,14 +3,14 @@
 Shapes are checked, since the kernels trust them. A point that is not finite is merely never found.
 """
 
-from functools import partial
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
-from surefoot._runtime.checks import run_checked_later
+from surefoot._runtime.checks import standing_record
 from surefoot._runtime.declare import kernels
 from surefoot._runtime.faults import Fault
 from surefoot.errors import InputError
@@ -19,6 +19,8 @@ from surefoot.ops._points.conventions import Layout, Style
 
 _INDICES = (torch.int32, torch.int64)
 _WIDE = (torch.float32, torch.float64)
+_MOST_REMEMBERED = 1024
+_gathers: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
 
 def sample(
@@ -86,7 +88,46 @@ def gather(
     query_lengths: Tensor | None = None, lengths: Tensor | None = None, backward: bool = False,
     checked: bool = True,
 ) -> Tensor:  # fmt: skip
-    """Fills `gathered`, or if `backward` adds it to `features`, and returns that one."""
+    """Fills `gathered`, or if `backward` adds it to `features`, and returns that one.
+
+    Most such kernels take less time than checking their arguments, so a call like an earlier one repeats it.
+    """
+    given, addresses = (features, indices, weights, gathered, query_lengths, lengths), []
+    likeness: list[Any] = [op, layout, backward, checked]
+    for each in given:
+        addresses.append(address := 0 if each is None else each.data_ptr())
+        likeness.append(
+            each is None or (each.shape, each.stride(), each.dtype, each.get_device(), address % 16)
+        )
+    if known := _gathers.get(key := tuple(likeness)):
+        known[0](addresses)
+        record = known[1]
+    else:
+        _check_gather(op, features, indices, weights, gathered, layout, backward)
+        wide = features.float() if backward and features.dtype not in _WIDE else features
+        dense = [each if each is None else each.contiguous() for each in (wide, indices, weights, gathered)]
+        counts = _lengths(op, query_lengths, lengths, features)
+        record = (
+            standing_record(op, features.device) if checked and not backward and features.numel() else None
+        )
+        again = kernels(__package__, features).gather(
+            *dense, layout, *counts, backward, record and record.words
+        )
+        if wide is not features:
+            features.copy_(wide)
+        elif again and all(map(is_, given, (*dense, *counts))):
+            if len(_gathers) >= _MOST_REMEMBERED:
+                _gathers.clear()
+            _gathers[key] = again, record
+    if record is not None:
+        record.raise_arrived(_bad_index, op)
+    return features if backward else gathered
+
+
+def _check_gather(
+    op: str, features: Tensor, indices: Tensor, weights: Tensor | None, gathered: Tensor, layout: Layout,
+    backward: bool,
+) -> None:  # fmt: skip
     shape, items = features.shape, indices.shape if weights is None else indices.shape[:-1]
     if layout is Layout.COLUMNS:
         fits = len(shape) == 3 and gathered.shape == (*shape[:2], *items[1:]) and items[0] == shape[0]
@@ -99,20 +140,9 @@ def gather(
         shapes = ", ".join(f"{str(tensor.dtype)[6:]} {tuple(tensor.shape)}" for tensor in given)
         hint = "Indices are integers, and the batch and channels must be the same in all."
         raise InputError(f"features, indices and output do not fit together: {shapes}", source=op, hint=hint)
-    result = features if backward else gathered
-    if not result.is_contiguous() or not indices.device == features.device == gathered.device:
-        check_devices(op, features=features, indices=indices, output=gathered)
+    check_devices(op, features=features, indices=indices, weights=weights, output=gathered)
+    if not (features if backward else gathered).is_contiguous():
         raise bad_argument(op, "the output", "not contiguous", "contiguous")
-    wide = features.float() if backward and features.dtype not in _WIDE else features.contiguous()
-    weights = None if weights is None else weights.contiguous()
-    arguments = (wide, indices.contiguous(), weights, gathered.contiguous(), layout)
-    arguments += (*_lengths(op, query_lengths, lengths, features), backward)  # type: ignore[assignment]
-    kernel = kernels(__package__, features).gather
-    if checked and not backward and features.numel():
-        run_checked_later(kernel, features.device, op, partial(_bad_index, op), *arguments)
-    else:
-        kernel(*arguments)
-    return features.copy_(wide) if backward and wide is not features else result
 
 
 def _bad_index(op: str, fault: Fault) -> InputError:

@@ -78,9 +78,10 @@ def cloud_of(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Where the points of a query's cloud start and stop. Whatever the lengths, both lie within `total`."""
     if lengths is None:
-        size = total // clouds
-        start = row // (rows // clouds) * size
-        stop = start + size
+        start, stop = row * 0, total + 0
+        if clouds > 1:
+            start = row // (rows // clouds) * (total // clouds)
+            stop = start + total // clouds
     else:
         start, stop, passed, first = row * 0, row * 0 + 0, 0, 0
         while (first < clouds) & (passed <= row):

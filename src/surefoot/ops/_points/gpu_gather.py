@@ -1,10 +1,13 @@
 """Gathering points' features in Triton, and adding their gradients back."""
 
+from collections.abc import Callable
+from functools import partial
+
 import triton.language as tl
 from torch import Tensor
 
 from surefoot._runtime.faults_gpu import record_fault
-from surefoot._runtime.launch import Kernel, blocks
+from surefoot._runtime.launch import Kernel, blocks, launch_again
 from surefoot.ops._points.conventions import Layout
 
 _ROWS, _COLUMNS, _STACKED = (tl.constexpr(layout.value) for layout in Layout)
@@ -14,21 +17,25 @@ def gather(
     features: Tensor, indices: Tensor, weights: Tensor | None, gathered: Tensor, layout: Layout,
     query_lengths: Tensor | None = None, lengths: Tensor | None = None, backward: bool = False,
     record: Tensor | None = None,
-) -> None:  # fmt: skip
-    """An index outside its cloud gives zeros. `backward` adds `gathered` to `features`, in any order."""
+) -> Callable[[list[int]], None] | None:  # fmt: skip
+    """An index outside its cloud gives zeros. `backward` adds `gathered` to `features`, in any order.
+
+    It may return a function that does the same at six other addresses.
+    """
     if not (size := gathered.numel()):
-        return
+        return None
     shape, columns = features.shape, layout is Layout.COLUMNS
     count, channels = (shape[2], shape[1]) if columns else (shape[-2], shape[-1])
     items = size // channels
     inner = gathered.shape[2] if layout is Layout.STACKED else items // shape[0] if len(shape) == 3 else items
     tall, wide = (128, 8) if columns or channels <= 8 else (32, 32)
-    _gather.launch(
+    launched = _gather.launch(
         blocks(items, tall) * blocks(channels, wide), features, indices, weights, gathered, query_lengths,
         lengths, record, items, inner, count, channels, 1 if weights is None else weights.shape[-1],
         0 if lengths is None else lengths.shape[0], LAYOUT=layout.value, BACKWARD=backward, TALL=tall,
         WIDE=wide,
     )  # fmt: skip
+    return launched and partial(launch_again, launched)
 
 
 @Kernel

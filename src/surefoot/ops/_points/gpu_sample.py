@@ -22,10 +22,7 @@ from surefoot._runtime.launch import UnfusedKernel, blocks, power_of_two
 from surefoot.ops._points.conventions import Style
 from surefoot.ops._points.gpu_clouds import LAST, as_bits, bits_dtype, from_bits, load_point, squared
 
-_MOST_IN_REGISTERS = 4096
-_POINTS_A_WARP = 256
-_TILES = None
-_LARGEST_TEAM = 2048
+_LARGEST_TEAM, _ROWS_A_WARP = 2048, 128
 _TICKET, _DONE, _TAKEN, _COUNTERS = (tl.constexpr(32 * line) for line in range(4))  # A cache line each.
 
 
@@ -37,24 +34,38 @@ def sample(
         return
     given, sizes = (points, spans, indices), (largest, indices.numel() // clouds)
     written = (style.local, style.missing, style.repeats)
-    if largest <= _MOST_IN_REGISTERS:
-        block = power_of_two(max(largest, 128), most=_MOST_IN_REGISTERS)
-        _sample_in_turn.launch(
-            clouds, *given, *sizes, *written, BLOCK=block, warps=max(block // _POINTS_A_WARP, 1)
-        )
+    if _is_small(*sizes):
+        block = power_of_two(max(largest, 256), most=4096)
+        _sample_in_turn.launch(clouds, *given, *sizes, *written, BLOCK=block, warps=block // 256)
         return
-    bucket, named, at_once, width, warps, registers = _TILES or (128, 8, 16, 256, 2, None)
+    bucket, at_once, warps = _tiling(largest, points.numel() // 3)
+    width = 128 * warps
     spare, team = 20 * bucket + 8 * width, min(blocks(largest, bucket), _LARGEST_TEAM)
     words = points.new_empty(10 * (points.numel() // 3) + clouds * spare, dtype=bits_dtype(points))
     counters = points.new_zeros((clouds, _COUNTERS.value), dtype=torch.int32)
     _sample_in_rounds.launch(
-        clouds * team, points, spans, words, counters, *sizes, team,
-        BUCKET=bucket, NAMED=named, AT_ONCE=at_once, WIDTH=width, warps=warps, registers=registers,
+        clouds * team, points, spans, words, counters, *sizes, team, BUCKET=bucket, NAMED=8, AT_ONCE=at_once,
+        WIDTH=width, warps=warps, registers=168 if bucket > 128 else 128,
     )  # fmt: skip
     team = min(blocks(max(sizes[1], 1024), 16), _LARGEST_TEAM)
     _put_in_order.launch(
         clouds * team, words, spans, indices, counters, *sizes, bucket, width, team, *written
     )
+
+
+def _is_small(size: int, count: int) -> bool:
+    """A step takes about half a microsecond, and all the rounds for such a cloud 300."""
+    return size <= 1024 or (size <= 4096 and count <= 512)
+
+
+def _tiling(size: int, total: int) -> tuple[int, int, int]:
+    """A bucket's points, how many taken ones lower them at once, and its warps.
+
+    Small buckets need fewer rounds, but the second step's work grows as the square of their number.
+    """
+    if size <= 24_576:
+        return 128, 16, 4 if total <= 2**15 else 1
+    return (512, 16, 4) if size <= 2**19 else (4096, 4, 8)
 
 
 @triton.jit
@@ -160,7 +171,7 @@ def _lower_and_name(
     place, notes = tl.arange(0, BUCKET), named + 7 * slots + bucket * 2
     own = dealt + bucket.to(tl.int64) * BUCKET + place
     # Each hand starts at another bucket, or a scanner's beams could get one each.
-    row = place * buckets + (bucket + (place * place * 1021 >> 3)) % buckets
+    row = place * buckets + (bucket + (place * place % 65521 * 1021 >> 3)) % buckets
     if step == 0:
         x, y, z = load_point(points, tl.minimum(row, size - 1))
         tl.store(own, as_bits(x))
@@ -295,24 +306,22 @@ def _put_in_order(
 
 
 def sample_by_distances(distances: Tensor, indices: Tensor) -> None:
-    block = power_of_two(max(distances.shape[1], 128), most=2**20)
-    _sample_by_distances.launch(
-        len(indices), distances, indices, distances.shape[1], indices.shape[1], BLOCK=block,
-        warps=min(max(block // 512, 1), 32),
-    )  # fmt: skip
+    (clouds, size, _), block = distances.shape, power_of_two(max(distances.shape[1], 128), most=2**20)
+    warps = min(block // _ROWS_A_WARP, 32)
+    _sample_by_distances.launch(clouds, distances, indices, size, indices.shape[1], BLOCK=block, warps=warps)
 
 
 @UnfusedKernel
 def _sample_by_distances(
-    distances: tl.tensor, indices: tl.tensor, size: tl.int64, count: tl.int32, BLOCK: tl.constexpr
+    distances: tl.tensor, indices: tl.tensor, size: tl.int32, count: tl.int32, BLOCK: tl.constexpr
 ) -> None:
-    cloud, row = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    nearest, chosen, done = tl.where(row < size, 1e10, -float("inf")), 0, 0
-    if distances.dtype.element_ty == tl.float64:
-        nearest = nearest.to(tl.float64)
+    cloud, row = tl.program_id(0).to(tl.int64), tl.minimum(tl.arange(0, BLOCK), size - 1)
+    kind: tl.constexpr = tl.float64 if distances.dtype.element_ty == tl.float64 else tl.float32
+    nearest, chosen, done = tl.full([BLOCK], 1e10, kind), 0, 0
     while done < count:
         tl.store(indices + cloud * count + done, chosen)
-        apart = tl.load(distances + (cloud * size + chosen) * size + row, row < size, 0.0).to(nearest.dtype)
+        apart = tl.load(distances + (cloud * size + chosen) * size + row).to(kind)
         nearest = tl.where(apart < nearest, apart, nearest)
-        chosen = tl.min(tl.where(nearest == tl.max(nearest), row, BLOCK))
+        keys = tl.where(nearest < 0, -as_bits(tl.abs(nearest)), as_bits(tl.abs(nearest)))
+        chosen = tl.min(tl.where(keys == tl.max(keys), row, BLOCK))
         done += 1

@@ -123,13 +123,15 @@ def _open(
     lane = tl.arange(0, 32)
     boxes, child = words + levels[LEVEL] + parent.to(tl.int64) * BOX_WORDS + lane, parent * 32 + lane
     unseen = (child >= start >> (5 * LEVEL + 5)) & (child <= (stop - 1) >> (5 * LEVEL + 5))
-    gap = as_bits(squared(_gap(boxes, x), _gap(boxes + 32, y), _gap(boxes + 64, z)))
+    along_x, along_y, along_z = _gap(boxes, x), _gap(boxes + 32, y), _gap(boxes + 64, z)
+    gap = as_bits(squared(along_x[0], along_y[0], along_z[0]))
     lowest = tl.load(boxes + 6 * 32).to(tl.int32)
     if BALL:
         unseen &= (gap < outer) | (gap == 0)
         promise = lowest
     else:
-        promise = (gap >> 32).to(tl.int32) if gap.dtype == tl.int64 else gap
+        # Of the boxes around the query, the one whose middle is nearest tightens the bound most.
+        promise = _rough(as_bits(from_bits(gap) + squared(along_x[1], along_y[1], along_z[1]) * 2**-10))
     promise = tl.where(unseen, tl.minimum(promise, LAST - 32) & -32 | lane, LAST)
     best = tl.min(tl.where(_before(gap, lowest, held[2], held[3], BALL), promise, LAST))
     while best != LAST:
@@ -147,9 +149,15 @@ def _open(
 
 
 @triton.jit
-def _gap(boxes: tl.tensor, place: tl.tensor) -> tl.tensor:
-    low, high = from_bits(tl.load(boxes)), from_bits(tl.load(boxes + 3 * 32))
-    return tl.maximum(tl.maximum(low - place, place - high), 0.0)
+def _gap(boxes: tl.tensor, place: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """To a box along one axis, and twice that to its middle."""
+    before, after = from_bits(tl.load(boxes)) - place, place - from_bits(tl.load(boxes + 3 * 32))
+    return tl.maximum(tl.maximum(before, after), 0.0), before - after
+
+
+@triton.jit
+def _rough(key: tl.tensor) -> tl.tensor:
+    return (key >> 32).to(tl.int32) if key.dtype == tl.int64 else key
 
 
 @triton.jit
@@ -181,9 +189,12 @@ def _offer(
                     keys = tl.where(shifts, lower, tl.where(moves, new, keys))
                 count -= 1
         else:
-            key = tl.where(real, key, as_bits(tl.full([], float("inf"), x.dtype)))
-            for stage in tl.static_range(1, 6):
-                key, row = _merge(key, row, (lane >> stage) & 1 == 0, stage, BALL)
+            if BALL:
+                key, row = _sort(key, row, BALL)
+            else:
+                key, row = _sort_roughly_first(
+                    tl.where(real, key, as_bits(tl.full([], float("inf"), x.dtype))), row
+                )
             lesser = _before(key, row, keys, found, BALL)
             key, found = _merge(tl.where(lesser, key, keys), tl.where(lesser, row, found), lane < 0, 5, BALL)
             if not BALL:
@@ -192,6 +203,25 @@ def _offer(
         if not BALL:
             worst = tl.sum(tl.where(lane == last, keys, 0))
     return keys, found, worst, worst_row
+
+
+@triton.jit
+def _sort_roughly_first(key: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Sorting one word, a key's upper bits and its lane, is far quicker and nearly always right."""
+    lane = tl.arange(0, 32)
+    source = _sort(key, _rough(key) & -32 | lane, True)[1] & 31
+    key, row, above = tl.gather(key, source, 0), tl.gather(row, source, 0), tl.minimum(lane + 1, 31)
+    if tl.max(_before(key, row, tl.gather(key, above, 0), tl.gather(row, above, 0), False).to(tl.int32)) != 0:
+        key, row = _sort(key, row, False)
+    return key, row
+
+
+@triton.jit
+def _sort(key: tl.tensor, row: tl.tensor, BALL: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Into falling order."""
+    for stage in tl.static_range(1, 6):
+        key, row = _merge(key, row, (tl.arange(0, 32) >> stage) & 1 == 0, stage, BALL)
+    return key, row
 
 
 @triton.jit
