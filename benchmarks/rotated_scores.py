@@ -1,8 +1,12 @@
-"""Detection on the samples, with the default recipe. Times are of whole commands."""
+"""Detection on the samples, with the default recipe. Times are of whole commands.
+
+Those with a limit start with empty caches, so the dataset is checked and the kernels are compiled.
+"""
 
 import argparse
 import json
 import math
+import tempfile
 from pathlib import Path
 
 from benchmarks.camvid import timed
@@ -17,7 +21,7 @@ RUNS = (
     ("oriented_rcnn", "ssdd", "val", {}, math.inf),
     ("rtmdet", "bccd", "val", {"ap50_95": 58}, 90),
 )
-DATASETS = sorted({run[1] for run in RUNS})
+MODELS, DATASETS = (sorted({run[place] for run in RUNS}) for place in range(2))
 
 
 def main() -> None:
@@ -25,21 +29,25 @@ def main() -> None:
     parser.add_argument("samples", type=Path, help="The folder that holds the datasets.")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="Changes to the recipe.")
     parser.add_argument("--data", nargs="+", default=DATASETS, choices=DATASETS)
+    parser.add_argument("--models", nargs="+", default=MODELS, choices=MODELS)
     parser.add_argument("--pretrained", default="resnet18.a1_in1k", help="A timm hub name, or a file.")
     parser.add_argument("--out", type=Path, default=Path("runs/rotated"))
     parser.add_argument("--device", default="cuda")
     arguments = parser.parse_args()
-    settings = [f"pretrained={arguments.pretrained}", "eval_every=0", *arguments.settings]
+    settings = [f"pretrained={arguments.pretrained}", *arguments.settings]
     device = ("--device", arguments.device)
 
     columns = ("Model", "Data", "Training seconds", "AP50, 11-point", "AP50", "AP50:95", "Target")
     table = Table(*columns, hardware="CPU" if arguments.device == "cpu" else None)
-    for model, name, split, least, most in (run for run in RUNS if run[1] in arguments.data):
+    for model, name, split, least, most in RUNS:
+        if model not in arguments.models or name not in arguments.data:
+            continue
         data = arguments.samples / name
         run = arguments.out / f"{data.name}-{model}"
-        _, seconds = timed(
-            "surefoot", "train", model, "--data", data, "--out", run, "--overwrite", *device, *settings
-        )
+        command = ("surefoot", "train", model, "--data", data, "--out", run, "--overwrite", *device)
+        with tempfile.TemporaryDirectory() as cache:
+            empty = {"SUREFOOT_CACHE": cache, "TRITON_CACHE_DIR": cache} if most < math.inf else {}
+            _, seconds = timed(*command, *settings, **empty)
         if split == "val":
             scores = json.loads((run / "scores.json").read_text())["val"]
         else:

@@ -45,14 +45,14 @@ def test_long_side_gives_photos_one_size_in_training_scoring_and_fine_tuning(tmp
 @pytest.mark.parametrize(
     ("side", "size", "given", "resize", "anchor_size"),
     [
-        (13, (96, 128), {}, 1.5, 32),
-        (4, (96, 128), {}, 2, 12),
-        (30, (96, 128), {}, 1, 32),
-        (9, (96, 1000), {}, 1, 16),
-        (9, (96, 128), {"resize": 1}, 1, 16),
-        (9, (96, 128), {"long_side": 192}, 1, 24),
-        (9, (96, 128), {"crop": 64}, 1, 16),
-        (9, (96, 128), {"anchor_size": 40}, 1, 40),
+        (8, (96, 128), {}, 1.5, 32),
+        (2, (96, 128), {}, 2, 12),
+        (13, (96, 128), {}, 1, 32),
+        (5, (96, 1000), {}, 1, 16),
+        (5, (96, 128), {"resize": 1}, 1, 16),
+        (5, (96, 128), {"long_side": 192}, 1, 24),
+        (5, (96, 128), {"crop": 64}, 1, 16),
+        (5, (96, 128), {"anchor_size": 40}, 1, 40),
     ],
 )
 def test_sizes_follow_small_objects_unless_they_are_given(side, size, given, resize, anchor_size):
@@ -66,9 +66,9 @@ def test_sizes_follow_small_objects_unless_they_are_given(side, size, given, res
 
 
 def test_fitted_sizes_are_said_stored_and_kept_on_resuming(tmp_path, capsys):
-    settings = {"classes": ["ship"], "device": "cpu", "batch_size": 1, "resize": "auto", **TINY}
-    surefoot.train("oriented_rcnn", ships(4), tmp_path, steps=1, **settings)
-    surefoot.train("oriented_rcnn", ships(4), tmp_path, steps=2, resume=True, **settings)
-    assert capsys.readouterr().err.count("96 x 128, from images resized by 2\nAnchors: from 12 pixels") == 2
+    settings = {"classes": ["ship"], "device": "cpu", "batch_size": 1, "resize": "auto", "mosaic": 0, **TINY}
+    surefoot.train("oriented_rcnn", ships(2), tmp_path, steps=1, **settings)
+    surefoot.train("oriented_rcnn", ships(2), tmp_path, steps=2, resume=True, **settings)
+    assert capsys.readouterr().err.count("192 x 256, from images resized by 2\nAnchors: from 12 pixels") == 2
     record = read_json(tmp_path / "run.json")
     assert (record["settings"]["resize"], record["options"]["anchor_size"]) == (2, 12)

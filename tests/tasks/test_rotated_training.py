@@ -85,8 +85,8 @@ def test_a_small_dataset_gets_more_epochs_unless_they_are_given(harbours, plain,
         return training_of("oriented_rcnn", harbours, **SMALL, **given).task.settings
 
     assert settings(50).total_steps(50) == 4500
-    assert settings(10_000).epochs == 72
-    assert settings(10_000, pretrained=str(plain)).epochs == 24
+    assert settings(10_000).epochs == 36
+    assert settings(10_000, pretrained=str(plain)).epochs == 12
     assert settings(50, epochs=2).total_steps(50) == 25
 
 

@@ -38,7 +38,7 @@ DEMOS = {
         partial(rotated.generate_harbours, train=48, val=6, size=(256, 320), axis_aligned=True),
         "rtmdet",
         {"size": "tiny", "backbone": "test_resnet", "batch_size": 4, "lr": 3e-3}
-        | {"crop": (128, 128), "resize": 1.0, "tile": 384, "scale": (0.8, 1.25), "mosaic": 0, "mixup": 0},
+        | {"crop": (128, 128), "resize": 1.0, "tile": 384, "scale": (0.8, 1.25), "mosaic": 0},
         {"cpu": 400, "cuda": 2000},
         "val/images",
         "overlays",
@@ -47,7 +47,8 @@ DEMOS = {
         partial(rotated.generate_harbours, train=48, val=6, size=(256, 320)),
         "oriented_rcnn",
         {"backbone": "test_resnet", "width": 32, "head_width": 128, "proposals": 200, "samples": 64}
-        | {"crop": (128, 128), "anchor_size": 32, "tile": 384, "lr": 3e-3},
+        | {"crop": (128, 128), "anchor_size": 32, "tile": 384, "lr": 3e-3}
+        | {"mosaic": 0, "close_rotation": 0},
         {"cpu": 600, "cuda": 2000},
         "val/images",
         "overlays",

@@ -32,6 +32,8 @@ _BATCHES_AHEAD = 2  # For each worker; torch's default.
 class TrainingData(ABC):
     """An epoch's samples. It runs in loader workers, so it must pickle."""
 
+    most_workers = _MOST_WORKERS  # Unless the user says how many.
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -81,6 +83,7 @@ class Batches(Dataset[Batch | InputError]):
         self._data, self._seed, self._batch_size = data, settings.seed, settings.batch_size
         self._settings, share = settings, settings.batch_size // world.size
         self._slots = slice(world.rank * share, (world.rank + 1) * share)
+        self.most_workers = data.most_workers
 
     def names(self, step: int) -> list[str]:
         return [self._data.name(index) for _, index in self._picks(step)[self._slots]]
@@ -123,7 +126,7 @@ class Loader:
         on_gpu = world.device.type == "cuda"
         if workers is None:
             # A CPU needs its cores for the network, which is far slower than loading.
-            workers = min(world.cores - 1, _MOST_WORKERS, len(steps)) if on_gpu else 0
+            workers = min(world.cores - 1, batches.most_workers, len(steps)) if on_gpu else 0
         self.seconds_waited, self._pinned, self._slots = 0.0, on_gpu, None
         if on_gpu and workers and steps and sys.platform == "linux":
             self._slots = BatchSlots(batches, batches.load(steps[0]), workers * _BATCHES_AHEAD + 1)

@@ -360,7 +360,8 @@ def _completed(task: Task, samples: int) -> Settings:
     if settings.layer_decay != 1 and not layer_depths(task.model):
         task.terminal.warn(f"layer_decay has no effect, as {task.spec.name} has no plain ViT from timm")
     if settings.backbone_lr_scale == "auto":
-        scale = task.backbone_lr_scales[bool(settings.pretrained)] if has_backbone else 1.0
+        scales = getattr(task.model, "backbone_lr_scales", task.backbone_lr_scales)
+        scale = scales[bool(settings.pretrained)] if has_backbone else 1.0
         return replace(settings, backbone_lr_scale=scale)
     if settings.backbone_lr_scale != 1 and not has_backbone:
         task.terminal.warn(

@@ -48,7 +48,7 @@ class Task(ABC):
         noun: What one sample is called, and `targets` what is labelled in it.
         contract: What the model must take and return, for errors.
         training_advice: How to need less memory, as is `inference_advice`.
-        backbone_lr_scales: What "auto" means from scratch, and from `pretrained`.
+        backbone_lr_scales: What "auto" means from scratch, and from `pretrained`. A model may have its own.
         has_fixed_shapes: Batches come in a few shapes, so a CUDA graph can hold the step for each.
         pads_batches: Or their rows change in number, but `loss` takes them as a `Padding` gives them.
         has_random_samples: A user's dataset may give another sample each time that it is indexed.

@@ -27,6 +27,7 @@ _MOSAIC_CENTRE = (0.25, 0.75)  # As fractions of the crop's sides.
 _MOST_BYTES_HELD, _SHARE_OF_GPU = 2**30, 1 / 16
 # In a larger dataset, so many samples of a batch lend each other their images. Each is then decoded once.
 _GROUP = 8
+_WORKERS_IF_HELD = 3  # Each plans thousands of crops a second.
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,7 @@ class BoxData(TrainingData):
         are_files = all(isinstance(one._image, Path) for one in source.samples)
         if files and are_files and on_gpu and self._bytes <= _room(device):
             held, own._starts = hold(files, device)
+            own.most_workers = _WORKERS_IF_HELD
         elif settings.mosaic and self._bytes <= _MOST_BYTES_HELD:  # Decoding takes half of a mosaic's time.
             own._decoded = _Decoded(zip(files, decoded(files.values()), strict=True))
         own._leaves_pixels = on_gpu

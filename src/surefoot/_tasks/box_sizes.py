@@ -26,14 +26,14 @@ def fit_sizes(spec: ModelSpec, settings: BoxSettings, source: Source) -> BoxSett
     if settings.long_side == "auto":
         settings = replace(settings, long_side=start.get("long_side"))
     if settings.resize != "auto" or settings.fixed_side:
-        resize = shown = settings.factor
+        resize = settings.factor
     else:
-        resize = shown = max(0.01, round(_LONGEST_OBJECT / max(report.object_sides[-1], _LONGEST_OBJECT), 2))
-        if resize == 1:  # Crops do not grow with it, so a step costs the same and an epoch has more of them.
+        resize = max(0.01, round(_LONGEST_OBJECT / max(report.object_sides[-1], _LONGEST_OBJECT), 2))
+        if resize == 1:
             resize = _enlargement(spec, settings, source)
     # Photos may be upright or on their sides.
     sides = (
-        [settings.fixed_side] * 2 if settings.fixed_side else [side * shown for side in report.median_size]
+        [settings.fixed_side] * 2 if settings.fixed_side else [side * resize for side in report.median_size]
     )
     height, width = (min(whole_strides(side), _LARGEST_DEFAULT_CROP) for side in sides)
     return replace(settings, resize=resize, crop=settings.crop or (height, width))

@@ -82,7 +82,8 @@ class ImageDetection(ImageTask, Detection):
         return BoxData(source, self.settings)
 
     def usual_length(self) -> tuple[int, int]:
-        return (24, 6000) if self.settings.pretrained else (72, 18000)
+        epochs, crops = getattr(self.model, "usual_length", (24, 6000))
+        return (epochs, crops) if self.settings.pretrained else (3 * epochs, 3 * crops)
 
     def rehearsal(self, batch: Batch) -> Sequence[Tensor]:
         run = getattr(self.model, "_rehearsal", None)

@@ -59,7 +59,10 @@ class RotatedDetector(nn.Module):
         torch.Size([1, 10, 5])
     """
 
-    usual_object_side: ClassVar = 20  # Five cells of the finest level, for the seven bins of a region.
+    usual_object_side: ClassVar = (
+        12  # Three cells of the finest level. `resize=auto` enlarges thinner objects.
+    )
+    usual_length: ClassVar = 12, 6000  # Epochs, and the fewest crops, from pretrained weights.
     _name: ClassVar[str]
     _anchor_angles: ClassVar[tuple[float, ...]]
     _rpn_design: ClassVar[dict[str, Any]]
@@ -196,12 +199,15 @@ class RotatedFasterRCNN(RotatedDetector):
 
 
 def _fit_anchors(options: dict[str, Any], statistics: DatasetStatistics) -> dict[str, Any]:
-    """An object that is much smaller than every anchor ties with all those that contain it."""
+    """An object that is much smaller than every anchor ties with all those that contain it.
+
+    Up to half of an anchor's side, those extra positives do more good than harm.
+    """
     if "anchor_size" in options or not len(statistics.boxes):
         return options
     sizes = np.sqrt(statistics.boxes[:, 2] * statistics.boxes[:, 3]) * statistics.box_scales
     small, large = np.percentile(sizes, [25, 99])
-    size = np.clip(max(small, large / _COARSEST_ANCHOR), *_FITTED_ANCHORS)
+    size = np.clip(max(2 * small, large / _COARSEST_ANCHOR), *_FITTED_ANCHORS)
     return options | {"anchor_size": 4 * round(size / 4)}
 
 
@@ -210,6 +216,7 @@ for _model in (OrientedRCNN, RotatedFasterRCNN):
         _model._name,
         _model,
         task="rotated",
+        recipe={"mosaic": 1.0, "close_mosaic": 0.15, "close_rotation": 0.3},
         fit=_fit_anchors,
         class_layers=r"head\.(classify|regress)\.",
         architecture=("width", "head_width", "anchor_size"),

@@ -78,9 +78,9 @@ class RTMDet(nn.Module):
         heading: For rotated boxes: `theta` points to the object's front, and `w` lies along it.
     """
 
-    usual_object_side: ClassVar[int] = (
-        24  # Three of the finest cells. `resize=auto` enlarges smaller objects.
-    )
+    usual_object_side: ClassVar = 20  # `resize=auto` enlarges thinner objects, for cells of 8 pixels.
+    usual_length: ClassVar = 48, 8000  # Epochs, and the fewest crops, from pretrained weights.
+    backbone_lr_scales: ClassVar = 1.0, 0.5
     _name: ClassVar[str] = "rtmdet"
     _box_width: ClassVar[int] = 4
     _nms_threshold: ClassVar[float] = 0.65
@@ -225,12 +225,15 @@ class RotatedRTMDet(RTMDet):
     _name, _box_width, _nms_threshold = "rtmdet_rotated", 5, 0.1
 
 
-for _model, _task in ((RTMDet, "detection"), (RotatedRTMDet, "rotated")):
+_RECIPE = {"batch_size": 8, "lr": 2e-3, "ema": 0.995, "mosaic": 1.0, "scale": (0.5, 1.5)}
+_ROTATED = {"scale": (0.6, 1.4), "close_mosaic": 0.15, "close_rotation": 0.3, "nms_threshold": 0.5}
+
+for _model, _task, _own in ((RTMDet, "detection", {}), (RotatedRTMDet, "rotated", _ROTATED)):
     register_model(
         _model._name,
         _model,
         task=_task,
-        recipe={"batch_size": 8, "lr": 1e-3, "ema": 0.998, "mosaic": 1.0, "mixup": 0.25, "scale": (0.5, 1.5)},
+        recipe=_RECIPE | _own,
         class_layers=r"classify\.predict\.",
         architecture=("size", "exp_on_reg"),
         inference_options=("candidates",),
