@@ -23,9 +23,7 @@ from surefoot.models.layers._blocks import initialise_predictor
 from surefoot.models.layers._conv_norm import convolve
 from surefoot.models.layers._cspnext import PAFPN, CSPNeXt, conv_silu
 from surefoot.models.layers._postprocessing import check_limits, multiclass_nms, take
-from surefoot.models.layers._soft_labels import best_candidates, loss_sums
-from surefoot.ops._soft_labels import assign_soft_labels
-from surefoot.ops._soft_labels.points import STRIDES
+from surefoot.models.layers._soft_labels import STRIDES, assign_soft_labels, best_candidates, loss_sums
 from surefoot.structures import Detections
 
 # The width at stride 8, and the blocks in each stage. The neck's layers have as many as the first stage.

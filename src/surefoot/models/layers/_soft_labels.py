@@ -9,8 +9,10 @@ from surefoot._runtime.hoisting import hoisted
 from surefoot.models.layers._assigners import put_aside
 from surefoot.models.layers._postprocessing import highest, take
 from surefoot.ops import box_iou_rotated, convert_boxes
-from surefoot.ops._soft_labels import fused_candidates, fused_sums
-from surefoot.ops._soft_labels.points import decode, grid_points, predicted_boxes, quality_focal_loss
+from surefoot.ops._soft_labels import assign_soft_labels, fused_candidates, fused_sums
+from surefoot.ops._soft_labels.points import STRIDES, decode, grid_points, predicted_boxes, quality_focal_loss
+
+__all__ = ["STRIDES", "Candidates", "assign_soft_labels", "best_candidates", "loss_sums"]
 
 
 class Candidates(NamedTuple):

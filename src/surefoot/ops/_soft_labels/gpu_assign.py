@@ -181,7 +181,7 @@ def _choose_points(
             cost = tl.where(cost > 0, cost, 0.0)
             tl.atomic_min(offers + point, _above(cost, row), counts, sem="relaxed")
 
-            keys, total, taken = _above(iou, lane), 0.0, 0
+            keys, total, taken = _above(iou, lane), tl.zeros([], tl.float32), 0
             while taken < _MOST_POINTS:
                 best = tl.max(keys)
                 total += (best >> 32).to(tl.int32).to(tl.float32, bitcast=True)
