@@ -1,7 +1,7 @@
 """CenterPoint: objects as peaks of a heatmap, on voxels or on pillars."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from torch import Tensor
 
@@ -25,7 +25,8 @@ from surefoot.models.layers._pillars import check_counts
 from surefoot.models.layers._voxels import VoxelEncoder, voxel_grid
 from surefoot.structures import Detections
 
-_NAME, _ENCODER = "centerpoint", "pillars"
+_NAME = "centerpoint"
+_ENCODER: Final = "pillars"
 # The usual side of a voxel, its points, the backbone's depths, and the voxels along a heatmap's cell.
 _ENCODERS = {"voxels": (0.1, 10, (5, 5), 8), "pillars": (0.2, 20, (3, 5, 5), 4)}
 _USUAL_MAP_SIDE = 128
@@ -75,7 +76,11 @@ class CenterPoint(Detector3D):
             "point_width": point_width,
             "max_points": usual_points if max_points is None else max_points,
         }
-        limits = {"max_voxels": max_voxels, "max_eval_voxels": max_eval_voxels, "headroom": headroom}
+        limits: dict[str, Any] = {
+            "max_voxels": max_voxels,
+            "max_eval_voxels": max_eval_voxels,
+            "headroom": headroom,
+        }
         check_counts(_NAME, **counts, **limits, width=width)
         check_options(_NAME, depths, usual_depths, momentum)
         if max_group_detections is not None:

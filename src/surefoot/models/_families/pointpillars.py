@@ -81,7 +81,7 @@ class PointPillars(Detector3D):
         velocity: bool = False,
     ) -> None:
         super().__init__()
-        counts = {
+        counts: dict[str, Any] = {
             "point_width": point_width,
             "max_points": max_points,
             "max_pillars": max_pillars,

@@ -104,7 +104,7 @@ class VoxelEncoder(nn.Module):
         self.low, self.cell_size = Exact(grid.low), Exact(grid.size)
 
         block, widths = _Residual if residual else _layer, [1, 2, 4, 8 if residual else 4]
-        self.stem, blocks = _layer(point_width, width, momentum), []
+        self.stem, blocks = _layer(point_width, width, momentum), list[nn.Module]()
         for stage, channels in enumerate(width * each for each in widths):
             if stage:
                 strided = {"stride": 2, "padding": (int(stage < 3), 1, 1), "regular": True}
