@@ -143,6 +143,7 @@ def test_pointops(served, device):
     offset, new_offset = ints(4, 6, device=device), ints(2, 3, device=device)
     rows = pointops.farthest_point_sampling(points, offset, new_offset)
     assert (rows.tolist(), rows.dtype) == ([0, 3, 4], torch.int32)
+    assert pointops.farthest_point_sampling(points, offset, ints(1, 4)).tolist() == [0, 4, 5, 4]
     assert torch.equal(pointops.batch2offset(pointops.offset2batch(offset)), offset)
     queries, features = points[rows], (1 + points[:, :1]).requires_grad_()
     rows, distances = pointops.knn_query(3, points, offset, queries, new_offset)

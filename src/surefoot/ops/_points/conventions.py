@@ -23,7 +23,7 @@ class Style(NamedTuple):
         far: The distance there.
         squared: Distances are.
         repeats: A ball is padded with its first point, or if empty with zeros after one `missing`. A sample
-            takes `missing` in place of a point that coincides with an earlier one.
+            takes its first again in place of a point that coincides with an earlier one.
     """
 
     local: int = 0

@@ -48,7 +48,7 @@ def sample(
             own = found[first : first + count]
             done = take_farthest(*build_tree(rows[start : start + size]), style.repeats, own) if size else 0
             own[:done] += 0 if style.local else start
-            own[done:] = style.missing
+            own[done:] = own[0] if style.repeats and done else style.missing
 
     parallel_for(sample_clouds, clouds, nanoseconds_each=largest * _NANOSECONDS_A_POINT)
 

@@ -108,7 +108,9 @@ def _sample_in_turn(
             chosen = tl.min(tl.where(keys == best, row, BLOCK))
             done += 1
     while done < count:
-        tl.store(indices + done + row, missing, row < count - done)
+        tl.store(
+            indices + done + row, tl.where((repeats != 0) & (size > 0), origin, missing), row < count - done
+        )
         done += BLOCK
 
 
@@ -300,7 +302,8 @@ def _put_in_order(
             ahead += _ahead(other, other_row, key[:, None], row[:, None]).to(tl.int32)
             seen += 512
         place = tl.where(own < total, tl.sum(ahead, 1), own)
-        index = tl.where(key >= repeats, tl.where(local != 0, 0, start) + row, missing)
+        origin = tl.where(local != 0, 0, start)
+        index = tl.where(key >= repeats, origin + row, tl.where((repeats != 0) & (size > 0), origin, missing))
         tl.store(indices + first + place, index, place < count)
         own += team * 16
 

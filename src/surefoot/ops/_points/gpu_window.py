@@ -11,26 +11,27 @@ def find_in_window(
     queries: Tensor, points: Tensor, cells: Tensor, grid: Tensor, indices: Tensor,
     reach: tuple[int, int, int], radius: float,
 ) -> None:  # fmt: skip
-    sizes = (len(points), indices.shape[1], *grid.shape, *reach, radius)
-    _find_in_window.launch(len(queries), queries, points, cells, grid, indices, *sizes, warps=1)
+    sizes = (len(points), indices.shape[1], *grid.shape, radius)
+    reaches = dict(zip(("Z", "Y", "X"), reach, strict=True))
+    _find_in_window.launch(len(queries), queries, points, cells, grid, indices, *sizes, **reaches, warps=1)
 
 
 @UnfusedKernel
 def _find_in_window(
     queries: tl.tensor, points: tl.tensor, cells: tl.tensor, grid: tl.tensor, indices: tl.tensor,
     total: tl.int32, k: tl.int32, batch: tl.int32, depth: tl.int32, height: tl.int32, width: tl.int32,
-    reach_z: tl.int32, reach_y: tl.int32, reach_x: tl.int32, radius: tl.float32,
+    radius: tl.float32, Z: tl.constexpr, Y: tl.constexpr, X: tl.constexpr,
 ) -> None:  # fmt: skip
     query, lane = tl.program_id(0).to(tl.int64), tl.arange(0, 64)
     x, y, z = load_point(queries, query)
     cell, indices = cells + query * 4, indices + query * k
-    cloud, wide, tall = tl.load(cell).to(tl.int64), 2 * reach_x + 1, 2 * reach_y + 1
+    cloud, wide, tall = tl.load(cell).to(tl.int64), 2 * X + 1, 2 * Y + 1
     low_z, low_y, low_x = (
-        tl.load(cell + 1) - reach_z,
-        tl.load(cell + 2) - reach_y,
-        tl.load(cell + 3) - reach_x,
+        tl.load(cell + 1) - Z,
+        tl.load(cell + 2) - Y,
+        tl.load(cell + 3) - X,
     )
-    size = tl.where((cloud >= 0) & (cloud < batch), wide * tall * (2 * reach_z + 1), 0)
+    size = tl.where((cloud >= 0) & (cloud < batch), wide * tall * (2 * Z + 1), 0)
     first, count, padding = 0, 0, 0
     while (first < size) & (count < k):
         place = first + lane
