@@ -74,8 +74,9 @@ def _pool_directly(
         tl.program_id(0) // (bin_tiles * channel_tiles),
         tl.program_id(0) % (bin_tiles * channel_tiles),
     )
-    own = tile % bin_tiles * BINS + tl.arange(0, BINS)[None, :]
-    channel = tile // bin_tiles * CHANNELS + tl.arange(0, CHANNELS)[:, None]
+    # Lanes spread along the first axis, so a thread has one bin, and places its samples once.
+    own = tile % bin_tiles * BINS + tl.arange(0, BINS)[:, None]
+    channel = tile // bin_tiles * CHANNELS + tl.arange(0, CHANNELS)[None, :]
     inside = (own < bins) & (channel < channels)
     element = (roi.to(tl.int64) * channels + channel) * bins + own
 
@@ -116,7 +117,7 @@ def _pool_directly(
     if record is None:
         total = tl.load(pooled + element, inside, 0.0).to(real)
     else:
-        total = tl.full([CHANNELS, BINS], 0 if best_y is None else -float("inf"), real)
+        total = tl.full([BINS, CHANNELS], 0 if best_y is None else -float("inf"), real)
     if record is None and best_y is not None:
         at_y, at_x = tl.load(best_y + element, inside, 0.0), tl.load(best_x + element, inside, 0.0)
         _spread(planes, total, _around(at_y.to(real), at_x.to(real), sizes, strides), inside & good)
