@@ -1,5 +1,6 @@
 """Both deformable convolutions on torchvision's kernels. mmcv and detectron2 pass the same arguments."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -88,9 +89,12 @@ def _operands(
     """Half precision cannot place a sample within a large map, so it is widened."""
     check_devices("deform_conv", input=input, weight=weight, offset=offset, mask=mask, bias=bias)
     real = arithmetic_dtype(input)
-    mask = input.new_zeros(len(input), 1, dtype=real) if mask is None else mask
+    mask = input.new_empty(len(input), 1, dtype=real) if mask is None else mask  # It is never read.
     bias = input.new_zeros(len(weight), dtype=real) if bias is None else bias
-    return [tensor.detach().to(real) for tensor in (input, weight, offset, mask, bias)]
+    return [
+        (tensor if tensor.dtype == real else tensor.to(real)).detach()
+        for tensor in (input, weight, offset, mask, bias)
+    ]
 
 
 def _gradients(
@@ -112,12 +116,16 @@ def _flatten_before_the_map(
 
     Offsets start at zero, so every padded convolution has samples exactly there.
     """
-    shape = (geometry.offset_groups, *kernel, 2)
-    gradient, offset = gradient.unflatten(1, shape), offset.unflatten(1, shape)
-    for axis in range(2):
-        stride, pad, dilation = geometry[axis:6:2]
-        taps = torch.arange(0, kernel[axis] * dilation, dilation, device=offset.device)
-        starts = torch.arange(-pad, offset.shape[5 + axis] * stride - pad, stride, device=offset.device)
-        places = taps[:, None] + starts
-        places = places[:, None, :, None] if axis == 0 else places[:, None, :]
-        gradient.select(4, axis).masked_fill_(offset.select(4, axis) + places == -1, 0)
+    places = _places(kernel, offset.shape[2:], geometry, offset.device)
+    gradient.masked_fill_(offset + places == -1, 0)
+
+
+@lru_cache(maxsize=16)
+def _places(kernel: torch.Size, size: torch.Size, geometry: _Geometry, device: torch.device) -> Tensor:
+    """Where each sample lies with no offset, in the offsets' layout."""
+    taps_y, taps_x, y, x = torch.meshgrid(
+        *(torch.arange(n, device=device) for n in (*kernel, *size)), indexing="ij"
+    )
+    rows = taps_y * geometry.dilation_h + y * geometry.stride_h - geometry.pad_h
+    columns = taps_x * geometry.dilation_w + x * geometry.stride_w - geometry.pad_w
+    return torch.stack([rows, columns], 2).flatten(0, 2).int().repeat(geometry.offset_groups, 1, 1)
