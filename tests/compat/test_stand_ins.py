@@ -92,6 +92,13 @@ def test_a_library_that_probes_finds_nothing(site, lend, loaded_first):
     assert sys.modules["toy"] is toy is (first or toy)
 
 
+def test_a_probe_does_not_undo_a_replacement(site, lend):
+    install_original(site)
+    write(site / "toy_prober.py", "import toy")
+    lend(TOY).replaced.add("toy")
+    assert import_module("toy_prober").toy.__version__ == "original" and versions() == {"2.3.8"}
+
+
 def test_an_unknown_package_is_refused():
     with pytest.raises(InputError, match="spconv"):
         compat.install(replace=["spcnov"])

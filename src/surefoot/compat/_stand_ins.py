@@ -136,6 +136,9 @@ class StandIns:
             yield
         finally:
             self._hidden.remove(package)
+            if ours or package.name in self.replaced:  # The prober keeps the original to itself.
+                for name in _within(package, list(sys.modules)):
+                    del sys.modules[name]
             sys.modules.update(ours)
 
     def hide_from_find_spec(self, package: Package, prober: str) -> None:
@@ -151,7 +154,7 @@ class StandIns:
             with self.hiding(package):
                 return real(name, *arguments, **keywords)
 
-        importlib.util.find_spec = find_spec  # type: ignore[assignment]
+        importlib.util.find_spec = find_spec
 
 
 def _within(package: Package, modules: Iterable[str]) -> list[str]:

@@ -86,6 +86,6 @@ def _on_cpu(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float, left:
     if left >= 0 or right >= 0:
         ahead = torch.arange(keys) - torch.arange(keys - queries, keys)[:, None]
         mask = ((ahead >= -left) | (left < 0)) & ((ahead <= right) | (right < 0))
-    by_head = [each.transpose(-3, -2).float() for each in (q, k, v)]
-    output = F.scaled_dot_product_attention(*by_head, mask, dropout, scale=scale, enable_gqa=True)  # type: ignore[arg-type]
+    by_head = q.transpose(-3, -2).float(), k.transpose(-3, -2).float(), v.transpose(-3, -2).float()
+    output = F.scaled_dot_product_attention(*by_head, mask, dropout, scale=scale, enable_gqa=True)
     return output.transpose(-3, -2).to(q.dtype).contiguous()

@@ -117,5 +117,5 @@ class _Extremes(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if gradient is not None:  # Empty groups land in a spare row.
             rows = gradient.new_zeros((ctx.rows + 1, gradient.shape[1]))
-            gradient = rows.scatter_(0, *ctx.saved_tensors, gradient)[:-1]
+            gradient = rows.scatter_(0, ctx.saved_tensors[0], gradient)[:-1]
         return gradient, None, None, None
