@@ -16,6 +16,7 @@ from tests.ops import test_fused_detection as fused
 from tests.ops import test_mosaic as mosaic
 from tests.ops import test_point_operators as points
 from tests.ops import test_pointpillars_kernels as pointpillars
+from tests.ops import test_roi_points as roi_points
 from tests.ops.specs import SPECS
 from tests.ops.specs.sparse import convolution, voxels
 from tests.ops.tester import runs
@@ -55,6 +56,7 @@ def launch_every_kernel(target):
         check_kernels_of_stand_ins("cpu")
         attention.check_sorted_backward("cpu")
         direct.check_kernels("cpu")
+        roi_points.check_kernels("cpu")
         mosaic.check_kernel("cpu", crops=1)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("surefoot.ops._boxes.gpu_iou._MOST_SMALL_TILES", 0)

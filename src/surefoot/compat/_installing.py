@@ -71,6 +71,8 @@ def watch(package: Package, stand_ins: StandIns) -> None:
         while_importing(name, surroundings)
     for name, mend in package.mends.items():
         when_imported(name, _calling(mend))
+    for name in package.only_for:
+        while_importing(name, partial(stand_ins.lending, package))
     for name in package.hidden_from:
         while_importing(name, partial(stand_ins.hiding, package))
         when_imported(name, partial(stand_ins.hide_from_find_spec, package, name))

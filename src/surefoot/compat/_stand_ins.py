@@ -29,6 +29,8 @@ class Package(NamedTuple):
     keeps: Callable[[ModuleSpec], bool] | None = None
     # Modules of libraries that probe for the package, and would compute something else on finding ours.
     hidden_from: tuple[str, ...] = ()
+    # The only modules that find ours, as they load, if too many libraries probe for the package.
+    only_for: tuple[str, ...] = ()
     # A module, and the function of `compat` to call once it has loaded.
     mends: Mapping[str, str] = {}
     # A module, and the surroundings that it needs while it loads.
@@ -50,12 +52,13 @@ class StandIns:
         self.replaced: set[str] = set()
         self._owners = {module: package for package in packages for module in package.homes}
         self._hidden: list[Package] = []
+        self._lent: list[Package] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, _target: Any = None
     ) -> ModuleSpec | None:
         package = self._owners.get(name)
-        if package is None or package in self._hidden:
+        if package is None or package in self._hidden or (package.only_for and package not in self._lent):
             return None
         has_children = any(other.startswith(f"{name}.") for other in package.homes)
         ours = ModuleSpec(name, self, origin=__file__, is_package=has_children)  # type: ignore[arg-type]
@@ -140,6 +143,17 @@ class StandIns:
                 for name in _within(package, list(sys.modules)):
                     del sys.modules[name]
             sys.modules.update(ours)
+
+    @contextmanager
+    def lending(self, package: Package) -> Iterator[None]:
+        """Imports find ours inside, and not afterwards."""
+        self._lent.append(package)
+        try:
+            yield
+        finally:
+            self._lent.remove(package)
+            for name in filter(self._serves, package.homes):
+                del sys.modules[name]
 
     def hide_from_find_spec(self, package: Package, prober: str) -> None:
         """For probes made after `prober` has loaded. `find_spec` asks no hook about a loaded module."""

@@ -42,6 +42,9 @@ from surefoot.compat._mmcv.points import (
     points_in_boxes_all_forward,
     points_in_boxes_cpu_forward,
     points_in_boxes_part_forward,
+    roiaware_pool3d_backward,
+    roiaware_pool3d_forward,
+    roipoint_pool3d_forward,
 )
 from surefoot.compat._mmcv.polygons import (
     box_iou_quadri,
@@ -187,6 +190,9 @@ __all__ = [
     "roi_align_forward",
     "roi_align_rotated_backward",
     "roi_align_rotated_forward",
+    "roiaware_pool3d_backward",
+    "roiaware_pool3d_forward",
+    "roipoint_pool3d_forward",
     "rotated_feature_align_backward",
     "rotated_feature_align_forward",
     "sigmoid_focal_loss_backward",

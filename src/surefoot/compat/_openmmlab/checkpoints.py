@@ -30,11 +30,18 @@ def harmless_globals(history: type) -> list[Any]:
             raise UnpicklingError(f"the checkpoint asks for the attribute {name!r} of {owner!r}")
         return getattr(history, str(name), None)
 
+    logs = (history, "mmengine.logging.history_buffer.HistoryBuffer"), (statistic, "builtins.getattr")
+    return [*logs, *_numpy_globals()]
+
+
+def allow_numpy() -> None:
+    torch.serialization.add_safe_globals(_numpy_globals())
+
+
+def _numpy_globals() -> list[Any]:
     builders = np.empty(0).__reduce__()[0], np.float64(0).__reduce__()[0]
     homes = ("numpy.core.multiarray", "numpy._core.multiarray")  # In NumPy 1, and in NumPy 2.
     return [
-        (history, "mmengine.logging.history_buffer.HistoryBuffer"),
-        (statistic, "builtins.getattr"),
         np.ndarray,
         np.dtype,
         *{type(np.dtype(kind)) for kind in _NUMPY_KINDS},

@@ -28,12 +28,12 @@ def fill(
     check_tensor(op, "output", result, (samples, points.shape[1], count)[: max(result.ndim, 2)], INTEGERS)
     check_devices(op, points=points, boxes=boxes, output=result)
     dense, real = result.contiguous(), arithmetic_dtype(boxes if boxes.dtype == torch.float64 else points)
-    kernel, explain = kernels(__package__, points).fill_batch, partial(_explain, op, boxes.shape)
+    kernel, explain = kernels(__package__, points).fill_batch, partial(explain_box, op, boxes.shape)
     run_checked(kernel, points.device, explain, points, boxes, dense, real, from_bottom, margin)
     if dense is not result:
         result.copy_(dense)
 
 
-def _explain(op: str, shape: torch.Size, fault: Fault) -> InputError:
+def explain_box(op: str, shape: tuple[int, ...], fault: Fault) -> InputError:
     sample, row, column = fault.index_in(shape)
     return bad_box_error(op, "boxes", row, column, CUBOID, fault.as_float(), *[sample] * (shape[0] > 1))

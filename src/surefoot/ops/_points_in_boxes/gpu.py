@@ -61,7 +61,7 @@ def fill_batch(
 
 
 @triton.jit
-def _load_frames(
+def load_frames(
     boxes: tl.tensor, box: tl.tensor, count: tl.tensor, strides: tl.tuple, record: tl.tensor,
     reports: tl.tensor, real: tl.constexpr, AXES: tl.constexpr, NEGATIVE_IS_BAD: tl.constexpr = True,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
@@ -84,7 +84,7 @@ def _load_frames(
 
 
 @triton.jit
-def _load_point(
+def load_point(
     point: tl.tensor, stride: tl.tensor, wanted: tl.tensor, real: tl.constexpr, AXES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """In 2D the last coordinate is loaded twice and not used."""
@@ -137,8 +137,8 @@ def _mark_inside(
         (tl.program_id(0) % strips).to(tl.int64) * 32,
     )
     row = start + tl.arange(0, POINTS)
-    point = _load_point(points + row * row_stride, axis_stride, row < rows, real, AXES)
-    frames = _load_frames(
+    point = load_point(points + row * row_stride, axis_stride, row < rows, real, AXES)
+    frames = load_frames(
         boxes, left + lane, columns, (box_stride, field_stride), record, start == 0, real, AXES
     )
     bits = _holders(frames, tl.minimum(columns - left, 32).to(tl.int32), point, AXES)
@@ -155,11 +155,11 @@ def _find_first(
     real: tl.constexpr = tl.float64 if DOUBLE else tl.float32
     start = tl.program_id(0).to(tl.int64) * POINTS
     row = start + tl.arange(0, POINTS)
-    point = _load_point(points + row * row_stride, axis_stride, row < rows, real, AXES)
+    point = load_point(points + row * row_stride, axis_stride, row < rows, real, AXES)
     found, left = tl.full([POINTS], -1, tl.int64), tl.zeros([], tl.int64)
     while left < count:
         box = left + tl.arange(0, 32)
-        frames = _load_frames(boxes, box, count, (box_stride, field_stride), record, start == 0, real, AXES)
+        frames = load_frames(boxes, box, count, (box_stride, field_stride), record, start == 0, real, AXES)
         bits = _holders(frames, tl.minimum(count - left, 32).to(tl.int32), point, AXES)
         found = tl.where((found < 0) & (bits != 0), left + _lowest(bits), found)
         left += 32
@@ -180,12 +180,12 @@ def _fill_batch(
     sample, start = tile // tiles, tile % tiles * POINTS
     wanted = start + tl.arange(0, POINTS) < rows
     row = sample * rows + start + tl.arange(0, POINTS)
-    point = _load_point(points + row * 3, 1, wanted, real, 3)
+    point = load_point(points + row * 3, 1, wanted, real, 3)
     found, left = tl.full([POINTS], -1, tl.int64), (tl.program_id(0) % strips).to(tl.int64) * 32
     stop = tl.minimum(left + 32, count) if EVERY else count
     while left < stop:
         box, last = sample * count + left + lane, (sample + 1) * count
-        x, y, z, half_x, half_y, half_z, cos, sin = _load_frames(
+        x, y, z, half_x, half_y, half_z, cos, sin = load_frames(
             boxes, box, last, (7, 1), record, start == 0, real, 3, False
         )
         x = tl.where(tl.minimum(half_x, half_y) < 0, float("nan"), x)
