@@ -1,9 +1,10 @@
 """OpenPCDet's own extensions, but PointNet++'s, as one library, so that torch's headers compile once."""
 
-import importlib.util
 import re
 from pathlib import Path
 from types import ModuleType
+
+from benchmarks.peers.mmcv import import_library
 
 FAMILIES = ("iou3d_nms", "roiaware_pool3d", "roipoint_pool3d", "bev_pool", "ingroup_inds")
 _NAME = "pcdet_kernels"
@@ -12,7 +13,7 @@ _NAME = "pcdet_kernels"
 def compiled(clone: Path, build: Path) -> ModuleType:
     """It has a submodule for each family."""
     if (library := build / f"{_NAME}.so").exists():
-        return importlib.util.module_from_spec(importlib.util.spec_from_file_location(_NAME, library))
+        return import_library(library)
     from torch.utils.cpp_extension import load
 
     folders = [clone.resolve() / "pcdet/ops" / family / "src" for family in FAMILIES]

@@ -30,7 +30,7 @@ def room(seen: bool) -> MMData:
     for transform in (
         cloud_transforms.GridSampling3D(VOXEL, quantize_coords=True, mode="last"),
         cloud_transforms.SaveOriginalPosId(key="mapping_index"),
-        cloud_transforms.PCAComputePointwise(num_neighbors=20),
+        cloud_transforms.PCAComputePointwise(num_neighbors=20, use_faiss=False),
         cloud_transforms.EigenFeatures(),
     ):
         cloud = transform(cloud)

@@ -27,11 +27,6 @@ BOXES = [[0, 0, 0, 4, 2, 2, 0], [1, 0, 9, 4, 2, 2, 0], [0, 0, 0, 4, 2, 2, math.p
 POINTS = [[-1, 0, -0.9], [2.005, 0, 0], [1, 0, 1.1], [-1.5, 0.5, 0], [1.5, 0, 0]]
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     """`tree({"a/b.py": text})` writes modules that can be imported during the test."""
@@ -48,7 +43,7 @@ def tree(tmp_path, monkeypatch):
             del sys.modules[name]
 
 
-def test_an_unbuilt_clone_imports(lend, tree):
+def test_an_unbuilt_clone_imports(lend, tree, tmp_path):
     modules = [name for package in ("pcdet", "det3d") for name in PACKAGES[package].homes]
     tree({name.rpartition(".")[0].replace(".", "/") + "/__init__.py": "" for name in modules})
     tree({"pcdet/datasets/argo2/argo2_dataset.py": "import av2", "pcdet/datasets/kitti/__init__.py": ""})
@@ -57,6 +52,10 @@ def test_an_unbuilt_clone_imports(lend, tree):
         lend(package)
     assert [import_module(name).__name__ for name in modules] == modules
     assert sys.modules["pcdet.version"].__version__.startswith("0.6.0") and np.int is int
+    tree({"pcdet/models.py": ""})
+    import_module("pcdet.models")
+    torch.save({"lr": np.float64(0.5)}, tmp_path / "checkpoint.pth")
+    assert torch.load(tmp_path / "checkpoint.pth") == {"lr": 0.5}
     assert sys.modules["det3d.ops.iou3d_nms.iou3d_nms_cuda"].nms_gpu is iou3d_nms.nms_gpu
     metric = import_module("pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou")
     assert metric.rotate_iou_gpu_eval(np.ones((1, 5)), np.ones((1, 5))).item() == pytest.approx(1)
@@ -135,7 +134,9 @@ def test_bev_pooling_sums_runs(device):
 def test_rows_are_ranked_in_their_groups(device):
     groups = torch.tensor([5, 0, 5, 5, 0, 2], device=device)
     ingroup_inds.forward(groups, ranks := torch.empty_like(groups))
-    assert ranks.tolist() == [0, 0, 1, 2, 1, 0]
+    assert sorted((groups * 10 + ranks).tolist()) == [0, 1, 20, 50, 51, 52]
+    with pytest.raises(InputError, match="at least 0"):
+        ingroup_inds.forward(groups - 1, ranks)
 
 
 def test_a_shared_array_is_one_memory(tmp_path):
@@ -168,12 +169,14 @@ def test_only_the_project_finds_keops(lend, tree):
         import_module("pykeops.torch")
 
 
-def test_keys_are_a_list_and_a_method(monkeypatch):
+def test_old_names_of_torch_and_torch_geometric_work(monkeypatch):
     class Data:
         def keys(self):
             return ["pos"]
 
     geometric = SimpleNamespace(data=SimpleNamespace(Data=Data), nn=SimpleNamespace(PointNetConv=int))
     monkeypatch.setitem(sys.modules, "torch_geometric", geometric)
+    monkeypatch.setattr(torch, "symeig", None, raising=False)
     restore_old_names()
+    assert torch.symeig(torch.tensor([[2.0, 0], [9, 1]]), eigenvectors=True)[0].tolist() == [1, 2]
     assert Data().keys == Data().keys() == ["pos"] and geometric.nn.PointConv is int

@@ -1,6 +1,7 @@
 """`surefoot doctor`: say whether this installation works, and how to mend it."""
 
 from json import dumps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -15,9 +16,16 @@ if TYPE_CHECKING:
 
 
 def doctor(
+    project: Annotated[
+        Path | None,
+        typer.Argument(help="Instead, list the compiled packages that this source folder imports."),
+    ] = None,
     json: Annotated[bool, typer.Option("--json", help="Print the whole report as one JSON object.")] = False,
 ) -> None:
     """Check the libraries, GPUs and compiled extensions here, and test the operators on each device."""
+    if project is not None:
+        _survey(project, json)
+        return
     from surefoot._doctor.examination import examine
 
     if (terminal := Terminal()).draws_bars:
@@ -29,6 +37,36 @@ def doctor(
         _print_report(examination)
     if not examination.ok:
         raise typer.Exit(1)
+
+
+def _survey(project: Path, json: bool) -> None:
+    from surefoot._doctor.project import survey
+    from surefoot.compat._installing import offered
+
+    needs, unread = survey(project, offered)
+    if json:
+        print(dumps({"packages": [need._asdict() for need in needs], "unread": unread}))
+        return
+    columns = (Column(name, overflow="fold") for name in ("Compiled package", "Provided", "Imported by"))
+    console, table = Console(highlight=False), Table(*columns, box=None, pad_edge=False)
+    for need in needs:
+        name = need.name + " (its own)" * need.own + " (optional)" * need.optional
+        answer = "in part" if need.lacking else "yes" if need.provided else "no"
+        others = f" and {len(need.places) - 1} more" if len(need.places) > 1 else ""
+        table.add_row(*(Text(printable(cell)) for cell in (name, answer, need.places[0] + others)))
+    notes = [f"Not provided: {', '.join(need.lacking)}" for need in needs if need.lacking]
+    notes += [f"Could not parse {file}" for file in unread]
+    if needs:
+        console.print(table, "")
+        complete = all(need.provided and not need.lacking for need in needs)
+        notes.append(
+            "`surefoot run --drop-in` provides all of these."
+            if complete
+            else "What is not provided has to be built, unless the code that you run does without it."
+        )
+    else:
+        notes.append("It imports no compiled package that Surefoot knows of.")
+    console.print(Text("\n".join(map(printable, notes))), soft_wrap=True)
 
 
 def _facts(examination: "Examination") -> dict[str, str]:

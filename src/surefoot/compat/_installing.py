@@ -66,6 +66,14 @@ def replaceable(names: Iterable[str], source: str) -> list[str]:
     return names
 
 
+def offered(module: str, importer: str) -> list[str] | None:
+    """The names in our stand-in for `module`, or None if `importer` would find none."""
+    package = _STAND_INS.owners.get(module)
+    if package is None or (package.only_for and importer not in package.only_for):
+        return None
+    return list(import_module(f"{__package__}.{package.homes[module]}").__all__)
+
+
 def watch(package: Package, stand_ins: StandIns) -> None:
     for name, surroundings in package.allowances.items():
         while_importing(name, surroundings)

@@ -50,14 +50,14 @@ class StandIns:
 
     def __init__(self, packages: Iterable[Package]) -> None:
         self.replaced: set[str] = set()
-        self._owners = {module: package for package in packages for module in package.homes}
+        self.owners = {module: package for package in packages for module in package.homes}
         self._hidden: list[Package] = []
         self._lent: list[Package] = []
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, _target: Any = None
     ) -> ModuleSpec | None:
-        package = self._owners.get(name)
+        package = self.owners.get(name)
         if package is None or package in self._hidden or (package.only_for and package not in self._lent):
             return None
         has_children = any(other.startswith(f"{name}.") for other in package.homes)
@@ -78,7 +78,7 @@ class StandIns:
 
     def too_late_for(self, replaced: Iterable[str]) -> str | None:
         """An original that has loaded, and that we would have replaced."""
-        for name, package in self._owners.items():
+        for name, package in self.owners.items():
             if sys.modules.get(name) is None or package.root_of(name) != name or self._serves(name):
                 continue
             if name.count(".") > 1 and package.name not in replaced:  # Python code, which is no harm.
@@ -93,7 +93,7 @@ class StandIns:
 
     def exec_module(self, module: Any) -> None:
         name, original = module.__name__, module.__spec__.loader_state
-        package = self._owners[name]
+        package = self.owners[name]
         if original is not None and self._loads(original, package):
             return
         sys.modules[name], module.__spec__.origin = module, __file__
@@ -119,7 +119,7 @@ class StandIns:
         return getattr(sys.modules.get(name), "__loader__", None) is self
 
     def _missing(self, parent: str, name: str) -> Any:
-        package = self._owners[parent]
+        package = self.owners[parent]
         if f"{parent}.{name}" in package.homes:  # The originals import their submodules, so callers do not.
             return import_module(f"{parent}.{name}")
         if package.remedy is None or name.isupper() or self._has_file(parent, name):

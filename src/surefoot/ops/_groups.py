@@ -1,18 +1,25 @@
-"""Rows that share a number or a cell, in plain torch."""
+"""Rows that share a number or a cell."""
 
 import torch
 from torch import Tensor
 
-from surefoot._runtime.arguments import FLOATS, INTEGERS, check_devices, check_tensor
+from surefoot._runtime.arguments import FLOATS, INTEGERS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.declare import kernels
 from surefoot.errors import InputError
+from surefoot.ops import _direct
 from surefoot.ops._segments import segment_reduce, segment_repeat
 
 
-def ranks_in_groups(groups: Tensor) -> Tensor:
-    """For each of `(N,)` integers, how many equal ones come before it."""
-    ordered, order = groups.sort(stable=True)
-    ranks = torch.arange(len(groups), device=groups.device).sub_(torch.searchsorted(ordered, ordered))
-    return torch.empty_like(ranks).scatter_(0, order, ranks)
+def fill_ranks(op: str, groups: Tensor, ranks: Tensor) -> None:
+    """Number the rows that share a value of `(N,)` `groups` from 0: on a GPU, in any order."""
+    check_tensor(op, "group_inds", groups, ("N",), INTEGERS)
+    check_tensor(op, "output", ranks, groups.shape, INTEGERS)
+    check_devices(op, group_inds=groups, output=ranks)
+    if groups.shape[0]:
+        least, most = torch.stack(groups.aminmax()).tolist()
+        if least < 0:
+            raise bad_argument(op, "group_inds", least, "at least 0")
+        kernels(_direct.__name__, groups).number_rows(groups, most + 1, ranks)
 
 
 def sum_runs_into_grid(

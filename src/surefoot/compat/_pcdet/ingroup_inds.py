@@ -1,13 +1,9 @@
-"""`ingroup_inds_cuda`. It ranks a group's rows in any order, and ours in theirs."""
+"""`ingroup_inds_cuda`."""
 
-from torch import Tensor
+from functools import partial
 
-from surefoot._runtime.arguments import INTEGERS, check_tensor
-from surefoot.ops._groups import ranks_in_groups
+from surefoot.ops._groups import fill_ranks
 
 __all__ = ["forward"]
 
-
-def forward(groups: Tensor, ranks: Tensor) -> None:
-    check_tensor("ingroup_inds", "group_inds", groups, ("N",), INTEGERS)
-    ranks.copy_(ranks_in_groups(groups))
+forward = partial(fill_ranks, "ingroup_inds")

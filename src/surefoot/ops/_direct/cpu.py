@@ -122,3 +122,14 @@ def normalize_backward(
     count = norm.shape[0] * norm.shape[2]
     shared = torch.addcmul(of_bias[:, None] / count, norm, of_weight[:, None] / count)
     torch.mul(shared.sub_(incoming), -(weight / std)[:, None], out=result)
+
+
+def ranks_in_groups(groups: Tensor) -> Tensor:
+    """For each of `(N,)` integers, how many equal ones come before it."""
+    ordered, order = groups.sort(stable=True)
+    ranks = torch.arange(len(groups)).sub_(torch.searchsorted(ordered, ordered))
+    return torch.empty_like(ranks).scatter_(0, order, ranks)
+
+
+def number_rows(groups: Tensor, _count: int, ranks: Tensor) -> None:
+    ranks.copy_(ranks_in_groups(groups))

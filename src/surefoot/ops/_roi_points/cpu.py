@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from surefoot._runtime.layout import arithmetic_dtype
-from surefoot.ops._groups import ranks_in_groups
+from surefoot.ops._direct.cpu import ranks_in_groups
 from surefoot.ops._points_in_boxes.cpu import fill_batch
 
 
