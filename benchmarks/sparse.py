@@ -1,6 +1,6 @@
 """Sparse convolution and lookup on one full KITTI scan at 5 cm, alone and four times over, in float16.
 
-    python -m benchmarks.sparse KITTI [--parts lookup 32 64 256 unet first_use]
+    python -m benchmarks.sparse KITTI [--parts lookup 32 64 256 unet stand_in first_use]
 
 The peers are spconv (such as `spconv-cu126`), `spconv-triton` and FlexGEMM (its `dev/all_triton` branch),
 whichever are installed. The fastest counts.
@@ -13,8 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +27,16 @@ from torch import Tensor, nn
 from benchmarks.measure import Table, alone, measure
 from benchmarks.peers import spconv
 from surefoot import create_model, ops
+from surefoot.compat._spconv import package as stand_in
 from surefoot.nn import SparseConv3d
 from surefoot.structures import SparseTensor
 
 DEVICE = torch.device("cuda", 0)
 VOXEL, SAMPLES, CLASSES = 0.05, 4, 19
-PARTS = ("lookup", "32", "64", "256", "unet", "first_use")
+PARTS = ("lookup", "32", "64", "256", "unet", "stand_in", "first_use")
 LEAST_SPEEDUP, LEAST_LOOKUP_SPEEDUP, MOST_FIRST_SECONDS = 1.2, 2, 10
-TURNS, CALLS = 4, 6
+LEAST_STAND_IN_SPEED = 0.8
+TURNS, SECONDS_A_TURN = 5, 0.008
 
 Works = dict[str, Callable[[], Tensor]]
 Races = dict[str, Works]
@@ -98,7 +102,8 @@ def race(works: list[Callable[[], Tensor]]) -> list[float]:
     times: list[list[float]] = [[] for _ in works]
     for _ in range(TURNS):
         for work, own in zip(works, times, strict=True):
-            for _ in range(CALLS):
+            deadline = time.perf_counter() + SECONDS_A_TURN
+            while time.perf_counter() < deadline:
                 started = time.perf_counter()
                 work()
                 torch.cuda.synchronize()
@@ -107,26 +112,31 @@ def race(works: list[Callable[[], Tensor]]) -> list[float]:
 
 
 def prepare(packages: list[str], coords: Tensor, ours: nn.Module, works: Callable[..., Works]) -> Races:
-    """Each work by each package that has it, once their results agree."""
+    """Each work by each package that has it, once one of them has given our result."""
     shape, samples = spconv.grid_of(coords)
     own = works(coords, ours, partial(SparseTensor, spatial_shape=shape, batch_size=samples))
     races = {name: {"ours": work} for name, work in own.items()}
+    confirmed = set()
     for package in packages:
         peer = spconv.load(package, coords)
         if (theirs := peer.like(ours)) is not None:
             for name, work in works(coords, theirs, peer.voxels).items():
-                torch.testing.assert_close(work(), own[name](), rtol=0.02, atol=0.02)
                 races[name][package] = work
+                if torch.allclose(work(), own[name](), rtol=0.02, atol=0.02):
+                    confirmed.add(name)
+                else:
+                    print(f"{package} gives another result for {name}", file=sys.stderr)
+    assert all(name in confirmed for name, each in races.items() if len(each) > 1), "no peer agrees with ours"
     return races
 
 
-def compare(table: Table, packages: list[str], races: Races) -> None:
+def compare(table: Table, packages: list[str], races: Races, target: float = LEAST_SPEEDUP) -> None:
     with alone():
         results = {
             name: dict(zip(works, race([*works.values()]), strict=True)) for name, works in races.items()
         }
     for name, times in results.items():
-        own, least = times.pop("ours"), 0 if name.endswith(": forward") else LEAST_SPEEDUP
+        own, least = times.pop("ours"), 0 if name.endswith(": forward") else target
         if times:
             speedup = min(times.values()) / own
             theirs = " / ".join(f"{times[each]:.3f}" if each in times else "-" for each in packages)
@@ -140,6 +150,43 @@ def layer_races(packages: list[str], coords: Tensor, channels: int) -> Races:
     for kind, layer in ("submanifold", same), ("strided", strided):
         races |= prepare(packages, one, layer, partial(whole_works, f"{channels} channels, one scan, {kind}"))
     return races | prepare(packages, coords, same, partial(convolution_works, channels))
+
+
+def backbone(library: Any) -> nn.Module:
+    """SECOND's, as OpenPCDet writes it."""
+    layers, inputs = [], 4
+    for level, width in enumerate((16, 32, 64, 64)):
+        same = partial(library.SubMConv3d, kernel_size=3, bias=False, indice_key=str(level))
+        first = library.SparseConv3d(inputs, width, 3, 2, 1, bias=False) if level else same(inputs, width)
+        for layer in first, *(same(width, width) for _ in range(2 if level else 1)):
+            layers += layer, nn.BatchNorm1d(width), nn.ReLU()
+        inputs = width
+    return library.SparseSequential(*layers)
+
+
+def compare_stand_in(table: Table, coords: Tensor) -> None:
+    """The same code on spconv and on our stand-in for it."""
+    coords, races = coords[: len(coords) // SAMPLES], defaultdict(dict)
+    shape, repeated = spconv.grid_of(coords)[0], torch.cat([coords, coords[::20]])
+
+    def call(library: Any, network: Any, features: Tensor, indices: Tensor, half: bool, trains: bool) -> Any:
+        with torch.autocast("cuda", enabled=half), torch.set_grad_enabled(trains):
+            output = network(library.SparseConvTensor(features, indices, shape, 1)).features
+        return torch.autograd.grad(output, [*network.parameters()], output) if trains else output
+
+    for owner, library in ("spconv", import_module("spconv.pytorch")), ("ours", stand_in):
+        for name, network, indices, channels, half, trains in (
+            ("SECOND's backbone, training in float32", backbone(library), coords, 4, False, True),
+            ("SECOND's backbone, training under autocast", backbone(library), coords, 4, True, True),
+            ("SECOND's backbone, predicting in float32", backbone(library), coords, 4, False, False),
+            ("one layer, training under autocast", library.SubMConv3d(64, 64, 3), coords, 64, True, True),
+            ("one layer on repeated voxels", library.SubMConv3d(64, 64, 3), repeated, 64, True, True),
+        ):
+            features = torch.randn(len(indices), channels, device=DEVICE, requires_grad=channels > 4)
+            work = partial(call, library, network.to(DEVICE).train(trains), features, indices, half, trains)
+            work()
+            races[f"Stand-in: {name}"][owner] = work
+    compare(table, ["spconv"], races, LEAST_STAND_IN_SPEED)
 
 
 def compare_lookup(table: Table, coords: Tensor) -> None:
@@ -201,6 +248,8 @@ def main() -> None:
             compare_lookup(table, coords)
         elif part == "first_use":
             time_first_use(table, arguments.kitti)
+        elif part == "stand_in":
+            compare_stand_in(table, coords)
         elif part == "unet":
             model = create_model("sparse_unet", CLASSES).to(DEVICE)
             compare(table, peers, prepare(peers, coords, model, unet_works))

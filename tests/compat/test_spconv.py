@@ -27,12 +27,13 @@ def assert_equals_dense(output, dense, *leaves):
         (each, *torch.autograd.grad(each, leaves, slopes, retain_graph=True))
         for each in (output.features, expected)
     ]
-    assert_close(*results, atol=5e-3, rtol=0)  # cuDNN uses TF32.
+    assert_close(*results, atol=1e-4, rtol=0)
     assert list(dense.shape[2:]) == list(output.spatial_shape)
 
 
 @pytest.mark.parametrize("release", [1, 2])
-def test_each_kind_of_layer_with_its_layout(release, mmcv, device):
+def test_each_kind_of_layer_with_its_layout(release, mmcv, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # It would use TF32.
     library, x = (mmcv, spconv)[release - 1], voxels(device, (mmcv, spconv)[release - 1])
 
     def layer(name, *arguments, **keywords):
@@ -119,6 +120,20 @@ def test_plain_modules_get_features_unless_there_are_none():
 def test_mistakes_are_named(layer, message):
     with pytest.raises(InputError, match=message):
         layer(spconv.SubMConv3d(3, 3, 3, indice_key="a")(voxels()))
+
+
+def test_callers_find_the_names_that_they_probe_for(lend):
+    lend("spconv")
+    import spconv.pytorch as served
+    from cumm import tensorview
+    from spconv import __version__, utils
+
+    assert float(__version__[2:]) == 3.8 and tensorview.from_numpy is from_numpy
+    assert issubclass(served.SubMConv4d, served.conv.SparseConvolution)
+    assert served.modules.is_spconv_module(served.SparseReLU())
+    assert not hasattr(utils, "VoxelGeneratorV2")  # OpenPCDet would prefer it.
+    with pytest.raises(NotImplementedError, match="SparseAvgPool3d"):
+        served.SparseAvgPool3d(2)
 
 
 def test_later_points_join_the_voxels_that_were_kept():

@@ -140,7 +140,9 @@ def test_a_padded_chain_has_room_for_the_worst_voxels(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("inputs", "outputs"), [(32, 32), (64, 64), (96, 128), (256, 256), (513, 24)])
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(4, 16), (32, 32), (64, 64), (96, 128), (256, 256), (513, 24)]
+)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3), (torch.bfloat16, 2e-2)], ids=str
 )
@@ -159,6 +161,34 @@ def test_results_and_gradients_repeat_bit_for_bit(dtype, device):
         return output, *torch.autograd.grad(output, [voxels.features, *layers.parameters()], output.detach())
 
     assert all(map(torch.equal, run(), run()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padding", [0, 3000])
+def test_maps_of_many_blocks_equal_the_cpus(padding):
+    torch.manual_seed(0)
+    strided = partial(nn.SparseConv3d, 16, 16, 3, 2, regular=True)
+    layers = torch.nn.Sequential(
+        nn.SparseConv3d(4, 16), strided(), nn.SparseConv3d(16, 16), strided(transposed=True)
+    )
+    given, results = on_grid((20, 150, 150), 4, count=150_000), []
+    for device, rows in ("cpu", 0), ("cuda", padding):
+        features, coords = (
+            F.pad(each.detach(), (0, 0, 0, rows)).to(device) for each in (given.features, given.coords)
+        )
+        make = partial(padded_voxels, real=coords.new_tensor([150_000])) if rows else SparseTensor
+        voxels = make(features.float().requires_grad_(), coords, spatial_shape=(20, 150, 150), batch_size=2)
+        output = layers.to(device)(voxels).features
+        of_features, *of_weights = torch.autograd.grad(
+            output, [voxels.features, *layers.parameters()], output
+        )
+        results.append(
+            [
+                (each / each.abs().max()).cpu()
+                for each in (output[:150_000], of_features[:150_000], *of_weights)
+            ]
+        )
+    torch.testing.assert_close(*results, rtol=0, atol=1e-4)
 
 
 @pytest.mark.gpu
@@ -199,13 +229,15 @@ def test_no_voxels_give_zero_gradients(device):
 
 
 def test_each_map_is_planned_once_even_in_inference_mode(monkeypatch):
-    plans, plan = [], maps._sparse_plan
-    monkeypatch.setattr(maps, "_sparse_plan", lambda *arguments: plans.append(1) or plan(*arguments))
+    plans, plan = [], maps._sparse_plans
+    monkeypatch.setattr(maps, "_sparse_plans", lambda *arguments: plans.append(1) or plan(*arguments))
     voxels, layers = cloud(50, 2), hourglass()
     with torch.inference_mode():
         layers(voxels)
-    layers(voxels).features.sum().backward()
     assert len(plans) == 4
+    for _ in range(2):
+        layers(voxels).features.sum().backward()
+        assert len(plans) == 4 + 3  # Training adds each map's pairs.
 
 
 def test_maps_are_freed_without_the_cycle_collector():

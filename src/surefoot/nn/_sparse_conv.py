@@ -18,7 +18,7 @@ from surefoot.structures._sparse import Levels, SparseTensor, on_levels
 Sizes = int | Sequence[int]
 
 
-class _Windowed(nn.Module):
+class SparseLayer(nn.Module):
     _axes: ClassVar[int]
 
     def __init__(self, kernel_size: Sizes, stride: Sizes, padding: Sizes | None, dilation: Sizes) -> None:
@@ -40,7 +40,7 @@ class _Windowed(nn.Module):
         return Window.of(self.kernel_size, self.stride, self.padding, self.dilation)
 
 
-class _SparseConv(_Windowed):
+class _SparseConv(SparseLayer):
     bias: Tensor | None
     regular, padding, dilation = False, None, UNIT  # For modules that were pickled without them.
 
@@ -168,7 +168,7 @@ class SparseConv2d(_SparseConv):
     _axes = 2
 
 
-class _SparseMaxPool(_Windowed):
+class _SparseMaxPool(SparseLayer):
     def __init__(
         self, kernel_size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1
     ) -> None:

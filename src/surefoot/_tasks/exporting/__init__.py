@@ -18,7 +18,7 @@ from surefoot._engine.world import World, choose_device
 from surefoot._files import atomic_path, spare_inputs
 from surefoot._stored import stamped, writing
 from surefoot.errors import InputError
-from surefoot.nn import SparseConv3d
+from surefoot.nn._sparse_conv import SparseLayer
 
 # Each has `convert`, `check` and `facts`. They are imported late, since ONNX's packages are optional.
 _MODULES = {"segmentation": "segmenter", "detection": "detector", "rotated": "detector", "lidar": "detector"}
@@ -63,7 +63,7 @@ def export(task: Task, out: Path) -> str:
 
 
 def _refuse_what_cannot_export(task: Task, out: Path) -> None:
-    if task.name not in _MODULES or any(isinstance(layer, SparseConv3d) for layer in task.model.modules()):
+    if task.name not in _MODULES or any(isinstance(layer, SparseLayer) for layer in task.model.modules()):
         problem = f"{task.spec.name} works on sparse voxels, for which ONNX has no operators"
         hint = "Run it with `surefoot predict`, or from Python with surefoot.load(run).predict(points)."
         raise InputError(problem, hint=hint)

@@ -39,6 +39,8 @@ def get_indice_pairs_3d_forward(
         after, kernel_map = sites.spread(Window.of(*sizes), checked_grid(out_shape, int(batch)))
     else:
         kernel_map, after = sites.kernel_map(window := Window.of(*sizes), True), sites.reached(window)
+    is_training = torch.is_grad_enabled()
+    kernel_map.prepare(is_training or not transpose, is_training or bool(transpose), is_training)
     pairs = indices.new_empty((kernel_map.volume, 2, 0))
     pairs.untyped_storage().way = kernel_map, bool(transpose and not subm)  # type: ignore[attr-defined]
     return indices if subm else after.index.coords[:, : 1 + axes].contiguous(), pairs, indices.new_empty(0)
@@ -74,7 +76,7 @@ def indice_conv_backward(
 ) -> tuple[Any, Tensor]:
     of_weight: Any
     of_features, of_weight = gradients(
-        features.detach(), _matrices(filters, pairs), *_way(pairs, inverse), grad
+        features.detach(), _matrices(filters, pairs).mT, *_way(pairs, inverse), grad, filters.dtype
     )
     if unused := prod(filters.shape[:-2]) - len(pairs):
         of_weight = torch.nn.functional.pad(of_weight, (0, 0, 0, 0, 0, unused))

@@ -1,14 +1,16 @@
 """`SparseConvTensor`, and what it remembers of its voxels."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, check_devices, check_tensor
-from surefoot.ops._sparse_conv.grids import checked_grid, to_dense
+from surefoot._runtime.internals import times_changed
+from surefoot.ops._sparse_conv.grids import checked_grid, required_grid, to_dense
 from surefoot.ops._sparse_conv.maps import KernelMap, Sites
 from surefoot.ops._sparse_conv.plan import Window
 from surefoot.ops._sparse_conv.repeats import Repeats, merged
@@ -26,8 +28,8 @@ class Level:
         if indices is None:
             indices = coords if sites.axes == 3 else coords[:, : 1 + sites.axes].contiguous()
         self.sites, self.indices, self.repeats = sites, indices, repeats
-        self.batch_size, *self.shape = sites.grid[: 1 + sites.axes]  # type: ignore[index]
-        self._version = None if indices.is_inference() else indices._version
+        self.batch_size, *self.shape = required_grid(sites.grid)[: 1 + sites.axes]
+        self._changes = None if indices.is_inference() else times_changed(indices)
 
     def reached(self, window: Window) -> "Level":
         """Its `indices` are a copy, since callers change them in place and the sites are cached."""
@@ -38,16 +40,12 @@ class Level:
 
     def describes(self, tensor: "SparseConvTensor") -> bool:
         """Callers replace `indices`, and change them in place, which inference mode leaves no trace of."""
-        is_same = self._version is not None and tensor.indices is self.indices
-        return (
-            is_same
-            and self.indices._version == self._version
-            and self.shape == tensor.spatial_shape
-            and self.batch_size == tensor.batch_size
-        )
+        is_same = tensor.indices is self.indices and times_changed(self.indices) == self._changes
+        return is_same and self.shape == tensor.spatial_shape and self.batch_size == tensor.batch_size
 
 
-class IndiceData(NamedTuple):
+@dataclass
+class IndiceData:
     """What a layer leaves under its `indice_key`."""
 
     before: Level

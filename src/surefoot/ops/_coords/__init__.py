@@ -118,7 +118,10 @@ def _empty_table(coords: Tensor, *_: object) -> Tensor:
 @operator(fake=_empty_table, reads_values=True)
 def coord_table(coords: Tensor, real: Tensor | None, checked_for: str | None) -> Tensor:
     """A repeated row is an error in the name of `checked_for`. Without that, the first of them is kept."""
-    table, insert = _empty_table(coords).fill_(-1), kernels(__name__, coords).insert
+    table, insert = (
+        coords.new_full((_SLOTS_A_ROW * coords.shape[0] + 1,), -1),
+        kernels(__name__, coords).insert,
+    )
     if checked_for is None:
         insert(table, aligned(coords), real, None)
     else:

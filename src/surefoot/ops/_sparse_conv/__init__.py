@@ -41,11 +41,8 @@ def sparse_conv(
         return _sparse_conv_norm(features, weight, *way, *epilogue, written.real)
     if torch.is_grad_enabled() and (features.requires_grad or weight.requires_grad):
         # torch.compile cannot fill a cache from inside an autograd function.
-        kernel_map.plan(transposed)
-        if features.requires_grad:
-            kernel_map.plan(not transposed)
-        if weight.requires_grad:
-            kernel_map.pairs()
+        back = features.requires_grad
+        kernel_map.prepare(back or not transposed, back or transposed, weight.requires_grad)
         return _Convolution.apply(features, weight, kernel_map, transposed)
     return _along(kernel_map, transposed, features, weight)
 
@@ -87,7 +84,8 @@ def _sparse_conv_norm(
 
 
 def _dense(features: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    weight = weight.to(features.dtype, memory_format=torch.contiguous_format)
+    if weight.dtype != features.dtype:
+        weight = weight.to(features.dtype, memory_format=torch.contiguous_format)
     return features.contiguous(), weight.contiguous()
 
 
@@ -113,31 +111,30 @@ def _sparse_weight_gradient(
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, kernel_map: KernelMap, to_fine: bool) -> Tensor:
-        ctx.save_for_backward(features, weight)
-        ctx.kernel_map, ctx.to_fine = kernel_map, to_fine
-        return _along(kernel_map, to_fine, features, weight)
+        ctx.kernel_map, ctx.to_fine, ctx.dtype = kernel_map, to_fine, weight.dtype
+        output = _along(kernel_map, to_fine, features, weight)
+        # Transposed here, since each call costs more in autograd's thread, which starts cold.
+        ctx.save_for_backward(*_dense(features, weight.mT) if ctx.needs_input_grad[0] else (features, None))
+        return output
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        features, weight = ctx.saved_tensors
-        return (
-            *gradients(features, weight, ctx.kernel_map, ctx.to_fine, gradient, ctx.needs_input_grad),
-            None,
-            None,
-        )
+        features, transposed = ctx.saved_tensors
+        dtype = ctx.dtype if ctx.needs_input_grad[1] else None
+        return *gradients(features, transposed, ctx.kernel_map, ctx.to_fine, gradient, dtype), None, None
 
 
 def gradients(
-    features: Tensor, weight: Tensor, kernel_map: KernelMap, to_fine: bool, gradient: Tensor,
-    wanted: Sequence[bool] = (True, True),
+    features: Tensor, transposed: Tensor | None, kernel_map: KernelMap, to_fine: bool, gradient: Tensor,
+    dtype: torch.dtype | None,
 ) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
-    """Those of `sparse_conv` for its features and its weight."""
+    """Those of `sparse_conv`: for its features if the weight is given, and for the weight in `dtype`."""
     gradient, of_features, of_weight = gradient.contiguous(), None, None
     start = mark(gradient)
-    if wanted[0]:
-        of_features = _along(kernel_map, not to_fine, gradient, weight.mT)
-    if wanted[1]:
-        arguments = features, gradient, *kernel_map.pairs(), to_fine, weight.dtype
+    if transposed is not None:
+        of_features = _along(kernel_map, not to_fine, gradient, transposed)
+    if dtype is not None:
+        arguments = features, gradient, *kernel_map.pairs(), to_fine, dtype
         of_weight = branch(partial(_sparse_weight_gradient, *arguments), start)
     return of_features, of_weight

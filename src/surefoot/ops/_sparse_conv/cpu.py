@@ -4,6 +4,7 @@ Tiles mean nothing here, so a plan keeps the rows in order and lists every offse
 """
 
 from collections.abc import Iterator
+from math import prod
 
 import numpy as np
 import torch
@@ -12,46 +13,31 @@ from torch import Tensor
 from surefoot._runtime.layout import arithmetic_dtype
 from surefoot._runtime.pool import cpu_kernel, parallel_for
 from surefoot.ops._coords.cpu import slot_of, words_of
-from surefoot.ops._sparse_conv.cpu_grids import claim_cells, copy_dense, write_cells
-from surefoot.ops._sparse_conv.plan import TILE, TO_FINE, Epilogue, Pairs, Plan
+from surefoot.ops._sparse_conv.cpu_grids import axis_buffers, claim_cells, copy_dense, reach
+from surefoot.ops._sparse_conv.plan import TILE, Epilogue, Pairs, tries
 
-__all__ = ["claim_cells", "copy_dense", "write_cells"]
+__all__ = ["claim_cells", "copy_dense"]
 
 _NANOSECONDS_A_LOOKUP = 15
-_LEAST, _MOST = -(2**31), 2**31 - 1
 
 
-def write_plan(
-    table: Tensor,
-    read: Tensor,
-    written: Tensor,
-    real: Tensor | None,
-    geometry: list[int],
-    way: int,
-    plan: Plan,
-) -> None:
-    (volume, tiles), to_fine = plan.counts.shape, way == TO_FINE
-    _, stride, padding, dilation = np.array(geometry).reshape(4, 3)
-    shifts = np.indices(geometry[:3]).reshape(3, -1).T * dilation - padding
-    plan.offsets.numpy()[:] = [volume, *range(volume)]
-    parallel_for(
-        _write_rows,
-        tiles,
-        *(
-            table.numpy(),
-            words_of(read),
-            written[:real].numpy(),
-            np.ascontiguousarray(shifts),
-            stride,
-            to_fine,
-        ),
-        *(plan.rows.numpy(), plan.counts.numpy()),
-        nanoseconds_each=_NANOSECONDS_A_LOOKUP * volume * TILE,
-    )
-
-
-def write_pairs(plan: Plan, pairs: Pairs) -> None:
-    _write_pairs(plan.rows.numpy(), pairs.rows.zero_().numpy(), pairs.starts.numpy())
+def write_plans(
+    table: Tensor, fine: Tensor, coarse: Tensor, fine_real: Tensor | None, coarse_real: Tensor | None,
+    window: list[int], _upright: int, _mutual: bool,
+    to_coarse: list[Tensor] | None, to_fine: list[Tensor] | None, pairs: list[Tensor] | None,
+) -> None:  # fmt: skip
+    volume, sides = prod(window[:3]), []
+    for plan, sites in (to_coarse, coarse), (to_fine, fine):
+        rows = np.empty((0, 1 + volume, TILE), np.int32) if plan is None else plan[0].fill_(-1).numpy()
+        if plan is not None:
+            own = np.arange(len(rows) * TILE).reshape(-1, TILE)
+            rows[:, 0], plan[1].numpy()[:] = np.where(own < len(sites), own, -1), [volume, *range(volume)]
+        sides.append(rows)
+    given, cost = fine[:fine_real].numpy(), _NANOSECONDS_A_LOOKUP * prod(tries(window))
+    arrays = table.numpy(), words_of(coarse), given, np.array(window).reshape(4, 3), *sides
+    parallel_for(_write_rows, len(given), *arrays, nanoseconds_each=cost)
+    if pairs is not None:
+        _write_pairs(sides[0], pairs[0].zero_().numpy(), pairs[1].numpy())
 
 
 def convolve(
@@ -112,30 +98,24 @@ def _by_offset(pairs: Pairs) -> Iterator[tuple[int, Tensor, Tensor]]:
 
 
 @cpu_kernel
-def _neighbour(value: int, shift: int, stride: int, to_fine: bool) -> int:
-    """Past the int32 range if there is none."""
-    if not to_fine:
-        return value * stride + shift
-    return (value - shift) // stride if (value - shift) % stride == 0 else _MOST + 1
-
-
-@cpu_kernel
 def _write_rows(
-    start: int, stop: int, table: np.ndarray, words: np.ndarray, written: np.ndarray,
-    shifts: np.ndarray, stride: np.ndarray, to_fine: bool, rows: np.ndarray, counts: np.ndarray,
+    start: int, stop: int, table: np.ndarray, words: np.ndarray, fine: np.ndarray, window: np.ndarray,
+    to_coarse: np.ndarray, to_fine: np.ndarray,
 ) -> None:  # fmt: skip
-    rows[start:stop], counts[:, start:stop] = -1, 0
-    for row in range(start * TILE, min(stop * TILE, len(written))):
-        tile, lane, sample = row // TILE, row % TILE, np.int64(written[row, 0]) & 0xFFFFFFFF
-        rows[tile, 0, lane] = row
-        for offset in range(len(shifts)):
-            x = _neighbour(written[row, 1], shifts[offset, 0], stride[0], to_fine)
-            y = _neighbour(written[row, 2], shifts[offset, 1], stride[1], to_fine)
-            z = _neighbour(written[row, 3], shifts[offset, 2], stride[2], to_fine)
-            if min(x, y, z) >= _LEAST and max(x, y, z) <= _MOST:
-                found = table[slot_of(table, words, x << 32 | sample, z << 32 | y & 0xFFFFFFFF)]
-                rows[tile, 1 + offset, lane] = found
-                counts[offset, tile] += found >= 0
+    """No two fine rows meet a coarse one at the same offset, so threads do not collide."""
+    cells, offsets, lengths = axis_buffers(window)
+    for row in range(start, stop):
+        reach(fine[row], window, cells, offsets, lengths)
+        for x in range(lengths[0]):
+            low = cells[0, x] << 32 | np.int64(fine[row, 0]) & 0xFFFFFFFF
+            for y in range(lengths[1]):
+                for z in range(lengths[2]):
+                    found = table[slot_of(table, words, low, cells[2, z] << 32 | cells[1, y] & 0xFFFFFFFF)]
+                    step = 1 + (offsets[0, x] * window[0, 1] + offsets[1, y]) * window[0, 2] + offsets[2, z]
+                    if found >= 0 and len(to_coarse):
+                        to_coarse[found // TILE, step, found % TILE] = row
+                    if len(to_fine):
+                        to_fine[row // TILE, step, row % TILE] = found
 
 
 @cpu_kernel

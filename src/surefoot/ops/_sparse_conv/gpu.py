@@ -1,8 +1,8 @@
 """Sparse convolution in Triton."""
 
 from surefoot.ops._sparse_conv.gpu_convolve import convolve
-from surefoot.ops._sparse_conv.gpu_grids import claim_cells, copy_dense, write_cells
-from surefoot.ops._sparse_conv.gpu_plan import write_pairs, write_plan
+from surefoot.ops._sparse_conv.gpu_grids import claim_cells, copy_dense
+from surefoot.ops._sparse_conv.gpu_plan import write_plans
 from surefoot.ops._sparse_conv.gpu_pooling import max_pool, unpool
 from surefoot.ops._sparse_conv.gpu_weight_gradient import weight_gradient
 
@@ -13,7 +13,5 @@ __all__ = [
     "max_pool",
     "unpool",
     "weight_gradient",
-    "write_cells",
-    "write_pairs",
-    "write_plan",
+    "write_plans",
 ]

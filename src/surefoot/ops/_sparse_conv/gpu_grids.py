@@ -5,63 +5,70 @@ numbered in that order, so the result does not depend on timing.
 """
 
 from math import prod
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from surefoot._runtime.compiling import compiled_together
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, blocks, on_rocm
 from surefoot.ops._coords.gpu import first_slot, real_rows
+from surefoot.ops._sparse_conv.gpu_plan import coarse_cell
+from surefoot.ops._sparse_conv.plan import tries
 
 _CANDIDATES = 1024
 _ROWS, _CHANNELS = 32, 64
 _LAST = tl.constexpr(2**62)
 
 
-class Claims(NamedTuple):
-    """What `write_cells` needs.
-
-    Attributes:
-        table: In each slot, a cell's place in the grid, and its first candidate counted down from `_LAST`.
-        slots: Each candidate's. After `_count_firsts`, only first candidates keep theirs.
-        ends: How many cells belong to each block of candidates and those before it.
-    """
-
-    table: Tensor
-    slots: Tensor
-    ends: Tensor
-    real: Tensor | None
-    sizes: tuple[int, ...]
-
-    def count(self) -> int:  # type: ignore[override]
-        return int(self.ends[-1])
-
-
+@compiled_together
 def claim_cells(
-    coords: Tensor, real: Tensor | None, grids: list[int], window: list[int], most: int, record: Tensor
-) -> Claims:
-    # Without dilation, the offsets that reach a cell are a stride apart.
-    tries = [blocks(window[axis], window[3 + axis] if window[9 + axis] == 1 else 1) for axis in range(3)]
-    count, each, length, block = coords.shape[0], prod(tries), most + most // 4 + 1, 64 if on_rocm() else 32
-    table = coords.new_full((length, 2), -1, dtype=torch.int64)
-    slots, firsts = coords.new_empty(count * each), coords.new_empty(blocks(count * each, _CANDIDATES))
+    coords: Tensor, real: Tensor | None, grids: list[int], window: list[int], most: int,
+    cells: Tensor, kept: Tensor, record: Tensor,
+) -> None:  # fmt: skip
+    """A slot holds a cell's packed coordinates, and its first candidate counted down from `_LAST`."""
+    attempts, count, block = tries(window), coords.shape[0], 64 if on_rocm() else 32
+    each, length, bits = prod(attempts), most + most // 4 + 1, [(side - 1).bit_length() for side in grids[5:]]
+    table, programs = coords.new_full((length, 2), -1, dtype=torch.int64), blocks(count * each, _CANDIDATES)
+    slots = coords.new_empty(count * each + programs)  # Each candidate's, then how many cells each block has.
+    if real is not None:
+        cells.zero_()
     _claim.launch(
         blocks(count * each, block),
-        *(coords, real, table, slots, record, length, count, *tries, *grids[:4], *grids[5:], *window),
+        *(
+            coords,
+            real,
+            table,
+            slots,
+            record,
+            length,
+            count,
+            *attempts,
+            *grids[:4],
+            *grids[5:],
+            *bits,
+            *window,
+        ),
         BLOCK=block,
         warps=1,
     )
-    _count_firsts.launch(firsts.shape[0], table, slots, real, firsts, count, each, BLOCK=_CANDIDATES)
-    return Claims(table, slots, firsts.cumsum(0, dtype=torch.int32), real, (count, each, *grids[5:]))
-
-
-def write_cells(claims: Claims, cells: Tensor, real: Tensor | None, record: Tensor | None) -> None:
-    *tensors, sizes = claims
-    programs = claims.ends.shape[0]
-    _write_cells.launch(programs, *tensors, cells, real, record, cells.shape[0], *sizes, BLOCK=_CANDIDATES)
+    _count_firsts.launch(programs, table, slots, real, count, each, BLOCK=_CANDIDATES)
+    _write_cells.launch(
+        programs,
+        table,
+        slots,
+        real,
+        cells,
+        kept,
+        record,
+        cells.shape[0],
+        count,
+        each,
+        *bits,
+        BLOCK=_CANDIDATES,
+    )
 
 
 def copy_dense(
@@ -97,23 +104,13 @@ def _cell_in_grid(
     return sample, x, y, z, given & ~bad
 
 
-@triton.jit
-def _reached(
-    value: tl.tensor, attempt: tl.tensor, side: tl.tensor,
-    size: tl.tensor, stride: tl.tensor, padding: tl.tensor, dilation: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    offset = tl.where(dilation == 1, (value + padding) % stride + attempt * stride, attempt)
-    moved = value + padding - offset * dilation
-    cell = moved // stride
-    return cell, (offset < size) & (moved >= 0) & (cell * stride == moved) & (cell < side)
-
-
 @Kernel
 def _claim(
     coords: tl.tensor, real: tl.tensor, table: tl.tensor, slots: tl.tensor, record: tl.tensor,
     length: tl.int64, count: tl.int64, tries_x: tl.int32, tries_y: tl.int32, tries_z: tl.int32,
     samples: tl.int32, fine_x: tl.int32, fine_y: tl.int32, fine_z: tl.int32,
     side_x: tl.int32, side_y: tl.int32, side_z: tl.int32,
+    bits_x: tl.int32, bits_y: tl.int32, bits_z: tl.int32,
     size_x: tl.int32, size_y: tl.int32, size_z: tl.int32,
     stride_x: tl.int32, stride_y: tl.int32, stride_z: tl.int32,
     padding_x: tl.int32, padding_y: tl.int32, padding_z: tl.int32,
@@ -124,18 +121,19 @@ def _claim(
     if first >= candidates:
         return
     candidate = first + tl.arange(0, BLOCK)
-    given, row = candidate < candidates, candidate // each
-    attempt = (candidate - row * each).to(tl.int32)
+    lane = (first % each).to(tl.int32) + tl.arange(0, BLOCK)  # Division is much faster in int32.
+    given, row, attempt = candidate < candidates, first // each + lane // each, lane % each
     sample, x, y, z, waiting = _cell_in_grid(
         coords, row, given, record, attempt == 0, samples, fine_x, fine_y, fine_z
     )
-    x, has_x = _reached(x, attempt // tries_z // tries_y, side_x, size_x, stride_x, padding_x, dilation_x)
-    y, has_y = _reached(y, attempt // tries_z % tries_y, side_y, size_y, stride_y, padding_y, dilation_y)
-    z, has_z = _reached(z, attempt % tries_z, side_z, size_z, stride_z, padding_z, dilation_z)
-    wanted = waiting & has_x & has_y & has_z
-    place = ((sample.to(tl.int64) * side_x + x) * side_y + y) * side_z + z
-    # The swap takes no mask. Finished lanes ask for a value that no slot holds, each in a slot of its own.
-    slot, waiting = first_slot(tl.where(wanted, place, candidate), 0, length), wanted
+    x, _, has_x = coarse_cell(x, attempt // tries_z // tries_y, size_x, stride_x, padding_x, dilation_x)
+    y, _, has_y = coarse_cell(y, attempt // tries_z % tries_y, size_y, stride_y, padding_y, dilation_y)
+    z, _, has_z = coarse_cell(z, attempt % tries_z, size_z, stride_z, padding_z, dilation_z)
+    wanted = waiting & has_x & has_y & has_z & ((x | y | z) >= 0) & (x < side_x) & (y < side_y) & (z < side_z)
+    place = ((sample.to(tl.int64) << bits_x | x) << bits_y | y) << bits_z | z
+    # The swap takes no mask. Idle lanes ask for a value that no slot holds, in slots that lie together.
+    idle = tl.minimum(tl.program_id(0) % 1024 * BLOCK + tl.arange(0, BLOCK), length - 1)
+    slot, waiting = tl.where(wanted, first_slot(place, 0, length), idle), wanted
     while tl.max(waiting.to(tl.int32)) > 0:
         empty = tl.where(waiting, -1, -2).to(tl.int64)
         held = tl.atomic_cas(table + 2 * slot, empty, place, sem="relaxed")
@@ -147,44 +145,45 @@ def _claim(
 
 @Kernel
 def _count_firsts(
-    table: tl.tensor, slots: tl.tensor, real: tl.tensor, firsts: tl.tensor,
-    count: tl.int64, each: tl.int64, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+    table: tl.tensor, slots: tl.tensor, real: tl.tensor, count: tl.int64, each: tl.int64, BLOCK: tl.constexpr
+) -> None:
+    """Only first candidates keep their slots."""
     candidate = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(slots + candidate, candidate < real_rows(real, count) * each, -1)
     is_first = tl.load(table + 2 * slot.to(tl.int64) + 1, slot >= 0, -1) == -candidate + _LAST
     tl.store(slots + candidate, -1, (slot >= 0) & ~is_first)
-    tl.store(firsts + tl.program_id(0), tl.sum(is_first.to(tl.int32)))
+    tl.store(slots + count * each + tl.program_id(0), tl.sum(is_first.to(tl.int32)))
 
 
 @Kernel
 def _write_cells(
-    table: tl.tensor, slots: tl.tensor, ends: tl.tensor, real: tl.tensor,
-    cells: tl.tensor, kept: tl.tensor, record: tl.tensor,
-    room: tl.int32, count: tl.int64, each: tl.int64, side_x: tl.int64, side_y: tl.int64, side_z: tl.int64,
+    table: tl.tensor, slots: tl.tensor, real: tl.tensor, cells: tl.tensor, kept: tl.tensor, record: tl.tensor,
+    room: tl.int32, count: tl.int64, each: tl.int64, bits_x: tl.int64, bits_y: tl.int64, bits_z: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    program, candidates = tl.program_id(0).to(tl.int64), real_rows(real, count) * each
-    if program == 0:
-        total, one = tl.load(ends + tl.num_programs(0) - 1), tl.arange(0, 1)
-        if kept is not None:
-            tl.store(kept, tl.minimum(total, room))
-        if record is not None:
-            record_fault(record, one + total > room, one, one + total)
-    if program * BLOCK >= candidates:
-        return
-    candidate = program * BLOCK + tl.arange(0, BLOCK)
-    slot = tl.load(slots + candidate, candidate < candidates, -1)
-    number = tl.load(ends + program - 1, program > 0, 0) + tl.cumsum((slot >= 0).to(tl.int32), 0) - 1
-    wanted, cell = (
-        (slot >= 0) & (number < room),
-        cells.to(tl.pointer_type(tl.int64)) + 2 * number.to(tl.int64),
+    program, candidates, lane = (
+        tl.program_id(0).to(tl.int64),
+        real_rows(real, count) * each,
+        tl.arange(0, BLOCK),
     )
+    if program * BLOCK >= tl.maximum(candidates, 1):
+        return
+    first, earlier = tl.zeros([], tl.int64), tl.zeros([BLOCK], tl.int32)
+    while first < program:
+        earlier += tl.load(slots + count * each + first + lane, first + lane < program, 0)
+        first += BLOCK
+    slot = tl.load(slots + program * BLOCK + lane, program * BLOCK + lane < candidates, -1)
+    end = tl.sum(earlier) + tl.cumsum((slot >= 0).to(tl.int32), 0)
+    wanted, cell = (slot >= 0) & (end <= room), cells.to(tl.pointer_type(tl.int64)) + 2 * (end - 1)
     place = tl.load(table + 2 * slot.to(tl.int64), wanted, 0)
-    line = place // side_z
-    plane = line // side_y
-    tl.store(cell, (plane % side_x << 32) | (plane // side_x), wanted)
-    tl.store(cell + 1, (place % side_z << 32) | (line % side_y), wanted)
+    line = place >> bits_z
+    plane = line >> bits_y
+    sample = plane >> bits_x
+    tl.store(cell, (plane - (sample << bits_x)) << 32 | sample, wanted)
+    tl.store(cell + 1, (place - (line << bits_z)) << 32 | (line - (plane << bits_y)), wanted)
+    if (program + 1) * BLOCK >= candidates:
+        tl.store(kept, tl.minimum(tl.max(end), room))
+        record_fault(record, (lane == BLOCK - 1) & (end > room), 4 * count + lane * 0, end)
 
 
 @Kernel

@@ -4,6 +4,7 @@ The list of pairs is cut into equal shares. Share `s` leaves its sum for offset 
 other has, since both only rise along the list. A second kernel adds each offset's slots.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import triton
@@ -35,6 +36,7 @@ class _Blocks(NamedTuple):
     programs: int
 
 
+@cache
 def _blocks(inputs: int, outputs: int, element_bytes: int) -> _Blocks:
     if element_bytes > 2:
         return _Blocks(64, 64, 128 // element_bytes, 3, 4, 528)

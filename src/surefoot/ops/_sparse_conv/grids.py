@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from math import prod
 from typing import Any
 
 import torch
@@ -31,8 +30,8 @@ def checked_grid(spatial_shape: Sequence[int], batch_size: int) -> Grid:
 
 
 def _not_too_large(grid: Grid) -> Grid:
-    if max(grid) > _MOST or prod(grid) >= 2**63:
-        allowed = "at most 2^29 cells along an axis, and under 2^63 in all samples"
+    if max(grid) > _MOST or sum((side - 1).bit_length() for side in grid) > 63:
+        allowed = "at most 2^29 cells along an axis, and 63 bits for all coordinates together"
         raise bad_argument(_NAME, "spatial_shape", grid[1:], allowed)
     return grid
 
@@ -73,17 +72,28 @@ def _outside(grid: Sequence[int], fault: Fault) -> InputError:
     )
 
 
-def _overflow(rows: int, fault: Fault) -> InputError:
+def _bad_cells(grid: Sequence[int], count: int, rows: int, fault: Fault) -> InputError:
+    """An overflow is recorded as if it came after the last coordinate."""
+    if fault.position < 4 * count:
+        return _outside(grid, fault)
     problem = f"a regular convolution reaches {fault.value:,} cells, but its output has room for {rows:,}"
     hint = "These points are unusually far apart. Raise model.headroom: 8 is enough for any."
     return InputError(problem, source=_NAME, argument="capacities", value=fault.value, hint=hint)
 
 
-def _claimed(coords: Tensor, real: Tensor | None, grids: list[int], window: list[int], most: int) -> Any:
+def _empty_cells(coords: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return coords.new_empty((others[-1], 4)), coords.new_empty(1)
+
+
+def _reach(
+    coords: Tensor, real: Tensor | None, grids: list[int], window: list[int], most: int, rows: int
+) -> tuple[Tensor, Tensor]:
     if most > _MOST:
         raise bad_argument(_NAME, "coords", f"{len(coords):,} rows long", "too few to reach 2^29 cells")
-    claim, explain = kernels(_FAMILY, coords).claim_cells, partial(_outside, grids)
-    return run_checked(claim, coords.device, explain, coords.contiguous(), real, grids, window, most)
+    results, explain = _empty_cells(coords, rows), partial(_bad_cells, grids, coords.shape[0], rows)
+    arguments = coords.contiguous(), real, grids, window, most, *results
+    run_checked(kernels(_FAMILY, coords).claim_cells, coords.device, explain, *arguments)
+    return results
 
 
 def _unknown_cells(coords: Tensor, *_: object) -> Tensor:
@@ -100,14 +110,8 @@ def reached_cells(coords: Tensor, grids: list[int], window: list[int], most: int
     """
     if coords.shape[0] == 0:
         return coords.new_empty((0, 4))
-    claims = _claimed(coords, None, grids, window, most)
-    cells = coords.new_empty((claims.count(), 4))
-    kernels(_FAMILY, coords).write_cells(claims, cells, None, None)
-    return cells
-
-
-def _empty_cells(coords: Tensor, real: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    return coords.new_empty((others[-1], 4)), real.new_empty(1)
+    cells, count = _reach(coords, None, grids, window, most, most)
+    return cells[: int(count)]
 
 
 @operator(fake=_empty_cells, reads_values=True)
@@ -115,14 +119,7 @@ def reached_padded(
     coords: Tensor, real: Tensor, grids: list[int], window: list[int], most: int, rows: int
 ) -> tuple[Tensor, Tensor]:
     """`reached_cells` in the padded form, of one row or more. To have more than `rows` is an error."""
-    claims = _claimed(coords, real, grids, window, most)
-    cells, count = coords.new_zeros((rows, 4)), real.new_empty(1)
-    write = kernels(_FAMILY, coords).write_cells
-    if rows < most:
-        run_checked(write, coords.device, partial(_overflow, rows), claims, cells, count)
-    else:
-        write(claims, cells, count, None)
-    return cells, count
+    return _reach(coords, real, grids, window, most, rows)
 
 
 def to_dense(features: Tensor, coords: Tensor, real: Tensor | None, grid: Grid, from_above: bool) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from surefoot._runtime.declare import kernels, operator
 from surefoot.ops._coords import Triple, aligned, coord_table, downsample_coords, downsample_padded
 from surefoot.ops._sparse_conv.grids import grid_after, reached_cells, reached_padded, required_grid
-from surefoot.ops._sparse_conv.plan import MUTUAL, TILE, TO_COARSE, TO_FINE, UNIT, Grid, Pairs, Plan, Window
+from surefoot.ops._sparse_conv.plan import TILE, UNIT, Grid, Pairs, Plan, Window, tries
 
 _FAMILY = __name__.rpartition(".")[0]
 
@@ -38,32 +38,49 @@ class Index:
 
 
 class KernelMap:
-    """Which fine sites each coarse one meets in a window. Each part is built when it is first needed."""
+    """Which fine sites each coarse one meets in a window. Each part is built when it is first needed.
 
-    def __init__(self, fine: Index, coarse: Index, window: Window) -> None:
-        self.fine, self.coarse, self.window, self.volume = fine, coarse, window, prod(window.size)
-        self._geometry = window.flat()
-        self._is_symmetric = fine is coarse and self.volume % 2 == 1  # Such a window is always centred.
+    Args:
+        upright: The axis that is likeliest to be the height. It affects only speed.
+    """
+
+    def __init__(self, fine: Index, coarse: Index, window: Window, upright: int = 2) -> None:
+        self.fine, self.coarse, self.volume = fine, coarse, prod(window.size)
+        self._window, self._upright = window.flat(), upright
+        # Among the same sites, a row is its neighbour's neighbour, so one plan serves both ways.
+        self._is_mutual = fine is coarse and self.volume % 2 == 1
         self._plans: dict[bool, Plan] = {}
         self._pairs: Pairs | None = None
 
+    def prepare(self, to_coarse: bool, to_fine: bool, pairs: bool = False) -> None:
+        """Parts cost much less together than one by one."""
+        if self._is_mutual:
+            to_coarse, to_fine = True, False
+        pairs, to_fine = pairs and self._pairs is None, to_fine and True not in self._plans
+        to_coarse = pairs or (to_coarse and False not in self._plans)
+        if to_coarse or to_fine:
+            sites = self.coarse.table, self.fine.coords, self.coarse.coords, self.fine.real, self.coarse.real
+            parts = _sparse_plans(
+                *sites, self._window, self._upright, self._is_mutual, to_coarse, to_fine, pairs
+            )
+            if pairs:
+                self._pairs, parts = Pairs(*parts[-2:]), parts[:-2]
+            if to_coarse:
+                self._plans[False] = Plan(*parts[:2])
+            if to_fine:
+                self._plans[True] = Plan(*parts[-2:])
+
     def plan(self, to_fine: bool) -> tuple[Plan, bool]:
         """The plan for one direction, and whether its offsets count from the kernel's far corner."""
-        if to_fine and self._is_symmetric:
-            return self.plan(False)[0], True
-        if to_fine not in self._plans:
-            read, written = (self.coarse, self.fine) if to_fine else (self.fine, self.coarse)
-            way = MUTUAL if self._is_symmetric else TO_FINE if to_fine else TO_COARSE
-            parts = _sparse_plan(read.table, read.coords, written.coords, written.real, self._geometry, way)
-            self._plans[to_fine] = Plan(*parts)
-        return self._plans[to_fine], False
+        mirrored = to_fine and self._is_mutual
+        if (way := to_fine and not mirrored) not in self._plans:
+            self.prepare(not way, way)
+        return self._plans[way], mirrored
 
     def pairs(self) -> Pairs:
-        """Fine rows, and coarse rows."""
         if self._pairs is None:
-            room = self.volume * self.coarse.coords.shape[0]
-            self._pairs = Pairs(*_sparse_pairs(*self.plan(False)[0], room))
-        return self._pairs
+            self.prepare(False, False, True)
+        return self._pairs  # type: ignore[return-value]
 
 
 class Sites:
@@ -128,36 +145,36 @@ class Sites:
     def kernel_map(self, window: Window, regular: bool = False) -> KernelMap:
         if (window, regular) not in self._maps:
             coarse = self.reached(window) if regular else self.coarser(window.stride)
-            self._maps[window, regular] = KernelMap(self.index, coarse.index, window)
+            upright = 2 if self.grid is None else self.grid[1:].index(min(self.grid[1:]))
+            self._maps[window, regular] = KernelMap(self.index, coarse.index, window, upright)
         return self._maps[window, regular]
 
 
-def _empty_plan(
-    table: Tensor, _read: Tensor, written: Tensor, _real: Tensor | None, geometry: list[int], _way: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    tiles, volume = (written.shape[0] + TILE - 1) // TILE, prod(geometry[:3])
-    rows, offsets = table.new_empty((tiles, 1 + volume, TILE)), table.new_empty((tiles, 1 + volume))
-    return rows, offsets, table.new_empty((volume, tiles))
+def _empty_parts(
+    table: Tensor, fine: Tensor, coarse: Tensor, _fine_real: Tensor | None, _coarse_real: Tensor | None,
+    window: list[int], _upright: int, _mutual: bool, to_coarse: bool, to_fine: bool, pairs: bool,
+) -> list[Tensor]:  # fmt: skip
+    volume = window[0] * window[1] * window[2]
+    parts: list[Tensor] = []
+    for sites in [coarse] * to_coarse + [fine] * to_fine:
+        tiles = (sites.shape[0] + TILE - 1) // TILE
+        parts += table.new_empty((tiles, 1 + volume, TILE)), table.new_empty((tiles, 1 + volume))
+    if pairs:
+        room = prod(tries(window)) * fine.shape[0]
+        parts += table.new_empty((2, room)), table.new_empty(1 + volume, dtype=torch.int64)
+    return parts
 
 
-@operator(fake=_empty_plan)
-def _sparse_plan(
-    table: Tensor, read: Tensor, written: Tensor, real: Tensor | None, geometry: list[int], way: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    plan, write = _empty_plan(table, read, written, real, geometry, way), kernels(_FAMILY, table).write_plan
-    write(table, aligned(read), written.contiguous(), real, geometry, way, Plan(*plan))
-    return plan
-
-
-def _empty_pairs(rows: Tensor, offsets: Tensor, _counts: Tensor, room: int) -> tuple[Tensor, Tensor]:
-    return rows.new_empty((2, room)), rows.new_empty(offsets.shape[1], dtype=torch.int64)
-
-
-@operator(fake=_empty_pairs)
-def _sparse_pairs(rows: Tensor, offsets: Tensor, counts: Tensor, room: int) -> tuple[Tensor, Tensor]:
-    pairs = _empty_pairs(rows, offsets, counts, room)
-    if room:
-        kernels(_FAMILY, rows).write_pairs(Plan(rows, offsets, counts), Pairs(*pairs))
-    else:
-        pairs[1].zero_()
-    return pairs
+@operator(fake=_empty_parts)
+def _sparse_plans(
+    table: Tensor, fine: Tensor, coarse: Tensor, fine_real: Tensor | None, coarse_real: Tensor | None,
+    window: list[int], upright: int, mutual: bool, to_coarse: bool, to_fine: bool, pairs: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The tensors of the plans and the pairs that are asked for. `table` is of the coarse sites."""
+    sites = fine.contiguous(), aligned(coarse), fine_real, coarse_real
+    parts = _empty_parts(table, *sites, window, upright, mutual, to_coarse, to_fine, pairs)
+    plans = parts[:2] if to_coarse else None, parts[2 * to_coarse :][:2] if to_fine else None
+    kernels(_FAMILY, table).write_plans(
+        table, *sites, window, upright, mutual, *plans, parts[-2:] if pairs else None
+    )
+    return parts

@@ -11,10 +11,6 @@ from surefoot.ops._coords import Triple
 TILE = 128
 UNIT = (1, 1, 1)
 
-# The way of a plan. Among the same sites, a row is its neighbour's neighbour, which halves the lookups.
-TO_COARSE, TO_FINE, MUTUAL = range(3)
-
-
 # The number of samples, then the cells along each axis.
 Grid = tuple[int, int, int, int]
 
@@ -48,6 +44,12 @@ class Window(NamedTuple):
         return [*self.size, *self.stride, *self.padding, *self.dilation]
 
 
+def tries(window: Sequence[int]) -> Triple:
+    """How many offsets a fine site may have along each axis. Without dilation they are a stride apart."""
+    x, y, z = (-(-window[axis] // (window[3 + axis] if window[9 + axis] == 1 else 1)) for axis in range(3))
+    return x, y, z
+
+
 def by_axis(op: str, name: str, value: int | Sequence[int], axes: int, least: int = 1) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, Sequence) else (value,) * axes
     if len(values) != axes:
@@ -68,19 +70,17 @@ class Plan(NamedTuple):
         rows: `(tiles, 1 + volume, TILE)` int32. A tile's output rows, then for each listed offset the input
             row that each reads. -1 is none.
         offsets: `(tiles, 1 + volume)` int32. How many offsets a tile lists, then those, rising.
-        counts: `(volume, tiles)` int32. How many of a tile's rows have a neighbour at each offset.
     """
 
     rows: Tensor
     offsets: Tensor
-    counts: Tensor
 
 
 class Pairs(NamedTuple):
     """The same neighbours without gaps, for the weights' gradient.
 
     Attributes:
-        rows: `(2, room)` int32: input rows, and output rows.
+        rows: `(2, room)` int32: fine rows, and coarse rows.
         starts: `(volume + 1,)` int64. Where each offset's pairs start, and where the last end.
     """
 

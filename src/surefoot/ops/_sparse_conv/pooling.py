@@ -13,9 +13,8 @@ _FAMILY = __name__.rpartition(".")[0]
 
 def sparse_max_pool(features: Tensor, kernel_map: KernelMap) -> Tensor:
     """The greatest among each coarse site's voxels, or NaN. The first of them takes the gradient."""
-    kernel_map.plan(False)  # torch.compile cannot fill a cache from inside an autograd function.
-    if torch.is_grad_enabled() and features.requires_grad:
-        kernel_map.plan(True)
+    # torch.compile cannot fill a cache from inside an autograd function.
+    kernel_map.prepare(True, torch.is_grad_enabled() and features.requires_grad)
     return _MaxPool.apply(features, kernel_map)
 
 
