@@ -154,13 +154,16 @@ def test_a_model_learns_a_heading(device):
 def test_a_gpu_gives_the_cpus_heading_without_waiting():
     torch.manual_seed(0)
     model = surefoot.create_model("rtmdet_rotated", 1, size="tiny", heading=True)
+    for layer in model.heading.predict:  # Every front is then to the left.
+        layer.bias.data[0] = -5
     given = torch.randn(2, 3, 64, 96), torch.tensor([[BOX], [BOX]]), torch.tensor([[0], [-1]])
     on_gpu, moved = deepcopy(model).cuda(), [one.cuda() for one in given]
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), surefoot.deferred_checks(), NoSyncs():
         losses = on_gpu(*moved)
         found = on_gpu.eval()(moved[0], score_threshold=0)
     assert_close(losses, model(*given), rtol=1e-2, atol=0, check_device=False)
-    assert math.pi / 2 < found.boxes[..., 4].abs().max() <= math.pi + 1e-6
+    angles = found.boxes[found.labels >= 0][:, 4].abs()
+    assert 3 < angles.min() <= angles.max() <= math.pi + 1e-6
 
 
 def test_scores_count_the_headings_of_true_detections():
