@@ -161,7 +161,7 @@ def load_library(
     abi = f"{sys.implementation.cache_tag}-torch-{torch.__version__.replace('+', '-')}"
     library = build.resolve() / f"{abi}-{platform.machine()}{'-cuda' * with_cuda}" / f"{name}.so"
     if library.exists():
-        return _import_library(library)
+        return import_library(library)
     if source is None or not source.is_file():
         raise FileNotFoundError(f"{library} is not built; give the path of mmcv-2.2.0.tar.gz")
     return _build(library, source, write_binding, cuda_families if with_cuda else ())
@@ -212,7 +212,7 @@ def _wheel_headers() -> list[Path]:
     return [headers for root in roots for headers in sorted(Path(root).glob("cu*/include"))]
 
 
-def _import_library(library: Path) -> ModuleType:
+def import_library(library: Path) -> ModuleType:
     spec = spec_from_file_location(library.stem, library)
     assert spec is not None and spec.loader is not None
     module = module_from_spec(spec)

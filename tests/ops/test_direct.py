@@ -46,6 +46,9 @@ def check_geometry(device, dtype):
         assert_alike(device, "_points_in_boxes", "fill_batch", *given, result=2, records=True)
     grid, cells = points.new_tensor([0.3, 0.5, 1, 0, 0, 1, 3, 3.5, 4]), torch.zeros(70, 3, dtype=torch.int32)
     assert_alike(device, "_direct", "point_cells", points[0], grid, cells, result=2)
+    groups, ranks = torch.arange(140, device=device) % 7, torch.zeros(140, dtype=torch.int64, device=device)
+    import_module("surefoot.ops._direct.gpu").number_rows(groups, 7, ranks)
+    assert (ranks * 7 + groups).sort().values.tolist() == list(range(140))
 
 
 def check_focal_terms(device, dtype):

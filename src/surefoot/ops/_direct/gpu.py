@@ -2,6 +2,7 @@
 
 from surefoot.ops._direct.gpu_focal import focal_terms
 from surefoot.ops._direct.gpu_geometry import footprint_overlaps, point_cells, upright_overlaps
+from surefoot.ops._direct.gpu_groups import number_rows
 from surefoot.ops._direct.gpu_norm import channel_sums, normalize, normalize_backward
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "footprint_overlaps",
     "normalize",
     "normalize_backward",
+    "number_rows",
     "point_cells",
     "upright_overlaps",
 ]

@@ -24,4 +24,6 @@ def _number_rows(
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     group = tl.load(groups + row * group_stride, row < rows, 0)
-    tl.store(ranks + row * rank_stride, tl.atomic_add(taken + group, 1, row < rows, sem="relaxed"), row < rows)
+    tl.store(
+        ranks + row * rank_stride, tl.atomic_add(taken + group, 1, row < rows, sem="relaxed"), row < rows
+    )
