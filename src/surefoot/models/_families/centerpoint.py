@@ -176,7 +176,8 @@ register_model(
     _NAME,
     CenterPoint,
     task="lidar",
-    recipe={"nms_threshold": 0.1, "candidates": 1000},
+    recipe={"weight_decay": 0.1, "ema": 0.999, "nms_threshold": 0.1, "candidates": 1000}
+    | {"ground_truth_sampling": 10, "max_rotation": 0.3925, "scale": (0.9, 1.1)},
     fit=fit,
     class_layers=r"head\.(?!shared)",
     architecture=("encoder", "absolute_coordinates", "velocity", "iou_aware", "width", "depths"),
