@@ -43,8 +43,10 @@ GROUPS = {
 }
 PAST = {"past": (lambda: Call(rows(2, 3), torch.tensor([0, 2]), 2, True), r"index\[1\] is 2.* 0 to 1")}
 
+HUGE = {"huge": lambda: Call(rows(4200, 1), torch.tensor([30, 4190]), True)}
+
 SPECS = [
-    OpSpec(_scatter.sum_runs, reference_sums, runs(True), {}, other_variants=("long, with ties",)),
+    OpSpec(_scatter.sum_runs, reference_sums, runs(True) | HUGE, {}, other_variants=("long, with ties",)),
     OpSpec(_scatter.extremes_of_runs, reference_of_runs, runs(True), {}, other_variants=("long, with ties",)),
     OpSpec(_scatter.extremes_of_groups, reference_of_groups, GROUPS, PAST),
 ]

@@ -16,12 +16,10 @@ from surefoot._runtime.compiling import compiled_together, release_launches
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, blocks
 
-_TILE_VALUES, _WARPS = 1024, 4
-_BACKWARD_TILE_VALUES, _BACKWARD_WARPS = 512, 4
-_RUN_TILE_VALUES, _RUN_WARPS, _RUN = 512, 4, 32
+_TILE_VALUES, _WARPS, _RUN = 256, 2, 32
 _MOST_ROWS, _SAMPLES_A_PROGRAM = 64, 256
 # Sorting pays for its launches from this many samples, if a cell gets this many on average.
-_LEAST_SORTED, _LEAST_SORTED_A_CELL = 500_000, 3
+_LEAST_SORTED, _LEAST_SORTED_A_CELL = 1_500_000, 3
 
 
 def check_levels(shapes: Tensor, starts: Tensor, keys: int, record: Tensor) -> None:
@@ -32,7 +30,7 @@ def attend(
     value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, output: Tensor
 ) -> None:
     (batch, queries, heads, levels, points), (_, keys, _, channels) = weights.shape, value.shape
-    rows, width = _tile(channels, _TILE_VALUES)
+    rows, width = _tile(channels)
     _attend.launch(
         batch * heads * blocks(queries, rows), value, shapes, starts, locations, weights, output,
         keys, queries, HEADS=heads, LEVELS=levels, POINTS=points, CHANNELS=channels, ROWS=rows, WIDTH=width,
@@ -47,12 +45,12 @@ def attend_backward(
     (batch, queries, heads, levels, points), (_, keys, _, channels) = weights.shape, value.shape
     sorts = max(_LEAST_SORTED, _LEAST_SORTED_A_CELL * batch * heads * keys) <= weights.numel() < 2**30
     sorts &= to_value.dtype == torch.float32
-    rows, width = _tile(channels, _BACKWARD_TILE_VALUES)
+    rows, width = _tile(channels)
     given = shapes, starts, locations, weights, gradient
     _attend_backward.launch(
         batch * heads * blocks(queries, rows), value, *given, None if sorts else to_value, to_locations,
         to_weights, keys, queries, HEADS=heads, LEVELS=levels, POINTS=points, CHANNELS=channels, ROWS=rows,
-        WIDTH=width, SLOTS=1 << (points - 1).bit_length(), warps=_BACKWARD_WARPS,
+        WIDTH=width, SLOTS=1 << (points - 1).bit_length(), warps=_WARPS,
     )  # fmt: skip
     if sorts:
         _add_in_order_of_cells(*given, to_value)
@@ -73,17 +71,17 @@ def _add_in_order_of_cells(
     release_launches()
     ends = counts.cumsum(0, dtype=torch.int32)
     _bin.launch(programs, *given, ends, records, *sizes, **model, BLOCK=_SAMPLES_A_PROGRAM, RUN=_RUN)
-    rows, width = _tile(channels, _RUN_TILE_VALUES)
+    rows, width = _tile(channels)
     _add_runs.launch(
         blocks(samples, rows * _RUN), gradient, records, ends, to_value, len(ends) - 1,
-        HEADS=heads, CHANNELS=channels, ROWS=rows, WIDTH=width, RUN=_RUN, warps=_RUN_WARPS,
+        HEADS=heads, CHANNELS=channels, ROWS=rows, WIDTH=width, RUN=_RUN, warps=_WARPS,
     )  # fmt: skip
 
 
 @cache
-def _tile(channels: int, values: int) -> tuple[int, int]:
+def _tile(channels: int) -> tuple[int, int]:
     width = 1 << (channels - 1).bit_length()
-    return min(max(values // width, 1), _MOST_ROWS), width
+    return min(max(_TILE_VALUES // width, 1), _MOST_ROWS), width
 
 
 @Kernel

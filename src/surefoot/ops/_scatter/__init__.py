@@ -22,7 +22,8 @@ def sum_runs(values: Tensor, indptr: Tensor, mean: bool) -> Tensor:
 
     Nothing waits for a GPU, so there a run that leaves the rows gives NaN. On the CPU it is an error.
     """
-    check_devices("segment_csr", src=values, indptr=indptr)
+    if not (values.is_cuda and indptr.is_cuda):  # The launcher compares GPUs.
+        check_devices("segment_csr", src=values, indptr=indptr)
     if values.requires_grad:
         return _Sum.apply(values, indptr, mean)
     return _sum_runs(values, indptr, mean)
@@ -30,7 +31,8 @@ def sum_runs(values: Tensor, indptr: Tensor, mean: bool) -> Tensor:
 
 def extremes_of_runs(values: Tensor, indptr: Tensor, largest: bool) -> tuple[Tensor, Tensor]:
     """As `sum_runs`, each run's extreme and the first row that has it; or 0 and `len(values)` for none."""
-    check_devices("segment_csr", src=values, indptr=indptr)
+    if not (values.is_cuda and indptr.is_cuda):
+        check_devices("segment_csr", src=values, indptr=indptr)
     if values.requires_grad:
         return _Extremes.apply(values, indptr, None, largest)
     return _extremes_of_runs(values, indptr, largest)
@@ -60,12 +62,12 @@ def _sum_runs(values: Tensor, indptr: Tensor, mean: bool) -> Tensor:
     return result
 
 
-@operator(fake=lambda sums, _indptr, rows, _mean: sums.new_empty((rows, sums.shape[1])))
-def _spread_runs(sums: Tensor, indptr: Tensor, rows: int, mean: bool) -> Tensor:
+@operator(fake=lambda sums, _indptr, _winners, rows, _mean: sums.new_empty((rows, sums.shape[1])))
+def _spread_runs(sums: Tensor, indptr: Tensor, winners: Tensor | None, rows: int, mean: bool) -> Tensor:
     result = sums.new_empty((rows, sums.shape[1]))
     if not sums.numel():
         return result.zero_()
-    kernels(__name__, sums).spread_runs(sums.contiguous(), indptr.contiguous(), result, mean)
+    kernels(__name__, sums).spread_runs(sums.contiguous(), indptr.contiguous(), winners, result, mean)
     return result
 
 
@@ -98,7 +100,7 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _spread_runs(gradient, *ctx.saved_tensors, *ctx.settings), None, None
+        return _spread_runs(gradient, *ctx.saved_tensors, None, *ctx.settings), None, None
 
 
 class _Extremes(torch.autograd.Function):
@@ -108,14 +110,19 @@ class _Extremes(torch.autograd.Function):
             result, winners = _extremes_of_runs(values, index, largest)
         else:
             result, winners = _extremes_of_groups(values, index, groups, largest)
-        ctx.save_for_backward(winners)
+        ctx.save_for_backward(winners, index if groups is None else None)
         ctx.set_materialize_grads(False)
         ctx.rows = values.shape[0]
         return result, winners
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if gradient is not None:  # Empty groups land in a spare row.
-            rows = gradient.new_zeros((ctx.rows + 1, gradient.shape[1]))
-            gradient = rows.scatter_(0, ctx.saved_tensors[0], gradient)[:-1]
+        winners, indptr = ctx.saved_tensors
+        if gradient is not None and indptr is not None:
+            gradient = _spread_runs(gradient, indptr, winners, ctx.rows, False)
+        elif gradient is not None:  # Empty groups land in a spare row.
+            gradient = gradient.new_zeros((ctx.rows + 1, gradient.shape[1])).scatter_(0, winners, gradient)[
+                :-1
+            ]
         return gradient, None, None, None

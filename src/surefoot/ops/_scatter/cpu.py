@@ -23,9 +23,12 @@ def reduce_runs(kind: str, values: Tensor, indptr: Tensor, result: Tensor, winne
     result.copy_(sums)
 
 
-def spread_runs(sums: Tensor, indptr: Tensor, result: Tensor, mean: bool) -> None:
+def spread_runs(sums: Tensor, indptr: Tensor, winners: Tensor | None, result: Tensor, mean: bool) -> None:
     first, lengths = _runs(indptr, len(result))
     rows = (sums / lengths[:, None] if mean else sums).index_select(0, torch.repeat_interleave(lengths))
+    if winners is not None:
+        row = torch.arange(first, first + len(rows))[:, None]
+        rows.masked_fill_(winners.repeat_interleave(lengths, 0) != row, 0)
     result.zero_()[first : first + len(rows)] = rows
 
 

@@ -10,15 +10,22 @@ from torch import Tensor
 
 from surefoot._runtime.faults_gpu import record_fault
 from surefoot._runtime.launch import Kernel, blocks, power_of_two
+from surefoot.ops._segments import gpu as segments
 from surefoot.ops._segments.gpu_terms import place
 
 _TILE_VALUES, _MOST_CHANNELS = 512, 64
 _LONG = 16  # Runs this long on average are shared among lanes,
 _VERY_LONG = 512  # and these among a whole program's.
+_HUGE = 4096  # Sums of these are spread over the GPU.
 
 
 def reduce_runs(kind: str, values: Tensor, indptr: Tensor, result: Tensor, winners: Tensor | None) -> None:
     rows, (runs, channels) = values.shape[0], result.shape
+    if rows > _HUGE * runs > 0 and winners is None and values.is_floating_point():
+        segments.reduce(kind, values, indptr, None, result, None)
+        start, stop = indptr[:-1, None], indptr[1:, None]
+        result.masked_fill_((start < 0) | (stop < start) | (stop > rows), torch.nan)
+        return
     strips, vectors, tile = _tiling(channels, (rows > _LONG * runs) + (rows > _VERY_LONG * runs))
     programs = blocks(runs, tile["RUNS"]) * strips
     _reduce_runs.launch(
@@ -26,11 +33,13 @@ def reduce_runs(kind: str, values: Tensor, indptr: Tensor, result: Tensor, winne
     )
 
 
-def spread_runs(sums: Tensor, indptr: Tensor, result: Tensor, mean: bool) -> None:
+def spread_runs(sums: Tensor, indptr: Tensor, winners: Tensor | None, result: Tensor, mean: bool) -> None:
     rows, (runs, channels) = result.shape[0], sums.shape
     strips, vectors, tile = _tiling(channels, (rows > _LONG * runs) + (rows > _VERY_LONG * runs))
     programs = blocks(runs, tile["RUNS"]) * strips
-    _spread_runs.launch(programs, sums, indptr, result, rows, runs, vectors, strips, MEAN=mean, **tile)
+    _spread_runs.launch(
+        programs, sums, indptr, winners, result, rows, runs, vectors, strips, MEAN=mean, **tile
+    )
 
 
 def extremes_of_groups(
@@ -68,18 +77,20 @@ def _reduce_runs(
     block, channel = place(strips, CHANNELS)
     lane = tl.arange(0, RUNS * LANES)[:, None]
     start, stop, _ = _bounds(indptr, block * RUNS + lane // LANES, runs, rows)
-    total, winner = tl.zeros([RUNS * LANES, CHANNELS], wide), tl.full([RUNS * LANES, CHANNELS], -1, tl.int64)
+    total = tl.zeros([RUNS * LANES, CHANNELS], wide)
+    best_step = tl.full([RUNS * LANES, CHANNELS], -1, tl.int32)
     step, steps = 0, tl.max(stop - start)
     while step < steps:
         row = start + lane % LANES + step
         term = tl.load(values + row * channels + channel, (row < stop) & (channel < channels), 0).to(wide)
         if winners is None:
             total += term
-        elif KIND == "max":
-            total, winner = _larger(total, winner, term, tl.where(row < stop, row, -1))
         else:
-            total, winner = _smaller(total, winner, term, tl.where(row < stop, row, -1))
+            holds = (term <= total if KIND == "max" else term >= total) | (total != total)
+            wins = (row < stop) & ((step == 0) | ~holds)
+            total, best_step = tl.where(wins, term, total), tl.where(wins, step, best_step)
         step += LANES
+    winner = tl.where(best_step < 0, -1, start + lane % LANES + best_step)
     if LANES > 1:
         by_run, winner_by_run = total.reshape(RUNS, LANES, CHANNELS), winner.reshape(RUNS, LANES, CHANNELS)
         if winners is None:
@@ -104,7 +115,7 @@ def _reduce_runs(
 
 @Kernel
 def _spread_runs(
-    sums: tl.tensor, indptr: tl.tensor, result: tl.tensor,
+    sums: tl.tensor, indptr: tl.tensor, winners: tl.tensor, result: tl.tensor,
     rows: tl.int64, runs: tl.int64, vectors: tl.int64, strips: tl.int64,
     MEAN: tl.constexpr, RUNS: tl.constexpr, LANES: tl.constexpr, CHANNELS: tl.constexpr, VECTOR: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -117,12 +128,14 @@ def _spread_runs(
     share = tl.load(sums + run * channels + channel, (run < runs) & (channel < channels), 0).to(real)
     if MEAN:
         share /= tl.maximum(stop - start, 1).to(real)
+    if winners is not None:
+        winner = tl.load(winners + run * channels + channel, (run < runs) & (channel < channels), -1)
     # The outermost runs also clear the rows beyond them.
     first, last = tl.where(run == 0, 0, start), tl.where(run == runs - 1, rows, stop)
     step, steps = 0, tl.max(last - first)
     while step < steps:
         row = first + lane % LANES + step
-        term = tl.where((row >= start) & (row < stop), share, 0)
+        term = tl.where((row >= start) & (row < stop) if winners is None else row == winner, share, 0)
         tl.store(result + row * channels + channel, term, (row < last) & (channel < channels))
         step += LANES
 
