@@ -36,7 +36,7 @@ VOXEL, SAMPLES, CLASSES = 0.05, 4, 19
 PARTS = ("lookup", "32", "64", "256", "unet", "stand_in", "first_use")
 LEAST_SPEEDUP, LEAST_LOOKUP_SPEEDUP, MOST_FIRST_SECONDS = 1.2, 2, 10
 LEAST_STAND_IN_SPEED = 0.8
-TURNS, SECONDS_A_TURN = 5, 0.008
+TURNS, SECONDS_A_TURN = 10, 0.008
 
 Works = dict[str, Callable[[], Tensor]]
 Races = dict[str, Works]
@@ -130,7 +130,7 @@ def prepare(packages: list[str], coords: Tensor, ours: nn.Module, works: Callabl
     return races
 
 
-def compare(table: Table, packages: list[str], races: Races, target: float = LEAST_SPEEDUP) -> None:
+def compare(table: Table, packages: list[str], races: Races, target: float) -> None:
     with alone():
         results = {
             name: dict(zip(works, race([*works.values()]), strict=True)) for name, works in races.items()
@@ -164,7 +164,7 @@ def backbone(library: Any) -> nn.Module:
     return library.SparseSequential(*layers)
 
 
-def compare_stand_in(table: Table, coords: Tensor) -> None:
+def stand_in_races(coords: Tensor) -> Races:
     """The same code on spconv and on our stand-in for it."""
     coords, races = coords[: len(coords) // SAMPLES], defaultdict(dict)
     shape, repeated = spconv.grid_of(coords)[0], torch.cat([coords, coords[::20]])
@@ -186,7 +186,7 @@ def compare_stand_in(table: Table, coords: Tensor) -> None:
             work = partial(call, library, network.to(DEVICE).train(trains), features, indices, half, trains)
             work()
             races[f"Stand-in: {name}"][owner] = work
-    compare(table, ["spconv"], races, LEAST_STAND_IN_SPEED)
+    return races
 
 
 def compare_lookup(table: Table, coords: Tensor) -> None:
@@ -242,19 +242,20 @@ def main() -> None:
     peers = arguments.peers
     print(f"{len(coords):,} voxels")
 
+    races = {part: layer_races(peers, coords, int(part)) for part in arguments.parts if part.isdigit()}
+    if "unet" in arguments.parts:
+        races["unet"] = prepare(peers, coords, create_model("sparse_unet", CLASSES).to(DEVICE), unet_works)
+    if "stand_in" in arguments.parts:
+        races["stand_in"] = stand_in_races(coords)
+
     table = Table("Work", f"{' / '.join(peers)}, ms", "Ours, ms", "Times faster", "Target")
     for part in arguments.parts:
         if part == "lookup":
             compare_lookup(table, coords)
         elif part == "first_use":
             time_first_use(table, arguments.kitti)
-        elif part == "stand_in":
-            compare_stand_in(table, coords)
-        elif part == "unet":
-            model = create_model("sparse_unet", CLASSES).to(DEVICE)
-            compare(table, peers, prepare(peers, coords, model, unet_works))
         else:
-            compare(table, peers, layer_races(peers, coords, int(part)))
+            compare(table, peers, races[part], LEAST_STAND_IN_SPEED if part == "stand_in" else LEAST_SPEEDUP)
     table.finish()
 
 
