@@ -294,7 +294,7 @@ class Trainer:
             if not value.isfinite().all() and key.partition("/")[2] not in self._infinite:
                 number = self._done * self._settings.accumulate - 1
                 error = InputError(f"{key} is not finite", hint="Lower lr or set clip_norm.")
-                raise self._blame(number, self._batches.load(number), error)
+                raise self._blame(number, self._finish_batch(self._batches.load(number)), error)
         tensors["history"] = torch.frombuffer(
             bytearray(json.dumps(self._history).encode()), dtype=torch.uint8
         )

@@ -223,7 +223,8 @@ class RotatedRTMDet(RTMDet):
     _name, _box_width, _nms_threshold = "rtmdet_rotated", 5, 0.1
 
 
-_RECIPE = {"batch_size": 8, "lr": 2e-3, "ema": 0.995, "mosaic": 1.0, "scale": (0.5, 1.5)}
+_RECIPE: dict[str, Any] = {"batch_size": 8, "lr": 2e-3, "ema": 0.995, "mosaic": 1.0, "scale": (0.5, 1.5)}
+_RECIPE["checkpoint_every"] = 5000  # A save takes as long as 200 steps.
 _ROTATED = {"scale": (0.6, 1.4), "close_mosaic": 0.15, "close_rotation": 0.3, "nms_threshold": 0.5}
 
 for _model, _task, _own in ((RTMDet, "detection", {}), (RotatedRTMDet, "rotated", _ROTATED)):
