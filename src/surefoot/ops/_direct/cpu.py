@@ -6,7 +6,7 @@ from torch.nn.functional import softplus
 
 from surefoot._runtime.faults import record_fault
 from surefoot._runtime.layout import arithmetic_dtype
-from surefoot.ops._boxes import cpu as boxes_cpu
+from surefoot.ops._direct.cpu_footprints import footprint_overlaps as footprint_overlaps
 
 _LEAST = torch.finfo(torch.float32).tiny
 
@@ -28,21 +28,6 @@ def upright_overlaps(
     size_a, size_b = ((boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1]) for boxes in (a, b))
     whole = size_a if over_first else (size_a + size_b).sub_(shared)
     torch.div(shared, whole.clamp_(min=offset or _LEAST), out=result)
-
-
-@torch.no_grad()
-def footprint_overlaps(
-    a: Tensor, b: Tensor, result: Tensor, iou: bool, aligned: bool, record: Tensor
-) -> None:
-    """Of `(N, 7)` boxes from above: the IoU, or else the shared area. Faults are placed in `(N, 5)` boxes."""
-    a, b = (boxes[:, [0, 1, 3, 4, 6]].to(arithmetic_dtype(result)) for boxes in (a, b))
-    for boxes in (a, b):
-        boxes[:, 2:4].clamp_(min=0)
-    found = a.new_empty(len(a) if aligned else (len(a), len(b)))
-    (boxes_cpu.aligned_overlap if aligned else boxes_cpu.pairwise_overlap)(a, b, not iou, found, record)
-    if not iou:
-        found *= a[:, 2] * a[:, 3] if aligned else a[:, 2:3] * a[:, 3:4]
-    result.copy_(found.view_as(result))
 
 
 @torch.no_grad()

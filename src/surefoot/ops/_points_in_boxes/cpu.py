@@ -33,6 +33,8 @@ def fill_batch(
     frames[3:5] = np.nextafter(frames[3:5] + margin, -1)
     frames[0, (given[:, 3:6] < 0).any(1).numpy()] = np.nan
     kernel, count = _mark_inside if result.ndim == 3 else _find_first, boxes.shape[1]
+    if not result.is_contiguous():
+        kernel, result = _mark_by_box, result.mT
     for sample, (cloud, found) in enumerate(zip(points, result.numpy(), strict=True)):
         arguments = _coordinates(cloud, real), frames[:, sample * count : (sample + 1) * count].copy(), found
         parallel_for(kernel, len(cloud), *arguments, nanoseconds_each=_NANOSECONDS_A_PAIR * count)
@@ -73,6 +75,15 @@ def _mark_inside(start: int, stop: int, points: np.ndarray, frames: np.ndarray, 
         x, y, z = points[0, point], points[1, point], points[2, point]
         for box in range(frames.shape[1]):
             inside[point, box] = _holds(frames, box, x, y, z)
+
+
+@cpu_kernel
+def _mark_by_box(start: int, stop: int, points: np.ndarray, frames: np.ndarray, inside: np.ndarray) -> None:
+    x, y, z = points[0, start:stop], points[1, start:stop], points[2, start:stop]
+    for box in range(frames.shape[1]):
+        frame, found = frames[:, box : box + 1].copy(), inside[box, start:stop]
+        for point in range(stop - start):
+            found[point] = _holds(frame, 0, x[point], y[point], z[point])
 
 
 @cpu_kernel

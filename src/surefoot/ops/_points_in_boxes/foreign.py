@@ -27,7 +27,11 @@ def fill(
     check_tensor(op, "points", points, (samples, "P", 3), FLOATS)
     check_tensor(op, "output", result, (samples, points.shape[1], count)[: max(result.ndim, 2)], INTEGERS)
     check_devices(op, points=points, boxes=boxes, output=result)
-    dense, real = result.contiguous(), arithmetic_dtype(boxes if boxes.dtype == torch.float64 else points)
+    by_box = (
+        result.is_cpu and result.ndim == 3 and result.mT.is_contiguous()
+    )  # The CPU has a kernel for that.
+    dense = result if by_box else result.contiguous()
+    real = arithmetic_dtype(boxes if boxes.dtype == torch.float64 else points)
     kernel, explain = kernels(__package__, points).fill_batch, partial(explain_box, op, boxes.shape)
     run_checked(kernel, points.device, explain, points, boxes, dense, real, from_bottom, margin)
     if dense is not result:

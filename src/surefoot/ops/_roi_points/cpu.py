@@ -10,9 +10,9 @@ from surefoot.ops._points_in_boxes.cpu import fill_batch
 
 def _inside(boxes: Tensor, points: Tensor, from_bottom: bool, margin: float, record: Tensor) -> Tensor:
     """`(B, N, P)` flags."""
-    flags = torch.empty(*points.shape[:2], boxes.shape[1], dtype=torch.bool)
-    fill_batch(points, boxes, flags, arithmetic_dtype(points), from_bottom, margin, record)
-    return flags.mT
+    flags = torch.empty(*boxes.shape[:2], points.shape[1], dtype=torch.bool)
+    fill_batch(points, boxes, flags.mT, arithmetic_dtype(points), from_bottom, margin, record)
+    return flags
 
 
 @torch.no_grad()
