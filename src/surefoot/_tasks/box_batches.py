@@ -200,7 +200,7 @@ class BoxData(TrainingData):
         """Nothing is drawn for what is turned off, so that runs from before it resume exactly."""
         settings, partners = self._settings, self._partners.get(index, range(len(self)))
 
-        def part(own: int, rows: tuple[int, int], columns: tuple[int, int], blends: bool = False) -> Part:
+        def part(own: int, rows: tuple[int, int], columns: tuple[int, int], *, blends: bool = False) -> Part:
             sides = columns[1] - columns[0], rows[1] - rows[0]
             return Part(crop, (columns[0], rows[0]), blends, *self._view(own, rng, sides, opened))
 

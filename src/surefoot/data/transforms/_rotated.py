@@ -175,8 +175,8 @@ def random_view(
 
 def shifts_of(views: Sequence[View]) -> np.ndarray:
     """`(N, 2)`. They are in whole pixels, so that a crop at scale 1 is not blurred."""
-    samples, *fields = zip(*views, strict=True)
-    sides, turns, places = np.array(fields[0]), np.array(fields[1]).swapaxes(1, 2), np.array(fields[3])
+    samples, crops, linears, _, places = zip(*views, strict=True)
+    sides, turns = np.array(crops), np.array(linears).swapaxes(1, 2)
     outline = UNIT_SQUARE * np.array([one.size[::-1] for one in samples])[:, None] @ turns
     low, high = np.sort([outline.min(1), outline.max(1) - sides], axis=0)
     if aimed := [row for row, view in enumerate(views) if view.focus is not None]:
