@@ -9,7 +9,9 @@ Without KITTI the frames are simulated.
 import argparse
 import gc
 import re
+import statistics
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +24,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.drop_in_cases import Case, cases, pooling_cases
-from benchmarks.measure import Table, alone, measure
+from benchmarks.measure import Table, alone
 from benchmarks.peers import mmdetection3d
 from benchmarks.peers.mmcv import DEFAULT_BUILD
 from benchmarks.peers.mmcv_compiled import compiled_operators, compiled_pooling_operators
@@ -37,6 +39,7 @@ Kernels = Mapping[str, Callable[..., Any]]
 
 OURS = {name: getattr(adapters, name) for name in adapters.__all__}
 TOLERANCE = 1e-4
+SECONDS = 0.1
 
 
 def use(kernels: Kernels) -> None:
@@ -66,10 +69,17 @@ def disagreement(case: Case, compiled: Kernels) -> float:
 
 
 def compare(case: Case, share: float, compiled: Kernels, table: Table) -> None:
-    times = []
-    for kernels in (OURS, compiled):
-        use(kernels)
-        times.append(measure(case.work, warm_up=2, seconds=0.03).milliseconds)
+    """The two sides alternate call by call, since the host's pace drifts by more than they differ."""
+    samples: tuple[list[float], list[float]] = [], []
+    deadline = time.perf_counter() + SECONDS
+    while len(samples[0]) < 6 or time.perf_counter() < deadline:
+        for kernels, found in zip((OURS, compiled), samples, strict=True):
+            use(kernels)
+            started = time.perf_counter()
+            case.work()
+            torch.cuda.synchronize()
+            found.append(1000 * (time.perf_counter() - started))
+    times = [statistics.median(found[1:]) for found in samples]
     allowed = f"{case.stray:g}: {case.why}" if case.stray else "0"
     cells = (f"{value:.3g}" for value in (times[1], times[0], times[1] / times[0]))
     table.add(case.name, *cells, f"{share:.2g}", allowed, met=share <= case.stray)

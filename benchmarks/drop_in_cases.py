@@ -182,7 +182,13 @@ def _polygons(ops: ModuleType) -> Iterator[Case]:
     yield Case("nms_quadri", partial(_kept, ops.nms_quadri, quads, scores, 0.3), 1e-3, "rounding")
     yield Case("convex_iou", partial(ops.convex_iou, sets, quads[:100]))
     yield Case("convex_giou", partial(ops.convex_giou, near, quads))
-    yield Case("min_area_polygons", partial(ops.min_area_polygons, sets), 0.03, "rectangles of equal area")
+    yield Case("min_area_polygons", partial(ops.min_area_polygons, sets), 0.04, "rectangles of equal area")
+
+    def areas() -> Tensor:
+        corners = ops.min_area_polygons(sets).view(-1, 4, 2)
+        return (corners[:, 1::2] - corners[:, :1]).norm(dim=2).prod(1)
+
+    yield Case("min_area_polygons, their areas", areas)
     yield Case("points_in_polygons", partial(ops.points_in_polygons, places, quads[:90]))
 
     def chamfer(*outlines: Tensor) -> Tensor:

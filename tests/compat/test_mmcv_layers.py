@@ -25,8 +25,15 @@ def assert_same_function(found, expected, inputs, **tolerances):
     assert_close(*results, check_dtype=False, check_device=False, **tolerances)
 
 
+@pytest.fixture(params=["small", pytest.param("large", marks=pytest.mark.gpu)])
+def size(request, monkeypatch):
+    """On a GPU, large calls take other kernels."""
+    if request.param == "large":
+        monkeypatch.setattr("surefoot.compat._shared.roi_align_rotated._MOST_DIRECT", 0)
+
+
 @pytest.mark.parametrize(("ratio", "aligned"), [(0, True), (2, False)])
-def test_roi_align(mmcv, device, ratio, aligned):
+def test_roi_align(mmcv, device, size, ratio, aligned):
     (maps,) = leaves(device, (2, 3, 9, 11))
     rois = maps.new_tensor(ROIS)
     expected = torchvision.ops.roi_align(maps, rois, (3, 2), 0.5, ratio, aligned)
@@ -57,7 +64,7 @@ def test_roi_align_by_maximum(mmcv, device, ratio, aligned):
         (3, math.inf, "x2 of row 1"),
     ],
 )
-def test_a_bad_roi_is_named(mmcv, device, column, value, message):
+def test_a_bad_roi_is_named(mmcv, device, size, column, value, message):
     rois = torch.tensor(ROIS, device=device)
     rois[1, column] = value
     with pytest.raises(InputError, match=message):
@@ -67,7 +74,7 @@ def test_a_bad_roi_is_named(mmcv, device, column, value, message):
 @pytest.mark.parametrize("clockwise", [True, False])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float16, 1e-2)])
-def test_rotated_roi_align(mmcv, device, clockwise, layout, dtype, error):
+def test_rotated_roi_align(mmcv, device, size, clockwise, layout, dtype, error):
     maps = torch.randn(2, 5, 9, 11).to(device, dtype, memory_format=layout).requires_grad_()
     rois = torch.tensor([[1, 9, 7, 12, 5, 0.6], [0, 2, 14, 6, 9, -2]], device=device)
     ours = rois * rois.new_tensor([1, 1, 1, 1, 1, 1 if clockwise else -1])

@@ -21,7 +21,6 @@ from surefoot.ops._boxes.errors import UPRIGHT, bad_box_error
 from surefoot.ops._roi_align.plan import FAULT_COLUMNS
 
 _MAXIMUM = 0
-_SPARE_CELLS = 32768  # Keeps the count of a bin's samples within int32.
 _COLUMNS = ("batch index", *UPRIGHT)
 
 
@@ -31,8 +30,21 @@ def roi_align_forward(
 ) -> None:  # fmt: skip
     if input.is_cuda:
         _check_tensors("roi_align", input, rois)
+        if pool_mode != _MAXIMUM and not roi_align_rotated.is_direct(output):
+            _pool_as_rotated(input, rois, output, spatial_scale, sampling_ratio, aligned)
+            return
         places = (argmax_y, argmax_x) if pool_mode == _MAXIMUM else (None, None)
-        given = input, rois, output, places, spatial_scale, sampling_ratio, aligned, 1, _SPARE_CELLS
+        given = (
+            input,
+            rois,
+            output,
+            places,
+            spatial_scale,
+            sampling_ratio,
+            aligned,
+            1,
+            roi_align_rotated.SPARE,
+        )
         pool, explain = kernels(_roi_align.__name__, input).pool_directly, partial(_explain, input.shape[0])
         run_checked(pool, input.device, explain, *given)
         return
@@ -58,8 +70,24 @@ def roi_align_backward(
     if grad_output.numel() == 0:
         return
     if grad_output.is_cuda:
+        if pool_mode != _MAXIMUM and not roi_align_rotated.is_direct(incoming := grad_output.contiguous()):
+            boxes = _as_rotated(rois, spatial_scale, aligned)
+            roi_align_rotated.pool_backward(
+                incoming, boxes, grad_input, spatial_scale, sampling_ratio, aligned, 1
+            )
+            return
         places = (argmax_y, argmax_x) if pool_mode == _MAXIMUM else (None, None)
-        given = grad_output, rois, grad_input, places, spatial_scale, sampling_ratio, aligned, 1, _SPARE_CELLS
+        given = (
+            grad_output,
+            rois,
+            grad_input,
+            places,
+            spatial_scale,
+            sampling_ratio,
+            aligned,
+            1,
+            roi_align_rotated.SPARE,
+        )
         roi_align_rotated.add_directly(*given)
         return
     real, shape = arithmetic_dtype(grad_output), grad_input.shape
@@ -71,6 +99,23 @@ def roi_align_backward(
             incoming, rois, spatial_scale, aligned_height, aligned_width, *shape, sampling_ratio, aligned
         )
     grad_input.copy_(gradient)
+
+
+def _pool_as_rotated(
+    maps: Tensor, rois: Tensor, pooled: Tensor, scale: float, ratio: int, aligned: bool
+) -> None:
+    """On large calls those kernels are three times faster, since their backward pass needs no atomic adds."""
+    try:
+        roi_align_rotated.pool(maps, _as_rotated(rois, scale, aligned), pooled, scale, ratio, aligned, 1)
+    except InputError:
+        check_rois("roi_align", maps, rois)  # It names the columns that the caller gave.
+        raise
+
+
+def _as_rotated(rois: Tensor, scale: float, aligned: bool) -> Tensor:
+    images, first, last = rois.detach().to(arithmetic_dtype(rois)).split([1, 2, 2], 1)
+    sides = (last - first).clamp_(min=0 if aligned else 1 / scale)
+    return torch.cat([images, first.add(sides, alpha=0.5), sides, torch.zeros_like(images)], 1)
 
 
 def roi_align_rotated_forward(
@@ -144,7 +189,9 @@ def _explain(images: int, fault: Fault) -> InputError:
 def _bad_roi(op: str, images: int, row: int, column: int, value: float) -> InputError:
     if column and not math.isfinite(value):
         return bad_box_error(op, "rois", row, column, _COLUMNS, value)
-    allowed = f"within {_SPARE_CELLS} cells of the other corner" if column else f"in 0..{images - 1}"
+    allowed = (
+        f"within {roi_align_rotated.SPARE} cells of the other corner" if column else f"in 0..{images - 1}"
+    )
     return InputError(
         f"rois[{row}, {column}] is {value:g}, but the {_COLUMNS[column]} of row {row} must be {allowed}",
         source=op,

@@ -9,6 +9,7 @@ _MENDS = {
     "mmcv.parallel._functions": "_openmmlab.mmcv1.accept_device_numbers",
     "mmcv.parallel.distributed": "_openmmlab.mmcv1.restore_distributed_names",
     "mmcv.runner": "_openmmlab.mmcv1.restore_numpy_aliases",
+    "mmrotate.models.task_modules.assigners.convex_assigner": "_openmmlab.reppoints.assign_on_device",
     "mmcv.utils.config": "_openmmlab.mmcv1.format_without_verifying",
 }
 PACKAGES = [

@@ -28,6 +28,15 @@ def restore_distributed_names() -> None:
     wrapper = sys.modules["mmcv.parallel.distributed"].MMDistributedDataParallel
     wrapper._use_replicated_tensor_module = False
     wrapper._sync_params = sync_buffers
+    if "_run_ddp_forward" not in vars(wrapper):  # The later releases unpack a batch there.
+        wrapper.forward = _unpack_and_forward
+
+
+def _unpack_and_forward(wrapper: Any, *inputs: Any, **keywords: Any) -> Any:
+    """torch no longer calls the `scatter` that opens mmcv's `DataContainer`s."""
+    if wrapper.device_ids:
+        (inputs,), (keywords,) = wrapper.scatter(inputs, keywords, wrapper.device_ids)
+    return torch.nn.parallel.DistributedDataParallel.forward(wrapper, *inputs, **keywords)
 
 
 def restore_numpy_aliases() -> None:

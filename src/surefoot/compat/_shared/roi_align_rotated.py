@@ -16,7 +16,8 @@ from surefoot.ops._roi_align.arguments import check_sampling, check_tensors
 from surefoot.ops._roi_align.plan import FIELDS, OP, SPARE_CELLS, Sampling, roi_error
 
 # detectron2 does not clip rotated proposals, and an untrained network's reach thousands of cells.
-_SPARE_CELLS = 8192
+# With more than this, the count of a bin's samples might not fit int32.
+SPARE = 32768
 # Up to so many pooled values, a plan and channels-last copies cost the host more than they save.
 _MOST_DIRECT = 2**21
 
@@ -27,9 +28,9 @@ def pool(
     """Fill `pooled`. A RoI's angle times `radians_a_unit` is ours."""
     sampling = _checked(maps, rois, pooled, scale, ratio, aligned)
     backend = kernels(_roi_align.__name__, rois)
-    explain = partial(roi_error, maps.shape[0], 1, spare_cells=_SPARE_CELLS)
-    if _is_direct(pooled):
-        settings = (None, None), scale, ratio, aligned, radians_a_unit, _SPARE_CELLS
+    explain = partial(roi_error, maps.shape[0], 1, spare_cells=SPARE)
+    if is_direct(pooled):
+        settings = (None, None), scale, ratio, aligned, radians_a_unit, SPARE
         run_checked(backend.pool_directly, rois.device, explain, maps, rois, pooled, *settings)
     elif pooled.numel():
         (rois, plan), result = _prepare(maps, rois, radians_a_unit), dense(pooled)
@@ -47,10 +48,8 @@ def pool_backward(
     sampling = _checked(gradient, rois, incoming, scale, ratio, aligned)
     if incoming.numel() == 0 or gradient.numel() == 0:
         return
-    if _is_direct(incoming) and not torch.are_deterministic_algorithms_enabled():
-        add_directly(
-            incoming, rois, gradient, (None, None), scale, ratio, aligned, radians_a_unit, _SPARE_CELLS
-        )
+    if is_direct(incoming) and not torch.are_deterministic_algorithms_enabled():
+        add_directly(incoming, rois, gradient, (None, None), scale, ratio, aligned, radians_a_unit, SPARE)
         return
     rois, plan = _prepare(gradient, rois, radians_a_unit)
     backend, result = kernels(_roi_align.__name__, rois), dense(gradient)
@@ -68,14 +67,14 @@ def add_directly(incoming: Tensor, rois: Tensor, gradient: Tensor, *settings: An
         gradient.copy_(total)
 
 
-def _is_direct(pooled: Tensor) -> bool:
+def is_direct(pooled: Tensor) -> bool:
     return pooled.is_cuda and pooled.numel() <= _MOST_DIRECT and pooled.is_contiguous()
 
 
 def _outline(maps: Tensor) -> list[Tensor]:
     """What the plan is told of the maps. It reads their size only to limit that of the RoIs."""
     images, channels, height, width = maps.shape
-    return [torch.empty(images, channels, height + _SPARE_CELLS - SPARE_CELLS, width, device="meta")]
+    return [torch.empty(images, channels, height + SPARE - SPARE_CELLS, width, device="meta")]
 
 
 def _checked(maps: Tensor, rois: Tensor, pooled: Tensor, scale: float, ratio: int, aligned: bool) -> Sampling:
