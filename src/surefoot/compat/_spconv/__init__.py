@@ -11,4 +11,7 @@ _MODULES = {
     "voxels": ("spconv.utils", "spconv.pytorch.utils", "cumm.tensorview"),
 }
 HOMES = {name: f"_spconv.{home}" for home, names in _MODULES.items() for name in names}
+HOMES["spconv.pytorch.ops"] = "_spconv"  # CenterPoint imports it, and uses none of it.
 PACKAGES = [Package("spconv", HOMES)]
+
+__all__: list[str] = []
