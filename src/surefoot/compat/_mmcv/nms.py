@@ -8,7 +8,7 @@ from torch import Tensor
 from surefoot import ops
 from surefoot._runtime.arguments import FLOATS, check_tensor
 from surefoot._runtime.layout import arithmetic_dtype
-from surefoot.compat._shared.boxes import rotated
+from surefoot.compat._shared.boxes import rotated, suppress_sorted
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
@@ -26,17 +26,11 @@ def nms_rotated(dets: Tensor, scores: Tensor, order: Tensor, dets_sorted: Tensor
 
 
 def iou3d_nms3d_forward(boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float) -> None:
-    _suppress_sorted(rotated("nms3d", "boxes", boxes, 7), keep, num_out, nms_overlap_thresh)
+    num_out.fill_(suppress_sorted(rotated("nms3d", "boxes", boxes, 7), keep, nms_overlap_thresh))
 
 
 def iou3d_nms3d_normal_forward(
     boxes: Tensor, keep: Tensor, num_out: Tensor, nms_overlap_thresh: float
 ) -> None:
     unturned = rotated("nms3d_normal", "boxes", boxes, 7, radians_a_unit=0)
-    _suppress_sorted(unturned, keep, num_out, nms_overlap_thresh)
-
-
-def _suppress_sorted(boxes: Tensor, keep: Tensor, count: Tensor, threshold: float) -> None:
-    kept = ops.nms_bev(boxes, boxes.new_zeros(len(boxes)), min(threshold, 1))  # Ties go to the lower index.
-    keep[: len(kept)] = kept
-    count.fill_(len(kept))
+    num_out.fill_(suppress_sorted(unturned, keep, nms_overlap_thresh))

@@ -4,8 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from surefoot import ops
-from surefoot.compat._shared.boxes import overlap_from_above, rotated
+from surefoot.compat._shared.boxes import overlap_from_above, rotated, suppress_sorted
 
 __all__ = [
     "boxes_aligned_iou_bev_cpu",
@@ -26,14 +25,8 @@ boxes_aligned_iou_bev_cpu = partial(boxes_iou_bev_cpu, aligned=True)
 
 def nms_gpu(boxes: Tensor, keep: Tensor, threshold: float) -> int:
     """The boxes come best first. `keep` is on the CPU, and the result says how much of it is filled."""
-    return _suppress_sorted(rotated("nms_gpu", "boxes", boxes, 7), keep, threshold)
+    return suppress_sorted(rotated("nms_gpu", "boxes", boxes, 7), keep, threshold)
 
 
 def nms_normal_gpu(boxes: Tensor, keep: Tensor, threshold: float) -> int:
-    return _suppress_sorted(rotated("nms_normal_gpu", "boxes", boxes, 7, radians_a_unit=0), keep, threshold)
-
-
-def _suppress_sorted(boxes: Tensor, keep: Tensor, threshold: float) -> int:
-    kept = ops.nms_bev(boxes, boxes.new_zeros(len(boxes)), min(threshold, 1))  # Ties go to the lower index.
-    keep[: len(kept)] = kept
-    return len(kept)
+    return suppress_sorted(rotated("nms_normal_gpu", "boxes", boxes, 7, radians_a_unit=0), keep, threshold)

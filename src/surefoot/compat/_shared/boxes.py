@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
+from surefoot import ops
 from surefoot._runtime.arguments import FLOATS, bad_argument, check_devices, check_tensor
 from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels
@@ -35,6 +36,13 @@ def rotated(op: str, name: str, boxes: Tensor, width: int = 5, radians_a_unit: f
     if radians_a_unit != 1:
         ours[:, -1].mul_(radians_a_unit)
     return ours
+
+
+def suppress_sorted(boxes: Tensor, keep: Tensor, threshold: float) -> int:
+    """Put the rows that NMS keeps, of `(N, 7)` boxes that come best first, in `keep`. Gives their count."""
+    kept = ops.nms_bev(boxes, boxes.new_zeros(len(boxes)), min(threshold, 1))  # Ties go to the lower index.
+    keep[: len(kept)] = kept
+    return len(kept)
 
 
 def overlap_from_above(

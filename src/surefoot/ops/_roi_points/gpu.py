@@ -215,7 +215,7 @@ def _list_first(
         total = tl.max(slot)
         start += POINTS
     tl.store(members, tl.minimum(total, wanted))
-    tl.store(empty + box, (total == 0).to(tl.int32))
+    tl.store(empty + box, tl.where(total == 0, 1, 0))
 
 
 @Kernel
