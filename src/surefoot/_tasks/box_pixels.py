@@ -83,7 +83,7 @@ def instructions(
     taps = np.where(steps > 2, np.ceil(steps).clip(max=_MOST_TAPS), 1)  # Or it would skip pixels.
 
     sent, sources, end = [np.empty(0, np.uint8)], [], 0
-    known: dict[int, tuple[int, int, int]] = {}
+    known: dict[int, tuple[int, ...]] = {}
     limit = _MOST_CROPS_SENT * np.add(corners, sides).max(0).prod()
     for place, (view, image) in enumerate(zip(views, images, strict=True)):
         if not isinstance(image, Windows):
