@@ -323,7 +323,10 @@ class Trainer:
         every = self._settings.eval_every
         if every is None:
             count = _VALIDATIONS_WITH_PATIENCE if self._settings.patience else _VALIDATIONS
-            every = max(math.ceil(self._total / count), _LEAST_STEPS_BETWEEN_VALIDATIONS)
+            least = _LEAST_STEPS_BETWEEN_VALIDATIONS
+            if self._world.device.type == "cuda" and not self._settings.patience:
+                least = getattr(self._model, "least_steps_between_validations", least)
+            every = max(math.ceil(self._total / count), least)
         return every > 0 and 0 < self._done < self._total and self._done % every == 0
 
     def _validate_on_the_way(self) -> Scores | None:

@@ -79,6 +79,7 @@ class RTMDet(nn.Module):
     usual_object_side: ClassVar = 20  # `resize=auto` enlarges thinner objects, for cells of 8 pixels.
     usual_length: ClassVar = 48, 8000  # Epochs, and the fewest crops, from pretrained weights.
     backbone_lr_scales: ClassVar = 1.0, 0.5
+    least_steps_between_validations: ClassVar = 3000  # On a GPU, even a small one costs 500 steps.
     _name: ClassVar[str] = "rtmdet"
     _box_width: ClassVar[int] = 4
     _nms_threshold: ClassVar[float] = 0.65
