@@ -52,8 +52,9 @@ def test_an_unbuilt_clone_imports(lend, tree, tmp_path):
         lend(package)
     assert [import_module(name).__name__ for name in modules] == modules
     assert sys.modules["pcdet.version"].__version__.startswith("0.6.0") and np.int is int
-    tree({"pcdet/models.py": ""})
-    import_module("pcdet.models")
+    tree({"pcdet/models/__init__.py": "", "pcdet/models/roi_heads/roi_head_template.py": "F = None"})
+    loss = import_module("pcdet.models.roi_heads.roi_head_template").F.binary_cross_entropy
+    assert loss(torch.ones(2) / 4, torch.tensor([1.0, -1]), reduction="none")[0].exp() == pytest.approx(4)
     torch.save({"lr": np.float64(0.5)}, tmp_path / "checkpoint.pth")
     assert torch.load(tmp_path / "checkpoint.pth") == {"lr": 0.5}
     assert sys.modules["det3d.ops.iou3d_nms.iou3d_nms_cuda"].nms_gpu is iou3d_nms.nms_gpu
@@ -86,6 +87,11 @@ def test_the_cpu_alone_has_a_margin_of_a_centimetre(device):
     roiaware_pool3d.points_in_boxes_gpu(boxes[None].float().to(device), points[None].to(device), first)
     roiaware_pool3d.points_in_boxes_cpu(boxes.float(), points, flags)
     assert first.tolist() == [[0, -1, -1, 0, 0]] and flags.tolist() == [[1, 1, 0, 1, 1], [0] * 5]
+    bad = torch.full((1, 2, 7), math.nan, device=device)
+    with pytest.raises(InputError, match="nan"):
+        for _ in range(2):  # A GPU is not awaited.
+            roiaware_pool3d.points_in_boxes_gpu(bad, points[None].to(device), first)
+            assert first.tolist() == [[-1] * 5]
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,12 @@ def check_geometry(device, dtype):
     groups, ranks = torch.arange(140, device=device) % 7, torch.zeros(140, dtype=torch.int64, device=device)
     import_module("surefoot.ops._direct.gpu").number_rows(groups, 7, ranks)
     assert (ranks * 7 + groups).sort().values.tolist() == list(range(140))
+    cells = torch.tensor([[0, 2, 1, 0]] * 19 + [[3, 4, 0, 1], [4, 0, 0, 0], [1, 1, 1, 1]], dtype=torch.int32)
+    runs = cells, cells.new_tensor([19, 1, 1, 2]), cells.new_tensor([0, 19, 20, 21])
+    for backward in (False, True):
+        values, sums = torch.randn(22, 130, dtype=dtype), torch.randn(2, 2, 4, 5, 130, dtype=dtype) * backward
+        given = values, *runs, sums, backward
+        assert_alike(device, "_direct", "move_runs", *given, result=0 if backward else 4, records=True)
 
 
 def check_focal_terms(device, dtype):

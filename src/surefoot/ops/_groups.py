@@ -1,13 +1,17 @@
 """Rows that share a number or a cell."""
 
+from collections.abc import Sequence
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, INTEGERS, bad_argument, check_devices, check_tensor
+from surefoot._runtime.checks import run_checked
 from surefoot._runtime.declare import kernels
+from surefoot._runtime.faults import Fault
 from surefoot.errors import InputError
 from surefoot.ops import _direct
-from surefoot.ops._segments import segment_reduce, segment_repeat
 
 
 def fill_ranks(op: str, groups: Tensor, ranks: Tensor) -> None:
@@ -22,26 +26,41 @@ def fill_ranks(op: str, groups: Tensor, ranks: Tensor) -> None:
         kernels(_direct.__name__, groups).number_rows(groups, most + 1, ranks)
 
 
-def sum_runs_into_grid(
-    op: str, values: Tensor, cells: Tensor, starts: Tensor, grid: tuple[int, ...]
+def sum_runs(
+    op: str, values: Tensor, cells: Tensor, lengths: Tensor, starts: Tensor, grid: Sequence[int]
 ) -> Tensor:
-    """`(*grid, C)` zeros, but for the sum of each run of `(N, C)` values in its one of `(R, axes)` cells."""
+    """`(B, D, H, W, C)` zeros, but for the sum of each run of `(N, C)` values, in its first row's cell.
+
+    The columns of `cells` are h, w, d and the batch. No two runs share a cell.
+    """
     check_tensor(op, "x", values, ("N", "C"), FLOATS)
-    check_tensor(op, "cells", cells, (starts.shape[0], len(grid)), INTEGERS)
-    check_devices(op, x=values, cells=cells, starts=starts)
-    sums = segment_reduce(values, _bounds(starts, len(values)), "sum")
-    outside = ((cells < 0) | (cells >= cells.new_tensor(grid))).any(1)
-    if outside.any():
-        cell = cells[outside][0].tolist()
-        hint = "Drop the points that lie outside the grid first."
-        raise InputError(f"the cell {cell} is outside the grid {grid}", source=op, value=cell, hint=hint)
-    return values.new_zeros(*grid, values.shape[1]).index_put_(cells.unbind(1), sums)
+    sums = values.new_zeros(*grid, values.shape[1])
+    _move_runs(op, values.contiguous(), cells, lengths, starts, sums, False)
+    return sums
 
 
-def repeat_over_runs(grid: Tensor, cells: Tensor, starts: Tensor, rows: int) -> Tensor:
-    """The gradient of `sum_runs_into_grid`."""
-    return segment_repeat(grid[cells.unbind(1)], _bounds(starts, rows), rows)
+def repeat_over_runs(op: str, sums: Tensor, cells: Tensor, lengths: Tensor, starts: Tensor) -> Tensor:
+    """The gradient of `sum_runs`."""
+    check_tensor(op, "out_grad", sums, ("B", "D", "H", "W", "C"), FLOATS)
+    values = sums.new_zeros(cells.shape[0], sums.shape[4])
+    _move_runs(op, values, cells, lengths, starts, sums.contiguous(), True)
+    return values
 
 
-def _bounds(starts: Tensor, rows: int) -> Tensor:
-    return torch.nn.functional.pad(starts, (0, 1), value=rows)
+def _move_runs(
+    op: str, values: Tensor, cells: Tensor, lengths: Tensor, starts: Tensor, sums: Tensor, backward: bool
+) -> None:
+    check_tensor(op, "geom_feats", cells, (values.shape[0], 4), INTEGERS)
+    check_tensor(op, "interval_starts", starts, ("R",), INTEGERS)
+    check_tensor(op, "interval_lengths", lengths, starts.shape, INTEGERS)
+    check_devices(op, x=values, geom_feats=cells, interval_lengths=lengths, interval_starts=starts)
+    runs = (each.contiguous() for each in (cells, lengths, starts))
+    kernel, explain = kernels(_direct.__name__, values).move_runs, partial(_explain, op, sums.shape[:4])
+    run_checked(kernel, values.device, explain, values, *runs, sums, backward)
+
+
+def _explain(op: str, grid: torch.Size, fault: Fault) -> InputError:
+    problem = (
+        f"the run that starts at row {fault.value} lies outside the grid {tuple(grid)}, or past the rows"
+    )
+    return InputError(problem, source=op, value=fault.value, hint="Drop the points outside the grid first.")

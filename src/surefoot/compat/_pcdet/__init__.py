@@ -15,6 +15,7 @@ _EXTENSIONS = {
 _MENDS = {
     "pcdet": "_openmmlab.mmcv1.restore_numpy_aliases",
     "pcdet.models": "_openmmlab.checkpoints.allow_numpy",  # Its learning rates are NumPy's floats.
+    "pcdet.models.roi_heads.roi_head_template": "_pcdet.old_code.accept_ignored_rois",
 }
 PACKAGES = [
     Package("pcdet", _EXTENSIONS, "build OpenPCDet", mends=_MENDS),

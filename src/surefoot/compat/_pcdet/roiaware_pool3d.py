@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from surefoot.ops._points_in_boxes.foreign import fill
+from surefoot.ops._points_in_boxes.foreign import fill, fill_without_waiting
 from surefoot.ops._roi_points import pool_cells, spread_cells
 
 __all__ = ["backward", "forward", "points_in_boxes_cpu", "points_in_boxes_gpu"]
@@ -11,7 +11,7 @@ MARGIN, _CPU_MARGIN = 1e-5, 1e-2
 
 
 def points_in_boxes_gpu(boxes: Tensor, points: Tensor, first: Tensor) -> None:
-    fill("points_in_boxes_gpu", points, boxes, first, False, MARGIN)
+    fill_without_waiting("points_in_boxes_gpu", points, boxes, first, MARGIN)
 
 
 def points_in_boxes_cpu(boxes: Tensor, points: Tensor, flags: Tensor) -> None:

@@ -118,3 +118,28 @@ def ranks_in_groups(groups: Tensor) -> Tensor:
 
 def number_rows(groups: Tensor, _count: int, ranks: Tensor) -> None:
     ranks.copy_(ranks_in_groups(groups))
+
+
+@torch.no_grad()
+def move_runs(
+    values: Tensor,
+    cells: Tensor,
+    lengths: Tensor,
+    starts: Tensor,
+    sums: Tensor,
+    backward: bool,
+    record: Tensor,
+) -> None:
+    """Sum runs of rows into their cells, or `backward`, copy each cell to its run. Bad runs are left out."""
+    starts, lengths, places = starts.long(), lengths.long(), torch.full((len(starts), 4), -1)
+    within = (starts >= 0) & (starts < len(values)) & (starts + lengths <= len(values))
+    places[within] = cells[starts[within]][:, [3, 2, 0, 1]].long()
+    bad = ((places < 0) | (places >= torch.tensor(sums.shape[:4]))).any(1)
+    record_fault(record, bad.numpy(), starts.numpy())
+    run = torch.repeat_interleave(lengths.clamp(min=0) * ~bad)
+    rows, cell = starts[run] + ranks_in_groups(run), (places * torch.tensor(sums.stride()[:4])).sum(1)[run]
+    flat, cell = sums.flatten(0, 3), cell // max(sums.shape[4], 1)
+    if backward:
+        values[rows] = flat[cell]
+    else:
+        flat.index_add_(0, cell, values[rows])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from surefoot._runtime.arguments import FLOATS, INTEGERS, check_devices, check_tensor
-from surefoot._runtime.checks import run_checked
+from surefoot._runtime.checks import run_checked, standing_record
 from surefoot._runtime.declare import kernels
 from surefoot._runtime.faults import Fault
 from surefoot._runtime.layout import arithmetic_dtype
@@ -27,15 +27,41 @@ def fill(
     check_tensor(op, "points", points, (samples, "P", 3), FLOATS)
     check_tensor(op, "output", result, (samples, points.shape[1], count)[: max(result.ndim, 2)], INTEGERS)
     check_devices(op, points=points, boxes=boxes, output=result)
-    by_box = (
-        result.is_cpu and result.ndim == 3 and result.mT.is_contiguous()
-    )  # The CPU has a kernel for that.
+    by_box = result.is_cpu and result.ndim == 3 and result.mT.is_contiguous()  # It has a kernel of its own.
     dense = result if by_box else result.contiguous()
     real = arithmetic_dtype(boxes if boxes.dtype == torch.float64 else points)
     kernel, explain = kernels(__package__, points).fill_batch, partial(explain_box, op, boxes.shape)
     run_checked(kernel, points.device, explain, points, boxes, dense, real, from_bottom, margin)
     if dense is not result:
         result.copy_(dense)
+
+
+def fill_without_waiting(op: str, points: Tensor, boxes: Tensor, result: Tensor, margin: float) -> None:
+    """`fill` for centred boxes. On a GPU, the error for a box that is not finite may come in a later call."""
+    device, shape = points.device, boxes.shape
+    usual = (
+        points.dtype is boxes.dtype is torch.float32
+        and result.dtype is torch.int32
+        and len(shape) == 3
+        and shape[2] == 7
+        and points.ndim == 3
+        and (*result.shape, 3) == points.shape
+        and shape[0] == result.shape[0]
+        and result.is_contiguous()
+    )
+    if usual and points.is_cuda and device == boxes.device == result.device:
+        record = standing_record(op, device)
+        kernels(__package__, points).fill_batch(
+            points, boxes, result, torch.float32, False, margin, record.words
+        )
+        record.raise_arrived(_explain_late, op)
+    else:
+        fill(op, points, boxes, result, False, margin)
+
+
+def _explain_late(op: str, fault: Fault) -> InputError:
+    problem = f"a box's {CUBOID[fault.position % 7]} is {fault.as_float()}, in this call or an earlier one"
+    return InputError(problem, source=op, argument="boxes", value=fault.as_float(), allowed="finite")
 
 
 def explain_box(op: str, shape: tuple[int, ...], fault: Fault) -> InputError:
