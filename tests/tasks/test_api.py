@@ -99,7 +99,10 @@ def test_mistakes_are_named(stored, task, arguments, message):
         (lambda: surefoot.load("run").predict_files(["data"], out="out"), "Spread a list out"),
         (lambda: surefoot.load("run").predict_files("run/run.json", out="out"), "Give an image in one"),
         (lambda: surefoot.load("run").evaluate("data", None), "no .*split"),
-        (lambda: surefoot.load("run").evaluate("../lidar/data"), "as 'kitti', which is for pointpillars"),
+        (
+            lambda: surefoot.load("run").evaluate("../lidar/data"),
+            "as 'kitti', which is for centerpoint, pointpillars",
+        ),
         (
             lambda: surefoot.train("pointpillars", "../rotated/data", "new"),
             "which is for oriented_rcnn",
@@ -121,7 +124,9 @@ def test_mistaken_arguments_are_named(stored, monkeypatch, call, message):
 
 def test_the_commands_name_a_run_or_a_dataset_of_the_wrong_kind(stored, tmp_path):
     run = stored / "points/run"
-    program.surefoot("eval", run, "--data", stored / "lidar/data").failed("which is for pointpillars")
+    program.surefoot("eval", run, "--data", stored / "lidar/data").failed(
+        "which is for centerpoint, pointpillars"
+    )
     for own in (run, run / "model.safetensors"):
         program.surefoot("import-weights", "pspnet", own, "--out", tmp_path).failed("needs no importing")
 
