@@ -104,7 +104,10 @@ def main() -> None:
     gc.freeze()
     with alone():
         for (name, size, work), fraction in zip(compared, same, strict=True):
-            theirs, ours = (cost.milliseconds for cost in on_each(partial(measure, work, seconds=0.03)))
+            timed = partial(measure, work, warm_up=1, seconds=0.008, least=3)
+            # The host's pace drifts, so the two take turns.
+            turns = [[cost.milliseconds for cost in on_each(timed)] for _ in range(3)]
+            theirs, ours = np.median(turns, 0)
             cells = (f"{theirs:.3g}", f"{ours:.3g}", f"{fraction:.3%}", f"{theirs / ours:.2f}")
             table.add(name, size, *cells, met=theirs / ours >= LEAST)
     table.finish()
