@@ -113,8 +113,10 @@ def main() -> None:
     table = Table("Work", "mmcv, ms", "torch-fps, ms", "Ours, ms", "As mmcv's", "Times faster", "Target; aim")
     gc.freeze()  # Or each measurement would first walk all of mmcv.
     with alone():
-        for case, agreeing in zip(compared, same, strict=True):
-            ours = measure(case.ours, warm_up=1, seconds=0.02).milliseconds
+        # Three passes, since a host can be slow to launch for longer than one short measurement takes.
+        passes = [[measure(case.ours, seconds=0.02).milliseconds for case in compared] for _ in range(3)]
+        costs = np.median(passes, axis=0)
+        for case, agreeing, ours in zip(compared, same, costs, strict=True):
             peers = [
                 measure(peer, warm_up=0, seconds=0.03, least=1).milliseconds for peer in case.peers.values()
             ]

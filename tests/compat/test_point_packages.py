@@ -46,6 +46,13 @@ def test_mmcv_samples_and_searches(mmcv, device):
     assert (rows.tolist(), squares.tolist()) == ([[[1, 2], [3, 4]]], [[[0, 0], [16, 49]]])
 
 
+def test_mmcv_misreads_wide_points_aloud(mmcv):
+    points = torch.arange(12.0).view(1, 3, 4)
+    with pytest.warns(UserWarning, match="three_nn got 4 columns"):
+        distances, rows = mmcv.three_nn(points[:, :1], points)
+    assert (rows.tolist(), distances.square().round().tolist()) == ([[[0, 1, 2]]], [[[0, 27, 108]]])
+
+
 def check_kernels_of_stand_ins(device):
     """Those that no public operator reaches."""
     points, rows = line([0, 1, 1, 5, 2], device=device), ints([9] * 5, device=device)

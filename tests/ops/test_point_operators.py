@@ -33,7 +33,10 @@ def check_large_clouds_kernels(device, size=150):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("surefoot.ops._points.gpu_sample._is_small", lambda *_: False)
         patch.setattr("surefoot.ops._points.gpu_search._is_small", lambda *_: False)
+        patch.setattr("surefoot.ops._points.gpu_search._WARPS_AT_ONCE", 1)
         assert_samples_agree(points, [4, 1, size // 9], device, lengths=lengths)
+        few = points[:4].to(device)
+        assert torch.equal(ops.knn(few, few, 2)[0].cpu(), reference.knn(points[:4], points[:4], 2)[0])
         assert_searches_agree(points[:2], points, 4.0, 34, device, query_lengths=[1, 0, 1], lengths=lengths)
 
 
@@ -68,8 +71,10 @@ def test_both_devices_give_the_same_bits(size, count):
     rows = ops.farthest_point_sample(points, count)
     assert torch.equal(ops.farthest_point_sample(points.cuda(), count).cpu(), rows)
     for search in (lambda *clouds: ops.knn(*clouds, 16), lambda *clouds: ops.ball_query(*clouds, 0.2, 16)):
-        on_gpu, on_cpu = search(points[:9000].cuda(), points.cuda()), search(points[:9000], points)
-        torch.testing.assert_close(on_gpu, on_cpu, check_device=False, rtol=0, atol=0)
+        on_gpu, on_cpu = points.cuda(), search(points[:30_000], points)
+        torch.testing.assert_close(
+            search(on_gpu[:30_000], on_gpu), on_cpu, check_device=False, rtol=0, atol=0
+        )
 
 
 def test_bad_values_are_harmless_until_they_are_reported(device):

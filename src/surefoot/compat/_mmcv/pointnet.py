@@ -1,5 +1,7 @@
 """PointNet++'s operators. Sizes are read from the tensors, and the keywords that repeat them are ignored."""
 
+import warnings
+
 from torch import Tensor
 
 from surefoot.compat._shared.pointnet import BALL, SAMPLE, STACKED_BALL, THREE_NEAREST
@@ -26,6 +28,15 @@ def knn_forward(points: Tensor, queries: Tensor, indices: Tensor, squares: Tenso
 def three_nn_forward(
     queries: Tensor, points: Tensor, squares: Tensor, indices: Tensor, **_sizes: int
 ) -> None:
+    if queries.shape[-1] > 3:  # mmdetection3d's SA-SSD passes the batch as a first column.
+        warnings.warn(
+            f"three_nn got {queries.shape[-1]} columns. As in mmcv, their memory is read three numbers at a "
+            "time, which finds the wrong neighbours. Pass only x, y and z.",
+            stacklevel=2,
+        )
+        queries, points = (
+            each.flatten()[: each[..., :3].numel()].view_as(each[..., :3]) for each in (queries, points)
+        )
     buffers.find_nearest("three_nn", queries, points, indices, squares, THREE_NEAREST)
 
 

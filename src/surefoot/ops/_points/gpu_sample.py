@@ -22,7 +22,7 @@ from surefoot._runtime.launch import UnfusedKernel, blocks, power_of_two
 from surefoot.ops._points.conventions import Style
 from surefoot.ops._points.gpu_clouds import LAST, as_bits, bits_dtype, from_bits, load_point, squared
 
-_LARGEST_TEAM, _ROWS_A_WARP = 2048, 128
+_LARGEST_TEAM = 2048
 _TICKET, _DONE, _TAKEN, _COUNTERS = (tl.constexpr(32 * line) for line in range(4))  # A cache line each.
 
 
@@ -310,7 +310,7 @@ def _put_in_order(
 
 def sample_by_distances(distances: Tensor, indices: Tensor) -> None:
     (clouds, size, _), block = distances.shape, power_of_two(max(distances.shape[1], 128), most=2**20)
-    warps = min(block // _ROWS_A_WARP, 32)
+    warps = min(block // 128, 32)
     _sample_by_distances.launch(clouds, distances, indices, size, indices.shape[1], BLOCK=block, warps=warps)
 
 

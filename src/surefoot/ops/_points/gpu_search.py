@@ -1,4 +1,4 @@
-"""Nearest points and points in a ball, in Triton, with a warp for each query.
+"""Nearest points and points in a ball, in Triton, with a warp at a query.
 
 Both want the `k` least keys. A key is a squared distance and a row, or for a ball the row alone. The warp
 holds the 32 least so far in order, and opens boxes, best first, for as long as one could hold a lesser key.
@@ -7,6 +7,7 @@ Past 32 it searches again, for the keys after the last.
 
 import struct
 from functools import lru_cache
+from typing import Any
 
 import torch
 import triton
@@ -19,7 +20,8 @@ from surefoot.ops._points.gpu_clouds import LAST, as_bits, cloud_of, from_bits, 
 from surefoot.ops._points.gpu_tree import BOX_WORDS, POINT_WORDS, Tree, build_tree
 
 _NO_TREE = Tree(None, 0, 0, 0)
-_FEW_OFFERS = 4
+_FEW_OFFERS = tl.constexpr(4)
+_WARPS_AT_ONCE = 8192
 
 
 def find_nearest(
@@ -29,11 +31,9 @@ def find_nearest(
     (clouds, total), rows = batch_shape(points, lengths), queries.numel() // 3
     if not rows:
         return
-    words, *offsets = _NO_TREE if _is_small(rows, total // clouds, 1) else build_tree(points, lengths)
-    _search.launch(
-        rows, queries, points, query_lengths, lengths, words, indices, distances, *offsets, rows, total,
-        clouds, indices.shape[-1], 0, 0, *style, BALL=False, FEW=_FEW_OFFERS, warps=1,
-    )  # fmt: skip
+    tree = _NO_TREE if _is_small(rows, total // clouds, 1) else build_tree(points, lengths)
+    sizes = (rows, total, clouds, indices.shape[-1], 0, 0)
+    _launch((queries, points, query_lengths, lengths), tree, indices, distances, sizes, style, ball=False)
 
 
 def find_in_ball(
@@ -48,11 +48,22 @@ def find_in_ball(
     sizes = (rows, total, clouds, indices.shape[-1], *_squared_bits(inner, outer, points.dtype))
     if _is_small(rows, size, 4 * blocks(indices.shape[-1], 32)):
         _scan.launch(rows, *clouds_of, indices, *sizes, style.local, style.missing, style.repeats, warps=1)
-        return
-    words, *offsets = build_tree(points, lengths)
+    else:
+        _launch(clouds_of, build_tree(points, lengths), indices, None, sizes, style, ball=True)
+
+
+def _launch(
+    clouds: tuple[Any, ...], tree: Tree, indices: Tensor, distances: Tensor | None, sizes: tuple[int, ...],
+    style: Style, ball: bool,
+) -> None:  # fmt: skip
+    """A cloud that asks about itself does so in the tree's order, so that each query is near the last."""
+    (rows, total, *_), (words, *offsets) = sizes, tree
+    itself = int(rows == total and clouds[0].data_ptr() == clouds[1].data_ptr())
+    each = min(blocks(rows, _WARPS_AT_ONCE), 2 if ball else 8)  # Balls differ too much in cost for more.
     _search.launch(
-        rows, *clouds_of, words, indices, None, *offsets, *sizes, *style, BALL=True, FEW=_FEW_OFFERS, warps=1
-    )
+        blocks(rows, each), *clouds, words, indices, distances, *offsets, each, itself, *sizes, *style,
+        BALL=ball, warps=1, registers=64 if clouds[0].dtype == torch.float32 else None,
+    )  # fmt: skip
 
 
 def _is_small(queries: int, size: int, pace: int) -> bool:
@@ -71,52 +82,99 @@ def _squared_bits(inner: float, outer: float, dtype: torch.dtype) -> tuple[int, 
 def _search(
     queries: tl.tensor, points: tl.tensor, query_lengths: tl.tensor, lengths: tl.tensor, words: tl.tensor,
     indices: tl.tensor, distances: tl.tensor, leaves: tl.int64, branches: tl.int64, trunks: tl.int64,
-    rows: tl.int32, total: tl.int32, clouds: tl.int32, k: tl.int32, inner: tl.int64, outer: tl.int64,
-    local: tl.int32, missing: tl.int32, far: tl.float32, squares: tl.int32, repeats: tl.int32,
-    BALL: tl.constexpr, FEW: tl.constexpr,
+    each: tl.int32, itself: tl.int32, rows: tl.int32, total: tl.int32, clouds: tl.int32, k: tl.int32,
+    inner: tl.int64, outer: tl.int64, local: tl.int32, missing: tl.int32, far: tl.float32, squares: tl.int32,
+    repeats: tl.int32, BALL: tl.constexpr,
 ) -> None:  # fmt: skip
-    query, lane = tl.program_id(0), tl.arange(0, 32)
-    start, stop = cloud_of(query, query_lengths, lengths, clouds, rows, total)
-    x, y, z = load_point(queries, query)
-    zero = as_bits(x) * 0
-    none = zero if BALL else as_bits(tl.full([], float("inf"), x.dtype))
-    origin, padding = tl.where(local != 0, start, 0), missing + 0
-    floor, floor_row, done = zero - 1, -1, 0
-    while done < k:
-        last = tl.minimum(k - done, 32) - 1
-        wanted = (x, y, z, start, stop, floor, floor_row, last, inner.to(zero.dtype), outer.to(zero.dtype))
-        held = (none + lane * 0, lane * 0 + LAST, none, query * 0 + LAST)
-        first = tl.where(floor_row == LAST, stop, start)
-        if words is None:
-            while first < stop:
-                row = first + tl.minimum(lane, stop - 1 - first)
-                u, v, w = load_point(points, row)
-                held = _offer(u, v, w, row, lane < stop - first, wanted, held, BALL, FEW)
-                first += tl.minimum(stop - first, 32)
-        else:
-            group = first >> 20
-            while (first < stop) & (group <= (stop - 1) >> 20):
-                held = _open(words, (leaves, branches, trunks), group, wanted, held, 2, BALL, FEW)
-                group += 1
-        keys, found, floor, floor_row = held
-        if BALL:  # noqa: SIM102 (the compiler settles this one)
-            if (repeats != 0) & (done == 0):
+    turn, lane = tl.program_id(0) * each, tl.arange(0, 32)
+    end, earlier = tl.minimum(turn + each, rows), lane * 0 + LAST
+    while turn < end:
+        query = turn + 0
+        if words is not None:  # noqa: SIM102 (the compiler settles this one)
+            if itself != 0:
+                query = tl.load(words + (turn >> 5).to(tl.int64) * POINT_WORDS + 96 + (turn & 31)).to(
+                    tl.int32
+                )
+        start, stop = cloud_of(query, query_lengths, lengths, clouds, rows, total)
+        x, y, z = load_point(queries, query)
+        zero = as_bits(x) * 0
+        none = zero if BALL else as_bits(tl.full([], float("inf"), x.dtype))
+        bound = none if BALL else _bound(points, earlier, x, y, z, start, stop, k, none)
+        origin, padding = tl.where(local != 0, start, 0), missing + 0
+        floor, floor_row, done = zero - 1, -1, 0
+        while done < k:
+            last = tl.minimum(k - done, 32) - 1
+            wanted = (
+                x,
+                y,
+                z,
+                start,
+                stop,
+                floor,
+                floor_row,
+                last,
+                inner.to(zero.dtype),
+                outer.to(zero.dtype),
+            )
+            held = (none + lane * 0, lane * 0 + LAST, tl.where(done == 0, bound, none), query * 0 + LAST)
+            first = tl.where(floor_row == LAST, stop, start)
+            keys, found, floor, floor_row = _least(
+                points, words, (leaves, branches, trunks), first, wanted, held, BALL
+            )
+            if not BALL:
+                earlier = tl.where(done == 0, found, earlier)
+            elif (repeats != 0) & (done == 0):
                 padding = tl.where(tl.min(found) == LAST, 0, tl.min(found) - origin)
-        slot = query.to(tl.int64) * k + done + lane
-        index = tl.where(found != LAST, found - origin, tl.where(done + lane == 0, missing, padding))
-        tl.store(indices + slot, index, lane <= last)
-        if distances is not None:
-            square = from_bits(keys)
-            root = tl.sqrt(square) if x.dtype == tl.float64 else tl.sqrt_rn(square)
-            distance = tl.where(found != LAST, tl.where(squares != 0, square, root), far)
-            tl.store(distances + slot, distance, lane <= last)
-        done += 32
+            slot = query.to(tl.int64) * k + done + lane
+            index = tl.where(found != LAST, found - origin, tl.where(done + lane == 0, missing, padding))
+            tl.store(indices + slot, index, lane <= last)
+            if distances is not None:
+                square = from_bits(keys)
+                root = tl.sqrt(square) if x.dtype == tl.float64 else tl.sqrt_rn(square)
+                distance = tl.where(found != LAST, tl.where(squares != 0, square, root), far)
+                tl.store(distances + slot, distance, lane <= last)
+            done += 32
+        turn += 1
+
+
+@triton.jit
+def _bound(
+    points: tl.tensor, earlier: tl.tensor, x: tl.tensor, y: tl.tensor, z: tl.tensor, start: tl.tensor,
+    stop: tl.tensor, k: tl.tensor, none: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """This query's neighbours are no farther than the last query's are from it, if those are of its cloud."""
+    counts = tl.arange(0, 32) < k
+    real, point = counts & (earlier >= start) & (earlier < stop), points + earlier.to(tl.int64) * 3
+    u, v, w = tl.load(point, real, 0.0), tl.load(point + 1, real, 0.0), tl.load(point + 2, real, 0.0)
+    key = tl.where(real, tl.minimum(as_bits(squared(u - x, v - y, w - z)), none), none)
+    return tl.max(tl.where(counts, key, 0))
+
+
+@triton.jit
+def _least(
+    points: tl.tensor, words: tl.tensor, levels: tl.tuple, first: tl.tensor, wanted: tl.tuple, held: tl.tuple,
+    BALL: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """`held` is keys and rows in order, then the key and row that a further point must come before."""
+    stop, lane = wanted[4], tl.arange(0, 32)
+    if words is None:
+        while first < stop:
+            row = first + tl.minimum(lane, stop - 1 - first)
+            u, v, w = load_point(points, row)
+            held = _offer(u, v, w, row, lane < stop - first, wanted, held, BALL)
+            first += tl.minimum(stop - first, 32)
+    else:
+        group = first >> 20
+        while (first < stop) & (group <= (stop - 1) >> 20):
+            held = _open(words, levels, group, wanted, held, 2, BALL)
+            group += 1
+    return held
 
 
 @triton.jit
 def _open(
     words: tl.tensor, levels: tl.tuple, parent: tl.tensor, wanted: tl.tuple, held: tl.tuple,
-    LEVEL: tl.constexpr, BALL: tl.constexpr, FEW: tl.constexpr,
+    LEVEL: tl.constexpr, BALL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Search the 32 children of a box."""
     x, y, z, start, stop, _, _, _, _, outer = wanted
@@ -140,9 +198,9 @@ def _open(
             leaf, place = words + chosen.to(tl.int64) * POINT_WORDS + lane, chosen * 32 + lane
             u, v, w = from_bits(tl.load(leaf)), from_bits(tl.load(leaf + 32)), from_bits(tl.load(leaf + 64))
             row = tl.load(leaf + 96).to(tl.int32)
-            held = _offer(u, v, w, row, (place >= start) & (place < stop), wanted, held, BALL, FEW)
+            held = _offer(u, v, w, row, (place >= start) & (place < stop), wanted, held, BALL)
         else:
-            held = _open(words, levels, chosen, wanted, held, LEVEL - 1, BALL, FEW)
+            held = _open(words, levels, chosen, wanted, held, LEVEL - 1, BALL)
         left = (promise > best) & _before(gap, lowest, held[2], held[3], BALL)
         best = tl.min(tl.where(left, promise, LAST))
     return held
@@ -163,7 +221,7 @@ def _rough(key: tl.tensor) -> tl.tensor:
 @triton.jit
 def _offer(
     u: tl.tensor, v: tl.tensor, w: tl.tensor, row: tl.tensor, real: tl.tensor, wanted: tl.tuple,
-    held: tl.tuple, BALL: tl.constexpr, FEW: tl.constexpr,
+    held: tl.tuple, BALL: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     """Merge 32 points into those held: a few one by one, and more through a sorting network."""
     x, y, z, _, _, floor, floor_row, last, inner, outer = wanted
@@ -175,7 +233,7 @@ def _offer(
     count = tl.sum(real.to(tl.int32))
     if count > 0:
         row = tl.where(real, row, LAST)
-        if count <= FEW:
+        if count <= _FEW_OFFERS:
             while count > 0:
                 new_row = tl.min(row)
                 new = worst if BALL else tl.sum(tl.where(row == new_row, key, 0))
@@ -201,7 +259,7 @@ def _offer(
                 keys = key
         worst_row = tl.sum(tl.where(lane == last, found, 0))
         if not BALL:
-            worst = tl.sum(tl.where(lane == last, keys, 0))
+            worst = tl.minimum(worst, tl.sum(tl.where(lane == last, keys, 0)))
     return keys, found, worst, worst_row
 
 
