@@ -1,6 +1,7 @@
 """spconv 2 and mmcv's copy of 1, against dense convolution."""
 
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -122,8 +123,11 @@ def test_mistakes_are_named(layer, message):
         layer(spconv.SubMConv3d(3, 3, 3, indice_key="a")(voxels()))
 
 
-def test_callers_find_the_names_that_they_probe_for(lend):
-    lend("spconv")
+def test_callers_find_the_names_that_they_probe_for(lend, monkeypatch):
+    hook = lend("spconv")
+    hook.replaced.add("spconv")  # The original is installed, as a peer.
+    for name in hook.owners:
+        monkeypatch.delitem(sys.modules, name, raising=False)
     import spconv.pytorch as served
     from cumm import tensorview
     from spconv import __version__, utils
