@@ -66,10 +66,9 @@ def find_nearest(
     queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
     indices: Tensor, distances: Tensor | None, style: Style,
 ) -> None:  # fmt: skip
-    found, keys = _search(queries, points, query_lengths, lengths, indices.shape[-1], (), style)
+    found, keys = _search(queries, points, query_lengths, lengths, indices, distances is not None, (), style)
     absent = found == LAST
     found[absent] = style.missing
-    indices.copy_(torch.from_numpy(found).view(indices.shape))
     if distances is not None:
         keys = keys if style.squared else np.sqrt(keys, out=keys, where=~absent)
         keys[absent] = style.far
@@ -80,7 +79,7 @@ def find_in_ball(
     queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None,
     indices: Tensor, inner: float, outer: float, style: Style,
 ) -> None:  # fmt: skip
-    found = _search(queries, points, query_lengths, lengths, indices.shape[-1], (inner, outer), style)[0]
+    found = _search(queries, points, query_lengths, lengths, indices, False, (inner, outer), style)[0]
     empty = found[:, :1] == LAST
     found = np.where(
         found == LAST, np.where(empty, 0, found[:, :1]) if style.repeats else style.missing, found
@@ -108,11 +107,12 @@ def find_in_window(
 
 
 def _search(
-    queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None, k: int,
-    radii: tuple[float, ...], style: Style,
+    queries: Tensor, points: Tensor, query_lengths: Tensor | None, lengths: Tensor | None, indices: Tensor,
+    measured: bool, radii: tuple[float, ...], style: Style,
 ) -> tuple[np.ndarray, np.ndarray]:  # fmt: skip
-    asking, rows = _rows(queries), _rows(points)
-    found, keys = np.full((len(asking), k), LAST, np.int32), np.empty((len(asking), k), rows.dtype)
+    asking, rows, k = _rows(queries), _rows(points), indices.shape[-1]
+    found = indices.fill_(LAST).numpy().reshape(len(asking), k)
+    keys = np.empty((len(asking), k * measured), rows.dtype)
     with np.errstate(over="ignore"):
         ring = np.square(np.array(radii, rows.dtype))
     spans = zip(pairwise(_ends(queries, query_lengths)), pairwise(_ends(points, lengths)), strict=True)

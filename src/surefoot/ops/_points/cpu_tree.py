@@ -95,15 +95,20 @@ def search(
     start: int, stop: int, queries: np.ndarray, order: np.ndarray, points: np.ndarray, rows: np.ndarray,
     boxes: np.ndarray, nodes: np.ndarray, ring: np.ndarray, found: np.ndarray, keys: np.ndarray,
 ) -> None:  # fmt: skip
-    """The nearest rows, or the lowest in a `ring` of squared radii, padded with `LAST`."""
+    """The nearest rows, or the lowest in a `ring` of squared radii, padded with `LAST`.
+
+    `keys` takes their squared distances, if it has columns.
+    """
     k, ball = found.shape[1], len(ring) > 0
-    stack, gaps = np.empty(64, np.int64), np.empty(64, points.dtype)
+    stack, gaps, best = np.empty(64, np.int64), np.empty(64, points.dtype), np.empty(k, points.dtype)
     for turn in range(start, stop):
         query, last = order[turn], order[turn - 1]
         x, y, z = queries[query, 0], queries[query, 1], queries[query, 2]
         if turn > start and x == queries[last, 0] and y == queries[last, 1] and z == queries[last, 2]:
             for slot in range(k):
-                keys[query, slot], found[query, slot] = keys[last, slot], found[last, slot]
+                found[query, slot] = found[last, slot]
+            for slot in range(keys.shape[1]):
+                keys[query, slot] = best[slot]
             continue
         held, depth, worst, worst_row = 0, int(np.isfinite(x + y + z)), np.inf, LAST
         stack[0], gaps[0] = 1, 0
@@ -136,14 +141,15 @@ def search(
                     held = min(held + 1, k)
                     slot = held - 1
                     while slot and (
-                        key < keys[query, slot - 1]
-                        or (key == keys[query, slot - 1] and row < found[query, slot - 1])
+                        key < best[slot - 1] or (key == best[slot - 1] and row < found[query, slot - 1])
                     ):
-                        keys[query, slot], found[query, slot] = keys[query, slot - 1], found[query, slot - 1]
+                        best[slot], found[query, slot] = best[slot - 1], found[query, slot - 1]
                         slot -= 1
-                    keys[query, slot], found[query, slot] = key, row
+                    best[slot], found[query, slot] = key, row
                     if held == k:
-                        worst, worst_row = keys[query, k - 1], found[query, k - 1]
+                        worst, worst_row = best[k - 1], found[query, k - 1]
+        for slot in range(keys.shape[1]):
+            keys[query, slot] = best[slot]
         found[query, held:] = LAST
 
 
