@@ -127,6 +127,13 @@ def test_another_network_is_refused(tmp_path):
         return outcome.err
 
     assert "does not fit second" in refusal("second")
+    config.test_pipeline[1].sweeps_num = 4
+    assert imported("centerpoint", save(path, peer, config)).header["settings"]["sweeps"] == 5
+    config.test_pipeline[0].norm_intensity = True
+    assert "norm_intensity" in refusal("centerpoint")
+    config.model.pts_voxel_encoder.with_distance = True
+    assert "with_distance = True" in refusal("centerpoint")
+    config.model.pts_voxel_encoder.with_distance = False
     config.model.pts_bbox_head.bbox_coder.pc_range = [0, 0]
     assert "pc_range is [0, 0]" in refusal("centerpoint")
     config.model.pts_bbox_head.separate_head.type = "DCNSeparateHead"

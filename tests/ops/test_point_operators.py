@@ -96,3 +96,8 @@ def test_gradients_repeat_bit_for_bit(device):
     rows, incoming = torch.randint(5, (9000,), device=device), torch.randn(9000, 8, device=device)
     first, second = (torch.autograd.grad(ops.group_points(features, rows), features, incoming) for _ in "12")
     assert torch.equal(*first, *second)
+
+
+def test_the_hint_for_a_huge_coordinate_drops_it():
+    with pytest.raises(InputError, match=r"points\[\(points.abs\(\) < 1e\+18\).all\(-1\)\]"):
+        ops.farthest_point_sample(torch.full((1, 3), 1e20), 1)

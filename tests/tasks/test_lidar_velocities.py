@@ -136,17 +136,32 @@ def test_a_box_that_one_view_finds_scores_less():
             found = super().forward(points)
             return found._replace(labels=-(points[:, :1, 1] < 0).long()).per_sample()
 
-    for threshold, scores in ((0.1, [0.2]), (0.3, [])):
-        settings = {"point_range": RANGE, "tta_flip": True, "score_threshold": threshold}
+    # In the last range, the mirrored view could not have found it.
+    for threshold, right, y, scores in ((0.1, -30, 3, [0.2]), (0.3, -30, 3, []), (0.3, -15, 20, [0.4])):
+        settings = {"point_range": (-30, right, *RANGE[2:]), "tta_flip": True, "score_threshold": threshold}
         task = task_around(Lopsided().eval(), "lidar", 1, **settings)
         task.description["max_intensity"] = 1
-        assert task.predict(task.from_arrays(CARS[0].points, ())).scores.tolist() == pytest.approx(scores)
+        found = task.predict(task.from_arrays(car(12, y, 0, 5).points, ()))
+        assert found.scores.tolist() == pytest.approx(scores)
+
+
+def test_training_says_what_cannot_be_learnt(cars, capsys):
+    with pytest.raises(InputError, match="x = 0 puts every object outside"):
+        training_of("tracker", cars, point_range=(0, *RANGE[1:]), vertical_flip=True)
+    training_of("tracker", cars, point_range=(-10, *RANGE[1:]), vertical_flip=True)
+    said = capsys.readouterr().err
+    assert "mirrors 33% of the objects" in said and "velocity" not in said
+    still = Dataset({"train": [CARS[0].replace(boxes=CARS[0].boxes[:, :7])]}, ["car"])
+    still.task = "lidar"
+    training_of("tracker", still, point_range=RANGE, **{"model.velocity": True})
+    assert "no training box has a velocity" in capsys.readouterr().err
 
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:predicting without CUDA graphs")
 def test_flips_are_captured_with_the_model(scans, tmp_path):
-    surefoot.train("pointpillars", scans, tmp_path, **SMALL, steps=2, workers=0, vertical_flip=True)
+    settings = SMALL | {"point_range": (-25.6, *SMALL["point_range"][1:]), "vertical_flip": True}
+    surefoot.train("pointpillars", scans, tmp_path, **settings, steps=2, workers=0)
     points = surefoot.data.open_dataset(scans).split("val")[0].points
     graphed, eager = (
         surefoot.load(tmp_path, tta_flip=True, score_threshold=0, cuda_graph=on) for on in (True, False)

@@ -206,6 +206,8 @@ class LidarDetection(Detection):
     def training_data(self, source: Source) -> TrainingData:
         settings, bounds, database = self.settings, self.settings.point_range, None
         self._check_coverage(source)
+        if self.box_width > 7 and not have_velocities(source.samples):
+            self.terminal.warn("no training box has a velocity, so those that it predicts are not learnt")
         self._unused = [
             name for name in columns_in(source.samples) if name not in self.inputs.reading.features
         ]
@@ -241,6 +243,15 @@ class LidarDetection(Detection):
             warn(
                 f"{1 - inside:.0%} of the training objects lie outside point_range, and are left out. {hint}"
             )
+        if self.settings.vertical_flip and len(seen := boxes[within(boxes, bounds)]):
+            x = pivot_of(bounds)[0]
+            seen[:, 0] = 2 * x - seen[:, 0]
+            if not (kept := within(seen, bounds).mean()):
+                problem = f"mirroring about x = {x:g} puts every object outside point_range {list(bounds)}"
+                hint = "Set vertical_flip=false. It is for scans that go all the way round."
+                raise InputError(problem, argument="vertical_flip", value=True, hint=hint)
+            if kept < _LEAST_FRACTION_IN_RANGE:
+                warn(f"vertical_flip mirrors {1 - kept:.0%} of the objects out of point_range {list(bounds)}")
 
     def usual_length(self) -> tuple[int, int]:
         return 80, 24_000
@@ -300,7 +311,7 @@ class LidarDetection(Detection):
     def _run_network(self, batch: Tensor, **limits: Any) -> Any:
         if not (settings := self.settings).tta_flip:
             return super()._run_network(batch, **limits)
-        flips = Flips(settings.vertical_flip, pivot_of(settings.point_range))
+        flips = Flips(settings.vertical_flip, pivot_of(settings.point_range), settings.point_range)
         clouds = flips.clouds(batch)
         # A mean can pass the threshold though some of its terms do not.
         limits["score_threshold"] /= len(flips)

@@ -20,10 +20,12 @@ class Flips:
 
     Args:
         pivot: The place that stays where it is.
+        bounds: The model's range.
     """
 
-    def __init__(self, vertical: bool, pivot: Sequence[float]) -> None:
+    def __init__(self, vertical: bool, pivot: Sequence[float], bounds: Sequence[float]) -> None:
         self._views, self._pivot = [(), (1,), (0,), (0, 1)][: 4 if vertical else 2], pivot
+        self._bounds, self._axes = bounds, (1, 0) if vertical else (1,)
 
     def __len__(self) -> int:
         return len(self._views)
@@ -39,7 +41,7 @@ class Flips:
     def fused(self, found: Detections, score_threshold: float, nms_threshold: float, most: int) -> Detections:
         """NMS picks a box for each object. It is averaged with the best that it suppresses in each view.
 
-        Its score is the mean over all the views, so a box that few of them found ranks low.
+        Its score is the mean over the views that have it in range, so a box that few of them found ranks low.
         """
         boxes, scores, labels = self._restored(found)
         valid = labels >= 0
@@ -53,7 +55,7 @@ class Flips:
         weights, places = (near * scores[:, None]).unflatten(2, (len(self), -1)).max(3)
         places += torch.arange(len(self), device=places.device) * (scores.shape[1] // len(self))
         means = _mean(leaders, take(boxes, places.flatten(1)).unflatten(1, places.shape[1:]), weights)
-        scores = weights.mean(2)
+        scores = weights.sum(2) / self._in_range(leaders).maximum((weights > 0).sum(2))
         dropped = scores <= score_threshold
         order = highest(scores, most)
         return Detections(
@@ -61,6 +63,14 @@ class Flips:
             take(scores.masked_fill(dropped, 0), order),
             take(classes.masked_fill(dropped, -1), order),
         )
+
+    def _in_range(self, boxes: Tensor) -> Tensor:
+        """In how many views each is. A range need not be symmetric about the pivot."""
+        count = torch.ones_like(boxes[..., 0], dtype=torch.int64)
+        for axis in self._axes:
+            mirrored, (low, high) = 2 * self._pivot[axis] - boxes[..., axis], self._bounds[axis::3]
+            count *= 1 + ((mirrored >= low) & (mirrored < high))
+        return count
 
     def _restored(self, found: Detections) -> Detections:
         """A cloud's views side by side, mirrored back."""

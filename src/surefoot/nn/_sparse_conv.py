@@ -118,7 +118,8 @@ class _SparseConv(SparseLayer):
             argument="stride",
             value=self.stride,
             allowed=str(latest[: self._axes]),
-            hint="Pair it with a strided convolution, and pass tensors on by with_features in between.",
+            hint="Pair it with a strided convolution, and pass tensors on by with_features in between. "
+            "To undo pooling or a regular layer, give it that layer's sizes and regular=True.",
         )
 
 

@@ -13,6 +13,7 @@ from surefoot.compat._weights.checkpoint import Checkpoint
 from surefoot.compat._weights.config_text import look_up, require, steps_of
 from surefoot.compat._weights.fitting import class_names, fill, tensor_named
 from surefoot.compat._weights.mmdet3d_names import converted, rename
+from surefoot.data._lidar.scans import SWEEPS
 from surefoot.errors import InputError
 from surefoot.models import create_model
 from surefoot.models._families.centerpoint import NUSCENES_GROUPS
@@ -26,6 +27,8 @@ _ANCHOR_HEAD = {
 }
 _ALIGNED = "AlignedAnchor3DRangeGenerator"
 _CENTER_HEAD = {"pts_bbox_head.norm_bbox": True, "pts_bbox_head.separate_head.type": "SeparateHead"}
+# Each changes the first layer's inputs, as another column would.
+_DECORATIONS = {"with_distance": False, "with_cluster_center": True, "with_voxel_center": True}
 # By the model and its encoder.
 _FIXED = {
     ("pointpillars", "pillars"): _ANCHOR_HEAD
@@ -80,6 +83,8 @@ def convert(
     )
     options |= _encoder(checkpoint, model, prefix, on_pillars)
     require(checkpoint.path, model, config, _FIXED[model, "pillars" if on_pillars else "voxels"])
+    decorations = {f"{prefix}voxel_encoder.{name}": value for name, value in _DECORATIONS.items()}
+    require(checkpoint.path, model, config, decorations)
     try:
         network = create_model(model, count, **options, **_geometry(checkpoint, model, prefix, on_pillars))
         _check_grid(config, network, prefix, on_pillars)
@@ -104,8 +109,8 @@ def convert(
     chosen |= {name: network.options[name] for name in shared if name in network.options} | {
         "classes": classes
     }
-    features = _features(checkpoint, options["point_width"])
-    chosen |= {} if features == _FEATURES[4] else {"features": features}
+    features, sweeps = _inputs(checkpoint, options["point_width"])
+    chosen |= {"sweeps": sweeps} | ({} if features == _FEATURES[4] else {"features": features})
     return {
         "task": LidarDetection.name,
         "model": model,
@@ -172,17 +177,22 @@ def _depth(checkpoint: Checkpoint, prefix: str, stage: int) -> int:
     return max((int(found[1]) // 3 for key in checkpoint.tensors if (found := layer.match(key))), default=0)
 
 
-def _features(checkpoint: Checkpoint, width: int) -> list[str]:
-    """The columns after z. In a sweep's points the fifth is the time."""
-    steps = steps_of(look_up(checkpoint.config, "test_pipeline"))
-    sweeps = [step for step in steps if step.get("type") == "LoadPointsFromMultiSweeps"]
-    if width == 4 and sweeps and sweeps[0].get("use_dim", [0, 1, 2, 4]) == [0, 1, 2, 4]:
-        return ["time_lag"]
-    if width not in _FEATURES or (width == 5 and look_up(checkpoint.config, "test_pipeline") and not sweeps):
+def _inputs(checkpoint: Checkpoint, width: int) -> tuple[list[str], int]:
+    """The columns after z, and the scans in a cloud. In a sweep's points the fifth column is the time."""
+    steps = {str(step.get("type")): step for step in steps_of(look_up(checkpoint.config, "test_pipeline"))}
+    if look_up(steps, "LoadPointsFromFile.norm_intensity"):
+        problem = "its config has norm_intensity=True, and Surefoot does not take the intensity's tanh"
+        raise InputError(problem, source=checkpoint.path, hint="Run it with: surefoot run --drop-in")
+    sweeps = steps.get("LoadPointsFromMultiSweeps")
+    earlier = look_up(sweeps, "sweeps_num", 10) if sweeps else 0 if steps else None
+    scans = earlier + 1 if isinstance(earlier, int) else SWEEPS
+    if width == 4 and sweeps and sweeps.get("use_dim", [0, 1, 2, 4]) == [0, 1, 2, 4]:
+        return ["time_lag"], scans
+    if width not in _FEATURES or (width == 5 and steps and not sweeps):
         problem = f"takes {width} values a point, and its config does not say what they are"
         hint = "Models of x, y, z, the intensity and a sweep's time can be imported."
         raise InputError(problem, source=checkpoint.path, hint=hint)
-    return _FEATURES[width]
+    return _FEATURES[width], scans
 
 
 def _geometry(checkpoint: Checkpoint, name: str, prefix: str, on_pillars: bool) -> dict[str, Any]:

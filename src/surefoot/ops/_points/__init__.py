@@ -111,8 +111,9 @@ def ball_query(
 def group_points(features: Tensor, indices: Tensor) -> Tensor:
     """`features[indices]`, with zeros where an index is -1. Its gradient is the same on every run.
 
-        Args: features: `(N, C)`, or `(B, N, C)`. indices: `(...)` or `(B, ...)`, as `knn`, `ball_query` and
-        `farthest_point_sample` give them. The result is `(..., C)` or `(B, ..., C)`.
+    Args:
+        features: `(N, C)`, which gives `(..., C)`. Or `(B, N, C)`, which gives `(B, ..., C)`.
+        indices: `(...)` or `(B, ...)`, as `knn`, `ball_query` and `farthest_point_sample` give them.
 
     Raises:
         InputError: An index is not a row or -1.

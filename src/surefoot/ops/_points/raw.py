@@ -102,11 +102,13 @@ def _explain(op: str, limit: float, shapes: list[Any], fault: Fault) -> InputErr
     for name, shape in zip(("points", "queries"), shapes, strict=False):
         if shape is not None and place < shape.numel():
             position, value = fault._replace(position=place).index_in(shape), fault.as_float()
-            allowed = f"between {-limit:g} and {limit:g}" if math.isfinite(value) else "finite"
+            allowed, kept = "finite", f"{name}.isfinite()"
+            if math.isfinite(value):
+                allowed, kept = f"between {-limit:g} and {limit:g}", f"({name}.abs() < {limit:g})"
             return InputError(
                 f"{name}{list(position)} is {value}, but must be {allowed}",
                 source=op, argument=name, value=value, position=position, allowed=allowed,
-                hint=f"Drop such points first: {name}[{name}.isfinite().all(-1)].",
+                hint=f"Drop such points first: {name}[{kept}.all(-1)].",
             )  # fmt: skip
         place -= shape.numel()
     clouds = shapes[2][0]

@@ -21,7 +21,8 @@ _MOST = 2**29  # Of cells along an axis and of rows, so that kernels can add the
 
 def checked_grid(spatial_shape: Sequence[int], batch_size: int) -> Grid:
     if not isinstance(spatial_shape, Sequence) or not 1 <= len(spatial_shape) <= 3:
-        raise bad_argument(_NAME, "spatial_shape", repr(spatial_shape), "the cells along up to three axes")
+        allowed = "a list or tuple of the cells along up to three axes"
+        raise bad_argument(_NAME, "spatial_shape", repr(spatial_shape), allowed)
     check_count(_NAME, "batch_size", batch_size, 0)
     for axis, side in enumerate(spatial_shape):
         check_count(_NAME, f"spatial_shape[{axis}]", side, 1)
