@@ -13,7 +13,7 @@ from surefoot.errors import InputError
 from surefoot.models import DatasetStatistics
 from surefoot.models._families.centerpoint import NUSCENES_GROUPS
 from surefoot.models._spec import model_spec
-from tests.cli.program import history
+from tests.cli.program import history, no_report  # noqa: F401
 from tests.models.pillars import RANGE, gradients, scene
 from tests.tasks.lidar import scans  # noqa: F401
 
@@ -110,6 +110,16 @@ def test_fitting_spends_the_layers_of_voxels_where_the_objects_are():
     )
     after = create_model("centerpoint", 1, **before.options | options)
     assert after.encoder.out_channels == before.encoder.out_channels == 64
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_run_resumes_with_more_headroom(scans, tmp_path, capsys):  # noqa: F811
+    settings = {"point_range": RANGE, "voxel_size": 0.2, "width": 4, "depths": (0, 0), "batch_size": 1}
+    surefoot.train("second", scans, tmp_path, steps=1, workers=0, train_split="trainval", **settings)
+    with pytest.raises(InputError, match=r'options {"max_points": 5}, not {"max_points": 6}'):
+        surefoot.train("second", scans, tmp_path, resume=True, steps=2, headroom=8, max_points=6)
+    surefoot.train("second", scans, tmp_path, resume=True, steps=2, headroom=8)
+    assert "model.headroom from 1 to 8" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

@@ -279,7 +279,12 @@ def _data_changes(
 def _changes(run: Path, before: Mapping[str, Any], now: Mapping[str, Any], task: Task) -> list[str]:
     """What a resuming command changes that alters the result. What the checkpoint does not fit is refused."""
     # An option that is newer than the run has its default.
-    require_same(run, "options", {**now["options"], **before["options"]}, now["options"])
+    options = {**now["options"], **before["options"]}
+    changed = [name for name, value in options.items() if value != now["options"].get(name)]
+    fixed = [name for name in changed if name not in task.spec.inference_options]
+    require_same(
+        run, "options", *({name: one.get(name) for name in fixed} for one in (options, now["options"]))
+    )
     require_same(run, "optimizer", before["settings"]["optimizer"], now["settings"]["optimizer"])
     usual = {"transform": None, "loss": None}
     old, new = (
@@ -290,7 +295,7 @@ def _changes(run: Path, before: Mapping[str, Any], now: Mapping[str, Any], task:
         }
         for record in (before, now)
     )
-    return [
+    return [f"{OPTION}{name} from {options[name]} to {now['options'].get(name)}" for name in changed] + [
         f"{name} from {old[name]} to {value}"
         for name, value in new.items()
         if old.get(name, value) != value and name not in HARMLESS_TO_CHANGE and not name.startswith(OPTION)

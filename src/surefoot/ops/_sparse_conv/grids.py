@@ -78,7 +78,7 @@ def _bad_cells(grid: Sequence[int], count: int, rows: int, fault: Fault) -> Inpu
     if fault.position < 4 * count:
         return _outside(grid, fault)
     problem = f"a regular convolution reaches {fault.value:,} cells, but its output has room for {rows:,}"
-    hint = "These points are unusually far apart. Raise model.headroom: 8 is enough for any."
+    hint = "These points are unusually far apart. Raise model.headroom, as --resume may: 8 is always enough."
     return InputError(problem, source=_NAME, argument="capacities", value=fault.value, hint=hint)
 
 
