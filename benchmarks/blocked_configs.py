@@ -25,8 +25,8 @@ MOST_BLOCKED = 10
 # Each toolbox, and where its names are looked up, in order.
 TOOLBOXES = {"mmseg": ("mmdet",), "mmdet": (), "mmrotate": ("mmdet",), "mmdet3d": ("mmdet",)}
 MINKOWSKI = "MinkowskiEngine"
-# Found by running them: types that pass an operator something that mmcv misreads, and Surefoot refuses.
-REFUSED = {"SparseEncoderSASSD": "three_nn of points with four columns"}
+# Found by running them: types that pass an operator something that mmcv misreads, and Surefoot warns of.
+MISREAD = {"SparseEncoderSASSD": "three_nn of points with four columns"}
 # Branches of mmcv's sparse convolution, for four axes and for a caller's own grid. No config takes them.
 UNUSED = {"get_indice_pairs_4d_forward", "get_indice_pairs_2d_backward", "get_indice_pairs_3d_backward"}
 
@@ -102,7 +102,7 @@ def needs(toolbox: str) -> Iterator[tuple[Path, set[str]]]:
         found = {
             each for key, name in pairs if key == "type" for each in operators(toolbox, name.split(".")[-1])
         }
-        found |= {REFUSED[name] for _, name in pairs if name in REFUSED}
+        found |= {MISREAD[name] for _, name in pairs if name in MISREAD}
         if any(key == "sparseconv_backend" and value != "minkowski" for key, value in pairs):
             found.discard(MINKOWSKI)
         yield file.relative_to(root), found

@@ -100,4 +100,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # On more, spconv's CPU build gives other results from call to call.
     main()

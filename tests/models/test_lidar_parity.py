@@ -1,5 +1,6 @@
 """SECOND and CenterPoint against mmdetection3d 1.4 on spconv's CPU build, through its own checkpoints."""
 
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -83,9 +84,11 @@ def randomised(config, batch):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_an_imported_checkpoint_gives_the_same_detections_and_losses(name, tmp_path):
+def test_an_imported_checkpoint_gives_the_same_detections_and_losses(name, tmp_path, request):
     if "pillars" not in name:
         pytest.importorskip("spconv")
+        request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(1)  # On more, spconv's CPU build gives other results from call to call.
     config, batch, model = small(name), batch_for(name), name.split()[0]
     peer = randomised(config, batch)
     stored = imported(model, save(tmp_path / "a.pth", peer, config, classes=config.class_names))

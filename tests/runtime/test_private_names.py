@@ -23,6 +23,7 @@ STANDARD_LIBRARY = {
     *("_args_from_interpreter_flags", "_bootstrap", "_bootstrap_inner", "_config", "_current_frames"),
     *("_exit", "_extra_reducers", "_FuncPtr", "_getframe", "_name", "_target"),
 }
+MMCV = {"_get_stream", "_sync_params", "_use_replicated_tensor_module"}  # Set on its modules and classes.
 TAKE_A_NAME = {"around", "attrgetter", "delattr", "getattr", "hasattr", "replace", "setattr"}
 
 
@@ -85,7 +86,7 @@ def attributes_in(node):
 
 
 def private_names(tree, own):
-    allowed = (own | STANDARD_LIBRARY) - INHERITED
+    allowed = (own | STANDARD_LIBRARY | MMCV) - INHERITED
     for node in ast.walk(tree):
         for path in filter(LIBRARY.fullmatch, paths_in(node)):
             is_tritons = path.startswith("triton") and not PUBLIC_TRITON.fullmatch(path)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot._runtime.internals import child_slots
 from surefoot.compat._spconv.tensors import SparseConvTensor
 
 __all__ = [
@@ -47,19 +48,19 @@ class SparseSequential(SparseModule):
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
         name = str(len(self)) if name is None else name
-        if name in self._modules:
+        if name in child_slots(self):
             raise KeyError(f"there is already a module named {name!r}")
         self.add_module(name, module)
 
     def __getitem__(self, idx: int) -> Any:
-        return list(self._modules.values())[idx]
+        return list(child_slots(self).values())[idx]
 
     def __len__(self) -> int:
-        return len(self._modules)
+        return len(child_slots(self))
 
     def forward(self, input: Any) -> Any:
         module: Any
-        for module in self._modules.values():
+        for module in child_slots(self).values():
             if is_spconv_module(module) or not isinstance(input, SparseConvTensor):
                 input = module(input)
             elif input.indices.shape[0]:
@@ -99,11 +100,11 @@ class RemoveGrid(SparseModule):
 
 class ConcatTable(SparseModule):
     def add(self, module: nn.Module) -> "ConcatTable":
-        self.add_module(str(len(self._modules)), module)
+        self.add_module(str(len(child_slots(self))), module)
         return self
 
     def forward(self, input: Any) -> list[Any]:
-        return [module(input) for module in self._modules.values() if module is not None]
+        return [module(input) for module in child_slots(self).values() if module is not None]
 
 
 class JoinTable(SparseModule):

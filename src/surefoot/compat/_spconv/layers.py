@@ -72,7 +72,7 @@ class _Windowed(SparseModule):
         else:
             window = Window.of(*map(tuple, sizes))
             kernel_map, after = before.sites.kernel_map(window, True), before.reached(window)
-        if (most := self._buffers.get("max_num_voxels_during_training")) is not None:
+        if (most := getattr(self, "max_num_voxels_during_training", None)) is not None:
             most.clamp_(min=len(after.indices))
         link = IndiceData(before, after, kernel_map, *sizes)
         return link, input.indice_dict | ({} if self.indice_key is None else {self.indice_key: link})
