@@ -202,6 +202,13 @@ FAULTS = {
         },
         "model.backbone.align_corners = True",
     ),
+    "another norm": (
+        lambda state: {
+            "state_dict": state,
+            "meta": {"cfg": "model = dict(backbone=dict(norm_cfg=dict(eps=1)))"},
+        },
+        "model.backbone.norm_cfg.eps = 1",
+    ),
     "a call": (lambda state: {"state_dict": state, "meta": RunsCode(os.mkdir, "ran")}, "could run code"),
     "an attribute": (
         lambda state: {"state_dict": state, "meta": RunsCode(getattr, np.ndarray, "tofile")},

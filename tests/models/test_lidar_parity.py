@@ -137,6 +137,9 @@ def test_another_network_is_refused(tmp_path):
     config.model.pts_voxel_encoder.with_distance = True
     assert "with_distance = True" in refusal("centerpoint")
     config.model.pts_voxel_encoder.with_distance = False
+    config.model.pts_neck.norm_cfg.eps = 0.1
+    assert "norm_cfg.eps = 0.1" in refusal("centerpoint")
+    config.model.pts_neck.norm_cfg.eps = 1e-3
     config.model.pts_bbox_head.bbox_coder.pc_range = [0, 0]
     assert "pc_range is [0, 0]" in refusal("centerpoint")
     config.model.pts_bbox_head.separate_head.type = "DCNSeparateHead"

@@ -87,7 +87,9 @@ class _SparseConv(SparseLayer):
         else:
             kernel_map = sites.kernel_map(window, self.regular)
             epilogue = Epilogue(*_epilogue) if _epilogue else None
-            features = sparse_conv(features, self.weight, kernel_map, self.transposed, epilogue)
+            features = sparse_conv(
+                features, self.weight, kernel_map, self.transposed, epilogue, op=type(self).__name__
+            )
         if not (keeps_voxels or self.transposed):
             coarse = sites.reached(window) if self.regular else sites.coarser(window.stride)
             levels = (*levels, (coarse, window.stride))

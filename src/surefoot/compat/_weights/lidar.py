@@ -27,8 +27,14 @@ _ANCHOR_HEAD = {
 }
 _ALIGNED = "AlignedAnchor3DRangeGenerator"
 _CENTER_HEAD = {"pts_bbox_head.norm_bbox": True, "pts_bbox_head.separate_head.type": "SeparateHead"}
-# Each changes the first layer's inputs, as another column would.
-_DECORATIONS = {"with_distance": False, "with_cluster_center": True, "with_voxel_center": True}
+_SHARED = {
+    # Each changes the first layer's inputs, as another column would.
+    "voxel_encoder.with_distance": False,
+    "voxel_encoder.with_cluster_center": True,
+    "voxel_encoder.with_voxel_center": True,
+    **{f"{part}.norm_cfg.eps": 1e-3 for part in ("voxel_encoder", "middle_encoder", "backbone", "neck")},
+    "bbox_head.norm_cfg.eps": 1e-5,
+}
 # By the model and its encoder.
 _FIXED = {
     ("pointpillars", "pillars"): _ANCHOR_HEAD
@@ -83,8 +89,7 @@ def convert(
     )
     options |= _encoder(checkpoint, model, prefix, on_pillars)
     require(checkpoint.path, model, config, _FIXED[model, "pillars" if on_pillars else "voxels"])
-    decorations = {f"{prefix}voxel_encoder.{name}": value for name, value in _DECORATIONS.items()}
-    require(checkpoint.path, model, config, decorations)
+    require(checkpoint.path, model, config, {prefix + name: value for name, value in _SHARED.items()})
     try:
         network = create_model(model, count, **options, **_geometry(checkpoint, model, prefix, on_pillars))
         _check_grid(config, network, prefix, on_pillars)

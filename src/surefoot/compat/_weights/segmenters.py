@@ -47,6 +47,10 @@ def convert(
     label = f"{model} on {backbone}" if backbone else model
     fill(network, label, checkpoint, weights, partial(rename, model))
     require(checkpoint.path, model, config, _fixed_settings(model, backbone or ""))
+    eps = 1e-3 if model == "lraspp" else 1e-5
+    require(
+        checkpoint.path, model, config, {f"{part}.norm_cfg.eps": eps for part in ("backbone", "decode_head")}
+    )
 
     labels = _label_map(checkpoint, class_names(checkpoint, count, names), count, warn)
     mean, std, takes_rgb = normalisation(config)

@@ -22,6 +22,7 @@ def sparse_conv(
     kernel_map: KernelMap,
     transposed: bool = False,
     epilogue: Epilogue | None = None,
+    op: str = OP,
 ) -> Tensor:
     """From the map's fine sites to its coarse ones, or back if `transposed`, in the dtype of `features`.
 
@@ -31,9 +32,9 @@ def sparse_conv(
         epilogue: With one there is no gradient, and the result's padding may hold anything.
     """
     coords = (kernel_map.coarse if transposed else kernel_map.fine).coords
-    check_tensor(OP, "weight", weight, (kernel_map.volume, "in", "out"), FLOATS)
-    check_tensor(OP, "features", features, (coords.shape[0], weight.shape[1]), FLOATS)
-    check_devices(OP, features=features, weight=weight, coords=coords)
+    check_tensor(op, "weight", weight, (kernel_map.volume, "in", "out"), FLOATS)
+    check_tensor(op, "features", features, (coords.shape[0], weight.shape[1]), FLOATS)
+    check_devices(op, features=features, weight=weight, coords=coords)
     if epilogue:
         plan, mirrored = kernel_map.plan(transposed)
         written = kernel_map.fine if transposed else kernel_map.coarse
