@@ -33,11 +33,12 @@ def lend(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", importlib.util.find_spec)
     served = []
 
-    def lend(package):
-        package = PACKAGES[package] if isinstance(package, str) else package
-        sys.meta_path.insert(0, hook := StandIns([package]))
-        watch(package, hook)
-        served.extend(package.homes)
+    def lend(*given):
+        packages = [PACKAGES[each] if isinstance(each, str) else each for each in given]
+        sys.meta_path.insert(0, hook := StandIns(packages))
+        for package in packages:
+            watch(package, hook)
+            served.extend(package.homes)
         return hook
 
     yield lend

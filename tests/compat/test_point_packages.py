@@ -23,7 +23,7 @@ def ints(*values, device="cpu"):
 @pytest.fixture
 def served(lend):
     def serve(name):
-        lend(name.partition(".")[0])
+        lend(name.partition(".")[0], "votenet")
         return import_module(name)
 
     return serve

@@ -136,8 +136,10 @@ def test_callers_find_the_names_that_they_probe_for(lend, monkeypatch):
     assert issubclass(served.SubMConv4d, served.conv.SparseConvolution)
     assert served.modules.is_spconv_module(served.SparseReLU())
     assert not hasattr(utils, "VoxelGeneratorV2")  # OpenPCDet would prefer it.
-    with pytest.raises(NotImplementedError, match="SparseAvgPool3d"):
+    with pytest.raises(NotImplementedError, match=r"SparseAvgPool3d.* install spconv"):
         served.SparseAvgPool3d(2)
+    with pytest.raises(NotImplementedError, match=r"sparse_add.* install spconv"):
+        served.functional.sparse_add()
 
 
 def test_later_points_join_the_voxels_that_were_kept():

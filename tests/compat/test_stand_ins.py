@@ -71,6 +71,20 @@ def test_a_name_that_we_lack_fails_when_called(site, lend):
     assert not hasattr(sys.modules["toy"], "SOME_FLAG")
 
 
+def test_a_programs_own_files_keep_their_errors(site, lend):
+    lend("votenet", "tf_logger")
+    for name in ("pointnet2", "tf_logger"):
+        write(site / f"{name}.py", "1 / 0")
+        with pytest.raises(ZeroDivisionError):
+            import_module(name)
+
+
+def test_a_built_extension_in_a_mere_folder_is_kept(site, lend):
+    write(site / "pointnet2/_ext.py", "built = True")
+    lend("votenet", "pointnet2")
+    assert import_module("pointnet2._ext").built is True
+
+
 @pytest.mark.parametrize("loaded_first", [False, True])
 def test_a_library_that_probes_finds_nothing(site, lend, loaded_first):
     source = """

@@ -47,17 +47,17 @@ def _survey(project: Path, json: bool) -> None:
     if json:
         print(dumps({"packages": [need._asdict() for need in needs], "unread": unread}))
         return
-    columns = (Column(name, overflow="fold") for name in ("Compiled package", "Provided", "Imported by"))
-    console, table = Console(highlight=False), Table(*columns, box=None, pad_edge=False)
+    rows = [("Compiled package", "Provided", "Imported by")]
     for need in needs:
         name = need.name + " (its own)" * need.own + " (optional)" * need.optional
         answer = "in part" if need.lacking else "yes" if need.provided else "no"
         others = f" and {len(need.places) - 1} more" if len(need.places) > 1 else ""
-        table.add_row(*(Text(printable(cell)) for cell in (name, answer, need.places[0] + others)))
+        rows.append((name, answer, need.places[0] + others))
     notes = [f"Not provided: {', '.join(need.lacking)}" for need in needs if need.lacking]
     notes += [f"Could not parse {file}" for file in unread]
     if needs:
-        console.print(table, "")
+        width = max(len(row[0]) for row in rows)  # Rich's table would cut the paths in two.
+        notes = [*(f"{name:{width}}  {answer:8}  {place}" for name, answer, place in rows), "", *notes]
         complete = all(need.provided and not need.lacking for need in needs)
         notes.append(
             "`surefoot run --drop-in` provides all of these."
@@ -66,7 +66,7 @@ def _survey(project: Path, json: bool) -> None:
         )
     else:
         notes.append("It imports no compiled package that Surefoot knows of.")
-    console.print(Text("\n".join(map(printable, notes))), soft_wrap=True)
+    print("\n".join(map(printable, notes)))
 
 
 def _facts(examination: "Examination") -> dict[str, str]:

@@ -55,6 +55,7 @@ def survey(root: Path, offered: Offered) -> Survey:
                 last = name.rpartition(".")[2]
                 if (
                     not use.optional
+                    and name not in sources.modules
                     and last[0] != "_"
                     and last not in (offered(served[-1], use.module) or ())
                 ):
@@ -76,7 +77,12 @@ def _prefixes(name: str) -> Iterator[str]:
 
 def _is_python(module: str, importer: str, sources: Sources) -> bool:
     """Whether the tree has it as source, or beside the script that imports it, with nothing to compile."""
-    files = {module, f"{importer.rpartition('.')[0]}.{module}"} - {importer}
+    beside = f"{importer.rpartition('.')[0]}.{module}"
+    if beside in sources.modules - {importer} and not any(
+        it.startswith(f"{beside}.") for it in sources.modules
+    ):
+        return True  # A single file, which hides any package of its name.
+    files = {module, beside} - {importer}
     return bool(files & sources.modules) and not any(it.startswith(f"{module}.") for it in sources.extensions)
 
 

@@ -3,7 +3,7 @@
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
@@ -23,8 +23,10 @@ class Package(NamedTuple):
     name: str
     # Each module that we serve, and the module of `compat` whose `__all__` it offers.
     homes: Mapping[str, str] = {}
-    # What to do about a name that we lack, which then imports and fails when called. Else it does not import.
+    # What to do about a name that we lack, which imports and fails when called.
     remedy: str | None = None
+    # The only such names, if callers tell the package's releases apart by which names import.
+    lacks: Collection[str] | None = None
     # Whether to keep an original, judged without importing it. By default, one that imports is kept.
     keeps: Callable[[ModuleSpec], bool] | None = None
     # Modules of libraries that probe for the package, and would compute something else on finding ours.
@@ -60,7 +62,7 @@ class StandIns:
         package = self.owners.get(name)
         if package is None or package in self._hidden or (package.only_for and package not in self._lent):
             return None
-        has_children = any(other.startswith(f"{name}.") for other in package.homes)
+        has_children = any(other.startswith(f"{name}.") for other in self.owners)
         ours = ModuleSpec(name, self, origin=__file__, is_package=has_children)  # type: ignore[arg-type]
         if (root := package.root_of(name)) != name:
             return ours if root not in sys.modules or self._serves(root) else None
@@ -122,8 +124,9 @@ class StandIns:
         package = self.owners[parent]
         if f"{parent}.{name}" in package.homes:  # The originals import their submodules, so callers do not.
             return import_module(f"{parent}.{name}")
-        if package.remedy is None or name.isupper() or self._has_file(parent, name):
-            raise AttributeError(f"Surefoot stands in for {parent}, and does not provide {name!r}")
+        is_lacking = not name.isupper() if package.lacks is None else name in package.lacks
+        if not is_lacking or self._has_file(parent, name):
+            raise AttributeError(not_provided(parent, name, package.remedy))
         return absent_operators(parent, package.remedy)(name)
 
     def _has_file(self, parent: str, name: str) -> bool:
@@ -175,19 +178,20 @@ def _within(package: Package, modules: Iterable[str]) -> list[str]:
     return [name for name in modules if f"{name}.".startswith(tuple(f"{home}." for home in package.homes))]
 
 
+def not_provided(module: str, name: str, remedy: str | None = None) -> str:
+    remedy = remedy or f"run without --drop-in and install(), on a compiled {module.partition('.')[0]}"
+    return f"{module}.{name} is not provided by Surefoot. Choose a model that does not use it, or {remedy}."
+
+
 def absent_operators(module: str, remedy: str | None = None) -> Callable[[str], Callable[..., NoReturn]]:
     """A `__getattr__` for `module`, with which any operator imports, and says that it is absent if called."""
-    remedy = remedy or f"run without --drop-in and install(), on a compiled {module.partition('.')[0]}"
 
     def find(name: str) -> Callable[..., NoReturn]:
         if name.startswith("_"):
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
 
         def absent(*_arguments: Any, **_keywords: Any) -> NoReturn:
-            raise NotImplementedError(
-                f"{module}.{name} is not provided by Surefoot. Choose a model that does not use it, "
-                f"or {remedy}."
-            )
+            raise NotImplementedError(not_provided(module, name, remedy))
 
         # Callers derive from classes, and test for their instances.
         return type(name, (), {"__new__": absent}) if name[0].isupper() else absent

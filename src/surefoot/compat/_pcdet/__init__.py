@@ -23,6 +23,7 @@ PACKAGES = [
     Package(
         "pcdet.datasets.kitti",
         {"pcdet.datasets.kitti.kitti_object_eval_python.rotate_iou": "_openmmlab.kitti"},
+        "run without --drop-in and install(), on numba.cuda",
         keeps=never,
     ),
     # Every model imports the reader of Argoverse 2, which alone needs these.

@@ -13,10 +13,14 @@ PACKAGES = [
         },
         remedy="build OpenPCDet",
     ),
-    Package("pointnet2", {"pointnet2": "_points", "pointnet2._ext": "_points.votenet"}),
+    Package("pointnet2", {"pointnet2._ext": "_points.votenet"}, "build VoteNet's pointnet2"),
+    # The package around it, which the build makes. Many projects have a file of their own by this name.
+    Package("votenet", {"pointnet2": "_points"}, "install it", lacks=(), keeps=lambda _original: True),
     Package(
         "tf_logger",
         {"tf_logger": "_points.votenet_extras"},
+        "install TensorFlow 1",
+        only_for=("tf_visualizer", "utils.tf_visualizer"),
         mends={"pc_util": "_points.votenet_extras.restore_trimesh_io"},
     ),
     Package("pointops", {"pointops": "_points.pointops"}, remedy="build Pointcept's libs/pointops"),

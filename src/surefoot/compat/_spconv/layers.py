@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from surefoot._runtime.arguments import bad_argument
 from surefoot._runtime.layout import as_autocast_wants
+from surefoot.compat._spconv import REMEDY
 from surefoot.compat._spconv.containers import SparseModule
 from surefoot.compat._spconv.release import ConvAlgo
 from surefoot.compat._spconv.tensors import IndiceData, Level, SparseConvTensor, level_of, on_level
+from surefoot.compat._stand_ins import not_provided
 from surefoot.errors import InputError
 from surefoot.ops._sparse_conv import sparse_conv
 from surefoot.ops._sparse_conv.grids import checked_grid
@@ -28,9 +30,7 @@ class _Windowed(SparseModule):
         indice_key: str | None, algo: ConvAlgo | None, record_voxel_count: bool,
     ) -> None:  # fmt: skip
         if ndim > 3:
-            raise NotImplementedError(
-                f"{type(self).__name__} is not provided by Surefoot, which has up to 3D"
-            )
+            raise NotImplementedError(not_provided("spconv.pytorch", type(self).__name__, REMEDY))
         self.ndim, self.subm, self.indice_key = ndim, subm, indice_key
         self.algo = algo or ConvAlgo.MaskImplicitGemm
         self.kernel_size, self.stride = (

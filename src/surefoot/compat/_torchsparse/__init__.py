@@ -15,4 +15,12 @@ _MODULES = {
     "old_batches": (".utils", ".utils.helpers"),
 }
 HOMES = {f"torchsparse{name}": f"_torchsparse.{home}" for home, names in _MODULES.items() for name in names}
-PACKAGES = [Package("torchsparse", HOMES, keeps=is_left_in_place)]
+_LACKS = (
+    "SparseCrop",
+    "spcrop",
+    "ToBEVConvolution",
+    "ToBEVHeightCompression",
+    "ToBEVReduction",
+    "ToDenseBEVConvolution",
+)
+PACKAGES = [Package("torchsparse", HOMES, lacks=_LACKS, keeps=is_left_in_place)]
