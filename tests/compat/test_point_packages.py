@@ -23,7 +23,7 @@ def ints(*values, device="cpu"):
 @pytest.fixture
 def served(lend):
     def serve(name):
-        lend(name.partition(".")[0], "votenet")
+        lend(*(("pointnet2", "votenet") if name == "pointnet2._ext" else (name.partition(".")[0],)))
         return import_module(name)
 
     return serve
