@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from os import PathLike
 
+from surefoot._spelling import spelt
+
 __all__ = ["InputError"]
 
 
@@ -41,7 +43,7 @@ class InputError(ValueError):
         allowed: str | None = None,
         hint: str | None = None,
     ) -> None:
-        super().__init__(problem)
+        super().__init__(spelt(problem))
         self.problem = problem
         self.source = None if source is None else str(source)
         self.argument = argument
@@ -49,6 +51,10 @@ class InputError(ValueError):
         self.position = position
         self.allowed = allowed
         self.hint = hint
+
+    def __setattr__(self, name: str, value: object) -> None:
+        is_message = name in ("problem", "hint")
+        super().__setattr__(name, spelt(value) if is_message and isinstance(value, str) else value)
 
     def __str__(self) -> str:
         sentence = f"{self.source}: {self.problem}" if self.source else self.problem

@@ -158,7 +158,7 @@ def test_the_check_says_the_bands(tmp_path):
     (warning,) = report_of(tmp_path / "c", [noise(5, "u2"), noise(5, "i2"), noise(4, "u2")]).warnings
     assert (warning.file.name, warning.problem[:34]) == ("2.tif", "is 4 bands of uint16, but 2 of the")
     (warning,) = report_of(tmp_path / "d", [noise(4, "u1")], "png").warnings
-    assert "alpha channel varies as a band would" in warning.problem and "bands=1,2,3,4" in warning.hint
+    assert "alpha channel varies as a band would" in warning.problem and "bands=[1, 2, 3, 4]" in warning.hint
     with pytest.raises(InputError, match=r"2\.tif: is 3 bands of float32, but must be uint8, as 2 of"):
         report_of(tmp_path / "e", [noise(3, "u1"), noise(3, "u1", seed=1), noise(3, "f4")])
 

@@ -52,7 +52,7 @@ def test_the_background_fills_them_however_masks_are_written(tmp_path, layout, c
 
 def test_labelme_images_without_a_file(tmp_path):
     save(labelme(tmp_path, ("a", "polygon", KITE)) / "clean.png", stripes([1, 2]))
-    assert "missing_masks=background" in str(open_dataset(tmp_path, task="segmentation").report.warnings)
+    assert 'missing_masks="background"' in str(open_dataset(tmp_path, task="segmentation").report.warnings)
     dataset = open_dataset(tmp_path, task="segmentation", missing_masks="background")
     assert values(dataset) == [0]
 
@@ -71,10 +71,11 @@ def test_an_object_is_never_taken_for_the_background(tmp_path):
 
 def test_check_names_the_opt_in_and_a_run_remembers_it(tmp_path, no_report):  # noqa: F811
     data, run = tree(tmp_path / "data"), tmp_path / "run"
-    assert "--missing-masks background" in program.surefoot("check", data).out
+    assert "missing_masks=background" in program.surefoot("check", data).out
+    program.surefoot("check", data, "missing_masks=background").succeeded()
     report = program.surefoot("check", data, "--missing-masks", "background", "--json").succeeded().out
     assert json.loads(report)["images"] == {"train": 2, "val": 2}
-    with pytest.raises(InputError, match="set missing_masks=background"):
+    with pytest.raises(InputError, match='set missing_masks="background"'):
         tiny.train(data, run)
     scores = tiny.train(data, run, missing_masks="background", decoded_cache=tmp_path / "cache", steps=2)
     assert surefoot.load(run, tiny.network(), device="cpu").evaluate() == scores

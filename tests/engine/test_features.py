@@ -139,7 +139,7 @@ def test_float16_skips_overflows_and_then_trains_as_float32_does(name, train, de
 
 
 def test_float16_does_not_hide_a_divergence(train):
-    with pytest.raises(InputError, match=r"(?s)the loss is not finite.*precision=float32"):
+    with pytest.raises(InputError, match=r'(?s)the loss is not finite.*precision="float32"'):
         train("run", precision="float16", lr=1e9, warmup=0)
 
 

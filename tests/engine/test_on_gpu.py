@@ -151,4 +151,4 @@ def test_a_graph_around_code_that_waits_for_the_gpu_is_refused(streets, tmp_path
     )
     outcome = subprocess.run([sys.executable, "-c", code, streets, tmp_path], capture_output=True, text=True)
     assert outcome.stdout == "auto\n"
-    assert "Set cuda_graph=false" in outcome.stderr.rpartition("InputError")[2]
+    assert "Set cuda_graph=False" in outcome.stderr.rpartition("InputError")[2]

@@ -164,7 +164,7 @@ def test_an_rgb_run_refuses_other_bands_and_an_old_one_reads_them_as_it_did(tmp_
     thermal = save(tmp_path / "thermal.png", scene(0)[4:, 4:, 4].astype("u2"))
     model = surefoot.load(run)
     expected = model.predict(pixels[..., :3], probabilities=True)
-    for file, problem in (four, "(?s)4 bands of uint8.*bands=1,2,3"), (thermal, "one grey"):
+    for file, problem in (four, "(?s)4 bands of uint8.*bands=.1, 2, 3"), (thermal, "one grey"):
         with pytest.raises(InputError, match=problem):
             model.predict(Sample(file))
     assert np.array_equal(

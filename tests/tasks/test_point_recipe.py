@@ -132,10 +132,10 @@ def test_a_sample_is_mixed_and_moved_about_the_sensor():
     [
         ({"laser_mix": 0.6, "polar_mix": 0.5}, "1 at most"),
         ({"laser_mix": 1, "laser_mix_pitch": (3, -25)}, "lowest beam"),
-        ({"laser_mix": 1, "radius": 5}, "radius=none"),
+        ({"laser_mix": 1, "radius": 5}, "radius=None"),
         ({"polar_mix": 1, "polar_mix_classes": ["cars"]}, "Did you mean 'Car'"),
         ({"polar_mix": 1, "shift": 300}, "(?s)single scans.*polar_mix=0"),
-        ({"coordinates": True, "shift": 300}, "(?s)single scans.*coordinates=false"),
+        ({"coordinates": True, "shift": 300}, "(?s)single scans.*coordinates=False"),
         ({"class_weights": [1, 2]}, "2 values for 3 classes"),
         ({"loss": "ce+lovas"}, "lovasz"),
     ],

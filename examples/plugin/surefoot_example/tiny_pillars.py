@@ -11,7 +11,14 @@ from surefoot.structures import Detections
 
 
 class TinyPillars(nn.Module):
-    """Its arguments are its options: `surefoot train tiny_pillars model.width=64`."""
+    """Its arguments are its options: `surefoot train tiny_pillars model.width=64`.
+
+    Args:
+        point_range: The least x, y and z, then the greatest. Training takes it from the data.
+        anchors: For each class, its `(dx, dy, dz)` and the `z` of its centre. Training fits them.
+        pillar_size: A pillar's side, in metres.
+        width: Channels of every layer.
+    """
 
     def __init__(
         self,
@@ -50,6 +57,7 @@ register_model(
     "tiny_pillars",
     TinyPillars,
     task="lidar",
+    description="A small pillar detector, as an example of a plugin.",
     recipe={"lr": 0.01, "batch_size": 2},
     fit=fit,
     class_layers=r"head\.",

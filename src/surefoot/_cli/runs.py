@@ -1,4 +1,4 @@
-"""`surefoot train`, `eval` and `models`."""
+"""`surefoot train` and `eval`."""
 
 import os
 from json import dumps
@@ -21,7 +21,9 @@ Format = Annotated[
     str | None, Option(help="The dataset's format, if its layout is not recognised. A run remembers its own.")
 ]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")]
-Assignments = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
+Assignments = Annotated[list[str] | None, Argument(metavar="KEY=VALUE", help="Settings to change.")]
+# Released as flags of their own. The model's help lists them with the other settings.
+_Setting = Annotated[int | None, Option(hidden=True)]
 
 
 def train(
@@ -29,11 +31,11 @@ def train(
     out: Annotated[Path, Option(help="The run's folder.")],
     settings: Assignments = None,
     data: Data = None,
-    steps: Annotated[int | None, Option(help="The default is the recipe's epochs over the data.")] = None,
-    batch_size: Annotated[int | None, Option(help="Samples a step, over all ranks together.")] = None,
+    steps: _Setting = None,
+    batch_size: _Setting = None,
     device: Device = None,
-    seed: Annotated[int | None, Option(help="Decides the first weights, the order and the crops.")] = None,
-    checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints.")] = None,
+    seed: _Setting = None,
+    checkpoint_every: _Setting = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out, if there is one.")] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in --out.")] = False,
     config: Annotated[Path | None, Option(help="A YAML file of settings.")] = None,
@@ -87,15 +89,6 @@ def evaluate(
     print_scores(scores, json=json)
 
 
-def models() -> None:
-    """List the models of each task, those of installed plugins included."""
-    from surefoot._plugins import TASKS
-    from surefoot.models import list_models
-
-    for task in TASKS:
-        say(f"{task}: {', '.join(list_models(task))}")
-
-
 def print_scores(scores: "Scores", *, json: bool = False) -> None:
     from rich.console import Console
 
@@ -104,13 +97,13 @@ def print_scores(scores: "Scores", *, json: bool = False) -> None:
     if json:
         say(dumps(scores.to_json()))
     else:
-        Console(quiet=not _is_main_rank()).print(score_table(scores))
+        Console(quiet=not is_main_rank()).print(score_table(scores))
 
 
 def say(line: str) -> None:
-    if _is_main_rank():
+    if is_main_rank():
         print(printable(line))
 
 
-def _is_main_rank() -> bool:
+def is_main_rank() -> bool:
     return os.environ.get("RANK", "0") == "0"

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from surefoot._cli.help import Group
 from surefoot._cli.paths import with_user_paths
 from surefoot._cli.runs import print_scores
 from surefoot._engine.terminal import Terminal
@@ -14,7 +15,9 @@ Labels = Annotated[Path, Option(help="The folder of label files.", show_default=
 Results = Annotated[Path, Option(help="The folder of result files.", show_default=False)]
 Json = Annotated[bool, Option("--json", help="Print the scores as one JSON object.")]
 
-app = typer.Typer(no_args_is_help=True, help="Score result files as a benchmark's own evaluator does.")
+app = typer.Typer(
+    cls=Group, no_args_is_help=True, help="Score result files as a benchmark's own evaluator does."
+)
 
 
 @app.command()

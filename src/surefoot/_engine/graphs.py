@@ -19,6 +19,7 @@ from surefoot._runtime.checks import Explain, own_records
 from surefoot._runtime.faults import decode
 from surefoot._runtime.hoisting import Hoisted, keeping
 from surefoot._runtime.internals import stop_allocating_to_pool, tree_flatten, tree_unflatten
+from surefoot._spelling import spelt
 
 _MOST_GRAPHS = 16
 _MOST_SHAPES_REMEMBERED = 256
@@ -211,11 +212,11 @@ class Graphs:
             return
         except RuntimeError as error:
             self._has_failed, reason = True, str(error.__context__ or error).splitlines()[0]
-            warnings.warn(
+            message = (
                 f"predicting without CUDA graphs from now on, since a capture failed: {reason}. The model "
-                "may wait for the GPU, or another thread did. Set cuda_graph=false to make no attempt.",
-                stacklevel=1,
+                "may wait for the GPU, or another thread did. Set cuda_graph=false to make no attempt."
             )
+            warnings.warn(spelt(message), stacklevel=1)
             return
         self._graphs[key] = _Captured(graph, inputs, outputs, hoisted)
         self._take_turn()  # What was hoisted is made on this stream.

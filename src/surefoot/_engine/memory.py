@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from surefoot._spelling import spelt
+
 # As torch on a GPU and on a CPU, cuBLAS and cuDNN, OpenCV, C++ and a loader worker put it.
 _EXHAUSTED = re.compile(
     r"out of memory|can't allocate memory|not enough memory|STATUS_\w*ALLOC(ATION)?_FAILED"
@@ -42,5 +44,5 @@ def advising(advice: str) -> Iterator[None]:
         yield
     except Exception as error:
         if lack_of_memory(error) and not getattr(error, "__notes__", None):
-            error.add_note(advice)
+            error.add_note(spelt(advice))
         raise

@@ -86,6 +86,11 @@ def convert(name: str, value: object, annotation: Any, source: str | None = None
     return _validate(name, value, annotation, {}, source, "Correct it, or leave it out to keep its default.")
 
 
+def is_switch(annotation: Any) -> bool:
+    """Whether it takes true and false, and otherwise only words such as "auto" and none."""
+    return {*_kinds(annotation)} - {Literal, NoneType} == {bool}
+
+
 def has_ambiguous_commas(numbers: str) -> bool:
     """Whether a list may hold commas inside its numbers, as `0,5, 2,0` and `1,024` do."""
     if not re.search(r"(?<![0-9.])[0-9]+,[0-9]", numbers):

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from surefoot._engine.run_folder import RunFolder
 from surefoot._engine.terminal import Terminal
 from surefoot._engine.world import World
+from surefoot._spelling import spelt
 from surefoot._stored import DamagedFileError, load_json
 from surefoot.data import Dataset
 from surefoot.data._dataset import SPLIT_NAMES
@@ -229,7 +230,7 @@ class RunData:
                 "that were trained on: give the run's whole folder, which lists them."
             )
         # The check points out labels that only another format would read.
-        others = [one for one in dataset.report.warnings if "--format" in (one.hint or "")]
+        others = [one for one in dataset.report.warnings if spelt("--format") in (one.hint or "")]
         if others and not self.description:
             found.append(f"the run does not say which format it was trained on, and {others[0]}")
         return found

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 
 from surefoot._engine.overrides import convert, override, setting_name
 from surefoot._files import cache_folder, user_path
 from surefoot.errors import InputError, _unknown_name
+from surefoot.models._docstrings import entries
 from surefoot.models._spec import ModelSpec
 
 Switch = Literal["auto"] | bool
@@ -39,9 +40,71 @@ def option_type(spec: ModelSpec, option: str) -> Any:
     return type(default) if annotation is Any and type(default) in (str, tuple) else annotation
 
 
+class Described(NamedTuple):
+    """A row of a table of settings.
+
+    Attributes:
+        name: A setting's own, or "model.KEY".
+        default: `inspect.Parameter.empty` for an option that has none.
+        inference: Whether `eval` and `predict` may change it.
+    """
+
+    name: str
+    owner: Literal["trainer", "task", "model"]
+    default: Any
+    meaning: str
+    inference: bool
+
+
 @dataclass(frozen=True)
 class Settings:
-    """docs/training.md says what each means. `model` holds the options that were asked of the model."""
+    """The trainer's. `model` holds the options that were asked of the model.
+
+    Help is made from the "Attributes" of this class and of each subclass, whose words replace its base's.
+
+    Attributes:
+        recipe: `paper` takes the model's published settings for the dataset's format, if it has any.
+        steps: Optimizer steps in all. With `none`, `epochs` decides.
+        epochs: Passes over the training samples; may be a fraction. `auto` is the model's usual number, or
+            more on a small dataset.
+        batch_size: Samples in a batch, over all ranks together.
+        accumulate: Gradient accumulation: a step averages this many batches. Batch norm still sees one at a
+            time.
+        seed: Decides the initial weights, the order of samples, the augmentation and dropout.
+        train_split: `train`, or `trainval` for a submission. Validation then scores samples that were trained
+            on.
+        patience: Early stopping: end after this many validations in a row without a better score.
+        optimizer: `adamw` or `sgd`.
+        lr: The peak learning rate. It is not scaled with `batch_size`.
+        weight_decay: Weight decay. There is none on normalisation layers and biases.
+        momentum: SGD's momentum, or AdamW's first beta.
+        schedule: The learning-rate schedule: `cosine` or `poly` down to `min_lr`, or `constant`.
+        min_lr: The learning rate at which the schedule ends.
+        warmup: The fraction of the steps over which the learning rate rises.
+        clip_norm: Gradient clipping: the largest gradient norm, or `none`.
+        ema: The decay of an exponential moving average of the weights, such as 0.999. The average is then
+            what is evaluated and saved.
+        pretrained: A run to fine-tune, or the backbone's weights as a hub name or a file. `none` trains from
+            scratch.
+        backbone_lr_scale: Multiplies the backbone's learning rate; 0 freezes its parameters. `auto` depends
+            on the model, and is usually lower with `pretrained`.
+        layer_decay: Layer-wise learning-rate decay: each block of a plain ViT learns at this fraction of the
+            rate of the next.
+        precision: `bf16`, `float16` or `float32`. `auto` is bf16 on GPUs that have it, float32 on CPUs, and
+            on other GPUs float16 to train and float32 to predict.
+        pictures: Whether `predict` draws its results. That often costs more than the model does.
+        cuda_graph: Replay training steps and predictions as CUDA graphs. `auto` does where the model and the
+            loss allow it.
+        cudnn_benchmark: Let cuDNN time its algorithms at the start.
+        workers: Data loader processes for each rank. With `none`, chosen from the cores on a GPU, and 0 on a
+            CPU.
+        decoded_cache: The folder in which decoded training data is kept. `auto` is Surefoot's cache, and
+            `none` keeps nothing.
+        checkpoint_every: Steps between checkpoints. One is also saved before each validation.
+        eval_every: Steps between validations; 0 validates only at the end. `none` spreads up to 5 over the
+            run, or 50 with `patience`.
+        log_every: Steps averaged into each point of the curves.
+    """
 
     # Released names, and the settings that they mean.
     ALIASES: ClassVar[Mapping[str, str]] = {
@@ -151,6 +214,27 @@ class Settings:
             option: value for option, value in options.items() if value is not None or option in nullable
         }
         return replace(override(self, own, source), model=asked)
+
+    def described(self, spec: ModelSpec) -> list[Described]:
+        """Every setting and option that the model takes, with these values as the defaults."""
+        meanings, inference = entries(type(self), "Attributes"), self.marked("inference")
+        shared, values = {one.name for one in fields(Settings)}, self.to_json()
+        rows = [
+            Described(
+                name,
+                "trainer" if name in shared else "task",
+                value,
+                meanings.get(name, ""),
+                name in inference,
+            )
+            for name, value in values.items()
+            if not name.startswith(OPTION)
+        ]
+        for option, parameter in spec.options.items():
+            if (name := OPTION + option) in self.named(spec, {name: None}):  # Or else it is a setting.
+                default, meaning = values.get(name, parameter.default), spec.meanings.get(option, "")
+                rows.append(Described(name, "model", default, meaning, option in spec.inference_options))
+        return rows
 
     def to_json(self) -> dict[str, Any]:
         own = {one.name: getattr(self, one.name) for one in fields(self) if one.name != "model"}

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from surefoot._spelling import spelt
+
 STOP_SIGNALS = tuple(one for one in signal.Signals if one.name in ("SIGINT", "SIGTERM", "SIGHUP"))
 _ON_FIRST_CTRL_C = b"\nSaving after this step. Another Ctrl-C stops at once.\n"
 _ON_SECOND_CTRL_C = "Stopped at once. Add --resume to go on from the last checkpoint."
@@ -15,7 +17,7 @@ class Interrupted(BaseException):
     """A signal asked for a stop. As with `KeyboardInterrupt`, `except Exception` must not swallow it."""
 
     def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
+        super().__init__(spelt(message))
         self.exit_code = 128 + signal_number
 
 

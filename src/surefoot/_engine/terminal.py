@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from surefoot._spelling import spelt
+
 
 def printable(text: str) -> str:
     """Spell out a name's escape codes, undecodable bytes, and letters that the terminal's encoding lacks."""
@@ -44,10 +46,10 @@ class Terminal:
         self.draws_bars = self._console.is_terminal and not quiet
 
     def say(self, text: str) -> None:
-        self._console.print(Text(printable(text)))
+        self._console.print(Text(printable(spelt(text))))
 
     def warn(self, text: str) -> None:
-        self._console.print(Text.assemble(("warning: ", "yellow"), printable(text)))
+        self._console.print(Text.assemble(("warning: ", "yellow"), printable(spelt(text))))
 
     @contextmanager
     def bar(self, title: str) -> Iterator[Callable[..., None]]:

@@ -28,7 +28,11 @@ _COCO_RESULTS, _YOLO_RESULTS = "coco_results.json", "yolo_results"
 
 @dataclass(frozen=True)
 class AxisAlignedSettings(BoxSettings):
-    """docs/detection.md says what each means."""
+    """Those of axis-aligned detection.
+
+    Attributes:
+        max_dets: How many of an image's best detections of each class are evaluated.
+    """
 
     rotate90: bool = False
     nms_threshold: float = setting(0.65, min=0, max=1, inference=True)

@@ -32,7 +32,29 @@ _WORKERS_IF_HELD = 3  # Each plans thousands of crops a second.
 
 @dataclass(frozen=True)
 class BoxSettings(ImageSettings):
-    """docs/rotated.md and docs/detection.md say what each means."""
+    """Those of both kinds of box in images.
+
+    Attributes:
+        crop: Height and width of training crops. With `none`, those of a typical resized image, up to 1024 a
+            side.
+        scale: The range of the random scaling, on top of `resize`.
+        flip: Flip half of the crops horizontally.
+        rotate90: Rotate each crop by a random multiple of 90 degrees.
+        colour_jitter: How far brightness, contrast and saturation vary, from 0 to 1.
+        mosaic: The fraction of crops that are a mosaic of four images.
+        mixup: The fraction of crops that are blended with a crop of another image, keeping the boxes of both.
+        close_mosaic: The last fraction of the run, which has neither mosaic nor mixup.
+        close_rotation: The last fraction of the run, whose crops are neither rotated nor flipped.
+        long_side: Resize each image to this longer side; `none` keeps its size. `auto` is that of the run
+            being fine-tuned or `none` in training, and the run's afterwards.
+        resize: Multiplies the size at which the network sees images, after `long_side`. `auto` follows the
+            objects' sizes in training, and is the run's afterwards.
+        tile: Larger images are predicted in tiles of this side. `none` gives the network whole images.
+        overlap: The fraction of `tile` that neighbouring tiles have in common.
+        score_threshold: Detections that score no more than this are dropped.
+        nms_threshold: Non-maximum suppression: the most IoU between two detections of a class.
+        draw_threshold: Detections that score less are left out of pictures.
+    """
 
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None}
     UNRECORDED: ClassVar = {**ImageSettings.UNRECORDED, "long_side": None, "mosaic": 0, "close_rotation": 0}

@@ -28,7 +28,16 @@ _TRANSFORMS_TRIED = 4
 
 @dataclass(frozen=True)
 class ImageSettings(Settings):
-    """docs/images.md says what each means."""
+    """Those of every task on images.
+
+    Attributes:
+        bands: The image bands that the model takes, numbered from 1, as in `4,3,2`. `auto` is all, and `rgb`
+            converts each image to 8-bit RGB.
+        nodata: The value that marks missing pixels, in place of the files' own.
+        mean: Normalisation: subtracted from each band, in the images' units. With `none`, that of
+            `pretrained`, or else ImageNet's for 8-bit RGB and the measured one for other images.
+        std: What each band is then divided by, chosen as `mean` is.
+    """
 
     UNRECORDED: ClassVar[Mapping[str, object]] = {"bands": "rgb"}
 

@@ -56,7 +56,39 @@ _GALLERY_SIDE = 800
 
 @dataclass(frozen=True)
 class LidarSettings(Settings):
-    """docs/lidar.md says what each means."""
+    """Those of 3D detection.
+
+    Attributes:
+        pretrained: A run to fine-tune.
+        decoded_cache: The folder in which the objects for ground-truth sampling are kept. `auto` is
+            Surefoot's cache, and `none` cuts them out at every start.
+        classes: The classes to detect, as in `Car,Van`. With `none`, KITTI's three, or all that another
+            dataset has.
+        point_range: The least x, y and z, then the greatest, in metres. Nothing outside is seen. With `none`,
+            the format's, or else it is measured.
+        columns: What each column is, in files that do not say, as in `x,y,z,intensity,ring`.
+        features: What the model takes besides x, y and z, in order. `auto` is the format's, or else the
+            intensity.
+        sweeps: How many scans make a frame of nuScenes, its own included.
+        fov_only: In KITTI's layout, crop scans to the camera's field of view. `auto` does unless objects are
+            labelled outside it.
+        origin: Subtracted from every scan: `[x,y,z]`, or `centre` for each scan's own. `auto` is `centre` for
+            map coordinates, and else zero.
+        class_balanced_sampling: Repeat the frames that have rare classes, which lengthens an epoch.
+        ground_truth_sampling: Fill each frame up to this many objects of each class, cut from other training
+            frames. One count, or one for each class; 0 turns it off.
+        flip: Flip half of the scenes from left to right.
+        vertical_flip: Flip half of the scenes from front to back, which is x.
+        max_rotation: The greatest rotation about the vertical, in radians.
+        scale: The range of the random scaling.
+        score_threshold: Detections that score no more than this are dropped.
+        nms_threshold: Non-maximum suppression: the most bird's-eye IoU between two detections of a class.
+        candidates: How many of a frame's best boxes go into NMS.
+        max_detections: The most detections for each frame.
+        tta_flip: Test-time augmentation: average over flipped scans.
+        metric: `kitti`, `nuscenes`, `iou`, or `auto`: a benchmark's own wherever the labels allow it.
+        draw_threshold: Detections that score less are left out of pictures.
+    """
 
     ALIASES: ClassVar = {**Settings.ALIASES, "rotate": "max_rotation", "paste": "ground_truth_sampling"}
     NO_AUGMENTATION: ClassVar = {

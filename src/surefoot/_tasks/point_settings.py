@@ -44,7 +44,50 @@ _ROAD_USERS = (
 
 @dataclass(frozen=True)
 class PointSettings(Settings):
-    """docs/points.md says what each means."""
+    """Those of point segmentation.
+
+    Attributes:
+        decoded_cache: The folder in which voxels and views are kept. `auto` is Surefoot's cache.
+        loss: A weighted sum of `ce` (cross-entropy), `focal`, `dice`, `tversky` and `lovasz`, as in
+            `ce+lovasz`.
+        class_weights: `balanced` (rare classes count more), a list with one weight a class, or `none`.
+        voxel_size: A voxel's side, in metres. `auto` is 0.05 for rooms and scans, and about 1.5 times the
+            spacing of the points for aerial tiles.
+        columns: What each column is, in files that do not say, as in `x,y,z,intensity,ring`.
+        features: What the network gets besides each voxel's height, as in `colour,normals,ring`, or `none`.
+            `auto` follows what the clouds have.
+        intensity: `true` adds the intensity to `features`, and `false` leaves it out of `auto`.
+        colour: `true` adds the colour to `features`, and `false` leaves it out of `auto`.
+        coordinates: Also give the network each voxel's x, y and z, in metres from the sensor. For single
+            scans.
+        crop: With images: height and width of their crops. With `none`, a typical image's, up to 384 a side.
+        image_scale: With images: shrinks them before they are cropped.
+        max_rotation: The greatest rotation about the vertical, in radians.
+        scale: The range from which each axis is scaled.
+        flip: Flip half of the samples, and half of the image crops.
+        colour_jitter: How far an image crop's brightness, contrast and saturation vary, from 0 to 1.
+        laser_mix: LaserMix: the fraction of samples that take every second band of pitch from another scan.
+        laser_mix_pitch: The angles of the lowest and the highest beam, in degrees. `auto` measures them.
+        polar_mix: PolarMix: the fraction of samples that get rotated copies of another scan's objects. Half
+            of them also swap a sector with it.
+        polar_mix_classes: The classes whose objects PolarMix copies, or `none`. `auto` takes vehicles and
+            people, by SemanticKITTI's names.
+        radius: Of the vertical cylinders that clouds are cut into, in metres. `none` takes whole clouds, and
+            `cylinder` means 120 voxels. `auto` goes by the format and the clouds' size.
+        grid: The distance between cylinders in prediction, in radii. 0.5 gives each voxel four times the
+            votes.
+        votes: Test-time augmentation: passes over each cloud. Those after the first are augmented as in
+            training.
+        score_weights: A property of the points by which each counts in the scores, such as `confidence`.
+        probabilities: Whether `predict` also writes each class's probabilities, as .npy files.
+        cameras: With images: the dataset's numbers of the cameras to use, as in `0,2,3`. With `none`, 0 for
+            KITTI-360 and 2 for SemanticKITTI.
+        frame_step: With images: the least gap between the frames whose images are used.
+        frame_reach: With SemanticKITTI's images: how many frames before and after a scan may give it one.
+        max_range: With images: how far a camera sees, in metres. `auto` is 50 for SemanticKITTI, and
+            otherwise 20.
+        image_budget: With images: a sample gets as many pixels as this many whole images have.
+    """
 
     ALIASES: ClassVar = {**Settings.ALIASES, "rotate": "max_rotation"}
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "view_widths": None}

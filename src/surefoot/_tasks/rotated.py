@@ -23,7 +23,13 @@ from surefoot.models._spec import ModelSpec, list_models, model_spec
 
 @dataclass(frozen=True)
 class RotatedSettings(BoxSettings):
-    """docs/rotated.md says what each means."""
+    """Those of rotated detection.
+
+    Attributes:
+        rotate_probability: The fraction of crops that are rotated by any angle.
+        heading: Learn which way each object faces, from the labels' first corners. `none` leaves it off in a
+            new model.
+    """
 
     ALIASES: ClassVar = {
         **BoxSettings.ALIASES,

@@ -29,6 +29,47 @@ _SAMPLES_MEASURED = 8
 
 @dataclass(frozen=True)
 class SegmentationSettings(ImageSettings):
+    """Those of semantic segmentation.
+
+    Attributes:
+        missing_masks: `error`, or `background` if an image without a mask is all background.
+        loss: A weighted sum of `ce` (cross-entropy), `focal`, `dice`, `tversky` and `lovasz`, as in `ce+dice`
+            or `focal+0.5*lovasz`.
+        label_smoothing: The fraction of each label that `ce` and `focal` spread over all classes.
+        focal_gamma: How strongly `focal` discounts easy pixels.
+        tversky_alpha: The weight of false positives in `tversky`.
+        tversky_beta: The weight of false negatives in `tversky`.
+        class_weights: `balanced` (rare classes count more), a list with one weight a class, or `none`.
+        ohem_threshold: Online hard example mining: take `ce` and `focal` only on pixels whose ground-truth
+            class gets less than this probability. `none` takes all.
+        ohem_min_kept: Also keep the hardest pixels of the batch, this many for each image.
+        crop: Height and width of training crops. With `none`, the format's, or a typical image's up to 512 a
+            side.
+        scale: The range of the random scaling, on top of `short_side`.
+        flip: Flip half of the crops horizontally.
+        vertical_flip: Flip half of the crops vertically.
+        rotate90: Rotate each crop by a random multiple of 90 degrees.
+        max_rotation: Rotate each crop by up to so many radians either way: 0.17 is 10 degrees.
+        colour_jitter: How far brightness, contrast and saturation vary, from 0 to 1.
+        max_class_fraction: Look for a crop in which no class has more than this fraction of the labelled
+            pixels.
+        rare_class_sampling: The fraction of crops that are placed over a pixel of a rare class.
+        short_side: Resize images to this short side; `none` keeps their size. `auto` is the format's or
+            `none` in training, and the run's afterwards.
+        size_multiple: Stretch whole images up to a multiple of this. `auto` is 32 if the crop's sides are
+            multiples of it, else 1.
+        inference: `whole` images, `sliding` windows whose logits are averaged, or `auto`: windows for an
+            image with over twice their pixels.
+        window: Height and width of the sliding windows. With `none`, the crop's.
+        overlap: The fraction of a sliding window that the next one covers again.
+        probabilities: Whether `predict` also writes each class's probabilities, as .npy files.
+        tta_flip: Test-time augmentation with the horizontal flip; for a run with `vertical_flip`, with all
+            four flips.
+        tta_scales: Test-time augmentation with each of these scales, up to 4.
+        threshold: With two classes, the probability above which a pixel is foreground. `none` takes the
+            likelier class.
+    """
+
     ALIASES: ClassVar = {**Settings.ALIASES, "max_class_share": "max_class_fraction"}
     NEUTRAL_OPTIONS: ClassVar = {"backbone": None, "auxiliary": True}
     NO_AUGMENTATION: ClassVar = {

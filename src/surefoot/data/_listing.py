@@ -38,7 +38,7 @@ VOC_FOLDERS = ("segmentation", "main")
 _SUFFIXES = (*IMAGE_SUFFIXES, *CLOUD_SUFFIXES, ".txt")
 _ignored_all = ContextVar("ignored_all", default="")  # The split whose `all` is not read.
 missing_masks_are_background = ContextVar("missing_masks_are_background", default=False)
-BACKGROUND_OPT_IN = "missing_masks=background (for `surefoot check`, --missing-masks background)"
+BACKGROUND_OPT_IN = "missing_masks=background"
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from surefoot._spelling import spelt
 from surefoot.errors import InputError
 
 Severity = Literal["error", "warning"]
@@ -27,6 +28,10 @@ class Finding:
     file: Path | str
     problem: str
     hint: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "problem", spelt(self.problem))
+        object.__setattr__(self, "hint", self.hint and spelt(self.hint))
 
     @classmethod
     def of(cls, file: Path | str, error: InputError) -> Self:

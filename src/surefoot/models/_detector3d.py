@@ -35,7 +35,30 @@ _SPARE_HEIGHT = 0.5  # Below and above all objects, in heights of the median one
 
 
 class Detector3D(nn.Module):
-    """An `encoder` from points to a bird's-eye map, a 2D `backbone` and a `head`."""
+    """An `encoder` from points to a bird's-eye map, a 2D `backbone` and a `head`.
+
+    Options:
+        point_range: `(x_min, y_min, z_min, x_max, y_max, z_max)`. Points outside it are dropped. Training
+            fits it to the data.
+        point_width: How many values a point has, starting with `x, y, z`. Training sets it from `features`.
+        velocity: Boxes end in `(vx, vy)`. Training sets it if the data has velocities.
+        momentum: Of the batch norms' running statistics.
+        max_points: A pillar or voxel keeps this many of its first points.
+        width: All layers' channels scale with it. 64 gives the published network.
+        depths: How many convolutions follow the first in each stage of the 2D backbone.
+        voxel_size: A voxel's side along x and y, with 40 layers in z, or `(side, side, height)`. Training
+            fits it to the data.
+        absolute_coordinates: The first layer sees x and y as they are, as in mmdetection3d, and not as
+            offsets in the pillar or voxel.
+        max_voxels: A cloud keeps this many of its first voxels in training.
+        max_eval_voxels: A cloud keeps this many of its first voxels in evaluation.
+        headroom: Multiplies the room that a CUDA graph keeps for the voxels of the coarser levels.
+        anchors: A row for each class: its usual `(dx, dy, dz)`, the `z` of its centre, and optionally the
+            IoUs from which an anchor is positive and below which it is negative. Training fits them to the
+            data. Otherwise one class defaults to KITTI's Car, and three to its Pedestrian, Cyclist and Car.
+        fit_anchors: Whether training gives classes with KITTI's names their mean box as an anchor too. `auto`
+            does, except on KITTI and when fine-tuning a run of the same classes.
+    """
 
     _name: str
     options: dict[str, Any]

@@ -35,6 +35,13 @@ class Segmenter(nn.Module):
 
     `in_channels` is the option of that name, or else 3.
 
+    Options:
+        backbone: The encoder, by its name in timm. By default the one that `pretrained` is for, or else the
+            model's usual one.
+        pretrained: A hub name, or a file of the backbone's weights.
+        auxiliary: Build the auxiliary heads, which only training uses. No effect on a model that has none.
+        in_channels: Bands of the images. Training sets it.
+
     Attributes:
         num_classes: Channels of the logits.
         align_corners: How the logits are to be resized to the image.

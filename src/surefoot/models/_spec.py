@@ -19,6 +19,7 @@ from torch import nn
 from surefoot._plugins import GROUP, TASKS, import_all, load_plugins
 from surefoot._runtime.arguments import bad_argument
 from surefoot.errors import InputError, _unknown_name
+from surefoot.models._docstrings import entries
 from surefoot.models.layers._blocks import use_own_depthwise_kernel
 
 Count = Annotated[int, Ge(1)]
@@ -71,6 +72,12 @@ class ModelSpec:
     uses_images: bool = False
     cuda_graph: bool = False
     paper_recipes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    description: str = ""
+
+    @cached_property
+    def meanings(self) -> dict[str, str]:
+        """Of the options, as far as the docstrings of `build` and `fit` give them."""
+        return entries(self.fit, "Args") | entries(self.build, "Args", "Options")
 
     @cached_property
     def build_options(self) -> dict[str, inspect.Parameter]:
@@ -104,6 +111,7 @@ def register_model(
     build: Callable[..., nn.Module],
     *,
     task: str,
+    description: str = "",
     recipe: Mapping[str, Any] | None = None,
     paper_recipes: Mapping[str, Mapping[str, Any]] | None = None,
     fit: Callable[..., dict[str, Any]] | None = None,
@@ -122,7 +130,9 @@ def register_model(
         name: Stored in its runs. Registering it again replaces the model, unless that is a built-in one.
         build: Takes the number of classes. Its other named parameters are the model's options, which are set
             as ``model.KEY=VALUE`` and converted to their annotations. Runs store them, as JSON.
+            `surefoot train MODEL --help` takes their meanings from the "Args:" of its docstring.
         task: "segmentation", "detection", "rotated", "lidar" or "points".
+        description: What it is good for, in a line, which `surefoot models` shows.
         recipe: Default training settings by name, such as ``{"lr": 0.002, "model.width": 32}``.
         paper_recipes: By the name of a dataset's format, the published settings that ``recipe=paper`` lays
             over `recipe`, such as ``{"cityscapes": {"steps": 80_000}}``.
@@ -152,6 +162,8 @@ def register_model(
         )
     if task not in TASKS:
         raise _unknown_name("task", str(task), TASKS, source)
+    if not isinstance(description, str):
+        raise bad_argument(source, "description", repr(description), "a string")
     if isinstance(build, nn.Module) or not callable(build):
         allowed = "a class or function that takes the number of classes"
         raise bad_argument(source, "build", f"an instance of {type(build).__name__}", allowed)
@@ -177,6 +189,7 @@ def register_model(
         uses_images,
         cuda_graph,
         {str(format).lower(): dict(settings) for format, settings in papers.items()},
+        description,
     )
     keys = chain(spec.recipe, *spec.paper_recipes.values())
     in_recipe = [key.removeprefix("model.") for key in keys if key.startswith("model.")]

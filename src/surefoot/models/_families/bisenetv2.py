@@ -138,6 +138,7 @@ register_model(
     "bisenetv2",
     BiSeNetV2,
     task="segmentation",
+    description="Real-time segmentation of street scenes, trained from scratch.",
     recipe={"epochs": 120, "lr": 3e-3, "model.auxiliary": True},
     paper_recipes={"cityscapes": {**CITYSCAPES, "crop": (1024, 1024), "lr": 0.05, "warmup": 1 / 160}},
     class_layers=CLASS_LAYERS,

@@ -43,7 +43,18 @@ NUSCENES_GROUPS = (
 class CenterPoint(Detector3D):
     """Yin et al., 2021: `(x, y, z, dx, dy, dz, yaw)` boxes from point clouds, with nuScenes' grid by default.
 
-    docs/lidar-models.md says what the options mean.
+    `Detector3D` describes the options that it shares with other detectors.
+
+    Args:
+        max_points: A pillar or voxel keeps this many of its first points: by default 20 or 10.
+        depths: How many convolutions follow the first in each stage of the 2D backbone: by default
+            `(3, 5, 5)` for pillars and `(5, 5)` for voxels.
+        encoder: `pillars`, or `voxels` for a sparse 3D backbone.
+        iou_aware: Train the heatmap towards each box's 3D IoU, and add an IoU loss. `false` has the published
+            losses.
+        groups: How many classes each group has, in order. A group has its own branches and its own NMS. By
+            default one holds all, but for nuScenes.
+        max_group_detections: The most detections for each group of a cloud. By default there is no limit.
     """
 
     _name = _NAME
@@ -176,6 +187,7 @@ register_model(
     _NAME,
     CenterPoint,
     task="lidar",
+    description="Anchor-free, on pillars or voxels. For scans all around, as in nuScenes.",
     recipe={"weight_decay": 0.1, "ema": 0.999, "nms_threshold": 0.1, "candidates": 1000}
     | {"ground_truth_sampling": 10, "max_rotation": 0.3925, "scale": (0.9, 1.1)},
     fit=fit,

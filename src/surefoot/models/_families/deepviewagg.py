@@ -28,12 +28,13 @@ _NO_IMAGES = (0, 3, 64, 64)
 class DeepViewAgg(unet.VoxelLabeller):
     """Robert et al., 2022: each voxel's views are pooled, and join its own features before a `SparseUNet`.
 
+    `VoxelLabeller` describes the options of that.
+
     Args:
         num_classes: Columns of the logits.
         backbone: The timm image encoder. By default the one that `pretrained` is for, or "resnet18".
         pretrained: A timm hub name, or a file of the encoder's weights.
         view_widths: The channels pooled from each of the encoder's last levels. Each is a multiple of 4.
-        in_channels: This and the other options are those of `SparseUNet`.
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
@@ -178,6 +179,7 @@ register_model(
     _NAME,
     DeepViewAgg,
     task="points",
+    description="A sparse U-Net with features from camera images, for clouds that have them.",
     class_layers=r"head\.",
     architecture=(*unet.ARCHITECTURE, "view_widths", "backbone"),
     uses_images=True,

@@ -72,6 +72,7 @@ register_model(
     "fast_scnn",
     FastSCNN,
     task="segmentation",
+    description="The fastest and smallest segmenter. Needs no download.",
     recipe={"epochs": 250, "lr": 4e-3, "model.auxiliary": True},
     paper_recipes={"cityscapes": {**CITYSCAPES, "batch_size": 32, "lr": 0.12, "weight_decay": 4e-5}},
     class_layers=CLASS_LAYERS,

@@ -132,6 +132,7 @@ register_model(
     "icnet",
     ICNet,
     task="segmentation",
+    description="A cascade of three resolutions, for large images in real time.",
     recipe={"epochs": 150, "lr": 2e-3, "model.auxiliary": True},
     paper_recipes={"cityscapes": {**CITYSCAPES, **RESNET50, "batch_size": 8, "crop": (832, 832)}},
     class_layers=CLASS_LAYERS,

@@ -101,6 +101,7 @@ register_model(
     "lraspp",
     LRASPP,
     task="segmentation",
+    description="A light head on MobileNetV3, for phones and CPUs.",
     recipe={"epochs": 80, "lr": 4e-3, "model.auxiliary": True},
     paper_recipes={
         "cityscapes": {**CITYSCAPES, "steps": 320_000, "pretrained": "tf_mobilenetv3_large_100.in1k"}

@@ -37,21 +37,13 @@ _USUAL_CANVAS_SIDE = 512
 class PointPillars(Detector3D):
     """Lang et al., 2019: `(x, y, z, dx, dy, dz, yaw)` boxes from point clouds. The defaults are for KITTI.
 
+    `Detector3D` describes the options that it shares with other detectors.
+
     Args:
         num_classes: Without the background.
-        anchors: A row for each class: its usual `(dx, dy, dz)`, the `z` of its centre, and optionally the
-            IoUs from which an anchor is positive and below which it is negative. One class defaults to
-            KITTI's Car, and three to its Pedestrian, Cyclist and Car.
-        point_range: `(x_min, y_min, z_min, x_max, y_max, z_max)`. Points outside it are dropped.
         pillar_size: A pillar's side. Anchors are two pillars apart.
-        point_width: How many values a point has, starting with `x, y, z`.
-        max_points: A pillar keeps this many of its first points.
         max_pillars: A cloud keeps this many of its first pillars in training.
-        max_eval_pillars: And this many in eval mode.
-        width: Channels of a pillar and of the first stage. Each further stage doubles them.
-        depths: How many convolutions follow the strided one in each of the three stages.
-        momentum: Of the batch norms' running statistics.
-        velocity: Boxes end in `(vx, vy)`.
+        max_eval_pillars: A cloud keeps this many of its first pillars in evaluation.
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture.
@@ -115,12 +107,7 @@ class PointPillars(Detector3D):
 def fit(
     options: dict[str, Any], statistics: DatasetStatistics, *, fit_anchors: Literal["auto"] | bool = "auto"
 ) -> dict[str, Any]:
-    """Fill in what `options` leave open: KITTI's usual values for KITTI, and else the data's own.
-
-    Args:
-        fit_anchors: Whether classes with KITTI's names get their mean box as an anchor too. By default they
-            do, except on KITTI and when fine-tuning a run of the same classes.
-    """
+    """Fill in what `options` leave open: KITTI's usual values for KITTI, and else the data's own."""
     asked, own_range = asked_options(options, statistics), data_range(statistics)
     bounds, is_kitti = asked.get("point_range", own_range), own_range == KITTI_RANGE
     checked_range(_NAME, bounds)
@@ -144,6 +131,7 @@ register_model(
     _NAME,
     PointPillars,
     task="lidar",
+    description="The simplest 3D detector: pillars and anchors, with no sparse convolution.",
     fit=fit,
     class_layers=r"head\.",
     architecture=("max_points", "width", "depths", "velocity"),

@@ -19,7 +19,11 @@ BACKBONES = (
 
 
 class PSPNet(Segmenter):
-    """Logits and auxiliary logits at 1/8. `align_corners` is for weights that were trained with it."""
+    """Logits and auxiliary logits at 1/8.
+
+    Args:
+        align_corners: Upsample corner to corner, as some imported weights need.
+    """
 
     def __init__(
         self,
@@ -53,6 +57,7 @@ register_model(
     "pspnet",
     PSPNet,
     task="segmentation",
+    description="The classic baseline for scene parsing, on a dilated ResNet. Large.",
     recipe={"epochs": 60, "lr": 1e-3, "model.auxiliary": True},
     paper_recipes=ON_RESNET50,
     class_layers=CLASS_LAYERS,

@@ -42,11 +42,12 @@ class RotatedDetector(nn.Module):
         pretrained: A timm hub name, or a file of the backbone's weights.
         freeze: Fix the backbone's batch norms and its layers up to stride 4. By default, if `pretrained`.
         width: Channels of the pyramid.
-        head_width: Of the box head's hidden layers.
+        head_width: Channels of the box head's hidden layers.
         anchor_size: The side of the square anchor at stride 4. Each further level doubles it.
-        proposals: For an image.
+            Training fits it to the objects.
+        proposals: Region proposals for an image or tile. Raise it if objects are missed in crowds.
         samples: How many of an image's proposals a step trains on. It trains on half as many anchors.
-        in_channels: Bands of the images.
+        in_channels: Bands of the images. Training sets it.
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture, with no download.
@@ -211,11 +212,15 @@ def _fit_anchors(options: dict[str, Any], statistics: DatasetStatistics) -> dict
     return options | {"anchor_size": 4 * round(size / 4)}
 
 
-for _model in (OrientedRCNN, RotatedFasterRCNN):
+for _model, _description in (
+    (OrientedRCNN, "Two stages with rotated proposals, on any timm backbone. For aerial images."),
+    (RotatedFasterRCNN, "Two stages with rotated anchors: the classic baseline."),
+):
     register_model(
         _model._name,
         _model,
         task="rotated",
+        description=_description,
         recipe={"mosaic": 1.0, "close_mosaic": 0.15, "close_rotation": 0.3},
         fit=_fit_anchors,
         class_layers=r"head\.(classify|regress)\.",

@@ -67,12 +67,12 @@ class RTMDet(nn.Module):
 
     Args:
         num_classes: Without the background.
-        size: Of the neck and the head, and of CSPNeXt.
+        size: `tiny`, `s`, `m`, `l` or `x`: the size of the neck, the head and CSPNeXt.
         backbone: A timm model in place of CSPNeXt. By default the one that `pretrained` is for, if any.
         pretrained: A timm hub name, or a file of the backbone's weights.
         exp_on_reg: The head predicts the logarithms of distances. The published tiny and s do not.
         candidates: How many of an image's best boxes go to NMS.
-        in_channels: Bands of the images.
+        in_channels: Bands of the images. Training sets it.
         heading: For rotated boxes: `theta` points to the object's front, and `w` lies along it.
     """
 
@@ -233,6 +233,7 @@ for _model, _task, _own in ((RTMDet, "detection", {}), (RotatedRTMDet, "rotated"
         _model._name,
         _model,
         task=_task,
+        description="A real-time, anchor-free detector of one stage, in five sizes.",
         recipe=_RECIPE | _own,
         class_layers=r"classify\.predict\.",
         architecture=("size", "exp_on_reg"),

@@ -29,7 +29,11 @@ _VOXEL, _USUAL_MAP_SIDE = 0.05, 188
 class SECOND(Detector3D):
     """Yan et al., 2018: `(x, y, z, dx, dy, dz, yaw)` boxes from point clouds. The defaults are for KITTI.
 
-    docs/lidar-models.md says what the options mean.
+    `Detector3D` describes the options that it shares with other detectors.
+
+    Args:
+        aligned_anchors: Anchors are at the cells' centres. mmdetection3d's SECOND spreads them from edge to
+            edge.
     """
 
     _name = _NAME
@@ -103,6 +107,7 @@ register_model(
     _NAME,
     SECOND,
     task="lidar",
+    description="Sparse 3D convolutions and anchors, which keep detail in height.",
     fit=fit,
     class_layers=r"head\.",
     architecture=("absolute_coordinates", "velocity", "width", "depths"),

@@ -59,7 +59,15 @@ class UpStage(nn.Module):
 
 
 class VoxelLabeller(nn.Module):
-    """The U-Net, whose stem also takes `fused_channels` that a subclass supplies."""
+    """The U-Net, whose stem also takes `fused_channels` that a subclass supplies.
+
+    Options:
+        in_channels: Features of a voxel. Training sets it.
+        stem_width: Channels after the first convolution.
+        widths: Channels of each encoder stage, which halves the resolution.
+        depths: Residual blocks in each encoder stage.
+        decoder_widths: Channels of each stage that doubles the resolution, then of one that keeps it.
+    """
 
     def __init__(
         self, name: str, num_classes: int, in_channels: int, fused_channels: int,
@@ -111,13 +119,10 @@ class VoxelLabeller(nn.Module):
 class SparseUNet(VoxelLabeller):
     """A residual U-Net of sparse convolutions, which labels voxels from their own features.
 
+    `VoxelLabeller` describes its options.
+
     Args:
         num_classes: Columns of the logits.
-        in_channels: Of the voxels' features.
-        stem_width: Channels after the first convolution.
-        widths: Channels of each encoder stage, which halves the resolution.
-        depths: Residual blocks in each of those.
-        decoder_widths: Channels of each stage that doubles the resolution, then of one that keeps it.
 
     Attributes:
         options: JSON-able arguments with which `create_model` rebuilds this architecture.
@@ -196,6 +201,7 @@ register_model(
     "sparse_unet",
     SparseUNet,
     task="points",
+    description="A sparse convolutional U-Net, for rooms, scans and aerial tiles.",
     class_layers=r"head\.",
     architecture=ARCHITECTURE,
     cuda_graph=True,

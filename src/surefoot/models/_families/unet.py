@@ -24,8 +24,11 @@ STRIDES = (16, 8, 4, 2, 1)
 class UNet(Segmenter):
     """Logits at 1/2. It has no auxiliary head, and takes that option only to be called like the others.
 
-    `decoder_channels` are the widths at `STRIDES`, so a fifth gives logits at the image's size. Where the
-    backbone has no stage for a skip connection, a few convolutions on the image stand in.
+    Where the backbone has no stage for a skip connection, a few convolutions on the image stand in.
+
+    Args:
+        decoder_channels: The decoder's widths at strides 16, 8, 4 and 2. A fifth gives logits at the image's
+            size.
     """
 
     usual_length = 40, 8000  # Epochs, and the fewest samples.
@@ -107,6 +110,7 @@ register_model(
     "unet",
     UNet,
     task="segmentation",
+    description="U-Net on any timm backbone: a quick baseline that keeps fine detail.",
     recipe={"pretrained": "resnet18.a1_in1k", "batch_size": 8, "backbone_lr_scale": 0.5, "loss": "ce+dice"},
     paper_recipes={"cityscapes": CITYSCAPES},
     class_layers=CLASS_LAYERS,

@@ -20,7 +20,11 @@ from surefoot.ops import resize_bilinear
 
 
 class UPerNet(Segmenter):
-    """Logits at 1/4, and auxiliary logits at 1/16. `channels` is the decoder's width."""
+    """Logits at 1/4, and auxiliary logits at 1/16.
+
+    Args:
+        channels: The decoder's width.
+    """
 
     usual_length = 60, 8000  # Epochs, and the fewest samples.
 
@@ -117,6 +121,7 @@ register_model(
     "upernet",
     UPerNet,
     task="segmentation",
+    description="A large decoder on any timm backbone, for scenes with many classes.",
     recipe={"pretrained": "resnet50.a1_in1k", "lr": 1e-3, "model.auxiliary": True},
     paper_recipes=ON_RESNET50,
     class_layers=CLASS_LAYERS,

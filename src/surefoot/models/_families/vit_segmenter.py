@@ -126,6 +126,7 @@ register_model(
     "vit_segmenter",
     ViTSegmenter,
     task="segmentation",
+    description="The most accurate segmenter, above all with few labels. Downloads DINOv2.",
     recipe={
         "pretrained": "hf-hub:facebook/dinov2-small",
         "batch_size": 8,
