@@ -108,8 +108,7 @@ def test_columns_name_what_a_file_does_not(tmp_path, name):
 
 def test_unnamed_colours_and_normals_are_suggested(tmp_path):
     table = np.column_stack([POINTS[:, :3], np.tile([200, 30, 10, 0, 0.6, -0.8], (len(POINTS), 1))])
-    hint = read_columns(write(tmp_path / "a.npy", npy(table))).hint
-    assert 'columns=["x", "y", "z", "red", "green", "blue", "nx", "ny", "nz"]' in hint
+    assert "columns=x,y,z,red,green,blue,nx,ny,nz" in read_columns(write(tmp_path / "a.npy", npy(table))).hint
 
 
 PAIRS = np.column_stack([POINTS[:, :3] / 10, POINTS[:, :3] + [0, 0, 50]]).astype("f4")
