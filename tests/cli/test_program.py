@@ -58,8 +58,8 @@ def test_the_report_stands_alone_and_names_stay_text(streets, tmp_path):
     page = (run / "report.html").read_text()
     assert f"{read_json(run / 'scores.json')['val']['miou']:.2f}" in page
     assert "&lt;b&gt;[red]sky" in page
-    assert page.count("data:image/jpeg") == 3
-    assert "data:image/svg" in page
+    assert page.count('alt="Errors"') == 3
+    assert "<svg" not in page  # Each curve has one point.
     assert not re.search(r"""(src|href)=["'](?!data:|#)|<script""", page)
 
 

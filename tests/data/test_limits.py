@@ -118,7 +118,9 @@ def test_a_segmenter_decodes_huge_images_once_and_reports_their_middle(tmp_path,
     monkeypatch.setattr(segmentation, "_SIDE_SHOWN", 64)
     monkeypatch.setenv("SUREFOOT_CACHE", str(tmp_path / "cache"))
     shown = []
-    monkeypatch.setattr(segmentation, "comparison", lambda image, *_: shown.append(image) or image)
+    monkeypatch.setattr(
+        segmentation.MaskPainter, "panels", lambda _, image, *__: (shown.append(image) or {"": image}, ())
+    )
     generate_streets(tmp_path / "data", train=1, val=1)
     train(tmp_path / "data", tmp_path / "run", steps=1).succeeded()
     assert [path.stat().st_size // (128 * 192) for path in tmp_path.glob("cache/decoded/*/*[!k]")] == [4]

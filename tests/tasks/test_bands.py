@@ -227,7 +227,7 @@ def test_a_detector_takes_any_bands(tmp_path, monkeypatch):
     scored = Dataset({"val": [samples[0].replace(image=file)]}, ["lake"])
     scored.task = "rotated"
     loaded = model._task.preprocess(model._task.samples(checked(scored), "val")[0])
-    assert loaded.resized is None and model._task.draw(loaded)[1].dtype == np.uint8
+    assert loaded.resized is None and model._task.draw(loaded).panels["Errors"].dtype == np.uint8
     assert torch.allclose(model._task.predict(loaded).boxes, model.predict(samples[0]).boxes, atol=1e-3)
 
 

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from surefoot import InputError
-from surefoot._tasks.drawing import comparison, overlay, write_mask, write_picture
+from surefoot._tasks.drawing import WRONG, MaskPainter, overlay, write_mask, write_picture
 
 PALETTE = [(200, 0, 0), (0, 200, 0), (0, 0, 200)]
 LABELS = np.array([[0, 1, 2], [2, 2, 0]], dtype=np.uint8)
@@ -30,12 +30,20 @@ def test_overlay_refuses_labels_of_another_size():
         overlay(GREY, LABELS.T, PALETTE)
 
 
-def test_comparison_is_image_then_truth_then_prediction():
-    picture = comparison(GREY, LABELS, 2 - LABELS, PALETTE)
-    middle = (picture.shape[1] - 3) // 2
-    np.testing.assert_array_equal(picture[:, :3], GREY)
-    np.testing.assert_array_equal(picture[:, middle : middle + 3], overlay(GREY, LABELS, PALETTE))
-    np.testing.assert_array_equal(picture[:, -3:], overlay(GREY, 2 - LABELS, PALETTE))
+def test_panels_leave_the_background_untinted_and_mark_what_is_wrong():
+    truth = np.array([[0, 1, 2], [255, 1, 0]], np.uint8)
+    panels, legend = MaskPainter(["background", "a", "b"], PALETTE).panels(GREY, truth, LABELS)
+    assert list(panels) == ["Input", "Ground truth", "Prediction", "Errors"]
+    assert (panels["Prediction"] == GREY).all(2).tolist() == (LABELS == 0).tolist()
+    assert np.argwhere((panels["Errors"] == WRONG).all(2)).tolist() == [[1, 1]]
+    assert legend == [("a", PALETTE[1]), ("b", PALETTE[2]), ("wrong", WRONG)]
+
+
+def test_an_overlay_has_a_legend_of_its_own_classes():
+    picture = np.zeros((200, 300, 3), np.uint8)
+    MaskPainter("abc", PALETTE).with_legend(picture, np.ones((200, 300), np.uint8))
+    assert [bool((picture == colour).all(2).any()) for colour in PALETTE] == [False, True, False]
+    assert not picture[30:].any()
 
 
 @pytest.mark.parametrize(("name", "kind", "tolerance"), [("vue d'été.png", "PNG", 0), ("道.JPG", "JPEG", 3)])

@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 
 from surefoot._tasks.drawing import class_colour
-from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
+from surefoot._tasks.drawing_clouds import BirdsEye, draw_on_image
 from surefoot.data._lidar.geometry import Camera
 from surefoot.structures import Detections
 
+WHITE = (255, 255, 255)
 NO_POINTS = np.empty((0, 4), np.float32)
 FORWARD = np.array([[0.0, -1, 0, 0], [0, 0, -1, 0], [1, 0, 0, 0], [0, 0, 0, 1]])
 CAMERA = Camera(np.array([[200.0, 0, 200, 0], [0, 200, 150, 0], [0, 0, 1, 0]]), FORWARD, (300, 400))
@@ -21,12 +22,14 @@ def found(*boxes):
 def test_from_above_x_is_up_and_y_is_left_and_a_line_shows_the_heading():
     view, points = BirdsEye((0, -10, -3, 40, 10, 1), 400), np.array([[33.05, -7.05, 0, 0]])
     truth = np.array([[11.05, -2, 0, 4, 2, 1, 0]])
-    picture = view.draw(points, found((27.05, 3, 0, 6, 2, 1, np.pi / 2)), ["a"], truth)
+    picture = view.with_boxes(
+        view.draw(points, found((27.05, 3, 0, 6, 2, 1, np.pi / 2)), ["a"]), truth, [WHITE]
+    )
     empty = view.draw(NO_POINTS, found(), ["a"])
     assert picture.shape == (400, 200, 3)
     assert picture[129, 55].tolist() == pytest.approx(class_colour(0), abs=30)
     assert (picture[129, 85] == empty[129, 85]).all()
-    assert picture[309, 120].tolist() == pytest.approx(LABEL_COLOUR, abs=30)
+    assert picture[309, 120].tolist() == pytest.approx(WHITE, abs=30)
     assert (picture[69, 170] > empty[69, 170]).all()
 
 

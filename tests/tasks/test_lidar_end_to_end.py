@@ -48,7 +48,7 @@ def boxes_in(path):
 
 def test_a_short_demo_learns_and_shows_it(demo):
     assert scores(evaluate(demo, "metric=iou"))["map_bev"] > LEARNT
-    assert (demo / "run/report.html").read_text().count("data:image/jpeg") == 4
+    assert (demo / "run/report.html").read_text().count('alt="Errors"') == 4
     for pattern in ("*.txt", "detections/*.json", "birds_eye/*.png", "camera/*.jpg"):
         assert len(list(demo.glob(f"predictions/{pattern}"))) == 14
 

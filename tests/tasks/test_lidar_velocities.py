@@ -107,9 +107,9 @@ def test_velocities_reach_scores_arrays_and_files(cars, tmp_path):
 
 
 def test_an_arrow_shows_where_an_object_will_be():
-    nothing = Detections(torch.empty(0, 9), torch.empty(0), torch.empty(0, dtype=torch.int64))
+    view = BirdsEye(RANGE, 600)
     still, unknown, moving = (
-        BirdsEye(RANGE, 600).draw(np.empty((0, 3)), nothing, [], car(0, 0, math.pi / 2, speed).boxes)
+        view.with_boxes(view.backdrop(np.empty((0, 3))), car(0, 0, math.pi / 2, speed).boxes, [(255, 0, 0)])
         for speed in (0, math.nan, 8)
     )
     assert np.array_equal(still, unknown)

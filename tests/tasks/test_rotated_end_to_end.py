@@ -35,7 +35,7 @@ def photo(demo):
 
 def test_a_short_demo_learns_and_shows_it(demo):
     assert read_json(demo / "run/scores.json")["val"]["map"] > LEARNT
-    assert (demo / "run/report.html").read_text().count("data:image/jpeg") == 6
+    assert (demo / "run/report.html").read_text().count('alt="Errors"') == 6
     assert len(list(demo.glob("predictions/overlays/*.jpg"))) == len(list(demo.glob("data/val/images/*")))
 
 

@@ -8,6 +8,7 @@ import typer
 from surefoot._cli import score
 from surefoot._cli.cache import cache
 from surefoot._cli.check import check
+from surefoot._cli.compare import compare
 from surefoot._cli.demo import demo
 from surefoot._cli.deploy import export, predict
 from surefoot._cli.doctor import doctor
@@ -29,6 +30,7 @@ app.command(cls=CheckCommand)(with_user_paths(check))
 app.command()(models)
 app.command(cls=TrainCommand, epilog=TRAIN_EPILOG)(with_user_paths(train))
 app.command("eval", cls=SettingsCommand, epilog=RUN_EPILOG)(with_user_paths(evaluate))
+app.command()(with_user_paths(compare))
 app.command(cls=SettingsCommand, epilog=RUN_EPILOG)(with_user_paths(predict))
 app.command()(with_user_paths(merge))
 app.command(cls=SettingsCommand, epilog=RUN_EPILOG)(with_user_paths(export))

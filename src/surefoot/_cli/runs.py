@@ -77,6 +77,7 @@ def evaluate(
     data: Data = None,
     split: Annotated[str, Option(help="train, val or test.")] = "val",
     json: Annotated[bool, Option("--json", help="Print the scores as one JSON object.")] = False,
+    report: Annotated[Path | None, Option(help="Also write a report to this HTML file.")] = None,
     device: Device = None,
     format: Format = None,
 ) -> None:
@@ -85,7 +86,7 @@ def evaluate(
     from surefoot._tasks import jobs
 
     with jobs.opened(run, overrides, device) as task:
-        scores = jobs.evaluate(task, data, format, split)
+        scores = jobs.evaluate(task, data, format, split, report)
     print_scores(scores, json=json)
 
 

@@ -1,16 +1,17 @@
-"""Running a model on many samples, for any task: to score a split, to give results or to draw a gallery."""
+"""Running a model on many samples, for any task: to score a split, or to give results."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial, reduce
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from surefoot._engine.findings import Analysis, Findings
 from surefoot._engine.retry import retrying
-from surefoot._engine.task import Legend, Task
+from surefoot._engine.task import Task
 from surefoot._engine.transfers import loaders_at_work
 from surefoot.data._check import Progress
 from surefoot.errors import InputError
@@ -74,7 +75,14 @@ def _loaded(task: Task, samples: Sequence[Any], indices: Iterable[int]) -> Itera
 
 
 class Evaluation:
-    """One split, ready to be scored as often as the weights change. All ranks use it together."""
+    """One split, ready to be scored as often as the weights change. All ranks use it together.
+
+    Attributes:
+        analyses: Whether `scores` is also to gather `findings`, for a report.
+    """
+
+    analyses = False
+    findings: Findings | None = None
 
     def __init__(self, task: Task, dataset: Any, split: str) -> None:
         dataset.split(split)
@@ -86,20 +94,26 @@ class Evaluation:
 
     def scores(self, progress: Progress | None = None) -> Scores:
         """Each sample is run once, by one of the ranks."""
-        world = self._task.world
-        world.together(lambda: self._score(world.share(range(len(self.samples))), progress))
-        return reduce(lambda joined, other: joined.merge(other), world.gather(self._metric)).compute()
+        world, analysis = self._task.world, self._task.analysis() if self.analyses else None
+        world.together(lambda: self._score(world.share(range(len(self.samples))), analysis, progress))
+        scores = _merged(world.gather(self._metric)).compute()
+        self.findings = _merged(world.gather(analysis)).findings() if analysis else None
+        return scores
 
-    def _score(self, own: Sequence[int], progress: Progress | None) -> None:
+    def _score(self, own: Sequence[int], analysis: Analysis | None, progress: Progress | None) -> None:
         task, done = self._task, 0
         self._metric.reset()
         with task.network.renewed():
             for batch in task.batches(_loaded(task, self.samples, own)):
-                task.score(self._metric, batch)
+                task.score(self._metric, batch, analysis)
                 done += len(batch)
                 del batch  # A huge image goes before the next is decoded.
                 if progress:
                     progress(done, len(own))
+
+
+def _merged(parts: Sequence[Any]) -> Any:
+    return reduce(lambda joined, other: joined.merge(other), parts)
 
 
 def overlapped(
@@ -139,24 +153,3 @@ def predict_arrays(
         for batch, finish in overlapped(task, loaded, probabilities)
         for one, prediction in zip(batch, finish(), strict=True)
     ]
-
-
-class Gallery(NamedTuple):
-    """Captioned RGB pictures of predictions, and the colour of each class in them."""
-
-    pictures: Sequence[tuple[str, np.ndarray]]
-    note: str
-    legend: Legend
-
-
-def make_gallery(task: Task, samples: Sequence[Any], split: str) -> Gallery:
-    everything = range(len(samples))
-    worthy = [index for index in everything if task.is_worth_drawing(samples, index)] or everything
-    places = np.unique(np.linspace(0, len(worthy) - 1, task.gallery_size).round().astype(int))
-
-    def draw(index: int) -> tuple[str, np.ndarray]:
-        return task.draw(task.preprocess(samples[index]))
-
-    with task.network.renewed():
-        pictures = [retrying(draw, worthy[place]) for place in places]
-    return Gallery(pictures, *task.gallery_key(split))

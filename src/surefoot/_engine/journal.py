@@ -72,8 +72,8 @@ class Journal:
             self._terminal.say(f"step {done}/{self._total}: {self._note}")
             self._line_printed = now
 
-    def add_scores(self, done: int, scores: Scores) -> None:
-        self._log(done, "val", scores.summary)
+    def add_scores(self, done: int, scores: Scores, loss: float | None) -> None:
+        self._log(done, "val", scores.summary | ({} if loss is None else {"loss": loss}))
         name, value = scores.headline
         self._terminal.say(f"step {done}/{self._total}: val {metric_title(name)} {format_score(value)}")
 

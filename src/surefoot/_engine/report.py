@@ -1,35 +1,34 @@
-"""A run's report: one HTML file that needs neither a network nor scripts."""
+"""A run's report: one HTML file that needs neither a network nor scripts, and a CSV of its samples."""
 
 import base64
+import csv
+import heapq
 import io
-import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from functools import cache
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import numpy as np
 from PIL import Image
 
+from surefoot._engine.charts import History, confusion_table, history_charts, operating_charts
+from surefoot._engine.findings import Findings, Picture, SampleFacts
+from surefoot._engine.loader import TrainingData
+from surefoot._engine.retry import retrying
+from surefoot._engine.run_folder import samples_file
 from surefoot._engine.scores import class_metrics, format_score, metric_title, summary_shown
+from surefoot._engine.settings import OPTION
+from surefoot._engine.task import PANEL_SIDE, Task
 from surefoot._files import atomic_path
 from surefoot.metrics import Scores
 
-_MAX_CURVE_POINTS = 400
-_MAX_MARKED_POINTS = 25
-_MAX_PICTURE_SIZE = (1600, 1600)
-_TRAINING_COLOUR = "#2f6690"
-_VALIDATION_COLOUR = "#1c7c62"
-
-
-@dataclass(frozen=True)
-class _Curve:
-    group: str
-    title: str
-    latest: str
-    uri: str
+# With at most 42 panels, these keep a page under 10 MB.
+_MOST_PANEL_BYTES = 130_000
+MOST_CLASS_ROWS, _MOST_LEGEND_ENTRIES, _LONGEST_SETTING = 500, 30, 300
+_SUSPECTS_LISTED, _SUSPECTS_DRAWN = 12, 3
 
 
 def write_report(
@@ -38,120 +37,177 @@ def write_report(
     title: str,
     facts: Mapping[str, str],
     settings: Mapping[str, object],
-    history: Sequence[Mapping[str, float]],
+    history: History,
     scores: Scores | None,
-    scores_title: str,
-    pictures: Sequence[tuple[str, np.ndarray]],
-    picture_note: str = "",
-    legend: Sequence[tuple[str, tuple[int, int, int]]] = (),
+    split: str,
+    task: Task | None = None,
+    samples: Sequence[Any] = (),
+    findings: Findings | None = None,
+    training_data: TrainingData | None = None,
 ) -> None:
     """Write the report atomically, leaving out the sections that have nothing to show.
 
-    Each row of `history` holds "step" and any of the curves' keys, such as "train/loss". `pictures` pairs
-    captions with RGB uint8 arrays, and `legend` names their colours.
+    Each row of `history` holds "step" and any of the curves' keys, such as "train/loss". `task` draws some
+    of `samples`, which are those of `split`: the worst by `findings`, or else evenly spaced ones.
     """
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters.update(
-        metric_title=metric_title,
-        score=format_score,
-        bar_length=_bar_length,
-        class_metrics=class_metrics,
-        summary_shown=summary_shown,
-    )
-    template = resources.files("surefoot._engine").joinpath("report.html.jinja").read_text(encoding="utf-8")
-    page = environment.from_string(template).render(
+    gallery = _gallery(task, samples, findings) if task else {}
+    best = findings and findings.operating
+    write_page(
+        path,
+        "report",
         title=title,
         facts=facts,
-        settings={name: _format_setting(value) for name, value in settings.items()},
-        curves=_curves(history, [f"val/{metric}" for metric in (scores._aliases if scores else ())]),
+        settings=settings,
+        split=split,
         scores=scores,
-        scores_title=scores_title,
-        degrees=scores._degrees if scores else (),
-        pictures=[(caption, _jpeg_uri(rgb)) for caption, rgb in pictures],
-        picture_note=picture_note,
-        legend=[(name, "#{:02x}{:02x}{:02x}".format(*colour)) for name, colour in legend],
+        class_rows=_class_rows(scores) if scores else [],
+        curves=history_charts(
+            {title: history}, [f"val/{key}" for key in (scores._aliases if scores else ())]
+        ),
+        findings=findings,
+        confusion=findings and confusion_table(findings),
+        best=best,
+        best_charts=best and operating_charts(best),
+        gallery=gallery,
+        augmented=_augmented(task, training_data) if task and training_data else None,
+        table=samples_file(path).name,
     )
+    if findings:
+        _write_samples(samples_file(path), findings.samples)
+
+
+def write_page(path: Path, template: str, **content: Any) -> None:
+    page = _templates().get_template(f"{template}.html.jinja").render(content)
     with atomic_path(path) as scratch:
         # A file name that is not valid Unicode should not cost the whole report.
         scratch.write_text(page, encoding="utf-8", errors="replace")
 
 
-def _curves(history: Sequence[Mapping[str, float]], left_out: Sequence[str]) -> list[_Curve]:
-    # Keyed by step, so that steps logged again after a resume replace the earlier ones.
-    series: dict[str, dict[float, float]] = defaultdict(dict)
-    for row in history:
-        step = row["step"]
-        for key, value in row.items():
-            if key not in ("step", *left_out) and math.isfinite(value):
-                series[key][step] = value
-    last_step = max((max(points) for points in series.values()), default=0)
-    curves = []
-    for key, points in series.items():
-        group, _, metric = key.rpartition("/")
-        steps = sorted(points)
-        values = np.array([points[step] for step in steps], dtype=np.float64)
-        colour = _TRAINING_COLOUR if group == "train" else _VALIDATION_COLOUR
-        svg = _plot(np.array(steps), values, last_step, colour)
-        curves.append(_Curve(group, metric_title(metric), _format_number(values[-1]), _uri("svg+xml", svg)))
-    return curves
+def settings_used(description: Mapping[str, Any], steps: int | None, samples: int | None) -> dict[str, Any]:
+    """A run's "settings", with the length that it had and the options that its model was built with."""
+    used = {**description["settings"], **{OPTION + key: one for key, one in description["options"].items()}}
+    if not steps:
+        return used
+    used["steps"] = steps
+    if samples:
+        used["epochs"] = float(f"{steps * used['batch_size'] * used.get('accumulate', 1) / samples:.4g}")
+    else:
+        used.pop("epochs", None)
+    return used
 
 
-def _plot(steps: np.ndarray, values: np.ndarray, last_step: float, colour: str) -> bytes:
-    from matplotlib import rc_context, style
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter, MaxNLocator
-
-    # The user's matplotlibrc is set aside: it may ask for LaTeX, or for white text.
-    with style.context("default"), rc_context({"svg.fonttype": "none", "svg.hashsalt": "surefoot"}):
-        figure = Figure(figsize=(3.4, 1.9))
-        axes = figure.add_axes((0.15, 0.13, 0.79, 0.82))
-        if len(steps) > _MAX_CURVE_POINTS:
-            # A line of means, in a band from lowest to highest so that no spike is hidden.
-            starts = np.linspace(0, len(steps), _MAX_CURVE_POINTS, endpoint=False, dtype=int)
-            counts = np.diff(starts, append=len(steps))
-            lowest, highest = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-            steps, values = np.add.reduceat(steps, starts) / counts, np.add.reduceat(values, starts) / counts
-            axes.fill_between(steps, lowest, highest, color=colour, alpha=0.2, linewidth=0)
-        marker = "o" if len(steps) <= _MAX_MARKED_POINTS else ""
-        axes.plot(steps, values, color=colour, linewidth=1.3, marker=marker, markersize=3, clip_on=False)
-        axes.set_xlim(0, max(last_step, 1))
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
-        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.yaxis.set_major_formatter(lambda value, _: _format_number(value))
-        axes.tick_params(length=0, labelsize=8, labelcolor="#66707a")
-        axes.grid(axis="y", color="#e6e9ec", linewidth=0.7)
-        axes.spines[["top", "right", "left"]].set_visible(False)
-        axes.spines["bottom"].set_color("#c3c9cf")
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", transparent=True, metadata={"Date": None})
-    return svg.getvalue()
-
-
-def _jpeg_uri(rgb: np.ndarray) -> str:
-    picture = Image.fromarray(rgb)
-    picture.thumbnail(_MAX_PICTURE_SIZE)
-    jpeg = io.BytesIO()
-    picture.save(jpeg, format="JPEG", quality=85)
-    return _uri("jpeg", jpeg.getvalue())
-
-
-def _uri(image_type: str, data: bytes) -> str:
-    return f"data:image/{image_type};base64,{base64.b64encode(data).decode('ascii')}"
-
-
-def _bar_length(score: float | None) -> str:
-    return f"{min(score, 100):.1f}%" if score is not None and score > 0 else "0"
-
-
-def _format_number(value: float) -> str:
-    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e7 else f"{value:.4g}"
-
-
-def _format_setting(value: object) -> str:
+def format_setting(value: object) -> str:
     """Spelt as in a settings file."""
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(_format_setting, value))}]"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+        text = f"[{', '.join(map(format_setting, value))}]"
+    elif isinstance(value, float):
+        text = f"{value:.10g}"
+    else:
+        text = str(value).lower() if value is None or isinstance(value, bool) else str(value)
+    return text if len(text) <= _LONGEST_SETTING else f"{text[:_LONGEST_SETTING]}..."
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    folder = resources.files("surefoot._engine")
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: folder.joinpath(name).read_text(encoding="utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        metric_title=metric_title,
+        score=format_score,
+        setting=format_setting,
+        bar_length=lambda score: f"{min(score, 100):.1f}%" if score is not None and score > 0 else "0",
+        class_metrics=class_metrics,
+        summary_shown=summary_shown,
+        colour=lambda rgb: "#{:02x}{:02x}{:02x}".format(*rgb),
+    )
+    return environment
+
+
+def _class_rows(scores: Scores) -> list[tuple[str, Mapping[str, float | None]]]:
+    """Of too many, the lowest scoring."""
+    rows: list[Any] = list(scores.per_class.items())
+    if len(rows) > MOST_CLASS_ROWS:
+        rows.sort(key=lambda row: np.inf if (first := next(iter(row[1].values()))) is None else first)
+    return rows[:MOST_CLASS_ROWS]
+
+
+def _gallery(task: Task, samples: Sequence[Any], findings: Findings | None) -> dict[str, Any]:
+    facts, everything = findings.samples if findings else (), range(len(samples))
+    threshold = findings.operating.threshold if findings and findings.operating else None
+    if facts:
+        worst = heapq.nlargest(task.gallery_size, everything, key=lambda index: facts[index].badness)
+    else:
+        worthy = [index for index in everything if task.is_worth_drawing(samples, index)] or everything
+        places = np.unique(np.linspace(0, len(worthy) - 1, task.gallery_size).round().astype(int))
+        worst = [worthy[place] for place in places]
+    doubted = [index for index, one in enumerate(facts) if one.suspicion]
+    suspects = heapq.nlargest(_SUSPECTS_LISTED, doubted, key=lambda index: facts[index].suspicion)
+
+    def draw(index: int) -> dict[str, Any]:
+        picture = task.draw(task.preprocess(samples[index]), threshold)
+        return _encoded(picture) | {"index": index, "facts": facts[index] if facts else None}
+
+    with task.network.renewed():
+        drawn = {index: retrying(draw, index) for index in dict.fromkeys(worst + suspects[:_SUSPECTS_DRAWN])}
+    return {
+        "worst": [drawn[index] for index in worst],
+        "suspects": [(index, facts[index], index in drawn) for index in suspects],
+        "suspect_pictures": [picture for index, picture in drawn.items() if index not in worst],
+        "suspect_count": len(doubted),
+    }
+
+
+def _augmented(task: Task, data: TrainingData) -> dict[str, Any]:
+    indices = np.unique(np.linspace(0, len(data) - 1, task.gallery_size).astype(int)).tolist()
+    data = data.at_step(0, task.settings).among(indices)
+
+    def draw() -> tuple[list[np.ndarray], Any]:
+        seed = task.settings.seed
+        return task.draw_batch(
+            data.batch([(one, np.random.default_rng([seed, 1, 0, one])) for one in indices])
+        )
+
+    pictures, legend = retrying(draw)
+    panels = [(data.name(index), _jpeg(rgb)) for index, rgb in zip(indices, pictures, strict=False)]
+    return {"panels": panels, "legend": legend[:_MOST_LEGEND_ENTRIES]}
+
+
+def _encoded(picture: Picture) -> dict[str, Any]:
+    height, width = next(iter(picture.panels.values())).shape[:2]
+    panels = [(title, _jpeg(rgb)) for title, rgb in picture.panels.items()]
+    legend = picture.legend[-_MOST_LEGEND_ENTRIES:]
+    return {"name": picture.name, "panels": panels, "legend": legend, "is_wide": width > 1.6 * height}
+
+
+def _jpeg(rgb: np.ndarray) -> str:
+    picture, side = Image.fromarray(rgb), PANEL_SIDE
+    while True:
+        picture.thumbnail((side, side))
+        jpeg, side = io.BytesIO(), side * 3 // 4
+        picture.save(jpeg, format="JPEG", quality=80, subsampling=0)  # Thin lines keep their colours.
+        if jpeg.tell() <= _MOST_PANEL_BYTES:
+            return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode('ascii')}"
+
+
+def _write_samples(path: Path, samples: Sequence[SampleFacts]) -> None:
+    """Worst first. The mark at its start tells Excel that it is UTF-8."""
+    with (
+        atomic_path(path) as scratch,
+        scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file,
+    ):
+        table = csv.writer(file)
+        table.writerow(["index", "name", *samples[0].values, "likely_labelling_mistake"])
+        for index, one in sorted(enumerate(samples), key=lambda pair: -pair[1].badness):
+            values = (value and round(value, 2) for value in one.values.values())
+            table.writerow([index, _as_text(one.name), *values, _as_text(one.doubt)])
+
+
+def _as_text(text: str) -> str:
+    """After an apostrophe, a spreadsheet runs no formula, and makes no number or date of 0001 or MAR1."""
+    return text and f"'{text}"

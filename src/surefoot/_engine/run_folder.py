@@ -211,7 +211,8 @@ class RunFolder:
 
     def _extras(self) -> list[Path]:
         events = self.tensorboard.glob("events.out.tfevents.*.surefoot")
-        return [*events, *filter(os.path.exists, (self.scores, self.report, self.data, self.record))]
+        files = self.scores, self.report, samples_file(self.report), self.data, self.record
+        return [*events, *filter(os.path.exists, files)]
 
     def _files(self) -> list[Path]:
         return [*self._results(), *self._extras()]
@@ -266,9 +267,15 @@ class RunFolder:
         self._remove_leftovers()
 
     def _remove_leftovers(self) -> None:
-        for name in ("*.safetensors", self.record.name, self.data.name, self.scores.name, self.report.name):
+        files = self.record, self.data, self.scores, self.report, samples_file(self.report)
+        for name in ("*.safetensors", *(path.name for path in files)):
             for leftover in self.path.glob(f".{name}.[0-9]*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
+
+
+def samples_file(report: Path) -> Path:
+    """Each sample's scores, beside a report."""
+    return report.with_name(f"{report.stem}-samples.csv")
 
 
 def load_weights(run: Path, warn: Callable[[str], None]) -> Stored:

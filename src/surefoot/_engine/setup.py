@@ -23,7 +23,7 @@ from surefoot._engine.building import (
     stored_model,
 )
 from surefoot._engine.caveats import Caveats, caveats_of
-from surefoot._engine.inference import Evaluation, Gallery, make_gallery
+from surefoot._engine.inference import Evaluation
 from surefoot._engine.loader import Batches, TrainingData
 from surefoot._engine.optimizer import layer_depths
 from surefoot._engine.run_data import RunData, labelled, require_same_on_ranks
@@ -73,7 +73,8 @@ class Training:
     task: Task
     data: TrainingData
     validation: Evaluation | None
-    gallery: Callable[[], Gallery]
+    validation_data: Callable[[], TrainingData]
+    shown: Sequence[Any]  # What the report draws from: val, or else train.
     description: Mapping[str, Any]
     facts: Mapping[str, str]
     caveats: Caveats
@@ -142,11 +143,11 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
         terminal.warn(
             f"there are no val {task.targets} to score: use `surefoot eval --split train` afterwards"
         )
-    shown = (validation.samples, "val") if validation else (task.samples(dataset, "train"), "train")
+    shown = validation.samples if validation else task.samples(dataset, "train")
     if request.loss is not None:
         task.use_loss(_placed_loss(request.loss, world))
     if request.loss is not None or request.transform is not None or not is_built_in(model):
-        _try_out(task, data, shown[0])
+        _try_out(task, data, shown)
     facts = {
         "Model": model_fact(spec.name, model, task.settings.pretrained),
         "Data": _data_fact(dataset) + "; val is trained on too" * (settings.train_split == "trainval"),
@@ -155,8 +156,11 @@ def set_up(request: Request, resumed: Stored | None, world: World, terminal: Ter
     caveats = caveats_of(dataset, "val", settings.train_split) if validation else Caveats()
     if sentences := [*caveats.rules, *caveats.warnings]:
         facts["Scores"] = " ".join(sentences)
-    gallery = partial(make_gallery, task, *shown)
-    return Training(task, data, validation, gallery, description, facts, caveats, known)
+
+    def validation_data() -> TrainingData:
+        return task.validation_data(Source(source.dataset, "val"))
+
+    return Training(task, data, validation, validation_data, shown, description, facts, caveats, known)
 
 
 def _open_for_training(

@@ -132,6 +132,10 @@ class Stepper:
         captured.graph.replay()
         return captured.values
 
+    @property
+    def pads(self) -> bool:
+        return self._padding is not None
+
     def end_step(self) -> None:
         """Call it once the update, and whatever goes with it, is queued."""
         self._is_between_steps = True

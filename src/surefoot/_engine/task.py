@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
+from surefoot._engine.findings import Analysis, Legend, Picture
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.network import Network
 from surefoot._engine.settings import Settings
@@ -19,7 +20,8 @@ from surefoot.metrics import Metric
 from surefoot.models._spec import ModelSpec
 
 Item = TypeVar("Item")
-Legend = Sequence[tuple[str, tuple[int, int, int]]]
+
+PANEL_SIDE = 640  # The longest in a report.
 
 
 class Fit(NamedTuple):
@@ -123,6 +125,10 @@ class Task(ABC):
     @abstractmethod
     def training_data(self, source: Source) -> TrainingData:
         """All ranks call this together."""
+
+    @abstractmethod
+    def validation_data(self, source: Source) -> TrainingData:
+        """As `training_data`, without augmentation, for the validation loss."""
 
     @abstractmethod
     def usual_length(self) -> tuple[int, int]:
@@ -234,19 +240,22 @@ class Task(ABC):
     def metric(self, dataset: Any, split: str) -> Metric: ...
 
     @abstractmethod
-    def score(self, metric: Metric, batch: Sequence[Any]) -> None:
-        """Add one of `batches` to `metric`."""
+    def analysis(self) -> Analysis: ...
+
+    @abstractmethod
+    def score(self, metric: Metric, batch: Sequence[Any], analysis: Any = None) -> None:
+        """Add one of `batches` to `metric`, and to the `analysis` if there is one."""
 
     def is_worth_drawing(self, samples: Sequence[Any], index: int) -> bool:
         return True
 
     @abstractmethod
-    def draw(self, loaded: Any) -> tuple[str, np.ndarray]:
-        """A caption, and the ground truth with the prediction as an RGB picture."""
+    def draw(self, loaded: Any, threshold: float | None = None) -> Picture:
+        """The input, the ground truth, the prediction and its errors. A detector's pass `threshold`."""
 
     @abstractmethod
-    def gallery_key(self, split: str) -> tuple[str, Legend]:
-        """A note on what `draw` shows, and the names of its colours."""
+    def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
+        """Each sample of a training batch on the CPU, with its labels."""
 
     # Files.
 

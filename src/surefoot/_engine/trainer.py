@@ -17,7 +17,7 @@ from surefoot._engine.journal import Journal, Row
 from surefoot._engine.loader import Batch, Batches, Loader
 from surefoot._engine.memory import advising
 from surefoot._engine.optimizer import MovingAverage, Optimizer, learning_rate
-from surefoot._engine.report import write_report
+from surefoot._engine.report import settings_used, write_report
 from surefoot._engine.run_folder import (
     AVERAGE_PREFIX,
     MODEL_PREFIX,
@@ -31,6 +31,7 @@ from surefoot._engine.scores import format_score, metric_title
 from surefoot._engine.setup import Training
 from surefoot._engine.signals import Interrupted, noting_stop_signals, stopped_by, stopping_at_once
 from surefoot._engine.stepper import Inspector, Stepper, sample_at_fault, seed_batch
+from surefoot._engine.validation_loss import LEAST_STEPS, ValidationLoss
 from surefoot._runtime.checks import deferred_checks
 from surefoot._stored import Stored, save_json, save_tensors, writing
 from surefoot._version import __version__
@@ -75,6 +76,9 @@ class Trainer:
         self._best: Best | None = None
         self._first_val_row = 0  # Earlier scores in the history are of another val.
         self._failure: Exception | None = None  # One that can wait until the ranks next agree.
+        self._validation_loss = ValidationLoss(self._task, training.validation_data)
+        self._val_loss: float | None = None
+        self._has_ended = False
         self._started = self._reported = time.perf_counter()
         if checkpoint:
             self._restore(checkpoint)
@@ -95,6 +99,7 @@ class Trainer:
             self._task.in_training_mode().zero_grad()
             stepper = Stepper(self._task, self._optimizer, may_have_unused=not is_built_in(self._model))
             stack.callback(stepper.close)
+            self._validation_loss.is_padded = stepper.pads
             world.from_main(begin)
             val = val_digest(self._training.description)
             self._best = world.from_main(lambda: self._folder.best_score(val, self._terminal.warn))
@@ -344,6 +349,7 @@ class Trainer:
 
     def _finish(self, scores: Scores | None) -> Scores | None:
         """The model is left with the weights that were saved, in evaluation mode."""
+        self._has_ended = True
         if self._average:
             self._average.apply()
         self._world.from_main(lambda: self._folder.save_model(self._header(), self._model.state_dict()))
@@ -371,8 +377,11 @@ class Trainer:
             torch.backends.cudnn.benchmark = (
                 False  # Whole images come in many sizes, and each would be tuned.
             )
+            if validation:  # With patience or callbacks, any validation may turn out to be the last.
+                validation.analyses = report or bool(self._settings.patience or self._callbacks)
             if scores := validation.scores() if validation else None:
-                self._journal.add_scores(self._done, scores)
+                self._val_loss = self._validation_loss() if self._total >= LEAST_STEPS else None
+                self._journal.add_scores(self._done, scores, self._val_loss)
                 self._keep_if_best(scores)
                 self._state.scores = scores
                 self._notify("on_validation")
@@ -393,9 +402,14 @@ class Trainer:
             self._best = Best(score, self._done, metric)
 
     def _write_results(self, scores: Scores | None) -> None:
+        training, settings, loss = self._training, self._settings, self._val_loss
         if scores:
-            save_json(self._folder.scores, "scores", {"step": self._done, "val": scores.to_json()})
-        gallery = self._training.gallery()
+            extra = {"val_loss": loss} if loss is not None and math.isfinite(loss) else {}
+            save_json(self._folder.scores, "scores", {"step": self._done, "val": scores.to_json(), **extra})
+        used = settings_used(
+            self._header(), self._done if self._has_ended else self._total, len(training.data)
+        )
+        used["precision"] = settings.arithmetic(self._world.device, training=True)
         minutes, seconds = divmod(round(self._seconds()), 60)
         progress = {"Trained": f"{self._done:,} steps in {minutes} min {seconds} s", "Surefoot": __version__}
         with writing(self._folder.report):
@@ -403,13 +417,14 @@ class Trainer:
                 self._folder.report,
                 title=f"{self._task.spec.name}: {self._folder.path.resolve().name}",
                 facts={**self._facts(), **progress},
-                settings=self._settings.to_json(),
+                settings=used,
                 history=self._history,
                 scores=scores,
-                scores_title="Validation",
-                pictures=gallery.pictures,
-                picture_note=gallery.note,
-                legend=gallery.legend,
+                split="val" if training.validation else "train",
+                task=self._task,
+                samples=training.shown,
+                findings=training.validation.findings if training.validation else None,
+                training_data=training.data,
             )
         self._reported = time.perf_counter()
 

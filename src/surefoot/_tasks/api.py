@@ -108,14 +108,20 @@ class TrainedModel:
         return outcome.samples
 
     def evaluate(
-        self, data: Data | None = None, split: str = "val", *, format: str | None = None
+        self,
+        data: Data | None = None,
+        split: str = "val",
+        *,
+        format: str | None = None,
+        report: Location | None = None,
     ) -> dict[str, Any]:
         """What `surefoot eval --json` prints. `data` is as for `train`, and needs no `classes`.
 
-        With None, it is the folder that the run was trained on.
+        With None, it is the folder that the run was trained on. `report` is an HTML file to write.
         """
+        page = None if report is None else _path("evaluate", "report", report)
         given = _data("evaluate", data, self.classes, str(split))
-        return jobs.evaluate(self._task, given, _word(format), str(split)).to_json()
+        return jobs.evaluate(self._task, given, _word(format), str(split), page).to_json()
 
     def export(self, out: Location, *, probabilities: bool = False) -> Path:
         """What `surefoot export` does: write an ONNX file, and return its path.

@@ -1,6 +1,7 @@
 """What the tasks with boxes share: calling a detector, and checking what it returns."""
 
 import inspect
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -9,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefoot._engine.task import Legend, Task
+from surefoot._engine.findings import Analysis
+from surefoot._engine.task import Task
 from surefoot._engine.transfers import Input
 from surefoot._engine.user_code import call_loss, unexpected
 from surefoot._runtime.checks import immediate_checks
-from surefoot._tasks.drawing import class_colour
+from surefoot._tasks.box_errors import BoxAnalysis, Boxes
 from surefoot.errors import InputError
 from surefoot.metrics import Metric
 from surefoot.structures import Detections
+
+_MOST_ANALYSED = 300  # Of a sample's detections, unless it has many objects.
 
 
 class Detection(Task):
@@ -24,6 +28,7 @@ class Detection(Task):
 
     targets = "objects"
     box_width: int
+    overlap = "an IoU"  # By which a report matches boxes.
     least_side: ClassVar[float | None] = None  # Thinner rotated boxes are dropped.
 
     @property
@@ -100,16 +105,25 @@ class Detection(Task):
     def _keywords(self) -> Iterable[str]:
         return set(inspect.signature(self.model.forward).parameters)
 
-    def score(self, metric: Metric, batch: Sequence[Any]) -> None:
+    def analysis(self) -> Analysis:
+        return BoxAnalysis(self.classes, self.overlap)
+
+    @abstractmethod
+    def outlines(self, found: Detections, sample: Any) -> tuple[Boxes, Boxes]:
+        """The detections and the ground truth, as they are matched for a report."""
+
+    def score(self, metric: Metric, batch: Sequence[Any], analysis: Any = None) -> None:
         for loaded, found in zip(batch, self.predict_batch(batch), strict=True):
-            metric.update(found, loaded[0])
+            metric.update(found, sample := loaded[0])
+            if analysis:
+                best = select(found, slice(max(_MOST_ANALYSED, 3 * len(sample.labels))))
+                analysis.add(sample.name, *self.outlines(best, sample))
+
+    def shown(self, found: Detections, threshold: float | None) -> Detections:
+        return above(found, self.settings.draw_threshold if threshold is None else threshold)
 
     def is_worth_drawing(self, samples: Sequence[Any], index: int) -> bool:
         return bool((samples[index].labels >= 0).any())
-
-    @property
-    def legend(self) -> Legend:
-        return [(name, class_colour(label)) for label, name in enumerate(self.classes)]
 
     def objects(self, found: Detections, **columns: np.ndarray) -> list[dict[str, Any]]:
         """For a result file's JSON."""

@@ -4,7 +4,7 @@ import colorsys
 import io
 import zlib
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,19 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from surefoot._engine.findings import Legend
+from surefoot._engine.task import PANEL_SIDE
 from surefoot._files import atomic_path
 from surefoot.data._rotated.heading import fronts_of
+from surefoot.data._segmentation.label_map import BACKGROUND, background_index, name_key
 from surefoot.errors import InputError
 
-_GUTTER = 4
 _LONGEST_JPEG = 65_500
 _PICTURE_FORMATS: dict[str, dict[str, Any]] = {
     ".png": {"format": "PNG", "compress_level": 1},  # photographs barely shrink at the slower levels
     ".jpg": {"format": "JPEG", "quality": 92},
     ".jpeg": {"format": "JPEG", "quality": 92},
 }
-
-
-def side_by_side(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
-    """Panels of one height, with a thin white gutter between them."""
-    gutter = np.full((len(first), _GUTTER, 3), 255, dtype=np.uint8)
-    return np.concatenate([first, *(part for panel in others for part in (gutter, panel))], axis=1)
 
 
 def write_picture(path: Path, rgb: np.ndarray) -> None:
@@ -62,6 +58,8 @@ _LEAST_SIDE_FOR_TEXT = 200
 _MOST_LEGEND_ROWS = 20
 _LONGEST_NAME = 30
 _INK = (16, 18, 22)
+PANEL_TEXT = 17  # A page shows its panels at about half their size.
+WRONG: Colour = (255, 48, 48)
 
 
 def class_colour(label: int) -> Colour:
@@ -69,6 +67,13 @@ def class_colour(label: int) -> Colour:
     shade = colorsys.hsv_to_rgb((0.13 + label * _HUE_STEP) % 1, (0.85, 0.8, 0.55)[label % 3], 1)
     red, green, blue = (round(255 * channel) for channel in shade)
     return red, green, blue
+
+
+def class_legend(labels: np.ndarray, classes: Sequence[str], colours: Any = None) -> list[tuple[str, Colour]]:
+    """The commonest classes in `labels`, in their own order. By default in the colours of boxes."""
+    present, counts = np.unique(labels[(labels >= 0) & (labels < len(classes))], return_counts=True)
+    shown = np.sort(present[np.argsort(-counts, kind="stable")[:_MOST_LEGEND_ROWS]]).tolist()
+    return [(classes[one], class_colour(one) if colours is None else tuple(colours[one])) for one in shown]
 
 
 def draw_lines(
@@ -91,6 +96,7 @@ def with_tags(
     labels: np.ndarray,
     classes: Sequence[str],
     scores: np.ndarray | None,
+    least_text: int = 11,
 ) -> np.ndarray:
     """Write each class and score by its `(K, 2)` outline, or a legend where tags would hide the scene."""
     size = canvas.shape[:2]
@@ -98,7 +104,7 @@ def with_tags(
         return canvas
 
     picture = Image.fromarray(canvas)
-    pen = _Pen(picture, text_size=int(np.clip(max(size) / 130, 11, 32)), keep_clear=polygons.mean(1))
+    pen = _Pen(picture, text_size=int(np.clip(max(size) / 130, least_text, 32)), keep_clear=polygons.mean(1))
     names = [name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..." for name in classes]
     tagged = 0
     for row in range(len(labels)) if len(labels) <= _MOST_TAGS else ():
@@ -187,9 +193,77 @@ def _table(rows: np.ndarray) -> np.ndarray:
     return np.resize(rows, (256, *rows.shape[1:]))
 
 
-def comparison(image: np.ndarray, truth: np.ndarray, predicted: np.ndarray, palette: Palette) -> np.ndarray:
-    """The image, the truth and the prediction side by side."""
-    return side_by_side(image, overlay(image, truth, palette), overlay(image, predicted, palette))
+class MaskPainter:
+    """Tints images by a run's classes. The background, if there is one, stays as it is."""
+
+    def __init__(self, classes: Sequence[str], palette: Palette) -> None:
+        self._classes, self._palette, index = classes, palette, background_index(classes)
+        self._clear = index if name_key(classes[index]) in (BACKGROUND, "bg") else None
+
+    def tinted(self, image: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        picture = overlay(image, labels, self._palette)
+        if self._clear is not None:
+            cv2.copyTo(image, (labels == self._clear).view(np.uint8), picture)
+        return picture
+
+    def legend(self, *masks: np.ndarray) -> Legend:
+        some = np.concatenate(
+            [mask[:: len(mask) // 128 + 1, :: mask.shape[1] // 128 + 1].ravel() for mask in masks]
+        )
+        return class_legend(some[some != self._clear], self._classes, self._palette)
+
+    def with_legend(self, picture: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """In place, in the top left corner, unless the picture is too small for text."""
+        if min(picture.shape[:2]) < _LEAST_SIDE_FOR_TEXT:
+            return picture
+        size = int(np.clip(max(picture.shape) / 100, 10, 32))
+        if rows := tuple(self.legend(labels)):
+            key = _key(rows, size)[: len(picture), : picture.shape[1] // 2]
+            picture[: len(key), : key.shape[1]] = key
+        return picture
+
+    def panels(
+        self, image: np.ndarray, truth: np.ndarray, found: np.ndarray
+    ) -> tuple[dict[str, Any], Legend]:
+        image, truth, found = map(shrunk, (image, truth, found))
+        count = len(self._classes)
+        wrong = (truth != found) & (truth >= 0) & (truth < count) & (found < count)
+        errors = dimmed(image)
+        errors[wrong] = WRONG
+        panels = four_panels(image, self.tinted(image, truth), self.tinted(image, found), errors)
+        return panels, [*self.legend(truth, found), ("wrong", WRONG)]
+
+
+@lru_cache(maxsize=64)
+def _key(rows: tuple[tuple[str, Colour], ...], size: int) -> np.ndarray:
+    """Names beside their colours. Most pictures of a folder or a video have the same."""
+    letters, line = font(size), round(1.3 * size)
+    width = max(letters.getlength(name[:_LONGEST_NAME]) for name, _ in rows) + 1.6 * line
+    pen = ImageDraw.Draw(key := Image.new("RGB", (round(width), line * len(rows) + 4), (245, 246, 248)))
+    for row, (name, colour) in enumerate(rows):
+        top = 2 + row * line
+        pen.rectangle((line / 4, top + 2, line, top + line - 3), colour)
+        pen.text((1.3 * line, top + line / 2), name[:_LONGEST_NAME], _INK, letters, anchor="lm")
+    return np.asarray(key)
+
+
+def four_panels(*panels: np.ndarray) -> dict[str, np.ndarray]:
+    return dict(zip(("Input", "Ground truth", "Prediction", "Errors"), panels, strict=True))
+
+
+def shrunk(pixels: np.ndarray) -> np.ndarray:
+    """An image or a mask, within a report's panel."""
+    if (zoom := PANEL_SIDE / max(pixels.shape[:2])) >= 1:
+        return pixels
+    size = [max(1, round(side * zoom)) for side in pixels.shape[1::-1]]
+    return cv2.resize(
+        pixels, size, interpolation=cv2.INTER_AREA if pixels.ndim == 3 else cv2.INTER_NEAREST_EXACT
+    )
+
+
+def dimmed(image: np.ndarray) -> np.ndarray:
+    """Grey and dark, so that what is drawn on it stands out."""
+    return cv2.cvtColor(cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) // 5 * 3, cv2.COLOR_GRAY2RGB)
 
 
 def write_mask(
@@ -233,8 +307,13 @@ def draw_boxes(
     *,
     long_side: int | None = None,
     heading: bool = False,
+    is_panel: bool = False,
+    colours: Sequence[Colour] | None = None,
 ) -> np.ndarray:
-    """A copy of the image, scaled to `long_side`, with `(N, 4, 2)` outlines, the first on top, and tags."""
+    """A copy of the image, scaled to `long_side`, with `(N, 4, 2)` outlines, the first on top, and tags.
+
+    With `colours` for the labels, in place of the classes', there are no tags.
+    """
     height, width = image.shape[:2]
     zoom = long_side / max(height, width) if long_side else 1
     size = max(1, round(width * zoom)), max(1, round(height * zoom))
@@ -243,11 +322,16 @@ def draw_boxes(
         return canvas
     polygons = polygons * (size[0] / width, size[1] / height)
     narrowest = np.linalg.norm(np.diff(polygons[:, :3], axis=1), axis=2).min(axis=1)
-    thickness = int(np.clip(np.median(narrowest) / 12, 1, max(2, max(size) / 1000)))
+    thickness = int(np.clip(np.median(narrowest) / 12, 1 + is_panel, max(2 + is_panel, max(size) / 1000)))
     path = [0, 1, 2, 3, 0]
     if heading:  # An arrowhead on the first edge.
         angles, reach = fronts_of(polygons), np.maximum(narrowest / 2, _LEAST_ARROWHEAD)
         tips = polygons[:, :2].mean(1) + reach[:, None] * np.column_stack([np.cos(angles), np.sin(angles)])
         polygons, path = np.concatenate([polygons, tips[:, None]], 1), [*path, 4, 1]
-    draw_lines(canvas, list(polygons[:, None, path]), list(map(class_colour, labels)), thickness)
-    return with_tags(canvas, polygons, labels, classes, scores)
+    own = [colours[label] if colours else class_colour(label) for label in labels]
+    draw_lines(canvas, list(polygons[:, None, path]), own, thickness)
+    return (
+        canvas
+        if colours
+        else with_tags(canvas, polygons, labels, classes, scores, PANEL_TEXT if is_panel else 11)
+    )

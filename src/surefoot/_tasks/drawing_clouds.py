@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
+from surefoot._engine.charts import round_step
 from surefoot._tasks.drawing import class_colour, draw_lines, font, with_tags
 from surefoot.data._io.images import Colour
 from surefoot.data._lidar.geometry import Camera, footprints, with_width, within
@@ -14,7 +15,6 @@ from surefoot.data._points.labels import LabelTable
 from surefoot.data._points.voxels import Prepared
 from surefoot.structures import Detections
 
-LABEL_COLOUR = (255, 255, 255)
 _BACKGROUND, _GRID, _GRID_TEXT = (14, 17, 23), (36, 42, 54), (130, 140, 156)
 _LOW, _HIGH = np.array([62, 88, 128]), np.array([215, 228, 240])
 _MOST_GRID_LINES = 10
@@ -32,21 +32,23 @@ class BirdsEye:
         self._zoom = long_side / sides.max()
         self._shape = tuple(np.maximum(sides * self._zoom, 1).round().astype(int))
 
-    def draw(
-        self, points: np.ndarray, found: Detections, classes: Sequence[str], truth: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Higher points are brighter. A line from a box's centre shows where it faces.
-
-        An arrow shows where a box with a velocity will be in a second.
-        """
-        canvas, (boxes, scores, labels) = self._grid(), map(np.asarray, found)
-        self._plot(canvas, points)
-        if truth is not None:
-            draw_lines(canvas, self._arrows(truth), [LABEL_COLOUR] * len(truth), 1)
-            draw_lines(canvas, self._outlines(truth), [LABEL_COLOUR] * len(truth), 2)
-        draw_lines(canvas, self._arrows(boxes), list(map(class_colour, labels)), 1)
-        draw_lines(canvas, self._outlines(boxes), list(map(class_colour, labels)), 2)
+    def draw(self, points: np.ndarray, found: Detections, classes: Sequence[str]) -> np.ndarray:
+        boxes, scores, labels = map(np.asarray, found)
+        canvas = self.with_boxes(self.backdrop(points), boxes, [*map(class_colour, labels)])
         return with_tags(canvas, self._pixels(footprints(boxes)), labels, classes, scores)
+
+    def backdrop(self, points: np.ndarray) -> np.ndarray:
+        """Higher points are brighter."""
+        canvas = self._grid()
+        self._plot(canvas, points)
+        return canvas
+
+    def with_boxes(self, backdrop: np.ndarray, boxes: np.ndarray, colours: Sequence[Colour]) -> np.ndarray:
+        """A line from a box's centre shows where it faces, and an arrow where it will be in a second."""
+        canvas = backdrop.copy()
+        draw_lines(canvas, self._arrows(boxes), colours, 1)
+        draw_lines(canvas, self._outlines(boxes), colours, 2)
+        return canvas
 
     def _pixels(self, places: np.ndarray) -> np.ndarray:
         """From (x, y) to (column, row)."""
@@ -80,7 +82,7 @@ class BirdsEye:
     def _grid(self) -> np.ndarray:
         height, width = self._shape
         picture = Image.new("RGB", (width, height), _BACKGROUND)
-        pen, step = ImageDraw.Draw(picture), _round_step(max(self._shape) / self._zoom / _MOST_GRID_LINES)
+        pen, step = ImageDraw.Draw(picture), round_step(max(self._shape) / self._zoom / _MOST_GRID_LINES)
         for axis in range(2):
             for count in range(math.ceil(self._low[axis] / step), math.floor(self._high[axis] / step) + 1):
                 at, text = (self._high[axis] - count * step) * self._zoom, f"{'xy'[axis]} {count * step:g} m"
@@ -105,12 +107,6 @@ def draw_on_image(image: np.ndarray, camera: Camera, found: Detections, classes:
     return with_tags(canvas, extents[seen].reshape(-1, 2, 2), labels, classes, scores)
 
 
-def _round_step(least: float) -> float:
-    """The smallest of 1, 2, 5, 10, 20 and so on that reaches `least`."""
-    power = 10.0 ** math.floor(math.log10(least))
-    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
-
-
 NO_LABEL: Colour = (96, 100, 108)
 _PAPER, _TEXT = (245, 246, 248), (30, 34, 42)
 _TILT = np.radians(50)
@@ -118,6 +114,14 @@ _TALLEST = 0.6  # Of the width.
 _MOST_POINTS_JUDGED = 100_000
 _LARGEST_DOT = 15
 _MOST_LEGEND_ENTRIES, _LONGEST_NAME, _TEXT_SIZE = 40, 30, 14
+
+
+def by_height(points: np.ndarray) -> np.ndarray:
+    """A colour for each point, lighter higher up."""
+    low, high = np.percentile(points[:, 2], (5, 95)) if len(points) else (0, 1)
+    return (_LOW + ((points[:, 2:3] - low) / max(high - low, 1e-3)).clip(0, 1) * 0.8 * (_HIGH - _LOW)).astype(
+        np.uint8
+    )
 
 
 def palette(table: LabelTable) -> list[Colour]:
@@ -132,34 +136,15 @@ class Painter:
         self._colours = np.array([*colours, NO_LABEL], np.uint8)
 
     def draw(self, labels: np.ndarray) -> np.ndarray:
-        colours = self._colours[labels]
-        if not len(labels):
-            return np.full((self._width // 8, self._width, 3), _PAPER, np.uint8)
-        on_photo = [self._on_photo(colours)] if len(self._prepared.views.images) else []
-        return np.concatenate([*on_photo, self._from_the_air(colours)])
+        return self.paint(self._colours[labels])
 
-    def _from_the_air(self, colours: np.ndarray) -> np.ndarray:
-        """With the scene's long side across. Edges in depth are darkened, to show shapes."""
-        voxels = self._prepared.voxels
-        some = slice(None, None, len(voxels) // _MOST_POINTS_JUDGED + 1)
-        level = voxels.points[:, :2] - voxels.points[some, :2].mean(0)
-        x, y = np.linalg.eigh(level[some].T @ level[some])[1][:, 1]
-        across, away, up = level @ [x, y], level @ [-y, x], voxels.points[:, 2]
-        places = np.column_stack([across, -away * np.sin(_TILT) - up * np.cos(_TILT)])
-        low, high = np.percentile(
-            places[some], (0.5, 99.5), axis=0
-        )  # A few far returns would shrink the rest.
-        span = 1.1 * (high - low) + voxels.size
-        zoom = self._width / max(span[0], span[1] / _TALLEST)
-        shape = max(1, round(span[1] * zoom)), self._width
-        pixels = (places - (low + high) / 2) * zoom + np.array(shape[::-1]) / 2
-        dot = int(np.clip(np.ceil(1.3 * zoom * voxels.size.item()), 2, _LARGEST_DOT))
-        depths = away * np.cos(_TILT) - up * np.sin(_TILT)
-        front = _nearest(pixels, depths, shape, dot)
-        depth = np.where(front >= 0, depths[front], depths.max()).astype(np.float32) * zoom / dot
-        behind = depth - cv2.erode(depth, np.ones((3, 3), np.uint8))
-        shaded = colours[front] * (0.55 + 0.45 * np.exp(-behind / 6))[..., None]
-        return np.where(front[..., None] >= 0, shaded, _PAPER).astype(np.uint8)
+    def paint(self, colours: np.ndarray) -> np.ndarray:
+        """With one for each voxel."""
+        _, voxels, views = self._prepared
+        on_photo = [self._on_photo(colours)] if len(views.images) else []
+        return np.concatenate(
+            [*on_photo, from_the_air(voxels.points, voxels.size.item(), colours, self._width)]
+        )
 
     def _on_photo(self, colours: np.ndarray) -> np.ndarray:
         """The image that sees the most voxels."""
@@ -175,6 +160,29 @@ class Painter:
         image[front >= 0] = colours[np.searchsorted(views.starts, own[front[front >= 0]], side="right") - 1]
         left, right = (self._width - shape[1]) // 2, (self._width - shape[1] + 1) // 2
         return cv2.copyMakeBorder(image, 0, 0, left, right, cv2.BORDER_CONSTANT, value=_PAPER)
+
+
+def from_the_air(points: np.ndarray, size: float, colours: np.ndarray, width: int) -> np.ndarray:
+    """With the scene's long side across. Edges in depth are darkened, to show shapes."""
+    if not len(points):
+        return np.full((width // 8, width, 3), _PAPER, np.uint8)
+    some = slice(None, None, len(points) // _MOST_POINTS_JUDGED + 1)
+    level = points[:, :2] - points[some, :2].mean(0)
+    x, y = np.linalg.eigh(level[some].T @ level[some])[1][:, 1]
+    across, away, up = level @ [x, y], level @ [-y, x], points[:, 2]
+    places = np.column_stack([across, -away * np.sin(_TILT) - up * np.cos(_TILT)])
+    low, high = np.percentile(places[some], (0.5, 99.5), axis=0)  # A few far returns would shrink the rest.
+    span = 1.1 * (high - low) + size
+    zoom = width / max(span[0], span[1] / _TALLEST)
+    shape = max(1, round(span[1] * zoom)), width
+    pixels = (places - (low + high) / 2) * zoom + np.array(shape[::-1]) / 2
+    dot = int(np.clip(np.ceil(1.3 * zoom * size), 2, _LARGEST_DOT))
+    depths = away * np.cos(_TILT) - up * np.sin(_TILT)
+    front = _nearest(pixels, depths, shape, dot)
+    depth = np.where(front >= 0, depths[front], depths.max()).astype(np.float32) * zoom / dot
+    behind = depth - cv2.erode(depth, np.ones((3, 3), np.uint8))
+    shaded = colours[front] * (0.55 + 0.45 * np.exp(-behind / 6))[..., None]
+    return np.where(front[..., None] >= 0, shaded, _PAPER).astype(np.uint8)
 
 
 def with_legend(picture: np.ndarray, labels: np.ndarray, table: LabelTable) -> np.ndarray:

@@ -10,14 +10,16 @@ import cv2
 import numpy as np
 from torch import Tensor, nn
 
+from surefoot._engine.findings import Legend, Picture
 from surefoot._engine.loader import Batch, TrainingData
-from surefoot._engine.task import Fit, Legend
+from surefoot._engine.task import PANEL_SIDE, Fit
 from surefoot._engine.transfers import staging, upload
 from surefoot._engine.user_code import Source
 from surefoot._tasks.box_batches import BoxData
+from surefoot._tasks.box_errors import OUTCOME_COLOURS, Boxes, mistakes, outcome_legend
 from surefoot._tasks.box_sizes import box_statistics, fit_sizes, whole_strides
-from surefoot._tasks.detection import Detection, above
-from surefoot._tasks.drawing import draw_boxes, side_by_side
+from surefoot._tasks.detection import Detection, above, select
+from surefoot._tasks.drawing import class_legend, dimmed, draw_boxes, four_panels, shrunk
 from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import outlines_of
 from surefoot._tasks.image_task import ImageTask
@@ -32,7 +34,6 @@ from surefoot.structures import Detections
 
 LEAST_SIDE = 0.5  # In the network's pixels. Result files would round a thinner box to a line.
 _PIXELS_A_BATCH = {"cuda": 2**22, "cpu": 2**20}
-_PANEL_SIDES = (480, 800)
 _LARGEST_VIEW = 1536  # In the network's pixels. More would shrink small objects to specks.
 
 
@@ -80,6 +81,9 @@ class ImageDetection(ImageTask, Detection):
     def training_data(self, source: Source) -> TrainingData:
         self.world.together(lambda: source.use_cache(self.settings.cache("decoded"), self.terminal))
         return BoxData(source, self.settings)
+
+    def validation_data(self, source: Source) -> TrainingData:
+        return BoxData(source, replace(self.settings, **self.settings.NO_AUGMENTATION))
 
     def usual_length(self) -> tuple[int, int]:
         epochs, crops = getattr(self.model, "usual_length", (24, 6000))
@@ -205,26 +209,48 @@ class ImageDetection(ImageTask, Detection):
             return f"no image of {split} has an object that is not marked difficult"
         return None
 
-    def draw(self, loaded: Tiled) -> tuple[str, np.ndarray]:
+    def outlines(self, found: Detections, sample: Any) -> tuple[Boxes, Boxes]:
+        polygons, scores, labels = outlines_of(found, self.heading)
+        return Boxes(polygons, labels, scores), Boxes(
+            sample.polygons, sample.labels, ignored=sample.difficult
+        )
+
+    def draw(self, loaded: Tiled, threshold: float | None = None) -> Picture:
         sample, side = loaded.sample, round(_LARGEST_VIEW / self.settings.factor)
         if self.settings.fixed_side:  # A part would be resized by another factor.
             side = max(sample.size)
         left, top = corner = view_corner(sample, side)
-        image, truth = loaded.image[top : top + side, left : left + side], sample.polygons - corner
-        shown = ((truth.max(1) > 0) & (truth.min(1) < side)).all(1)
-        panel = int(np.clip(max(image.shape), *_PANEL_SIDES))
-        picture = side_by_side(
-            draw_boxes(
-                self.bands.picture(image),
-                truth[shown],
-                sample.labels[shown],
-                self.classes,
-                long_side=panel,
-                heading=self.heading,
-            ),
-            self.picture(image, self.predict(self._tiled(None, image, self.bands.missing(image))), panel),
+        image = loaded.image[top : top + side, left : left + side]
+        predicted = self.predict(self._tiled(None, image, self.bands.missing(image)))
+        found, truth = self.outlines(self.shown(predicted, threshold), sample)
+        polygons = truth.polygons - corner
+        seen = ((polygons.max(1) > 0) & (polygons.min(1) < side)).all(1)
+        truth = Boxes(polygons[seen], truth.labels[seen], ignored=truth.ignored[seen])
+        (outcomes, rows), rgb = mistakes(found, truth), self.bands.picture(image)
+        both = np.concatenate([found.polygons, truth.polygons])
+        panels = four_panels(
+            shrunk(rgb),
+            self._panel(rgb, truth.polygons, truth.labels),
+            self._panel(rgb, found.polygons, found.labels, scores=found.scores),
+            self._panel(dimmed(rgb), both[rows], outcomes, colours=OUTCOME_COLOURS),
         )
-        return sample.name + (f", from ({left}, {top})" if max(sample.size) > side else ""), picture
+        name = sample.name + (f", from ({left}, {top})" if max(sample.size) > side else "")
+        return Picture(name, panels, outcome_legend(outcomes))
+
+    def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
+        pictures = []
+        for image, boxes, labels in zip(
+            batch["images"].numpy(), batch["boxes"], batch["labels"], strict=True
+        ):
+            polygons, _, own = outlines_of(
+                select(Detections(boxes, labels, labels), labels >= 0), self.heading
+            )
+            pictures.append(self._panel(self.bands.picture(image), polygons, own))
+        return pictures, class_legend(batch["labels"].numpy(), self.classes)
+
+    def _panel(self, rgb: np.ndarray, polygons: np.ndarray, labels: np.ndarray, **options: Any) -> np.ndarray:
+        options |= {"long_side": PANEL_SIDE, "heading": self.heading, "is_panel": True}
+        return draw_boxes(rgb, polygons, labels, self.classes, **options)
 
     def picture(self, image: np.ndarray, found: Detections, long_side: int) -> np.ndarray:
         polygons, scores, labels = outlines_of(above(found, self.settings.draw_threshold), self.heading)
@@ -237,10 +263,6 @@ class ImageDetection(ImageTask, Detection):
             long_side=long_side,
             heading=self.heading,
         )
-
-    def gallery_key(self, split: str) -> tuple[str, Legend]:
-        note = f"Images of the {split} split: the ground truth, and the detections that score at least"
-        return f"{note} {self.settings.draw_threshold:g}.", self.legend
 
 
 def contract_of(box_width: int) -> str:

@@ -14,7 +14,7 @@ from surefoot._engine.terminal import Terminal
 from surefoot._stored import writing
 from surefoot._tasks import geojson, geotiff, large_rasters
 from surefoot._tasks.detection import above
-from surefoot._tasks.drawing import draw_boxes, overlay, write_mask, write_picture
+from surefoot._tasks.drawing import MaskPainter, draw_boxes, write_mask, write_picture
 from surefoot._tasks.large_rasters import Overview, Progress
 from surefoot._tasks.results import EARLIER, ResultWriter, names_detected, names_in
 from surefoot._tasks.tiles import as_rotated
@@ -133,6 +133,7 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
     def __init__(self, task: Task, inputs: Sequence[Path], out: Path) -> None:
         super().__init__(task, inputs, out, skip=["masks", "probabilities"])
         self._palette = task.description["palette"]
+        self._painter = MaskPainter(task.classes, self._palette)
         self._legend = geotiff.Legend(task.classes, task.description["mask_values"], self._palette)
         # A dataset has a `masks` folder too, and predictions must never replace its labels.
         if (out / "masks").exists() and not self._owns_masks():
@@ -191,7 +192,7 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
                 write(block)
                 if overview:
                     labels = without_nodata(block.labels, block.missing, len(task.classes))
-                    tinted = overlay(task.bands.picture(pixels), labels, self._palette)
+                    tinted = self._painter.tinted(task.bands.picture(pixels), labels)
                     overview.add(block.rows, block.columns, tinted)
         if overview:
             write_picture(self.path("overlays", f"{name}.jpg"), overview.pixels)
@@ -206,7 +207,7 @@ class MaskWriter(ImageWriter, task_name="segmentation"):
     def picture(self, loaded: Sample, prediction: Any) -> np.ndarray:
         bands = self.task.bands
         labels = without_nodata(labels_of(prediction), bands.missing(loaded.image), len(self.task.classes))
-        return overlay(bands.picture(loaded.image), labels, self._palette)
+        return self._painter.with_legend(self._painter.tinted(bands.picture(loaded.image), labels), labels)
 
 
 def without_nodata(labels: np.ndarray, missing: np.ndarray | None, count: int) -> np.ndarray:

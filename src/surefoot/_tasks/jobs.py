@@ -14,8 +14,10 @@ from torch import nn
 from surefoot._engine.building import ModuleSpec
 from surefoot._engine.callbacks import Callbacks
 from surefoot._engine.caveats import caveats_of
+from surefoot._engine.comparison import check_page, past_of
 from surefoot._engine.inference import Evaluation
 from surefoot._engine.memory import advising
+from surefoot._engine.report import write_report
 from surefoot._engine.run_data import RunData
 from surefoot._engine.run_folder import RunFolder, load_weights, require_same
 from surefoot._engine.settings import HARMLESS_TO_CHANGE, OPTION
@@ -27,12 +29,13 @@ from surefoot._engine.trainer import Trainer
 from surefoot._engine.user_code import Repeatable
 from surefoot._engine.world import World, join_world
 from surefoot._files import user_path
-from surefoot._stored import Header, Stored, load_json
+from surefoot._stored import Header, Stored, load_json, writing
 from surefoot._tasks.axis_aligned import AxisAlignedDetection
 from surefoot._tasks.lidar import LidarDetection
 from surefoot._tasks.points import PointSegmentation
 from surefoot._tasks.rotated import RotatedDetection
 from surefoot._tasks.segmentation import Segmentation
+from surefoot._version import __version__
 from surefoot.data import Dataset
 from surefoot.data._nearest import UnknownLayoutError
 from surefoot.data._registry import find_dataset
@@ -183,10 +186,14 @@ def spec_of(stored: Stored, module: nn.Module | None = None) -> ModelSpec:
     return spec
 
 
-def evaluate(task: Task, data: Path | Dataset | None, format: str | None, split: str) -> Scores:
-    """With no `data`, on the dataset that the run was trained on."""
+def evaluate(
+    task: Task, data: Path | Dataset | None, format: str | None, split: str, report: Path | None = None
+) -> Scores:
+    """With no `data`, on the dataset that the run was trained on. `report` is a page to write."""
     header, world, terminal = task.description, task.world, task.terminal
     assert isinstance(header, Header)
+    if report:
+        world.from_main(lambda: check_page(report, "the report's name"))
     known = world.from_main(lambda: RunData.load(header.path.parent, header))
     given = world.from_main(lambda: known.own_folder(header.path)) if data is None else data
     if data is None:
@@ -199,9 +206,39 @@ def evaluate(task: Task, data: Path | Dataset | None, format: str | None, split:
     for remark in known.remarks(dataset, folder_of(given), split):
         terminal.warn(remark)
     evaluation = Evaluation(task, dataset._with_classes(task.classes), split)
-    caveats_of(dataset, split, task.settings.train_split).show(task.terminal)
+    (caveats := caveats_of(dataset, split, task.settings.train_split)).show(task.terminal)
+    evaluation.analyses = bool(report)
     with task.terminal.bar("Scoring") as progress:
-        return evaluation.scores(progress)
+        scores = evaluation.scores(progress)
+    if report:
+        facts = {
+            "Weights": str(header.path),
+            "Data": f"{folder_of(given) or 'given in Python'}: {len(evaluation.samples):,} in {split}",
+            **({"Scores": " ".join(lines)} if (lines := [*caveats.rules, *caveats.warnings]) else {}),
+            "Hardware": world.hardware,
+            "Surefoot": __version__,
+        }
+        world.from_main(lambda: _report(report, task, evaluation, scores, split, facts))
+    return scores
+
+
+def _report(path: Path, task: Any, evaluation: Evaluation, scores: Scores, split: str, facts: Any) -> None:
+    past = past_of(task.description, task.terminal.warn)
+    used = {name: getattr(task.settings, name) for name in task.settings.marked("inference")}
+    with writing(path, "predictions"):
+        write_report(
+            path,
+            title=f"{task.spec.name}: {task.description.path.resolve().parent.name}",
+            facts=facts,
+            settings={**past.settings, **used},
+            history=past.history,
+            scores=scores,
+            split=split,
+            task=task,
+            samples=evaluation.samples,
+            findings=evaluation.findings,
+        )
+    task.terminal.say(f"The report is in {path}.")
 
 
 def _for_task(data: Path | Dataset, task: str) -> Path | Dataset:

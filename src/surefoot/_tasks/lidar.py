@@ -11,15 +11,18 @@ import cv2
 import numpy as np
 from torch import Tensor, nn
 
+from surefoot._engine.findings import Legend, Picture
 from surefoot._engine.graphs import bucket
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.settings import Settings, Switch, setting
-from surefoot._engine.task import Fit, Legend, Writer
+from surefoot._engine.task import PANEL_SIDE, Fit, Writer
 from surefoot._engine.transfers import staging
 from surefoot._engine.user_code import Source
 from surefoot._stored import Header
-from surefoot._tasks.detection import Detection, above, select
-from surefoot._tasks.drawing_clouds import LABEL_COLOUR, BirdsEye, draw_on_image
+from surefoot._tasks.box_errors import OUTCOME_COLOURS, Boxes, mistakes, outcome_legend
+from surefoot._tasks.detection import Detection, select
+from surefoot._tasks.drawing import class_colour, class_legend, four_panels, shrunk
+from surefoot._tasks.drawing_clouds import BirdsEye, draw_on_image
 from surefoot._tasks.scan_batches import LidarData
 from surefoot._tasks.scan_flips import Flips, as_batch
 from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
@@ -36,7 +39,7 @@ from surefoot.data._lidar.dataset import (
     have_velocities,
     outside_view,
 )
-from surefoot.data._lidar.geometry import within
+from surefoot.data._lidar.geometry import footprints, within
 from surefoot.data._lidar.nuscenes import KeyFrame
 from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, SWEEPS, Origin, is_far, shifted
 from surefoot.data._report import first_few
@@ -51,7 +54,7 @@ _NEAR_THE_MIDDLE = (0.75, 0.25, 1)  # In sides of the range. A sensor may face a
 _LEAST_FRACTION_IN_RANGE = 0.9
 _ODD_INTENSITY = 10  # Times more or less than in training.
 _SCANS_A_BATCH = {"cuda": 4, "cpu": 1}
-_GALLERY_SIDE = 800
+_MARGIN_SHOWN = 0.15  # Of the range's longer side, around a frame's boxes.
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ class LidarSettings(Settings):
 class LidarDetection(Detection):
     name, noun = "lidar", "scan"
     settings_type = LidarSettings
-    box_width = 7
+    box_width, overlap = 7, "a bird's-eye IoU"
     contract = (
         "In training, a detector takes points (N, P, 4) padded with NaN, boxes (N, G, 7) and labels "
         "(N, G) padded with -1, and returns a dict of losses. Otherwise it takes the points with the "
@@ -261,6 +264,11 @@ class LidarDetection(Detection):
             settings.vertical_flip,
         )
         return LidarData(source, self.inputs, how, database, self.box_width, settings.class_balanced_sampling)
+
+    def validation_data(self, source: Source) -> TrainingData:
+        bounds = self.settings.point_range
+        how = Augmentation(bounds, (0,) * len(self.classes), False, 0, (1, 1), pivot_of(bounds))
+        return LidarData(source, self.inputs, how, None, self.box_width, False)
 
     def _check_coverage(self, source: Source) -> None:
         origin, bounds, warn = self.settings.origin, self.settings.point_range, self.terminal.warn
@@ -387,23 +395,59 @@ class LidarDetection(Detection):
         if len(boxes) and not within(boxes, bounds).any():
             warn(f"no object lies within the model's range of {list(bounds)}{self._about()}")
 
-    def draw(self, loaded: Scan) -> tuple[str, np.ndarray]:
-        frame, found = loaded.frame, above(self.predict(loaded), self.settings.draw_threshold)
-        view = BirdsEye(self.settings.point_range, _GALLERY_SIDE)
-        truth = shifted(frame.boxes[frame.labels != OTHER], loaded.origin)
-        picture = view.draw(loaded.points, loaded.local(found), self.classes, truth)
-        if not frame.camera or (image := frame.image) is None:
-            return frame.name, picture
-        image = draw_on_image(image, frame.camera, found, self.classes)
-        size = picture.shape[1], max(1, round(len(image) * picture.shape[1] / image.shape[1]))
-        return frame.name, np.concatenate([cv2.resize(image, size, interpolation=cv2.INTER_AREA), picture])
+    def outlines(self, found: Detections, sample: Any) -> tuple[Boxes, Boxes]:
+        boxes, scores, labels = map(np.asarray, found)
+        ignored = (sample.labels == OTHER) | (sample.box_points == 0)
+        return Boxes(footprints(boxes), labels, scores), Boxes(
+            footprints(sample.boxes), sample.labels, ignored=ignored
+        )
 
-    def gallery_key(self, split: str) -> tuple[str, Legend]:
-        note = f"Frames of the {split} split: the ground truth in white, and detections that score at least"
-        return f"{note} {self.settings.draw_threshold:g}.", [*self.legend, ("ground truth", LABEL_COLOUR)]
+    def draw(self, loaded: Scan, threshold: float | None = None) -> Picture:
+        frame, predicted = loaded.frame, self.shown(self.predict(loaded), threshold)
+        found, truth = self.outlines(predicted, frame)
+        own, true = loaded.local(predicted).boxes.numpy(), shifted(frame.boxes, loaded.origin)
+        both, (outcomes, rows) = np.concatenate([own[:, :7], true[:, :7]]), mistakes(found, truth)
+        view, counted = BirdsEye(_around(both[rows], self.settings.point_range), PANEL_SIDE), ~truth.ignored
+        backdrop = view.backdrop(loaded.points)
+        panels = four_panels(
+            backdrop,
+            view.with_boxes(backdrop, true[counted], [*map(class_colour, truth.labels[counted])]),
+            view.with_boxes(backdrop, own, [*map(class_colour, found.labels)]),
+            view.with_boxes(backdrop, both[rows], [OUTCOME_COLOURS[one] for one in outcomes]),
+        )
+        if frame.camera and (image := frame.image) is not None:
+            photo = shrunk(draw_on_image(image, frame.camera, predicted, self.classes))
+            photo = cv2.resize(
+                photo, (backdrop.shape[1], max(1, len(photo) * backdrop.shape[1] // photo.shape[1]))
+            )
+            panels["Prediction"] = np.concatenate([panels["Prediction"], photo])
+        classes = class_legend(np.concatenate([found.labels, truth.labels[counted]]), self.classes)
+        return Picture(
+            frame.name,
+            panels,
+            [*classes, *((f"errors: {name}", rgb) for name, rgb in outcome_legend(outcomes))],
+        )
+
+    def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
+        view, pictures = BirdsEye(self.settings.point_range, PANEL_SIDE), []
+        for points, boxes, labels in zip(
+            *(batch[key].numpy() for key in ("points", "boxes", "labels")), strict=True
+        ):
+            colours = [*map(class_colour, labels[labels >= 0])]
+            pictures.append(view.with_boxes(view.backdrop(points), boxes[labels >= 0], colours))
+        return pictures, class_legend(batch["labels"].numpy(), self.classes)
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return ScanWriter(self, inputs, out)
+
+
+def _around(boxes: np.ndarray, bounds: Sequence[float]) -> Sequence[float]:
+    """A square about the boxes that are in range, which would be specks in a view of all of it."""
+    if not len(places := boxes[within(boxes, bounds), :2]):
+        return bounds
+    (low, high), sides = (places.min(0), places.max(0)), np.subtract(bounds[3:5], bounds[:2])
+    half = min((high - low).max() + _MARGIN_SHOWN * sides.max(), sides.max()) / 2
+    return (*((low + high) / 2 - half), bounds[2], *((low + high) / 2 + half), bounds[5])
 
 
 def _with_origin(settings: LidarSettings) -> LidarSettings:

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from surefoot.structures._sparse import padded_voxels
 _MOST_THREADS_CUTTING = 8
 _MOST_VOXELS_PADDED = 2**19  # With more, launching takes no time beside the kernels.
 _FURTHEST_RETURN = 500  # In metres.
+
+Wanted = bool | Literal["greatest"]  # Of the probabilities: none, all, or one column with the label's own.
 
 
 class Loaded(NamedTuple):
@@ -77,7 +79,7 @@ class Labeller:
         arrays = [cloud.points, values()] if cloud.table is None else [cloud.table]
         return Points([padded_rows(one, self._device, np.nan) for one in arrays], len(cloud.points))
 
-    def start(self, loaded: Loaded, probabilities: bool) -> Callable[[], Labelled]:
+    def start(self, loaded: Loaded, probabilities: Wanted) -> Callable[[], Labelled]:
         """Returns what does the rest. A cloud that goes whole is on its way through the GPU by then."""
         task, scene, voxels, device = self._task, loaded.scene, loaded.voxels, self._device
         if isinstance(points := voxels, Points):
@@ -114,15 +116,15 @@ class Labeller:
         self._warn_if_unusual(scene, usual.numpy())
         return Labelled(labels.numpy(), soft[0].numpy() if soft else None, prepared)
 
-    def _of_means(self, *given: Tensor, probabilities: bool) -> list[Tensor]:
+    def _of_means(self, *given: Tensor, probabilities: Wanted) -> list[Tensor]:
         """The attributes' means, labels and perhaps probabilities. A last row is for points in no voxel."""
         voxels, merged, usual = self._voxelizer.piece(*given)
         votes = self._task.network(voxels).float().softmax(1)
         labels = F.pad(votes.argmax(1).short()[merged], (0, 1), value=UNLABELLED)
-        soft = [F.pad(F.normalize(votes, p=1)[merged], (0, 0, 0, 1))] if probabilities else []
+        soft = [F.pad(_soft(votes, probabilities)[merged], (0, 0, 0, 1))] if probabilities else []
         return [usual, labels, *soft]
 
-    def _by_votes(self, prepared: Any, probabilities: bool) -> Labelled:
+    def _by_votes(self, prepared: Any, probabilities: Wanted) -> Labelled:
         voxels, settings = prepared.voxels, self._task.settings
         votes = torch.zeros(0, len(self._task.classes), device=self._device)
         if len(voxels):
@@ -131,7 +133,7 @@ class Labeller:
         labels = np.append(votes.argmax(1).short().cpu().numpy(), np.int16(UNLABELLED))[voxels.of_points]
         if not probabilities:
             return Labelled(labels, None, prepared)
-        soft = F.pad(F.normalize(votes, p=1), (0, 0, 0, 1)).cpu().numpy()
+        soft = F.pad(_soft(votes, probabilities), (0, 0, 0, 1)).cpu().numpy()
         return Labelled(labels, soft[voxels.of_points], prepared)
 
     def votes(self, prepared: Prepared, centres: np.ndarray, radius: float | None) -> Tensor:
@@ -182,6 +184,11 @@ class Labeller:
             problem = f"the {name} of {scene.name} is far from that of the training clouds"
             hint = "It may be on another scale, or another column: expect worse labels."
             self._task.warn_once(name, f"{problem}. {hint}")
+
+
+def _soft(votes: Tensor, wanted: Wanted) -> Tensor:
+    soft = F.normalize(votes, p=1)
+    return soft.amax(1, keepdim=True) if wanted == "greatest" else soft
 
 
 def _for_points(of_points: Tensor, usual: Tensor, *of_voxels: Tensor) -> list[Tensor]:

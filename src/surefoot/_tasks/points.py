@@ -13,14 +13,16 @@ import torch
 from rich.filesize import decimal
 from torch import Tensor, nn
 
+from surefoot._engine.findings import Analysis, Legend, Picture
 from surefoot._engine.loader import Batch, TrainingData
 from surefoot._engine.padding import REAL
 from surefoot._engine.retry import retrying
-from surefoot._engine.task import Fit, Legend, Task, Writer
+from surefoot._engine.task import PANEL_SIDE, Fit, Task, Writer
 from surefoot._engine.user_code import LabelLoss, Source, unexpected
-from surefoot._tasks.drawing import side_by_side
-from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, palette
+from surefoot._tasks.drawing import WRONG, class_legend, four_panels
+from surefoot._tasks.drawing_clouds import NO_LABEL, Painter, by_height, from_the_air, palette
 from surefoot._tasks.inputs import Normalizer
+from surefoot._tasks.label_errors import CONFIDENT, Doubts, LabelAnalysis
 from surefoot._tasks.point_labelling import Labelled, Labeller, Loaded
 from surefoot._tasks.point_results import LabelWriter
 from surefoot._tasks.point_settings import PointSettings, asked_features, fit
@@ -46,7 +48,7 @@ from surefoot.structures import SparseTensor, ViewMapping
 from surefoot.structures._sparse import padded_voxels
 
 _RADIUS_VOXELS = 120  # 6 m, at 5 cm.
-_GALLERY_WIDTH = 720
+_RIGHT = (190, 196, 204)
 
 
 class PointSegmentation(Task):
@@ -160,6 +162,10 @@ class PointSegmentation(Task):
         return PointData(
             source, entries, settings.radius, self.cropping, self.augmentation, self.features, mixing
         )
+
+    def validation_data(self, source: Source) -> TrainingData:
+        entries = self._entries(source.dataset, source.split)
+        return PointData(source, entries, self.settings.radius, self.cropping, None, self.features)
 
     def usual_length(self) -> tuple[int, int]:
         return 60 if self.settings.radius else 30, 8000
@@ -327,20 +333,42 @@ class PointSegmentation(Task):
             self._weights(scene)  # A bad one is refused now, and not after hours of training.
         return PointIoU(self.classes, ignore_index=UNLABELLED)
 
-    def score(self, metric: Any, batch: Sequence[Loaded]) -> None:
+    def analysis(self) -> Analysis:
+        return LabelAnalysis(self.classes, "point")
+
+    def score(self, metric: Any, batch: Sequence[Loaded], analysis: Any = None) -> None:
+        def predict(loaded: Loaded) -> Labelled:
+            return self.labeller.start(loaded, "greatest" if analysis else False)()
+
         for loaded in batch:
-            labels = retrying(self.predict, loaded).point_labels  # It reads the photos.
+            labels, greatest, _ = retrying(predict, loaded)  # It reads the photos.
             truth = np.where(labels == UNLABELLED, UNLABELLED, loaded.voxels.point_labels)
-            metric.update(labels, truth, loaded.weights)
+            own = PointIoU(self.classes, ignore_index=UNLABELLED) if analysis else metric
+            own.update(labels, truth, loaded.weights)
+            if greatest is not None:
+                (doubts := Doubts()).add(truth, labels, greatest[:, 0] >= CONFIDENT, len(self.classes))
+                analysis.add(loaded.scene.name, own._confusion.counts(), doubts)
+                metric.merge(own)
 
-    def draw(self, loaded: Loaded) -> tuple[str, np.ndarray]:
-        found = self.predict(loaded)
-        painter = Painter(found.prepared, palette(self.table), _GALLERY_WIDTH)
-        return loaded.scene.name, side_by_side(*map(painter.draw, (loaded.voxels.labels, found.voxel_labels)))
+    def draw(self, loaded: Loaded, threshold: float | None = None) -> Picture:
+        predicted, truth, colours = self.predict(loaded), loaded.voxels.labels, palette(self.table)
+        painter, found = Painter(predicted.prepared, colours, PANEL_SIDE), predicted.voxel_labels
+        is_wrong = (truth != found) & (truth != UNLABELLED)
+        panels = four_panels(
+            painter.paint(by_height(loaded.voxels.points)),
+            painter.draw(truth),
+            painter.draw(found),
+            painter.paint(np.array([_RIGHT, WRONG], np.uint8)[is_wrong.astype(int)]),
+        )
+        legend = class_legend(np.concatenate([truth, found]), self.classes, colours)
+        return Picture(loaded.scene.name, panels, [*legend, ("no label", NO_LABEL), ("wrong", WRONG)])
 
-    def gallery_key(self, split: str) -> tuple[str, Legend]:
-        note = f"Clouds of the {split} split: the ground truth, and then the prediction."
-        return note, [*zip(self.classes, palette(self.table), strict=True), ("no label", NO_LABEL)]
+    def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
+        coords, labels = batch["coords"].numpy(), batch["labels"].numpy()
+        colours = np.array([*palette(self.table), NO_LABEL], np.uint8)[labels]
+        rows = (coords[:, 0] == slot for slot in range(coords[:, 0].max(initial=0) + 1))
+        pictures = [from_the_air(coords[own, 1:].astype(float), 1, colours[own], PANEL_SIDE) for own in rows]
+        return pictures, class_legend(labels, self.classes, palette(self.table))
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return LabelWriter(self, inputs, out)

@@ -12,16 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from surefoot import ops
+from surefoot._engine.findings import Analysis, Legend, Picture
 from surefoot._engine.loader import Batch, TrainingData
-from surefoot._engine.task import Fit, Legend, Writer
+from surefoot._engine.task import Fit, Writer
 from surefoot._engine.transfers import send_ahead, upload
 from surefoot._engine.user_code import LabelLoss, Source
 from surefoot._runtime.own_step import fork
 from surefoot._tasks.class_weights import class_weights
-from surefoot._tasks.drawing import comparison
+from surefoot._tasks.drawing import MaskPainter, shrunk
 from surefoot._tasks.image_bands import band_facts, fit_bands
 from surefoot._tasks.image_results import MaskWriter, WithProbabilities, without_nodata
 from surefoot._tasks.inputs import given_image, pixels_in
+from surefoot._tasks.label_errors import Doubts, LabelAnalysis
 from surefoot._tasks.large_rasters import is_scored_by_window, segment
 from surefoot._tasks.segmentation_batches import (
     STRIDE,
@@ -95,7 +97,7 @@ class Segmentation(SegmenterTask):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._palette = [tuple(colour) for colour in self.description["palette"]]
+        self._painter = MaskPainter(self.classes, self.description["palette"])
         self._ignore_index = self.description["ignore_index"]
         self._head_weights: dict[int, Tensor] = {}
         self.threshold_offsets = _threshold_offsets(self.settings.threshold, self.classes, self.device)
@@ -114,6 +116,10 @@ class Segmentation(SegmenterTask):
         if source.transform and len(self.classes) > 1:
             self._warn_of_resizing(source)
         return SegmentationData(source, self.settings)
+
+    def validation_data(self, source: Source) -> TrainingData:
+        plain = {**self.settings.NO_AUGMENTATION, "rare_class_sampling": 0, "max_class_fraction": 1}
+        return SegmentationData(source, replace(self.settings, **plain))
 
     def _warn_of_resizing(self, source: Source) -> None:
         """A transform that changes the size but keeps all four corners is no crop."""
@@ -270,28 +276,51 @@ class Segmentation(SegmenterTask):
     def metric(self, dataset: Any, split: str) -> Metric:
         return MeanIoU(self.classes, ignore_index=dataset.ignore_index, align_corners=self.align_corners)
 
-    def score(self, metric: Metric, batch: Sequence[Sample]) -> None:
-        """No full-size logits are made."""
+    def analysis(self) -> Analysis:
+        return LabelAnalysis(self.classes, "pixel")
+
+    def score(self, metric: Any, batch: Sequence[Sample], analysis: Any = None) -> None:
+        if not analysis:
+            self._count([metric], batch, [])
+            return
+        options = {"ignore_index": metric._ignore_index, "align_corners": self.align_corners}
+        own, doubts = [MeanIoU(self.classes, **options) for _ in batch], [Doubts() for _ in batch]
+        self._count(own, batch, doubts)
+        for sample, counted, doubted in zip(batch, own, doubts, strict=True):
+            metric.merge(counted)
+            analysis.add(sample.name, counted._confusion.counts(), doubted)
+
+    def _count(self, metrics: Sequence[Metric], batch: Sequence[Sample], doubts: Sequence[Doubts]) -> None:
+        """Into one metric, or one for each sample. No full-size logits are made."""
         if isinstance(large := batch[0], _Unread):
             for block, _ in segment(self, large.image, lambda done, total: None):
                 truth = large.mask[block.rows, block.columns].astype(np.int32)
                 if block.missing is not None:
                     truth[block.missing] = self._ignore_index
-                metric.update(block.labels.astype(np.int32), truth)
+                metrics[0].update(block.labels.astype(np.int32), truth)
             return
         labels = label_tensor(np.stack([sample.mask for sample in batch]))
         for rows, logits in self._logit_bands(_images_of(batch)):
-            metric.update(self.thresholded(logits), upload(labels[:, rows], self.device))
+            parts = (
+                one.chunk(len(metrics))
+                for one in (self.thresholded(logits), upload(labels[:, rows], self.device))
+            )
+            for metric, found, target in zip(metrics, *parts, strict=True):
+                metric.update(found, target)
+            for slot, own in enumerate(doubts):
+                own.add_logits(self.thresholded(logits[slot]), batch[slot].mask[rows])
 
-    def draw(self, loaded: Sample) -> tuple[str, np.ndarray]:
+    def draw(self, loaded: Sample, threshold: float | None = None) -> Picture:
         is_part = isinstance(loaded, _Unread) or _is_huge(loaded.image.shape)
         image, truth = (_part_shown(one) if is_part else one for one in (loaded.image, loaded.mask))
         found = without_nodata(self.predict(Sample(image)), self.bands.missing(image), len(self.classes))
-        return loaded.name, comparison(self.bands.picture(image), truth, found, self._palette)
+        name = f"{loaded.name}, the middle" if is_part else loaded.name
+        return Picture(name, *self._painter.panels(self.bands.picture(image), truth, found))
 
-    def gallery_key(self, split: str) -> tuple[str, Legend]:
-        note = f"Images of the {split} split, each with its ground truth and the prediction."
-        return note, list(zip(self.classes, self._palette, strict=True))
+    def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
+        images = [shrunk(self.bands.picture(image)) for image in batch["images"].numpy()]
+        masks = [*map(shrunk, batch["labels"].numpy())]
+        return [*map(self._painter.tinted, images, masks)], self._painter.legend(*masks)
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return MaskWriter(self, inputs, out)
@@ -321,6 +350,6 @@ def _is_huge(size: Sequence[int]) -> bool:
 
 
 def _part_shown(pixels: Any) -> np.ndarray:
-    """The middle of a huge image, since three panels of all of it would not fit in memory."""
+    """The middle of a huge image, since panels of all of it would not fit in memory."""
     top, left = (max(0, side - _SIDE_SHOWN) // 2 for side in pixels.shape[:2])
     return pixels[top : top + _SIDE_SHOWN, left : left + _SIDE_SHOWN].copy()

@@ -298,7 +298,7 @@ class PointData(TrainingData):
         entries: Sequence[Entry],
         radius: float | None,
         cropping: Cropping | None,
-        how: Augmentation,
+        how: Augmentation | None,
         features: Features = _NO_FEATURES,
         mixing: Mixing | None = None,
     ) -> None:

@@ -17,6 +17,10 @@ UNLABELLED = -1
 BACKGROUND = "background"
 
 _UNKNOWN = -2
+_DISTINCT = """
+    4D7BBF F28E1C 2CA02C B0209A F5E43A 5FE3E3 8C1C13 F9B4D0 1B1F7A B4F08C
+    7D6A1E A66BFF 0B5D52 F0F0F0 FF5C7A 8F8F8F 1F3BFF 3B2A20 00F060 D9B98A
+""".split()  # noqa: SIM905
 _GOLDEN_RATIO = 0.618034
 
 
@@ -147,9 +151,9 @@ def background_index(classes: Sequence[str]) -> int:
 
 
 def make_palette(count: int) -> tuple[Colour, ...]:
-    """Colours for classes that have none, with neighbours far apart in hue."""
-    colours = []
-    for index in range(count):
+    """Colours for classes that have none. The first are all far apart, and the rest from neighbours."""
+    colours = [unpack_colour(int(digits, 16)) for digits in _DISTINCT[:count]]
+    for index in range(len(colours), count):
         hue = (0.6 + index * _GOLDEN_RATIO) % 1
         shade = colorsys.hsv_to_rgb(hue, (0.6, 0.9)[index % 2], (0.75, 0.95, 0.55)[index % 3])
         red, green, blue = (round(255 * channel) for channel in shade)

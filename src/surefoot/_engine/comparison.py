@@ -1,0 +1,140 @@
+"""Finished and unfinished runs, read back to be shown side by side."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefoot._engine.charts import COLOURS, History, history_charts
+from surefoot._engine.report import MOST_CLASS_ROWS, format_setting, settings_used, write_page
+from surefoot._engine.run_folder import RunFolder, load_weights, val_digest
+from surefoot._engine.scores import format_score, metric_title
+from surefoot._stored import DamagedFileError, Header, load_json, writing
+from surefoot.errors import InputError
+from surefoot.metrics._average_precision import DotaScores
+
+_MOST_RUNS = len(COLOURS)
+
+
+class Past(NamedTuple):
+    """What a run's folder tells of the training of some weights."""
+
+    settings: Mapping[str, Any]
+    history: History
+    seconds: float | None
+
+
+class Row(NamedTuple):
+    """One cell a run. `best` are the places of those that lead."""
+
+    title: str
+    cells: Sequence[str]
+    best: Sequence[int] = ()
+
+
+def past_of(header: Header, warn: Callable[[str], None]) -> Past:
+    """Weights that were moved away from their run have no history."""
+    folder, step = RunFolder(header.path.parent), header.get("step")
+    try:
+        checkpoint = folder.load_checkpoint(warn)
+        samples = (
+            load_json(folder.record, "run")["samples"] if checkpoint and folder.record.exists() else None
+        )
+    except DamagedFileError as error:
+        warn(f"{error.source} {error.problem}, so there are no curves")
+        checkpoint = None
+    if not checkpoint or any(checkpoint.header.get(key) != header.get(key) for key in ("settings", "data")):
+        return Past(settings_used(header, step, None), [], None)
+    history = json.loads(checkpoint.tensors["history"].numpy().tobytes())
+    if folder.scores.exists():  # The last scores came after the last checkpoint.
+        last = load_json(folder.scores, "scores")
+        values = last["val"] | ({"loss": last["val_loss"]} if "val_loss" in last else {})
+        history.append(
+            {"step": last["step"]} | {f"val/{k}": v for k, v in values.items() if isinstance(v, float)}
+        )
+    return Past(settings_used(header, step, samples), history, checkpoint.header["seconds"])
+
+
+def check_page(path: Path, option: str) -> None:
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError("is not the name of an HTML file", source=path, hint=f"End {option} with .html.")
+    with writing(path, "predictions"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def compare(
+    runs: Sequence[Path], out: Path, warn: Callable[[str], None]
+) -> tuple[list[str], list[Row], list[Row]]:
+    """Write the page, and return the runs' names, their scores and the settings that differ."""
+    if not 2 <= len({run.resolve() for run in runs}) == len(runs) <= _MOST_RUNS:
+        raise InputError(
+            f"compare takes 2 to {_MOST_RUNS} different runs", hint="Give each run's folder once."
+        )
+    headers = [load_weights(run, warn).header for run in runs]
+    check_page(out, "--out")
+    pasts = [past_of(header, warn) for header in headers]
+    paths = [os.path.normpath(run.absolute()) for run in runs]
+    names = [os.path.relpath(path, os.path.commonpath([*map(os.path.dirname, paths)])) for path in paths]
+    scores = [_scores(header, past) for header, past in zip(headers, pasts, strict=True)]
+    notes = [f"{name} has no validation scores." for name, own in zip(names, scores, strict=True) if not own]
+    if len({(header["task"], *header["classes"]) for header in headers}) > 1 or (
+        len({*map(val_digest, headers)} - {None}) > 1
+    ):
+        notes.append(
+            "These runs were not all scored on the same data and classes, so their scores may not compare."
+        )
+    for note in notes:
+        warn(note)
+
+    hidden = ("per_class", "loss", *DotaScores._aliases)
+    keys = dict.fromkeys(key for own in scores for key in own if key not in hidden)
+    summary = [_ranked(metric_title(key), [own.get(key) for own in scores], key) for key in keys]
+    per_class = [own.get("per_class", {}) for own in scores]
+    metric = next((key for own in per_class for row in own.values() for key in row), "")
+    classes = [
+        _ranked(name, [own.get(name, {}).get(metric) for own in per_class], metric)
+        for name in [*dict.fromkeys(name for own in per_class for name in own)][:MOST_CLASS_ROWS]
+    ]
+    used = [{"model": header["model"], **past.settings} for header, past in zip(headers, pasts, strict=True)]
+    rows = (
+        Row(key, [format_setting(own[key]) if key in own else "n/a" for own in used])
+        for key in dict.fromkeys(key for own in used for key in own)
+    )
+    settings = [row for row in rows if len(set(row.cells)) > 1]
+    times = [
+        "n/a" if past.seconds is None else "{} min {} s".format(*divmod(round(past.seconds), 60))
+        for past in pasts
+    ]
+    histories = {name: past.history for name, past in zip(names, pasts, strict=True)}
+    with writing(out, "predictions"):
+        write_page(
+            out,
+            "comparison",
+            title=f"{len(runs)} runs compared",
+            runs=list(zip(names, COLOURS, strict=False)),
+            notes=notes,
+            summary=[*summary, Row("Training time", times)],
+            classes=classes,
+            metric=metric,
+            settings=settings,
+            curves=history_charts(histories, [f"val/{key}" for key in DotaScores._aliases]),
+        )
+    return names, summary, settings
+
+
+def _scores(header: Header, past: Past) -> Mapping[str, Any]:
+    """Those of these very weights."""
+    path, step = RunFolder(header.path.parent).scores, header.get("step")
+    if header.path.name == "model.safetensors" and path.exists():
+        return load_json(path, "scores")["val"]
+    rows = (row for row in past.history if row["step"] == step)
+    return {key[4:]: value for row in rows for key, value in row.items() if key.startswith("val/")}
+
+
+def _ranked(title: str, values: Sequence[float | None], metric: str) -> Row:
+    known = {value for value in values if value is not None}
+    best = (min if metric.endswith("_error") else max)(known) if len(known) > 1 else float("nan")
+    return Row(
+        title, [*map(format_score, values)], [place for place, one in enumerate(values) if one == best]
+    )
