@@ -32,11 +32,11 @@ def test_overlay_refuses_labels_of_another_size():
 
 def test_panels_leave_the_background_untinted_and_mark_what_is_wrong():
     truth = np.array([[0, 1, 2], [255, 1, 0]], np.uint8)
-    panels, legend = MaskPainter(["background", "a", "b"], PALETTE).panels(GREY, truth, LABELS)
+    panels, legend, _ = MaskPainter(["background", "a", "b"], PALETTE).panels(GREY, truth, LABELS)
     assert list(panels) == ["Input", "Ground truth", "Prediction", "Errors"]
     assert (panels["Prediction"] == GREY).all(2).tolist() == (LABELS == 0).tolist()
     assert np.argwhere((panels["Errors"] == WRONG).all(2)).tolist() == [[1, 1]]
-    assert legend == [("a", PALETTE[1]), ("b", PALETTE[2]), ("wrong", WRONG)]
+    assert legend == [("a", PALETTE[1]), ("b", PALETTE[2])]
 
 
 def test_an_overlay_has_a_legend_of_its_own_classes():

@@ -86,7 +86,7 @@ def format_number(value: float) -> str:
 
 
 def history_charts(runs: Mapping[str, History], left_out: Sequence[str]) -> list[dict[str, Any]]:
-    """A chart for each value that has two points. One run's two losses share theirs."""
+    """A chart for each value that has two points. One run's train and val share theirs."""
     charts: dict[str, list[Line]] = defaultdict(list)
     for place, (run, history) in enumerate(runs.items()):
         # Keyed by step, so that steps logged again after a resume replace the earlier ones.
@@ -100,9 +100,14 @@ def history_charts(runs: Mapping[str, History], left_out: Sequence[str]) -> list
             steps, values = np.array(sorted(points.items()), np.float64).T
             name, colour = (run, place) if len(runs) > 1 else (group, int(group != "train"))
             line = Line(name, COLOURS[colour % len(COLOURS)], steps, values, format_number(values[-1]))
-            charts["/loss" if len(runs) == 1 and metric == "loss" else key].append(line)
+            charts[f"/{metric}" if len(runs) == 1 else key].append(line)
     keys = [key for key, lines in charts.items() if max(len(line.x) for line in lines) > 1]
-    keys.sort(key=lambda key: (not key.endswith("/loss"), not key.startswith("val/")))
+    keys.sort(
+        key=lambda key: (
+            not key.endswith("/loss"),
+            not key.startswith("val/") and charts[key][-1].name != "val",
+        )
+    )
     return [
         chart(metric_title(metric) + f" ({group})" * (len(runs) > 1), charts[key], "step")
         for key in keys[:_MOST_CHARTS]

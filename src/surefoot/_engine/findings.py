@@ -10,11 +10,12 @@ Legend = Sequence[tuple[str, tuple[int, int, int]]]
 
 
 class Picture(NamedTuple):
-    """Titled RGB panels of one sample, and the names of the colours in them."""
+    """Titled RGB panels of one sample, and the names of the colours of its classes and of its errors."""
 
     name: str
     panels: Mapping[str, np.ndarray]
     legend: Legend = ()
+    errors: Legend = ()
 
 
 class SampleFacts(NamedTuple):

@@ -27,7 +27,7 @@ from surefoot.metrics import Scores
 
 # With at most 42 panels, these keep a page under 10 MB.
 _MOST_PANEL_BYTES = 130_000
-MOST_CLASS_ROWS, _MOST_LEGEND_ENTRIES, _LONGEST_SETTING = 500, 30, 300
+MOST_CLASS_ROWS, _LONGEST_SETTING = 500, 300
 _SUSPECTS_LISTED, _SUSPECTS_DRAWN = 12, 3
 
 
@@ -86,6 +86,7 @@ def write_page(path: Path, template: str, **content: Any) -> None:
 def settings_used(description: Mapping[str, Any], steps: int | None, samples: int | None) -> dict[str, Any]:
     """A run's "settings", with the length that it had and the options that its model was built with."""
     used = {**description["settings"], **{OPTION + key: one for key, one in description["options"].items()}}
+    used |= {key: description[key] for key in ("mean", "std") if key in used and key in description}
     if not steps:
         return used
     used["steps"] = steps
@@ -175,14 +176,13 @@ def _augmented(task: Task, data: TrainingData) -> dict[str, Any]:
 
     pictures, legend = retrying(draw)
     panels = [(data.name(index), _jpeg(rgb)) for index, rgb in zip(indices, pictures, strict=False)]
-    return {"panels": panels, "legend": legend[:_MOST_LEGEND_ENTRIES]}
+    return {"panels": panels, "legend": legend, "errors": ()}
 
 
 def _encoded(picture: Picture) -> dict[str, Any]:
     height, width = next(iter(picture.panels.values())).shape[:2]
     panels = [(title, _jpeg(rgb)) for title, rgb in picture.panels.items()]
-    legend = picture.legend[-_MOST_LEGEND_ENTRIES:]
-    return {"name": picture.name, "panels": panels, "legend": legend, "is_wide": width > 1.6 * height}
+    return {**picture._asdict(), "panels": panels, "is_wide": width > 1.9 * height}
 
 
 def _jpeg(rgb: np.ndarray) -> str:

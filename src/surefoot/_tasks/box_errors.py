@@ -178,7 +178,7 @@ class BoxAnalysis(Analysis):
         return Findings(
             [_facts(sample, level, least) for sample in self._samples],
             f"the most errors at a score threshold of {level / _TOP:g}",
-            f"A detection scores {least:g} or more where the labels have nothing, or another class",
+            f"a detection scores {least:g} or more where the labels have nothing, or another class",
             (*self._classes, "background"),
             +confusion,
             "boxes",

@@ -53,12 +53,12 @@ _Rectangle = tuple[float, float, float, float]
 _HUE_STEP = 0.381966  # The golden angle keeps any run of classes apart.
 _FRACTION_BITS = 4
 _LEAST_ARROWHEAD = 5
-_MOST_TAGS = 40
+_MOST_TAGS, _MOST_TAGS_IN_A_PANEL = 40, 10
 _LEAST_SIDE_FOR_TEXT = 200
 _MOST_LEGEND_ROWS = 20
 _LONGEST_NAME = 30
 _INK = (16, 18, 22)
-PANEL_TEXT = 17  # A page shows its panels at about half their size.
+_LEAST_TEXT, _PANEL_TEXT = 11, 17  # A page shows its panels at about half their size.
 WRONG: Colour = (255, 48, 48)
 
 
@@ -96,7 +96,7 @@ def with_tags(
     labels: np.ndarray,
     classes: Sequence[str],
     scores: np.ndarray | None,
-    least_text: int = 11,
+    least_text: int = _LEAST_TEXT,
 ) -> np.ndarray:
     """Write each class and score by its `(K, 2)` outline, or a legend where tags would hide the scene."""
     size = canvas.shape[:2]
@@ -224,14 +224,14 @@ class MaskPainter:
 
     def panels(
         self, image: np.ndarray, truth: np.ndarray, found: np.ndarray
-    ) -> tuple[dict[str, Any], Legend]:
+    ) -> tuple[dict[str, Any], Legend, Legend]:
         image, truth, found = map(shrunk, (image, truth, found))
         count = len(self._classes)
         wrong = (truth != found) & (truth >= 0) & (truth < count) & (found < count)
         errors = dimmed(image)
         errors[wrong] = WRONG
         panels = four_panels(image, self.tinted(image, truth), self.tinted(image, found), errors)
-        return panels, [*self.legend(truth, found), ("wrong", WRONG)]
+        return panels, self.legend(truth, found), [("wrong class", WRONG)]
 
 
 @lru_cache(maxsize=64)
@@ -320,6 +320,7 @@ def draw_boxes(
     canvas = cv2.resize(image, size, interpolation=cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC)
     if not len(labels):
         return canvas
+    is_tagged = not colours and not (is_panel and len(labels) > _MOST_TAGS_IN_A_PANEL)
     polygons = polygons * (size[0] / width, size[1] / height)
     narrowest = np.linalg.norm(np.diff(polygons[:, :3], axis=1), axis=2).min(axis=1)
     thickness = int(np.clip(np.median(narrowest) / 12, 1 + is_panel, max(2 + is_panel, max(size) / 1000)))
@@ -330,8 +331,5 @@ def draw_boxes(
         polygons, path = np.concatenate([polygons, tips[:, None]], 1), [*path, 4, 1]
     own = [colours[label] if colours else class_colour(label) for label in labels]
     draw_lines(canvas, list(polygons[:, None, path]), own, thickness)
-    return (
-        canvas
-        if colours
-        else with_tags(canvas, polygons, labels, classes, scores, PANEL_TEXT if is_panel else 11)
-    )
+    text_size = _PANEL_TEXT if is_panel else _LEAST_TEXT
+    return with_tags(canvas, polygons, labels, classes, scores, text_size) if is_tagged else canvas

@@ -235,7 +235,8 @@ class ImageDetection(ImageTask, Detection):
             self._panel(dimmed(rgb), both[rows], outcomes, colours=OUTCOME_COLOURS),
         )
         name = sample.name + (f", from ({left}, {top})" if max(sample.size) > side else "")
-        return Picture(name, panels, outcome_legend(outcomes))
+        classes = class_legend(np.concatenate([found.labels, truth.labels]), self.classes)
+        return Picture(name, panels, classes, outcome_legend(outcomes))
 
     def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
         pictures = []

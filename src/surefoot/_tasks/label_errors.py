@@ -84,7 +84,7 @@ class LabelAnalysis(Analysis):
         return Findings(
             self._samples,
             "the lowest mean IoU over the classes that each holds",
-            f"The model gives another class a probability of {CONFIDENT:g} or more",
+            f"the model gives some of its {unit} another class, with a probability of {CONFIDENT:g} or more",
             self._classes,
             self._confusion,
             unit,

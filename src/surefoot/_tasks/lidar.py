@@ -425,7 +425,8 @@ class LidarDetection(Detection):
         return Picture(
             frame.name,
             panels,
-            [*classes, *((f"errors: {name}", rgb) for name, rgb in outcome_legend(outcomes))],
+            classes,
+            outcome_legend(outcomes),
         )
 
     def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:

@@ -361,7 +361,7 @@ class PointSegmentation(Task):
             painter.paint(np.array([_RIGHT, WRONG], np.uint8)[is_wrong.astype(int)]),
         )
         legend = class_legend(np.concatenate([truth, found]), self.classes, colours)
-        return Picture(loaded.scene.name, panels, [*legend, ("no label", NO_LABEL), ("wrong", WRONG)])
+        return Picture(loaded.scene.name, panels, [*legend, ("no label", NO_LABEL)], [("wrong class", WRONG)])
 
     def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
         coords, labels = batch["coords"].numpy(), batch["labels"].numpy()
