@@ -93,18 +93,25 @@ class BirdsEye:
 
 
 def draw_on_image(image: np.ndarray, camera: Camera, found: Detections, classes: Sequence[str]) -> np.ndarray:
-    """A copy of the camera's image with each box's edges, and a cross on its front."""
     extents = camera.outlines(np.asarray(found.boxes)).clip(0, np.tile(camera.size[::-1], 2))
     seen = (extents[:, 2:] > extents[:, :2]).all(1)
     boxes, scores, labels = (np.asarray(field)[seen] for field in found)
+    canvas = boxes_on_image(image, camera, boxes, [*map(class_colour, labels)])
+    return with_tags(canvas, extents[seen].reshape(-1, 2, 2), labels, classes, scores)
+
+
+def boxes_on_image(
+    image: np.ndarray, camera: Camera, boxes: np.ndarray, colours: Sequence[Colour]
+) -> np.ndarray:
+    """A copy of the camera's image with each box's edges, and a cross on its front."""
     edges = camera.edges(boxes)
     fronts = edges[:, :_FRONT_EDGES, 0]
     whole = (edges[:, :_FRONT_EDGES, 1] == np.roll(fronts, -1, 1)).all((1, 2))  # Not cut at the camera.
     crosses = np.where(whole[:, None, None, None], fronts[:, [[0, 2], [1, 3]]], np.nan)
-    canvas, colours = image.copy(), list(map(class_colour, labels))
+    canvas = image.copy()
     for lines, width in ((crosses, 1), (edges, 1 + max(camera.size) // _PIXELS_A_LINE_WIDTH)):
         draw_lines(canvas, [own[np.isfinite(own).all((1, 2))] for own in lines], colours, width)
-    return with_tags(canvas, extents[seen].reshape(-1, 2, 2), labels, classes, scores)
+    return canvas
 
 
 NO_LABEL: Colour = (96, 100, 108)

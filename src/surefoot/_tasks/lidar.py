@@ -21,8 +21,8 @@ from surefoot._engine.user_code import Source
 from surefoot._stored import Header
 from surefoot._tasks.box_errors import OUTCOME_COLOURS, Boxes, mistakes, outcome_legend
 from surefoot._tasks.detection import Detection, select
-from surefoot._tasks.drawing import class_colour, class_legend, four_panels, shrunk
-from surefoot._tasks.drawing_clouds import BirdsEye, draw_on_image
+from surefoot._tasks.drawing import class_colour, class_legend, four_panels
+from surefoot._tasks.drawing_clouds import BirdsEye, boxes_on_image
 from surefoot._tasks.scan_batches import LidarData
 from surefoot._tasks.scan_flips import Flips, as_batch
 from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
@@ -405,22 +405,25 @@ class LidarDetection(Detection):
     def draw(self, loaded: Scan, threshold: float | None = None) -> Picture:
         frame, predicted = loaded.frame, self.shown(self.predict(loaded), threshold)
         found, truth = self.outlines(predicted, frame)
-        own, true = loaded.local(predicted).boxes.numpy(), shifted(frame.boxes, loaded.origin)
-        both, (outcomes, rows) = np.concatenate([own[:, :7], true[:, :7]]), mistakes(found, truth)
-        view, counted = BirdsEye(_around(both[rows], self.settings.point_range), PANEL_SIDE), ~truth.ignored
-        backdrop = view.backdrop(loaded.points)
+        (outcomes, rows), counted = mistakes(found, truth), ~truth.ignored
+        both = np.concatenate([predicted.boxes.numpy()[:, :7], frame.boxes[:, :7]])[rows]
+        view = BirdsEye(_around(shifted(both, loaded.origin), self.settings.point_range), PANEL_SIDE)
+        backdrop, image = view.backdrop(loaded.points), frame.image if frame.camera else None
+
+        def panel(boxes: np.ndarray, colours: Sequence[Any]) -> np.ndarray:
+            birds_eye = view.with_boxes(backdrop, shifted(boxes, loaded.origin), colours)
+            if image is None:
+                return birds_eye
+            size = birds_eye.shape[1], max(1, len(image) * birds_eye.shape[1] // image.shape[1])
+            photo = boxes_on_image(image, frame.camera, boxes, colours)
+            return np.concatenate([cv2.resize(photo, size, interpolation=cv2.INTER_AREA), birds_eye])
+
         panels = four_panels(
-            backdrop,
-            view.with_boxes(backdrop, true[counted], [*map(class_colour, truth.labels[counted])]),
-            view.with_boxes(backdrop, own, [*map(class_colour, found.labels)]),
-            view.with_boxes(backdrop, both[rows], [OUTCOME_COLOURS[one] for one in outcomes]),
+            panel(both[:0], []),
+            panel(frame.boxes[counted], [*map(class_colour, truth.labels[counted])]),
+            panel(predicted.boxes.numpy(), [*map(class_colour, found.labels)]),
+            panel(both, [OUTCOME_COLOURS[one] for one in outcomes]),
         )
-        if frame.camera and (image := frame.image) is not None:
-            photo = shrunk(draw_on_image(image, frame.camera, predicted, self.classes))
-            photo = cv2.resize(
-                photo, (backdrop.shape[1], max(1, len(photo) * backdrop.shape[1] // photo.shape[1]))
-            )
-            panels["Prediction"] = np.concatenate([panels["Prediction"], photo])
         classes = class_legend(np.concatenate([found.labels, truth.labels[counted]]), self.classes)
         return Picture(
             frame.name,
