@@ -206,6 +206,8 @@ def check_every_section(task, folder, device, steps):
     assert {"Input", "Errors", "Confusion matrix", "Likely labelling mistakes", "Training samples"} <= texts
     assert ("Precision by recall" in texts) == (task in ("rotated", "lidar"))
     assert sorted(row["index"] for row in rows_of(folder / "run/report-samples.csv")) == ["0", "1"]
+    runs = folder / "run", folder / "run/best.safetensors"
+    assert "n/a" not in program.surefoot("compare", *runs, "--out", folder / "c.html").succeeded().out
 
 
 def test_compare_shows_scores_curves_and_the_settings_that_differ(tmp_path, no_report):

@@ -1,6 +1,7 @@
 """Finished and unfinished runs, read back to be shown side by side."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,12 +10,17 @@ from typing import Any, NamedTuple
 from surefoot._engine.charts import COLOURS, History, history_charts
 from surefoot._engine.report import MOST_CLASS_ROWS, format_setting, settings_used, write_page
 from surefoot._engine.run_folder import RunFolder, load_weights, val_digest
-from surefoot._engine.scores import format_score, metric_title
+from surefoot._engine.scores import class_metrics, format_score, metric_title, summary_shown
 from surefoot._stored import DamagedFileError, Header, load_json, writing
 from surefoot.errors import InputError
+from surefoot.metrics import Scores
 from surefoot.metrics._average_precision import DotaScores
+from surefoot.metrics._coco import CocoScores
+from surefoot.metrics._kitti import tabulated
+from surefoot.metrics._nuscenes import NuScenesScores
 
 _MOST_RUNS = len(COLOURS)
+_KINDS = {"ar1": CocoScores, "map_all_point": DotaScores, "nds": NuScenesScores}  # By a key of their own.
 
 
 class Past(NamedTuple):
@@ -49,9 +55,9 @@ def past_of(header: Header, warn: Callable[[str], None]) -> Past:
     history = json.loads(checkpoint.tensors["history"].numpy().tobytes())
     if folder.scores.exists():  # The last scores came after the last checkpoint.
         last = load_json(folder.scores, "scores")
-        values = last["val"] | ({"loss": last["val_loss"]} if "val_loss" in last else {})
+        values = _as_scores(last["val"]).summary | {"loss": last.get("val_loss")}
         history.append(
-            {"step": last["step"]} | {f"val/{k}": v for k, v in values.items() if isinstance(v, float)}
+            {"step": last["step"]} | {f"val/{key}": one for key, one in values.items() if one is not None}
         )
     return Past(settings_used(header, step, samples), history, checkpoint.header["seconds"])
 
@@ -77,7 +83,11 @@ def compare(
     paths = [os.path.normpath(run.absolute()) for run in runs]
     names = [os.path.relpath(path, os.path.commonpath([*map(os.path.dirname, paths)])) for path in paths]
     scores = [_scores(header, past) for header, past in zip(headers, pasts, strict=True)]
-    notes = [f"{name} has no validation scores." for name, own in zip(names, scores, strict=True) if not own]
+    notes = [
+        f"{name} has no validation scores."
+        for name, own in zip(names, scores, strict=True)
+        if not own.summary
+    ]
     if len({(header["task"], *header["classes"]) for header in headers}) > 1 or (
         len({*map(val_digest, headers)} - {None}) > 1
     ):
@@ -87,11 +97,13 @@ def compare(
     for note in notes:
         warn(note)
 
-    hidden = ("per_class", "loss", *DotaScores._aliases)
-    keys = dict.fromkeys(key for own in scores for key in own if key not in hidden)
-    summary = [_ranked(metric_title(key), [own.get(key) for own in scores], key) for key in keys]
-    per_class = [own.get("per_class", {}) for own in scores]
-    metric = next((key for own in per_class for row in own.values() for key in row), "")
+    keys = dict.fromkeys(key for own in scores for key in summary_shown(own) if key != "loss")
+    summary = [_ranked(metric_title(key), [own.summary.get(key) for own in scores], key) for key in keys]
+    per_class, metrics = (
+        [own.per_class for own in scores],
+        [key for own in scores for key in class_metrics(own)],
+    )
+    metric = "r40_moderate" if "r40_moderate" in metrics else next(iter(metrics), "")
     classes = [
         _ranked(name, [own.get(name, {}).get(metric) for own in per_class], metric)
         for name in [*dict.fromkeys(name for own in per_class for name in own)][:MOST_CLASS_ROWS]
@@ -118,22 +130,31 @@ def compare(
             classes=classes,
             metric=metric,
             settings=settings,
-            curves=history_charts(histories, [f"val/{key}" for key in DotaScores._aliases]),
+            curves=history_charts(histories, [f"val/{key}" for own in scores for key in own._aliases]),
         )
     return names, summary, settings
 
 
-def _scores(header: Header, past: Past) -> Mapping[str, Any]:
+def _scores(header: Header, past: Past) -> Scores:
     """Those of these very weights."""
-    path, step = RunFolder(header.path.parent).scores, header.get("step")
-    if header.path.name == "model.safetensors" and path.exists():
-        return load_json(path, "scores")["val"]
+    folder, step = RunFolder(header.path.parent), header.get("step")
+    if header.path == folder.model and folder.scores.exists():
+        return _as_scores(load_json(folder.scores, "scores")["val"])
     rows = (row for row in past.history if row["step"] == step)
-    return {key[4:]: value for row in rows for key, value in row.items() if key.startswith("val/")}
+    summary = {key[4:]: value for row in rows for key, value in row.items() if key.startswith("val/")}
+    return _as_scores({**summary, "per_class": {}})
+
+
+def _as_scores(stored: dict[str, Any]) -> Scores:
+    """The reverse of `to_json`."""
+    if "per_class" not in stored:
+        return tabulated(stored)
+    kind = next((kind for key, kind in _KINDS.items() if key in stored), Scores)
+    return kind({key: one for key, one in stored.items() if key != "per_class"}, stored["per_class"])
 
 
 def _ranked(title: str, values: Sequence[float | None], metric: str) -> Row:
-    known = {value for value in values if value is not None}
+    known = {value for value in values if value is not None and math.isfinite(value)}
     best = (min if metric.endswith("_error") else max)(known) if len(known) > 1 else float("nan")
     return Row(
         title, [*map(format_score, values)], [place for place, one in enumerate(values) if one == best]

@@ -222,21 +222,25 @@ class KittiAP(Metric):
         nested = kitti_scores(
             joined(labels, self.classes), joined(results, self.classes), self.classes, self._device
         )
-        rows = {
-            f"{name} {title}": {
-                f"{sampling}_{difficulty}": value
-                for sampling, values in own[measure].items()
-                for difficulty, value in zip(DIFFICULTIES, values, strict=True)
-            }
-            for name, own in nested.items()
-            for measure, title in _MEASURES.items()
+        return tabulated(nested)
+
+
+def tabulated(nested: dict[str, ClassScores]) -> KittiScores:
+    rows = {
+        f"{name} {title}": {
+            f"{sampling}_{difficulty}": value
+            for sampling, values in own[measure].items()
+            for difficulty, value in zip(DIFFICULTIES, values, strict=True)
         }
-        summary = {}
-        for measure in ("3d", "bev", "2d"):
-            moderate = [own[measure]["r40"][_MODERATE] for own in nested.values()]
-            if defined := [value for value in moderate if value is not None]:
-                summary[f"map_{measure}_moderate"] = fmean(defined)
-        return KittiScores(summary, rows, nested)
+        for name, own in nested.items()
+        for measure, title in _MEASURES.items()
+    }
+    summary = {}
+    for measure in ("3d", "bev", "2d"):
+        moderate = [own[measure]["r40"][_MODERATE] for own in nested.values()]
+        if defined := [value for value in moderate if value is not None]:
+            summary[f"map_{measure}_moderate"] = fmean(defined)
+    return KittiScores(summary, rows, nested)
 
 
 def objects_counted(

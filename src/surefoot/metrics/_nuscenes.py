@@ -30,7 +30,7 @@ def has_devkit() -> bool:
     return all(map(find_spec, _MODULES))
 
 
-class _Scores(Scores):
+class NuScenesScores(Scores):
     """The errors are in their own units, so tables in percent leave them out."""
 
     _aliases = tuple(prefix + short for _, short in _ERRORS.values() for prefix in ("", "m"))
@@ -95,4 +95,4 @@ def _scores(official: dict[str, Any]) -> Scores:
         | {short: official["label_tp_errors"][name][key] for key, (_, short) in _ERRORS.items()}
         for name in CLASSES
     }
-    return _Scores(summary, per_class)
+    return NuScenesScores(summary, per_class)
