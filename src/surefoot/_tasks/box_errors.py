@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import cv2
 import numpy as np
@@ -123,7 +123,7 @@ class BoxAnalysis(Analysis):
         levels = np.nan_to_num(found.scores * _TOP).clip(0, _TOP).astype(int)
         is_on = np.isin(outcomes, (CORRECT, MISCLASSIFIED))
         true_labels = np.where(is_on, np.append(truth.labels, nothing)[objects], nothing)
-        parts = [(outcomes, true_labels, found.labels, levels, outcomes != IGNORED)]
+        parts: list[tuple[Any, ...]] = [(outcomes, true_labels, found.labels, levels, outcomes != IGNORED)]
         counted, best = (~truth.ignored).astype(int), {}
         for kind, rows in ((MISSED, objects >= 0), (_UNMATCHED, is_on), (CORRECT, outcomes == CORRECT)):
             best[kind] = np.full(len(truth.labels), -1)
