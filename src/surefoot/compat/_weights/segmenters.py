@@ -47,10 +47,6 @@ def convert(
     label = f"{model} on {backbone}" if backbone else model
     fill(network, label, checkpoint, weights, partial(rename, model))
     require(checkpoint.path, model, config, _fixed_settings(model, backbone or ""))
-    eps = 1e-3 if model == "lraspp" else 1e-5
-    require(
-        checkpoint.path, model, config, {f"{part}.norm_cfg.eps": eps for part in ("backbone", "decode_head")}
-    )
 
     labels = _label_map(checkpoint, class_names(checkpoint, count, names), count, warn)
     mean, std, takes_rgb = normalisation(config)
@@ -84,13 +80,16 @@ def _nearest_backbone(
 
 
 def _fixed_settings(model: str, backbone: str) -> dict[str, Any]:
+    eps = 1e-3 if model == "lraspp" else 1e-5
+    norms = {f"{part}.norm_cfg.eps": eps for part in ("backbone", "decode_head")}
     if model == "pspnet":
         own = _RESNET if backbone.startswith("resnet") else _MOBILENET
         head = {"decode_head.pool_scales": [1, 2, 3, 6], "backbone.multi_grid": None}
-        return {f"backbone.{key}": value for key, value in own.items()} | head
+        return {f"backbone.{key}": value for key, value in own.items()} | head | norms
     if model == "icnet":
-        return _UNALIGNED | {f"backbone.backbone_cfg.{key}": value for key, value in _RESNET.items()}
-    return _UNALIGNED | {"backbone.global_block_strides": [2, 2, 1]}  # Only Fast-SCNN's configs have it.
+        return _UNALIGNED | {f"backbone.backbone_cfg.{key}": value for key, value in _RESNET.items()} | norms
+    strides = {"backbone.global_block_strides": [2, 2, 1]}  # Only Fast-SCNN's configs have it.
+    return _UNALIGNED | strides | norms
 
 
 def _label_map(
