@@ -12,7 +12,7 @@ import torch
 from surefoot import train
 from surefoot._engine.loader import padded
 from surefoot._engine.settings import Settings
-from surefoot._tasks.lidar import LidarSettings
+from surefoot._tasks.scan_settings import LidarSettings
 from surefoot.data import open_dataset
 from surefoot.models.layers._anchors import KITTI_ANCHORS
 from tests.cli.program import assert_same_weights, history, read_json, surefoot, weights

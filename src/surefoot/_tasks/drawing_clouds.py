@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import cv2
 import numpy as np
 from PIL import Image, ImageDraw
 
 from surefoot._engine.charts import round_step
-from surefoot._tasks.drawing import class_colour, draw_lines, font, with_tags
+from surefoot._engine.findings import Picture
+from surefoot._engine.task import PANEL_SIDE
+from surefoot._tasks.box_errors import OUTCOME_COLOURS, Boxes, mistakes, outcome_legend
+from surefoot._tasks.drawing import class_colour, class_legend, draw_lines, font, four_panels, with_tags
+from surefoot._tasks.scan_inputs import Scan
 from surefoot.data._io.images import Colour
 from surefoot.data._lidar.geometry import Camera, footprints, with_width, within
+from surefoot.data._lidar.scans import shifted
 from surefoot.data._points.labels import LabelTable
 from surefoot.data._points.voxels import Prepared
 from surefoot.structures import Detections
@@ -21,6 +27,7 @@ _MOST_GRID_LINES = 10
 _FRONT_EDGES = 4
 _ARROWHEAD, _LEAST_SPEED = 7, 0.5  # pixels; metres a second
 _PIXELS_A_LINE_WIDTH = 1500
+_MARGIN_SHOWN = 0.15  # Of the range's longer side, around a frame's boxes.
 
 
 class BirdsEye:
@@ -217,3 +224,45 @@ def _nearest(pixels: np.ndarray, depths: np.ndarray, shape: tuple[int, int], dot
     columns, rows = pixels[order].astype(int).T
     np.maximum.at(ranks, (rows, columns), np.arange(len(order), dtype=float))
     return np.append(order, -1)[cv2.dilate(ranks, np.ones((dot, dot), np.uint8)).astype(int)]
+
+
+def scan_picture(
+    loaded: Scan,
+    predicted: Detections,
+    found: Boxes,
+    truth: Boxes,
+    bounds: Sequence[float],
+    names: Sequence[str],
+) -> Picture:
+    """A report's four panels for a labelled scan. `found` is the outlines of `predicted`."""
+    frame = loaded.frame
+    (outcomes, rows), counted = mistakes(found, truth), ~truth.ignored
+    both = np.concatenate([predicted.boxes.numpy()[:, :7], frame.boxes[:, :7]])[rows]
+    view = BirdsEye(_around(shifted(both, loaded.origin), bounds), PANEL_SIDE)
+    backdrop, image = view.backdrop(loaded.points), frame.image if frame.camera else None
+
+    def panel(boxes: np.ndarray, colours: Sequence[Any]) -> np.ndarray:
+        birds_eye = view.with_boxes(backdrop, shifted(boxes, loaded.origin), colours)
+        if image is None:
+            return birds_eye
+        size = birds_eye.shape[1], max(1, len(image) * birds_eye.shape[1] // image.shape[1])
+        photo = boxes_on_image(image, frame.camera, boxes, colours)
+        return np.concatenate([cv2.resize(photo, size, interpolation=cv2.INTER_AREA), birds_eye])
+
+    panels = four_panels(
+        panel(both[:0], []),
+        panel(frame.boxes[counted], [*map(class_colour, truth.labels[counted])]),
+        panel(predicted.boxes.numpy(), [*map(class_colour, found.labels)]),
+        panel(both, [OUTCOME_COLOURS[one] for one in outcomes]),
+    )
+    classes = class_legend(np.concatenate([found.labels, truth.labels[counted]]), names)
+    return Picture(frame.name, panels, classes, outcome_legend(outcomes))
+
+
+def _around(boxes: np.ndarray, bounds: Sequence[float]) -> Sequence[float]:
+    """A square about the boxes that are in range, which would be specks in a view of all of it."""
+    if not len(places := boxes[within(boxes, bounds), :2]):
+        return bounds
+    (low, high), sides = (places.min(0), places.max(0)), np.subtract(bounds[3:5], bounds[:2])
+    half = min((high - low).max() + _MARGIN_SHOWN * sides.max(), sides.max()) / 2
+    return (*((low + high) / 2 - half), bounds[2], *((low + high) / 2 + half), bounds[5])

@@ -2,34 +2,32 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
-import cv2
 import numpy as np
 from torch import Tensor, nn
 
 from surefoot._engine.findings import Legend, Picture
 from surefoot._engine.graphs import bucket
 from surefoot._engine.loader import Batch, TrainingData
-from surefoot._engine.settings import Settings, Switch, setting
 from surefoot._engine.task import PANEL_SIDE, Fit, Writer
 from surefoot._engine.transfers import staging
 from surefoot._engine.user_code import Source
 from surefoot._stored import Header
-from surefoot._tasks.box_errors import OUTCOME_COLOURS, Boxes, mistakes, outcome_legend
+from surefoot._tasks.box_errors import Boxes
 from surefoot._tasks.detection import Detection, select
-from surefoot._tasks.drawing import class_colour, class_legend, four_panels
-from surefoot._tasks.drawing_clouds import BirdsEye, boxes_on_image
+from surefoot._tasks.drawing import class_colour, class_legend
+from surefoot._tasks.drawing_clouds import BirdsEye, scan_picture
 from surefoot._tasks.scan_batches import LidarData
 from surefoot._tasks.scan_flips import Flips, as_batch
 from surefoot._tasks.scan_inputs import Scan, ScanInputs, feature_columns, feature_scales
 from surefoot._tasks.scan_results import ScanWriter
 from surefoot._tasks.scan_scores import scan_metric
+from surefoot._tasks.scan_settings import LidarSettings
 from surefoot.data._cloud_checks import noted
-from surefoot.data._io.columns import column_names
 from surefoot.data._lidar.dataset import (
     OTHER,
     Frame,
@@ -41,7 +39,7 @@ from surefoot.data._lidar.dataset import (
 )
 from surefoot.data._lidar.geometry import footprints, within
 from surefoot.data._lidar.nuscenes import KeyFrame
-from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, SWEEPS, Origin, is_far, shifted
+from surefoot.data._lidar.scans import INTENSITY, NO_SHIFT, Origin, is_far
 from surefoot.data._report import first_few
 from surefoot.data.transforms._points import Augmentation, ObjectDatabase
 from surefoot.errors import InputError
@@ -54,97 +52,6 @@ _NEAR_THE_MIDDLE = (0.75, 0.25, 1)  # In sides of the range. A sensor may face a
 _LEAST_FRACTION_IN_RANGE = 0.9
 _ODD_INTENSITY = 10  # Times more or less than in training.
 _SCANS_A_BATCH = {"cuda": 4, "cpu": 1}
-_MARGIN_SHOWN = 0.15  # Of the range's longer side, around a frame's boxes.
-
-
-@dataclass(frozen=True)
-class LidarSettings(Settings):
-    """Those of 3D detection.
-
-    Attributes:
-        pretrained: A run to fine-tune.
-        decoded_cache: The folder in which the objects for ground-truth sampling are kept. `auto` is
-            Surefoot's cache, and `none` cuts them out at every start.
-        classes: The classes to detect, as in `Car,Van`. With `none`, KITTI's three, or all that another
-            dataset has.
-        point_range: The least x, y and z, then the greatest, in metres. Nothing outside is seen. With `none`,
-            the format's, or else it is measured.
-        columns: What each column is, in files that do not say, as in `x,y,z,intensity,ring`.
-        features: What the model takes besides x, y and z, in order. `auto` is the format's, or else the
-            intensity.
-        sweeps: How many scans make a frame of nuScenes, its own included.
-        fov_only: In KITTI's layout, crop scans to the camera's field of view. `auto` does unless objects are
-            labelled outside it.
-        origin: Subtracted from every scan: `[x,y,z]`, or `centre` for each scan's own. `auto` is `centre` for
-            map coordinates, and else zero.
-        class_balanced_sampling: Repeat the frames that have rare classes, which lengthens an epoch.
-        ground_truth_sampling: Fill each frame up to this many objects of each class, cut from other training
-            frames. One count, or one for each class; 0 turns it off.
-        flip: Flip half of the scenes from left to right.
-        vertical_flip: Flip half of the scenes from front to back, which is x.
-        max_rotation: The greatest rotation about the vertical, in radians.
-        scale: The range of the random scaling.
-        score_threshold: Detections that score no more than this are dropped.
-        nms_threshold: Non-maximum suppression: the most bird's-eye IoU between two detections of a class.
-        candidates: How many of a frame's best boxes go into NMS.
-        max_detections: The most detections for each frame.
-        tta_flip: Test-time augmentation: average over flipped scans.
-        metric: `kitti`, `nuscenes`, `iou`, or `auto`: a benchmark's own wherever the labels allow it.
-        draw_threshold: Detections that score less are left out of pictures.
-    """
-
-    ALIASES: ClassVar = {**Settings.ALIASES, "rotate": "max_rotation", "paste": "ground_truth_sampling"}
-    NO_AUGMENTATION: ClassVar = {
-        "ground_truth_sampling": 0,
-        "flip": False,
-        "vertical_flip": False,
-        "max_rotation": 0,
-        "scale": (1, 1),
-    }
-    UNRECORDED: ClassVar = {"fov_only": True, "origin": NO_SHIFT}
-
-    batch_size: int = setting(6, min=1, inference=True)
-    lr: float = setting(3e-3, above=0)
-    weight_decay: float = setting(0.01, min=0)
-    warmup: float = setting(0.2, min=0, max=1)
-    clip_norm: float | None = setting(35, above=0)
-
-    classes: tuple[str, ...] | None = setting(None, fitted=True)
-    point_range: tuple[float, float, float, float, float, float] | None = setting(None, fitted=True)
-    columns: tuple[str, ...] | None = setting(None, inference=True, fitted=True)
-    features: Literal["auto"] | tuple[str, ...] | None = setting("auto", fitted=True)
-    sweeps: int = setting(SWEEPS, min=1, max=1000, inference=True)
-    fov_only: Switch = setting("auto", inference=True, fitted=True)
-    origin: Literal["auto", "centre"] | tuple[float, float, float] = setting(
-        "auto", inference=True, fitted=True
-    )
-
-    class_balanced_sampling: bool = False
-    ground_truth_sampling: tuple[int, ...] = setting((15,), min=0, max=1000)
-    flip: bool = True
-    vertical_flip: bool = False
-    max_rotation: float = setting(round(math.pi / 4, 4), min=0, max=3.1416)
-    scale: tuple[float, float] = setting((0.95, 1.05), above=0)
-
-    score_threshold: float = setting(0.1, min=0, max=1, inference=True)
-    nms_threshold: float = setting(0.01, min=0, max=1, inference=True)
-    candidates: int = setting(2000, min=1, inference=True)
-    max_detections: int = setting(300, min=1, inference=True)
-    tta_flip: bool = setting(False, inference=True)
-    metric: Literal["auto", "kitti", "nuscenes", "iou"] = setting("auto", inference=True)
-    draw_threshold: float = setting(0.3, min=0, max=1, inference=True)
-
-    @property
-    def has_tta(self) -> bool:
-        return self.tta_flip
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.columns:
-            column_names(self.columns)
-        if (bounds := self.point_range) and not all(bounds[axis] < bounds[axis + 3] for axis in range(3)):
-            hint = "Give the least x, y and z, then the greatest: [0,-39.68,-3,69.12,39.68,1]."
-            raise InputError(f"point_range is {bounds}, which is empty", argument="point_range", hint=hint)
 
 
 class LidarDetection(Detection):
@@ -403,34 +310,9 @@ class LidarDetection(Detection):
         )
 
     def draw(self, loaded: Scan, threshold: float | None = None) -> Picture:
-        frame, predicted = loaded.frame, self.shown(self.predict(loaded), threshold)
-        found, truth = self.outlines(predicted, frame)
-        (outcomes, rows), counted = mistakes(found, truth), ~truth.ignored
-        both = np.concatenate([predicted.boxes.numpy()[:, :7], frame.boxes[:, :7]])[rows]
-        view = BirdsEye(_around(shifted(both, loaded.origin), self.settings.point_range), PANEL_SIDE)
-        backdrop, image = view.backdrop(loaded.points), frame.image if frame.camera else None
-
-        def panel(boxes: np.ndarray, colours: Sequence[Any]) -> np.ndarray:
-            birds_eye = view.with_boxes(backdrop, shifted(boxes, loaded.origin), colours)
-            if image is None:
-                return birds_eye
-            size = birds_eye.shape[1], max(1, len(image) * birds_eye.shape[1] // image.shape[1])
-            photo = boxes_on_image(image, frame.camera, boxes, colours)
-            return np.concatenate([cv2.resize(photo, size, interpolation=cv2.INTER_AREA), birds_eye])
-
-        panels = four_panels(
-            panel(both[:0], []),
-            panel(frame.boxes[counted], [*map(class_colour, truth.labels[counted])]),
-            panel(predicted.boxes.numpy(), [*map(class_colour, found.labels)]),
-            panel(both, [OUTCOME_COLOURS[one] for one in outcomes]),
-        )
-        classes = class_legend(np.concatenate([found.labels, truth.labels[counted]]), self.classes)
-        return Picture(
-            frame.name,
-            panels,
-            classes,
-            outcome_legend(outcomes),
-        )
+        predicted = self.shown(self.predict(loaded), threshold)
+        found, truth = self.outlines(predicted, loaded.frame)
+        return scan_picture(loaded, predicted, found, truth, self.settings.point_range, self.classes)
 
     def draw_batch(self, batch: Batch) -> tuple[list[np.ndarray], Legend]:
         view, pictures = BirdsEye(self.settings.point_range, PANEL_SIDE), []
@@ -443,15 +325,6 @@ class LidarDetection(Detection):
 
     def writer(self, inputs: Sequence[Path], out: Path) -> Writer:
         return ScanWriter(self, inputs, out)
-
-
-def _around(boxes: np.ndarray, bounds: Sequence[float]) -> Sequence[float]:
-    """A square about the boxes that are in range, which would be specks in a view of all of it."""
-    if not len(places := boxes[within(boxes, bounds), :2]):
-        return bounds
-    (low, high), sides = (places.min(0), places.max(0)), np.subtract(bounds[3:5], bounds[:2])
-    half = min((high - low).max() + _MARGIN_SHOWN * sides.max(), sides.max()) / 2
-    return (*((low + high) / 2 - half), bounds[2], *((low + high) / 2 + half), bounds[5])
 
 
 def _with_origin(settings: LidarSettings) -> LidarSettings:
